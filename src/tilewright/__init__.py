@@ -1,0 +1,38 @@
+"""PyTorch's operators, written once in Triton.
+
+The names in `__all__` are the public surface. Every submodule is private.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilewright.functional.pointwise import pointwise
+    from tilewright.reporting import report
+    from tilewright.switch import disable, enable, enabled, ops
+
+__version__ = "0.1.0"
+__all__ = ["disable", "enable", "enabled", "ops", "pointwise", "report"]
+
+# Loaded on first use, so that importing the package costs nothing and touches no GPU.
+_HOMES = {
+    "disable": "switch",
+    "enable": "switch",
+    "enabled": "switch",
+    "ops": "switch",
+    "pointwise": "functional.pointwise",
+    "report": "reporting",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The only user of Triton's internals: its compiler, its interpreter and its driver."""

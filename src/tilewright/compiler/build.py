@@ -1,0 +1,78 @@
+"""Compiles a variant for any target. No GPU is needed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+
+from tilewright.compiler.lock import LANGUAGE_LOCK
+from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
+from tilewright.targets import Target
+
+# Each back end takes those that it knows. PyTorch's kernels fuse multiply-adds and keep subnormals.
+_OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False, "sanitize_overflow": False}
+
+
+def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
+    """Goes through Triton's disk cache."""
+    with LANGUAGE_LOCK:
+        options = {**_OPTIONS, "num_warps": variant.num_warps}
+        kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
+    if kernel.metadata.shared > target.shared_bytes:
+        raise RuntimeError(
+            f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
+            f"and {target.name} has {target.shared_bytes}"
+        )
+    return kernel
+
+
+def run_front_end(variant: Variant, target: Target) -> None:
+    """Checks the kernel's types and runs its compile-time code, in a few milliseconds."""
+    with LANGUAGE_LOCK:
+        backend = make_backend(_triton_target(target))
+        options = backend.parse_options(dict(_OPTIONS))
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        code_generators = backend.get_codegen_implementation(options)
+        _source(variant, target).make_ir(
+            backend.target, options, code_generators, backend.get_module_map(), context
+        )
+
+
+def _triton_target(target: Target) -> GPUTarget:
+    return GPUTarget(target.backend, target.arch, target.warp_size)
+
+
+def _source(variant: Variant, target: Target) -> ASTSource:
+    types = variant.map(_type_name, lambda _: "constexpr")
+    constants, attributes = {}, {}
+    for path, leaf in variant.leaves():
+        if isinstance(leaf, Argument):
+            attributes[path] = _attributes(leaf, target)
+        else:
+            constants[path] = leaf.value
+    return ASTSource(
+        variant.kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes
+    )
+
+
+def _type_name(argument: Argument) -> str:
+    dtype = TRITON_DTYPES[argument.dtype]
+    name = (
+        dtype.name if dtype.is_floating() else f"{'i' if dtype.is_int_signed() else 'u'}{dtype.int_bitwidth}"
+    )
+    return f"*{name}" if argument.pointer else name
+
+
+def _attributes(argument: Argument, target: Target) -> list[list[Any]]:
+    attributes: list[list[Any]] = []
+    if argument.divisor > 1:
+        attributes.append(["tt.divisibility", argument.divisor])
+    if argument.small_storage and target.backend == "hip":  # allows buffer loads and stores
+        attributes.append(["tt.pointer_range", 32])
+    return attributes

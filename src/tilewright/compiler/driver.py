@@ -1,0 +1,50 @@
+"""Triton's driver: which chip a device is, and Triton's own launcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
+
+from tilewright import targets
+from tilewright.compiler.variant import Variant
+
+PythonLaunch = Callable[[tuple[int, int, int], bytes], None]
+
+
+def detect(device: torch.device) -> targets.Target:
+    """`device` must be the current one."""
+    if device.type == "cuda" and not torch.version.hip:
+        # Asking Triton would have it compile its driver module, which the native launch never needs.
+        card = torch.cuda.get_device_properties(device)
+        return targets.describe(
+            "cuda",
+            card.major * 10 + card.minor,
+            device.type,
+            cores=card.multi_processor_count,
+            warp_size=card.warp_size,
+            shared_bytes=card.shared_memory_per_block_optin,
+        )
+    chip = driver.active.get_current_target()
+    properties = driver.active.utils.get_device_properties(device.index)
+    return targets.describe(
+        chip.backend,
+        chip.arch,
+        device.type,
+        cores=properties.get("multiprocessor_count", 1),
+        warp_size=max(chip.warp_size, 1),
+        shared_bytes=properties["max_shared_mem"],
+    )
+
+
+def triton_launcher(variant: Variant, kernel: CompiledKernel) -> PythonLaunch:
+    """Loads the kernel on the current device. The result launches it on that device's current stream."""
+    kernel._init_handles()
+
+    def launch(grid: tuple[int, int, int], words: bytes) -> None:
+        values = variant.unpack(words)
+        kernel[grid](*variant.map(lambda _: next(values), lambda constant: constant.value))
+
+    return launch

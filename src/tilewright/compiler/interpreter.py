@@ -1,0 +1,102 @@
+"""Runs a variant on CPU memory through Triton's interpreter.
+
+TRITON_INTERPRET=1 would break every later compile in the process. Instead the language is swapped for the
+length of one launch, so that the same kernel can be interpreted and compiled in turn.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from tilewright.compiler import interpreter_fixes
+from tilewright.compiler.lock import LANGUAGE_LOCK
+from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
+
+_ABSENT = object()
+Patch = tuple[Any, str, Any]
+
+
+def interpret(variant: Variant, grid: tuple[int, int, int], words: bytes) -> None:
+    values = variant.unpack(words)
+    builder = interpreter.interpreter_builder
+    with _interpreted_language(), np.errstate(all="ignore"), torch._C.DisableTorchFunction():
+        parameters = variant.map(
+            lambda argument: _scalar(argument, next(values)), lambda constant: constant.value
+        )
+        builder.set_grid_dim(*grid)
+        for program in itertools.product(*map(range, grid)):
+            builder.set_grid_idx(*program)
+            variant.kernel(*parameters)
+
+
+def _scalar(argument: Argument, value: Any) -> tl.tensor:
+    if argument.divisor > 1 and value % argument.divisor:  # a GPU would fault, or read the wrong memory
+        raise AssertionError(f"the plan promised a multiple of {argument.divisor}, and passed {value}")
+    dtype = TRITON_DTYPES[argument.dtype]
+    if argument.pointer:
+        dtype = tl.pointer_type(dtype)
+    return tl.tensor(
+        interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype
+    )
+
+
+@contextmanager
+def _interpreted_language() -> Iterator[None]:
+    with LANGUAGE_LOCK:
+        patches = _patches()
+        originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in patches]
+        try:
+            _apply(patches)
+            yield
+        finally:
+            _apply(originals)
+
+
+def _apply(patches: list[Patch]) -> None:
+    for owner, name, value in patches:
+        if value is not _ABSENT:
+            setattr(owner, name, value)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+
+@cache
+def _patches() -> list[Patch]:
+    """Triton's own swaps, recorded once because finding them takes milliseconds, and then ours."""
+    scope = interpreter._patch_lang(_sees_the_language)
+    swaps = {(id(owner), name): (owner, name, vars(owner)[name]) for owner, name, _ in scope._changes}
+    scope.restore()
+    for owner, name, value in [
+        (JITFunction, "__call__", _call),
+        (interpreter.InterpretedFunction, "__call__", _call),
+        *interpreter_fixes.patches(),
+    ]:
+        swaps[id(owner), name] = (owner, name, value)
+    return list(swaps.values())
+
+
+def _sees_the_language() -> None:
+    """Triton swaps the modules that it finds among a function's globals."""
+
+
+core = tl.core
+
+
+def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _rewritten(self.fn)(*args, **kwargs)
+
+
+@cache
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    """With the compiler's rule that an assigned number becomes a tensor."""
+    return interpreter.FunctionRewriter(function).rewrite_ast()

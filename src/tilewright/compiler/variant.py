@@ -1,0 +1,148 @@
+"""A launch, split into what its binary is specialised on and the words that it is started with."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from tilewright.core import Launch, Multiple, Scalar, Spec
+from tilewright.core.spec import ALIGNMENT
+
+TRITON_DTYPES = {
+    torch.bool: tl.int1,
+    torch.uint8: tl.uint8,
+    torch.uint16: tl.uint16,
+    torch.uint32: tl.uint32,
+    torch.uint64: tl.uint64,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+
+# How each kind of argument lies in the low bytes of its 64-bit word.
+_WORD_FORMATS = {
+    torch.bool: "?7x",
+    torch.int32: "i4x",
+    torch.int64: "q",
+    torch.float32: "f4x",
+    torch.float64: "d",
+}
+
+Path = tuple[int, ...]
+
+
+class Argument(NamedTuple):
+    """What a binary knows of a run-time argument."""
+
+    dtype: torch.dtype
+    pointer: bool = False
+    divisor: int = 1  # of the value, or of the address
+    small_storage: bool = False
+
+
+def split(launch: Launch) -> tuple[Hashable, list[Any]]:
+    """The key of the launch's binary, and its run-time arguments in order.
+
+    This runs for every new shape, so the key is made of plain tuples. Variant says the same at length.
+    """
+    arguments: list[Any] = []
+    key = (launch.kernel, launch.num_warps, _key(launch.args, arguments), *launch.constants.items())
+    return key, arguments
+
+
+def _key(values: tuple[Any, ...], arguments: list[Any]) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is tuple:
+            key.append(_key(value, arguments) if value else value)
+        elif kind is int:
+            key.append(-0x80000000 <= value <= 0x7FFFFFFF)
+            arguments.append(value)
+        elif kind is Spec:
+            key.append((value.dtype, value.aligned, value.small_storage))
+            arguments.append(value)
+        elif kind is Multiple:
+            key.append((Multiple, value.of, -0x80000000 <= value.value <= 0x7FFFFFFF))
+            arguments.append(value.value)
+        elif kind is Scalar:
+            key.append(value.dtype)
+            arguments.append(value)
+        else:
+            key.append(repr(value.value))  # 1, 1.0 and True are equal, and compile differently
+    return tuple(key)
+
+
+class Variant:
+    """A kernel and all that one binary of it is specialised on."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.kernel = launch.kernel
+        self.num_warps = launch.num_warps
+        given = dict(zip(self.kernel.arg_names, map(_describe, launch.args), strict=False))
+        given |= {name: tl.constexpr(_in_triton_terms(value)) for name, value in launch.constants.items()}
+        # In the kernel's order: an Argument, a constexpr, or a tuple of these.
+        self.parameters: tuple[Any, ...] = tuple(given[name] for name in self.kernel.arg_names)
+        self.arguments = [leaf for _, leaf in self.leaves() if isinstance(leaf, Argument)]
+        self._words = struct.Struct(
+            "<" + "".join("Q" if a.pointer else _WORD_FORMATS[a.dtype] for a in self.arguments)
+        )
+
+    def leaves(self) -> Iterator[tuple[Path, Argument | tl.constexpr]]:
+        return _leaves(self.parameters, ())
+
+    def map(
+        self, on_argument: Callable[[Argument], Any], on_constant: Callable[[tl.constexpr], Any]
+    ) -> tuple[Any, ...]:
+        """The parameters with each leaf replaced, in order."""
+
+        def visit(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(visit, value))
+            return on_argument(value) if isinstance(value, Argument) else on_constant(value)
+
+        return visit(self.parameters)
+
+    def unpack(self, words: bytes) -> Iterator[Any]:
+        """The run-time arguments, from the words that the native core filled in. A pointer is its address."""
+        return iter(self._words.unpack(words))
+
+
+def _describe(value: Any) -> Any:
+    match value:
+        case Spec():
+            return Argument(value.dtype, True, ALIGNMENT if value.aligned else 1, value.small_storage)
+        case Scalar():
+            return Argument(value.dtype)
+        case Multiple():
+            return _describe(value.value)._replace(divisor=value.of)
+        case int():
+            return Argument(torch.int32 if -(2**31) <= value < 2**31 else torch.int64)
+        case tuple():
+            return tuple(map(_describe, value))
+        case tl.constexpr():
+            return tl.constexpr(_in_triton_terms(value.value))
+    raise TypeError(f"a kernel cannot take {value!r}; wrap a float in Scalar and a constant in tl.constexpr")
+
+
+def _in_triton_terms(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_in_triton_terms, value))
+    return TRITON_DTYPES[value] if isinstance(value, torch.dtype) else value
+
+
+def _leaves(values: tuple[Any, ...], path: Path) -> Iterator[tuple[Path, Any]]:
+    for index, value in enumerate(values):
+        if type(value) is tuple:
+            yield from _leaves(value, (*path, index))
+        else:
+            yield (*path, index), value

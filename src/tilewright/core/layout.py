@@ -1,0 +1,158 @@
+"""Shapes and strides as plain integers, with the output layouts that PyTorch would choose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from tilewright.core.spec import Shape, Spec
+
+# Dimensions from the fastest to the slowest.
+_CHANNELS_LAST = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    step = 1
+    strides = [1]
+    for size in shape[:0:-1]:
+        step *= size or 1
+        strides.append(step)
+    return tuple(strides[::-1]) if shape else ()
+
+
+def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
+    """Dense strides, given the dimensions from the fastest to the slowest."""
+    strides = [0] * len(shape)
+    step = 1
+    for dim in order:
+        strides[dim] = step
+        step *= shape[dim]
+    return tuple(strides)
+
+
+def is_dense(spec: Spec) -> bool:
+    """Whether the elements fill one run of memory, in any order of dimensions."""
+    step = 1
+    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+        if size != 1:
+            if stride != step:
+                return 0 in spec.shape
+            step *= size
+    return True
+
+
+def may_overlap_itself(spec: Spec) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+        if size > 1:
+            if stride <= reach:
+                return 0 not in spec.shape
+            reach += stride * (size - 1)
+    return False
+
+
+def broadcast_shape(specs: Sequence[Spec]) -> Shape | None:
+    """None if the shapes do not broadcast."""
+    shape = specs[0].shape
+    for spec in specs:
+        other = spec.shape
+        if other == shape:
+            continue
+        if len(other) > len(shape):
+            shape, other = other, shape
+        merged = list(shape)
+        for dim, size in enumerate(other, len(shape) - len(other)):
+            if merged[dim] == 1:
+                merged[dim] = size
+            elif size != 1 and size != merged[dim]:
+                return None
+        shape = tuple(merged)
+    return shape
+
+
+def broadcast_strides(spec: Spec, shape: Shape) -> Shape:
+    if spec.shape == shape:
+        return spec.strides
+    strides = [0] * (len(shape) - len(spec.shape))
+    for size, stride in zip(spec.shape, spec.strides, strict=True):
+        strides.append(stride if size == shape[len(strides)] else 0)
+    return tuple(strides)
+
+
+def result_strides(shape: Shape, specs: Sequence[Spec], *, beside_numbers: bool = False) -> Shape:
+    """The strides of a new elementwise result, as PyTorch's TensorIterator gives them."""
+    contiguous = contiguous_strides(shape)
+    if len(shape) < 2 or all([spec.strides == contiguous[len(shape) - len(spec.shape) :] for spec in specs]):
+        return contiguous
+    if not beside_numbers and all([spec.shape == shape for spec in specs]):
+        if all([_matches(spec, contiguous) for spec in specs]) or 0 in shape:
+            return contiguous
+        if len(shape) == 4:
+            channels_last = strides_in_order(shape, _CHANNELS_LAST[torch.channels_last])
+            if all([_matches(spec, channels_last) for spec in specs]):
+                return channels_last
+        if all([spec.strides == specs[0].strides for spec in specs]) and is_dense(specs[0]):
+            return specs[0].strides
+    order = _fastest_first(shape, [broadcast_strides(spec, shape) for spec in specs])
+    return contiguous if order == sorted(order, reverse=True) else strides_in_order(shape, order)
+
+
+def like_strides(spec: Spec, memory_format: torch.memory_format | None = None) -> Shape | None:
+    """The strides that `torch.empty_like` gives, or None if the format does not suit the rank."""
+    if memory_format is torch.contiguous_format:
+        return contiguous_strides(spec.shape)
+    if memory_format in _CHANNELS_LAST:
+        order = _CHANNELS_LAST[memory_format]
+        return strides_in_order(spec.shape, order) if len(order) == len(spec.shape) else None
+    if is_dense(spec):
+        return spec.strides
+    return strides_in_order(spec.shape, _fastest_first(spec.shape, [spec.strides]))
+
+
+def merge_dimensions(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[Shape]]:
+    """The fewest dimensions that visit the same elements, fastest first by the first operand's strides.
+
+    Takes each operand's strides and returns each dimension's. At least one dimension comes back.
+    """
+    sizes: list[int] = []
+    steps: list[Shape] = []
+    for step, size in sorted(zip(zip(*strides, strict=True), shape, strict=True)):
+        if size == 1:
+            continue
+        if sizes and step == tuple([inner * sizes[-1] for inner in steps[-1]]):
+            sizes[-1] *= size
+        else:
+            sizes.append(size)
+            steps.append(step)
+    return (sizes, steps) if sizes else ([1], [(1,) * len(strides)])
+
+
+def _matches(spec: Spec, strides: Shape) -> bool:
+    return all([a == b or size == 1 for a, b, size in zip(spec.strides, strides, spec.shape, strict=True)])
+
+
+def _fastest_first(shape: Shape, strides: Sequence[Shape]) -> list[int]:
+    # Broadcast dimensions make the comparison partial, so only PyTorch's own insertion order gives its result.
+    order = list(range(len(shape) - 1, -1, -1))
+    for start in range(1, len(order)):
+        moving = start
+        for position in range(start - 1, -1, -1):
+            slower = _is_slower(order[position], order[moving], shape, strides)
+            if slower:
+                order[position], order[moving] = order[moving], order[position]
+                moving = position
+            elif slower is not None:
+                break
+    return order
+
+
+def _is_slower(dim: int, other: int, shape: Shape, strides: Sequence[Shape]) -> bool | None:
+    """The first operand that can tell decides."""
+    for operand in strides:
+        if operand[dim] and operand[other]:
+            if operand[dim] != operand[other]:
+                return operand[dim] > operand[other]
+            if shape[dim] > shape[other]:
+                return True
+    return None

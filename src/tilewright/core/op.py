@@ -1,0 +1,76 @@
+"""The one registry of operators. Overrides, the docs' table and the conformance tests derive from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+PlannerFunction = Callable[..., Any]
+_Function = TypeVar("_Function", bound=PlannerFunction)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An overload and its planner, which takes a Planner and then the schema's arguments in order.
+
+    Tensors arrive as Specs. Scalars and floats arrive as run-time Numbers, unless named in `static`.
+    """
+
+    overload: OpOverload
+    planner: PlannerFunction
+    static: Collection[str] = ()
+    elementwise: bool = False  # an output may be the very elements of an input
+
+    @property
+    def name(self) -> str:
+        """Such as "add.Tensor", or "silu" for a default overload."""
+        return self.overload.name().partition("::")[2]
+
+    @property
+    def family(self) -> str:
+        """The name that its functional, in-place and `out=` forms share."""
+        packet = self.name.partition(".")[0]
+        return packet.replace("__i", "__", 1) if packet.startswith("__") else packet.removesuffix("_")
+
+    @property
+    def run_time_arguments(self) -> tuple[str, ...]:
+        arguments = self.overload._schema.arguments
+        return tuple(a.name for a in arguments if _holds_numbers(a.type) and a.name not in self.static)
+
+
+REGISTRY: dict[str, Op] = {}
+
+
+def op(
+    *overloads: OpOverload, static: Collection[str] = (), elementwise: bool = False
+) -> Callable[[_Function], _Function]:
+    """Declares the planner of ATen overloads."""
+
+    def register(planner: _Function) -> _Function:
+        for overload in overloads:
+            declared = Op(overload, planner, static, elementwise)
+            if is_composite(overload):
+                raise ValueError(
+                    f"{declared.name} has no kernel of its own; an override would cut its gradient"
+                )
+            if REGISTRY.setdefault(declared.name, declared) is not declared:
+                raise ValueError(f"{declared.name} is declared twice")
+        return planner
+
+    return register
+
+
+def is_composite(overload: OpOverload) -> bool:
+    """Whether autograd sees the operators that it calls, instead of the overload itself."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(overload.name(), "CompositeImplicitAutograd") and not has_kernel(overload.name(), "CPU")
+
+
+def _holds_numbers(schema_type: Any) -> bool:
+    if isinstance(schema_type, torch.OptionalType | torch.ListType):
+        return _holds_numbers(schema_type.getElementType())
+    return isinstance(schema_type, torch.NumberType | torch.FloatType)

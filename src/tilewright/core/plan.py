@@ -1,0 +1,88 @@
+"""A plan: buffers and a straight list of launches, with no branch, callback or tensor in it.
+
+The native core reads Scalar and Bound by position (runtime/native/convert.h).
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.core.spec import Number, Spec
+
+
+class Scalar(NamedTuple):
+    """A kernel argument of a declared width. No kernel is specialised on its value."""
+
+    source: Number | float
+    dtype: torch.dtype  # bool, int32, int64, float32 or float64
+
+
+class Multiple(NamedTuple):
+    """An integer argument that the compiler may take to be a multiple of `of`, a power of two."""
+
+    value: int
+    of: int
+
+
+class Bound(NamedTuple):
+    """The values of a number that the plan serves. Any other sends that one call to PyTorch."""
+
+    number: Number
+    low: float
+    high: float
+    allow_nonfinite: bool
+
+
+class Launch(NamedTuple):
+    """One Triton kernel.
+
+    An argument is a Spec (a pointer), a Scalar, an int (32 bits if it fits, and never specialised), a
+    Multiple, a `tl.constexpr`, or a tuple of these. `constants` are the kernel's constexpr parameters by
+    name, where a torch dtype stands for Triton's.
+    """
+
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+    num_warps: int
+
+
+class Plan(NamedTuple):
+    buffers: list[Spec]  # to allocate or, where the slot is an empty `out=` tensor's, to resize
+    bounds: list[Bound]
+    launches: list[Launch]
+    results: tuple[Spec | list[Spec], ...]  # one for each return of the schema
+
+    def __str__(self) -> str:
+        lines = [f"require {b.low} <= {_show(b.number)} <= {b.high}" for b in self.bounds]
+        lines += [
+            f"{_show(s)} = empty({_show(s.dtype)}{list(s.shape)}, strides={s.strides})" for s in self.buffers
+        ]
+        for launch in self.launches:
+            settings = {**launch.constants, "num_warps": launch.num_warps}
+            words = [
+                *map(_show, launch.args),
+                *(f"{name}={_show(value)}" for name, value in settings.items()),
+            ]
+            lines.append(f"{launch.kernel.__name__}{list(launch.grid)}({', '.join(words)})")
+        return "\n".join([*lines, f"return {_show(self.results)}"])
+
+
+def _show(value: Any) -> str:
+    match value:
+        case Spec():
+            return f"t{value.slot}+{value.offset}" if value.offset else f"t{value.slot}"
+        case Number():
+            return f"n{value.slot}"
+        case Scalar():
+            return f"{_show(value.dtype)}({_show(value.source)})"
+        case Multiple():
+            return str(value.value)
+        case tuple() | list():
+            return f"({', '.join(map(_show, value))})"
+        case torch.dtype():
+            return str(value).removeprefix("torch.")
+    return getattr(value, "__name__", None) or str(value)

@@ -1,0 +1,65 @@
+"""The object that a planner function writes its plan into."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import torch
+
+from tilewright.core.layout import contiguous_strides
+from tilewright.core.plan import Bound, Launch, Plan
+from tilewright.core.policy import Policy
+from tilewright.core.spec import SMALL_STORAGE_BYTES, Number, Shape, Spec
+from tilewright.targets import Target
+
+
+class Decline(Exception):
+    """Leaves the call to PyTorch, which also raises its own error if the input is bad.
+
+    The report counts calls by this reason, so it must not hold sizes or values.
+    """
+
+
+class Planner:
+    __slots__ = ("_bounds", "_buffers", "_launches", "_next_slot", "policy", "target")
+
+    def __init__(self, target: Target, policy: Policy, tensor_count: int) -> None:
+        self.target = target
+        self.policy = policy
+        self._next_slot = tensor_count
+        self._buffers: list[Spec] = []
+        self._bounds: list[Bound] = []
+        self._launches: list[Launch] = []
+
+    def empty(self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> Spec:
+        """A new dense tensor. One that the planner does not return is scratch."""
+        size = prod(shape) * dtype.itemsize
+        if size >= 2**63:
+            raise Decline("the result's size overflows")
+        if strides is None:
+            strides = contiguous_strides(shape)
+        buffer = Spec(self._next_slot, dtype, shape, strides, True, size <= SMALL_STORAGE_BYTES)
+        self._next_slot += 1
+        self._buffers.append(buffer)
+        return buffer
+
+    def resize(self, out: Spec, shape: Shape, strides: Shape | None = None) -> Spec:
+        """Gives an empty `out=` tensor a dense layout."""
+        buffer = out._replace(shape=shape, strides=strides or contiguous_strides(shape), small_storage=False)
+        self._buffers.append(buffer)
+        return buffer
+
+    def require(self, number: Number, low: float, high: float, *, allow_nonfinite: bool = False) -> None:
+        """Serves only calls where `low <= number <= high`, checked on each one."""
+        self._bounds.append(Bound(number, low, high, allow_nonfinite))
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **constants: Any
+    ) -> None:
+        if 0 not in grid:
+            self._launches.append(Launch(kernel, grid, args, constants, num_warps))
+
+    def finish(self, result: Spec | list[Spec] | tuple[Spec | list[Spec], ...] | None) -> Plan:
+        results = () if result is None else (result,) if isinstance(result, Spec | list) else result
+        return Plan(self._buffers, self._bounds, self._launches, results)

@@ -1,0 +1,52 @@
+"""All that a planner may know of a call's tensors and numbers.
+
+The native core builds and reads these records by position (runtime/native/convert.h).
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+Shape = tuple[int, ...]
+
+ALIGNMENT = 16
+SMALL_STORAGE_BYTES = 2**31 - 1
+
+
+class Spec(NamedTuple):
+    """A tensor, or a view of one."""
+
+    slot: int  # the call's tensors in order, then the buffers that the plan allocates
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    aligned: bool = True  # its first element lies on an ALIGNMENT boundary
+    small_storage: bool = True  # its whole storage is within SMALL_STORAGE_BYTES
+    offset: int = 0  # bytes from the first element of the tensor in `slot`
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def reinterpret(self, dtype: torch.dtype) -> Spec:
+        """The same bits as another dtype of the same width."""
+        return Spec(self.slot, dtype, *self[2:])
+
+    def narrow(self, dim: int, start: int, length: int) -> Spec:
+        skipped = start * self.strides[dim] * self.dtype.itemsize
+        return self._replace(
+            shape=(*self.shape[:dim], length, *self.shape[dim + 1 :]),
+            aligned=self.aligned and skipped % ALIGNMENT == 0,
+            offset=self.offset + skipped,
+        )
+
+
+class Number(NamedTuple):
+    """A Python number, or a 0-d CPU tensor beside GPU tensors. Its value is known only at run time."""
+
+    slot: int
+    dtype: torch.dtype  # bool, int64 or float64 for a Python number
+    wrapped: bool = True  # a Python number, which ranks below 0-d tensors in type promotion

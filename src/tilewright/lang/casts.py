@@ -1,0 +1,36 @@
+"""Conversions between dtypes, with PyTorch's rounding and wrapping."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if x.dtype == DTYPE:
+        result = x
+    elif DTYPE == tl.int1:
+        result = widen(x) != 0
+    elif DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16:
+        result = x.to(tl.float32).to(DTYPE)  # from float64 too: PyTorch rounds twice
+    elif x.dtype.is_floating() and DTYPE.primitive_bitwidth < 32:
+        # A direct conversion saturates, where PyTorch's wraps.
+        result = widen(x).to(tl.int64 if DTYPE == tl.uint8 else tl.int32).to(DTYPE)
+    else:
+        result = widen(x).to(DTYPE)
+    return result
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """16-bit floats are computed in float32."""
+    if x.dtype.is_floating() and x.dtype.primitive_bitwidth == 16:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The value that `x` has as a DTYPE, ready to compute with."""
+    return widen(cast(x, DTYPE))

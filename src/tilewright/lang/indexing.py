@@ -1,0 +1,26 @@
+"""From program and element numbers to coordinates and offsets."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """Coordinates, fastest first. The last one is not wrapped: it passes its size when `index` is past the end."""
+    UNSIGNED: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64  # divides in fewer steps
+    coordinates = ()
+    for dim in tl.static_range(len(sizes) - 1):
+        outer = (index.to(UNSIGNED) // sizes[dim].to(UNSIGNED)).to(index.dtype)
+        coordinates = coordinates + (index - outer * sizes[dim],)
+        index = outer
+    return coordinates + (index,)
+
+
+@triton.jit
+def offset_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    offset = coordinates[0] * strides[0]
+    for dim in tl.static_range(1, len(strides)):
+        offset = offset + coordinates[dim] * strides[dim]
+    return offset

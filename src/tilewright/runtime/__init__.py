@@ -1,0 +1,1 @@
+"""Decide once in Python, replay in C++."""

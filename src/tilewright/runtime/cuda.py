@@ -1,0 +1,65 @@
+"""Loads binaries with the CUDA driver, for the native core to launch."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.runtime import native
+
+_DEFAULT_SHARED_BYTES = 48 * 1024
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+
+
+class CudaDriver:
+    def __init__(self, driver: ctypes.CDLL, streams: ctypes.CDLL) -> None:
+        self._driver = driver
+        functions = (
+            driver.cuLaunchKernel,
+            driver.cuCtxGetCurrent,
+            driver.cuCtxSetCurrent,
+            driver.cuGetErrorString,
+            streams.aoti_torch_get_current_cuda_stream,
+        )
+        self._entry_points = tuple(ctypes.cast(function, c_void_p).value for function in functions)
+
+    def launcher(self, kernel: Any, device_index: int, warp_size: int) -> Any:
+        """The module stays loaded for the life of the process, since a captured graph may refer to it."""
+        device, context, module, function = c_int(), c_void_p(), c_void_p(), c_void_p()
+        shared = kernel.metadata.shared
+        self._call("cuDeviceGet", byref(device), device_index)
+        self._call("cuDevicePrimaryCtxRetain", byref(context), device)
+        self._call("cuCtxPushCurrent_v2", context)
+        try:
+            self._call("cuModuleLoadData", byref(module), kernel.asm["cubin"])
+            self._call("cuModuleGetFunction", byref(function), module, kernel.name.encode())
+            if shared > _DEFAULT_SHARED_BYTES:
+                self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared)
+        finally:
+            self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        threads = kernel.metadata.num_warps * warp_size
+        return native.load().cuda_launcher(self._entry_points, context.value, function.value, threads, shared)
+
+    def _call(self, name: str, *args: Any) -> None:
+        if error := getattr(self._driver, name)(*args):
+            text = c_char_p(b"unknown error")
+            self._driver.cuGetErrorString(error, byref(text))
+            raise RuntimeError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+
+
+@cache
+def system_driver() -> CudaDriver:
+    torch_cuda = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
+    return CudaDriver(ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(str(torch_cuda)))
+
+
+def can_launch(kernel: Any) -> bool:
+    """Clusters, cooperative grids and scratch memory are left to Triton's launcher."""
+    metadata = kernel.metadata
+    extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+    return metadata.num_ctas == 1 and not any(getattr(metadata, name, None) for name in extras)

@@ -1,0 +1,82 @@
+"""A device's target, and its kernels: each compiled once and wrapped in a launcher."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright.compiler import driver
+from tilewright.compiler.build import compile_variant
+from tilewright.compiler.interpreter import interpret
+from tilewright.compiler.lock import LANGUAGE_LOCK
+from tilewright.compiler.variant import Variant, split
+from tilewright.core import Decline, Launch
+from tilewright.core.dtypes import short_name
+from tilewright.runtime import cuda, native
+from tilewright.targets import INTERPRETER, Target
+
+
+class CompileFailure(Exception):
+    """A kernel did not compile or load. The cause is chained."""
+
+
+class Device:
+    """With a CUDA driver, kernels are launched natively; without, by Triton's launcher or its interpreter."""
+
+    def __init__(self, target: Target, index: int = 0, cuda_driver: cuda.CudaDriver | None = None) -> None:
+        self.target = target
+        self.compiles = 0
+        self._index = index
+        self._cuda_driver = cuda_driver
+        self._launchers: dict[Hashable, Any] = {}
+        self._failures: dict[Hashable, Exception] = {}
+
+    def lower(self, launch: Launch) -> tuple[Any, tuple[int, ...], list[Any]]:
+        """The launch as the native core takes it."""
+        key, arguments = split(launch)
+        return self._launchers.get(key) or self._prepare(key, launch), launch.grid, arguments
+
+    def _prepare(self, key: Hashable, launch: Launch) -> Any:
+        variant = Variant(launch)
+        for argument in variant.arguments:
+            if argument.dtype in self.target.missing_dtypes:
+                raise Decline(f"{self.target.name} has no {short_name(argument.dtype)}")
+        with LANGUAGE_LOCK:
+            if key not in self._launchers and key not in self._failures:
+                try:
+                    self._launchers[key] = self._launcher(variant)
+                    self.compiles += 1
+                except Exception as error:
+                    self._failures[key] = error
+        if key in self._failures:
+            raise CompileFailure from self._failures[key]
+        return self._launchers[key]
+
+    def _launcher(self, variant: Variant) -> Any:
+        if self.target.interpreted:
+            return native.load().python_launcher(partial(interpret, variant))
+        kernel = compile_variant(variant, self.target)
+        if self._cuda_driver and cuda.can_launch(kernel):
+            return self._cuda_driver.launcher(kernel, self._index, self.target.warp_size)
+        return native.load().python_launcher(driver.triton_launcher(variant, kernel))
+
+
+# By device type and index. The CPU's index is -1.
+DEVICES: dict[tuple[str, int], Device] = {}
+
+
+def device_for(device_type: str, index: int) -> Device:
+    return DEVICES.get((device_type, index)) or DEVICES.setdefault(
+        (device_type, index), _detect(device_type, index)
+    )
+
+
+def _detect(device_type: str, index: int) -> Device:
+    if device_type == "cpu":
+        return Device(INTERPRETER)
+    with torch.accelerator.device_index(index):
+        target = driver.detect(torch.device(device_type, index))
+    return Device(target, index, cuda.system_driver() if target.backend == "cuda" else None)

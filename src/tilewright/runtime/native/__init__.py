@@ -1,0 +1,131 @@
+"""Builds the native core against the installed torch on first use, and loads it."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+from filelock import FileLock
+
+from tilewright.core import Number, Scalar, Spec
+
+_SOURCES = Path(__file__).parent
+_MODULE = "tilewright_core"
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden")
+
+_lock = threading.Lock()
+_core: Any = None
+
+
+def load() -> Any:
+    """The native core's module, with `dtypes` holding torch's dtypes by their codes."""
+    global _core
+    with _lock:
+        if _core is None:
+            core = _import(build())
+            core.dtypes = core.bind_types(Spec, Number, Scalar)
+            _core = core
+    return _core
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TILEWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("tilewright"))
+
+
+def library_path() -> Path:
+    """Where the build for this torch, Python and source is, or will be."""
+    digest = hashlib.sha256(
+        repr((torch.version.git_version, sysconfig.get_config_var("SOABI"), _FLAGS)).encode()
+    )
+    for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")]):
+        digest.update(source.read_bytes())
+    return (
+        cache_folder() / "native" / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}" / f"{_MODULE}.so"
+    )
+
+
+def build() -> Path:
+    """Processes that race share one build, and one that is killed leaves no library behind."""
+    library = library_path()
+    if library.exists():
+        return library
+    command = _compile_command()
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                _compile(command, library)
+    except OSError as error:
+        raise RuntimeError(
+            f"Tilewright cannot build its native core in {library.parent}: {error}. "
+            "Set TILEWRIGHT_CACHE_DIR to a folder that you can write to."
+        ) from error
+    return library
+
+
+def _compile_command() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+    compiler = next((words for words in candidates if shutil.which(words[0])), None)
+    if compiler is None:
+        cause = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none is on PATH"
+        raise RuntimeError(
+            f"Tilewright needs a C++ compiler to build its native core, and {cause}. "
+            "Install g++ 11 or newer (on Debian or Ubuntu: apt-get install g++), or set CXX to your compiler."
+        )
+    python_headers = Path(sysconfig.get_paths()["include"])
+    if not (python_headers / "Python.h").exists():
+        raise RuntimeError(
+            f"Tilewright needs Python's headers to build its native core, and {python_headers} has no Python.h. "
+            "Install them (on Debian or Ubuntu: apt-get install python3-dev)."
+        )
+    torch_folder = Path(torch.__file__).parent
+    return [
+        *compiler,
+        *_FLAGS,
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *("-isystem", str(torch_folder / "include"), "-isystem", str(python_headers)),
+        str(_SOURCES / "module.cpp"),
+        *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu"),
+    ]
+
+
+def _compile(command: list[str], library: Path) -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("Tilewright is building its native core, once for this torch version...", file=sys.stderr)
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        unfinished = Path(folder) / library.name
+        result = subprocess.run(
+            [*command, "-o", str(unfinished)], capture_output=True, text=True, check=False
+        )
+        if result.returncode != 0:
+            raise RuntimeError(
+                f"Tilewright's native core did not build with {command[0]}. It needs C++20 (g++ 11 or newer); "
+                f"set CXX to choose another compiler.\n{result.stderr[-4000:]}"
+            )
+        unfinished.replace(library)
+
+
+def _import(library: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(_MODULE, library)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise RuntimeError(
+            f"Tilewright's native core does not load: {error}. Delete {library} to rebuild it."
+        ) from error
+    return module

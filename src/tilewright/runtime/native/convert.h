@@ -1,0 +1,156 @@
+// Keys to a planner's arguments, and its answer to a replayable plan. All of this runs with the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "plan.h"
+
+namespace tilewright {
+
+// The Python types that cross the boundary. Fields are read by position: see core/spec.py and core/plan.py.
+struct PythonTypes {
+  py::object spec;
+  py::object number;
+  py::object scalar;
+  py::tuple dtypes;  // by ScalarType
+  py::dict scalar_types;
+
+  c10::ScalarType scalar_type(py::handle dtype) const {
+    return static_cast<c10::ScalarType>(scalar_types[dtype].cast<int>());
+  }
+};
+
+inline py::handle field(py::handle record, Py_ssize_t index) {
+  PyObject* item = PyTuple_GetItem(record.ptr(), index);
+  if (!item) throw py::error_already_set();
+  return item;
+}
+
+inline bool is_a(py::handle value, py::handle type) { return py::type::handle_of(value).is(type); }
+
+// A planner's arguments come from the key alone, so a plan cannot depend on anything that the key lacks.
+class KeyReader {
+ public:
+  KeyReader(const int64_t* words, const PythonTypes& types) : next_(words), types_(types) {}
+
+  py::object read() {
+    const Header header = std::bit_cast<Header>(*next_++);
+    switch (header.tag) {
+      case Tag::Bool:
+        return py::bool_(*next_++ != 0);
+      case Tag::Int:
+        return py::int_(*next_++);
+      case Tag::Float:
+        return py::float_(std::bit_cast<double>(*next_++));
+      case Tag::String: {
+        const size_t length = *next_++;
+        const auto* text = reinterpret_cast<const char*>(next_);
+        next_ += (length + 7) / 8;
+        return py::str(text, length);
+      }
+      case Tag::List: {
+        py::tuple items(*next_++);
+        for (size_t i = 0; i < items.size(); ++i) items[i] = read();
+        return items;
+      }
+      case Tag::Number:
+        return record(types_.number, py::make_tuple(numbers_++, dtype(header), header.wrapped));
+      case Tag::Tensor: {
+        const py::tuple shape = integers(header.rank);
+        const py::tuple strides = integers(header.rank);
+        return record(types_.spec,
+                      py::make_tuple(tensors_++, dtype(header), shape, strides, header.aligned, header.small_storage, 0));
+      }
+      default:  // a device argument can only be the call's own device, so it says no more than None
+        return py::none();
+    }
+  }
+
+ private:
+  const int64_t* next_;
+  const PythonTypes& types_;
+  int tensors_ = 0;
+  int numbers_ = 0;
+
+  py::handle dtype(Header header) const { return field(types_.dtypes, static_cast<int>(header.dtype)); }
+
+  py::tuple integers(size_t count) {
+    py::tuple values(count);
+    for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(values.ptr(), i, py::int_(*next_++).release().ptr());
+    return values;
+  }
+
+  // tuple.__new__(type, fields), which skips the named tuple's Python constructor.
+  static py::object record(py::handle type, const py::tuple& fields) {
+    PyObject* made = PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), py::make_tuple(fields).ptr(), nullptr);
+    if (!made) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(made);
+  }
+};
+
+class PlanReader {
+ public:
+  PlanReader(const Call& call, const PythonTypes& types) : call_(call), types_(types), slots_(call.operands.size()) {}
+
+  // `answer` is (buffers, bounds, launches, results, elementwise); a launch is (launcher, grid, arguments).
+  void read(py::handle answer, Plan& plan) {
+    for (const py::handle spec : field(answer, 0)) plan.buffers.push_back(buffer(spec));
+    for (const py::handle bound : field(answer, 1)) {
+      plan.bounds.push_back({number_slot(field(bound, 0)), field(bound, 1).cast<double>(), field(bound, 2).cast<double>(),
+                             field(bound, 3).cast<bool>()});
+    }
+    for (const py::handle item : field(answer, 2)) plan.launches.push_back(launch(item));
+    for (const py::handle item : field(answer, 3)) plan.results.push_back(result(item));
+    plan.elementwise = field(answer, 4).cast<bool>();
+  }
+
+ private:
+  const Call& call_;
+  const PythonTypes& types_;
+  size_t slots_;
+
+  static uint32_t slot(py::handle record, size_t count) {
+    const auto index = field(record, 0).cast<uint32_t>();
+    TORCH_CHECK(index < count, "a Tilewright plan names a value that its call does not have");
+    return index;
+  }
+  uint32_t tensor_slot(py::handle spec) const { return slot(spec, slots_); }
+  uint32_t number_slot(py::handle number) const { return slot(number, call_.numbers.size()); }
+
+  Buffer buffer(py::handle spec) {
+    Buffer buffer{slot(spec, slots_ + 1), types_.scalar_type(field(spec, 1)), {}, {}};
+    if (buffer.slot == slots_) ++slots_;
+    for (const py::handle size : field(spec, 2)) buffer.sizes.push_back(size.cast<int64_t>());
+    for (const py::handle stride : field(spec, 3)) buffer.strides.push_back(stride.cast<int64_t>());
+    return buffer;
+  }
+
+  Launch launch(py::handle item) const {
+    Launch launch{field(item, 0).cast<std::shared_ptr<Launcher>>(), {1, 1, 1}, {}};
+    size_t axis = 0;
+    for (const py::handle programs : field(item, 1)) launch.grid.at(axis++) = programs.cast<uint32_t>();
+    launch.arguments.reserve(py::len(field(item, 2)));
+    for (const py::handle value : field(item, 2)) launch.arguments.push_back(argument(value));
+    return launch;
+  }
+
+  Argument argument(py::handle value) const {
+    using Source = Argument::Source;
+    if (is_a(value, types_.spec)) return {Source::Pointer, {}, tensor_slot(value), field(value, 6).cast<uint64_t>()};
+    if (!is_a(value, types_.scalar)) return {Source::Constant, {}, 0, static_cast<uint64_t>(value.cast<int64_t>())};
+    const py::handle source = field(value, 0);
+    const c10::ScalarType width = types_.scalar_type(field(value, 1));
+    if (is_a(source, types_.number)) return {Source::Number, width, number_slot(source), 0};
+    const auto constant = PyFloat_Check(source.ptr()) ? c10::Scalar(source.cast<double>()) : c10::Scalar(source.cast<int64_t>());
+    return {Source::Constant, {}, 0, to_word(constant, width)};
+  }
+
+  Result result(py::handle item) const {
+    if (is_a(item, types_.spec)) return {{tensor_slot(item)}, false};
+    Result list{{}, true};
+    for (const py::handle spec : item) list.slots.push_back(tensor_slot(spec));
+    return list;
+  }
+};
+
+}  // namespace tilewright

@@ -1,0 +1,107 @@
+// The two ways to start a kernel, given its arguments as 64-bit words.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/util/ArrayRef.h>
+#include <c10/util/SmallVector.h>
+#include <pybind11/pybind11.h>
+
+#include <array>
+#include <cstdint>
+
+namespace tilewright {
+
+namespace py = pybind11;
+
+using Grid = std::array<uint32_t, 3>;
+
+// Held while Tilewright's own Python runs. The operators that it calls go straight to PyTorch.
+class Callback {
+ public:
+  Callback() { ++depth_; }
+  ~Callback() { --depth_; }
+  static bool active() { return depth_ > 0; }
+
+ private:
+  static inline thread_local int depth_ = 0;
+  py::gil_scoped_acquire gil_;
+};
+
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+  virtual void launch(Grid grid, c10::ArrayRef<uint64_t> words, c10::DeviceIndex device) const = 0;
+};
+
+// Triton's own launcher or its interpreter, behind a Python callable.
+class PythonLauncher final : public Launcher {
+ public:
+  explicit PythonLauncher(py::object callable) : callable_(callable.release()) {}
+
+  // The last plan that uses it may die on a thread without the GIL.
+  ~PythonLauncher() override {
+    if (!Py_IsInitialized()) return;
+    py::gil_scoped_acquire gil;
+    callable_.dec_ref();
+  }
+
+  void launch(Grid grid, c10::ArrayRef<uint64_t> words, c10::DeviceIndex) const override {
+    Callback callback;
+    callable_(py::make_tuple(grid[0], grid[1], grid[2]),
+              py::bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint64_t)));
+  }
+
+ private:
+  py::handle callable_;
+};
+
+// Entry points that Python looks up, so that the build needs no CUDA header or library.
+struct CudaDriver {
+  int (*launch_kernel)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                       unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
+                       void** extra);
+  int (*get_context)(void** context);
+  int (*set_context)(void* context);
+  int (*error_string)(int error, const char** text);
+  int (*current_stream)(int32_t device, void** stream);
+};
+
+class CudaLauncher final : public Launcher {
+ public:
+  CudaLauncher(CudaDriver driver, void* context, void* function, unsigned threads, unsigned shared_bytes)
+      : driver_(driver), context_(context), function_(function), threads_(threads), shared_bytes_(shared_bytes) {}
+
+  void launch(Grid grid, c10::ArrayRef<uint64_t> words, c10::DeviceIndex device) const override {
+    // Triton appends two scratch pointers to every kernel's parameters.
+    uint64_t no_scratch = 0;
+    c10::SmallVector<void*, 32> arguments;
+    for (const uint64_t& word : words) arguments.push_back(const_cast<uint64_t*>(&word));
+    arguments.append(2, &no_scratch);
+
+    void* stream = nullptr;
+    TORCH_CHECK(driver_.current_stream(device, &stream) == 0, "Tilewright cannot get the current CUDA stream");
+
+    // A new thread has no context until its first CUDA runtime call, which a cached allocation skips.
+    void* previous = nullptr;
+    driver_.get_context(&previous);
+    if (previous != context_) driver_.set_context(context_);
+    const int error = driver_.launch_kernel(function_, grid[0], grid[1], grid[2], threads_, 1, 1, shared_bytes_,
+                                            stream, arguments.data(), nullptr);
+    if (previous && previous != context_) driver_.set_context(previous);
+
+    if (error != 0) {
+      const char* text = nullptr;
+      driver_.error_string(error, &text);
+      TORCH_CHECK(false, "CUDA error: ", text ? text : "unknown", " (while launching a Tilewright kernel)");
+    }
+  }
+
+ private:
+  CudaDriver driver_;
+  void* context_;
+  void* function_;
+  unsigned threads_;
+  unsigned shared_bytes_;
+};
+
+}  // namespace tilewright

@@ -1,0 +1,186 @@
+// The boxed kernel that stands in the dispatcher for every operator we serve.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DefaultDtype.h>
+
+#include <map>
+#include <optional>
+
+#include "cache.h"
+#include "convert.h"
+
+namespace tilewright {
+
+class Override;
+
+// Never destroyed: other threads may be inside a kernel while the process exits.
+struct State {
+  PlanCache plans;
+  PythonTypes types;
+  std::atomic<int64_t> policy{0};
+  std::mutex mutex;  // guards `overrides` and each override's original kernel
+  std::unordered_map<c10::OperatorHandle, c10::SmallVector<Override*, 2>> overrides;
+
+  static State& get() {
+    static State& state = *new State;
+    return state;
+  }
+};
+
+// One operator on one type of device. Never destroyed, so it can be removed while a thread is inside it.
+class Override {
+ public:
+  Override(c10::OperatorHandle op, c10::DispatchKey key, std::vector<Parameter> parameters, py::object planner)
+      : op_(std::move(op)),
+        key_(key),
+        device_type_(c10::dispatchKeyToDeviceType(key)),
+        parameters_(std::move(parameters)),
+        planner_(std::move(planner)) {
+    State& state = State::get();
+    const std::lock_guard lock(state.mutex);
+    state.overrides[op_].push_back(this);
+  }
+
+  // With `fall_back`, declined calls go to the kernel that is registered now. Without, they raise.
+  void install(bool fall_back) {
+    if (registration_) return;
+    if (fall_back) {
+      auto original = std::make_shared<const c10::SafeKernelFunction>(op_.getComputedKernelForDispatchKey(key_));
+      const std::lock_guard lock(State::get().mutex);
+      original_.swap(original);
+    }
+    struct Silent final : c10::WarningHandler {
+      void process(const c10::Warning&) override {}
+    } silent;
+    const c10::WarningUtils::WarningHandlerGuard no_override_warning(&silent);
+    registration_ = c10::Dispatcher::singleton().registerImpl(op_.operator_name(), key_,
+                                                              c10::KernelFunction::makeFromBoxedFunction<&enter>(),
+                                                              std::nullopt, nullptr, "registered by Tilewright");
+  }
+
+  void remove() { registration_.reset(); }
+
+  // (calls that ran, {reason: calls declined})
+  py::tuple counts(bool reset) {
+    const auto read = [&](Counter& counter) { return reset ? counter.exchange(0) : counter.load(); };
+    py::dict declined;
+    for (auto& [reason, counter] : declined_) {
+      if (const int64_t calls = read(counter)) declined[py::str(reason)] = calls;
+    }
+    return py::make_tuple(read(ran_), declined);
+  }
+
+ private:
+  // The key starts with the override, the device's index and the three ambient choices.
+  static constexpr size_t kPrefix = 5;
+
+  const c10::OperatorHandle op_;
+  const c10::DispatchKey key_;
+  const c10::DeviceType device_type_;
+  const std::vector<Parameter> parameters_;
+  const py::object planner_;
+  std::shared_ptr<const c10::SafeKernelFunction> original_;
+  std::optional<c10::RegistrationHandleRAII> registration_;
+
+  Counter ran_{0};
+  std::map<std::string, Counter> declined_;  // grows only under the GIL, and its counters never move
+  Counter& other_device_ = declined_["its tensors are on different devices"];
+  Counter& special_tensor_ = declined_["a tensor is conjugated, negated, named, a subclass or without memory"];
+  Counter& special_value_ = declined_["a number is complex or does not fit int64"];
+  Counter& out_of_bounds_ = declined_["a number is outside the range that the kernel serves"];
+  Counter& overlap_ = declined_["an output overlaps another argument in memory"];
+
+  // The dispatcher's tables are not locked, so a thread that races `install` can see half an entry.
+  // A plain function survives that; a functor could be handed another kernel's state.
+  static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    State& state = State::get();
+    Override* found = nullptr;
+    {
+      const std::lock_guard lock(state.mutex);
+      for (Override* candidate : state.overrides.at(op)) {
+        if (!found || candidate->key_ == keys.highestPriorityTypeId()) found = candidate;
+      }
+    }
+    found->dispatch(keys, *stack);
+  }
+
+  void dispatch(c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+    Counter* declined = nullptr;
+    if (!Callback::active()) {
+      declined = serve(stack);
+      (declined ? *declined : ran_).fetch_add(1, std::memory_order_relaxed);
+      if (!declined) return;
+    }
+    std::unique_lock lock(State::get().mutex);
+    const auto original = original_;
+    lock.unlock();
+    TORCH_CHECK_VALUE(original, op_.schema().name(), " cannot run: ", reason(declined));
+    original->callBoxed(op_, keys, &stack);
+  }
+
+  // Runs the call, or returns the counter of the reason not to.
+  Counter* serve(torch::jit::Stack& stack) {
+    State& state = State::get();
+    Call call(device_type_);
+    call.key.append({reinterpret_cast<int64_t>(this), 0, state.policy.load(std::memory_order_relaxed),
+                     static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
+                     at::globalContext().deterministicAlgorithms()});
+    const c10::IValue* argument = stack.data() + stack.size() - parameters_.size();
+    for (const Parameter parameter : parameters_) {
+      call.add(*argument++, parameter);
+      switch (call.obstacle) {
+        case Obstacle::None:
+          continue;
+        case Obstacle::OtherDevice:
+          return &other_device_;
+        case Obstacle::SpecialTensor:
+          return &special_tensor_;
+        case Obstacle::SpecialValue:
+          return &special_value_;
+      }
+    }
+    if (device_type_ != c10::kCPU && !call.device().has_index()) return &other_device_;
+    call.key[1] = call.device().index();
+
+    PlanCache::Entry plan = state.plans.find(call.bytes());
+    if (!plan) {
+      plan = ask_planner(call);
+      state.plans.insert(plan);
+    }
+    if (plan->declined) return plan->declined;
+    const Plan::Outcome outcome = plan->replay(call, stack, parameters_.size());
+    return outcome == Plan::Outcome::Ran ? nullptr : outcome == Plan::Outcome::Overlap ? &overlap_ : &out_of_bounds_;
+  }
+
+  PlanCache::Entry ask_planner(const Call& call) {
+    const PythonTypes& types = State::get().types;
+    const c10::DeviceGuard guard(call.device());
+    const Callback callback;
+    KeyReader reader(call.key.data() + kPrefix, types);
+    py::tuple arguments(parameters_.size());
+    for (size_t i = 0; i < parameters_.size(); ++i) arguments[i] = reader.read();
+    const py::tuple ambient = py::make_tuple(call.key[1], call.key[2], field(types.dtypes, call.key[3]), call.key[4] != 0);
+    const py::object answer = planner_(ambient, call.operands.size(), arguments);
+
+    auto plan = std::make_shared<Plan>();
+    plan->key = call.bytes();
+    if (py::isinstance<py::str>(answer)) {
+      plan->declined = &declined_[answer.cast<std::string>()];
+    } else {
+      PlanReader(call, types).read(answer, *plan);
+    }
+    return plan;
+  }
+
+  std::string reason(const Counter* declined) const {
+    const py::gil_scoped_acquire gil;
+    for (const auto& [reason, counter] : declined_) {
+      if (&counter == declined) return reason;
+    }
+    return "it was called from a planner";
+  }
+};
+
+}  // namespace tilewright

@@ -1,0 +1,180 @@
+// A plan in the form that is replayed: check, allocate, launch.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <atomic>
+#include <cmath>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "call.h"
+#include "launch.h"
+
+namespace tilewright {
+
+using Counter = std::atomic<int64_t>;
+
+// A tensor to allocate or, if its slot is an operand's, an empty `out=` tensor to resize.
+struct Buffer {
+  size_t slot;
+  c10::ScalarType dtype;
+  c10::DimVector sizes;
+  c10::DimVector strides;
+};
+
+struct Argument {
+  enum class Source : uint8_t { Constant, Pointer, Number } source;
+  c10::ScalarType width;  // of a number
+  uint32_t slot;
+  uint64_t word;  // a constant's bits, or a pointer's offset in bytes
+};
+
+struct Launch {
+  std::shared_ptr<const Launcher> launcher;
+  Grid grid;
+  std::vector<Argument> arguments;
+};
+
+struct Bound {
+  size_t slot;
+  double low;
+  double high;
+  bool allow_nonfinite;
+
+  bool holds(double value) const { return std::isfinite(value) ? low <= value && value <= high : allow_nonfinite; }
+};
+
+struct Result {
+  c10::SmallVector<size_t, 1> slots;
+  bool is_list;
+};
+
+inline uint64_t to_word(const c10::Scalar& number, c10::ScalarType width) {
+  const bool floating = number.isFloatingPoint();
+  switch (width) {
+    case c10::kDouble:
+      return std::bit_cast<uint64_t>(number.toDouble());
+    case c10::kFloat:
+      return std::bit_cast<uint32_t>(floating ? static_cast<float>(number.toDouble())
+                                              : static_cast<float>(number.toLong()));
+    case c10::kBool:
+      return number.toDouble() != 0;
+    default:  // a narrower integer is the word's low bytes
+      return floating ? static_cast<int64_t>(number.toDouble()) : number.toLong();
+  }
+}
+
+inline bool overlaps(const at::Tensor& a, const at::Tensor& b) {
+  const auto span = [](const at::Tensor& tensor) {
+    int64_t last = 0;
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
+    const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+    return std::pair(begin, begin + (last + 1) * tensor.itemsize());
+  };
+  if (a.numel() == 0 || b.numel() == 0) return false;
+  const auto [a_begin, a_end] = span(a);
+  const auto [b_begin, b_end] = span(b);
+  return a_begin < b_end && b_begin < a_end;
+}
+
+inline bool same_elements(const at::Tensor& a, const at::Tensor& b) {
+  return a.const_data_ptr() == b.const_data_ptr() && a.itemsize() == b.itemsize() && a.sizes() == b.sizes() &&
+         a.strides() == b.strides();
+}
+
+struct Plan {
+  enum class Outcome { Ran, OutOfBounds, Overlap };
+
+  std::string key;
+  Counter* declined = nullptr;  // set if the planner declined; nothing below is used then
+  std::vector<Bound> bounds;
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;
+  std::vector<Result> results;
+  bool elementwise = false;  // an output may be the very elements of an input
+
+  // Replaces the call's arguments on the stack with its results, or leaves the stack as it was.
+  Outcome replay(const Call& call, std::vector<c10::IValue>& stack, size_t argument_count) const {
+    for (const Bound& bound : bounds) {
+      if (!bound.holds(call.numbers[bound.slot].toDouble())) return Outcome::OutOfBounds;
+    }
+    const c10::DeviceGuard guard(call.device());
+    const size_t operand_count = call.operands.size();
+    c10::SmallVector<at::Tensor, 4> allocated;
+    for (const Buffer& buffer : buffers) {
+      if (buffer.slot < operand_count) {
+        resize(*call.operands[buffer.slot].tensor, buffer);
+      } else {
+        allocated.push_back(allocate(buffer, call.device()));
+      }
+    }
+    if (call.writes && writes_over_an_operand(call)) return Outcome::Overlap;
+
+    c10::SmallVector<uintptr_t, 12> addresses;
+    for (const auto [tensor, written] : call.operands) {
+      // Asking for the mutable pointer gives a copy-on-write tensor its own memory.
+      addresses.push_back(reinterpret_cast<uintptr_t>(written ? tensor->mutable_data_ptr() : tensor->const_data_ptr()));
+    }
+    for (const at::Tensor& tensor : allocated) addresses.push_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()));
+
+    for (const Launch& launch : launches) {
+      c10::SmallVector<uint64_t, 32> words;
+      for (const auto [source, width, slot, word] : launch.arguments) {
+        words.push_back(source == Argument::Source::Constant  ? word
+                        : source == Argument::Source::Pointer ? addresses[slot] + word
+                                                              : to_word(call.numbers[slot], width));
+      }
+      launch.launcher->launch(launch.grid, words, call.device().index());
+    }
+
+    const auto take = [&](size_t slot) -> at::Tensor {
+      return slot < operand_count ? *call.operands[slot].tensor : allocated[slot - operand_count];
+    };
+    c10::SmallVector<c10::IValue, 3> values;
+    for (const Result& result : results) {
+      if (result.is_list) {
+        c10::List<at::Tensor> list;
+        for (const size_t slot : result.slots) list.push_back(take(slot));
+        values.emplace_back(std::move(list));
+      } else {
+        values.emplace_back(take(result.slots[0]));
+      }
+    }
+    stack.erase(stack.end() - argument_count, stack.end());
+    for (c10::IValue& value : values) stack.push_back(std::move(value));
+    return Outcome::Ran;
+  }
+
+ private:
+  bool writes_over_an_operand(const Call& call) const {
+    for (const Operand& output : call.operands) {
+      if (!output.written) continue;
+      for (const Operand& other : call.operands) {
+        if (&other == &output || !overlaps(*output.tensor, *other.tensor)) continue;
+        if (!elementwise || other.written || !same_elements(*output.tensor, *other.tensor)) return true;
+      }
+    }
+    return false;
+  }
+
+  static at::Tensor allocate(const Buffer& buffer, c10::Device device) {
+    if (device.is_cuda()) {  // the same allocation, without a second trip through the dispatcher
+      return at::detail::empty_strided_generic(buffer.sizes, buffer.strides,
+                                               at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                               c10::DispatchKeySet(c10::DispatchKey::CUDA), buffer.dtype);
+    }
+    return at::empty_strided(buffer.sizes, buffer.strides, at::TensorOptions(device).dtype(buffer.dtype));
+  }
+
+  static void resize(const at::Tensor& out, const Buffer& buffer) {
+    out.resize_(buffer.sizes);
+    out.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(buffer.sizes), c10::IntArrayRef(buffer.strides));
+  }
+};
+
+}  // namespace tilewright

@@ -1,0 +1,127 @@
+"""Puts an Op into the dispatcher, and answers the native core when it meets a new key."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+from typing import Any, get_args
+
+import torch
+from torch._C._dynamo import eval_frame
+
+from tilewright.core import Decline, Op, Planner, Policy
+from tilewright.core.policy import Mode
+from tilewright.runtime import native
+from tilewright.runtime.device import CompileFailure, device_for
+
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+# The dispatcher holds these enums as integers.
+_LAYOUTS = {0: torch.strided}
+_MEMORY_FORMATS = dict(
+    enumerate([torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d])
+)
+
+
+class Override:
+    """One Op on one type of device. With `fall_back`, what we cannot serve goes to PyTorch; without, it raises."""
+
+    def __init__(self, op: Op, device_type: str, *, fall_back: bool) -> None:
+        self.op = op
+        self._device_type = device_type
+        self._fall_back = fall_back
+        self._warned = False
+        core, schema = native.load(), op.overload._schema
+        enums = {
+            "ScalarType": dict(enumerate(core.dtypes)),
+            "Layout": _LAYOUTS,
+            "MemoryFormat": _MEMORY_FORMATS,
+        }
+        self._enums = [
+            (position, enums[name])
+            for position, argument in enumerate(schema.arguments)
+            if (name := str(argument.real_type).removeprefix("Optional[").removesuffix("]")) in enums
+        ]
+        key = torch._C._dispatch_key_for_device(device_type)
+        self._native = core.Override(
+            schema.name, schema.overload_name, key, op.run_time_arguments, self._answer
+        )
+
+    def install(self) -> None:
+        self._native.install(fall_back=self._fall_back)
+
+    def remove(self) -> None:
+        self._native.remove()
+
+    def counts(self, reset: bool) -> tuple[int, dict[str, int]]:
+        """The calls that ran, and those declined by reason."""
+        return self._native.counts(reset)
+
+    def _answer(
+        self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]
+    ) -> tuple[Any, ...] | str:
+        """A plan in the native core's terms, or the reason to decline."""
+        try:
+            device = device_for(self._device_type, ambient[0])
+            p = Planner(device.target, _policy(ambient), tensor_count)
+            plan = p.finish(self.op.planner(p, *(self._with_enums(args) if self._enums else args)))
+            return (
+                plan.buffers,
+                plan.bounds,
+                list(map(device.lower, plan.launches)),
+                plan.results,
+                self.op.elementwise,
+            )
+        except Decline as decline:
+            return str(decline)
+        except CompileFailure as failure:
+            return self._give_up("its kernel failed to compile", failure.__cause__)
+        except Exception as error:
+            return self._give_up("its planner failed", error)
+
+    def _with_enums(self, args: tuple[Any, ...]) -> list[Any]:
+        values = list(args)
+        for position, by_code in self._enums:
+            if (code := values[position]) is not None:
+                if code not in by_code:
+                    raise Decline("only the strided layout is served")
+                values[position] = by_code[code]
+        return values
+
+    def _give_up(self, reason: str, error: Any) -> str:
+        if not self._fall_back:
+            raise error
+        if not self._warned:
+            self._warned = True
+            message = (
+                f"Tilewright leaves {self.op.name} to PyTorch where {reason}: {type(error).__name__}: {error}"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return reason
+
+
+# torch.compile would otherwise trace the planners when an eager op misses inside a compiled region.
+eval_frame.set_code_exec_strategy(
+    Override._answer.__code__,
+    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+)
+
+# All that were ever made, by overload name and device type: each holds its counts.
+OVERRIDES: dict[tuple[str, str], Override] = {}
+
+
+def override_for(op: Op, device_type: str, *, fall_back: bool = True) -> Override:
+    key = (op.overload.name(), device_type)
+    if key not in OVERRIDES:
+        OVERRIDES[key] = Override(op, device_type, fall_back=fall_back)
+    return OVERRIDES[key]
+
+
+def set_mode(mode: Mode) -> None:
+    native.load().set_policy(MODES.index(mode))
+
+
+@cache
+def _policy(ambient: tuple[Any, ...]) -> Policy:
+    _, mode, default_dtype, deterministic = ambient
+    return Policy(MODES[mode], default_dtype, deterministic)

@@ -1,0 +1,171 @@
+"""The switch: which of PyTorch's operators run on our kernels."""
+
+from __future__ import annotations
+
+import atexit
+import difflib
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+import tilewright.operators  # noqa: F401 (fills the registry)
+from tilewright.core import REGISTRY
+from tilewright.core.policy import Mode
+from tilewright.runtime.override import MODES, Override, override_for, set_mode
+
+Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class _Settings:
+    mode: Mode
+    overrides: tuple[Override, ...]
+
+
+@dataclass(eq=False)
+class _Scope:
+    settings: _Settings | None
+
+
+# The dispatcher is process-wide, and so is the switch: the innermost open scope decides for every thread.
+_scopes = [_Scope(None)]
+_installed: list[Override] = []
+_lock = threading.RLock()
+
+
+def enable(
+    mode: Mode = "fast",
+    include: Names = None,
+    exclude: Names = None,
+    batch_invariant: bool = False,
+    device: str | torch.device | None = None,
+) -> None:
+    """Runs PyTorch's operators on Tilewright's kernels, in every thread. Replaces any earlier settings.
+
+    mode: "fast" declines where PyTorch's kernel is known to be quicker; "all" runs ours wherever it is correct.
+    include, exclude: operators such as "add", which covers all its forms, or overloads such as "add.Tensor".
+    batch_invariant: not available yet, and refused if true.
+    device: the type of device to serve. None is the accelerator; "cpu" uses Triton's interpreter.
+    """
+    with _lock:
+        _scopes[-1].settings = _settings(mode, include, exclude, batch_invariant, device)
+        _apply()
+
+
+def disable() -> None:
+    """Takes every override out of PyTorch's dispatcher."""
+    with _lock:
+        _scopes[-1].settings = None
+        _apply()
+
+
+@contextmanager
+def enabled(
+    mode: Mode = "fast",
+    include: Names = None,
+    exclude: Names = None,
+    batch_invariant: bool = False,
+    device: str | torch.device | None = None,
+) -> Iterator[None]:
+    """`enable()` for the length of a block. Nests, and restores what was there before."""
+    with _lock:
+        scope = _Scope(_settings(mode, include, exclude, batch_invariant, device))
+        _scopes.append(scope)
+    try:
+        _apply()
+        yield
+    finally:
+        with _lock:
+            _scopes.remove(scope)
+            _apply()
+
+
+def ops() -> list[str]:
+    """The ATen overloads that Tilewright serves, such as "add.Tensor"."""
+    return sorted(REGISTRY)
+
+
+def _settings(
+    mode: Mode, include: Names, exclude: Names, batch_invariant: bool, device: str | torch.device | None
+) -> _Settings | None:
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'fast' or 'all', not {mode!r}")
+    if batch_invariant:
+        raise NotImplementedError(
+            "batch_invariant=True is not available: matrix products and reductions run on PyTorch's kernels, "
+            "whose results depend on the batch"
+        )
+    names = (set(REGISTRY) if include is None else _resolve(include)) - _resolve(exclude or ())
+    device_type = _device_type(device)
+    if device_type is None:
+        return _scopes[-1].settings
+    return _Settings(mode, tuple(override_for(REGISTRY[name], device_type) for name in sorted(names)))
+
+
+def _device_type(device: str | torch.device | None) -> str | None:
+    wanted = None if device is None else torch.device(device).type
+    if wanted == "cpu":
+        return wanted
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if wanted is None and accelerator is None:
+        warnings.warn(
+            "Tilewright found no accelerator, so nothing changes. "
+            "device='cpu' runs CPU tensors through Triton's interpreter, which is for testing.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        return None
+    if accelerator is None or wanted not in (None, accelerator.type):
+        raise ValueError(f"device={device!r} is not available; this machine's accelerator is {accelerator}")
+    return accelerator.type
+
+
+def _resolve(names: str | Iterable[str]) -> set[str]:
+    groups = _groups()
+    overloads: set[str] = set()
+    for given in [names] if isinstance(names, str) else names:
+        name = str(given).removeprefix("aten::").removeprefix("aten.")
+        if name not in groups:
+            near = difflib.get_close_matches(name, [key for key in groups if not key.endswith(".default")])
+            hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else "tilewright.ops() lists them."
+            raise ValueError(f"{given!r} is not an operator that Tilewright serves. {hint}")
+        overloads |= groups[name]
+    return overloads
+
+
+@cache
+def _groups() -> dict[str, set[str]]:
+    """The overloads that each name stands for: "add" for every form, "add_" for the in-place ones."""
+    groups: dict[str, set[str]] = {}
+    for name, op in REGISTRY.items():
+        packet, _, overload = name.partition(".")
+        for key in (op.family, packet, f"{packet}.{overload or 'default'}"):
+            groups.setdefault(key, set()).add(name)
+    return groups
+
+
+def _apply() -> None:
+    with _lock:
+        settings = _scopes[-1].settings
+        wanted = settings.overrides if settings else ()
+        if settings or _installed:
+            set_mode(settings.mode if settings else "fast")
+        for override in set(_installed) - set(wanted):
+            override.remove()
+        _installed[:] = wanted
+        for override in wanted:
+            override.install()
+
+
+@atexit.register
+def _disable_before_python_stops() -> None:
+    """A miss calls into Python."""
+    with _lock:
+        for scope in _scopes:
+            scope.settings = None
+        _apply()

@@ -1,0 +1,6 @@
+"""Hardware as data. Nothing here needs a GPU."""
+
+from tilewright.targets.profiles import GFX942, INTERPRETER, SM90, describe
+from tilewright.targets.target import PointwiseTiles, Target
+
+__all__ = ["GFX942", "INTERPRETER", "SM90", "PointwiseTiles", "Target", "describe"]

@@ -1,0 +1,37 @@
+"""What a planner may know of a chip."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass(frozen=True)
+class PointwiseTiles:
+    """How much of a pointwise op one program takes."""
+
+    warps: int = 4
+    vector_bytes: int = 16  # the widest access of one thread
+    vectors_per_thread: int = 2
+    scalars_per_thread: int = 8  # where operands cannot be read in vectors
+    transpose_side: int = 64
+    transpose_warps: int = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    backend: str  # Triton's name for its back end, or "interpreter"
+    arch: int | str
+    device_type: str  # of the tensors, and so of the PyTorch kernels that ours must agree with
+    cores: int
+    warp_size: int
+    shared_bytes: int  # that one program may use
+    max_grid: tuple[int, int, int]
+    missing_dtypes: frozenset[torch.dtype] = frozenset()
+    pointwise: PointwiseTiles = field(default_factory=PointwiseTiles)
+
+    @property
+    def interpreted(self) -> bool:
+        return self.backend == "interpreter"
