@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,8 @@ def _apply(patches: list[Patch]) -> None:
 @cache
 def _patches() -> list[Patch]:
     """Triton's own swaps, recorded once because finding them takes milliseconds, and then ours."""
-    scope = interpreter._patch_lang(_sees_the_language)
+    # Triton swaps the language modules that it finds among a function's globals.
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     swaps = {(id(owner), name): (owner, name, vars(owner)[name]) for owner, name, _ in scope._changes}
     scope.restore()
     for owner, name, value in [
@@ -83,13 +85,6 @@ def _patches() -> list[Patch]:
     ]:
         swaps[id(owner), name] = (owner, name, value)
     return list(swaps.values())
-
-
-def _sees_the_language() -> None:
-    """Triton swaps the modules that it finds among a function's globals."""
-
-
-core = tl.core
 
 
 def _call(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _cast = InterpreterBuilder.cast_impl
+_numpy_scalar_dtype = cache(interpreter._get_np_dtype)
 _binary = InterpreterBuilder.binary_op
 
 
@@ -46,7 +49,7 @@ _LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
 
 def patches() -> Iterator[tuple[Any, str, Any]]:
     yield InterpreterBuilder, "cast_impl", _cast_with_bfloat16
-    yield InterpreterBuilder, "binary_op", _binary_with_bfloat16
+    yield InterpreterBuilder, "binary_op", _binary_as_on_a_gpu
     yield (
         InterpreterBuilder,
         "get_bf16",
@@ -55,10 +58,18 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     yield InterpreterBuilder, "create_minnumf", lambda self, x, y: self.binary_op(x, y, np.fmin)
     yield InterpreterBuilder, "create_maxnumf", lambda self, x, y: self.binary_op(x, y, np.fmax)
     yield InterpreterBuilder, "create_ashr", lambda self, x, y: self.binary_op(x, y, np.right_shift)
+    # These two only save time. Overflow checks are off in our compiled kernels too.
+    yield interpreter, "_get_np_dtype", _numpy_dtype
+    builder = interpreter.interpreter_builder
+    yield builder, "options", replace(builder.options, sanitize_overflow=False)
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
     for name, function in vars(libdevice).items():
         if getattr(function, "__module__", None) == libdevice.__name__:
             yield libdevice, name, _library_function(name)
+
+
+def _numpy_dtype(dtype: tl.dtype) -> np.dtype[Any]:
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _numpy_scalar_dtype(dtype.scalar)
 
 
 def _cast_with_bfloat16(self: Any, source: TensorHandle, destination: tl.dtype) -> TensorHandle:
@@ -73,13 +84,16 @@ def _cast_with_bfloat16(self: Any, source: TensorHandle, destination: tl.dtype) 
     return TensorHandle(np.where(np.isnan(values), 0x7FFF, nearest_even).astype(np.uint16), tl.bfloat16)
 
 
-def _binary_with_bfloat16(self: Any, x: TensorHandle, y: TensorHandle, operation: Any) -> TensorHandle:
+def _binary_as_on_a_gpu(self: Any, x: TensorHandle, y: TensorHandle, operation: Any) -> TensorHandle:
     if x.dtype.scalar == tl.int1 and operation in (np.add, np.subtract):
         operation = np.not_equal  # one bit wraps on a GPU
-    if x.dtype.scalar != tl.bfloat16:
-        return _binary(self, x, y, operation)
-    result = _binary(self, self.cast_impl(x, tl.float32), self.cast_impl(y, tl.float32), operation)
-    return result if result.data.dtype == np.bool_ else self.cast_impl(result, tl.bfloat16)
+    bfloat16 = x.dtype.scalar == tl.bfloat16
+    if bfloat16:
+        x, y = self.cast_impl(x, tl.float32), self.cast_impl(y, tl.float32)
+    result = _binary(self, x, y, operation)
+    if result.data.dtype == np.bool_:  # the interpreter labels a comparison with its operands' dtype
+        return TensorHandle(result.data, tl.int1)
+    return self.cast_impl(result, tl.bfloat16) if bfloat16 else result
 
 
 def _library_function(name: str) -> Callable[..., tl.tensor]:

@@ -7,7 +7,5 @@ LANGUAGE_LOCK = threading.RLock()
 
 # A child must not inherit the lock from a thread that it does not have, nor the language half swapped.
 os.register_at_fork(
-    before=LANGUAGE_LOCK.acquire,
-    after_in_parent=LANGUAGE_LOCK.release,
-    after_in_child=LANGUAGE_LOCK._at_fork_reinit,
+    before=LANGUAGE_LOCK.acquire, after_in_parent=LANGUAGE_LOCK.release, after_in_child=LANGUAGE_LOCK.release
 )

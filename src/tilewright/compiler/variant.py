@@ -55,7 +55,7 @@ def split(launch: Launch) -> tuple[Hashable, list[Any]]:
     This runs for every new shape, so the key is made of plain tuples. Variant says the same at length.
     """
     arguments: list[Any] = []
-    key = (launch.kernel, launch.num_warps, _key(launch.args, arguments), *launch.constants.items())
+    key = (launch.kernel.fn, launch.num_warps, _key(launch.args, arguments), *launch.constants.items())
     return key, arguments
 
 

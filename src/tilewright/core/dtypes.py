@@ -33,6 +33,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
+@cache
 def argument_dtype(dtype: torch.dtype) -> torch.dtype:
     """The width at which a number must reach a kernel to become `dtype` as it does in PyTorch."""
     if dtype in (torch.bool, torch.float64):
@@ -74,6 +75,8 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
 @cache
 def always_fits(source: torch.dtype, destination: torch.dtype) -> bool:
     """Whether no value of `source` overflows `destination`."""
+    if source not in CASTABLE or destination not in CASTABLE:
+        return False
     if destination is torch.bool:
         return True
     if source.is_floating_point and (destination in FP8 or not destination.is_floating_point):

@@ -27,8 +27,8 @@ class Op:
 
     @property
     def name(self) -> str:
-        """Such as "add.Tensor", or "silu" for a default overload."""
-        return self.overload.name().partition("::")[2]
+        """Such as "add.Tensor", or "silu" for a default overload. Only ATen's namespace is left out."""
+        return self.overload.name().removeprefix("aten::")
 
     @property
     def family(self) -> str:

@@ -20,7 +20,9 @@ def unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def offset_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    offset = coordinates[0] * strides[0]
-    for dim in tl.static_range(1, len(strides)):
-        offset = offset + coordinates[dim] * strides[dim]
+    """A constexpr stride of 0 leaves its coordinate out, so a broadcast value is loaded once and not per lane."""
+    offset = tl.full((), 0, coordinates[0].dtype)
+    for dim in tl.static_range(len(strides)):
+        if isinstance(strides[dim], tl.tensor) or strides[dim] != 0:
+            offset = offset + coordinates[dim] * strides[dim]
     return offset

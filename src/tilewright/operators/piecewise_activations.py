@@ -110,7 +110,8 @@ def hardsigmoid(x: Value) -> Value:
 
 @pointwise(aten.hardsigmoid_backward, FLOATS, Promote.NONE)
 def hardsigmoid_backward(grad: Value, x: Value) -> Value:
-    return tl.where((x > -3) & (x < 3), grad * (1 / 6), 0)
+    # PyTorch's sixth is a float32, for float64 tensors too.
+    return tl.where((x > -3) & (x < 3), grad * tl.cast(1 / 6, tl.float32), 0)
 
 
 @pointwise(aten.hardswish, FLOATS, Promote.NONE)

@@ -118,7 +118,7 @@ def nan_to_num(
 ) -> Spec:
     require_dtypes([x], FLOATS)
     lowest, highest = dtypes.limits(x.dtype)
-    strides = like_strides(x) if out is None else contiguous_strides(x.shape)
+    strides = None if out else like_strides(x)
     return replace_nonfinite(
         p, x, nan or 0.0, positive or highest, negative or lowest, out=out, strides=strides
     )

@@ -168,16 +168,21 @@ def apply(
     casts_out: bool = True,
 ) -> list[Spec]:
     """Broadcasts, makes or checks the outputs, and launches."""
-    tensors = [x for x in inputs if type(x) is Spec]
+    tensors, arguments = [], list(inputs)
+    for position, x in enumerate(inputs):
+        if type(x) is Spec:
+            tensors.append(x)
+        else:
+            arguments[position] = Scalar(x, dtypes.argument_dtype(typing.inputs[position]))
     if not tensors:
         raise Decline("no input is a tensor on the device")
     shape = broadcast_shape(tensors)
     if shape is None:
         raise Decline("the shapes do not broadcast")
-    if strides is None and type(out) is not InPlace:
-        strides = result_strides(shape, tensors, beside_numbers=len(tensors) < len(inputs))
-
     destinations = out if type(out) is tuple else (out,) * len(typing.results)
+    if strides is None and type(out) is not InPlace:
+        given = [x for x in destinations if type(x) is Spec and x.shape == shape]  # they have the first say
+        strides = result_strides(shape, given + tensors, beside_numbers=len(tensors) < len(inputs))
     outputs = []
     for destination, dtype in zip(destinations, typing.results, strict=True):
         output = output_for(p, destination, shape, dtype, strides)
@@ -189,10 +194,6 @@ def apply(
 
     for position, dtype in typing.must_fit:
         dtypes.require_fit(p, inputs[position], dtype)
-    arguments = [
-        x if type(x) is Spec else Scalar(x, dtypes.argument_dtype(dtype))
-        for x, dtype in zip(inputs, typing.inputs, strict=True)
-    ]
     tiling.launch(p, function, outputs, arguments, typing.results + typing.inputs, statics)
     return outputs
 

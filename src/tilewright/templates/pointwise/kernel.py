@@ -83,7 +83,7 @@ def evaluate(
         if len(strides[i]) > 0:
             value = value + offset_of(coordinates, strides[i])
         if value.dtype.is_ptr():
-            value = tl.load(value, mask) if len(strides[i]) > 0 else tl.load(value)
+            value = tl.load(tl.broadcast(value, mask)[0], mask) if value.type.is_block() else tl.load(value)
         values = values + (round_to(value, DTYPES[i]),)
 
     results = FORMULA(*values, *statics)

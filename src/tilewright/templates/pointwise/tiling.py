@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from tilewright.templates.pointwise.kernel import by_blocks, by_vectors, pointwi
 # An input whose value is each element's position in a 1-D output: the kernel adds the offset to this zero.
 POSITION = 0
 
-_UNIT_STEPS = (tl.constexpr(0), tl.constexpr(1))
+_ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
 _INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
 _FEWEST_BLOCKS = (
     16  # below this the cache hides a transposed read, and a kernel of its own is not worth compiling
@@ -51,25 +51,33 @@ def launch(
     numel = prod(shape)
     if numel == 0:
         return
+    # This runs for every new shape, so it gathers what it needs in one pass.
     operands = (*outputs, *inputs)
-    # An input of one element is read once, like a number, so it has no say in the walk.
-    walked = [
-        i for i, x in enumerate(operands) if type(x) is Spec and (i < len(outputs) or _varies(x, numel))
-    ]
-    tensors: list[Any] = [operands[i] for i in walked]
-
     contiguous = contiguous_strides(shape)
-    if all([x.strides == contiguous and x.shape == shape for x in tensors]):
+    tensors, places, strides = [], [], []
+    flat, widest, wide = True, 1, numel > _INT32_REACH
+    for x in operands:
+        # An input of one element is read once, like a number, so it has no say in the walk.
+        if type(x) is Spec and (x.shape == shape or x.numel > 1 or numel == 1):
+            tensors.append(x)
+            places.append(len(strides))
+            flat = flat and x.strides == contiguous and x.shape == shape
+            widest = max(widest, x.dtype.itemsize)
+            wide = wide or (not x.small_storage and _reach(x) > _INT32_REACH)
+        strides.append((1,) if type(x) is int else ())
+
+    if flat:
         sizes, steps = [numel], [(1,) * len(tensors)]
     else:
         sizes, steps = merge_dimensions(shape, [broadcast_strides(x, shape) for x in tensors])
-    tiling = _blocks(p.target, tensors, sizes, steps) or _vectors(p.target, tensors, sizes, steps)
-
-    strides: list[tuple[Any, ...]] = [(1,) if type(x) is int else () for x in operands]
-    for i, tensor_strides in zip(walked, tiling.strides, strict=True):
-        strides[i] = tensor_strides
+    # The widest dtype sets the vector, so that each thread holds the same elements of every tensor.
+    width = p.target.pointwise.vector_bytes // widest
+    tiling = _blocks(p.target, tensors, sizes, steps, width) or _vectors(
+        p.target, tensors, sizes, steps, width
+    )
+    for place, tensor_strides in zip(places, tiling.strides, strict=True):
+        strides[place] = tensor_strides
     programs = min(tiling.tiles, p.target.max_grid[0])
-    wide = numel > _INT32_REACH or any([not x.small_storage and _reach(x) > _INT32_REACH for x in tensors])
     p.launch(
         pointwise,
         (programs,),
@@ -90,90 +98,71 @@ def launch(
     )
 
 
-def _vectors(target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape]) -> Tiling:
+def _vectors(target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape], width: int) -> Tiling:
     """Follows the output's memory order, in vectors if every tensor allows them."""
     tiles = target.pointwise
-    threads = tiles.warps * target.warp_size
-    width = _vector_width(target, tensors)
     by_tensor = list(zip(*steps, strict=True))
-    flat = len(sizes) == 1
-    if (flat or sizes[0] % width == 0) and all(
-        [s[0] == 0 or _reads_in_vectors(x, s, 0, width) for x, s in zip(tensors, by_tensor, strict=True)]
-    ):
-        rows = threads * tiles.vectors_per_thread
-        strides = [_with_hints(s, 1, width) for s in by_tensor]
-    else:
-        width, rows, strides = 1, threads * tiles.scalars_per_thread, by_tensor
+    strides: list[Any] = []
+    if len(sizes) == 1 or sizes[0] % width == 0:
+        for tensor, (inner, *outer) in zip(tensors, by_tensor, strict=True):
+            if inner == 0:
+                strides.append((_ZERO, *outer))
+            elif inner == 1 and tensor.aligned and gcd(width, *outer) == width:
+                strides.append((_ONE, *[Multiple(step, width) for step in outer]))
+    per_thread = tiles.vectors_per_thread
+    if len(strides) < len(tensors):
+        width, per_thread, strides = 1, tiles.scalars_per_thread, by_tensor
+    rows = tiles.warps * target.warp_size * per_thread
     vectors, rest = divmod(prod(sizes), width)
     return Tiling(
         by_vectors, tuple(sizes), strides, -(-vectors // rows) + (rest > 0), rows, width, tiles.warps
     )
 
 
-def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape]) -> Tiling | None:
+def _blocks(
+    target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape], width: int
+) -> Tiling | None:
     """A 2-D tile, if an input's fast dimension is not the output's."""
-    if len(sizes) == 1:
-        return None
     side = target.pointwise.transpose_side
     area = side * side
+    if max(steps[0]) < 2 or prod(sizes) < _FEWEST_BLOCKS * area:
+        return None
     across = next(
         (d for d in range(1, len(sizes)) for a, b in zip(steps[0], steps[d], strict=True) if a > 1 == b), 0
     )
-    if not across or prod(sizes) < _FEWEST_BLOCKS * area or sizes[0] * sizes[across] < area // 4:
+    if not across or sizes[0] * sizes[across] < area // 4:
         return None
+    if across > 1:
+        sizes[1], sizes[across], steps[1], steps[across] = sizes[across], sizes[1], steps[across], steps[1]
 
-    order = [0, across, *(d for d in range(1, len(sizes)) if d != across)]
-    sizes = [sizes[d] for d in order]
-    by_tensor = list(zip(*[steps[d] for d in order], strict=True))
     # Three shapes of block each way: enough to fit a short dimension, and few enough to compile.
     short = min(sizes[0], sizes[1])
     narrow = side // 16 if short <= side // 16 else side // 4 if short <= side // 4 else side
     columns, rows = (narrow, area // narrow) if sizes[0] == short else (area // narrow, narrow)
 
-    width = _vector_width(target, tensors)
-    if not all(
-        sizes[d] % width == 0 and _reads_in_vectors(x, s, d, width)
-        for x, s in zip(tensors, by_tensor, strict=True)
-        for d in (0, 1)
-        if s[d] == 1
-    ):
-        width = 1
-    hinted = tuple([Multiple(size, width) if size % width == 0 else size for size in sizes[:2]])
+    by_tensor = list(zip(*steps, strict=True))
+    for tensor, (first, second, *outer) in zip(tensors, by_tensor, strict=True):
+        if first == 1 or second == 1:
+            run, other = (sizes[0], second) if first == 1 else (sizes[1], first)
+            if not tensor.aligned or gcd(width, run, other, *outer) < width:
+                width = 1
+
+    def hint(value: int) -> Any:
+        return (
+            _ZERO
+            if value == 0
+            else _ONE
+            if value == 1
+            else value
+            if value % width
+            else Multiple(value, width)
+        )
+
+    strides = [(hint(first), hint(second), *map(hint, outer)) for first, second, *outer in by_tensor]
     tiles = -(-sizes[0] // columns) * -(-sizes[1] // rows) * prod(sizes[2:])
-    strides = [_with_hints(s, 2, width) for s in by_tensor]
-    return Tiling(
-        by_blocks, (*hinted, *sizes[2:]), strides, tiles, rows, columns, target.pointwise.transpose_warps
-    )
-
-
-def _vector_width(target: Target, tensors: list[Spec]) -> int:
-    """Set by the widest dtype, so that each thread holds the same elements of every tensor."""
-    return target.pointwise.vector_bytes // max([x.dtype.itemsize for x in tensors])
-
-
-def _reads_in_vectors(tensor: Spec, steps: Shape, dim: int, width: int) -> bool:
-    return tensor.aligned and steps[dim] == 1 and not any([s % width for s in steps[:dim] + steps[dim + 1 :]])
-
-
-def _with_hints(steps: Shape, tile_rank: int, width: int) -> tuple[Any, ...]:
-    """Tells the compiler the steps of 0 and 1 inside a tile, and that every vector starts aligned."""
-    vectorised = 1 in steps[:tile_rank]
-    return tuple(
-        [
-            _UNIT_STEPS[step]
-            if dim < tile_rank and step < 2
-            else Multiple(step, width)
-            if vectorised
-            else step
-            for dim, step in enumerate(steps)
-        ]
-    )
-
-
-def _varies(tensor: Spec, numel: int) -> bool:
-    # In a result of one element the inputs count as varying, which keeps that size on the usual binary.
-    return tensor.numel > 1 or numel == 1
+    hinted = (hint(sizes[0]), hint(sizes[1]), *sizes[2:])
+    return Tiling(by_blocks, hinted, strides, tiles, rows, columns, target.pointwise.transpose_warps)
 
 
 def _reach(tensor: Spec) -> int:
-    return sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True)])
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))

@@ -1,0 +1,3 @@
+from tilewright.cli.main import main
+
+main()

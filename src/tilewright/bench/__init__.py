@@ -1,0 +1,1 @@
+"""Benchmarks against stock PyTorch in the same run."""

@@ -1,0 +1,70 @@
+"""Benchmark rows as a table, as JSON and as a chart."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import geometric_mean
+
+from rich import box
+from rich.table import Table
+
+from tilewright.bench.runner import Row
+
+JSON_VERSION = 1
+
+
+def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Table:
+    peers = list(rows[0].peers_us)
+    result = Table("workload", title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for heading in ("stock µs", "ours µs", "speedup", "of ceiling", *(f"{peer} µs" for peer in peers)):
+        result.add_column(heading, justify="right")
+    for row in rows:
+        result.add_row(
+            row.name,
+            f"{row.stock_us:,.1f}",
+            f"{row.ours_us:,.1f}",
+            f"{row.speedup:.2f}x" if row.served else "not served",
+            "" if row.ceiling_share is None else f"{row.ceiling_share:.0%}",
+            *("failed" if us is None else f"{us:,.1f}" for us in row.peers_us.values()),
+        )
+    speedups = [row.speedup for row in rows if row.served]
+    if with_geomean and len(speedups) > 1:
+        result.add_row(
+            f"geomean of {len(speedups)} served", "", "", f"{geometric_mean(speedups):.2f}x", style="bold"
+        )
+    return result
+
+
+def write_json(path: Path, setting: dict[str, object], rows: Sequence[Row]) -> None:
+    document = {
+        "version": JSON_VERSION,
+        **setting,
+        "rows": [asdict(row) | {"speedup": row.speedup} for row in rows],
+    }
+    unfinished = path.with_name(f".{path.name}.partial")
+    unfinished.write_text(json.dumps(document, indent=1) + "\n")
+    unfinished.replace(path)
+
+
+def write_chart(path: Path, title: str, rows: Sequence[Row]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 1.2 + 0.3 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for group in dict.fromkeys(row.group for row in rows):
+        places, speedups = zip(
+            *((i, row.speedup) for i, row in enumerate(rows) if row.group == group), strict=True
+        )
+        axes.bar_label(axes.barh(places, speedups, label=group), fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [row.name for row in rows])
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.02)
+    axes.set(xlabel="times faster than stock PyTorch", title=title)
+    axes.spines[["top", "right"]].set_visible(False)
+    if rows:
+        axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,153 @@
+"""Checks a workload's result against stock PyTorch, then times stock, ours and any peers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tilewright.bench import models, timing, workloads
+from tilewright.bench.timing import Call
+from tilewright.bench.workloads import Data, Workload
+from tilewright.core.policy import Mode
+from tilewright.reporting import report
+from tilewright.switch import enabled
+
+Timer = Callable[[Call], float]
+
+GROUPS: dict[str, tuple[list[Workload], Timer]] = {
+    "pointwise": (workloads.POINTWISE, timing.gpu_time),
+    "reductions": (workloads.REDUCTIONS, timing.gpu_time),
+    "gemm": (workloads.GEMM, timing.gpu_time),
+    "host": (workloads.HOST, timing.host_time),
+    "models": (models.MODELS, timing.model_time),
+}
+
+
+class WrongResult(RuntimeError):
+    pass
+
+
+@dataclass
+class Row:
+    group: str
+    name: str
+    stock_us: float
+    ours_us: float
+    served: bool = True  # False if only PyTorch's kernels ran
+    ceiling_share: float | None = None
+    stock_peak_bytes: int | None = None  # the most that one call allocates
+    ours_peak_bytes: int | None = None
+    peers_us: dict[str, float | None] = field(default_factory=dict)  # None where a peer failed or was wrong
+
+    @property
+    def speedup(self) -> float:
+        return self.stock_us / self.ours_us
+
+
+@contextmanager
+def _compiled(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    torch.compiler.reset()
+    yield torch.compile(lambda *args: function(*args), dynamic=False)
+
+
+@contextmanager
+def _flag_gems(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    import flag_gems
+
+    with flag_gems.use_gems():
+        yield function
+
+
+# Each with the module that it needs.
+PEERS = {"compile": ("torch", _compiled), "flaggems": ("flag_gems", _flag_gems)}
+
+
+def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence[str] = ()) -> Row:
+    timer = GROUPS[group][1]
+    inputs = workload.inputs(Data("cuda"))
+    call = partial(workload.function, *inputs)
+    expected, served = check(workload.name, call, mode, "cuda")
+
+    # Taking turns, so that a drifting clock or a warming host favours neither side.
+    stock, ours = [], []
+    for _ in range(3):
+        stock.append(timer(call))
+        with enabled(mode):
+            ours.append(timer(call))
+    row = Row(
+        group, workload.name, sorted(stock)[1], sorted(ours)[1], served, stock_peak_bytes=_peak_bytes(call)
+    )
+    with enabled(mode):
+        row.ours_peak_bytes = _peak_bytes(call)
+    if timer is timing.gpu_time:
+        row.ceiling_share = _floor_us(workload, inputs, expected) / row.ours_us
+    for peer in peers:
+        row.peers_us[peer] = _time_peer(peer, workload, inputs, expected, timer)
+    return row
+
+
+def check(name: str, call: Call, mode: Mode, device: str) -> tuple[Any, bool]:
+    """Stock's result, and whether any of our kernels ran to give the same."""
+    expected = call()
+    with enabled(mode, device=device):
+        report(reset=True)
+        actual = call()
+        served = bool(report().ran)
+    _compare(name, actual, expected)
+    return expected, served
+
+
+def _compare(name: str, actual: Any, expected: Any) -> None:
+    for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+            raise WrongResult(
+                f"{name} gave {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}"
+            )
+        # The worst element against the largest: sums and whole models cancel, so no element is its own scale.
+        error, scale = (got.double() - wanted.double()).abs().max(), wanted.double().abs().max()
+        if not error <= (scale / 32 if wanted.is_floating_point() else 0):
+            raise WrongResult(
+                f"{name} differs from stock PyTorch by {error:.3g}, in values up to {scale:.3g}"
+            )
+
+
+def _time_peer(
+    peer: str, workload: Workload, inputs: tuple[Any, ...], expected: Any, timer: Timer
+) -> float | None:
+    try:
+        with PEERS[peer][1](workload.function) as function:
+            actual, microseconds = function(*inputs), timer(partial(function, *inputs))
+        _compare(workload.name, actual, expected)
+    except Exception:
+        return None
+    return microseconds
+
+
+def _peak_bytes(call: Call) -> int:
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _floor_us(workload: Workload, inputs: tuple[Any, ...], result: Any) -> float:
+    """Each input read once and each output written once, or the arithmetic, whichever takes longer."""
+    moved = sum(x.nbytes for x in tree_leaves((inputs, result)) if isinstance(x, torch.Tensor))
+    if workload.function is torch.nn.functional.embedding:  # it reads only the rows that it returns
+        moved += result.nbytes - inputs[1].nbytes
+    bytes_per_second, flops_per_second = ceilings()
+    return max(moved / bytes_per_second, workload.flops / flops_per_second) * 1e6
+
+
+@cache
+def ceilings() -> tuple[float, float]:
+    """Bytes a second of a large copy, and FLOPs a second of a large bf16 product, both by stock PyTorch."""
+    source, matrix = Data("cuda")(2**30), Data("cuda")(8192, 8192)
+    copy_us = timing.gpu_time(partial(torch.empty_like(source).copy_, source))
+    return 2 * source.nbytes / copy_us * 1e6, 2 * 8192**3 / timing.gpu_time(lambda: matrix @ matrix) * 1e6

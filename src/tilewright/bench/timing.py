@@ -1,0 +1,58 @@
+"""The ways to time a call. All return microseconds."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+_L2_FLUSH_BYTES = 128 * 2**20
+_SPIN_CYCLES = 1_000_000  # half a millisecond: longer than the host time of any call that we time this way
+
+
+def gpu_time(call: Call, repeats: int = 25) -> float:
+    """The median of event pairs, each with an empty L2 cache and with the host already ahead of the GPU."""
+    flush = torch.empty(_L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    pairs = [
+        (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)
+    ]
+    call()
+    for start, end in pairs:
+        flush.zero_()
+        torch.cuda._sleep(_SPIN_CYCLES)
+        start.record()
+        call()
+        end.record()
+    synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in pairs) * 1e3
+
+
+def host_time(call: Call) -> float:
+    """The median of five runs of 300 calls and one sync."""
+    call()
+    return statistics.median(wall_time([call] * 300) for _ in range(5))
+
+
+def wall_time(calls: Sequence[Call]) -> float:
+    """The mean over one run of the calls and one sync."""
+    synchronize()
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / len(calls) * 1e6
+
+
+def model_time(call: Call, repeats: int = 5) -> float:
+    """The median wall time of single calls, after one that warms up."""
+    call()
+    return statistics.median(wall_time([call]) for _ in range(repeats))
+
+
+def synchronize() -> None:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()

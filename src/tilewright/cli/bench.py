@@ -1,0 +1,74 @@
+"""`tilewright bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from tilewright.bench import output, overheads, runner
+from tilewright.cli.info import versions
+from tilewright.core.policy import Mode
+
+
+def run_benchmarks(
+    groups: Sequence[str], mode: Mode, peers: Sequence[str], json: Path | None, chart: Path | None
+) -> None:
+    known = [*runner.GROUPS, overheads.GROUP]
+    groups = groups or [group for group in known if group != "models"]
+    _check_request(groups, known, peers, json, chart)
+
+    console, card = Console(), torch.cuda.get_device_name()
+    bandwidth, flops = runner.ceilings()
+    console.print(
+        f"{card}: copy {bandwidth / 1e12:.2f} TB/s, bf16 GEMM {flops / 1e12:.0f} TFLOP/s", highlight=False
+    )
+    rows = []
+    for group in groups:
+        with console.status(f"timing {group}"):
+            if group == overheads.GROUP:
+                measured = list(overheads.measure(mode))
+            else:
+                measured = [
+                    runner.measure(group, workload, mode, peers) for workload in runner.GROUPS[group][0]
+                ]
+        console.print(output.table(group, measured, with_geomean=group != overheads.GROUP))
+        rows += measured
+
+    if json:
+        ceilings = {"bytes_per_second": bandwidth, "flops_per_second": flops}
+        output.write_json(
+            json, {"card": card, "mode": mode, "versions": versions(), "ceilings": ceilings}, rows
+        )
+    if chart:
+        output.write_chart(chart, card, [row for row in rows if row.served and row.group != overheads.GROUP])
+
+
+def _check_request(
+    groups: Sequence[str], known: Sequence[str], peers: Sequence[str], json: Path | None, chart: Path | None
+) -> None:
+    """Before any time is spent."""
+    _require_known("group", groups, known)
+    _require_known("peer", peers, runner.PEERS)
+    for path in (json, chart):
+        if path and not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--chart takes a .png, .svg or .pdf file, not {chart.name}")
+    needs = {f"--peer {peer}": runner.PEERS[peer][0] for peer in peers}
+    needs |= {"--chart": "matplotlib"} if chart else {}
+    needs |= {"the models group": "transformers"} if "models" in groups else {}
+    for option, module in needs.items():
+        if find_spec(module) is None:
+            raise ValueError(f"{option} needs {module}, which is not installed")
+    if not torch.cuda.is_available():
+        raise RuntimeError("bench needs a GPU, and PyTorch sees none; `tilewright demo` runs without one")
+
+
+def _require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"there is no {kind} {name!r}; choose from {', '.join(known)}")

@@ -1,0 +1,53 @@
+"""`tilewright demo`."""
+
+from __future__ import annotations
+
+import statistics
+
+import torch
+
+from tilewright.bench.timing import wall_time
+from tilewright.cli import demo_models
+from tilewright.reporting import report
+from tilewright.switch import enabled
+
+
+@torch.inference_mode()
+def show_demo(name: str | None) -> None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = accelerator or torch.device("cpu")
+    forward = demo_models.pretrained(name, device) if name else demo_models.built_in(device)
+    print(f"Model: {name or 'a small built-in transformer'}, in bf16")
+    if accelerator:
+        print(f"Device: {torch.get_device_module(device).get_device_name()}")
+    else:
+        print(
+            "No GPU found: our kernels run in Triton's interpreter, which shows their answers and not their speed."
+        )
+
+    expected = forward().float()
+    with enabled(device=device):
+        outputs = []
+        first_us = wall_time([lambda: outputs.append(forward())])
+    one_pass = report()
+
+    rounds, repeats = (9, 20) if accelerator else (1, 1)
+    stock, ours = [], []
+    for _ in range(rounds):
+        stock.append(wall_time([forward] * repeats))
+        with enabled(device=device):
+            ours.append(wall_time([forward] * repeats))
+    stock_us, ours_us = statistics.median(stock), statistics.median(ours)
+
+    difference = outputs[0].float() - expected
+    print(
+        f"\nLargest difference from stock: {difference.abs().max():.3g}, in outputs up to {expected.abs().max():.3g}"
+    )
+    print(f"Relative difference: {difference.norm() / expected.norm():.2g} (bf16 rounds to 0.004)")
+    print(f"\nStock PyTorch  {stock_us / 1e3:10.2f} ms")
+    print(
+        f"Tilewright     {ours_us / 1e3:10.2f} ms  "
+        + (f"{stock_us / ours_us:.2f}x" if accelerator else "interpreted")
+    )
+    print(f"First pass     {first_us / 1e3:10.2f} ms  planning and compiling, once")
+    print(f"\n{one_pass}")

@@ -1,0 +1,56 @@
+"""`tilewright info`."""
+
+from __future__ import annotations
+
+import platform
+from pathlib import Path
+
+import torch
+import triton
+
+from tilewright import __version__
+from tilewright.runtime import native
+from tilewright.runtime.device import device_for
+from tilewright.switch import ops
+
+
+def show_info() -> None:
+    library = native.library_path()
+    facts = {
+        **_targets(),
+        "overloads": len(ops()),
+        **versions(),
+        "native core": f"{library} ({'built' if library.exists() else 'built on first use'})",
+        "kernel cache": _folder(Path(triton.knobs.cache.dir)),
+    }
+    for name, value in facts.items():
+        print(f"{name:<14}{value}")
+
+
+def versions() -> dict[str, str]:
+    return {
+        "tilewright": __version__,
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "python": platform.python_version(),
+    }
+
+
+def _targets() -> dict[str, str]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return {"target": "no accelerator; device='cpu' uses Triton's interpreter"}
+    facts = {}
+    for index in range(torch.accelerator.device_count()):
+        target = device_for(accelerator.type, index).target
+        card = torch.get_device_module(accelerator).get_device_name(index)
+        facts[f"target {accelerator.type}:{index} "] = (
+            f"{target.name} ({card}), {target.cores} cores, warps of {target.warp_size}, "
+            f"{target.shared_bytes:,} bytes of shared memory"
+        )
+    return facts
+
+
+def _folder(path: Path) -> str:
+    """Triton's, which other programs share."""
+    return f"{path} ({sum(1 for _ in path.glob('*/tilewright_*.json')):,} of our kernels)"

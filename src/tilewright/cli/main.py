@@ -1,0 +1,110 @@
+"""The commands and their options. Each imports its work only when it runs, so that `--help` is instant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="PyTorch's operators, written once in Triton.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Mode(StrEnum):
+    fast = "fast"
+    all = "all"
+
+
+ModeOption = Annotated[
+    Mode, typer.Option(help="fast leaves PyTorch the calls where it is quicker; all takes them.")
+]
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Errors of set-up and input need their message, and not our traceback."""
+    try:
+        yield
+    except (ValueError, RuntimeError, OSError, ImportError) as error:
+        typer.echo(f"tilewright: {error}", err=True)
+        raise typer.Exit(1) from error
+
+
+@app.command()
+def demo(
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME_OR_FOLDER", help="A pretrained transformers text model.")
+    ] = None,
+) -> None:
+    """Run a small transformer with and without Tilewright, and compare."""
+    from tilewright.cli.demo import show_demo
+
+    with _plain_errors():
+        show_demo(model)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
+    args: Annotated[list[str] | None, typer.Argument(help="Passed to the script.")] = None,
+    mode: ModeOption = Mode.fast,
+    include: Annotated[list[str] | None, typer.Option(help="Serve only this operator. Repeatable.")] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(help="Leave this operator to PyTorch. Repeatable.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cpu uses Triton's interpreter.")] = None,
+) -> None:
+    """Run a script unchanged with Tilewright on, then print the report."""
+    from tilewright.cli.run import run_script
+    from tilewright.switch import enable
+
+    with _plain_errors():
+        enable(mode.value, include or None, exclude, device=device)
+    run_script(script, args or [])
+
+
+@app.command()
+def info() -> None:
+    """Show the target, versions and caches."""
+    from tilewright.cli.info import show_info
+
+    with _plain_errors():
+        show_info()
+
+
+@app.command()
+def bench(
+    groups: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="pointwise, reductions, gemm, host, overheads or models. All but models by default."
+        ),
+    ] = None,
+    mode: ModeOption = Mode.fast,
+    peer: Annotated[
+        list[str] | None, typer.Option(help="Add a column: compile or flaggems. Repeatable.")
+    ] = None,
+    json: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")
+    ] = None,
+    chart: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw the speedups to this image.")
+    ] = None,
+) -> None:
+    """Check and time the workloads against stock PyTorch."""
+    from tilewright.cli.bench import run_benchmarks
+
+    with _plain_errors():
+        run_benchmarks(groups or [], mode.value, peer or [], json, chart)
+
+
+def main() -> None:
+    app(prog_name="tilewright")

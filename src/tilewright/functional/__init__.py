@@ -1,0 +1,1 @@
+"""Functions that users call on tensors, with their autograd and torch.compile rules."""

@@ -1,0 +1,50 @@
+"""Our own operators, `torch.ops.tilewright.*`, served by the same native kernel as ATen's."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from tilewright.core import Op
+from tilewright.core.op import PlannerFunction
+from tilewright.runtime.override import override_for
+
+_library = torch.library.Library("tilewright", "FRAGMENT")
+_lock = threading.Lock()
+
+
+def define(
+    name: str,
+    schema: str,
+    planner: PlannerFunction,
+    fake: Callable[..., Any],
+    *,
+    static: Collection[str] = (),
+    elementwise: bool = False,
+) -> OpOverload:
+    """Defines an operator, numbered if `name` is taken. `fake` is its shape function for torch.compile."""
+    stem = re.sub(r"\W", "x", name, flags=re.ASCII).strip("_") or "op"
+    with _lock:
+        candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+        name = next(c for c in candidates if not hasattr(torch.ops.tilewright, c))
+        _library.define(name + schema)
+    overload = getattr(torch.ops.tilewright, name).default
+    op = Op(overload, planner, static, elementwise)
+
+    def first_call(*args: Any) -> Any:
+        """The native core is built and installed when a device first needs it, not when a module is imported."""
+        types = {leaf.device.type for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
+        with _lock:
+            override_for(op, next(iter(types - {"cpu"}), "cpu"), fall_back=False).install()
+        return overload(*args)
+
+    _library.impl(name, first_call, "CompositeExplicitAutograd")
+    torch.library.register_fake(overload, fake, lib=_library)
+    return overload

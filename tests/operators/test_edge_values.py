@@ -1,0 +1,100 @@
+"""Every pointwise overload in the registry, in every dtype, on zeros, extremes, infinities and NaN."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from support import DEVICE, ours
+from support.calls import POINTWISE, calls, invoke, out_count, outcome, tensor_arguments, value_grid
+from support.compare import assert_agrees, in_float64
+
+import tilewright as tw
+from tilewright.core import REGISTRY, dtypes
+
+FAMILIES = defaultdict(list)
+for _name in POINTWISE:
+    FAMILIES[REGISTRY[_name].family].append(_name)
+
+# Their formulas subtract, so a fused multiply-add moves the result by a last place of the terms.
+SUBTRACTING = {
+    *(
+        "add",
+        "sub",
+        "rsub",
+        "addcmul",
+        "addcdiv",
+        "lerp",
+        "logaddexp",
+        "logaddexp2",
+        "lgamma",
+        "logit",
+        "sinc",
+    ),
+    *("gelu", "gelu_backward", "silu_backward", "mish_backward", "tanh_backward", "hardswish_backward"),
+}
+INTEGER_DIVISIONS = {"div", "floor_divide", "fmod", "remainder"}
+
+
+def _inputs(name, dtype):
+    tensors = value_grid([dtype] * len(tensor_arguments(name)))
+    if REGISTRY[name].family in INTEGER_DIVISIONS and dtype in dtypes.INTEGERS:
+        # Dividing by zero, or the lowest integer by -1, is undefined on a GPU and fatal on a CPU.
+        tensors = [x.masked_fill((x == 0) | (x == torch.iinfo(dtype).min), 9) for x in tensors]
+    if REGISTRY[name].family in SUBTRACTING and dtype.is_floating_point:
+        # Whether a product with the largest float overflows depends on which multiply-adds are fused.
+        tensors = [x.masked_fill(x.abs() == torch.finfo(dtype).max, 999) for x in tensors]
+    return tensors
+
+
+def _outs(name, dtype, arguments):
+    """Empty tensors of the results' dtypes, which are the first that PyTorch accepts."""
+    for candidate in (torch.bool, dtype, torch.float32):
+        outs = [torch.empty(0, dtype=d, device=DEVICE) for d in (candidate, torch.int32)][: out_count(name)]
+        if not isinstance(outcome(invoke(name, arguments, outs)), Exception):
+            break
+    return outs
+
+
+def _check(name, dtype):
+    """The number of calls that ran on our kernel."""
+    ran = 0
+    for arguments in calls(name, _inputs(name, dtype)):
+        outs = _outs(name, dtype, arguments)
+        stock = outcome(invoke(name, arguments, outs))
+        call = invoke(name, arguments, outs)
+        tw.report(reset=True)
+        with ours(include=[name if "." in name else f"{name}.default"]):
+            result = outcome(call)
+        if name not in tw.report().ran:
+            assert type(result) is type(stock), f"we give {result}"
+            continue
+        ran += 1
+        assert not isinstance(stock, Exception), f"PyTorch raises {stock}"
+        exact = outcome(invoke(name, in_float64(arguments), in_float64(outs)))
+        inputs = [x for x in arguments.values() if isinstance(x, torch.Tensor)]
+        scale = 0
+        if REGISTRY[name].family in SUBTRACTING:
+            scale = sum(x.double().abs() for x in inputs) + 1
+        try:
+            assert_agrees(
+                result, stock, None if isinstance(exact, Exception) else exact, scale=scale, inputs=inputs
+            )
+        except AssertionError as error:
+            options = {key: value for key, value in arguments.items() if not isinstance(value, torch.Tensor)}
+            raise AssertionError(f"{options} {error}") from None
+    return ran
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_agrees_with_pytorch(family):
+    failures = []
+    for name in FAMILIES[family]:
+        ran = 0
+        for dtype in sorted(dtypes.ALL, key=str):
+            try:
+                ran += _check(name, dtype)
+            except AssertionError as error:
+                failures.append(f"{name} {dtype}: {error}")
+        if not ran:
+            failures.append(f"{name} never ran on our kernel")
+    assert not failures, "\n".join(failures)

@@ -1,0 +1,109 @@
+"""PyTorch's own samples and error inputs, for every OpInfo that reaches an operator in the registry."""
+
+import random
+import warnings
+
+import pytest
+import torch
+from support import DEVICE, run_ours
+from support.calls import copy_of, outcome
+from support.compare import assert_agrees, in_float64
+from support.opinfo import OPINFOS
+from torch.utils._pytree import tree_leaves, tree_map
+
+import tilewright as tw
+
+DTYPES = [torch.float32, torch.bfloat16, torch.int64]
+SHARE = 4  # samples of each OpInfo and dtype, without --every-sample
+
+
+def _call(function, sample, convert=lambda x: x):
+    first, args, kwargs = convert((sample.input, sample.args, sample.kwargs))
+    return function(first, *args, **kwargs)
+
+
+def _copies(values):
+    return tree_map(lambda x: copy_of(x.detach()) if isinstance(x, torch.Tensor) else x, values)
+
+
+def _tensors(values):
+    return [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+def _with_gradients(function):
+    def call(*args, **kwargs):
+        result = function(*args, **kwargs)
+        outputs = [y for y in _tensors(result) if y.requires_grad]
+        inputs = [x for x in _tensors((args, kwargs)) if x.requires_grad]
+        if not outputs or not inputs:
+            return result
+        grads = [(torch.arange(y.numel()) % 7 / 4 - 0.5).view(y.shape).to(y.device, y.dtype) for y in outputs]
+        return result, torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
+
+    return call
+
+
+def _into_out(function, results):
+    def call(*args, **kwargs):
+        return function(*args, **kwargs, out=tree_map(torch.empty_like, results))
+
+    return call
+
+
+def _compare(function, sample, convert=lambda x: x):
+    """The number of calls that ran on our kernels."""
+    stock = outcome(lambda: _call(function, sample, convert))
+    first, args, kwargs = convert((sample.input, sample.args, sample.kwargs))
+    result, report = run_ours(outcome, lambda: function(first, *args, **kwargs))
+    if isinstance(stock, Exception) or isinstance(result, Exception):
+        assert type(result) is type(stock), f"we give {result}, and PyTorch {stock}"
+        return 0
+    exact = outcome(lambda: _call(function, sample, lambda values: in_float64(convert(values))))
+    inputs = [x.detach() for x in _tensors((sample.input, sample.args, stock)) if x.numel()]
+    scale = max((x.double().nan_to_num(0, 0, 0).abs().max().item() for x in inputs), default=0)
+    assert_agrees(result, stock, None if isinstance(exact, Exception) else exact, scale=scale, inputs=inputs)
+    return sum(report.ran.values())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("info", OPINFOS, ids=lambda info: info.full_name)
+def test_samples(info, request):
+    ran = 0
+    for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, DEVICE)):
+        differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
+        samples = list(
+            info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point)
+        )
+        if not request.config.getoption("--every-sample"):
+            samples = random.Random(f"{info.full_name} {dtype}").sample(samples, min(SHARE, len(samples)))
+        for sample in samples:
+            try:
+                ran += _compare(_with_gradients(info.op), sample)
+                ran += _compare(_with_gradients(info.op), sample.noncontiguous())
+                if info.inplace_variant:
+                    ran += _compare(info.inplace_variant, sample, _copies)
+                if info.supports_out:
+                    ran += _compare(_into_out(info.op, _call(info.op, sample, _copies)), sample, _copies)
+            except AssertionError as error:
+                raise AssertionError(f"{dtype}: {error}\n{sample.summary()}") from None
+    assert ran
+
+
+@pytest.mark.parametrize("info", [i for i in OPINFOS if i.error_inputs_func], ids=lambda info: info.full_name)
+def test_error_inputs(info):
+    for case in info.error_inputs(DEVICE):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            stock = outcome(lambda case=case: _call(info.op, case.sample_input))
+            error, _ = run_ours(outcome, lambda case=case: _call(info.op, case.sample_input))
+        assert type(error) is type(stock)
+        if isinstance(stock, Exception):
+            assert str(error).splitlines()[:1] == str(stock).splitlines()[:1]
+
+
+def test_the_registry_is_large_and_has_no_composite():
+    from tilewright.core import REGISTRY
+    from tilewright.core.op import is_composite
+
+    assert len(tw.ops()) >= 300
+    assert not [name for name, op in REGISTRY.items() if is_composite(op.overload)]

@@ -1,0 +1,35 @@
+// A CUDA driver that runs nothing and records the last launch.
+#include <stdint.h>
+
+struct {
+  uint64_t count, function, grid[3], threads, shared_bytes, stream, context, words[32];
+} last;
+int word_count, launch_error;
+void* stream;
+
+static _Thread_local void* current;
+static _Thread_local void* pushed_over;
+
+int cuDeviceGet(int* device, int index) { return *device = index, 0; }
+int cuDevicePrimaryCtxRetain(void** context, int device) { return *context = (void*)(0xC0 + (intptr_t)device), 0; }
+int cuCtxGetCurrent(void** context) { return *context = current, 0; }
+int cuCtxSetCurrent(void* context) { return current = context, 0; }
+int cuCtxPushCurrent_v2(void* context) { return pushed_over = current, current = context, 0; }
+int cuCtxPopCurrent_v2(void** context) { return *context = current, current = pushed_over, 0; }
+int cuModuleLoadData(void** module, const char* image) { return *module = 0, current && image[1] == 'E' ? 0 : 200; }
+int cuModuleGetFunction(void** function, void* module, const char* name) { return *function = (void*)0xF0, 0; }
+int cuGetErrorString(int error, const char** text) { return *text = "the fake driver refused", 0; }
+int aoti_torch_get_current_cuda_stream(int32_t device, void** result) { return *result = stream, 0; }
+
+int cuLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y,
+                   unsigned block_z, unsigned shared_bytes, void* on, void** arguments, void** extra) {
+  last.count++;
+  last.function = (uintptr_t)function;
+  last.grid[0] = x, last.grid[1] = y, last.grid[2] = z;
+  last.threads = threads * block_y * block_z;
+  last.shared_bytes = shared_bytes;
+  last.stream = (uintptr_t)on;
+  last.context = (uintptr_t)current;
+  for (int i = 0; i < word_count; ++i) last.words[i] = *(uint64_t*)arguments[i];
+  return launch_error;
+}

@@ -1,0 +1,91 @@
+"""The native CUDA launch, with real sm90 binaries and CPU tensors, against a recording fake of the driver."""
+
+import ctypes
+import re
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from support import standing_in
+
+import tilewright as tw
+from tilewright.runtime.cuda import CudaDriver
+from tilewright.runtime.device import Device
+from tilewright.targets import SM90
+
+pytestmark = pytest.mark.quick
+
+
+class Record(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("count", "function")),
+        ("grid", ctypes.c_uint64 * 3),
+        *((name, ctypes.c_uint64) for name in ("threads", "shared_bytes", "stream", "context")),
+        ("words", ctypes.c_uint64 * 32),
+    )
+
+
+@pytest.fixture
+def fake(tmp_path):
+    library = tmp_path / "fake_cuda.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", Path(__file__).with_name("fake_cuda.c"), "-o", library], check=True
+    )
+    fake = ctypes.CDLL(str(library))
+    fake.record = Record.in_dll(fake, "last")
+
+    class Recording(CudaDriver):
+        def launcher(self, kernel, *args):
+            fake.kernel = kernel
+            declared = re.findall(r"\.param \.\w+ .*_param_\d+", kernel.asm["ptx"])
+            ctypes.c_int.in_dll(fake, "word_count").value = len(declared)
+            return super().launcher(kernel, *args)
+
+    with (
+        standing_in(Device(SM90, 1, Recording(fake, fake)), ("cpu", -1)),
+        tw.enabled(device="cpu", include="mul"),
+    ):
+        yield fake
+
+
+def test_the_driver_gets_every_parameter_that_the_binary_declares(fake):
+    x = torch.empty(100_000)
+    for factor, stream in [(0.5, 0), (-3.0, 0x57)]:
+        ctypes.c_void_p.in_dll(fake, "stream").value = stream
+        result = x * factor
+        record, (bits,) = fake.record, struct.unpack("I", struct.pack("f", factor))
+        tiles = record.grid[0]
+        expected = [result.data_ptr(), x.data_ptr(), bits, 100_000, tiles, 0, 0]
+        assert record.words[: ctypes.c_int.in_dll(fake, "word_count").value] == expected
+        assert (record.function, record.stream, record.grid[1:]) == (0xF0, stream, [1, 1])
+        assert record.threads == 32 * fake.kernel.metadata.num_warps
+    assert (record.count, tw.report().ran, tw.report().compiles) == (2, {"mul.Tensor": 2}, 1)
+
+
+def test_shared_memory_is_passed(fake):
+    x = torch.empty(512, 512)
+    x * x.t()
+    assert fake.record.shared_bytes == fake.kernel.metadata.shared > 0
+
+
+def test_a_launch_is_in_its_devices_context_and_keeps_another(fake):
+    x = torch.empty(8)
+
+    def launch(context_before):
+        fake.cuCtxSetCurrent(ctypes.c_void_p(context_before))
+        x * x
+        after = ctypes.c_void_p()
+        fake.cuCtxGetCurrent(ctypes.byref(after))
+        return fake.record.context, after.value
+
+    with ThreadPoolExecutor(1) as thread:
+        assert list(thread.map(launch, [None, 0xC0])) == [(0xC1, 0xC1), (0xC1, 0xC0)]
+
+
+def test_a_failed_launch_raises(fake):
+    ctypes.c_int.in_dll(fake, "launch_error").value = 700
+    with pytest.raises(RuntimeError, match="CUDA error: the fake driver refused"):
+        torch.empty(8) * 2
