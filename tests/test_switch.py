@@ -92,16 +92,7 @@ def test_the_report_says_what_ran_and_why_not():
     _, report = run_ours(lambda: [x * x, x * 2, z * z])
     assert (report.ran, report.declined) == ({"mul.Tensor": 2}, {"mul.Tensor": 1})
     assert report.reasons == {"mul.Tensor": {"complex64 is not served": 1}}
-    assert str(report).splitlines()[2].split() == [
-        "mul.Tensor",
-        "2",
-        "1",
-        "complex64",
-        "is",
-        "not",
-        "served",
-        "(1)",
-    ]
+    assert str(report).splitlines()[2].split() == ["mul.Tensor", "2", "1", "complex64", "is", "not", "served", "(1)"]
     assert tw.report(reset=True) == report
     assert (tw.report().ran, tw.report().declined, tw.report().compiles) == ({}, {}, 0)
 

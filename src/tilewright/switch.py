@@ -16,6 +16,7 @@ import torch
 import tilewright.operators  # noqa: F401 (fills the registry)
 from tilewright.core import REGISTRY
 from tilewright.core.policy import Mode
+from tilewright.runtime import full_from_tensor, native
 from tilewright.runtime.override import MODES, Override, override_for, set_mode
 
 Names = str | Iterable[str] | None
@@ -24,7 +25,8 @@ Names = str | Iterable[str] | None
 @dataclass(frozen=True)
 class _Settings:
     mode: Mode
-    overrides: tuple[Override, ...]
+    device_type: str
+    names: frozenset[str]
 
 
 @dataclass(eq=False)
@@ -104,7 +106,8 @@ def _settings(
     device_type = _device_type(device)
     if device_type is None:
         return _scopes[-1].settings
-    return _Settings(mode, tuple(override_for(REGISTRY[name], device_type) for name in sorted(names)))
+    native.load()  # before anything changes, since building it can fail
+    return _Settings(mode, device_type, frozenset(names))
 
 
 def _device_type(device: str | torch.device | None) -> str | None:
@@ -152,9 +155,11 @@ def _groups() -> dict[str, set[str]]:
 def _apply() -> None:
     with _lock:
         settings = _scopes[-1].settings
-        wanted = settings.overrides if settings else ()
-        if settings or _installed:
-            set_mode(settings.mode if settings else "fast")
+        wanted = [override_for(REGISTRY[name], settings.device_type) for name in settings.names] if settings else []
+        if not wanted and not _installed:
+            return
+        set_mode(settings.mode if settings else "fast")
+        full_from_tensor.serve(settings.device_type if settings and "full" in settings.names else None)
         for override in set(_installed) - set(wanted):
             override.remove()
         _installed[:] = wanted

@@ -20,9 +20,7 @@ ROWS = [
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_each_workload_checks_out_when_small(workload):
-    _, served = runner.check(
-        workload.name, partial(workload.function, *workload.inputs(SMALL)), "all", DEVICE
-    )
+    _, served = runner.check(workload.name, partial(workload.function, *workload.inputs(SMALL)), "all", DEVICE)
     assert served or workload not in POINTWISE
 
 

@@ -13,9 +13,7 @@ def _invoke(*args):
 
 
 def _in_a_process(*args):
-    return subprocess.run(
-        [sys.executable, "-m", "tilewright", *args], capture_output=True, text=True, check=False
-    )
+    return subprocess.run([sys.executable, "-m", "tilewright", *args], capture_output=True, text=True, check=False)
 
 
 def test_demo():
@@ -40,9 +38,7 @@ def test_run_passes_arguments_and_the_exit_code_and_prints_the_report(tmp_path):
         f"print(__name__, sys.argv[1:], (torch.ones(1, device='{DEVICE}') + beside.STEP).item())\n"
         "sys.exit(3)"
     )
-    result = _in_a_process(
-        "run", "--device", DEVICE, "--exclude", "add", str(script), "--mode", "x", "--help"
-    )
+    result = _in_a_process("run", "--device", DEVICE, "--exclude", "add", str(script), "--mode", "x", "--help")
     assert (result.returncode, result.stdout) == (3, "__main__ ['--mode', 'x', '--help'] 3.0\n")
     assert "ones" in result.stderr and "add" not in result.stderr
 

@@ -43,9 +43,7 @@ def test_every_formula(family, request):
         for name in POINTWISE
         if REGISTRY[name].family == family and not out_count(name)
         for dtype in sorted(dtypes.ALL, key=str)
-        for arguments in calls(
-            name, [torch.ones(4, dtype=dtype, device=DEVICE) for _ in tensor_arguments(name)]
-        )
+        for arguments in calls(name, [torch.ones(4, dtype=dtype, device=DEVICE) for _ in tensor_arguments(name)])
         for call in [invoke(name, arguments)]
     ]
     for target in (SM90, GFX942):
@@ -80,9 +78,7 @@ def test_every_walk_stores_whole_vectors(target, walk):
     (launch,) = _launches(target, [WALKS[walk]])
     kernel = _compile(target, launch)
     if walk != "64-bit":
-        assert (
-            "st.global.v" in kernel.asm["ptx"] if target is SM90 else "store_dwordx4" in kernel.asm["amdgcn"]
-        )
+        assert "st.global.v" in kernel.asm["ptx"] if target is SM90 else "store_dwordx4" in kernel.asm["amdgcn"]
     else:
         assert launch.constants["INDEX"] is torch.int64
 

@@ -7,6 +7,7 @@ from support.compare import assert_agrees
 
 import tilewright as tw
 from tilewright.core import dtypes
+from tilewright.runtime import native
 
 pytestmark = pytest.mark.quick
 
@@ -31,8 +32,7 @@ def test_full_follows_the_default_dtype():
 
 @pytest.mark.parametrize("dtype", sorted(dtypes.CASTABLE, key=str), ids=str)
 @pytest.mark.parametrize(
-    "value",
-    [0, -0.0, True, -1, 0.1, 2.9, 127, 128, 256, 449.0, 65505, 1e39, 2**63 - 1, 2.0**63, math.inf, math.nan],
+    "value", [0, -0.0, True, -1, 0.1, 2.9, 127, 128, 256, 449.0, 65505, 1e39, 2**63 - 1, 2.0**63, math.inf, math.nan]
 )
 def test_full_gives_pytorchs_bits_or_its_error(dtype, value):
     def full():
@@ -54,7 +54,7 @@ def test_full_gives_pytorchs_bits_or_its_error(dtype, value):
 
 
 def test_a_new_value_neither_compiles_nor_plans():
-    plans = tw.switch.override_for.__globals__["native"].load().plan_count
+    plans = native.load().plan_count
     with ours():
         torch.full((5,), 0.25, device=DEVICE)
         tw.report(reset=True)
@@ -109,3 +109,33 @@ def test_fill_takes_a_tensor_value_into_a_view():
     base, value = torch.zeros(4, 6, device=DEVICE), tensor(2**24 + 2, torch.int64)
     served(base[1:3, ::2].fill_, value)
     assert base.tolist() == [[0] * 6, *[[2**24 + 2, 0] * 3] * 2, [0] * 6]
+
+
+@pytest.mark.parametrize(
+    ("value", "source", "dtype"),
+    [
+        (True, torch.bool, None),
+        (2**53 + 1, torch.int64, None),
+        (1.5, torch.half, None),
+        (0.1, torch.double, torch.double),
+    ],
+)
+def test_full_takes_a_tensor_value_without_reading_it(value, source, dtype):
+    value = tensor(value, source)
+    expected = torch.full((3, 2), value, dtype=dtype, device=DEVICE)
+    with ours(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        results = [torch.full((3, 2), value, dtype=dtype, device=DEVICE)]
+        with torch.device(DEVICE):
+            results.append(torch.full(fill_value=value, size=[3, 2], dtype=dtype))
+    assert tw.report().ran == {"fill_.Tensor": 2}
+    assert all(result.dtype == expected.dtype and torch.equal(result, expected) for result in results)
+    assert "aten::item" not in {event.name for event in profile.events()}
+
+
+def test_full_with_a_tensor_keeps_pytorchs_errors():
+    with ours():
+        with pytest.raises(RuntimeError, match="without overflow"):
+            torch.full((2,), tensor(300), dtype=torch.int8, device=DEVICE)
+        for value in (tensor([1.0]), tensor(1.0).requires_grad_()):
+            with pytest.raises(TypeError, match="full"):
+                torch.full((2,), value, device=DEVICE)

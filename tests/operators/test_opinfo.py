@@ -71,9 +71,7 @@ def test_samples(info, request):
     ran = 0
     for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, DEVICE)):
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
-        samples = list(
-            info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point)
-        )
+        samples = list(info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point))
         if not request.config.getoption("--every-sample"):
             samples = random.Random(f"{info.full_name} {dtype}").sample(samples, min(SHARE, len(samples)))
         for sample in samples:

@@ -67,12 +67,12 @@ def test_a_batch_past_the_second_grid_limit():
 
 
 def test_a_thousand_lengths_share_a_handful_of_binaries():
-    x = randn(2**21)
+    x = torch.empty(2**22, device=DEVICE)
     with standing_in(DryDevice(current_device().target)), ours():
         for length in [*range(1, 501), *range(4000, 2_000_000, 3993)]:
             x[:length] + x[:length]
         report = tw.report()
-    assert (report.ran, report.compiles) == ({"add.Tensor": 1000}, 1)
+    assert (report.ran, report.compiles) == ({"add.Tensor": 1000}, 2)
 
 
 def test_offsets_past_32_bits():

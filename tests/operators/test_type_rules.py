@@ -49,22 +49,18 @@ def _cases(name, count):
 
 
 def _describe(values):
-    return [
-        (x.dtype, x.shape, x.stride(), x.device.type) if isinstance(x, torch.Tensor) else x for x in values
-    ]
+    return [(x.dtype, x.shape, x.stride(), x.device.type) if isinstance(x, torch.Tensor) else x for x in values]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", POINTWISE)
-def test_serves_only_what_pytorch_accepts_and_lays_it_out_alike(name, request):
+@torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # its gelu_backward cannot broadcast
+def test_errors_dtypes_and_strides(name, request):
     failures, ran = [], 0
     cases = list(_cases(name, 400 if request.config.getoption("--every-sample") else 100))
     ready = [invoke(name, arguments, outs) for arguments, outs in cases]
     results = []
-    with (
-        standing_in(DryDevice(current_device().target)),
-        ours(include=[name if "." in name else f"{name}.default"]),
-    ):
+    with standing_in(DryDevice(current_device().target)), ours(include=[name if "." in name else f"{name}.default"]):
         (override,) = tw.switch._installed
         for call in ready:
             results.append((outcome(call), override.counts(reset=True)[0]))

@@ -31,9 +31,7 @@ class Record(ctypes.Structure):
 @pytest.fixture
 def fake(tmp_path):
     library = tmp_path / "fake_cuda.so"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", Path(__file__).with_name("fake_cuda.c"), "-o", library], check=True
-    )
+    subprocess.run(["cc", "-shared", "-fPIC", Path(__file__).with_name("fake_cuda.c"), "-o", library], check=True)
     fake = ctypes.CDLL(str(library))
     fake.record = Record.in_dll(fake, "last")
 
@@ -44,10 +42,7 @@ def fake(tmp_path):
             ctypes.c_int.in_dll(fake, "word_count").value = len(declared)
             return super().launcher(kernel, *args)
 
-    with (
-        standing_in(Device(SM90, 1, Recording(fake, fake)), ("cpu", -1)),
-        tw.enabled(device="cpu", include="mul"),
-    ):
+    with standing_in(Device(SM90, 1, Recording(fake, fake)), ("cpu", -1)), tw.enabled(device="cpu", include="mul"):
         yield fake
 
 

@@ -2,18 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import (
-    DEVICE,
-    DryDevice,
-    current_device,
-    ours,
-    randn,
-    run_ours,
-    served,
-    standing_in,
-    tensor,
-    with_target,
-)
+from support import DEVICE, DryDevice, current_device, ours, randn, run_ours, served, standing_in, tensor, with_target
 from support.compare import assert_agrees
 
 import tilewright as tw
@@ -58,11 +47,7 @@ def test_the_policy_is_part_of_the_key(misses):
         torch.use_deterministic_algorithms(deterministic)
         with ours(mode=mode, include="neg"):
             x.neg()
-    assert [policy for _, policy, _ in misses] == [
-        Policy("fast"),
-        Policy("all"),
-        Policy("all", deterministic=True),
-    ]
+    assert [policy for _, policy, _ in misses] == [Policy("fast"), Policy("all"), Policy("all", deterministic=True)]
 
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use(misses):
@@ -78,7 +63,7 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use(misses):
 
 def test_a_kernel_that_fails_to_compile_is_a_decline_with_one_warning():
     class Broken(Device):
-        def _launcher(self, variant):
+        def _load(self, variant):
             raise RuntimeError("ptxas fell over")
 
     x = randn(6)
@@ -91,9 +76,7 @@ def test_a_kernel_that_fails_to_compile_is_a_decline_with_one_warning():
 
 def test_a_dtype_that_the_target_lacks_is_declined():
     x = randn(3, dtype=torch.float64)
-    with with_target(
-        replace(current_device().target, name="chip", missing_dtypes=frozenset({torch.float64}))
-    ):
+    with with_target(replace(current_device().target, name="chip", missing_dtypes=frozenset({torch.float64}))):
         result, report = run_ours(x.neg)
     assert report.reasons == {"neg": {"chip has no float64": 1}} and torch.equal(result, -x)
 

@@ -69,9 +69,7 @@ def test_threads_that_all_miss_at_once():
     x = torch.arange(64.0, device=DEVICE)
 
     def work(number):
-        return all(
-            (x[:length] * number).tolist() == [i * number for i in range(length)] for length in range(1, 20)
-        )
+        return all((x[:length] * number).tolist() == [i * number for i in range(length)] for length in range(1, 20))
 
     device = current_device()
     with standing_in(Device(device.target, 0, device._cuda_driver)), ours(), ThreadPoolExecutor(4) as threads:
@@ -84,9 +82,7 @@ def test_switching_while_other_threads_compute():
     with ThreadPoolExecutor(2) as threads:
         with ours(include="add"):
             x + x
-            results = [
-                threads.submit(lambda: {tuple((x + x).tolist()) for _ in range(300)}) for _ in range(2)
-            ]
+            results = [threads.submit(lambda: {tuple((x + x).tolist()) for _ in range(300)}) for _ in range(2)]
         while not all(result.done() for result in results):
             with ours(include="add"):
                 pass

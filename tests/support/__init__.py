@@ -69,9 +69,9 @@ class DryDevice(Device):
         super().__init__(target)
         self.launches = []
 
-    def lower(self, launch):
+    def launcher(self, launch):
         self.launches.append(launch)
-        return super().lower(launch)
+        return super().launcher(launch)
 
-    def _launcher(self, variant):
+    def _load(self, variant):
         return native.load().python_launcher(lambda grid, words: None)

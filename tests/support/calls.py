@@ -77,9 +77,7 @@ def calls(name, tensors, number=3):
     if name == "glu_backward":
         given["grad_output"] = torch.atleast_1d(given["self"]).chunk(2)[0].flip(0)
     choices = {
-        a.name: [given[a.name]]
-        if a.name in given
-        else _CHOICES.get(a.name, [number if _is_number(a) else None])
+        a.name: [given[a.name]] if a.name in given else _CHOICES.get(a.name, [number if _is_number(a) else None])
         for a in REGISTRY[name].overload._schema.arguments
         if not a.is_out
     }

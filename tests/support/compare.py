@@ -18,14 +18,8 @@ def in_float64(values):
 def assert_same_layout(ours, stock):
     for actual, expected in zip(tree_leaves(ours), tree_leaves(stock), strict=True):
         if isinstance(expected, torch.Tensor):
-            assert (actual.dtype, actual.shape, actual.device) == (
-                expected.dtype,
-                expected.shape,
-                expected.device,
-            )
-            assert _strides(actual) == _strides(expected), (
-                f"strides {actual.stride()}, not {expected.stride()}"
-            )
+            assert (actual.dtype, actual.shape, actual.device) == (expected.dtype, expected.shape, expected.device)
+            assert _strides(actual) == _strides(expected), f"strides {actual.stride()}, not {expected.stride()}"
 
 
 def _strides(x):
@@ -44,25 +38,22 @@ def assert_agrees(ours, stock, exact=None, *, scale=0.0, inputs=()):
         if not isinstance(expected, torch.Tensor):
             assert actual == expected
             continue
-        good = (
-            _close(actual, expected, reference, scale) if expected.is_floating_point() else actual == expected
-        )
+        good = _close(actual, expected, reference, scale) if expected.is_floating_point() else actual == expected
         if not good.all():
             shown = [x for x in inputs if isinstance(x, torch.Tensor) and x.shape == good.shape]
             rows = [
                 f"{[x[tuple(i)].item() for x in shown]} -> {actual[tuple(i)].item()}, not {expected[tuple(i)].item()}"
                 for i in (~good).nonzero()[:6]
             ]
-            raise AssertionError(
-                f"{(~good).sum()} of {good.numel()} differ in {expected.dtype}: {'; '.join(rows)}"
-            )
+            raise AssertionError(f"{(~good).sum()} of {good.numel()} differ in {expected.dtype}: {'; '.join(rows)}")
 
 
 def _close(actual, expected, exact, scale):
     info = torch.finfo(expected.dtype)
     sixteen_bits = info.bits <= 16
     actual, expected, exact = (x.detach().double() for x in (actual, expected, exact))
-    last_places = (1 if sixteen_bits else ULPS) * info.eps * expected.abs().clamp(min=info.tiny)
+    size = torch.where(expected.isfinite(), expected, exact).abs().clamp(min=info.tiny)
+    last_places = (1 if sixteen_bits else ULPS) * info.eps * size
     allowed = (last_places + ULPS * min(info.eps, 2**-23) * scale).nan_to_num(0, 0, 0)
     stock_error = (expected - exact).abs().nan_to_num(0, 0, 0)
     return (

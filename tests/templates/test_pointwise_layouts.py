@@ -6,18 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import (
-    DEVICE,
-    ON_GPU,
-    DryDevice,
-    current_device,
-    ours,
-    randn,
-    run_ours,
-    served,
-    standing_in,
-    with_target,
-)
+from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, run_ours, served, standing_in, with_target
 from support.calls import copy_of
 from support.compare import assert_agrees
 
@@ -36,9 +25,7 @@ seeded = settings(
 
 @pytest.fixture(params=[2**31 - 1, 3], ids=["full grid", "three programs"])
 def small_tiles(request):
-    tiles = PointwiseTiles(
-        warps=1, vectors_per_thread=1, scalars_per_thread=8, transpose_side=16, transpose_warps=1
-    )
+    tiles = PointwiseTiles(warps=1, vectors_per_thread=1, scalars_per_thread=8, transpose_side=16, transpose_warps=1)
     with with_target(replace(current_device().target, pointwise=tiles, max_grid=(request.param, 1, 1))):
         yield
 
@@ -52,9 +39,7 @@ shapes = st.lists(st.sampled_from([1, 2, 3, 8, 16, 17, 40, 72]), max_size=4).fil
 def views(draw, shape, *, broadcast=True):
     """A view of that shape, or of one that broadcasts to it: permuted, padded, stepped or unaligned."""
     if broadcast:
-        shape = [
-            draw(st.sampled_from([size, size, size, 1])) for size in shape[draw(st.sampled_from([0, 0, 1])) :]
-        ]
+        shape = [draw(st.sampled_from([size, size, size, 1])) for size in shape[draw(st.sampled_from([0, 0, 1])) :]]
     order = draw(st.one_of(st.just(range(len(shape))), st.permutations(range(len(shape)))))
     strides, step = [0] * len(shape), draw(st.sampled_from([1, 1, 1, 2]))
     for dim in reversed(order):

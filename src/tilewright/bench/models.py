@@ -44,10 +44,6 @@ def _decode(model: Any, prompt: torch.Tensor) -> torch.Tensor:
 
 
 MODELS = [
-    Workload(
-        "Llama-1B step", _step, lambda new: (_llama(new).train(), new.ids(4 * 2048, 128256).view(4, -1))
-    ),
-    Workload(
-        "Llama-1B, 32 tokens", _decode, lambda new: (_llama(new).eval(), new.ids(128, 128256).view(1, -1))
-    ),
+    Workload("Llama-1B step", _step, lambda new: (_llama(new).train(), new.ids(4 * 2048, 128256).view(4, -1))),
+    Workload("Llama-1B, 32 tokens", _decode, lambda new: (_llama(new).eval(), new.ids(128, 128256).view(1, -1))),
 ]

@@ -32,18 +32,12 @@ def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Tabl
         )
     speedups = [row.speedup for row in rows if row.served]
     if with_geomean and len(speedups) > 1:
-        result.add_row(
-            f"geomean of {len(speedups)} served", "", "", f"{geometric_mean(speedups):.2f}x", style="bold"
-        )
+        result.add_row(f"geomean of {len(speedups)} served", "", "", f"{geometric_mean(speedups):.2f}x", style="bold")
     return result
 
 
 def write_json(path: Path, setting: dict[str, object], rows: Sequence[Row]) -> None:
-    document = {
-        "version": JSON_VERSION,
-        **setting,
-        "rows": [asdict(row) | {"speedup": row.speedup} for row in rows],
-    }
+    document = {"version": JSON_VERSION, **setting, "rows": [asdict(row) | {"speedup": row.speedup} for row in rows]}
     unfinished = path.with_name(f".{path.name}.partial")
     unfinished.write_text(json.dumps(document, indent=1) + "\n")
     unfinished.replace(path)
@@ -55,9 +49,7 @@ def write_chart(path: Path, title: str, rows: Sequence[Row]) -> None:
     figure = Figure(figsize=(7.5, 1.2 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for group in dict.fromkeys(row.group for row in rows):
-        places, speedups = zip(
-            *((i, row.speedup) for i, row in enumerate(rows) if row.group == group), strict=True
-        )
+        places, speedups = zip(*((i, row.speedup) for i, row in enumerate(rows) if row.group == group), strict=True)
         axes.bar_label(axes.barh(places, speedups, label=group), fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [row.name for row in rows])

@@ -21,9 +21,7 @@ GROUP = "overheads"
 _NEW_SHAPES: dict[str, Callable[[Data, int], Call]] = {
     "new length, x + y": lambda new, n: partial(torch.add, new(n), new(n)),
     "new shape, x + bias": lambda new, n: partial(torch.add, new(2, n, 64), new(64)),
-    "new shape, 4-D strided mul": lambda new, n: partial(
-        torch.mul, new(1, n, 4, 64).transpose(1, 2), new(1, 1, n, 64)
-    ),
+    "new shape, 4-D strided mul": lambda new, n: partial(torch.mul, new(1, n, 4, 64).transpose(1, 2), new(1, 1, n, 64)),
 }
 
 

@@ -80,9 +80,7 @@ def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence
         stock.append(timer(call))
         with enabled(mode):
             ours.append(timer(call))
-    row = Row(
-        group, workload.name, sorted(stock)[1], sorted(ours)[1], served, stock_peak_bytes=_peak_bytes(call)
-    )
+    row = Row(group, workload.name, sorted(stock)[1], sorted(ours)[1], served, stock_peak_bytes=_peak_bytes(call))
     with enabled(mode):
         row.ours_peak_bytes = _peak_bytes(call)
     if timer is timing.gpu_time:
@@ -106,20 +104,14 @@ def check(name: str, call: Call, mode: Mode, device: str) -> tuple[Any, bool]:
 def _compare(name: str, actual: Any, expected: Any) -> None:
     for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-            raise WrongResult(
-                f"{name} gave {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}"
-            )
+            raise WrongResult(f"{name} gave {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}")
         # The worst element against the largest: sums and whole models cancel, so no element is its own scale.
         error, scale = (got.double() - wanted.double()).abs().max(), wanted.double().abs().max()
         if not error <= (scale / 32 if wanted.is_floating_point() else 0):
-            raise WrongResult(
-                f"{name} differs from stock PyTorch by {error:.3g}, in values up to {scale:.3g}"
-            )
+            raise WrongResult(f"{name} differs from stock PyTorch by {error:.3g}, in values up to {scale:.3g}")
 
 
-def _time_peer(
-    peer: str, workload: Workload, inputs: tuple[Any, ...], expected: Any, timer: Timer
-) -> float | None:
+def _time_peer(peer: str, workload: Workload, inputs: tuple[Any, ...], expected: Any, timer: Timer) -> float | None:
     try:
         with PEERS[peer][1](workload.function) as function:
             actual, microseconds = function(*inputs), timer(partial(function, *inputs))

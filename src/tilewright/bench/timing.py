@@ -17,9 +17,7 @@ _SPIN_CYCLES = 1_000_000  # half a millisecond: longer than the host time of any
 def gpu_time(call: Call, repeats: int = 25) -> float:
     """The median of event pairs, each with an empty L2 cache and with the host already ahead of the GPU."""
     flush = torch.empty(_L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    pairs = [
-        (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)
-    ]
+    pairs = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
     call()
     for start, end in pairs:
         flush.zero_()

@@ -80,9 +80,7 @@ REDUCTIONS = [
     Workload("softmax", lambda x: x.softmax(-1), _one(*_ROWS)),
     Workload("log_softmax", lambda x: x.log_softmax(-1), _one(2048, 128256)),
     Workload(
-        "layer_norm",
-        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
-        lambda new: (new(*_ROWS), new(4096), new(4096)),
+        "layer_norm", lambda x, w, b: F.layer_norm(x, w.shape, w, b), lambda new: (new(*_ROWS), new(4096), new(4096))
     ),
     Workload("rms_norm", lambda x, w: F.rms_norm(x, w.shape, w), _two(_ROWS, (4096,))),
     Workload("cumsum, fp32", lambda x: x.cumsum(-1), _one(4096, 8192, dtype=torch.float32)),

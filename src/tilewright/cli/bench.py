@@ -23,26 +23,20 @@ def run_benchmarks(
 
     console, card = Console(), torch.cuda.get_device_name()
     bandwidth, flops = runner.ceilings()
-    console.print(
-        f"{card}: copy {bandwidth / 1e12:.2f} TB/s, bf16 GEMM {flops / 1e12:.0f} TFLOP/s", highlight=False
-    )
+    console.print(f"{card}: copy {bandwidth / 1e12:.2f} TB/s, bf16 GEMM {flops / 1e12:.0f} TFLOP/s", highlight=False)
     rows = []
     for group in groups:
         with console.status(f"timing {group}"):
             if group == overheads.GROUP:
                 measured = list(overheads.measure(mode))
             else:
-                measured = [
-                    runner.measure(group, workload, mode, peers) for workload in runner.GROUPS[group][0]
-                ]
+                measured = [runner.measure(group, workload, mode, peers) for workload in runner.GROUPS[group][0]]
         console.print(output.table(group, measured, with_geomean=group != overheads.GROUP))
         rows += measured
 
     if json:
         ceilings = {"bytes_per_second": bandwidth, "flops_per_second": flops}
-        output.write_json(
-            json, {"card": card, "mode": mode, "versions": versions(), "ceilings": ceilings}, rows
-        )
+        output.write_json(json, {"card": card, "mode": mode, "versions": versions(), "ceilings": ceilings}, rows)
     if chart:
         output.write_chart(chart, card, [row for row in rows if row.served and row.group != overheads.GROUP])
 

@@ -21,9 +21,7 @@ def show_demo(name: str | None) -> None:
     if accelerator:
         print(f"Device: {torch.get_device_module(device).get_device_name()}")
     else:
-        print(
-            "No GPU found: our kernels run in Triton's interpreter, which shows their answers and not their speed."
-        )
+        print("No GPU found: our kernels run in Triton's interpreter, which shows their answers and not their speed.")
 
     expected = forward().float()
     with enabled(device=device):
@@ -40,14 +38,11 @@ def show_demo(name: str | None) -> None:
     stock_us, ours_us = statistics.median(stock), statistics.median(ours)
 
     difference = outputs[0].float() - expected
-    print(
-        f"\nLargest difference from stock: {difference.abs().max():.3g}, in outputs up to {expected.abs().max():.3g}"
-    )
+    print(f"\nLargest difference from stock: {difference.abs().max():.3g}, in outputs up to {expected.abs().max():.3g}")
     print(f"Relative difference: {difference.norm() / expected.norm():.2g} (bf16 rounds to 0.004)")
     print(f"\nStock PyTorch  {stock_us / 1e3:10.2f} ms")
     print(
-        f"Tilewright     {ours_us / 1e3:10.2f} ms  "
-        + (f"{stock_us / ours_us:.2f}x" if accelerator else "interpreted")
+        f"Tilewright     {ours_us / 1e3:10.2f} ms  " + (f"{stock_us / ours_us:.2f}x" if accelerator else "interpreted")
     )
     print(f"First pass     {first_us / 1e3:10.2f} ms  planning and compiling, once")
     print(f"\n{one_pass}")

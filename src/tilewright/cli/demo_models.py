@@ -32,15 +32,10 @@ class _Block(nn.Module):
         self.heads = heads
         self.norms = nn.Parameter(torch.ones(2, width))
         self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.gate_up, self.down = (
-            nn.Linear(width, 6 * width, bias=False),
-            nn.Linear(3 * width, width, bias=False),
-        )
+        self.gate_up, self.down = (nn.Linear(width, 6 * width, bias=False), nn.Linear(3 * width, width, bias=False))
 
     def forward(self, x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-        q, k, v = (
-            self.qkv(_rms_norm(x, self.norms[0])).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        q, k, v = self.qkv(_rms_norm(x, self.norms[0])).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(_rotate(q, angles), _rotate(k, angles), v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(_rms_norm(x, self.norms[1])).chunk(2, -1)
@@ -77,9 +72,7 @@ def pretrained(name: str, device: torch.device) -> Callable[[], torch.Tensor]:
     try:
         from transformers import AutoModel, AutoTokenizer
     except ImportError as error:
-        raise ImportError(
-            '--model needs transformers: run pip install ".[models]" in the checkout'
-        ) from error
+        raise ImportError('--model needs transformers: run pip install ".[models]" in the checkout') from error
 
     model = AutoModel.from_pretrained(name, dtype=torch.bfloat16).to(device).eval()
     if model.main_input_name != "input_ids":

@@ -23,9 +23,7 @@ class Mode(StrEnum):
     all = "all"
 
 
-ModeOption = Annotated[
-    Mode, typer.Option(help="fast leaves PyTorch the calls where it is quicker; all takes them.")
-]
+ModeOption = Annotated[Mode, typer.Option(help="fast leaves PyTorch the calls where it is quicker; all takes them.")]
 
 
 @contextmanager
@@ -57,9 +55,7 @@ def run(
     args: Annotated[list[str] | None, typer.Argument(help="Passed to the script.")] = None,
     mode: ModeOption = Mode.fast,
     include: Annotated[list[str] | None, typer.Option(help="Serve only this operator. Repeatable.")] = None,
-    exclude: Annotated[
-        list[str] | None, typer.Option(help="Leave this operator to PyTorch. Repeatable.")
-    ] = None,
+    exclude: Annotated[list[str] | None, typer.Option(help="Leave this operator to PyTorch. Repeatable.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu uses Triton's interpreter.")] = None,
 ) -> None:
     """Run a script unchanged with Tilewright on, then print the report."""
@@ -84,20 +80,12 @@ def info() -> None:
 def bench(
     groups: Annotated[
         list[str] | None,
-        typer.Argument(
-            help="pointwise, reductions, gemm, host, overheads or models. All but models by default."
-        ),
+        typer.Argument(help="pointwise, reductions, gemm, host, overheads or models. All but models by default."),
     ] = None,
     mode: ModeOption = Mode.fast,
-    peer: Annotated[
-        list[str] | None, typer.Option(help="Add a column: compile or flaggems. Repeatable.")
-    ] = None,
-    json: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")
-    ] = None,
-    chart: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Draw the speedups to this image.")
-    ] = None,
+    peer: Annotated[list[str] | None, typer.Option(help="Add a column: compile or flaggems. Repeatable.")] = None,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")] = None,
+    chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the speedups to this image.")] = None,
 ) -> None:
     """Check and time the workloads against stock PyTorch."""
     from tilewright.cli.bench import run_benchmarks

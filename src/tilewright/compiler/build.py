@@ -39,9 +39,7 @@ def run_front_end(variant: Variant, target: Target) -> None:
         ir.load_dialects(context)
         backend.load_dialects(context)
         code_generators = backend.get_codegen_implementation(options)
-        _source(variant, target).make_ir(
-            backend.target, options, code_generators, backend.get_module_map(), context
-        )
+        _source(variant, target).make_ir(backend.target, options, code_generators, backend.get_module_map(), context)
 
 
 def _triton_target(target: Target) -> GPUTarget:
@@ -56,16 +54,12 @@ def _source(variant: Variant, target: Target) -> ASTSource:
             attributes[path] = _attributes(leaf, target)
         else:
             constants[path] = leaf.value
-    return ASTSource(
-        variant.kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes
-    )
+    return ASTSource(variant.kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes)
 
 
 def _type_name(argument: Argument) -> str:
     dtype = TRITON_DTYPES[argument.dtype]
-    name = (
-        dtype.name if dtype.is_floating() else f"{'i' if dtype.is_int_signed() else 'u'}{dtype.int_bitwidth}"
-    )
+    name = dtype.name if dtype.is_floating() else f"{'i' if dtype.is_int_signed() else 'u'}{dtype.int_bitwidth}"
     return f"*{name}" if argument.pointer else name
 
 

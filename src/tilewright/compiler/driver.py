@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from triton.compiler import CompiledKernel
@@ -18,7 +19,7 @@ def detect(device: torch.device) -> targets.Target:
     """`device` must be the current one."""
     if device.type == "cuda" and not torch.version.hip:
         # Asking Triton would have it compile its driver module, which the native launch never needs.
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return targets.describe(
             "cuda",
             card.major * 10 + card.minor,

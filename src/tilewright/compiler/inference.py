@@ -32,9 +32,7 @@ def result_dtypes(
         returned = _returned.pop()
     results = list(returned) if isinstance(returned, tuple | tl.tuple) else [returned]
     if not results or not all(isinstance(x, tl.tensor) and x.dtype in _TORCH_DTYPES for x in results):
-        raise TypeError(
-            f"{function.__name__} must return a value or a tuple of values computed from its arguments"
-        )
+        raise TypeError(f"{function.__name__} must return a value or a tuple of values computed from its arguments")
     return [_TORCH_DTYPES[x.dtype] for x in results]
 
 
@@ -47,7 +45,7 @@ _record.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 @triton.jit
 def _probe(statics: tl.tuple, FUNCTION: tl.constexpr, DTYPES: tl.constexpr) -> None:
-    tiles = ()
+    tiles = ()  # type: tl.tuple
     for i in tl.static_range(len(DTYPES)):
         tiles = tiles + (tl.full((2,), 1, DTYPES[i]),)
     _record(FUNCTION(*tiles, *statics))

@@ -31,9 +31,7 @@ def interpret(variant: Variant, grid: tuple[int, int, int], words: bytes) -> Non
     values = variant.unpack(words)
     builder = interpreter.interpreter_builder
     with _interpreted_language(), np.errstate(all="ignore"), torch._C.DisableTorchFunction():
-        parameters = variant.map(
-            lambda argument: _scalar(argument, next(values)), lambda constant: constant.value
-        )
+        parameters = variant.map(lambda argument: _scalar(argument, next(values)), lambda constant: constant.value)
         builder.set_grid_dim(*grid)
         for program in itertools.product(*map(range, grid)):
             builder.set_grid_idx(*program)
@@ -46,9 +44,7 @@ def _scalar(argument: Argument, value: Any) -> tl.tensor:
     dtype = TRITON_DTYPES[argument.dtype]
     if argument.pointer:
         dtype = tl.pointer_type(dtype)
-    return tl.tensor(
-        interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype
-    )
+    return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
 
 @contextmanager

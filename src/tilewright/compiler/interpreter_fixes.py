@@ -32,10 +32,7 @@ _LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
             *("sinh", "sqrt", "tan", "tanh", "trunc"),
         )
     },
-    **{
-        f"a{name}": getattr(np, f"arc{name}")
-        for name in ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")
-    },
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")},
     **{name: _from_torch(getattr(torch.special, name)) for name in ("erf", "erfc", "erfcx", "erfinv")},
     "cyl_bessel_i0": _from_torch(torch.i0),
     "fast_dividef": np.divide,
@@ -50,11 +47,7 @@ _LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
 def patches() -> Iterator[tuple[Any, str, Any]]:
     yield InterpreterBuilder, "cast_impl", _cast_with_bfloat16
     yield InterpreterBuilder, "binary_op", _binary_as_on_a_gpu
-    yield (
-        InterpreterBuilder,
-        "get_bf16",
-        lambda self, value: self.cast_impl(self.get_fp32(value), tl.bfloat16),
-    )
+    yield (InterpreterBuilder, "get_bf16", lambda self, value: self.cast_impl(self.get_fp32(value), tl.bfloat16))
     yield InterpreterBuilder, "create_minnumf", lambda self, x, y: self.binary_op(x, y, np.fmin)
     yield InterpreterBuilder, "create_maxnumf", lambda self, x, y: self.binary_op(x, y, np.fmax)
     yield InterpreterBuilder, "create_ashr", lambda self, x, y: self.binary_op(x, y, np.right_shift)
@@ -103,15 +96,11 @@ def _library_function(name: str) -> Callable[..., tl.tensor]:
         tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]
         dtype = tensors[0].dtype
         if any(tensor.dtype != dtype for tensor in tensors) or dtype not in (tl.float32, tl.float64):
-            raise TypeError(
-                f"libdevice.{name} takes float32 or float64, not {[str(t.dtype) for t in tensors]}"
-            )
+            raise TypeError(f"libdevice.{name} takes float32 or float64, not {[str(t.dtype) for t in tensors]}")
         result = _LIBDEVICE[name](*(tensor.handle.data for tensor in tensors))
         if result.dtype == np.bool_:
             dtype = tl.int1
         is_block = any(tensor.type.is_block() for tensor in tensors)
-        return tl.tensor(
-            TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype
-        )
+        return tl.tensor(TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
 
     return call

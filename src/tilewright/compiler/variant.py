@@ -1,9 +1,9 @@
-"""A launch, split into what its binary is specialised on and the words that it is started with."""
+"""What a launch's binary is specialised on. runtime/native/variant_key.h keys binaries by the same facts."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,13 +29,7 @@ TRITON_DTYPES = {
 }
 
 # How each kind of argument lies in the low bytes of its 64-bit word.
-_WORD_FORMATS = {
-    torch.bool: "?7x",
-    torch.int32: "i4x",
-    torch.int64: "q",
-    torch.float32: "f4x",
-    torch.float64: "d",
-}
+_WORD_FORMATS = {torch.bool: "?7x", torch.int32: "i4x", torch.int64: "q", torch.float32: "f4x", torch.float64: "d"}
 
 Path = tuple[int, ...]
 
@@ -49,39 +43,6 @@ class Argument(NamedTuple):
     small_storage: bool = False
 
 
-def split(launch: Launch) -> tuple[Hashable, list[Any]]:
-    """The key of the launch's binary, and its run-time arguments in order.
-
-    This runs for every new shape, so the key is made of plain tuples. Variant says the same at length.
-    """
-    arguments: list[Any] = []
-    key = (launch.kernel.fn, launch.num_warps, _key(launch.args, arguments), *launch.constants.items())
-    return key, arguments
-
-
-def _key(values: tuple[Any, ...], arguments: list[Any]) -> tuple[Any, ...]:
-    key: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind is tuple:
-            key.append(_key(value, arguments) if value else value)
-        elif kind is int:
-            key.append(-0x80000000 <= value <= 0x7FFFFFFF)
-            arguments.append(value)
-        elif kind is Spec:
-            key.append((value.dtype, value.aligned, value.small_storage))
-            arguments.append(value)
-        elif kind is Multiple:
-            key.append((Multiple, value.of, -0x80000000 <= value.value <= 0x7FFFFFFF))
-            arguments.append(value.value)
-        elif kind is Scalar:
-            key.append(value.dtype)
-            arguments.append(value)
-        else:
-            key.append(repr(value.value))  # 1, 1.0 and True are equal, and compile differently
-    return tuple(key)
-
-
 class Variant:
     """A kernel and all that one binary of it is specialised on."""
 
@@ -93,9 +54,7 @@ class Variant:
         # In the kernel's order: an Argument, a constexpr, or a tuple of these.
         self.parameters: tuple[Any, ...] = tuple(given[name] for name in self.kernel.arg_names)
         self.arguments = [leaf for _, leaf in self.leaves() if isinstance(leaf, Argument)]
-        self._words = struct.Struct(
-            "<" + "".join("Q" if a.pointer else _WORD_FORMATS[a.dtype] for a in self.arguments)
-        )
+        self._words = struct.Struct("<" + "".join("Q" if a.pointer else _WORD_FORMATS[a.dtype] for a in self.arguments))
 
     def leaves(self) -> Iterator[tuple[Path, Argument | tl.constexpr]]:
         return _leaves(self.parameters, ())
@@ -117,18 +76,18 @@ class Variant:
         return iter(self._words.unpack(words))
 
 
-def _describe(value: Any) -> Any:
+def _describe(value: Any, divisor: int = 1) -> Any:
     match value:
         case Spec():
             return Argument(value.dtype, True, ALIGNMENT if value.aligned else 1, value.small_storage)
         case Scalar():
             return Argument(value.dtype)
         case Multiple():
-            return _describe(value.value)._replace(divisor=value.of)
+            return _describe(value.value, value.of)
         case int():
-            return Argument(torch.int32 if -(2**31) <= value < 2**31 else torch.int64)
+            return Argument(torch.int32 if -(2**31) <= value < 2**31 else torch.int64, divisor=divisor)
         case tuple():
-            return tuple(map(_describe, value))
+            return tuple(_describe(item, divisor) for item in value)
         case tl.constexpr():
             return tl.constexpr(_in_triton_terms(value.value))
     raise TypeError(f"a kernel cannot take {value!r}; wrap a float in Scalar and a constant in tl.constexpr")

@@ -34,7 +34,7 @@ def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
 def is_dense(spec: Spec) -> bool:
     """Whether the elements fill one run of memory, in any order of dimensions."""
     step = 1
-    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+    for stride, size in sorted(zip(spec.strides, spec.shape)):
         if size != 1:
             if stride != step:
                 return 0 in spec.shape
@@ -44,7 +44,7 @@ def is_dense(spec: Spec) -> bool:
 
 def may_overlap_itself(spec: Spec) -> bool:
     reach = 0
-    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+    for stride, size in sorted(zip(spec.strides, spec.shape)):
         if size > 1:
             if stride <= reach:
                 return 0 not in spec.shape
@@ -74,8 +74,11 @@ def broadcast_shape(specs: Sequence[Spec]) -> Shape | None:
 def broadcast_strides(spec: Spec, shape: Shape) -> Shape:
     if spec.shape == shape:
         return spec.strides
-    strides = [0] * (len(shape) - len(spec.shape))
-    for size, stride in zip(spec.shape, spec.strides, strict=True):
+    missing = len(shape) - len(spec.shape)
+    if spec.shape == shape[missing:]:
+        return (0,) * missing + spec.strides
+    strides = [0] * missing
+    for size, stride in zip(spec.shape, spec.strides):
         strides.append(stride if size == shape[len(strides)] else 0)
     return tuple(strides)
 
@@ -83,7 +86,10 @@ def broadcast_strides(spec: Spec, shape: Shape) -> Shape:
 def result_strides(shape: Shape, specs: Sequence[Spec], *, beside_numbers: bool = False) -> Shape:
     """The strides of a new elementwise result, as PyTorch's TensorIterator gives them."""
     contiguous = contiguous_strides(shape)
-    if len(shape) < 2 or all([spec.strides == contiguous[len(shape) - len(spec.shape) :] for spec in specs]):
+    for spec in specs:
+        if spec.strides != contiguous[len(shape) - len(spec.shape) :]:
+            break
+    else:
         return contiguous
     if not beside_numbers and all([spec.shape == shape for spec in specs]):
         if all([_matches(spec, contiguous) for spec in specs]) or 0 in shape:
@@ -117,19 +123,23 @@ def merge_dimensions(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int],
     """
     sizes: list[int] = []
     steps: list[Shape] = []
-    for step, size in sorted(zip(zip(*strides, strict=True), shape, strict=True)):
+    for step, size in sorted(zip(zip(*strides), shape)):
         if size == 1:
             continue
-        if sizes and step == tuple([inner * sizes[-1] for inner in steps[-1]]):
-            sizes[-1] *= size
-        else:
-            sizes.append(size)
-            steps.append(step)
+        if sizes:
+            for inner, outer in zip(steps[-1], step):
+                if inner * sizes[-1] != outer:
+                    break
+            else:
+                sizes[-1] *= size
+                continue
+        sizes.append(size)
+        steps.append(step)
     return (sizes, steps) if sizes else ([1], [(1,) * len(strides)])
 
 
 def _matches(spec: Spec, strides: Shape) -> bool:
-    return all([a == b or size == 1 for a, b, size in zip(spec.strides, strides, spec.shape, strict=True)])
+    return all([a == b or size == 1 for a, b, size in zip(spec.strides, strides, spec.shape)])
 
 
 def _fastest_first(shape: Shape, strides: Sequence[Shape]) -> list[int]:

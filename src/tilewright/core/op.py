@@ -17,12 +17,14 @@ _Function = TypeVar("_Function", bound=PlannerFunction)
 class Op:
     """An overload and its planner, which takes a Planner and then the schema's arguments in order.
 
-    Tensors arrive as Specs. Scalars and floats arrive as run-time Numbers, unless named in `static`.
+    Tensors arrive as Specs. Scalars and floats arrive as run-time Numbers, unless named in `static`. So does a
+    Python number or 0-d CPU tensor in the place of a tensor named in `host_scalars`; elsewhere it is declined.
     """
 
     overload: OpOverload
     planner: PlannerFunction
     static: Collection[str] = ()
+    host_scalars: Collection[str] = ()
     elementwise: bool = False  # an output may be the very elements of an input
 
     @property
@@ -39,24 +41,21 @@ class Op:
     @property
     def run_time_arguments(self) -> tuple[str, ...]:
         arguments = self.overload._schema.arguments
-        return tuple(a.name for a in arguments if _holds_numbers(a.type) and a.name not in self.static)
+        numbers = [a.name for a in arguments if _holds_numbers(a.type) and a.name not in self.static]
+        return (*numbers, *self.host_scalars)
 
 
 REGISTRY: dict[str, Op] = {}
 
 
-def op(
-    *overloads: OpOverload, static: Collection[str] = (), elementwise: bool = False
-) -> Callable[[_Function], _Function]:
-    """Declares the planner of ATen overloads."""
+def op(*overloads: OpOverload, **options: Any) -> Callable[[_Function], _Function]:
+    """Declares the planner of ATen overloads. `options` are Op's other fields."""
 
     def register(planner: _Function) -> _Function:
         for overload in overloads:
-            declared = Op(overload, planner, static, elementwise)
+            declared = Op(overload, planner, **options)
             if is_composite(overload):
-                raise ValueError(
-                    f"{declared.name} has no kernel of its own; an override would cut its gradient"
-                )
+                raise ValueError(f"{declared.name} has no kernel of its own; an override would cut its gradient")
             if REGISTRY.setdefault(declared.name, declared) is not declared:
                 raise ValueError(f"{declared.name} is declared twice")
         return planner

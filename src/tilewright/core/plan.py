@@ -1,6 +1,6 @@
 """A plan: buffers and a straight list of launches, with no branch, callback or tensor in it.
 
-The native core reads Scalar and Bound by position (runtime/native/convert.h).
+The native core reads these records by position (runtime/native/convert.h).
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ class Scalar(NamedTuple):
 
 
 class Multiple(NamedTuple):
-    """An integer argument that the compiler may take to be a multiple of `of`, a power of two."""
+    """An int, or the ints in a tuple of arguments, that the compiler may take to be multiples of `of`."""
 
-    value: int
-    of: int
+    value: int | tuple[Any, ...]
+    of: int  # a power of two
 
 
 class Bound(NamedTuple):
@@ -40,7 +40,8 @@ class Launch(NamedTuple):
 
     An argument is a Spec (a pointer), a Scalar, an int (32 bits if it fits, and never specialised), a
     Multiple, a `tl.constexpr`, or a tuple of these. `constants` are the kernel's constexpr parameters by
-    name, where a torch dtype stands for Triton's.
+    name, where a torch dtype stands for Triton's. Constants other than numbers, strings and tuples are
+    told apart by identity.
     """
 
     kernel: Any
@@ -58,15 +59,10 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         lines = [f"require {b.low} <= {_show(b.number)} <= {b.high}" for b in self.bounds]
-        lines += [
-            f"{_show(s)} = empty({_show(s.dtype)}{list(s.shape)}, strides={s.strides})" for s in self.buffers
-        ]
+        lines += [f"{_show(s)} = empty({_show(s.dtype)}{list(s.shape)}, strides={s.strides})" for s in self.buffers]
         for launch in self.launches:
             settings = {**launch.constants, "num_warps": launch.num_warps}
-            words = [
-                *map(_show, launch.args),
-                *(f"{name}={_show(value)}" for name, value in settings.items()),
-            ]
+            words = [*map(_show, launch.args), *(f"{name}={_show(value)}" for name, value in settings.items())]
             lines.append(f"{launch.kernel.__name__}{list(launch.grid)}({', '.join(words)})")
         return "\n".join([*lines, f"return {_show(self.results)}"])
 
@@ -76,11 +72,11 @@ def _show(value: Any) -> str:
         case Spec():
             return f"t{value.slot}+{value.offset}" if value.offset else f"t{value.slot}"
         case Number():
-            return f"n{value.slot}"
+            return f"1/n{value.slot}" if value.inverted else f"n{value.slot}"
         case Scalar():
             return f"{_show(value.dtype)}({_show(value.source)})"
         case Multiple():
-            return str(value.value)
+            return _show(value.value)
         case tuple() | list():
             return f"({', '.join(map(_show, value))})"
         case torch.dtype():

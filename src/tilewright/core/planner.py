@@ -54,9 +54,7 @@ class Planner:
         """Serves only calls where `low <= number <= high`, checked on each one."""
         self._bounds.append(Bound(number, low, high, allow_nonfinite))
 
-    def launch(
-        self, kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **constants: Any
-    ) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **constants: Any) -> None:
         if 0 not in grid:
             self._launches.append(Launch(kernel, grid, args, constants, num_warps))
 

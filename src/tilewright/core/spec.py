@@ -50,3 +50,4 @@ class Number(NamedTuple):
     slot: int
     dtype: torch.dtype  # bool, int64 or float64 for a Python number
     wrapped: bool = True  # a Python number, which ranks below 0-d tensors in type promotion
+    inverted: bool = False  # stands for the number's reciprocal, taken in float64

@@ -19,6 +19,7 @@ from tilewright.templates.pointwise.formula import Typing, apply, kind_of, requi
 
 # One schema takes any mix of tensors and numbers: each None in `tensors` stands for the next number.
 _INPUTS = "Tensor?[] tensors, Scalar[] numbers, Scalar[] constants"
+_ROLES = {"static": ["constants"], "host_scalars": ["tensors"]}
 
 
 class FusedOperator:
@@ -26,25 +27,18 @@ class FusedOperator:
         self._jit = jit
         self._out_dtype = out_dtype
         self._typings: dict[tuple[Any, ...], Typing] = {}
-        self.new = library.define(
-            jit.__name__, f"({_INPUTS}) -> Tensor[]", self._plan, self._fake, static=["constants"]
-        )
+        self.new = library.define(jit.__name__, f"({_INPUTS}) -> Tensor[]", self._plan, self._fake, **_ROLES)
         self.into = library.define(
             f"{jit.__name__}_out",
             f"({_INPUTS}, Tensor(a!)[] out) -> ()",
             self._plan,
             lambda *args: None,
-            static=["constants"],
             elementwise=True,
+            **_ROLES,
         )
 
     def _plan(
-        self,
-        p: Planner,
-        tensors: Sequence[Any],
-        numbers: Sequence[Number],
-        constants: Sequence[Any],
-        out: Any = None,
+        self, p: Planner, tensors: Sequence[Any], numbers: Sequence[Number], constants: Sequence[Any], out: Any = None
     ) -> list[Spec] | None:
         inputs = _interleave(tensors, numbers)
         typing = self._typing(inputs, constants, p.policy.default_dtype, p.target)
@@ -55,19 +49,14 @@ class FusedOperator:
         apply(p, self._jit, typing, inputs, typing.statics, tuple(map(InPlace, out)))
         return None
 
-    def _fake(
-        self, tensors: list[torch.Tensor | None], numbers: list[Any], constants: list[Any]
-    ) -> list[torch.Tensor]:
+    def _fake(self, tensors: list[torch.Tensor | None], numbers: list[Any], constants: list[Any]) -> list[torch.Tensor]:
         given = [x for x in tensors if x is not None]
         model = next((x for x in given if x.device.type != "cpu"), given[0])
         device = model.device
         inputs = _interleave(
-            [None if x is None else _describe_tensor(x, device) for x in tensors],
-            list(map(_describe_number, numbers)),
+            [None if x is None else _describe_tensor(x, device) for x in tensors], list(map(_describe_number, numbers))
         )
-        target = (
-            INTERPRETER if device.type in ("cpu", "meta") else device_for(device.type, device.index).target
-        )
+        target = INTERPRETER if device.type in ("cpu", "meta") else device_for(device.type, device.index).target
         typing = self._typing(inputs, constants, torch.get_default_dtype(), target)
         specs = [x for x in inputs if isinstance(x, Spec)]
         shape = tuple(torch.broadcast_shapes(*(x.shape for x in specs)))
@@ -83,8 +72,7 @@ class FusedOperator:
             common = dtypes.promote(inputs, default_dtype)
             compute = dtypes.compute_dtype(common)
             rounded_to = tuple(
-                x.dtype if x.dtype is torch.bool else common if isinstance(x, Spec) else compute
-                for x in inputs
+                x.dtype if x.dtype is torch.bool else common if isinstance(x, Spec) else compute for x in inputs
             )
             statics = tuple(map(tl.constexpr, constants))
             returned = result_dtypes(self._jit, tuple(map(dtypes.compute_dtype, rounded_to)), statics, target)
@@ -101,11 +89,7 @@ def _interleave(tensors: Sequence[Any], numbers: Sequence[Number]) -> list[Any]:
 
 
 def _describe_tensor(x: torch.Tensor, device: torch.device) -> Spec | Number:
-    return (
-        Spec(0, x.dtype, tuple(x.shape), x.stride())
-        if x.device == device
-        else Number(0, x.dtype, wrapped=False)
-    )
+    return Spec(0, x.dtype, tuple(x.shape), x.stride()) if x.device == device else Number(0, x.dtype, wrapped=False)
 
 
 def _describe_number(x: Any) -> Number:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,15 +20,7 @@ _library = torch.library.Library("tilewright", "FRAGMENT")
 _lock = threading.Lock()
 
 
-def define(
-    name: str,
-    schema: str,
-    planner: PlannerFunction,
-    fake: Callable[..., Any],
-    *,
-    static: Collection[str] = (),
-    elementwise: bool = False,
-) -> OpOverload:
+def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[..., Any], **options: Any) -> OpOverload:
     """Defines an operator, numbered if `name` is taken. `fake` is its shape function for torch.compile."""
     stem = re.sub(r"\W", "x", name, flags=re.ASCII).strip("_") or "op"
     with _lock:
@@ -36,7 +28,7 @@ def define(
         name = next(c for c in candidates if not hasattr(torch.ops.tilewright, c))
         _library.define(name + schema)
     overload = getattr(torch.ops.tilewright, name).default
-    op = Op(overload, planner, static, elementwise)
+    op = Op(overload, planner, **options)
 
     def first_call(*args: Any) -> Any:
         """The native core is built and installed when a device first needs it, not when a module is imported."""

@@ -24,19 +24,13 @@ class PointwiseFunction:
         if not inspect.isfunction(function) or function.__name__ == "<lambda>":
             raise TypeError(f"tilewright.pointwise takes a function written with def, not {function!r}")
         if out_dtype is not None and out_dtype not in dtypes.ALL:
-            raise ValueError(
-                f"out_dtype must be bool, an integer or a float of 16 to 64 bits, not {out_dtype!r}"
-            )
+            raise ValueError(f"out_dtype must be bool, an integer or a float of 16 to 64 bits, not {out_dtype!r}")
         functools.update_wrapper(self, function)
         self._name = function.__name__
         parameters = list(inspect.signature(function).parameters.values())
         static = ["constexpr" in str(parameter.annotation) for parameter in parameters]
-        if static != sorted(static) or any(
-            p.kind != p.POSITIONAL_OR_KEYWORD or p.name == "out" for p in parameters
-        ):
-            raise TypeError(
-                f"{self._name} must have plain parameters, none named out, with any tl.constexpr ones last"
-            )
+        if static != sorted(static) or any(p.kind != p.POSITIONAL_OR_KEYWORD or p.name == "out" for p in parameters):
+            raise TypeError(f"{self._name} must have plain parameters, none named out, with any tl.constexpr ones last")
         self._names = [parameter.name for parameter in parameters]
         self._defaults = {p.name: p.default for p in parameters if p.default is not _REQUIRED}
         self._input_count = static.count(False)
@@ -50,19 +44,13 @@ class PointwiseFunction:
         It takes each result's gradient and then the forward's arguments, and returns each tensor argument's
         gradient, or each run-time argument's. Broadcast dimensions are summed for you.
         """
-        self._backward = (
-            function if isinstance(function, PointwiseFunction) else PointwiseFunction(function, None)
-        )
+        self._backward = function if isinstance(function, PointwiseFunction) else PointwiseFunction(function, None)
         return self._backward
 
-    def __call__(
-        self, *args: Any, out: torch.Tensor | Sequence[torch.Tensor] | None = None, **kwargs: Any
-    ) -> Any:
+    def __call__(self, *args: Any, out: torch.Tensor | Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._names):
             args = self._bind(args, kwargs)
-        tracked = torch.is_grad_enabled() and any(
-            [isinstance(x, torch.Tensor) and x.requires_grad for x in args]
-        )
+        tracked = torch.is_grad_enabled() and any([isinstance(x, torch.Tensor) and x.requires_grad for x in args])
         if out is None:
             results = _Differentiable.apply(self, *args) if tracked else self._new(*self._sort(args))
             return results[0] if len(results) == 1 else tuple(results)
@@ -72,19 +60,13 @@ class PointwiseFunction:
             raise RuntimeError(f"{self._name}(out=...) has no gradient, but one of its tensors requires grad")
         self._into(*self._sort(args), outputs)
         if not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version(
-                outputs
-            )  # so that autograd notices a saved tensor changing
+            torch.autograd.graph.increment_version(outputs)  # so that autograd notices a saved tensor changing
         return out
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(args) :]
         given = {**self._defaults, **kwargs}
-        if (
-            len(args) > len(self._names)
-            or any([k not in rest for k in kwargs])
-            or any([k not in given for k in rest])
-        ):
+        if len(args) > len(self._names) or any([k not in rest for k in kwargs]) or any([k not in given for k in rest]):
             raise TypeError(
                 f"{self._name} takes ({', '.join(self._names)}), and got {len(args)} positional arguments "
                 f"and the keywords {list(kwargs)}"
@@ -96,11 +78,7 @@ class PointwiseFunction:
         numbers = [x for x in inputs if not isinstance(x, torch.Tensor)]
         if len(numbers) == len(inputs):
             raise TypeError(f"{self._name} needs at least one tensor argument")
-        return (
-            [x if isinstance(x, torch.Tensor) else None for x in inputs],
-            numbers,
-            list(args[self._input_count :]),
-        )
+        return ([x if isinstance(x, torch.Tensor) else None for x in inputs], numbers, list(args[self._input_count :]))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -115,9 +93,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         function = ctx.function
         if function._backward is None:
-            raise RuntimeError(
-                f"{function._name} has no backward formula; attach one with @{function._name}.backward"
-            )
+            raise RuntimeError(f"{function._name} has no backward formula; attach one with @{function._name}.backward")
         tensors = ctx.saved_tensors
         places = [i for i, x in enumerate(ctx.others) if x is None]
         args = list(ctx.others)
@@ -140,13 +116,9 @@ class _Differentiable(torch.autograd.Function):
 
 
 @overload
-def pointwise(
-    function: Callable[..., Any], /, *, out_dtype: torch.dtype | None = None
-) -> PointwiseFunction: ...
+def pointwise(function: Callable[..., Any], /, *, out_dtype: torch.dtype | None = None) -> PointwiseFunction: ...
 @overload
-def pointwise(
-    *, out_dtype: torch.dtype | None = None
-) -> Callable[[Callable[..., Any]], PointwiseFunction]: ...
+def pointwise(*, out_dtype: torch.dtype | None = None) -> Callable[[Callable[..., Any]], PointwiseFunction]: ...
 def pointwise(function: Callable[..., Any] | None = None, /, *, out_dtype: torch.dtype | None = None) -> Any:
     """Makes a function of tensors from a Triton formula of scalars.
 

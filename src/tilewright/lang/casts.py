@@ -10,13 +10,13 @@ import triton.language as tl
 def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if x.dtype == DTYPE:
         result = x
-    elif DTYPE == tl.int1:
+    elif tl.int1 == DTYPE:
         result = widen(x) != 0
     elif DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16:
         result = x.to(tl.float32).to(DTYPE)  # from float64 too: PyTorch rounds twice
     elif x.dtype.is_floating() and DTYPE.primitive_bitwidth < 32:
         # A direct conversion saturates, where PyTorch's wraps.
-        result = widen(x).to(tl.int64 if DTYPE == tl.uint8 else tl.int32).to(DTYPE)
+        result = widen(x).to(tl.int64 if tl.uint8 == DTYPE else tl.int32).to(DTYPE)
     else:
         result = widen(x).to(DTYPE)
     return result

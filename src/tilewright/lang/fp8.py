@@ -32,9 +32,7 @@ def describe(dtype: torch.dtype) -> Format:
     samples = torch.tensor([1.0, info.max, math.inf, -0.0], dtype=torch.float32, device="cpu").to(dtype)
     one, largest, overflow, minus_zero = samples.view(torch.uint8).tolist()
     bias = 1 - round(math.log2(info.smallest_normal))
-    return Format(
-        (one // bias).bit_length() - 1, bias, largest, overflow, math.isinf(samples[2]), minus_zero == 0
-    )
+    return Format((one // bias).bit_length() - 1, bias, largest, overflow, math.isinf(samples[2]), minus_zero == 0)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 def unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     """Coordinates, fastest first. The last one is not wrapped: it passes its size when `index` is past the end."""
     UNSIGNED: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64  # divides in fewer steps
-    coordinates = ()
+    coordinates = ()  # type: tl.tuple
     for dim in tl.static_range(len(sizes) - 1):
         outer = (index.to(UNSIGNED) // sizes[dim].to(UNSIGNED)).to(index.dtype)
         coordinates = coordinates + (index - outer * sizes[dim],)

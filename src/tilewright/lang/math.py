@@ -51,5 +51,11 @@ def sign_bit(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + libdevice.exp(negate(x)))
+def divide_for(x: tl.tensor, y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """As exact as a result of DTYPE shows: rounding to 16 bits hides the quicker division's error."""
+    return x / y if DTYPE.primitive_bitwidth == 16 else divide(x, y)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return divide_for(tl.full((), 1, x.dtype), 1 + libdevice.exp(negate(x)), DTYPE)

@@ -14,15 +14,7 @@ from tilewright.core import Decline, Number, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS
 from tilewright.core.layout import contiguous_strides, like_strides
 from tilewright.lang import math as tm
-from tilewright.templates.pointwise import (
-    Destination,
-    Param,
-    Promote,
-    Value,
-    forms,
-    formula,
-    pointwise,
-)
+from tilewright.templates.pointwise import Destination, Param, Promote, Value, forms, formula, pointwise
 
 aten = torch.ops.aten
 
@@ -34,8 +26,8 @@ _TANH_CUBIC = tl.constexpr(0.044715)
 
 
 @pointwise(aten.sigmoid, FLOATS, Promote.FLOAT)
-def sigmoid(x: Value) -> Value:
-    return tm.sigmoid(x)
+def sigmoid(x: Value, DTYPE: tl.constexpr) -> Value:
+    return tm.sigmoid(x, DTYPE)
 
 
 @pointwise(aten.sigmoid_backward, FLOATS)
@@ -49,13 +41,13 @@ def tanh_backward(grad: Value, y: Value) -> Value:
 
 
 @pointwise(aten.silu, FLOATS, Promote.NONE)
-def silu(x: Value) -> Value:
-    return x / (1 + libdevice.exp(tm.negate(x)))
+def silu(x: Value, DTYPE: tl.constexpr) -> Value:
+    return tm.divide_for(x, 1 + libdevice.exp(tm.negate(x)), DTYPE)
 
 
 @pointwise(aten.silu_backward, FLOATS, Promote.NONE)
-def silu_backward(grad: Value, x: Value) -> Value:
-    gate = tm.sigmoid(x)
+def silu_backward(grad: Value, x: Value, DTYPE: tl.constexpr) -> Value:
+    gate = tm.sigmoid(x, DTYPE)
     return grad * gate * (1 + x * (1 - gate))
 
 
@@ -90,16 +82,15 @@ def _gelu_tanh(x: Value) -> Value:
 @triton.jit
 def _normal_cdf(x: Value, DTYPE: tl.constexpr) -> Value:
     if DTYPE.primitive_bitwidth > 16:
-        result = 0.5 + 0.5 * libdevice.erf(x * _SQRT_HALF)
+        erf = libdevice.erf(x * _SQRT_HALF)
     else:
-        # On 16-bit data erf takes longer than the memory does. This minimax fit of log2(cdf(-|x|)) is within
-        # 2e-7 of the cdf, far below such a result's last place, and falls to -inf without a clamp.
+        # On 16-bit data the library's erf takes longer than the memory does. This minimax fit of
+        # log2(erfc(|x| / sqrt(2))) puts the cdf within 2e-7, and falls to -inf without a clamp.
         a = tl.abs(x)
         fit = (a * -9.1421919e-07 + 1.5179548e-05) * a - 6.5601722e-05
         fit = ((fit * a - 4.4038211e-04) * a + 7.4713733e-03) * a - 5.2780483e-02
-        tail = tl.exp2(((fit * a - 4.5911744e-01) * a - 1.1511146) * a - 1)
-        result = tl.where(x < 0, tail, 1 - tail)
-    return result
+        erf = libdevice.copysign(1 - tl.exp2(((fit * a - 4.5911744e-01) * a - 1.1511146) * a), x)
+    return 0.5 + 0.5 * erf
 
 
 @pointwise(aten.elu, FLOATS, Promote.NONE)
@@ -148,9 +139,9 @@ def mish(x: Value) -> Value:
 
 
 @pointwise(aten.mish_backward, FLOATS, Promote.NONE)
-def mish_backward(grad: Value, x: Value) -> Value:
+def mish_backward(grad: Value, x: Value, DTYPE: tl.constexpr) -> Value:
     gate = libdevice.tanh(libdevice.log1p(libdevice.exp(x)))
-    return grad * (gate + x * tm.sigmoid(x) * (1 - gate * gate))
+    return grad * (gate + x * tm.sigmoid(x, DTYPE) * (1 - gate * gate))
 
 
 @formula(FLOATS, Promote.NONE)
@@ -209,13 +200,13 @@ def logit_backward(p: Planner, grad: Spec, x: Spec, eps: Number | None, out: Des
 
 
 @formula(FLOATS, Promote.NONE)
-def gated(x: Value, gate: Value) -> Value:
-    return x * tm.sigmoid(gate)
+def gated(x: Value, gate: Value, DTYPE: tl.constexpr) -> Value:
+    return x * tm.sigmoid(gate, DTYPE)
 
 
 @formula(FLOATS, Promote.NONE, returns=[None, None])
-def gated_gradients(grad: Value, x: Value, gate: Value) -> tl.tuple:
-    opening = tm.sigmoid(gate)
+def gated_gradients(grad: Value, x: Value, gate: Value, DTYPE: tl.constexpr) -> tl.tuple:
+    opening = tm.sigmoid(gate, DTYPE)
     return grad * opening, (1 - opening) * opening * grad * x
 
 

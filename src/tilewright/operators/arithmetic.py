@@ -12,10 +12,12 @@ from tilewright.core import Decline, Number, Planner, Spec
 from tilewright.core.dtypes import ALL, FLOATS, INTEGRAL, NUMERIC
 from tilewright.lang import math as tm
 from tilewright.templates.pointwise import (
+    EITHER_SIDE,
     Destination,
     Param,
     Promote,
     Value,
+    binary,
     forms,
     formula,
     pointwise,
@@ -24,7 +26,7 @@ from tilewright.templates.pointwise import (
 aten = torch.ops.aten
 
 
-@pointwise(aten.add, exact_numbers=True)
+@binary(aten.add, exact_numbers=True)
 def add(x: Value, y: Value, alpha: Param) -> Value:
     return x | (alpha & y) if x.dtype == tl.int1 else x + alpha * y
 
@@ -34,19 +36,19 @@ def subtract(x: Value, y: Value, alpha: Param) -> Value:
     return x - alpha * y
 
 
-@forms(aten.sub)
+@forms(aten.sub, host_scalars=EITHER_SIDE)
 def sub(p: Planner, x: Spec | Number, y: Spec | Number, alpha: Number, out: Destination = None) -> Spec:
     if torch.bool in (x.dtype, y.dtype):
         raise Decline("bool cannot be subtracted")
     return subtract(p, x, y, alpha, out=out)
 
 
-@forms(aten.rsub)
+@forms(aten.rsub, host_scalars=EITHER_SIDE)
 def rsub(p: Planner, x: Spec, y: Spec | Number, alpha: Number) -> Spec:
     return sub(p, y, x, alpha)
 
 
-@pointwise(aten.mul, exact_numbers=True)
+@binary(aten.mul, exact_numbers=True)
 def mul(x: Value, y: Value) -> Value:
     return x & y if x.dtype == tl.int1 else x * y
 
@@ -68,7 +70,7 @@ def addcdiv(p: Planner, x: Spec, y: Spec, z: Spec, scale: Number, out: Destinati
     return add_quotient(p, x, y, z, scale, out=out)
 
 
-@pointwise(aten.lerp, FLOATS, Promote.NONE, exact_numbers=True)
+@pointwise(aten.lerp, FLOATS, Promote.NONE, exact_numbers=True, host_scalars=["weight"])
 def lerp(start: Value, end: Value, weight: Value) -> Value:
     # Measuring from the nearer end makes both ends exact.
     return tl.where(tl.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
@@ -89,12 +91,12 @@ def sign(x: Value) -> Value:
     return x if x.dtype == tl.int1 else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-@pointwise(aten.copysign, FLOATS, Promote.FLOAT)
+@binary(aten.copysign, FLOATS, Promote.FLOAT)
 def copysign(x: Value, y: Value) -> Value:
     return libdevice.copysign(x, y)
 
 
-@pointwise(aten.hypot, FLOATS)
+@binary(aten.hypot, FLOATS)
 def hypot(x: Value, y: Value) -> Value:
     return libdevice.hypot(x, y)
 

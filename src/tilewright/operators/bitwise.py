@@ -7,26 +7,22 @@ import triton
 import triton.language as tl
 
 from tilewright.core.dtypes import INTEGERS, INTEGRAL
-from tilewright.templates.pointwise import (
-    Promote,
-    Value,
-    pointwise,
-)
+from tilewright.templates.pointwise import Promote, Value, binary, pointwise
 
 aten = torch.ops.aten
 
 
-@pointwise(aten.bitwise_and, INTEGRAL, exact_numbers=True)
+@binary(aten.bitwise_and, INTEGRAL, exact_numbers=True, casts_out=False)
 def bitwise_and(x: Value, y: Value) -> Value:
     return x & y
 
 
-@pointwise(aten.bitwise_or, INTEGRAL, exact_numbers=True)
+@binary(aten.bitwise_or, INTEGRAL, exact_numbers=True, casts_out=False)
 def bitwise_or(x: Value, y: Value) -> Value:
     return x | y
 
 
-@pointwise(aten.bitwise_xor, INTEGRAL, exact_numbers=True)
+@binary(aten.bitwise_xor, INTEGRAL, exact_numbers=True, casts_out=False)
 def bitwise_xor(x: Value, y: Value) -> Value:
     return x ^ y
 
@@ -36,12 +32,12 @@ def bitwise_not(x: Value) -> Value:
     return x == 0 if x.dtype == tl.int1 else x ^ (tl.full((), 0, x.dtype) - 1)
 
 
-@pointwise((aten.bitwise_left_shift, aten.__lshift__, aten.__ilshift__), INTEGERS)
+@binary((aten.bitwise_left_shift, aten.__lshift__, aten.__ilshift__), INTEGERS, casts_out=False)
 def left_shift(x: Value, count: Value) -> Value:
     return tl.where(_shifts_out(count), 0, x << count)
 
 
-@pointwise((aten.bitwise_right_shift, aten.__rshift__, aten.__irshift__), INTEGERS)
+@binary((aten.bitwise_right_shift, aten.__rshift__, aten.__irshift__), INTEGERS, casts_out=False)
 def right_shift(x: Value, count: Value) -> Value:
     sign_fill = 0 - (x < 0).to(x.dtype)
     return tl.where(_shifts_out(count), sign_fill, x >> count)

@@ -8,40 +8,37 @@ import torch
 
 from tilewright.core.dtypes import FLOATS, NUMERIC
 from tilewright.lang import math as tm
-from tilewright.templates.pointwise import (
-    Value,
-    pointwise,
-)
+from tilewright.templates.pointwise import Value, binary, pointwise
 
 aten = torch.ops.aten
 
 
-@pointwise(aten.eq, returns=[torch.bool])
+@binary(aten.eq, returns=[torch.bool])
 def eq(x: Value, y: Value) -> Value:
     return x == y
 
 
-@pointwise(aten.ne, returns=[torch.bool])
+@binary(aten.ne, returns=[torch.bool])
 def ne(x: Value, y: Value) -> Value:
     return x != y
 
 
-@pointwise(aten.lt, returns=[torch.bool])
+@binary(aten.lt, returns=[torch.bool])
 def lt(x: Value, y: Value) -> Value:
     return x < y
 
 
-@pointwise(aten.le, returns=[torch.bool])
+@binary(aten.le, returns=[torch.bool])
 def le(x: Value, y: Value) -> Value:
     return x <= y
 
 
-@pointwise(aten.gt, returns=[torch.bool])
+@binary(aten.gt, returns=[torch.bool])
 def gt(x: Value, y: Value) -> Value:
     return x > y
 
 
-@pointwise(aten.ge, returns=[torch.bool])
+@binary(aten.ge, returns=[torch.bool])
 def ge(x: Value, y: Value) -> Value:
     return x >= y
 

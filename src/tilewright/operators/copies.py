@@ -8,16 +8,12 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
+from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import CASTABLE, FP8
 from tilewright.core.layout import broadcast_shape, like_strides
 from tilewright.lang import fp8
 from tilewright.lang.casts import cast
-from tilewright.templates.pointwise import (
-    InPlace,
-    Value,
-    tiling,
-)
+from tilewright.templates.pointwise import InPlace, Value, tiling
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
 aten = torch.ops.aten
@@ -59,20 +55,11 @@ def convert(p: Planner, out: Spec, source: Spec | Scalar) -> Spec:
     return out
 
 
-def empty_like(
-    p: Planner, x: Spec, dtype: torch.dtype | None, memory_format: torch.memory_format | None
-) -> Spec:
-    strides = like_strides(on_device(x), memory_format)
+def empty_like(p: Planner, x: Spec, dtype: torch.dtype | None, memory_format: torch.memory_format | None) -> Spec:
+    strides = like_strides(x, memory_format)
     if strides is None:
         raise Decline("the memory format does not suit the tensor's rank")
     return p.empty(x.shape, dtype or x.dtype, strides)
-
-
-def on_device(x: Spec | Number) -> Spec:
-    # A copy from the host is ordered on the stream and replayed by a graph; a kernel argument is neither.
-    if not isinstance(x, Spec):
-        raise Decline("its tensors are on different devices")
-    return x
 
 
 def refuse_pinning(pin_memory: bool | None) -> None:
@@ -81,11 +68,11 @@ def refuse_pinning(pin_memory: bool | None) -> None:
 
 
 @op(aten.copy_.default, elementwise=True)
-def copy_(p: Planner, x: Spec, source: Spec | Number, _non_blocking: bool) -> Spec:
-    shape = broadcast_shape([x, on_device(source)])
+def copy_(p: Planner, x: Spec, source: Spec, _non_blocking: bool) -> Spec:
+    shape = broadcast_shape([x, source])
     if shape is None:
         raise Decline("the shapes do not broadcast")
-    return convert(p, output_for(p, InPlace(x), shape, x.dtype, None), on_device(source))
+    return convert(p, output_for(p, InPlace(x), shape, x.dtype, None), source)
 
 
 @op(aten.clone.default)

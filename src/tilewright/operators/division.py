@@ -12,10 +12,12 @@ from tilewright.core.dtypes import FLOATS, NUMERIC
 from tilewright.lang import math as tm
 from tilewright.lang.casts import round_to
 from tilewright.templates.pointwise import (
+    EITHER_SIDE,
     Destination,
     Formula,
     Promote,
     Value,
+    binary,
     forms,
     formula,
     pointwise,
@@ -25,8 +27,8 @@ aten = torch.ops.aten
 
 
 @formula(FLOATS, Promote.FLOAT, exact_numbers=True)
-def true_divide(x: Value, y: Value, BY_RECIPROCAL: tl.constexpr) -> Value:
-    return x * tm.reciprocal(y) if BY_RECIPROCAL else tm.divide(x, y)
+def true_divide(x: Value, y: Value, INVERTED: tl.constexpr) -> Value:
+    return x * y if INVERTED else tm.divide(x, y)
 
 
 @formula(NUMERIC)
@@ -36,8 +38,8 @@ def trunc_divide(x: Value, y: Value, DTYPE: tl.constexpr) -> Value:
 
 
 @formula(FLOATS, exact_numbers=True)
-def trunc_divide_by_number(x: Value, y: Value, BY_RECIPROCAL: tl.constexpr) -> Value:
-    return libdevice.trunc(x * tm.reciprocal(y) if BY_RECIPROCAL else tm.divide(x, y))
+def trunc_divide_by_number(x: Value, y: Value, INVERTED: tl.constexpr) -> Value:
+    return libdevice.trunc(x * y if INVERTED else tm.divide(x, y))
 
 
 def _floor_divide(x: Value, y: Value) -> Value:
@@ -59,37 +61,35 @@ floor_divide = Formula(_floor_divide, NUMERIC)
 floor_divide_by_number = Formula(_floor_divide, FLOATS, exact_numbers=True)
 
 
-@forms(aten.div)
-def div(
-    p: Planner, x: Spec | Number, y: Spec | Number, rounding: str | None = None, out: Destination = None
-) -> Spec:
-    # PyTorch's GPU kernels multiply by a number's reciprocal. The last bit differs, and trunc makes that a unit.
-    by_reciprocal = type(y) is Number and p.target.device_type != "cpu"
-    if rounding is None:
-        return true_divide(p, x, y, by_reciprocal, out=out)
-    by_number = type(y) is Number and (x.dtype in FLOATS or y.dtype in FLOATS)
+@forms(aten.div, host_scalars=EITHER_SIDE)
+def div(p: Planner, x: Spec | Number, y: Spec | Number, rounding: str | None = None, out: Destination = None) -> Spec:
+    by_number = isinstance(y, Number) and (x.dtype in FLOATS or y.dtype in FLOATS)
     if rounding == "floor":
         return (floor_divide_by_number if by_number else floor_divide)(p, x, y, out=out)
+    if rounding == "trunc" and not by_number:
+        return trunc_divide(p, x, y, out=out)
+    # PyTorch's GPU kernels multiply by a number's reciprocal. The last bit differs, and trunc makes that a unit.
+    inverted = False
+    if isinstance(y, Number) and p.target.device_type != "cpu":
+        y, inverted = y._replace(inverted=True), True
+    if rounding is None:
+        return true_divide(p, x, y, inverted, out=out)
     if rounding == "trunc":
-        return (
-            trunc_divide_by_number(p, x, y, by_reciprocal, out=out)
-            if by_number
-            else trunc_divide(p, x, y, out=out)
-        )
+        return trunc_divide_by_number(p, x, y, inverted, out=out)
     raise Decline("the rounding mode is unknown")
 
 
-@forms(aten.floor_divide)
+@forms(aten.floor_divide, host_scalars=EITHER_SIDE)
 def div_floor(p: Planner, x: Spec | Number, y: Spec | Number, out: Destination = None) -> Spec:
     return div(p, x, y, "floor", out)
 
 
-@pointwise(aten.fmod, NUMERIC)
+@binary(aten.fmod, NUMERIC)
 def fmod(x: Value, y: Value) -> Value:
     return libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
 
 
-@pointwise(aten.remainder, NUMERIC)
+@binary(aten.remainder, NUMERIC)
 def remainder(x: Value, y: Value) -> Value:
     rest = libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
     return tl.where(_wraps(rest, y), rest + y, rest)

@@ -12,11 +12,7 @@ from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
 from tilewright.core.dtypes import CASTABLE, FLOATS, NUMERIC
 from tilewright.core.spec import Shape
 from tilewright.operators.copies import convert, empty_like, refuse_pinning
-from tilewright.templates.pointwise import (
-    InPlace,
-    Value,
-    tiling,
-)
+from tilewright.templates.pointwise import InPlace, Value, tiling
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
 aten = torch.ops.aten
@@ -37,12 +33,12 @@ def fill(p: Planner, out: Spec, value: Spec | Number | int) -> Spec:
     return convert(p, out, Scalar(value, dtypes.argument_dtype(out.dtype)))
 
 
-@op(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
+@op(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default, host_scalars=["value"])
 def fill_(p: Planner, x: Spec, value: Spec | Number | int = 0) -> Spec:
     return fill(p, output_for(p, InPlace(x), x.shape, x.dtype, None), value)
 
 
-@op(aten.fill.Scalar, aten.fill.Tensor)
+@op(aten.fill.Scalar, aten.fill.Tensor, host_scalars=["value"])
 def filled(p: Planner, x: Spec, value: Spec | Number) -> Spec:
     return fill(p, empty_like(p, x, None, None), value)
 
@@ -69,9 +65,7 @@ def full_like(p: Planner, x: Spec, value: Number | int, dtype: torch.dtype | Non
 
 
 @op(aten.new_full.default)
-def new_full(
-    p: Planner, x: Spec, shape: Shape, value: Number | int, dtype: torch.dtype | None, *options: Any
-) -> Spec:
+def new_full(p: Planner, x: Spec, shape: Shape, value: Number | int, dtype: torch.dtype | None, *options: Any) -> Spec:
     return full(p, shape, value, dtype or x.dtype, *options)
 
 
@@ -103,19 +97,13 @@ def arange(position: Value, start: Value, step: Value) -> Value:
     return start + step * position
 
 
-def _plan_range(
-    p: Planner, bounds: tuple[float, ...], dtype: torch.dtype | None, out: Spec | None = None
-) -> Spec:
+def _plan_range(p: Planner, bounds: tuple[float, ...], dtype: torch.dtype | None, out: Spec | None = None) -> Spec:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     whole = not any(isinstance(bound, float) for bound in bounds)
     dtype = dtype or (torch.int64 if whole else p.policy.default_dtype)
     if dtype not in (NUMERIC if whole else FLOATS):
         raise Decline("the dtype cannot hold the range's kind of number")
-    if (
-        not all(abs(bound) < 2**62 for bound in bounds)
-        or step == 0
-        or (end < start if step > 0 else end > start)
-    ):
+    if not all(abs(bound) < 2**62 for bound in bounds) or step == 0 or (end < start if step > 0 else end > start):
         raise Decline("the range is unbounded or runs against its step")
     # Only for int64 does PyTorch count in integers.
     length = -((start - end) // step) if dtype is torch.int64 else (float(end) - float(start)) / step
@@ -125,7 +113,7 @@ def _plan_range(
     # PyTorch's CPU kernel steps float32 ranges in float64, and its GPU kernel does not.
     on_cpu = dtype is torch.float32 and p.target.device_type == "cpu"
     width = torch.float64 if on_cpu else dtypes.argument_dtype(dtype)
-    inputs = [tiling.POSITION, Scalar(start, width), Scalar(step, width)]
+    inputs = (tiling.POSITION, Scalar(start, width), Scalar(step, width))
     tiling.launch(p, arange, [result], inputs, (dtype, width, width, width))
     return result
 

@@ -12,19 +12,12 @@ from tilewright.core import Decline, Number, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS, NUMERIC
 from tilewright.core.layout import broadcast_shape, like_strides
 from tilewright.lang import math as tm
-from tilewright.templates.pointwise import (
-    Destination,
-    Fill,
-    Mask,
-    Param,
-    Promote,
-    Value,
-    forms,
-    formula,
-    pointwise,
-)
+from tilewright.templates.pointwise import Destination, Fill, Mask, Param, Promote, Value, forms, formula, pointwise
 
 aten = torch.ops.aten
+
+# PyTorch's GPU kernels hold it as a float32, for float64 tensors too.
+_SIXTH = tl.constexpr(0.1666666716337204)
 
 
 @pointwise(aten.relu, NUMERIC, Promote.NONE)
@@ -105,23 +98,22 @@ def prelu_backward(p: Planner, grad: Spec, x: Spec, weight: Spec) -> tuple[Spec,
 
 @pointwise(aten.hardsigmoid, FLOATS, Promote.NONE)
 def hardsigmoid(x: Value) -> Value:
-    return _ramp(x) * (1 / 6)
+    return _ramp(x) * _SIXTH
 
 
 @pointwise(aten.hardsigmoid_backward, FLOATS, Promote.NONE)
 def hardsigmoid_backward(grad: Value, x: Value) -> Value:
-    # PyTorch's sixth is a float32, for float64 tensors too.
-    return tl.where((x > -3) & (x < 3), grad * tl.cast(1 / 6, tl.float32), 0)
+    return tl.where((x > -3) & (x < 3), grad * _SIXTH, 0)
 
 
 @pointwise(aten.hardswish, FLOATS, Promote.NONE)
 def hardswish(x: Value) -> Value:
-    return x * _ramp(x) * (1 / 6)
+    return x * _ramp(x) * _SIXTH
 
 
 @pointwise(aten.hardswish_backward, FLOATS, Promote.NONE)
 def hardswish_backward(grad: Value, x: Value) -> Value:
-    return tl.where(x <= -3, 0, tl.where(x < 3, grad * (x / 3 + 0.5), grad))
+    return tl.where(x <= -3, 0, tl.where(x < 3, grad * (tm.divide(x, tl.full((), 3, x.dtype)) + 0.5), grad))
 
 
 @triton.jit
@@ -160,6 +152,4 @@ def dropout_backward(p: Planner, grad: Spec, kept: Spec, scale: Number) -> Spec:
     if grad.shape != kept.shape:
         raise Decline("the mask's shape is not the gradient's")
     # PyTorch's GPU kernel lays the result out as the gradient, and its CPU kernel as a product.
-    return dropout_gradient(
-        p, grad, kept, scale, strides=None if p.target.device_type == "cpu" else like_strides(grad)
-    )
+    return dropout_gradient(p, grad, kept, scale, strides=None if p.target.device_type == "cpu" else like_strides(grad))

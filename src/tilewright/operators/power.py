@@ -12,14 +12,7 @@ from tilewright.core.dtypes import FLOATS, INTEGERS, NUMERIC
 from tilewright.core.layout import contiguous_strides
 from tilewright.lang import math as tm
 from tilewright.lang.casts import round_to
-from tilewright.templates.pointwise import (
-    Destination,
-    Promote,
-    Value,
-    forms,
-    formula,
-    pointwise,
-)
+from tilewright.templates.pointwise import Destination, Promote, Value, forms, formula, pointwise
 
 aten = torch.ops.aten
 
@@ -47,7 +40,7 @@ def power(base: Value, exponent: Value, DTYPE: tl.constexpr) -> Value:
 def _integer_power(base: Value, exponent: Value) -> Value:
     base, exponent = tl.broadcast(base, exponent)
     # With a negative exponent only 1 and -1 do not round to zero, and for those only its parity matters.
-    result = ((exponent >= 0) | (base * base == 1) & (tl.abs(base) == 1)).to(base.dtype)
+    result = ((exponent >= 0) | (tl.abs(base) == 1)).to(base.dtype)
     bits = tl.where(exponent < 0, exponent & 1, exponent)
     for _ in range(base.dtype.primitive_bitwidth):
         result = tl.where(bits & 1 != 0, result * base, result)
@@ -98,8 +91,4 @@ def pow_of_number(p: Planner, base: Number, exponent: Spec, out: Destination = N
     return power(p, base, exponent, out=out, strides=contiguous_strides(exponent.shape))
 
 
-@forms(aten.pow)
-def pow_of_tensors(p: Planner, base: Spec | Number, exponent: Spec | Number, out: Destination = None) -> Spec:
-    if isinstance(exponent, Number):
-        raise Decline("the exponent is a CPU tensor, whose value chooses PyTorch's formula")
-    return power(p, base, exponent, out=out)
+forms(aten.pow)(power)

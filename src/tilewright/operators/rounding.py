@@ -12,15 +12,7 @@ from tilewright.core import Decline, Planner, Spec
 from tilewright.core.dtypes import FLOATS, HALVES, NUMERIC
 from tilewright.lang import math as tm
 from tilewright.lang.casts import round_to
-from tilewright.templates.pointwise import (
-    Destination,
-    Param,
-    Promote,
-    Value,
-    forms,
-    formula,
-    pointwise,
-)
+from tilewright.templates.pointwise import Destination, Param, Promote, Value, forms, formula, pointwise
 
 aten = torch.ops.aten
 
@@ -75,9 +67,7 @@ def frac(x: Value) -> Value:
 @pointwise(aten.nextafter, FLOATS)
 def nextafter(x: Value, toward: Value, DTYPE: tl.constexpr) -> Value:
     x, toward = tl.broadcast(x, toward)
-    BITS: tl.constexpr = (
-        tl.int16 if DTYPE.primitive_bitwidth == 16 else tl.int32 if DTYPE == tl.float32 else tl.int64
-    )
+    BITS: tl.constexpr = tl.int16 if DTYPE.primitive_bitwidth == 16 else tl.int32 if tl.float32 == DTYPE else tl.int64
     # Floats of one sign are ordered as their bits are. From zero, the step takes the sign of the goal.
     start = tl.where(x == 0, libdevice.copysign(x, toward), x)
     step = tl.where((x == 0) | ((x < toward) == (x > 0)), 1, -1).to(BITS)

@@ -12,12 +12,14 @@ from tilewright.core.dtypes import ALL, FLOATS, NUMERIC
 from tilewright.core.layout import broadcast_shape, contiguous_strides, like_strides
 from tilewright.lang import math as tm
 from tilewright.templates.pointwise import (
+    EITHER_SIDE,
     Destination,
     Fill,
     Mask,
     Param,
     Promote,
     Value,
+    binary,
     forms,
     formula,
     pointwise,
@@ -27,22 +29,22 @@ from tilewright.templates.pointwise.formula import require_dtypes
 aten = torch.ops.aten
 
 
-@pointwise(aten.maximum)
+@binary(aten.maximum)
 def maximum(x: Value, y: Value) -> Value:
     return tm.maximum(x, y)
 
 
-@pointwise(aten.minimum)
+@binary(aten.minimum)
 def minimum(x: Value, y: Value) -> Value:
     return tm.minimum(x, y)
 
 
-@pointwise(aten.fmax)
+@binary(aten.fmax)
 def fmax(x: Value, y: Value) -> Value:
     return tl.maximum(x, y)
 
 
-@pointwise(aten.fmin)
+@binary(aten.fmin)
 def fmin(x: Value, y: Value) -> Value:
     return tl.minimum(x, y)
 
@@ -63,9 +65,7 @@ def clamp_both(x: Value, low: Value, high: Value) -> Value:
 
 
 @forms(aten.clamp)
-def clamp(
-    p: Planner, x: Spec, low: Spec | Number | None, high: Spec | Number | None, out: Destination = None
-) -> Spec:
+def clamp(p: Planner, x: Spec, low: Spec | Number | None, high: Spec | Number | None, out: Destination = None) -> Spec:
     if low is None and high is None:
         raise Decline("neither bound is given")
     if high is None:
@@ -75,7 +75,7 @@ def clamp(
     return clamp_both(p, x, low, high, out=out)
 
 
-@pointwise(aten.where, casts_out=False)
+@pointwise(aten.where, casts_out=False, host_scalars=EITHER_SIDE)
 def where(condition: Mask, x: Value, y: Value) -> Value:
     return tl.where(condition, x, y)
 
@@ -85,16 +85,12 @@ def fill_where(x: Value, mask: Mask, value: Fill) -> Value:
     return tl.where(mask, value, x)
 
 
-@forms(aten.masked_fill)
+@forms(aten.masked_fill, host_scalars=["value"])
 def masked_fill(p: Planner, x: Spec, mask: Spec, value: Spec | Number, out: Destination = None) -> Spec:
-    if not isinstance(x, Spec) or not isinstance(mask, Spec):
-        raise Decline("a 0-d CPU tensor stands where PyTorch may refuse one")
     if isinstance(value, Spec) and (value.shape or not dtypes.always_fits(value.dtype, x.dtype)):
         raise Decline("the value is not 0-d, or must be read to check that it fits")
     # A new result is contiguous, whatever the inputs are.
-    return fill_where(
-        p, x, mask, value, out=out, strides=contiguous_strides(broadcast_shape([x, mask]) or ())
-    )
+    return fill_where(p, x, mask, value, out=out, strides=contiguous_strides(broadcast_shape([x, mask]) or ()))
 
 
 @pointwise(aten.heaviside, ALL, Promote.NONE)
@@ -109,16 +105,9 @@ def replace_nonfinite(x: Value, nan: Param, positive: Param, negative: Param) ->
 
 @forms(aten.nan_to_num)
 def nan_to_num(
-    p: Planner,
-    x: Spec,
-    nan: Number | None,
-    positive: Number | None,
-    negative: Number | None,
-    out: Destination = None,
+    p: Planner, x: Spec, nan: Number | None, positive: Number | None, negative: Number | None, out: Destination = None
 ) -> Spec:
     require_dtypes([x], FLOATS)
     lowest, highest = dtypes.limits(x.dtype)
     strides = None if out else like_strides(x)
-    return replace_nonfinite(
-        p, x, nan or 0.0, positive or highest, negative or lowest, out=out, strides=strides
-    )
+    return replace_nonfinite(p, x, nan or 0.0, positive or highest, negative or lowest, out=out, strides=strides)

@@ -10,11 +10,7 @@ from triton.language.extra import libdevice
 
 from tilewright.core.dtypes import FLOATS
 from tilewright.lang import math as tm
-from tilewright.templates.pointwise import (
-    Promote,
-    Value,
-    pointwise,
-)
+from tilewright.templates.pointwise import Promote, Value, binary, pointwise
 
 aten = torch.ops.aten
 
@@ -136,10 +132,10 @@ def lgamma(x: Value) -> Value:
 
 @pointwise(aten.i0, FLOATS, Promote.FLOAT)
 def i0(x: Value) -> Value:
-    return libdevice.cyl_bessel_i0(x)
+    return tl.where(tm.is_infinite(x), math.nan, libdevice.cyl_bessel_i0(x))
 
 
-@pointwise(aten.atan2, FLOATS, Promote.FLOAT)
+@binary(aten.atan2, FLOATS, Promote.FLOAT)
 def atan2(y: Value, x: Value) -> Value:
     return libdevice.atan2(y, x)
 
@@ -161,12 +157,12 @@ def logaddexp2(x: Value, y: Value) -> Value:
     return tl.where(tm.is_infinite(x) & (x == y), x, total)
 
 
-@pointwise(aten.xlogy, FLOATS, Promote.FLOAT)
+@binary(aten.xlogy, FLOATS, Promote.FLOAT)
 def xlogy(x: Value, y: Value) -> Value:
     return tl.where((x == 0) & (y == y), 0, x * libdevice.log(y))
 
 
-@pointwise(aten.special_xlog1py, FLOATS, Promote.FLOAT)
+@binary(aten.special_xlog1py, FLOATS, Promote.FLOAT)
 def xlog1py(x: Value, y: Value) -> Value:
     return tl.where((x == 0) & (y == y), 0, x * libdevice.log1p(y))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from tilewright.compiler import driver
 from tilewright.compiler.build import compile_variant
 from tilewright.compiler.interpreter import interpret
 from tilewright.compiler.lock import LANGUAGE_LOCK
-from tilewright.compiler.variant import Variant, split
+from tilewright.compiler.variant import Variant
 from tilewright.core import Decline, Launch
 from tilewright.core.dtypes import short_name
 from tilewright.runtime import cuda, native
@@ -31,23 +30,24 @@ class Device:
         self.compiles = 0
         self._index = index
         self._cuda_driver = cuda_driver
-        self._launchers: dict[Hashable, Any] = {}
-        self._failures: dict[Hashable, Exception] = {}
+        self._launchers: dict[bytes, Any] = {}
+        self._failures: dict[bytes, Exception] = {}
+        self._keyed: list[Launch] = []  # a key holds the addresses of its launch's constants
 
-    def lower(self, launch: Launch) -> tuple[Any, tuple[int, ...], list[Any]]:
-        """The launch as the native core takes it."""
-        key, arguments = split(launch)
-        return self._launchers.get(key) or self._prepare(key, launch), launch.grid, arguments
+    def launcher(self, launch: Launch) -> Any:
+        key = native.load().variant_key(launch)
+        return self._launchers.get(key) or self._prepare(key, launch)
 
-    def _prepare(self, key: Hashable, launch: Launch) -> Any:
+    def _prepare(self, key: bytes, launch: Launch) -> Any:
         variant = Variant(launch)
         for argument in variant.arguments:
             if argument.dtype in self.target.missing_dtypes:
                 raise Decline(f"{self.target.name} has no {short_name(argument.dtype)}")
         with LANGUAGE_LOCK:
             if key not in self._launchers and key not in self._failures:
+                self._keyed.append(launch)
                 try:
-                    self._launchers[key] = self._launcher(variant)
+                    self._launchers[key] = self._load(variant)
                     self.compiles += 1
                 except Exception as error:
                     self._failures[key] = error
@@ -55,7 +55,7 @@ class Device:
             raise CompileFailure from self._failures[key]
         return self._launchers[key]
 
-    def _launcher(self, variant: Variant) -> Any:
+    def _load(self, variant: Variant) -> Any:
         if self.target.interpreted:
             return native.load().python_launcher(partial(interpret, variant))
         kernel = compile_variant(variant, self.target)
@@ -69,9 +69,7 @@ DEVICES: dict[tuple[str, int], Device] = {}
 
 
 def device_for(device_type: str, index: int) -> Device:
-    return DEVICES.get((device_type, index)) or DEVICES.setdefault(
-        (device_type, index), _detect(device_type, index)
-    )
+    return DEVICES.get((device_type, index)) or DEVICES.setdefault((device_type, index), _detect(device_type, index))
 
 
 def _detect(device_type: str, index: int) -> Device:

@@ -32,20 +32,14 @@ class Override:
         self._fall_back = fall_back
         self._warned = False
         core, schema = native.load(), op.overload._schema
-        enums = {
-            "ScalarType": dict(enumerate(core.dtypes)),
-            "Layout": _LAYOUTS,
-            "MemoryFormat": _MEMORY_FORMATS,
-        }
+        enums = {"ScalarType": dict(enumerate(core.dtypes)), "Layout": _LAYOUTS, "MemoryFormat": _MEMORY_FORMATS}
         self._enums = [
             (position, enums[name])
             for position, argument in enumerate(schema.arguments)
             if (name := str(argument.real_type).removeprefix("Optional[").removesuffix("]")) in enums
         ]
         key = torch._C._dispatch_key_for_device(device_type)
-        self._native = core.Override(
-            schema.name, schema.overload_name, key, op.run_time_arguments, self._answer
-        )
+        self._native = core.Override(schema.name, schema.overload_name, key, op.run_time_arguments, self._answer)
 
     def install(self) -> None:
         self._native.install(fall_back=self._fall_back)
@@ -57,21 +51,13 @@ class Override:
         """The calls that ran, and those declined by reason."""
         return self._native.counts(reset)
 
-    def _answer(
-        self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]
-    ) -> tuple[Any, ...] | str:
+    def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> tuple[Any, ...] | str:
         """A plan in the native core's terms, or the reason to decline."""
         try:
             device = device_for(self._device_type, ambient[0])
             p = Planner(device.target, _policy(ambient), tensor_count)
             plan = p.finish(self.op.planner(p, *(self._with_enums(args) if self._enums else args)))
-            return (
-                plan.buffers,
-                plan.bounds,
-                list(map(device.lower, plan.launches)),
-                plan.results,
-                self.op.elementwise,
-            )
+            return plan, list(map(device.launcher, plan.launches)), self.op.elementwise
         except Decline as decline:
             return str(decline)
         except CompileFailure as failure:
@@ -93,17 +79,14 @@ class Override:
             raise error
         if not self._warned:
             self._warned = True
-            message = (
-                f"Tilewright leaves {self.op.name} to PyTorch where {reason}: {type(error).__name__}: {error}"
-            )
+            message = f"Tilewright leaves {self.op.name} to PyTorch where {reason}: {type(error).__name__}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return reason
 
 
 # torch.compile would otherwise trace the planners when an eager op misses inside a compiled region.
 eval_frame.set_code_exec_strategy(
-    Override._answer.__code__,
-    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+    Override._answer.__code__, eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
 )
 
 # All that were ever made, by overload name and device type: each holds its counts.

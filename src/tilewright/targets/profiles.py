@@ -39,7 +39,7 @@ INTERPRETER = Target(
     warp_size=32,
     shared_bytes=SM90.shared_bytes,
     max_grid=SM90.max_grid,
-    pointwise=PointwiseTiles(vectors_per_thread=8, scalars_per_thread=16),
+    pointwise=PointwiseTiles(resident_programs=1, vectors_per_thread=32, scalars_per_thread=32),
 )
 
 _FAMILIES = {target.backend: target for target in (SM90, GFX942)}

@@ -13,8 +13,9 @@ class PointwiseTiles:
 
     warps: int = 4
     vector_bytes: int = 16  # the widest access of one thread
+    resident_programs: int = 16  # on one core. Work that fits in one such wave takes one vector a thread
     vectors_per_thread: int = 2
-    scalars_per_thread: int = 8  # where operands cannot be read in vectors
+    scalars_per_thread: int = 4  # where operands cannot be read in vectors
     transpose_side: int = 64
     transpose_warps: int = 4
 

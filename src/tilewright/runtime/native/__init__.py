@@ -19,7 +19,7 @@ import platformdirs
 import torch
 from filelock import FileLock
 
-from tilewright.core import Number, Scalar, Spec
+from tilewright.core import Multiple, Number, Scalar, Spec
 
 _SOURCES = Path(__file__).parent
 _MODULE = "tilewright_core"
@@ -32,11 +32,12 @@ _core: Any = None
 def load() -> Any:
     """The native core's module, with `dtypes` holding torch's dtypes by their codes."""
     global _core
-    with _lock:
-        if _core is None:
-            core = _import(build())
-            core.dtypes = core.bind_types(Spec, Number, Scalar)
-            _core = core
+    if _core is None:
+        with _lock:
+            if _core is None:
+                core = _import(build())
+                core.dtypes = core.bind_types(Spec, Number, Scalar, Multiple)
+                _core = core
     return _core
 
 
@@ -46,14 +47,10 @@ def cache_folder() -> Path:
 
 def library_path() -> Path:
     """Where the build for this torch, Python and source is, or will be."""
-    digest = hashlib.sha256(
-        repr((torch.version.git_version, sysconfig.get_config_var("SOABI"), _FLAGS)).encode()
-    )
+    digest = hashlib.sha256(repr((torch.version.git_version, sysconfig.get_config_var("SOABI"), _FLAGS)).encode())
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")]):
         digest.update(source.read_bytes())
-    return (
-        cache_folder() / "native" / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}" / f"{_MODULE}.so"
-    )
+    return cache_folder() / "native" / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}" / f"{_MODULE}.so"
 
 
 def build() -> Path:
@@ -107,9 +104,7 @@ def _compile(command: list[str], library: Path) -> None:
         print("Tilewright is building its native core, once for this torch version...", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         unfinished = Path(folder) / library.name
-        result = subprocess.run(
-            [*command, "-o", str(unfinished)], capture_output=True, text=True, check=False
-        )
+        result = subprocess.run([*command, "-o", str(unfinished)], capture_output=True, text=True, check=False)
         if result.returncode != 0:
             raise RuntimeError(
                 f"Tilewright's native core did not build with {command[0]}. It needs C++20 (g++ 11 or newer); "

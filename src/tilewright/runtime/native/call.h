@@ -30,7 +30,7 @@ struct Header {
 enum class Obstacle { None, OtherDevice, SpecialTensor, SpecialValue };
 
 struct Parameter {
-  bool run_time;  // numbers here reach the kernel as arguments, and only their type is in the key
+  bool run_time;  // a number or 0-d CPU tensor here is a kernel argument: only its type is in the key
   bool written;
 };
 
@@ -51,12 +51,10 @@ class Call {
 
   c10::Device device() const { return {type_, index_}; }
 
-  std::string_view bytes() const {
-    return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)};
-  }
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)}; }
 
   void add(const c10::IValue& value, Parameter parameter) {
-    if (value.isTensor()) return add_tensor(value.toTensor(), parameter.written);
+    if (value.isTensor()) return add_tensor(value.toTensor(), parameter);
     if (value.isNone()) return push(Tag::None);
     if (value.isInt() || value.isDouble() || value.isBool()) {
       if (parameter.run_time) {
@@ -116,7 +114,7 @@ class Call {
     push(Header{.tag = Tag::Number, .dtype = dtype, .wrapped = wrapped});
   }
 
-  void add_tensor(const at::Tensor& tensor, bool written) {
+  void add_tensor(const at::Tensor& tensor, Parameter parameter) {
     if (!tensor.defined()) return push(Tag::None);
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     if (!is_plain(impl)) {
@@ -124,11 +122,15 @@ class Call {
       return;
     }
     const bool host_scalar = type_ != c10::kCPU && impl.is_cpu() && impl.dim() == 0;
-    if (!written && (impl.is_wrapped_number() || host_scalar)) return add_host_scalar(tensor);
+    if (impl.is_wrapped_number() || host_scalar) {
+      if (parameter.run_time && !parameter.written) return add_host_scalar(tensor);
+      obstacle = Obstacle::OtherDevice;
+      return;
+    }
 
     run_on(impl.device());
-    operands.push_back({&tensor, written});
-    writes |= written;
+    operands.push_back({&tensor, parameter.written});
+    writes |= parameter.written;
     // Base and offset are aligned each on its own, so that the bit survives a move of the storage.
     const c10::Storage& storage = impl.unsafe_storage();
     const auto address = reinterpret_cast<uintptr_t>(storage.data()) | (impl.storage_offset() * impl.itemsize());

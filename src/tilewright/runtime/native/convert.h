@@ -12,6 +12,7 @@ struct PythonTypes {
   py::object spec;
   py::object number;
   py::object scalar;
+  py::object multiple;
   py::tuple dtypes;  // by ScalarType
   py::dict scalar_types;
 
@@ -25,6 +26,8 @@ inline py::handle field(py::handle record, Py_ssize_t index) {
   if (!item) throw py::error_already_set();
   return item;
 }
+
+inline py::tuple items(py::handle tuple) { return py::reinterpret_borrow<py::object>(tuple); }
 
 inline bool is_a(py::handle value, py::handle type) { return py::type::handle_of(value).is(type); }
 
@@ -54,12 +57,12 @@ class KeyReader {
         return items;
       }
       case Tag::Number:
-        return record(types_.number, py::make_tuple(numbers_++, dtype(header), header.wrapped));
+        return record(types_.number, py::make_tuple(numbers_++, dtype(header), header.wrapped, false));
       case Tag::Tensor: {
         const py::tuple shape = integers(header.rank);
         const py::tuple strides = integers(header.rank);
-        return record(types_.spec,
-                      py::make_tuple(tensors_++, dtype(header), shape, strides, header.aligned, header.small_storage, 0));
+        return record(types_.spec, py::make_tuple(tensors_++, dtype(header), shape, strides, header.aligned,
+                                                  header.small_storage, 0));
       }
       default:  // a device argument can only be the call's own device, so it says no more than None
         return py::none();
@@ -82,7 +85,8 @@ class KeyReader {
 
   // tuple.__new__(type, fields), which skips the named tuple's Python constructor.
   static py::object record(py::handle type, const py::tuple& fields) {
-    PyObject* made = PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), py::make_tuple(fields).ptr(), nullptr);
+    PyObject* made =
+        PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), py::make_tuple(fields).ptr(), nullptr);
     if (!made) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(made);
   }
@@ -92,16 +96,19 @@ class PlanReader {
  public:
   PlanReader(const Call& call, const PythonTypes& types) : call_(call), types_(types), slots_(call.operands.size()) {}
 
-  // `answer` is (buffers, bounds, launches, results, elementwise); a launch is (launcher, grid, arguments).
+  // `answer` is (Plan, a launcher for each of its launches, whether the op is elementwise).
   void read(py::handle answer, Plan& plan) {
-    for (const py::handle spec : field(answer, 0)) plan.buffers.push_back(buffer(spec));
-    for (const py::handle bound : field(answer, 1)) {
-      plan.bounds.push_back({number_slot(field(bound, 0)), field(bound, 1).cast<double>(), field(bound, 2).cast<double>(),
-                             field(bound, 3).cast<bool>()});
+    const py::handle source = field(answer, 0);
+    for (const py::handle spec : field(source, 0)) plan.buffers.push_back(buffer(spec));
+    for (const py::handle bound : field(source, 1)) {
+      plan.bounds.push_back({number_slot(field(bound, 0)), field(bound, 1).cast<double>(),
+                             field(bound, 2).cast<double>(), field(bound, 3).cast<bool>()});
     }
-    for (const py::handle item : field(answer, 2)) plan.launches.push_back(launch(item));
-    for (const py::handle item : field(answer, 3)) plan.results.push_back(result(item));
-    plan.elementwise = field(answer, 4).cast<bool>();
+    const py::list launchers = py::reinterpret_borrow<py::object>(field(answer, 1));
+    for (const py::handle item : field(source, 2))
+      plan.launches.push_back(launch(item, launchers[plan.launches.size()]));
+    for (const py::handle item : field(source, 3)) plan.results.push_back(result(item));
+    plan.elementwise = field(answer, 2).cast<bool>();
   }
 
  private:
@@ -120,28 +127,41 @@ class PlanReader {
   Buffer buffer(py::handle spec) {
     Buffer buffer{slot(spec, slots_ + 1), types_.scalar_type(field(spec, 1)), {}, {}};
     if (buffer.slot == slots_) ++slots_;
-    for (const py::handle size : field(spec, 2)) buffer.sizes.push_back(size.cast<int64_t>());
-    for (const py::handle stride : field(spec, 3)) buffer.strides.push_back(stride.cast<int64_t>());
+    for (const py::handle size : items(field(spec, 2))) buffer.sizes.push_back(size.cast<int64_t>());
+    for (const py::handle stride : items(field(spec, 3))) buffer.strides.push_back(stride.cast<int64_t>());
     return buffer;
   }
 
-  Launch launch(py::handle item) const {
-    Launch launch{field(item, 0).cast<std::shared_ptr<Launcher>>(), {1, 1, 1}, {}};
+  Launch launch(py::handle item, const py::object& launcher) const {
+    Launch launch{launcher.cast<std::shared_ptr<Launcher>>(), {1, 1, 1}, {}};
     size_t axis = 0;
-    for (const py::handle programs : field(item, 1)) launch.grid.at(axis++) = programs.cast<uint32_t>();
-    launch.arguments.reserve(py::len(field(item, 2)));
-    for (const py::handle value : field(item, 2)) launch.arguments.push_back(argument(value));
+    for (const py::handle programs : items(field(item, 1))) launch.grid.at(axis++) = programs.cast<uint32_t>();
+    flatten(field(item, 2), launch.arguments);
     return launch;
   }
 
-  Argument argument(py::handle value) const {
+  // Whatever is none of these is a constexpr, and is in the binary already.
+  void flatten(py::handle value, std::vector<Argument>& arguments) const {
+    if (PyTuple_CheckExact(value.ptr())) {
+      for (const py::handle item : items(value)) flatten(item, arguments);
+    } else if (PyLong_Check(value.ptr())) {
+      arguments.push_back({Argument::Source::Constant, {}, 0, static_cast<uint64_t>(value.cast<int64_t>())});
+    } else if (is_a(value, types_.spec)) {
+      arguments.push_back({Argument::Source::Pointer, {}, tensor_slot(value), field(value, 6).cast<uint64_t>()});
+    } else if (is_a(value, types_.scalar)) {
+      arguments.push_back(scalar(field(value, 0), types_.scalar_type(field(value, 1))));
+    } else if (is_a(value, types_.multiple)) {
+      flatten(field(value, 0), arguments);
+    }
+  }
+
+  Argument scalar(py::handle source, c10::ScalarType width) const {
     using Source = Argument::Source;
-    if (is_a(value, types_.spec)) return {Source::Pointer, {}, tensor_slot(value), field(value, 6).cast<uint64_t>()};
-    if (!is_a(value, types_.scalar)) return {Source::Constant, {}, 0, static_cast<uint64_t>(value.cast<int64_t>())};
-    const py::handle source = field(value, 0);
-    const c10::ScalarType width = types_.scalar_type(field(value, 1));
-    if (is_a(source, types_.number)) return {Source::Number, width, number_slot(source), 0};
-    const auto constant = PyFloat_Check(source.ptr()) ? c10::Scalar(source.cast<double>()) : c10::Scalar(source.cast<int64_t>());
+    if (is_a(source, types_.number)) {
+      return {field(source, 3).cast<bool>() ? Source::Reciprocal : Source::Number, width, number_slot(source), 0};
+    }
+    const auto constant =
+        PyFloat_Check(source.ptr()) ? c10::Scalar(source.cast<double>()) : c10::Scalar(source.cast<int64_t>());
     return {Source::Constant, {}, 0, to_word(constant, width)};
   }
 

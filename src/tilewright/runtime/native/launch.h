@@ -85,8 +85,8 @@ class CudaLauncher final : public Launcher {
     void* previous = nullptr;
     driver_.get_context(&previous);
     if (previous != context_) driver_.set_context(context_);
-    const int error = driver_.launch_kernel(function_, grid[0], grid[1], grid[2], threads_, 1, 1, shared_bytes_,
-                                            stream, arguments.data(), nullptr);
+    const int error = driver_.launch_kernel(function_, grid[0], grid[1], grid[2], threads_, 1, 1, shared_bytes_, stream,
+                                            arguments.data(), nullptr);
     if (previous && previous != context_) driver_.set_context(previous);
 
     if (error != 0) {

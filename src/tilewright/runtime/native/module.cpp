@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 
 #include "override.h"
+#include "redirect.h"
+#include "variant_key.h"
 
 namespace tilewright {
 namespace {
@@ -36,7 +38,7 @@ Override* make_override(const std::string& name, const std::string& overload, co
 }
 
 // Returns torch's dtypes in the order of their codes.
-py::tuple bind_types(py::object spec, py::object number, py::object scalar) {
+py::tuple bind_types(py::object spec, py::object number, py::object scalar, py::object multiple) {
   const py::module_ torch = py::module_::import("torch");
   py::list dtypes;
   py::dict codes;
@@ -46,7 +48,8 @@ py::tuple bind_types(py::object spec, py::object number, py::object scalar) {
     dtypes.append(dtype);
     codes[dtype] = code;
   }
-  State::get().types = {std::move(spec), std::move(number), std::move(scalar), py::tuple(dtypes), codes};
+  State::get().types = {std::move(spec),     std::move(number), std::move(scalar),
+                        std::move(multiple), py::tuple(dtypes), codes};
   return State::get().types.dtypes;
 }
 
@@ -76,6 +79,8 @@ PYBIND11_MODULE(tilewright_core, module) {
       .def("counts", &Override::counts);
 
   module.def("bind_types", bind_types);
+  module.def("variant_key", [](py::handle launch) { return VariantKey(launch, State::get().types).bytes(); });
+  module.def("redirect", Redirect::set);
   module.def("set_policy", [](int64_t policy) { State::get().policy = policy; });
   module.def("plan_count", [] { return State::get().plans.size(); });
   module.def("clear_plans", [] { State::get().plans.clear(); });

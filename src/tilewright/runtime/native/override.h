@@ -161,7 +161,8 @@ class Override {
     KeyReader reader(call.key.data() + kPrefix, types);
     py::tuple arguments(parameters_.size());
     for (size_t i = 0; i < parameters_.size(); ++i) arguments[i] = reader.read();
-    const py::tuple ambient = py::make_tuple(call.key[1], call.key[2], field(types.dtypes, call.key[3]), call.key[4] != 0);
+    const py::tuple ambient =
+        py::make_tuple(call.key[1], call.key[2], field(types.dtypes, call.key[3]), call.key[4] != 0);
     const py::object answer = planner_(ambient, call.operands.size(), arguments);
 
     auto plan = std::make_shared<Plan>();

@@ -27,11 +27,32 @@ struct Buffer {
   c10::DimVector strides;
 };
 
+inline uint64_t to_word(const c10::Scalar& number, c10::ScalarType width) {
+  const bool floating = number.isFloatingPoint();
+  switch (width) {
+    case c10::kDouble:
+      return std::bit_cast<uint64_t>(number.toDouble());
+    case c10::kFloat:
+      return std::bit_cast<uint32_t>(floating ? static_cast<float>(number.toDouble())
+                                              : static_cast<float>(number.toLong()));
+    case c10::kBool:
+      return number.toDouble() != 0;
+    default:  // a narrower integer is the word's low bytes
+      return floating ? static_cast<int64_t>(number.toDouble()) : number.toLong();
+  }
+}
+
 struct Argument {
-  enum class Source : uint8_t { Constant, Pointer, Number } source;
+  enum class Source : uint8_t { Constant, Pointer, Number, Reciprocal } source;
   c10::ScalarType width;  // of a number
   uint32_t slot;
   uint64_t word;  // a constant's bits, or a pointer's offset in bytes
+
+  uint64_t resolve(c10::ArrayRef<uintptr_t> addresses, c10::ArrayRef<c10::Scalar> numbers) const {
+    if (source == Source::Constant) return word;
+    if (source == Source::Pointer) return addresses[slot] + word;
+    return source == Source::Number ? to_word(numbers[slot], width) : to_word(1 / numbers[slot].toDouble(), width);
+  }
 };
 
 struct Launch {
@@ -53,21 +74,6 @@ struct Result {
   c10::SmallVector<size_t, 1> slots;
   bool is_list;
 };
-
-inline uint64_t to_word(const c10::Scalar& number, c10::ScalarType width) {
-  const bool floating = number.isFloatingPoint();
-  switch (width) {
-    case c10::kDouble:
-      return std::bit_cast<uint64_t>(number.toDouble());
-    case c10::kFloat:
-      return std::bit_cast<uint32_t>(floating ? static_cast<float>(number.toDouble())
-                                              : static_cast<float>(number.toLong()));
-    case c10::kBool:
-      return number.toDouble() != 0;
-    default:  // a narrower integer is the word's low bytes
-      return floating ? static_cast<int64_t>(number.toDouble()) : number.toLong();
-  }
-}
 
 inline bool overlaps(const at::Tensor& a, const at::Tensor& b) {
   const auto span = [](const at::Tensor& tensor) {
@@ -120,15 +126,12 @@ struct Plan {
       // Asking for the mutable pointer gives a copy-on-write tensor its own memory.
       addresses.push_back(reinterpret_cast<uintptr_t>(written ? tensor->mutable_data_ptr() : tensor->const_data_ptr()));
     }
-    for (const at::Tensor& tensor : allocated) addresses.push_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()));
+    for (const at::Tensor& tensor : allocated)
+      addresses.push_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()));
 
     for (const Launch& launch : launches) {
       c10::SmallVector<uint64_t, 32> words;
-      for (const auto [source, width, slot, word] : launch.arguments) {
-        words.push_back(source == Argument::Source::Constant  ? word
-                        : source == Argument::Source::Pointer ? addresses[slot] + word
-                                                              : to_word(call.numbers[slot], width));
-      }
+      for (const Argument& argument : launch.arguments) words.push_back(argument.resolve(addresses, call.numbers));
       launch.launcher->launch(launch.grid, words, call.device().index());
     }
 

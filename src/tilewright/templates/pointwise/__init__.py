@@ -1,6 +1,6 @@
 """The pointwise generator: an operator is its scalar formula."""
 
-from tilewright.templates.pointwise.forms import forms, pointwise
+from tilewright.templates.pointwise.forms import EITHER_SIDE, binary, forms, pointwise
 from tilewright.templates.pointwise.formula import (
     Destination,
     Fill,
@@ -14,6 +14,7 @@ from tilewright.templates.pointwise.formula import (
 )
 
 __all__ = [
+    "EITHER_SIDE",
     "Destination",
     "Fill",
     "Formula",
@@ -22,6 +23,7 @@ __all__ = [
     "Param",
     "Promote",
     "Value",
+    "binary",
     "forms",
     "formula",
     "pointwise",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Operator = OpOverloadPacket | OpOverload
 
 
-def forms(*operators: Operator, static: Collection[str] = ()) -> Callable[[_Function], _Function]:
+def forms(*operators: Operator, **options: Any) -> Callable[[_Function], _Function]:
     """Declares `planner(p, *inputs, out=None)` for every form of the operators.
 
     A packet such as `aten.add` stands for its overloads and those of `aten.add_`, less any declared before.
@@ -24,18 +25,23 @@ def forms(*operators: Operator, static: Collection[str] = ()) -> Callable[[_Func
 
     def register(planner: _Function) -> _Function:
         for overload in _overloads(operators):
-            op(overload, static=static, elementwise=True)(_adapt(planner, overload))
+            op(overload, elementwise=True, **options)(_adapt(planner, overload))
         return planner
 
     return register
 
 
 def pointwise(
-    operator: Operator | tuple[Operator, ...], *args: Any, **options: Any
+    operator: Operator | tuple[Operator, ...], *args: Any, host_scalars: Collection[str] = (), **options: Any
 ) -> Callable[..., Formula]:
     """Declares an operator by its formula, whose parameters are the schema's inputs in order."""
     operators = operator if isinstance(operator, tuple) else (operator,)
-    return lambda function: forms(*operators)(Formula(function, *args, **options))
+    return lambda function: forms(*operators, host_scalars=host_scalars)(Formula(function, *args, **options))
+
+
+# Most of PyTorch's binary operators take a Python number or a 0-d CPU tensor on either side.
+EITHER_SIDE = ("self", "other")
+binary = partial(pointwise, host_scalars=EITHER_SIDE)
 
 
 def _overloads(operators: tuple[Operator, ...]) -> Iterator[OpOverload]:
@@ -46,7 +52,7 @@ def _overloads(operators: tuple[Operator, ...]) -> Iterator[OpOverload]:
         for packet in (operator, getattr(torch.ops.aten, f"{operator.__name__}_", None)):
             for name in packet.overloads() if packet else ():
                 overload = getattr(packet, name)
-                if _has_own_kernel(overload) and overload.name().partition("::")[2] not in REGISTRY:
+                if _has_own_kernel(overload) and overload.name().removeprefix("aten::") not in REGISTRY:
                     yield overload
 
 

@@ -88,19 +88,21 @@ class Formula:
         typing = self._typings.get(key)
         if typing is None:
             typing = self._typings[key] = self._type(inputs, p.policy.default_dtype)
-        statics = (*map(tl.constexpr, args[len(inputs) :]), *typing.statics)
+        statics = typing.statics
+        if len(args) > len(inputs):
+            statics = (*map(tl.constexpr, args[len(inputs) :]), *statics)
         outputs = apply(p, self.jit, typing, inputs, statics, out, strides, casts_out=self._casts_out)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _type(self, inputs: Sequence[Any], default_dtype: torch.dtype) -> Typing:
         require_dtypes([x for x in inputs if isinstance(x, Spec | Number)], dtypes.ALL)
-        values = [x for x, role in zip(inputs, self._roles, strict=True) if role == "Value" and kind_of(x)]
+        values = [x for x, role in zip(inputs, self._roles) if role == "Value" and kind_of(x)]
         common = self._promoted(values, default_dtype)
         compute = dtypes.compute_dtype(common)
         rounded_to, must_fit = [], []
-        for position, (x, role) in enumerate(zip(inputs, self._roles, strict=True)):
+        for position, (x, role) in enumerate(zip(inputs, self._roles)):
             if role == "Mask":
-                if not isinstance(x, Spec) or x.dtype is not torch.bool:
+                if x.dtype is not torch.bool:
                     raise Decline("the mask is not a bool tensor")
                 rounded_to.append(torch.bool)
             elif isinstance(x, Spec):
@@ -108,9 +110,7 @@ class Formula:
             elif not isinstance(x, Number):  # a constant of the planner's
                 rounded_to.append(compute)
             elif role == "Param":
-                if not dtypes.can_cast(x.dtype, common) or (
-                    x.dtype is torch.bool and common is not torch.bool
-                ):
+                if not dtypes.can_cast(x.dtype, common) or (x.dtype is torch.bool and common is not torch.bool):
                     raise Decline("a scalar argument is of another kind than the tensors")
                 rounded_to.append(compute)
                 must_fit.append((position, common))
@@ -124,8 +124,6 @@ class Formula:
         return Typing(results, tuple(rounded_to), tuple(must_fit), statics)
 
     def _promoted(self, values: Sequence[Spec | Number], default_dtype: torch.dtype) -> torch.dtype:
-        if len(self._roles) > 2 and any(isinstance(x, Number) and not x.wrapped for x in values[2:]):
-            raise Decline("a 0-d CPU tensor stands where PyTorch may refuse one")
         common = dtypes.promote(values, default_dtype)
         if self._promote is Promote.FLOAT and not common.is_floating_point:
             common = default_dtype
@@ -162,7 +160,7 @@ def apply(
     typing: Typing,
     inputs: Sequence[Any],
     statics: tuple[tl.constexpr, ...],
-    out: Destination | tuple[Spec, ...],
+    out: Destination | tuple[Destination, ...],
     strides: Shape | None = None,
     *,
     casts_out: bool = True,
@@ -181,10 +179,11 @@ def apply(
         raise Decline("the shapes do not broadcast")
     destinations = out if type(out) is tuple else (out,) * len(typing.results)
     if strides is None and type(out) is not InPlace:
-        given = [x for x in destinations if type(x) is Spec and x.shape == shape]  # they have the first say
+        # Outputs that are given have the first say.
+        given = [x for x in destinations if type(x) is Spec and x.shape == shape] if out else []
         strides = result_strides(shape, given + tensors, beside_numbers=len(tensors) < len(inputs))
     outputs = []
-    for destination, dtype in zip(destinations, typing.results, strict=True):
+    for destination, dtype in zip(destinations, typing.results):
         output = output_for(p, destination, shape, dtype, strides)
         if output.dtype is not dtype and not (
             casts_out and output.dtype in dtypes.ALL and dtypes.can_cast(dtype, output.dtype)

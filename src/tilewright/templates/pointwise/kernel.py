@@ -77,7 +77,7 @@ def evaluate(
     DTYPES: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    values = ()
+    values = ()  # type: tl.tuple
     for i in tl.static_range(OUTPUTS, len(operands)):
         value = operands[i]
         if len(strides[i]) > 0:

@@ -20,15 +20,13 @@ POSITION = 0
 
 _ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
 _INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
-_FEWEST_BLOCKS = (
-    16  # below this the cache hides a transposed read, and a kernel of its own is not worth compiling
-)
+_FEWEST_BLOCKS = 16  # below this the cache hides a transposed read, and a kernel of its own is not worth compiling
 
 
 class Tiling(NamedTuple):
     walk: Any
     sizes: tuple[int | Multiple, ...]
-    strides: list[tuple[Any, ...]]  # of each tensor
+    strides: list[Any]  # of each tensor
     tiles: int
     rows: int
     columns: int
@@ -54,7 +52,8 @@ def launch(
     # This runs for every new shape, so it gathers what it needs in one pass.
     operands = (*outputs, *inputs)
     contiguous = contiguous_strides(shape)
-    tensors, places, strides = [], [], []
+    tensors, places = [], []
+    strides: list[Any] = []
     flat, widest, wide = True, 1, numel > _INT32_REACH
     for x in operands:
         # An input of one element is read once, like a number, so it has no say in the walk.
@@ -62,7 +61,7 @@ def launch(
             tensors.append(x)
             places.append(len(strides))
             flat = flat and x.strides == contiguous and x.shape == shape
-            widest = max(widest, x.dtype.itemsize)
+            widest = x.dtype.itemsize if x.dtype.itemsize > widest else widest
             wide = wide or (not x.small_storage and _reach(x) > _INT32_REACH)
         strides.append((1,) if type(x) is int else ())
 
@@ -72,10 +71,8 @@ def launch(
         sizes, steps = merge_dimensions(shape, [broadcast_strides(x, shape) for x in tensors])
     # The widest dtype sets the vector, so that each thread holds the same elements of every tensor.
     width = p.target.pointwise.vector_bytes // widest
-    tiling = _blocks(p.target, tensors, sizes, steps, width) or _vectors(
-        p.target, tensors, sizes, steps, width
-    )
-    for place, tensor_strides in zip(places, tiling.strides, strict=True):
+    tiling = _blocks(p.target, tensors, sizes, steps, width) or _vectors(p.target, tensors, sizes, steps, width)
+    for place, tensor_strides in zip(places, tiling.strides):
         strides[place] = tensor_strides
     programs = min(tiling.tiles, p.target.max_grid[0])
     p.launch(
@@ -101,35 +98,36 @@ def launch(
 def _vectors(target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape], width: int) -> Tiling:
     """Follows the output's memory order, in vectors if every tensor allows them."""
     tiles = target.pointwise
-    by_tensor = list(zip(*steps, strict=True))
+    by_tensor = list(zip(*steps))
     strides: list[Any] = []
     if len(sizes) == 1 or sizes[0] % width == 0:
-        for tensor, (inner, *outer) in zip(tensors, by_tensor, strict=True):
+        for tensor, own in zip(tensors, by_tensor):
+            inner, outer = own[0], own[1:]
             if inner == 0:
-                strides.append((_ZERO, *outer))
-            elif inner == 1 and tensor.aligned and gcd(width, *outer) == width:
-                strides.append((_ONE, *[Multiple(step, width) for step in outer]))
-    per_thread = tiles.vectors_per_thread
+                strides.append((_ZERO,) + outer)
+            elif inner != 1 or not tensor.aligned:
+                break
+            elif not outer:
+                strides.append((_ONE,))
+            elif gcd(*outer) % width == 0:
+                strides.append(Multiple((_ONE,) + outer, width))
+    rows = tiles.warps * target.warp_size
+    numel = prod(sizes)
     if len(strides) < len(tensors):
-        width, per_thread, strides = 1, tiles.scalars_per_thread, by_tensor
-    rows = tiles.warps * target.warp_size * per_thread
-    vectors, rest = divmod(prod(sizes), width)
-    return Tiling(
-        by_vectors, tuple(sizes), strides, -(-vectors // rows) + (rest > 0), rows, width, tiles.warps
-    )
+        width, rows, strides = 1, rows * tiles.scalars_per_thread, by_tensor
+    elif numel > target.cores * tiles.resident_programs * rows * width:
+        rows *= tiles.vectors_per_thread
+    vectors, rest = divmod(numel, width)
+    return Tiling(by_vectors, tuple(sizes), strides, -(-vectors // rows) + (rest > 0), rows, width, tiles.warps)
 
 
-def _blocks(
-    target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape], width: int
-) -> Tiling | None:
+def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape], width: int) -> Tiling | None:
     """A 2-D tile, if an input's fast dimension is not the output's."""
     side = target.pointwise.transpose_side
     area = side * side
-    if max(steps[0]) < 2 or prod(sizes) < _FEWEST_BLOCKS * area:
+    if len(sizes) == 1 or max(steps[0]) < 2 or prod(sizes) < _FEWEST_BLOCKS * area:
         return None
-    across = next(
-        (d for d in range(1, len(sizes)) for a, b in zip(steps[0], steps[d], strict=True) if a > 1 == b), 0
-    )
+    across = next((d for d in range(1, len(sizes)) for a, b in zip(steps[0], steps[d]) if a > 1 == b), 0)
     if not across or sizes[0] * sizes[across] < area // 4:
         return None
     if across > 1:
@@ -140,23 +138,15 @@ def _blocks(
     narrow = side // 16 if short <= side // 16 else side // 4 if short <= side // 4 else side
     columns, rows = (narrow, area // narrow) if sizes[0] == short else (area // narrow, narrow)
 
-    by_tensor = list(zip(*steps, strict=True))
-    for tensor, (first, second, *outer) in zip(tensors, by_tensor, strict=True):
+    by_tensor = list(zip(*steps))
+    for tensor, (first, second, *outer) in zip(tensors, by_tensor):
         if first == 1 or second == 1:
             run, other = (sizes[0], second) if first == 1 else (sizes[1], first)
             if not tensor.aligned or gcd(width, run, other, *outer) < width:
                 width = 1
 
     def hint(value: int) -> Any:
-        return (
-            _ZERO
-            if value == 0
-            else _ONE
-            if value == 1
-            else value
-            if value % width
-            else Multiple(value, width)
-        )
+        return _ZERO if value == 0 else _ONE if value == 1 else value if value % width else Multiple(value, width)
 
     strides = [(hint(first), hint(second), *map(hint, outer)) for first, second, *outer in by_tensor]
     tiles = -(-sizes[0] // columns) * -(-sizes[1] // rows) * prod(sizes[2:])
@@ -165,4 +155,4 @@ def _blocks(
 
 
 def _reach(tensor: Spec) -> int:
-    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides))

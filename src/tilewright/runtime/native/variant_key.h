@@ -1,0 +1,73 @@
+// The key of a launch's binary: all that compiler/variant.py specialises it on, and no run-time value.
+#pragma once
+
+#include <string>
+
+#include "convert.h"
+
+namespace tilewright {
+
+class VariantKey {
+ public:
+  VariantKey(py::handle launch, const PythonTypes& types) : types_(types) {
+    add_constant(field(launch, 0));
+    add_argument(field(launch, 2));
+    for (const auto [name, value] : py::reinterpret_borrow<py::dict>(field(launch, 3))) {
+      add_constant(name);
+      add_constant(value);
+    }
+    add_constant(field(launch, 4));
+  }
+
+  py::bytes bytes() const { return key_; }
+
+ private:
+  const PythonTypes& types_;
+  std::string key_;
+
+  template <typename Value>
+  void add(char kind, Value value) {
+    key_.push_back(kind);
+    key_.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
+
+  void add_argument(py::handle value) {
+    if (PyTuple_CheckExact(value.ptr())) {
+      add('(', py::len(value));
+      for (const py::handle item : items(value)) add_argument(item);
+    } else if (PyLong_Check(value.ptr())) {
+      const auto integer = value.cast<int64_t>();
+      add('i', integer == static_cast<int32_t>(integer));
+    } else if (is_a(value, types_.spec)) {
+      add('*', field(value, 1).ptr());
+      add('a', field(value, 4).cast<bool>());
+      add('s', field(value, 5).cast<bool>());
+    } else if (is_a(value, types_.scalar)) {
+      add('n', field(value, 1).ptr());
+    } else if (is_a(value, types_.multiple)) {
+      add('%', field(value, 1).cast<int64_t>());
+      add_argument(field(value, 0));
+    } else {
+      add_constant(value.attr("value"));  // of a tl.constexpr
+    }
+  }
+
+  void add_constant(py::handle value) {
+    if (PyLong_CheckExact(value.ptr())) {
+      add('I', value.cast<int64_t>());
+    } else if (PyFloat_CheckExact(value.ptr())) {
+      add('F', value.cast<double>());
+    } else if (PyUnicode_CheckExact(value.ptr())) {
+      const auto text = value.cast<std::string_view>();
+      add('S', text.size());
+      key_.append(text);
+    } else if (PyTuple_CheckExact(value.ptr())) {
+      add('T', py::len(value));
+      for (const py::handle item : items(value)) add_constant(item);
+    } else {
+      add('@', value.ptr());
+    }
+  }
+};
+
+}  // namespace tilewright
