@@ -7,7 +7,7 @@ from tilewright.core import REGISTRY
 
 # Public functions that go by another name than the operators that they reach.
 _ALSO = {
-    *("__radd__", "__rdiv__", "__rmod__", "__rmul__", "__rpow__", "__rsub__", "true_divide", "square", "isfinite"),
+    *("__radd__", "__rdiv__", "__rmul__", "__rpow__", "__rsub__", "true_divide", "square", "isfinite"),
     *("bfloat16", "bool", "byte", "char", "double", "float", "half", "int", "long", "short", "contiguous"),
     *("celu", "logsigmoid", "prelu", "relu6", "selu", "softsign", "tanhshrink", "entr", "xlog1py"),
 }

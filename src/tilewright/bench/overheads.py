@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
-from tilewright.bench.runner import Row
+from tilewright.bench.runner import Row, in_turns
 from tilewright.bench.timing import Call, host_time, wall_time
 from tilewright.bench.workloads import Data
 from tilewright.core.policy import Mode
 from tilewright.reporting import report
 from tilewright.runtime import native
-from tilewright.switch import enabled
 
 GROUP = "overheads"
 
@@ -29,10 +27,10 @@ def measure(mode: Mode) -> Iterator[Row]:
     new = Data("cuda")
     x = torch.view_as_complex(new(8, 1024, 2, dtype=torch.float32))
     declined = partial(torch.add, x, x)
-    yield _in_turns("declined call (complex add)", lambda: host_time(declined), mode, served=False)
+    yield _row("declined call (complex add)", lambda: host_time(declined), mode, served=False)
     for name, make in _NEW_SHAPES.items():
-        calls = [make(new, n) for n in range(100, 1100)]
-        yield _in_turns(name, partial(_without_plans, calls), mode, served=True)
+        calls = [make(new, n) for n in range(100, 400)]
+        yield _row(name, partial(_without_plans, calls), mode, served=True)
 
 
 def _without_plans(calls: list[Call]) -> float:
@@ -41,13 +39,9 @@ def _without_plans(calls: list[Call]) -> float:
     return wall_time(calls)
 
 
-def _in_turns(name: str, timer: Callable[[], float], mode: Mode, *, served: bool) -> Row:
-    stock, ours = [], []
+def _row(name: str, timer: Callable[[], float], mode: Mode, *, served: bool) -> Row:
     report(reset=True)
-    for _ in range(7):
-        stock.append(timer())
-        with enabled(mode):
-            ours.append(timer())
+    times = in_turns(timer, mode, turns=31)
     if bool(report().ran) != served:
         raise RuntimeError(f"{name} did not take the path that it is meant to time:\n{report()}")
-    return Row(GROUP, name, statistics.median(stock), statistics.median(ours))
+    return Row(GROUP, name, *times)

@@ -74,13 +74,8 @@ def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence
     call = partial(workload.function, *inputs)
     expected, served = check(workload.name, call, mode, "cuda")
 
-    # Taking turns, so that a drifting clock or a warming host favours neither side.
-    stock, ours = [], []
-    for _ in range(3):
-        stock.append(timer(call))
-        with enabled(mode):
-            ours.append(timer(call))
-    row = Row(group, workload.name, sorted(stock)[1], sorted(ours)[1], served, stock_peak_bytes=_peak_bytes(call))
+    times = in_turns(partial(timer, call), mode, turns=31 if timer is timing.host_time else 3)
+    row = Row(group, workload.name, *times, served, stock_peak_bytes=_peak_bytes(call))
     with enabled(mode):
         row.ours_peak_bytes = _peak_bytes(call)
     if timer is timing.gpu_time:
@@ -88,6 +83,19 @@ def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence
     for peer in peers:
         row.peers_us[peer] = _time_peer(peer, workload, inputs, expected, timer)
     return row
+
+
+def in_turns(timer: Callable[[], float], mode: Mode, turns: int, device: str = "cuda") -> tuple[float, float]:
+    """Stock's time and ours, from the turn with the median ratio.
+
+    A shared host changes speed by half from one second to the next, so only neighbouring times compare.
+    """
+    pairs = []
+    for _ in range(turns):
+        stock = timer()
+        with enabled(mode, device=device):
+            pairs.append((stock, timer()))
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[turns // 2]
 
 
 def check(name: str, call: Call, mode: Mode, device: str) -> tuple[Any, bool]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
-
 import torch
 
+from tilewright.bench.runner import in_turns
 from tilewright.bench.timing import wall_time
 from tilewright.cli import demo_models
 from tilewright.reporting import report
@@ -29,13 +28,8 @@ def show_demo(name: str | None) -> None:
         first_us = wall_time([lambda: outputs.append(forward())])
     one_pass = report()
 
-    rounds, repeats = (9, 20) if accelerator else (1, 1)
-    stock, ours = [], []
-    for _ in range(rounds):
-        stock.append(wall_time([forward] * repeats))
-        with enabled(device=device):
-            ours.append(wall_time([forward] * repeats))
-    stock_us, ours_us = statistics.median(stock), statistics.median(ours)
+    turns, repeats = (15, 10) if accelerator else (1, 1)
+    stock_us, ours_us = in_turns(lambda: wall_time([forward] * repeats), "fast", turns, device.type)
 
     difference = outputs[0].float() - expected
     print(f"\nLargest difference from stock: {difference.abs().max():.3g}, in outputs up to {expected.abs().max():.3g}")

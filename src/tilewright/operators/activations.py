@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilewright.core import Decline, Number, Planner, Spec, op
+from tilewright.core import Decline, Number, Planner, Spec, dtypes, op
 from tilewright.core.dtypes import FLOATS
 from tilewright.core.layout import contiguous_strides, like_strides
 from tilewright.lang import math as tm
+from tilewright.lang.casts import round_to
 from tilewright.templates.pointwise import Destination, Param, Promote, Value, forms, formula, pointwise
+from tilewright.templates.pointwise.formula import require_dtypes
 
 aten = torch.ops.aten
 
@@ -30,14 +32,31 @@ def sigmoid(x: Value, DTYPE: tl.constexpr) -> Value:
     return tm.sigmoid(x, DTYPE)
 
 
-@pointwise(aten.sigmoid_backward, FLOATS)
-def sigmoid_backward(grad: Value, y: Value) -> Value:
-    return grad * (1 - y) * y
+@formula(FLOATS)
+def sigmoid_gradient(grad: Value, y: Value, STEPS: tl.constexpr) -> Value:
+    return round_to(grad * round_to(1 - y, STEPS), STEPS) * y
 
 
-@pointwise(aten.tanh_backward, FLOATS)
-def tanh_backward(grad: Value, y: Value) -> Value:
-    return grad * (1 - y * y)
+@formula(FLOATS)
+def tanh_gradient(grad: Value, y: Value, STEPS: tl.constexpr) -> Value:
+    return grad * round_to(1 - round_to(y * y, STEPS), STEPS)
+
+
+@forms(aten.sigmoid_backward)
+def sigmoid_backward(p: Planner, grad: Spec, y: Spec, out: Destination = None) -> Spec:
+    return sigmoid_gradient(p, grad, y, _dtype_of_steps(p, grad, y), out=out)
+
+
+@forms(aten.tanh_backward)
+def tanh_backward(p: Planner, grad: Spec, y: Spec, out: Destination = None) -> Spec:
+    return tanh_gradient(p, grad, y, _dtype_of_steps(p, grad, y), out=out)
+
+
+def _dtype_of_steps(p: Planner, grad: Spec, y: Spec) -> torch.dtype:
+    """For these two, PyTorch's GPU kernels round every step to the tensors' dtype."""
+    require_dtypes([grad, y], dtypes.ALL)
+    dtype = dtypes.promote([grad, y], p.policy.default_dtype)
+    return dtypes.compute_dtype(dtype) if p.target.device_type == "cpu" else dtype
 
 
 @pointwise(aten.silu, FLOATS, Promote.NONE)

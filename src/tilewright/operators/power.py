@@ -29,11 +29,7 @@ def rsqrt(x: Value) -> Value:
 
 @formula(NUMERIC)
 def power(base: Value, exponent: Value, DTYPE: tl.constexpr) -> Value:
-    if DTYPE.is_floating():
-        result = libdevice.pow(base, round_to(exponent, DTYPE))
-    else:
-        result = _integer_power(base, exponent)
-    return result
+    return libdevice.pow(base, round_to(exponent, DTYPE)) if DTYPE.is_floating() else _integer_power(base, exponent)
 
 
 @triton.jit

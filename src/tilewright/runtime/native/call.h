@@ -51,6 +51,8 @@ class Call {
 
   c10::Device device() const { return {type_, index_}; }
 
+  bool on_current_device() const { return known_current_ || current_device() == device(); }
+
   std::string_view bytes() const { return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)}; }
 
   void add(const c10::IValue& value, Parameter parameter) {
@@ -79,6 +81,9 @@ class Call {
  private:
   c10::DeviceType type_;
   c10::DeviceIndex index_ = -1;
+  bool known_current_ = false;
+
+  c10::Device current_device() const { return c10::impl::getDeviceGuardImpl(type_)->getDevice(); }
 
   void push(Tag tag) { key.push_back(static_cast<int64_t>(tag)); }
   void push(Tag tag, int64_t payload) { key.append({static_cast<int64_t>(tag), payload}); }
@@ -96,7 +101,8 @@ class Call {
     if (device.is_cpu()) {
       device = c10::Device(c10::kCPU);
     } else if (device.type() == type_ && !device.has_index()) {
-      device = c10::impl::getDeviceGuardImpl(type_)->getDevice();
+      device = current_device();
+      known_current_ = true;
     }
     run_on(device);
     push(Tag::Device);

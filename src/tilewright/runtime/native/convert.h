@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <set>
+
 #include "plan.h"
 
 namespace tilewright {
@@ -115,6 +117,7 @@ class PlanReader {
   const Call& call_;
   const PythonTypes& types_;
   size_t slots_;
+  std::set<size_t> returned_;
 
   static uint32_t slot(py::handle record, size_t count) {
     const auto index = field(record, 0).cast<uint32_t>();
@@ -165,10 +168,17 @@ class PlanReader {
     return {Source::Constant, {}, 0, to_word(constant, width)};
   }
 
-  Result result(py::handle item) const {
-    if (is_a(item, types_.spec)) return {{tensor_slot(item)}, false};
+  // A replay moves each result out, whole.
+  size_t result_slot(py::handle spec) {
+    const size_t slot = tensor_slot(spec);
+    TORCH_CHECK(returned_.insert(slot).second, "a Tilewright plan returns one tensor twice");
+    return slot;
+  }
+
+  Result result(py::handle item) {
+    if (is_a(item, types_.spec)) return {{result_slot(item)}, false};
     Result list{{}, true};
-    for (const py::handle spec : item) list.slots.push_back(tensor_slot(spec));
+    for (const py::handle spec : item) list.slots.push_back(result_slot(spec));
     return list;
   }
 };

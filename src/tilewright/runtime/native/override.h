@@ -20,8 +20,13 @@ struct State {
   PlanCache plans;
   PythonTypes types;
   std::atomic<int64_t> policy{0};
-  std::mutex mutex;  // guards `overrides` and each override's original kernel
-  std::unordered_map<c10::OperatorHandle, c10::SmallVector<Override*, 2>> overrides;
+  std::mutex mutex;  // guards each override's original kernel
+  // Chains by operator. They only grow, at the head and under the GIL, so a reader needs no lock.
+  std::array<std::atomic<Override*>, 1021> overrides{};
+
+  std::atomic<Override*>& chain(const c10::OperatorHandle& op) {
+    return overrides[std::hash<c10::OperatorHandle>()(op) % overrides.size()];
+  }
 
   static State& get() {
     static State& state = *new State;
@@ -37,10 +42,9 @@ class Override {
         key_(key),
         device_type_(c10::dispatchKeyToDeviceType(key)),
         parameters_(std::move(parameters)),
-        planner_(std::move(planner)) {
-    State& state = State::get();
-    const std::lock_guard lock(state.mutex);
-    state.overrides[op_].push_back(this);
+        planner_(std::move(planner)),
+        next_(State::get().chain(op_)) {
+    State::get().chain(op_) = this;
   }
 
   // With `fall_back`, declined calls go to the kernel that is registered now. Without, they raise.
@@ -81,6 +85,7 @@ class Override {
   const c10::DeviceType device_type_;
   const std::vector<Parameter> parameters_;
   const py::object planner_;
+  Override* const next_;
   std::shared_ptr<const c10::SafeKernelFunction> original_;
   std::optional<c10::RegistrationHandleRAII> registration_;
 
@@ -95,13 +100,10 @@ class Override {
   // The dispatcher's tables are not locked, so a thread that races `install` can see half an entry.
   // A plain function survives that; a functor could be handed another kernel's state.
   static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    State& state = State::get();
+    const c10::DispatchKey key = keys.highestPriorityTypeId();
     Override* found = nullptr;
-    {
-      const std::lock_guard lock(state.mutex);
-      for (Override* candidate : state.overrides.at(op)) {
-        if (!found || candidate->key_ == keys.highestPriorityTypeId()) found = candidate;
-      }
+    for (Override* candidate = State::get().chain(op); candidate; candidate = candidate->next_) {
+      if (candidate->op_ == op && (!found || candidate->key_ == key)) found = candidate;
     }
     found->dispatch(keys, *stack);
   }

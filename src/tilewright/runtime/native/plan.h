@@ -109,7 +109,8 @@ struct Plan {
     for (const Bound& bound : bounds) {
       if (!bound.holds(call.numbers[bound.slot].toDouble())) return Outcome::OutOfBounds;
     }
-    const c10::DeviceGuard guard(call.device());
+    c10::OptionalDeviceGuard guard;
+    if (!call.on_current_device()) guard.reset_device(call.device());
     const size_t operand_count = call.operands.size();
     c10::SmallVector<at::Tensor, 4> allocated;
     for (const Buffer& buffer : buffers) {
@@ -136,7 +137,8 @@ struct Plan {
     }
 
     const auto take = [&](size_t slot) -> at::Tensor {
-      return slot < operand_count ? *call.operands[slot].tensor : allocated[slot - operand_count];
+      return slot < operand_count ? at::Tensor(*call.operands[slot].tensor)
+                                  : std::move(allocated[slot - operand_count]);
     };
     c10::SmallVector<c10::IValue, 3> values;
     for (const Result& result : results) {
