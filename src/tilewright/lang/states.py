@@ -1,0 +1,48 @@
+"""Combine steps that reductions and row operators share. Each takes two states and returns one."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tilewright.lang import math as tm
+
+
+@triton.jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (a + b,)
+
+
+@triton.jit
+def add_pairs(a0: tl.tensor, a1: tl.tensor, b0: tl.tensor, b1: tl.tensor) -> tl.tuple:
+    return a0 + b0, a1 + b1
+
+
+@triton.jit
+def largest(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (tm.maximum(a, b),)
+
+
+@triton.jit
+def smallest(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (tm.minimum(a, b),)
+
+
+@triton.jit
+def moments(
+    count_a: tl.tensor, mean_a: tl.tensor, spread_a: tl.tensor, count_b: tl.tensor, mean_b: tl.tensor, spread_b: tl.tensor
+) -> tl.tuple:
+    """A spread is the sum of squares about the mean, which stays exact far from zero (Chan's update)."""
+    count = count_a + count_b
+    share = count_b / tl.maximum(count, 1)
+    gap = mean_b - mean_a
+    mean = tl.where(count_b == 0, mean_a, mean_a + gap * share)
+    return count, mean, spread_a + spread_b + (gap * share) * (gap * count_a)
+
+
+@triton.jit
+def exponentials(peak_a: tl.tensor, total_a: tl.tensor, peak_b: tl.tensor, total_b: tl.tensor) -> tl.tuple:
+    """A state stands for total * exp(peak)."""
+    decay = libdevice.exp(tl.where(peak_a == peak_b, 0, -tl.abs(peak_a - peak_b)))
+    return tm.maximum(peak_a, peak_b), tl.where(peak_a > peak_b, total_a + total_b * decay, total_a * decay + total_b)

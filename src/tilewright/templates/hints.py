@@ -1,0 +1,36 @@
+"""What the templates tell the compiler about strides and offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import gcd
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from tilewright.core import Multiple, Spec
+from tilewright.core.spec import Shape
+
+ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
+INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
+
+
+def reach(tensor: Spec) -> int:
+    """The offset of its last element."""
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides))
+
+
+def index_dtype(count: int, tensors: Iterable[Spec]) -> torch.dtype:
+    """For positions below `count`, and offsets into the tensors."""
+    wide = count > INT32_REACH or any([not x.small_storage and reach(x) > INT32_REACH for x in tensors])
+    return torch.int64 if wide else torch.int32
+
+
+def vector_strides(tensor: Spec, along: Shape, across: Shape, width: int) -> tuple[Any, Any] | None:
+    """Both groups of strides, hinted for vectors along `along[0]`. None if the tensor cannot be read so."""
+    if along[0] == 0:
+        return (ZERO,) + along[1:], across
+    if along[0] == 1 and tensor.aligned and gcd(*along[1:], *across) % width == 0:
+        return Multiple((ONE,) + along[1:], width), Multiple(across, width)
+    return None

@@ -1,0 +1,128 @@
+"""The one reduction kernel.
+
+A tile is [SLOW, FAST, VECTOR], and follows memory along its last two axes. In an INNER reduction those run
+over the reduced dimensions and the first over the kept ones; in an outer reduction it is the other way round.
+Each lane keeps a state of its own, and lanes meet once, at the end, in a fixed order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tilewright.lang.casts import cast, round_to
+from tilewright.lang.indexing import offset_of, unravel
+
+
+def _name_in_profiles(specialisation: Any) -> str:
+    return f"tilewright_reduce_{specialisation.constants['COMBINE'].__name__.strip('_')}"
+
+
+@triton.jit(repr=_name_in_profiles)
+def reduce(
+    outputs: tl.tuple,
+    output_strides: tl.tuple,  # over the kept dimensions, and then the splits
+    inputs: tl.tuple,
+    kept: tl.tuple,  # (sizes, each input's strides)
+    reduced: tl.tuple,  # likewise
+    schedule: tl.tuple,  # (tiles of kept elements, programs, steps in all, steps in one split)
+    start: tl.tuple,
+    params: tl.tuple,
+    LIFT: tl.constexpr,
+    STEP: tl.constexpr,
+    COMBINE: tl.constexpr,
+    FINISH: tl.constexpr,
+    DTYPES: tl.constexpr,  # what each input is rounded to; None passes its addresses instead
+    INNER: tl.constexpr,
+    TILE: tl.constexpr,
+    RAGGED: tl.constexpr,  # rows start and end anywhere inside a vector
+    INDEX: tl.constexpr,
+    LOOP: tl.constexpr,
+) -> None:
+    tiles, programs, steps, steps_in_split = schedule
+    first = tl.program_id(0)
+    for program in range(first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
+        split, tile = tl.cast(program // tiles, INDEX), tl.cast(program % tiles, INDEX)
+        _, row, in_rows = _place(tile, kept[0], not INNER, TILE)
+        state = [tl.broadcast_to(value, TILE) for value in start]
+
+        for step in range(split * steps_in_split, tl.minimum(split * steps_in_split + steps_in_split, steps)):
+            values, position, valid = _read(tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED)
+            lifted = LIFT(values, position, valid, params)
+            padded = ()  # type: tl.tuple
+            for i in tl.static_range(len(start)):
+                padded = padded + (tl.where(valid, lifted[i].to(start[i].dtype), start[i]),)
+            state = STEP(*state, *padded)
+
+        if INNER:
+            state = tl.reduce(tl.reduce(state, 2, COMBINE, keep_dims=True), 1, COMBINE, keep_dims=True)
+        else:
+            state = tl.reduce(state, 0, COMBINE, keep_dims=True)
+        results = FINISH(state, params)
+        for i in tl.static_range(len(outputs)):
+            target = outputs[i] + offset_of(row + (split,), output_strides[i])
+            tl.store(tl.broadcast_to(target, results[i].shape), cast(results[i], target.dtype.element_ty), in_rows)
+
+
+@triton.jit
+def _place(tile: tl.tensor, sizes: tl.tuple, FOLLOWS_MEMORY: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """The positions, coordinates and mask of one tile of the kept or of the reduced dimensions."""
+    if FOLLOWS_MEMORY:
+        vector = tile * TILE[1] + tl.arange(0, TILE[1])[None, :, None]
+        lane = tl.arange(0, TILE[2])[None, None, :]
+        counts = (sizes[0] // TILE[2],) + sizes[1:]
+        place = unravel(vector, counts)
+        position, coordinates = vector * TILE[2] + lane, (place[0] * TILE[2] + lane,) + place[1:]
+    else:
+        position, counts = tile * TILE[0] + tl.arange(0, TILE[0])[:, None, None], sizes
+        place = unravel(position, counts)
+        coordinates = place
+    return position, coordinates, place[len(sizes) - 1] < counts[len(sizes) - 1]
+
+
+@triton.jit
+def _read(
+    step: tl.tensor,
+    inputs: tl.tuple,
+    row: tl.tuple,
+    in_rows: tl.tensor,
+    kept: tl.tuple,
+    reduced: tl.tuple,
+    DTYPES: tl.constexpr,
+    INNER: tl.constexpr,
+    TILE: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tuple:
+    """The inputs' values at one step, their positions among the reduced elements, and which of them count."""
+    position, column, in_columns = _place(step, reduced[0], INNER, TILE)
+    if RAGGED:
+        # Whole aligned vectors are read, which cannot cross into another page, and the neighbours are dropped.
+        offset = offset_of(row, kept[1][0])
+        skipped = offset % TILE[2]
+        first_lane = (step * TILE[1] + tl.arange(0, TILE[1])[None, :, None]) * TILE[2]
+        readable = in_rows & (first_lane < reduced[0][0] + skipped)
+        values = (round_to(tl.load(inputs[0] + offset // TILE[2] * TILE[2] + position, readable), DTYPES[0]),)  # type: tl.tuple
+        position = position - skipped
+        valid = (position >= 0) & (position < reduced[0][0])
+    else:
+        valid = in_rows & in_columns
+        values = ()
+        for i in tl.static_range(len(inputs)):
+            value = inputs[i] + offset_of(row, kept[1][i]) + offset_of(column, reduced[1][i])
+            value = tl.broadcast(value, valid)[0]
+            if DTYPES[i] is not None:
+                value = round_to(tl.load(value, valid), DTYPES[i])
+            values = values + (value,)
+    return values, position, tl.broadcast_to(valid, TILE)
+
+
+@triton.jit
+def as_read(values: tl.tuple, position: tl.tensor, valid: tl.tensor, params: tl.tuple) -> tl.tuple:
+    return values
+
+
+@triton.jit
+def as_reduced(state: tl.tuple, params: tl.tuple) -> tl.tuple:
+    return state

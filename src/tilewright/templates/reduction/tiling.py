@@ -1,0 +1,178 @@
+"""Plans a reduction: inner or outer, and split in two launches where its rows alone would not fill the chip."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.core import Planner, Scalar, Spec
+from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
+from tilewright.core.spec import Shape
+from tilewright.templates.hints import index_dtype, vector_strides
+from tilewright.templates.reduction.kernel import as_read, as_reduced, reduce
+
+_STEPS_WORTH_A_SPLIT = 12  # a second launch costs about as much as this many steps of one program
+
+
+class Reduction(NamedTuple):
+    """An operator's device functions. A state is a tuple of values."""
+
+    combine: Any  # (*state, *state) -> state; associative and commutative
+    lift: Any = as_read  # (the inputs' values, position, valid, params) -> state
+    finish: Any = as_reduced  # (state, params) -> the outputs' values
+    step: Any = None  # a cheaper `combine`, given that the second state is one element at a later position
+    positional: bool = False  # `lift` needs positions in PyTorch's order
+
+
+class _Axes(NamedTuple):
+    """Merged dimensions, fastest first, with each tensor's strides over them."""
+
+    sizes: list[int]
+    strides: list[Shape]
+
+
+def launch(
+    p: Planner,
+    reduction: Reduction,
+    outputs: Sequence[Spec],
+    inputs: Sequence[Spec],
+    dims: Sequence[int],
+    dtypes: tuple[torch.dtype | None, ...],
+    start: tuple[Scalar, ...],
+    params: tuple[Any, ...] = (),
+) -> None:
+    """Reduces `inputs`, which broadcast to the first one's shape, over the sorted `dims`.
+
+    The outputs have the kept dimensions, with or without the reduced ones as size 1. `start` is the state
+    of no elements, and gives the state its dtypes.
+    """
+    shape = inputs[0].shape
+    others = [dim for dim in range(len(shape)) if dim not in dims]
+    strides = [broadcast_strides(x, shape) for x in inputs]
+    kept_strides = [tuple([s[dim] for dim in others]) for s in strides]
+    for out in outputs:
+        kept_strides.append(out.strides if len(out.shape) == len(others) else tuple([out.strides[d] for d in others]))
+    kept = _merge(tuple([shape[dim] for dim in others]), kept_strides)
+    if 0 in kept.sizes:
+        return
+
+    reduced_shape = tuple([shape[dim] for dim in dims])
+    reduced_strides = [tuple([s[dim] for dim in dims]) for s in strides]
+    if 0 in reduced_shape:
+        reduced = _Axes([0], [(0,)] * len(inputs))
+    elif reduction.positional:
+        sizes, ordered = _merge(reduced_shape, [contiguous_strides(reduced_shape), *reduced_strides])
+        reduced = _Axes(sizes, ordered[1:])
+    else:
+        reduced = _merge(reduced_shape, reduced_strides)
+    _plan(p, reduction, tuple(outputs), tuple(inputs), kept, reduced, dtypes, start, params, may_split=True)
+
+
+def _merge(shape: Shape, strides: list[Shape]) -> _Axes:
+    sizes, steps = merge_dimensions(shape, strides)
+    return _Axes(sizes, list(zip(*steps)))
+
+
+def _plan(
+    p: Planner,
+    reduction: Reduction,
+    outputs: tuple[Spec, ...],
+    inputs: tuple[Spec, ...],
+    kept: _Axes,
+    reduced: _Axes,
+    dtypes: tuple[torch.dtype | None, ...],
+    start: tuple[Scalar, ...],
+    params: tuple[Any, ...],
+    may_split: bool,
+) -> None:
+    """`kept` has the inputs' strides and then the outputs'."""
+    rows, length = prod(kept.sizes), prod(reduced.sizes)
+    inner = rows == 1 or (length > 1 and reduced.strides[0][0] < kept.strides[0][0])
+    fast, slow = (reduced, kept) if inner else (kept, reduced)
+    width, ragged, fast_strides, slow_strides = _vectorise(p, inputs, fast, slow, inner)
+    vectors = (length + (2 * width - 2 if ragged else 0)) // width if inner else rows // width
+    tile = _tile(p, inner, vectors, rows if inner else length, width)
+    along, across = -(-vectors // tile[1]), -(-(rows if inner else length) // tile[0])
+    tiles, steps = (across, along) if inner else (along, across)
+
+    splits, steps_in_split = 1, steps
+    if may_split and steps >= _STEPS_WORTH_A_SPLIT:
+        wanted = min(p.target.cores * p.target.reduction.programs_per_core // tiles, steps // 2)
+        if wanted > 2:
+            steps_in_split = -(-steps // wanted)
+            splits = -(-steps // steps_in_split)
+
+    written, written_strides = outputs, [(*strides, 0) for strides in kept.strides[len(inputs) :]]
+    if splits > 1:
+        # Each row's partial states lie along the axis that the second launch reads fastest.
+        row_step, split_step = (splits, 1) if inner else (1, rows)
+        dense = tuple([row_step * stride for stride in contiguous_strides(tuple(kept.sizes[::-1]))[::-1]])
+        written = tuple([p.empty((rows * splits,), value.dtype) for value in start])
+        written_strides = [(*dense, split_step)] * len(start)
+
+    programs = min(tiles * splits, p.target.max_grid[0])
+    p.launch(
+        reduce,
+        (programs,),
+        written,
+        tuple(written_strides),
+        inputs,
+        (tuple(kept.sizes), slow_strides if inner else fast_strides),
+        (tuple(reduced.sizes), fast_strides if inner else slow_strides),
+        (tiles, tiles * splits, steps, steps_in_split),
+        start,
+        params,
+        LIFT=reduction.lift,
+        STEP=reduction.step or reduction.combine,
+        COMBINE=reduction.combine,
+        FINISH=as_reduced if splits > 1 else reduction.finish,
+        DTYPES=dtypes,
+        INNER=inner,
+        TILE=tile,
+        RAGGED=ragged,
+        INDEX=index_dtype(max(rows, length), inputs + written),
+        LOOP=programs < tiles * splits,
+        num_warps=p.target.reduction.warps,
+    )
+    if splits > 1:
+        kept = _Axes(kept.sizes, [dense] * len(start) + kept.strides[len(inputs) :])
+        reduced = _Axes([splits], [(split_step,)] * len(start))
+        states = tuple([value.dtype for value in start])
+        gather = Reduction(reduction.combine, finish=reduction.finish)
+        _plan(p, gather, outputs, written, kept, reduced, states, start, params, may_split=False)
+
+
+def _vectorise(
+    p: Planner, inputs: tuple[Spec, ...], fast: _Axes, slow: _Axes, inner: bool
+) -> tuple[int, bool, tuple[Any, ...], tuple[Any, ...]]:
+    """The vector's width, whether rows are ragged, and the inputs' fast and slow strides with their hints."""
+    count = len(inputs)
+    plain = tuple(fast.strides[:count]), tuple(slow.strides[:count])
+    varying = [x.dtype.itemsize for x, strides in zip(inputs, fast.strides) if strides[0]]
+    width = p.target.vector_bytes // max(varying, default=p.target.vector_bytes)
+    if fast.sizes[0] % width == 0:
+        hinted = [vector_strides(*tensor, width) for tensor in zip(inputs, fast.strides, slow.strides)]
+        if None not in hinted:
+            fast_strides, slow_strides = zip(*hinted)
+            return width, False, fast_strides, slow_strides
+    if inner and count == 1 and plain[0] == ((1,),) and inputs[0].aligned and fast.sizes[0] >= 8 * width:
+        return width, True, *plain
+    return 1, False, *plain
+
+
+def _tile(p: Planner, inner: bool, vectors: int, slow_size: int, width: int) -> tuple[int, int, int]:
+    """One of a few shapes, so that a new size seldom compiles."""
+    tiles, warp = p.target.reduction, p.target.warp_size
+    area = tiles.warps * warp * (tiles.vectors_per_thread if width > 1 else tiles.scalars_per_thread)
+    if vectors <= 1:
+        fast = 1
+    elif inner:
+        # A warp for each row needs no shared memory, but few rows would leave most of the chip idle.
+        fills_the_chip = slow_size * warp >= 4 * p.target.cores * area
+        fast = 4 if vectors <= 16 else warp if vectors <= warp or (fills_the_chip and vectors < area) else area
+    else:
+        fast = area // 4 if slow_size <= 8 else 8 if width > 1 or vectors <= 8 else warp
+    return area // fast, fast, width

@@ -1,0 +1,116 @@
+"""The one row kernel: measure each row, then map its elements with what was measured.
+
+A tile is [ROWS, COLUMNS]. `operands` holds the result, the statistics that are saved, and then the inputs.
+Each has a pair of `strides`, over the columns and over the row dimensions; a number has none.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tilewright.lang.casts import cast, widen
+from tilewright.lang.indexing import offset_of, unravel
+
+# What one launch does. A row that fits a tile is RESIDENT, and is read once. A longer one is STREAMED
+# twice by one program or, where rows are few, MEASURED in pieces by one launch and MAPPED by the next.
+RESIDENT, STREAMED, MEASURED, MAPPED = map(tl.constexpr, range(4))
+MOST_PIECES = tl.constexpr(64)
+
+
+def _name_in_profiles(specialisation: Any) -> str:
+    return f"tilewright_{specialisation.constants['MAP'].__name__.strip('_')}"
+
+
+@triton.jit(repr=_name_in_profiles)
+def rows(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    sizes: tl.tuple,  # of the row dimensions
+    width: tl.tensor,
+    schedule: tl.tuple,  # (programs, pieces of a row, tiles in a piece)
+    partials: tl.tuple,  # [tiles of rows, ROWS, pieces] for each statistic
+    start: tl.tuple,
+    params: tl.tuple,
+    MEASURE: tl.constexpr,
+    MERGE: tl.constexpr,
+    MAP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PADDING: tl.constexpr,
+    PHASE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+    LOOP: tl.constexpr,
+) -> None:
+    programs, pieces, steps = schedule
+    first = tl.program_id(0)
+    for program in range(first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
+        tile, piece = tl.cast(program, INDEX), tl.cast(0, INDEX)
+        if PHASE >= MEASURED:
+            tile, piece = tile // pieces, tile % pieces
+        place = unravel(tile, (tl.cdiv(sizes[0], ROWS),) + sizes[1:])
+        lanes = tl.arange(0, ROWS)[:, None]
+        row = (place[0] * ROWS + lanes,) + place[1:]
+        view = (operands, strides, row, row[0] < sizes[0], width)
+
+        if PHASE == RESIDENT:
+            values, mask, columns = _read(view, piece, OUTPUTS, PADDING, COLUMNS)
+            _write(view, piece, MAP(values, MEASURE(values, mask, columns, params), params), OUTPUTS, COLUMNS)
+        else:
+            begin = piece * steps
+            end = tl.minimum(begin + steps, tl.cdiv(width, COLUMNS))
+            slots = (tile * ROWS + lanes) * pieces
+            if PHASE == MAPPED:
+                statistics = _gather(partials, slots, pieces, start, MERGE)
+            else:
+                statistics = [tl.broadcast_to(value, (ROWS, 1)) for value in start]
+                for step in range(begin, end):
+                    values, mask, columns = _read(view, tl.cast(step, INDEX), OUTPUTS, PADDING, COLUMNS)
+                    statistics = MERGE(*statistics, *MEASURE(values, mask, columns, params))
+            if PHASE == MEASURED:
+                for i in tl.static_range(len(partials)):
+                    tl.store(partials[i] + slots + piece, statistics[i])
+            else:
+                for back in range(0, end - begin):  # from the end, which the cache is likeliest to hold
+                    values, mask, columns = _read(view, end - 1 - back, OUTPUTS, PADDING, COLUMNS)
+                    _write(view, end - 1 - back, MAP(values, statistics, params), OUTPUTS, COLUMNS)
+
+
+@triton.jit
+def _read(view: tl.tuple, step: tl.tensor, OUTPUTS: tl.constexpr, PADDING: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    operands, strides, row, in_rows, width = view
+    column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    values = ()  # type: tl.tuple
+    for i in tl.static_range(OUTPUTS, len(operands)):
+        value = operands[i]
+        if len(strides[i]) > 0:
+            value = value + offset_of(row, strides[i][1]) + offset_of((column,), strides[i][0])
+            value, mask = tl.broadcast(value, in_rows)
+            if value.shape[1] > 1:
+                mask = mask & (column < width)
+            value = widen(tl.load(value, mask, other=PADDING))
+        values = values + (value,)
+    return values, column < width, tl.minimum(width - step * COLUMNS, COLUMNS)
+
+
+@triton.jit
+def _write(view: tl.tuple, step: tl.tensor, results: tl.tuple, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    operands, strides, row, in_rows, width = view
+    column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    target = operands[0] + offset_of(row, strides[0][1]) + offset_of((column,), strides[0][0])
+    tl.store(target, cast(results[0], target.dtype.element_ty), in_rows & (column < width))
+    for i in tl.static_range(1, OUTPUTS):
+        saved = operands[i] + offset_of(row, strides[i][1])
+        tl.store(saved, cast(results[i], saved.dtype.element_ty), in_rows & (step == 0))
+
+
+@triton.jit
+def _gather(partials: tl.tuple, slots: tl.tensor, pieces: tl.tensor, start: tl.tuple, MERGE: tl.constexpr) -> tl.tuple:
+    piece = tl.arange(0, MOST_PIECES)[None, :]
+    statistics = ()  # type: tl.tuple
+    for i in tl.static_range(len(partials)):
+        statistics = statistics + (tl.load(partials[i] + slots + piece, piece < pieces, other=start[i]),)
+    return tl.reduce(statistics, 1, MERGE, keep_dims=True)

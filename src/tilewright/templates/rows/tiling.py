@@ -1,0 +1,146 @@
+"""Plans a row operator: how rows are tiled, and whether they are read once, streamed or split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from tilewright.core import Decline, Multiple, Planner, Scalar, Spec
+from tilewright.core.dtypes import compute_dtype
+from tilewright.core.layout import broadcast_strides, merge_dimensions
+from tilewright.targets import Target
+from tilewright.templates.hints import ONE, ZERO, index_dtype
+from tilewright.templates.rows.kernel import MAPPED, MEASURED, MOST_PIECES, RESIDENT, STREAMED, rows
+
+
+class RowOperator(NamedTuple):
+    """An operator's device functions. Statistics are a tuple of [rows, 1] values."""
+
+    measure: Any  # (the inputs' values, mask, the number of columns in it, params) -> statistics
+    merge: Any  # (*statistics, *statistics) -> statistics
+    map: Any  # (the inputs' values, statistics, params) -> (result, *saved statistics)
+    start: tuple[float, ...]  # the statistics of no elements
+    padding: float = 0.0  # what inputs read as past the end of a row
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def launch(
+    p: Planner,
+    operator: RowOperator,
+    outputs: Sequence[Spec],
+    inputs: Sequence[Spec | Scalar],
+    first: int,
+    last: int,
+    params: tuple[Any, ...] = (),
+) -> None:
+    """A row spans dimensions `first` to `last` of the first output, to whose shape all else broadcasts."""
+    shape = outputs[0].shape
+    if 0 in shape:
+        return
+    operands = (*outputs, *inputs)
+    tensors = [x for x in operands if type(x) is Spec]
+    strides = [broadcast_strides(x, shape) for x in tensors]
+    stop = last + 1
+    widths, column_steps = merge_dimensions(shape[first:stop], [s[first:stop] for s in strides])
+    if len(widths) > 1:
+        raise Decline("a row is not evenly strided")
+    width, columns = widths[0], column_steps[0]
+    sizes, row_steps = merge_dimensions(shape[:first] + shape[stop:], [s[:first] + s[stop:] for s in strides])
+    if sizes == [1]:
+        row_steps = [(0,) * len(tensors)]
+
+    # Along a dimension other than the last, it is the rows that lie side by side in memory.
+    sideways = row_steps[0][0] == 1 < width
+    vector = p.target.vector_bytes // max([x.dtype.itemsize for x, step in zip(tensors, columns) if step], default=1)
+    hinted, vector = _hint(tensors, columns, list(zip(*row_steps)), sizes[0] if sideways else width, sideways, vector)
+    streams = sum([x.shape == shape for x in tensors[len(outputs) :]])
+    compute = compute_dtype(tensors[len(outputs)].dtype)
+    tile = _tile(p.target, width, sizes[0], sideways, vector, streams * compute.itemsize)
+
+    row_tiles, steps = -(-sizes[0] // tile.rows) * prod(sizes[1:]), -(-width // tile.columns)
+    pieces = min(steps, MOST_PIECES.value, 2 * p.target.cores // row_tiles)
+    start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
+    phases, partials = [RESIDENT if steps == 1 else STREAMED], ()
+    if pieces > 2:
+        steps = -(-steps // pieces)
+        pieces = -(-width // (steps * tile.columns))
+        phases = [MEASURED, MAPPED]
+        partials = tuple([p.empty((row_tiles, tile.rows, pieces), compute) for _ in start])
+    else:
+        pieces = 1
+
+    remaining = iter(hinted)
+    all_strides = tuple([next(remaining) if type(x) is Spec else () for x in operands])
+    programs = min(row_tiles * pieces, p.target.max_grid[0])
+    for phase in phases:
+        p.launch(
+            rows,
+            (programs,),
+            operands,
+            all_strides,
+            (Multiple(sizes[0], vector if sideways else 1), *sizes[1:]),
+            Multiple(width, 1 if sideways else vector),
+            (row_tiles * pieces, pieces, steps),
+            partials,
+            start,
+            params,
+            MEASURE=operator.measure,
+            MERGE=operator.merge,
+            MAP=operator.map,
+            OUTPUTS=len(outputs),
+            PADDING=operator.padding,
+            PHASE=phase.value,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            INDEX=index_dtype(prod(shape), tensors),
+            LOOP=programs < row_tiles * pieces,
+            num_warps=tile.warps,
+        )
+
+
+def _hint(
+    tensors: list[Spec], columns: Sequence[int], row_strides: list[Any], run: int, sideways: bool, vector: int
+) -> tuple[list[Any], int]:
+    """Each tensor's pair of strides, and the vector that all of them allow along a `run` of memory."""
+    groups = [(own, (column,)) if sideways else ((column,), own) for column, own in zip(columns, row_strides)]
+    if run % vector or any(
+        [along[0] == 1 and (not x.aligned or gcd(*along[1:], *across) % vector) for x, (along, across) in zip(tensors, groups)]
+    ):
+        vector = 1
+    hinted = []
+    for along, across in groups:
+        if along[0] == 1:
+            along, across = Multiple((ONE,) + along[1:], vector), Multiple(across, vector)
+        elif along[0] == 0 and not sideways:
+            along = (ZERO,)
+        hinted.append((across, along) if sideways else (along, across))
+    return hinted, vector
+
+
+def _tile(target: Target, width: int, row_count: int, sideways: bool, vector: int, bytes_per_element: int) -> _Tile:
+    """`bytes_per_element` is what a thread holds in registers for one element of the row."""
+    tiles, warp = target.rows, target.warp_size
+    most_warps = 1024 // warp
+    resident = tiles.resident_bytes // bytes_per_element // (1 if vector > 1 else 2)
+    columns = 1 << (max(width, 8) - 1).bit_length()
+    smallest = 4 * warp * tiles.small_per_thread
+    if sideways:
+        rows = min(1 << (row_count - 1).bit_length(), max(smallest // columns, 32))
+        if rows * columns > resident // 2:
+            rows = min(rows, 16)
+            columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
+    elif columns > resident:
+        return _Tile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, most_warps))
+    else:
+        rows = max(smallest // columns, 1)
+    per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
+    return _Tile(rows, columns, min(max(rows * columns // (per_thread * warp), 4), most_warps))
