@@ -19,7 +19,7 @@ def _ran(x):
 
 def test_disable_restores_the_dispatcher_exactly():
     def tables():
-        return [torch._C._dispatch_dump(op.overload.name()) for op in REGISTRY.values()]
+        return [torch._C._dispatch_dump(op.overload.name()) for op in REGISTRY.values() if op.runs_on(DEVICE)]
 
     before = tables()
     tw.enable(device=DEVICE)

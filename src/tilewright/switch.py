@@ -107,7 +107,7 @@ def _settings(
     if device_type is None:
         return _scopes[-1].settings
     native.load()  # before anything changes, since building it can fail
-    return _Settings(mode, device_type, frozenset(names))
+    return _Settings(mode, device_type, frozenset(names & _available(device_type)))
 
 
 def _device_type(device: str | torch.device | None) -> str | None:
@@ -126,6 +126,11 @@ def _device_type(device: str | torch.device | None) -> str | None:
     if accelerator is None or wanted not in (None, accelerator.type):
         raise ValueError(f"device={device!r} is not available; this machine's accelerator is {accelerator}")
     return accelerator.type
+
+
+@cache
+def _available(device_type: str) -> set[str]:
+    return {name for name, op in REGISTRY.items() if op.runs_on(device_type)}
 
 
 def _resolve(names: str | Iterable[str]) -> set[str]:

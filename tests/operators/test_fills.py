@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, ours, randn, run_ours, served, tensor
+from support import DEVICE, calls, ours, randn, run_ours, served, tensor
 from support.compare import assert_agrees
 
 import tilewright as tw
@@ -94,9 +94,7 @@ def test_every_factory(name):
 
 
 def test_every_factory_is_listed():
-    from support.calls import POINTWISE
-
-    assert set(tw.ops()) - set(POINTWISE) == set(FACTORIES) | {"full"}
+    assert set(calls.FACTORIES) == set(FACTORIES) | {"full"}
 
 
 @pytest.mark.parametrize("bounds", [(0, 1, 0), (3, 0, 1), (0, math.inf, 1), (0, 3, -1), (math.nan, 1, 1)])

@@ -61,7 +61,7 @@ def _compare(function, sample, convert=lambda x: x):
     exact = outcome(lambda: _call(function, sample, lambda values: in_float64(convert(values))))
     inputs = [x.detach() for x in _tensors((sample.input, sample.args, stock)) if x.numel()]
     scale = max((x.double().nan_to_num(0, 0, 0).abs().max().item() for x in inputs), default=0)
-    assert_agrees(result, stock, None if isinstance(exact, Exception) else exact, scale=scale, inputs=inputs)
+    assert_agrees(result, stock, None if isinstance(exact, Exception) else exact, scale=scale, overall=True, inputs=inputs)
     return sum(report.ran.values())
 
 

@@ -9,9 +9,20 @@ import tilewright as tw
 from support import DEVICE
 from tilewright.core import REGISTRY
 
-# These take sizes or options where the others take values; tests of their own cover them.
-FACTORIES = ("arange", "full", "new_", "ones", "scalar_tensor", "zeros")
-POINTWISE = [name for name in tw.ops() if not name.startswith(FACTORIES)]
+# Factories take sizes or options where the others take values; tests of their own cover them.
+FACTORIES = [name for name in tw.ops() if name.startswith(("arange", "full", "new_", "ones", "scalar_tensor", "zeros"))]
+_ALSO_POINTWISE = {
+    "_prelu_kernel",
+    "_prelu_kernel_backward",
+    "_to_copy",
+    "clone",
+    "fill",
+    "glu",
+    "glu_backward",
+    "zero",
+}
+_ALSO_POINTWISE |= {"log_sigmoid_backward", "log_sigmoid_forward", "native_dropout_backward"}
+POINTWISE = [name for name in tw.ops() if REGISTRY[name].elementwise or REGISTRY[name].family in _ALSO_POINTWISE]
 
 _CHOICES = {
     "rounding_mode": [None, "floor", "trunc"],

@@ -26,11 +26,12 @@ def _strides(x):
     return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
-def assert_agrees(ours, stock, exact=None, *, scale=0.0, inputs=()):
+def assert_agrees(ours, stock, exact=None, *, scale=0.0, overall=False, inputs=()):
     """Layouts and integers are equal. A float is within a few last places of stock's, or no further from
     the float64 result `exact` than twice stock's own error.
 
     Where a formula subtracts, its error follows the terms and not the result: `scale` is their size.
+    Where results come from sums, errors fall on other elements than stock's: `overall` allows its worst anywhere.
     """
     assert_same_layout(ours, stock)
     references = tree_leaves(stock if exact is None else exact)
@@ -38,7 +39,7 @@ def assert_agrees(ours, stock, exact=None, *, scale=0.0, inputs=()):
         if not isinstance(expected, torch.Tensor):
             assert actual == expected
             continue
-        good = _close(actual, expected, reference, scale) if expected.is_floating_point() else actual == expected
+        good = _close(actual, expected, reference, scale, overall) if expected.is_floating_point() else actual == expected
         if not good.all():
             shown = [x for x in inputs if isinstance(x, torch.Tensor) and x.shape == good.shape]
             rows = [
@@ -48,7 +49,7 @@ def assert_agrees(ours, stock, exact=None, *, scale=0.0, inputs=()):
             raise AssertionError(f"{(~good).sum()} of {good.numel()} differ in {expected.dtype}: {'; '.join(rows)}")
 
 
-def _close(actual, expected, exact, scale):
+def _close(actual, expected, exact, scale, overall):
     info = torch.finfo(expected.dtype)
     sixteen_bits = info.bits <= 16
     actual, expected, exact = (x.detach().double() for x in (actual, expected, exact))
@@ -56,6 +57,8 @@ def _close(actual, expected, exact, scale):
     last_places = (1 if sixteen_bits else ULPS) * info.eps * size
     allowed = (last_places + ULPS * min(info.eps, 2**-23) * scale).nan_to_num(0, 0, 0)
     stock_error = (expected - exact).abs().nan_to_num(0, 0, 0)
+    if overall and stock_error.numel():
+        stock_error = stock_error.max()
     return (
         (actual == expected)
         | (actual.isnan() & expected.isnan())

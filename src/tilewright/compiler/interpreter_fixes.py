@@ -56,10 +56,27 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     builder = interpreter.interpreter_builder
     yield builder, "options", replace(builder.options, sanitize_overflow=False)
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
+    yield interpreter.ReduceOps, "generic_reduce", _reduce_by_halves
     yield tl, "device_assert", _device_assert
     for name, function in vars(libdevice).items():
         if getattr(function, "__module__", None) == libdevice.__name__:
             yield libdevice, name, _library_function(name)
+
+
+def _reduce_by_halves(self: Any, inputs: tuple[tl.tensor, ...]) -> list[tl.tensor]:
+    """The interpreter calls a custom combine step once for each element."""
+    state, axis = self.unravel(inputs, self.axis)
+    while state[0].handle.data.shape[axis] > 1:
+        halves = [np.split(x.handle.data, 2, axis) for x in state]
+        combined = self.combine_fn(
+            *(self.to_tensor(pair[side], x.dtype) for side in (0, 1) for pair, x in zip(halves, state))
+        )
+        state = combined if isinstance(combined, tuple) else (combined,)
+    kept = (1,) * len(inputs[0].shape) if self.axis is None else state[0].handle.data.shape
+    return [
+        self.to_tensor(x.handle.data.reshape(kept) if self.keep_dims else x.handle.data.squeeze(axis), x.dtype)
+        for x in state
+    ]
 
 
 def _device_assert(condition: tl.tensor, message: str = "", mask: tl.tensor | None = None) -> None:

@@ -31,6 +31,10 @@ def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(strides)
 
 
+def is_contiguous(spec: Spec) -> bool:
+    return _matches(spec, contiguous_strides(spec.shape))
+
+
 def is_dense(spec: Spec) -> bool:
     """Whether the elements fill one run of memory, in any order of dimensions."""
     step = 1

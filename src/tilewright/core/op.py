@@ -38,6 +38,11 @@ class Op:
         packet = self.name.partition(".")[0]
         return packet.replace("__i", "__", 1) if packet.startswith("__") else packet.removesuffix("_")
 
+    def runs_on(self, device_type: str) -> bool:
+        """Whether PyTorch has a kernel there, for ours to replace and for declined calls to go to."""
+        explicit = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+        return _has_kernel(self.overload, torch._C._dispatch_key_for_device(device_type), *explicit)
+
     @property
     def run_time_arguments(self) -> tuple[str, ...]:
         arguments = self.overload._schema.arguments
@@ -65,8 +70,17 @@ def op(*overloads: OpOverload, **options: Any) -> Callable[[_Function], _Functio
 
 def is_composite(overload: OpOverload) -> bool:
     """Whether autograd sees the operators that it calls, instead of the overload itself."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has_kernel(overload.name(), "CompositeImplicitAutograd") and not has_kernel(overload.name(), "CPU")
+    return _has_kernel(overload, "CompositeImplicitAutograd") and not _has_kernel(overload, "CPU", "Autograd")
+
+
+def has_own_kernel(overload: OpOverload) -> bool:
+    """False for TorchScript's overloads, and for those that only call another form."""
+    registered = torch._C._dispatch_has_kernel(overload.name())
+    return registered and not is_composite(overload) and torch.Tag.generated not in overload.tags
+
+
+def _has_kernel(overload: OpOverload, *keys: str) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
 
 
 def _holds_numbers(schema_type: Any) -> bool:

@@ -11,6 +11,8 @@ import torch
 
 from tilewright.core.spec import Number, Spec
 
+Result = Spec | list[Spec] | None  # None is an undefined tensor
+
 
 class Scalar(NamedTuple):
     """A kernel argument of a declared width. No kernel is specialised on its value."""
@@ -55,7 +57,7 @@ class Plan(NamedTuple):
     buffers: list[Spec]  # to allocate or, where the slot is an empty `out=` tensor's, to resize
     bounds: list[Bound]
     launches: list[Launch]
-    results: tuple[Spec | list[Spec], ...]  # one for each return of the schema
+    results: tuple[Result, ...]  # one for each return of the schema
 
     def __str__(self) -> str:
         lines = [f"require {b.low} <= {_show(b.number)} <= {b.high}" for b in self.bounds]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.core.layout import contiguous_strides
-from tilewright.core.plan import Bound, Launch, Plan
+from tilewright.core.plan import Bound, Launch, Plan, Result
 from tilewright.core.policy import Policy
 from tilewright.core.spec import SMALL_STORAGE_BYTES, Number, Shape, Spec
 from tilewright.targets import Target
@@ -58,6 +58,11 @@ class Planner:
         if 0 not in grid:
             self._launches.append(Launch(kernel, grid, args, constants, num_warps))
 
-    def finish(self, result: Spec | list[Spec] | tuple[Spec | list[Spec], ...] | None) -> Plan:
+    def withdraw_launches(self) -> list[Launch]:
+        """Takes back the launches so far, for a planner that merges them."""
+        launches, self._launches = self._launches, []
+        return launches
+
+    def finish(self, result: Result | tuple[Result, ...]) -> Plan:
         results = () if result is None else (result,) if isinstance(result, Spec | list) else result
         return Plan(self._buffers, self._bounds, self._launches, results)

@@ -59,8 +59,6 @@ class PointwiseFunction:
         if tracked or (torch.is_grad_enabled() and any([x.requires_grad for x in outputs])):
             raise RuntimeError(f"{self._name}(out=...) has no gradient, but one of its tensors requires grad")
         self._into(*self._sort(args), outputs)
-        if not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version(outputs)  # so that autograd notices a saved tensor changing
         return out
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

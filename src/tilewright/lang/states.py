@@ -31,7 +31,12 @@ def smallest(a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def moments(
-    count_a: tl.tensor, mean_a: tl.tensor, spread_a: tl.tensor, count_b: tl.tensor, mean_b: tl.tensor, spread_b: tl.tensor
+    count_a: tl.tensor,
+    mean_a: tl.tensor,
+    spread_a: tl.tensor,
+    count_b: tl.tensor,
+    mean_b: tl.tensor,
+    spread_b: tl.tensor,
 ) -> tl.tuple:
     """A spread is the sum of squares about the mean, which stays exact far from zero (Chan's update)."""
     count = count_a + count_b

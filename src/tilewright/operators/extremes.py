@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
-from tilewright.core.dtypes import ALL, FLOATS, HALVES, INTEGRAL, NUMERIC, compute_dtype
-from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, like_strides
-from tilewright.core.spec import Shape
-from tilewright.lang import math as tm
+from tilewright.core import Planner, Scalar, Spec, op
+from tilewright.core.dtypes import ALL, FLOATS, NUMERIC, compute_dtype
 from tilewright.lang import states
-from tilewright.lang.casts import cast, round_to, widen
-from tilewright.templates import reduction, rows
-from tilewright.templates.pointwise import Destination, Param, Promote, Value, formula, forms, tiling
+from tilewright.templates import reduction
 from tilewright.templates.pointwise.formula import require_dtypes
 from tilewright.templates.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements, result
-from tilewright.templates.rows import RowOperator
 
 aten = torch.ops.aten
 
 
 @triton.jit
-def with_position(values: tl.tuple, position: tl.tensor, valid: tl.tensor, params: tl.tuple) -> tl.tuple:
+def with_position(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
     return values[0], position
 
 
@@ -82,7 +73,9 @@ def _worst(x: Spec, largest: bool) -> Scalar:
     return Scalar(torch.iinfo(state).min if largest else torch.iinfo(state).max, state)
 
 
-def _value(largest: bool, p: Planner, x: Spec, dims: Dims = None, keepdim: bool = False, out: Spec | None = None) -> Spec:
+def _value(
+    largest: bool, p: Planner, x: Spec, dims: Dims = None, keepdim: bool = False, out: Spec | None = None
+) -> Spec:
     require_dtypes([x], ALL)
     dims = reduced_dims(x, dims)
     require_elements(x, dims)

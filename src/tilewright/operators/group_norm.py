@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +10,18 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
-from tilewright.core.dtypes import ALL, FLOATS, HALVES, INTEGRAL, NUMERIC, compute_dtype
-from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, is_contiguous, like_strides
+from tilewright.core import Decline, Planner, Scalar, Spec, op
+from tilewright.core.dtypes import FLOATS, compute_dtype
+from tilewright.core.layout import contiguous_strides, is_contiguous
 from tilewright.core.spec import Shape
 from tilewright.lang import math as tm
 from tilewright.lang import states
-from tilewright.lang.casts import cast, round_to, widen
-from tilewright.templates import reduction, rows
-from tilewright.templates.pointwise import Destination, Param, Promote, Value, formula, forms, tiling
-from tilewright.templates.pointwise.formula import require_dtypes
-from tilewright.templates.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements, result
-from tilewright.templates.rows import RowOperator
-
 from tilewright.operators.norms import AFFINE_GRADIENTS, wanted_sums
 from tilewright.operators.statistics import one_sample
+from tilewright.templates import reduction
+from tilewright.templates.pointwise import Value, tiling
+from tilewright.templates.pointwise.formula import require_dtypes
+from tilewright.templates.reduction import Reduction
 
 aten = torch.ops.aten
 
@@ -44,7 +39,7 @@ def group_norm(x: Value, mean: Value, rstd: Value, weight: Value, bias: Value) -
 
 
 @triton.jit
-def weighted_means(values: tl.tuple, position: tl.tensor, valid: tl.tensor, params: tl.tuple) -> tl.tuple:
+def weighted_means(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
     share = values[2] * params[0] if len(values) == 3 else params[0]
     return values[0] * share, values[1] * share
 

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
-from tilewright.core.dtypes import ALL, FLOATS, HALVES, INTEGRAL, NUMERIC, compute_dtype
-from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, like_strides
+from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
+from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.spec import Shape
 from tilewright.lang import math as tm
 from tilewright.lang import states
-from tilewright.lang.casts import cast, round_to, widen
 from tilewright.templates import reduction, rows
-from tilewright.templates.pointwise import Destination, Param, Promote, Value, formula, forms, tiling
 from tilewright.templates.pointwise.formula import require_dtypes
-from tilewright.templates.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements, result
+from tilewright.templates.reduction import Reduction
 from tilewright.templates.rows import RowOperator
 
 aten = torch.ops.aten
@@ -73,7 +68,7 @@ def norm_backward(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> t
 
 
 @triton.jit
-def affine_terms(values: tl.tuple, position: tl.tensor, valid: tl.tensor, params: tl.tuple) -> tl.tuple:
+def affine_terms(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
     """Each row's share of the weight's gradient, and of the bias's."""
     grad, x = values[0], values[1]
     if len(values) == 4:
@@ -148,7 +143,9 @@ def plan_backward(
     if (wanted[1] and not weight) or (wanted[2] and not bias):
         raise Decline("the gradient of a missing weight or bias is asked for")
 
-    results = [p.empty(shape, x.dtype) if want else None for shape, want in zip((x.shape, normalized, normalized), wanted)]
+    results = [
+        p.empty(shape, x.dtype) if want else None for shape, want in zip((x.shape, normalized, normalized), wanted)
+    ]
     if results[0]:
         inputs = [grad, x, mean or Scalar(0, compute), rstd, weight or Scalar(1, compute)]
         params = (Scalar(math.prod(normalized), compute), tl.constexpr(mean is not None))

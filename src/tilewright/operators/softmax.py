@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
-from tilewright.core.dtypes import ALL, FLOATS, HALVES, INTEGRAL, NUMERIC, compute_dtype
-from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, like_strides
-from tilewright.core.spec import Shape
+from tilewright.core import Decline, Planner, Spec, op
+from tilewright.core.dtypes import FLOATS, HALVES
 from tilewright.lang import math as tm
 from tilewright.lang import states
-from tilewright.lang.casts import cast, round_to, widen
-from tilewright.templates import reduction, rows
-from tilewright.templates.pointwise import Destination, Param, Promote, Value, formula, forms, tiling
+from tilewright.templates import rows
 from tilewright.templates.pointwise.formula import require_dtypes
-from tilewright.templates.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements, result
+from tilewright.templates.reduction import reduced_dims, result
 from tilewright.templates.rows import RowOperator
 
 aten = torch.ops.aten
@@ -77,7 +71,9 @@ def log_softmax_backward(values: tl.tuple, statistics: tl.tuple, params: tl.tupl
     return (grad - _exp(y, params[0]) * statistics[0],)
 
 
-def _along(p: Planner, operator: RowOperator, inputs: list[Spec], dim: int, dtype: torch.dtype, out: Spec | None) -> Spec:
+def _along(
+    p: Planner, operator: RowOperator, inputs: list[Spec], dim: int, dtype: torch.dtype, out: Spec | None
+) -> Spec:
     require_dtypes(inputs, FLOATS)
     (dim,) = reduced_dims(inputs[0], dim) or [0]
     out = result(p, out, inputs[0].shape, dtype)
@@ -85,7 +81,9 @@ def _along(p: Planner, operator: RowOperator, inputs: list[Spec], dim: int, dtyp
     return out
 
 
-def _forward(operator: RowOperator, p: Planner, x: Spec, dim: int, half_to_float: bool, out: Spec | None = None) -> Spec:
+def _forward(
+    operator: RowOperator, p: Planner, x: Spec, dim: int, half_to_float: bool, out: Spec | None = None
+) -> Spec:
     if half_to_float and (x.dtype is not torch.float16 or p.target.device_type == "cpu"):
         raise Decline("only float16 on a GPU is widened")
     return _along(p, operator, [x], dim, torch.float32 if half_to_float else x.dtype, out)

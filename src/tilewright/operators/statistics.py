@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,24 +11,19 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
-from tilewright.core.dtypes import ALL, FLOATS, HALVES, INTEGRAL, NUMERIC, compute_dtype
-from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, like_strides
-from tilewright.core.spec import Shape
+from tilewright.core import Decline, Planner, Scalar, Spec, op
+from tilewright.core.dtypes import ALL, FLOATS, compute_dtype
 from tilewright.lang import math as tm
 from tilewright.lang import states
-from tilewright.lang.casts import cast, round_to, widen
-from tilewright.templates import reduction, rows
-from tilewright.templates.pointwise import Destination, Param, Promote, Value, formula, forms, tiling
+from tilewright.templates import reduction
 from tilewright.templates.pointwise.formula import require_dtypes
-from tilewright.templates.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements, result
-from tilewright.templates.rows import RowOperator
+from tilewright.templates.reduction import Dims, Reduction, reduced_dims, reduced_shape, result
 
 aten = torch.ops.aten
 
 
 @triton.jit
-def one_sample(values: tl.tuple, position: tl.tensor, valid: tl.tensor, params: tl.tuple) -> tl.tuple:
+def one_sample(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
     x = values[0]
     return tl.full((), 1, x.dtype), x, x - x  # an infinity's spread is NaN
 
@@ -63,7 +57,7 @@ op(aten.std_mean.correction, static=["correction"])(partial(_spread, True, 2))
 
 
 @triton.jit
-def norm_term(values: tl.tuple, position: tl.tensor, valid: tl.tensor, params: tl.tuple) -> tl.tuple:
+def norm_term(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
     x = values[0]
     if params[0] == "count":
         term = (x != 0).to(x.dtype)
@@ -114,7 +108,7 @@ def vector_norm(
 
 
 @triton.jit
-def one_exponential(values: tl.tuple, position: tl.tensor, valid: tl.tensor, params: tl.tuple) -> tl.tuple:
+def one_exponential(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
     return values[0], tl.full((), 1, values[0].dtype)
 
 

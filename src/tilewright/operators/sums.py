@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
-from tilewright.core.dtypes import ALL, FLOATS, HALVES, INTEGRAL, NUMERIC, compute_dtype
-from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, like_strides
-from tilewright.core.spec import Shape
-from tilewright.lang import math as tm
+from tilewright.core import Decline, Planner, Scalar, Spec, op
+from tilewright.core.dtypes import ALL, FLOATS, INTEGRAL, compute_dtype
 from tilewright.lang import states
-from tilewright.lang.casts import cast, round_to, widen
-from tilewright.templates import reduction, rows
-from tilewright.templates.pointwise import Destination, Param, Promote, Value, formula, forms, tiling
+from tilewright.templates import reduction
 from tilewright.templates.pointwise.formula import require_dtypes
-from tilewright.templates.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements, result
-from tilewright.templates.rows import RowOperator
+from tilewright.templates.reduction import Dims, Reduction, reduced_dims, reduced_shape, result
 
 aten = torch.ops.aten
 

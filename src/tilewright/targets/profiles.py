@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.targets.target import PointwiseTiles, Target
+from tilewright.targets.target import PointwiseTiles, ReductionTiles, RowTiles, Target
 
 SM90 = Target(
     name="sm90",
@@ -40,6 +40,8 @@ INTERPRETER = Target(
     shared_bytes=SM90.shared_bytes,
     max_grid=SM90.max_grid,
     pointwise=PointwiseTiles(resident_programs=1, vectors_per_thread=32, scalars_per_thread=32),
+    reduction=ReductionTiles(vectors_per_thread=16, scalars_per_thread=32),
+    rows=RowTiles(small_per_thread=128),
 )
 
 _FAMILIES = {target.backend: target for target in (SM90, GFX942)}

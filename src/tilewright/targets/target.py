@@ -12,12 +12,30 @@ class PointwiseTiles:
     """How much of a pointwise op one program takes."""
 
     warps: int = 4
-    vector_bytes: int = 16  # the widest access of one thread
     resident_programs: int = 16  # on one core. Work that fits in one such wave takes one vector a thread
     vectors_per_thread: int = 2
     scalars_per_thread: int = 4  # where operands cannot be read in vectors
     transpose_side: int = 64
     transpose_warps: int = 4
+
+
+@dataclass(frozen=True)
+class ReductionTiles:
+    warps: int = 4
+    vectors_per_thread: int = 2  # in one step
+    scalars_per_thread: int = 8
+    programs_per_core: int = 8  # that a split reduction aims for
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """Bytes are those of the inputs in registers. Rows that cannot be read in vectors get half of each size."""
+
+    small_per_thread: int = 8  # elements; short rows are stacked until a tile has this many
+    bytes_per_thread: int = 128
+    resident_bytes: int = 128 * 1024  # of the longest row that is read only once
+    streamed: int = 8192  # elements in one step over a longer row
+    streamed_warps: int = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +48,11 @@ class Target:
     warp_size: int
     shared_bytes: int  # that one program may use
     max_grid: tuple[int, int, int]
+    vector_bytes: int = 16  # the widest access of one thread
     missing_dtypes: frozenset[torch.dtype] = frozenset()
     pointwise: PointwiseTiles = field(default_factory=PointwiseTiles)
+    reduction: ReductionTiles = field(default_factory=ReductionTiles)
+    rows: RowTiles = field(default_factory=RowTiles)
 
     @property
     def interpreted(self) -> bool:

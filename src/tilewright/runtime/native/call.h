@@ -32,11 +32,13 @@ enum class Obstacle { None, OtherDevice, SpecialTensor, SpecialValue };
 struct Parameter {
   bool run_time;  // a number or 0-d CPU tensor here is a kernel argument: only its type is in the key
   bool written;
+  bool listed = false;
 };
 
 struct Operand {
   const at::Tensor* tensor;
   bool written;
+  bool listed = false;
 };
 
 class Call {
@@ -70,6 +72,7 @@ class Call {
     if (value.isList()) {
       const auto items = value.toListRef();
       push(Tag::List, items.size());
+      parameter.listed = true;
       for (const c10::IValue& item : items) add(item, parameter);
       return;
     }
@@ -135,7 +138,7 @@ class Call {
     }
 
     run_on(impl.device());
-    operands.push_back({&tensor, parameter.written});
+    operands.push_back({&tensor, parameter.written, parameter.listed});
     writes |= parameter.written;
     // Base and offset are aligned each on its own, so that the bit survives a move of the storage.
     const c10::Storage& storage = impl.unsafe_storage();

@@ -6,6 +6,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <memory>
@@ -71,22 +72,23 @@ struct Bound {
 };
 
 struct Result {
-  c10::SmallVector<size_t, 1> slots;
+  c10::SmallVector<size_t, 1> slots;  // none for an undefined tensor
   bool is_list;
 };
 
-inline bool overlaps(const at::Tensor& a, const at::Tensor& b) {
-  const auto span = [](const at::Tensor& tensor) {
+// The addresses from an operand's first element to the end of its last.
+struct Span {
+  uintptr_t begin;
+  uintptr_t end;
+  const Operand* operand;
+
+  explicit Span(const Operand& of) : begin(reinterpret_cast<uintptr_t>(of.tensor->const_data_ptr())), operand(&of) {
+    const auto sizes = of.tensor->sizes(), strides = of.tensor->strides();
     int64_t last = 0;
-    for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
-    const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-    return std::pair(begin, begin + (last + 1) * tensor.itemsize());
-  };
-  if (a.numel() == 0 || b.numel() == 0) return false;
-  const auto [a_begin, a_end] = span(a);
-  const auto [b_begin, b_end] = span(b);
-  return a_begin < b_end && b_begin < a_end;
-}
+    for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+    end = begin + (last + 1) * of.tensor->itemsize();
+  }
+};
 
 inline bool same_elements(const at::Tensor& a, const at::Tensor& b) {
   return a.const_data_ptr() == b.const_data_ptr() && a.itemsize() == b.itemsize() && a.sizes() == b.sizes() &&
@@ -123,7 +125,9 @@ struct Plan {
     if (call.writes && writes_over_an_operand(call)) return Outcome::Overlap;
 
     c10::SmallVector<uintptr_t, 12> addresses;
-    for (const auto [tensor, written] : call.operands) {
+    for (const auto [tensor, written, listed] : call.operands) {
+      // The dispatcher counts writes to single tensors for autograd, and leaves those in lists to the kernel.
+      if (written && listed) tensor->unsafeGetTensorImpl()->bump_version();
       // Asking for the mutable pointer gives a copy-on-write tensor its own memory.
       addresses.push_back(reinterpret_cast<uintptr_t>(written ? tensor->mutable_data_ptr() : tensor->const_data_ptr()));
     }
@@ -147,7 +151,7 @@ struct Plan {
         for (const size_t slot : result.slots) list.push_back(take(slot));
         values.emplace_back(std::move(list));
       } else {
-        values.emplace_back(take(result.slots[0]));
+        values.emplace_back(result.slots.empty() ? at::Tensor() : take(result.slots[0]));
       }
     }
     stack.erase(stack.end() - argument_count, stack.end());
@@ -156,12 +160,18 @@ struct Plan {
   }
 
  private:
+  // Sorted, because an optimizer's call has hundreds of operands.
   bool writes_over_an_operand(const Call& call) const {
-    for (const Operand& output : call.operands) {
-      if (!output.written) continue;
-      for (const Operand& other : call.operands) {
-        if (&other == &output || !overlaps(*output.tensor, *other.tensor)) continue;
-        if (!elementwise || other.written || !same_elements(*output.tensor, *other.tensor)) return true;
+    c10::SmallVector<Span, 8> spans;
+    for (const Operand& operand : call.operands) {
+      if (operand.tensor->numel() > 0) spans.emplace_back(operand);
+    }
+    std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.begin < b.begin; });
+    for (auto first = spans.begin(); first != spans.end(); ++first) {
+      for (auto second = first + 1; second != spans.end() && second->begin < first->end; ++second) {
+        const Operand &a = *first->operand, &b = *second->operand;
+        if (!a.written && !b.written) continue;
+        if (!elementwise || (a.written && b.written) || !same_elements(*a.tensor, *b.tensor)) return true;
       }
     }
     return false;

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from tilewright.core import REGISTRY, Planner, op
-from tilewright.core.op import is_composite
+from tilewright.core.op import has_own_kernel
 from tilewright.templates.pointwise.formula import Formula, InPlace
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -52,17 +52,8 @@ def _overloads(operators: tuple[Operator, ...]) -> Iterator[OpOverload]:
         for packet in (operator, getattr(torch.ops.aten, f"{operator.__name__}_", None)):
             for name in packet.overloads() if packet else ():
                 overload = getattr(packet, name)
-                if _has_own_kernel(overload) and overload.name().removeprefix("aten::") not in REGISTRY:
+                if has_own_kernel(overload) and overload.name().removeprefix("aten::") not in REGISTRY:
                     yield overload
-
-
-def _has_own_kernel(overload: OpOverload) -> bool:
-    """False for TorchScript's overloads, and for those that only call another form."""
-    return (
-        torch._C._dispatch_has_kernel(overload.name())
-        and not is_composite(overload)
-        and torch.Tag.generated not in overload.tags
-    )
 
 
 def _adapt(planner: Callable[..., Any], overload: OpOverload) -> Callable[..., Any]:

@@ -40,11 +40,9 @@ def pointwise(
     for tile in range(first, tiles if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
         coordinates, mask = WALK(tl.cast(tile, INDEX), sizes, ROWS, COLUMNS)
         evaluate(operands, strides, coordinates, mask, statics, FORMULA, DTYPES, OUTPUTS)
-        # Elements past the last whole vector go apart, so that one vectorised binary serves every length.
         if len(sizes) == 1 and COLUMNS > 1:  # noqa: SIM102 (this test is static, the next is not)
             if tile == tiles - 1:
-                rest = (sizes[0] // COLUMNS * COLUMNS).to(INDEX) + tl.arange(0, COLUMNS)
-                evaluate(operands, strides, (rest,), rest < sizes[0], statics, FORMULA, DTYPES, OUTPUTS)
+                evaluate_rest(operands, strides, sizes[0].to(INDEX), statics, FORMULA, DTYPES, OUTPUTS, COLUMNS)
 
 
 @triton.jit
@@ -92,3 +90,19 @@ def evaluate(
     for i in tl.static_range(OUTPUTS):
         result = cast(cast(results[i], DTYPES[i]), operands[i].dtype.element_ty)
         tl.store(operands[i] + offset_of(coordinates, strides[i]), result, mask)
+
+
+@triton.jit
+def evaluate_rest(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    length: tl.tensor,
+    statics: tl.tuple,
+    FORMULA: tl.constexpr,
+    DTYPES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The elements past the last whole vector go apart, so that one vectorised binary serves every length."""
+    rest = length // COLUMNS * COLUMNS + tl.arange(0, COLUMNS)
+    evaluate(operands, strides, (rest,), rest < length, statics, FORMULA, DTYPES, OUTPUTS)

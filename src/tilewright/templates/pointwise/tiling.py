@@ -13,13 +13,12 @@ from tilewright.core import Multiple, Planner, Scalar, Spec
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.spec import Shape
 from tilewright.targets import Target
+from tilewright.templates.hints import INT32_REACH, ONE, ZERO, reach
 from tilewright.templates.pointwise.kernel import by_blocks, by_vectors, pointwise
 
 # An input whose value is each element's position in a 1-D output: the kernel adds the offset to this zero.
 POSITION = 0
 
-_ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
-_INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
 _FEWEST_BLOCKS = 16  # below this the cache hides a transposed read, and a kernel of its own is not worth compiling
 
 
@@ -54,7 +53,7 @@ def launch(
     contiguous = contiguous_strides(shape)
     tensors, places = [], []
     strides: list[Any] = []
-    flat, widest, wide = True, 1, numel > _INT32_REACH
+    flat, widest, wide = True, 1, numel > INT32_REACH
     for x in operands:
         # An input of one element is read once, like a number, so it has no say in the walk.
         if type(x) is Spec and (x.shape == shape or x.numel > 1 or numel == 1):
@@ -62,7 +61,7 @@ def launch(
             places.append(len(strides))
             flat = flat and x.strides == contiguous and x.shape == shape
             widest = x.dtype.itemsize if x.dtype.itemsize > widest else widest
-            wide = wide or (not x.small_storage and _reach(x) > _INT32_REACH)
+            wide = wide or (not x.small_storage and reach(x) > INT32_REACH)
         strides.append((1,) if type(x) is int else ())
 
     if flat:
@@ -70,7 +69,7 @@ def launch(
     else:
         sizes, steps = merge_dimensions(shape, [broadcast_strides(x, shape) for x in tensors])
     # The widest dtype sets the vector, so that each thread holds the same elements of every tensor.
-    width = p.target.pointwise.vector_bytes // widest
+    width = p.target.vector_bytes // widest
     tiling = _blocks(p.target, tensors, sizes, steps, width) or _vectors(p.target, tensors, sizes, steps, width)
     for place, tensor_strides in zip(places, tiling.strides):
         strides[place] = tensor_strides
@@ -104,13 +103,13 @@ def _vectors(target: Target, tensors: list[Spec], sizes: list[int], steps: list[
         for tensor, own in zip(tensors, by_tensor):
             inner, outer = own[0], own[1:]
             if inner == 0:
-                strides.append((_ZERO,) + outer)
+                strides.append((ZERO,) + outer)
             elif inner != 1 or not tensor.aligned:
                 break
             elif not outer:
-                strides.append((_ONE,))
+                strides.append((ONE,))
             elif gcd(*outer) % width == 0:
-                strides.append(Multiple((_ONE,) + outer, width))
+                strides.append(Multiple((ONE,) + outer, width))
     rows = tiles.warps * target.warp_size
     numel = prod(sizes)
     if len(strides) < len(tensors):
@@ -146,13 +145,9 @@ def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[S
                 width = 1
 
     def hint(value: int) -> Any:
-        return _ZERO if value == 0 else _ONE if value == 1 else value if value % width else Multiple(value, width)
+        return ZERO if value == 0 else ONE if value == 1 else value if value % width else Multiple(value, width)
 
     strides = [(hint(first), hint(second), *map(hint, outer)) for first, second, *outer in by_tensor]
     tiles = -(-sizes[0] // columns) * -(-sizes[1] // rows) * prod(sizes[2:])
     hinted = (hint(sizes[0]), hint(sizes[1]), *sizes[2:])
     return Tiling(by_blocks, hinted, strides, tiles, rows, columns, target.pointwise.transpose_warps)
-
-
-def _reach(tensor: Spec) -> int:
-    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides))

@@ -34,7 +34,7 @@ def reduce(
     STEP: tl.constexpr,
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
-    DTYPES: tl.constexpr,  # what each input is rounded to; None passes its addresses instead
+    DTYPES: tl.constexpr,  # what each input is rounded to
     INNER: tl.constexpr,
     TILE: tl.constexpr,
     RAGGED: tl.constexpr,  # rows start and end anywhere inside a vector
@@ -49,8 +49,10 @@ def reduce(
         state = [tl.broadcast_to(value, TILE) for value in start]
 
         for step in range(split * steps_in_split, tl.minimum(split * steps_in_split + steps_in_split, steps)):
-            values, position, valid = _read(tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED)
-            lifted = LIFT(values, position, valid, params)
+            values, position, valid = _read(
+                tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED
+            )
+            lifted = LIFT(values, position, params)
             padded = ()  # type: tl.tuple
             for i in tl.static_range(len(start)):
                 padded = padded + (tl.where(valid, lifted[i].to(start[i].dtype), start[i]),)
@@ -111,15 +113,12 @@ def _read(
         values = ()
         for i in tl.static_range(len(inputs)):
             value = inputs[i] + offset_of(row, kept[1][i]) + offset_of(column, reduced[1][i])
-            value = tl.broadcast(value, valid)[0]
-            if DTYPES[i] is not None:
-                value = round_to(tl.load(value, valid), DTYPES[i])
-            values = values + (value,)
+            values = values + (round_to(tl.load(tl.broadcast(value, valid)[0], valid), DTYPES[i]),)
     return values, position, tl.broadcast_to(valid, TILE)
 
 
 @triton.jit
-def as_read(values: tl.tuple, position: tl.tensor, valid: tl.tensor, params: tl.tuple) -> tl.tuple:
+def as_read(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
     return values
 
 

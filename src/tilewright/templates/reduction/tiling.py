@@ -21,7 +21,7 @@ class Reduction(NamedTuple):
     """An operator's device functions. A state is a tuple of values."""
 
     combine: Any  # (*state, *state) -> state; associative and commutative
-    lift: Any = as_read  # (the inputs' values, position, valid, params) -> state
+    lift: Any = as_read  # (the inputs' values, position, params) -> state
     finish: Any = as_reduced  # (state, params) -> the outputs' values
     step: Any = None  # a cheaper `combine`, given that the second state is one element at a later position
     positional: bool = False  # `lift` needs positions in PyTorch's order
@@ -40,7 +40,7 @@ def launch(
     outputs: Sequence[Spec],
     inputs: Sequence[Spec],
     dims: Sequence[int],
-    dtypes: tuple[torch.dtype | None, ...],
+    dtypes: tuple[torch.dtype, ...],
     start: tuple[Scalar, ...],
     params: tuple[Any, ...] = (),
 ) -> None:
@@ -83,7 +83,7 @@ def _plan(
     inputs: tuple[Spec, ...],
     kept: _Axes,
     reduced: _Axes,
-    dtypes: tuple[torch.dtype | None, ...],
+    dtypes: tuple[torch.dtype, ...],
     start: tuple[Scalar, ...],
     params: tuple[Any, ...],
     may_split: bool,

@@ -80,7 +80,9 @@ def rows(
 
 
 @triton.jit
-def _read(view: tl.tuple, step: tl.tensor, OUTPUTS: tl.constexpr, PADDING: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _read(
+    view: tl.tuple, step: tl.tensor, OUTPUTS: tl.constexpr, PADDING: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
     operands, strides, row, in_rows, width = view
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     values = ()  # type: tl.tuple

@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from math import gcd, prod
 from typing import Any, NamedTuple
 
-import torch
-import triton.language as tl
-
 from tilewright.core import Decline, Multiple, Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, merge_dimensions
@@ -113,7 +110,10 @@ def _hint(
     """Each tensor's pair of strides, and the vector that all of them allow along a `run` of memory."""
     groups = [(own, (column,)) if sideways else ((column,), own) for column, own in zip(columns, row_strides)]
     if run % vector or any(
-        [along[0] == 1 and (not x.aligned or gcd(*along[1:], *across) % vector) for x, (along, across) in zip(tensors, groups)]
+        [
+            along[0] == 1 and (not x.aligned or gcd(*along[1:], *across) % vector)
+            for x, (along, across) in zip(tensors, groups)
+        ]
     ):
         vector = 1
     hinted = []

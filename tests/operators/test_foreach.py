@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+import tilewright as tw
+from support import DEVICE, DryDevice, ours, randn, run_ours, served, standing_in
+from support.calls import copy_of
+from support.compare import assert_agrees, in_float64
+from tilewright.core import REGISTRY
+from tilewright.targets import SM90
+
+NAMES = [name for name in tw.ops() if name.startswith("_foreach_") and "norm" not in name]
+
+
+def _tensors(dtype):
+    def new(*shape):
+        return (randn(*shape).abs() + 0.5).to(dtype)
+
+    return [new(), new(3), new(0), new(8, 5).t(), new(20_003), new(65)[1:], new(6, 4)[:, :3]]
+
+
+def _argument(argument, dtype):
+    return {
+        "List[Tensor]": lambda: _tensors(dtype),
+        "List[number]": lambda: [0.5, 2, -1.5, 3, 0.25, 1, 4],
+        "Tensor": lambda: torch.tensor(0.75, dtype=dtype, device=DEVICE),
+        "number": lambda: 1.5,
+    }[str(argument.type)]()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_overload(name):
+    dtype = torch.bfloat16 if len(name) % 2 else torch.float32
+    overload = REGISTRY[name].overload
+    values = {a.name: _argument(a, dtype) for a in overload._schema.arguments}
+
+    def prepared(values):
+        given = {**values, "self": [copy_of(x) for x in values["self"]]}
+        return lambda: overload(**given) or given["self"]
+
+    result, report = run_ours(prepared(values))
+    assert report.ran == {name: 1}
+    assert_agrees(result, prepared(values)(), prepared(in_float64(values))(), scale=8, overall=True)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("order", [2, 1, float("inf")])
+def test_norms(order):
+    tensors = [randn(size) for size in [1, 7, 70_001, *range(30, 66)]]
+    result = served(torch._foreach_norm, tensors, order)
+    assert_agrees(result, torch._foreach_norm(tensors, order), torch._foreach_norm(in_float64(tensors), order))
+
+
+@pytest.mark.quick
+def test_more_tensors_than_one_launch_takes():
+    tensors, others = [torch.zeros(size, device=DEVICE) for size in range(1, 41)], [randn(n) for n in range(1, 41)]
+    served(torch._foreach_add_, tensors, others, alpha=2)
+    assert all(torch.equal(x, 2 * y) and x._version == 1 for x, y in zip(tensors, others))
+    with standing_in(DryDevice(SM90)) as device, ours():
+        torch._foreach_add_(tensors, others)
+        assert (len(device.launches), tw.report().compiles) == (2, 1)
+
+
+def test_a_tensor_that_is_listed_twice_is_pytorchs():
+    x = torch.ones(5, device=DEVICE)
+    _, report = run_ours(torch._foreach_mul_, [x, x], 2)
+    assert "overlaps" in str(report.reasons["_foreach_mul_.Scalar"])
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"), [(torch.optim.AdamW, {"amsgrad": True}), (torch.optim.SGD, {"momentum": 0.9})]
+)
+def test_an_optimizer_with_clipping(optimizer, options):
+    start, grads = [randn(33, 4), randn(7)], [[randn(33, 4), randn(7)] for _ in range(3)]
+
+    def train():
+        parameters = [x.clone().requires_grad_() for x in start]
+        stepper = optimizer(parameters, lr=0.1, weight_decay=0.01, foreach=True, **options)
+        for step in grads:
+            for parameter, grad in zip(parameters, step):
+                parameter.grad = grad.clone()
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+            stepper.step()
+        return parameters
+
+    result, report = run_ours(train)
+    torch.testing.assert_close(result, train())
+    assert {"_foreach_norm.Scalar", "_foreach_mul_.Tensor"} <= set(report.ran)
+    assert not [name for name in report.declined if name.startswith("_foreach")]
