@@ -20,7 +20,8 @@ _OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False, "sanitize_ove
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     """Goes through Triton's disk cache."""
     with LANGUAGE_LOCK:
-        options = {**_OPTIONS, "num_warps": variant.num_warps}
+        # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
+        options = {**_OPTIONS, "num_warps": variant.num_warps, "debug": bool(variant.kernel.debug)}
         kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
     if kernel.metadata.shared > target.shared_bytes:
         raise RuntimeError(

@@ -56,9 +56,16 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     builder = interpreter.interpreter_builder
     yield builder, "options", replace(builder.options, sanitize_overflow=False)
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
+    yield tl, "device_assert", _device_assert
     for name, function in vars(libdevice).items():
         if getattr(function, "__module__", None) == libdevice.__name__:
             yield libdevice, name, _library_function(name)
+
+
+def _device_assert(condition: tl.tensor, message: str = "", mask: tl.tensor | None = None) -> None:
+    """The interpreter skips assertions."""
+    if not np.all(condition.handle.data | (mask is not None and ~mask.handle.data)):
+        raise RuntimeError(f"device-side assert triggered: {message}")
 
 
 def _numpy_dtype(dtype: tl.dtype) -> np.dtype[Any]:
