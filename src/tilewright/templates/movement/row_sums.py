@@ -20,7 +20,8 @@ from tilewright.templates.pointwise import tiling
 MOST_IDS_WHEN_FAST = 2**14
 MOST_IDS = 2**17
 
-_IDS_RANKED, _IDS_COMPARED = 16, 512  # by one program, and in one step of it
+_IDS_RANKED = 16  # by one program
+_IDS_IN_FLIGHT = 8  # for each thread
 _CHUNK = 64
 _ROWS_IN_FLIGHT = 4
 
@@ -47,15 +48,17 @@ def tilewright_sort_ids(
     KEY: tl.constexpr,
     RANKED: tl.constexpr,
     COMPARED: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """An id's place is the number of smaller keys."""
     count = ids[1]
     positions = tl.program_id(0) * RANKED + tl.arange(0, RANKED)
     keys, rows, valid = sort_keys(ids, positions, WRAP, KEY)
     smaller = tl.zeros((RANKED, COMPARED), tl.int32)
-    for first in range(0, count, COMPARED):
-        others = sort_keys(ids, first + tl.arange(0, COMPARED)[None, :], WRAP, KEY)[0]
-        smaller += (others < keys[:, None]).to(tl.int32)
+    for first in range(0, count, DEPTH * COMPARED):
+        for ahead in tl.static_range(DEPTH):
+            others = sort_keys(ids, first + ahead * COMPARED + tl.arange(0, COMPARED)[None, :], WRAP, KEY)[0]
+            smaller += (others < keys[:, None]).to(tl.int32)
     place = tl.sum(smaller, 1)
     tl.store(ordered[0] + place, rows, positions < count)
     tl.store(ordered[1] + place, positions, positions < count)
@@ -114,13 +117,22 @@ def add_run(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Adds the items from `item` on, for as long as their id is `row`."""
+    # Rows are added a step after their loads. Within one step, ptxas saves registers by awaiting each load in turn.
+    pending = ()  # type: tl.tuple
+    for _ in tl.static_range(DEPTH):
+        pending = pending + (tl.zeros(total.shape, source.dtype.element_ty),)
     while tl.load(ids + item * SPACING, item < end, other=-1) == row:
+        loaded = ()  # type: tl.tuple
         for ahead in tl.static_range(DEPTH):
             exists = item + ahead < end
             belongs = tl.load(ids + (item + ahead) * SPACING, exists, other=-1) == row
             position = item + ahead if positions is None else tl.load(positions + item + ahead, exists, other=0)
-            total += widen(tl.load(source + position.to(tl.int64) * width, inside & belongs, other=0))
+            total += widen(pending[ahead])
+            loaded = loaded + (tl.load(source + position.to(tl.int64) * width, inside & belongs, other=0),)
+        pending = loaded
         item += DEPTH
+    for ahead in tl.static_range(DEPTH):
+        total += widen(pending[ahead])
     return total
 
 
@@ -137,7 +149,8 @@ def sum_rows(
         raise Decline("PyTorch's sort is faster for this many indices")
     tiles = p.target.pointwise
     vector = tiles.vector_bytes // table.dtype.itemsize
-    columns = tiles.warps * p.target.warp_size * vector
+    threads = tiles.warps * p.target.warp_size
+    columns = threads * vector
     blocks, chunks = -(-width // columns), -(-count // _CHUNK)
     if rows >= 2**31 or count > p.target.max_grid[0] or blocks > p.target.max_grid[1]:
         raise Decline("the work exceeds the largest grid")
@@ -150,9 +163,11 @@ def sum_rows(
         (ids, count, rows, skipped),
         ordered,
         WRAP=wrap,
-        KEY=torch.int32 if (rows + 1) * count + _IDS_COMPARED < 2**31 else torch.int64,
+        KEY=torch.int32 if (rows + 1) * count + _IDS_IN_FLIGHT * threads < 2**31 else torch.int64,
         RANKED=_IDS_RANKED,
-        COMPARED=_IDS_COMPARED,
+        COMPARED=threads,
+        DEPTH=_IDS_IN_FLIGHT,
+        num_warps=tiles.warps,
     )
     spills = p.empty((chunks, width), dtypes.compute_dtype(table.dtype))
     args = (table, source, spills, ordered, count, rows, Multiple(width, 1 if width % vector else vector))
