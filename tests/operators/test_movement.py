@@ -12,6 +12,8 @@ from support import DEVICE, ON_GPU, current_device, ours, run_ours, served, tens
 from support.calls import copy_of, outcome
 from support.compare import assert_same_layout
 
+import tilewright as tw
+
 aten = torch.ops.aten
 
 
@@ -261,3 +263,19 @@ def test_a_growing_cache_does_not_compile():
     compiles = current_device().compiles
     grow(cache, 20)
     assert current_device().compiles == compiles
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.cat([values(2, 8)] * 9),
+        lambda: torch.cat([values(1025, 1025)] * 2, 1),
+        lambda: F.pad(values(1025, 1025), (0, 0, 0, 1)),
+        lambda: values(4, 3).index_add_(0, ids(4, 2), values(2, 3)),
+        lambda: aten.embedding_dense_backward(values(20000, 1), ids(4, 20000), 4, -1, False),
+    ],
+)
+def test_fast_mode_leaves_pytorch_what_it_does_faster(call):
+    with ours(mode="fast", include=["cat", "constant_pad_nd", "index_add", "embedding_dense_backward"]):
+        call()
+    assert tw.report().declined and not tw.report().ran

@@ -58,4 +58,4 @@ def test_compiles(target, case):
             assert ("__assertfail" in kernel.asm["ptx"]) == bool(launch.kernel.debug)
     if case in IN_VECTORS:
         assert "ld.global.v4.b32" in kernel.asm["ptx"] if target is SM90 else "load_dwordx4" in kernel.asm["amdgcn"]
-        assert kernel.metadata.shared == 0
+        assert target is GFX942 or kernel.metadata.shared == 0

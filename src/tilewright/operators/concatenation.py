@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Decline, Multiple, Planner, Spec, dtypes, op
+from tilewright.core.layout import is_dense
 from tilewright.core.spec import Shape
 from tilewright.lang.indexing import offset_of
 from tilewright.operators.copies import convert
@@ -23,8 +24,6 @@ aten = torch.ops.aten
 _PIECES_PER_LAUNCH = 8
 # PyTorch takes dozens of pieces in a launch, so several of ours pay only if each has this much to move.
 _BYTES_WORTH_A_LAUNCH = 2**25
-# PyTorch reads contiguous pieces in vectors even where it cannot write them so.
-_MOST_ELEMENTS_ONE_BY_ONE = 2**20
 
 
 @triton.jit
@@ -47,7 +46,11 @@ def tilewright_cat(
             source = address
         else:
             source = tl.where(position >= start, address, source)
-    values = tl.load(source + lanes(COLUMNS), mask)
+    source += lanes(COLUMNS)
+    if COLUMNS > 1:  # newer versions of Triton forget the alignment of a chosen pointer
+        SIZE: tl.constexpr = out.dtype.element_ty.primitive_bitwidth // 8
+        source = tl.multiple_of(source, (SIZE, SIZE * COLUMNS))
+    values = tl.load(source, mask)
     tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)
 
 
@@ -130,9 +133,9 @@ def _launch(p: Planner, out: Spec, group: Sequence[Spec], dim: int, ruler: Shape
         starts.append(start * ruler[dim])
         start += x.shape[dim]
     walk = plan_walk(p, out.shape, [out, *pieces], [ruler], offsets=shifts)
-    slow = walk.width == 1 and out.numel > _MOST_ELEMENTS_ONE_BY_ONE
-    if slow and p.policy.mode == "fast" and all(map(views.is_contiguous, group)):
-        raise Decline("PyTorch is faster at joining large contiguous tensors that do not split into vectors")
+    # PyTorch reads dense pieces in vectors even where it cannot write them so.
+    if walk.misses_vectors and p.policy.mode == "fast" and all(map(is_dense, group)):
+        raise Decline("PyTorch is faster at joining large dense tensors that do not split into vectors")
     described = list(zip(pieces, walk.strides[1:], [Multiple(shift, walk.width) for shift in shifts], starts))
     # Repeating the last piece up to a power of two saves a binary for each count.
     described += described[-1:] * ((1 << (len(group) - 1).bit_length()) - len(group))

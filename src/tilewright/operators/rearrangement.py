@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Decline, Multiple, Number, Planner, Spec, op
-from tilewright.core.layout import contiguous_strides, like_strides
+from tilewright.core.layout import contiguous_strides, is_dense, like_strides
 from tilewright.core.spec import Shape
 from tilewright.lang.casts import cast
 from tilewright.lang.indexing import offset_of
@@ -70,6 +70,13 @@ def constant_pad_nd(p: Planner, x: Spec, pad: Shape, value: Number) -> Spec:
     edges = [edge * kept.strides[dim] for dim, pair in zip(margins, bounds) for edge in pair]
     shift = -sum(edges[::2])
     walk = plan_walk(p, shape, [out, kept], rulers, offsets=edges)
+    if (
+        walk.misses_vectors
+        and p.policy.mode == "fast"
+        and is_dense(kept)
+        and is_dense(view(out, kept.shape, out.strides))
+    ):
+        raise Decline("PyTorch is faster at padding around one large block that does not split into vectors")
     args = (out, kept, tuple(walk.strides), Multiple(shift, walk.width), walk.rulers, bounds, fill)
     walk.launch(p, tilewright_window, *args, wide=is_wide(out, kept) or -shift > INT32_REACH)
     return out
@@ -85,7 +92,8 @@ def flip(p: Planner, x: Spec, dims: Shape) -> Spec:
         return out
     strides = tuple([-step if dim in flipped else step for dim, step in enumerate(x.strides)])
     shift = sum([(size - 1) * -step for size, step in zip(x.shape, strides) if step < 0])
-    source = as_bits(view(x, x.shape, strides))
+    # Addressing a small buffer takes unsigned offsets.
+    source = as_bits(x._replace(strides=strides, small_storage=False))
     walk = plan_walk(p, x.shape, [out, source], offsets=[shift])
     args = (as_bits(out), source, tuple(walk.strides), Multiple(shift, walk.width), (), (), 0)
     walk.launch(p, tilewright_window, *args, wide=is_wide(out, x))

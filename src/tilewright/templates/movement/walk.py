@@ -21,6 +21,7 @@ from tilewright.core.spec import Shape
 from tilewright.lang.indexing import unravel
 
 INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
+_FEW_ELEMENTS = 2**20  # up to here the launch costs more than the lack of vectors
 
 
 @triton.jit
@@ -40,6 +41,11 @@ class Walk(NamedTuple):
     strides: list[Multiple]  # of each tensor
     rulers: tuple[Shape, ...]
     width: int  # elements in a vector
+
+    @property
+    def misses_vectors(self) -> bool:
+        """Whether it is long enough that a kernel of PyTorch's which does use vectors would be faster."""
+        return self.width == 1 and prod(self.sizes) > _FEW_ELEMENTS
 
     def launch(self, p: Planner, kernel: Any, *args: Any, wide: bool, **constants: Any) -> None:
         """The kernel takes `args`, then `sizes`, and the constants ROWS, COLUMNS and INDEX."""
