@@ -11,6 +11,7 @@ from tilewright.operators import (  # noqa: F401
     piecewise_activations,
     power,
     rounding,
+    scans,
     selection,
     transcendental,
 )
