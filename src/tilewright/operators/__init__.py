@@ -13,5 +13,7 @@ from tilewright.operators import (  # noqa: F401
     rounding,
     scans,
     selection,
+    sorting,
+    topk,
     transcendental,
 )
