@@ -105,7 +105,7 @@ def test_values_that_differ_only_in_their_last_bits(k):
 
 
 def test_sort_of_a_line_longer_than_a_run():
-    _check_sort(_edges(torch.int64, 2100), descending=True)
+    _check_sort(_edges(torch.int64, 1100), descending=True)
 
 
 def test_scalars_empty_inputs_and_outputs():

@@ -22,11 +22,13 @@ def sort_key(x: tl.tensor, exists: tl.tensor, DESCENDING: tl.constexpr) -> tl.te
     if x.dtype.is_floating():
         infinity = tl.full((), (1 << (BITS - 1)) - (1 << x.dtype.fp_mantissa_width), KEY)
         size = key & (sign - 1)
-        key = tl.where(size > infinity, highest, tl.where(key >= sign, sign - size, sign + size))
-    elif x.dtype.is_int_signed():
-        key = key ^ sign
-    if DESCENDING:
-        key = key ^ highest
+        early = key < sign if DESCENDING else key >= sign
+        key = tl.where(size > infinity, 0 if DESCENDING else highest, tl.where(early, sign - size, sign + size))
+    else:
+        if x.dtype.is_int_signed():
+            key = key ^ sign
+        if DESCENDING:
+            key = key ^ highest
     return tl.where(exists, key, highest)
 
 

@@ -6,7 +6,6 @@ totals a first launch takes. No program waits for another, so the order of opera
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -165,17 +164,17 @@ def _launch(p: Planner, lines: Lines, x: Operand, out: Operand, length: int, pro
     sizes = (in_vectors(lines.sizes[0], x), *lines.sizes[1:]) if lines.across else lines.sizes
     walk = (sizes, length if lines.across else in_vectors(length, x), Multiple(span, block), tiles)
     constants: dict[str, Any] = {"PRODUCT": product, "DTYPE": dtype, "CARRY": carry, "LINES": count, "BLOCK": block}
-    launch = partial(p.launch, num_warps=warps, INDEX=lines.index_dtype, **constants)
+    constants |= {"INDEX": lines.index_dtype, "num_warps": warps}
     grid = grid_of(p, tiles * segments)
     if segments == 1:
-        launch(scan_segments, grid, x, out, (), 0, *walk)
+        p.launch(scan_segments, grid, x, out, (), 0, *walk, **constants)
         return
     totals = before = lines.scratch(p, segments, carry)
-    launch(segment_totals, grid, x, totals, *walk)
+    p.launch(segment_totals, grid, x, totals, *walk, **constants)
     if segments > MOST_BLOCKS_UNCUT * block:
         before = lines.scratch(p, segments, carry)
         _launch(p, lines._replace(across=False), totals, before, segments, product)
-    launch(scan_segments, grid, x, out, before, segments if before is totals else 1, *walk)
+    p.launch(scan_segments, grid, x, out, before, segments if before is totals else 1, *walk, **constants)
 
 
 def _scan(p: Planner, x: Spec, dim: int, dtype: torch.dtype | None, out: Destination, product: bool) -> Spec:

@@ -16,13 +16,13 @@ from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
 aten = torch.ops.aten
 
-LONGEST_RUN = 2048
+LONGEST_RUN = 2048  # and half that for 64-bit keys, whose network takes twice as long to compile
 SHORTEST_RUN = 8
 SMALLEST_TILE = 128  # elements
 ELEMENTS_PER_THREAD = 4
 MERGE_BLOCK = 512
 # A network does log² work for each element, and PyTorch's radix sort a fixed amount.
-LONGEST_FAST_SORT = 1024
+LONGEST_FAST_SORT = 2048
 _LONGEST_LINE = 2**30  # positions are 32-bit
 
 Results = tuple[Operand, Operand]  # values and indices
@@ -108,7 +108,8 @@ def launch_sort(
     subset: Operand | tuple[()] = (),
 ) -> None:
     """Writes the first `kept` of each line's `length` elements in order, or of as many that `subset` names."""
-    levels = (min(max(length, SHORTEST_RUN), LONGEST_RUN) - 1).bit_length()
+    longest = LONGEST_RUN // 2 if x[0].dtype.itemsize == 8 else LONGEST_RUN
+    levels = (min(max(length, SHORTEST_RUN), longest) - 1).bit_length()
     runs = -(-length >> levels)
     merges = (runs - 1).bit_length()
     spares = [

@@ -62,7 +62,7 @@ def lines_along(dim: int, tensors: Sequence[Spec]) -> tuple[Lines, list[Operand]
     sizes, steps = merge_dimensions(shape[:dim] + shape[dim + 1 :], [s[:dim] + s[dim + 1 :] for s in strides])
     single = sizes[0] == 1
     operands: list[Operand] = []
-    wide = prod(shape) > _INT32_REACH or (prod(sizes) > _INT32_REACH // ALIGNMENT)
+    wide = prod(shape) > _INT32_REACH
     for x, own, between in zip(tensors, strides, zip(*steps)):
         width, step = ALIGNMENT // x.dtype.itemsize, own[dim]
         if step == 1:
@@ -95,7 +95,7 @@ def _hinted(strides: Shape, width: int) -> Shape | Multiple:
 @triton.jit
 def locate(tile: tl.tensor, sizes: tl.tuple, LINES: tl.constexpr) -> tl.tuple:
     """The coordinates of a tile's lines, as a column, and which of them exist."""
-    place = unravel(tile, (tl.cdiv(sizes[0], LINES),) + sizes[1:])
+    place = unravel(tile, (tl.cdiv(sizes[0].to(tile.dtype), LINES),) + sizes[1:])
     line = place[0] * LINES + tl.arange(0, LINES)[:, None]
     return (line,) + place[1:], line < sizes[0]
 
