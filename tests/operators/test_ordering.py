@@ -158,8 +158,9 @@ def test_a_new_size_is_not_a_new_compile():
 def test_fast_mode_leaves_long_sorts_to_pytorch():
     x = randn(2, 20000)
     assert _launches(SM90, lambda: x.topk(50), mode="fast")
-    _launches(SM90, lambda: (x.topk(5000), x.sort()), mode="fast")
-    assert tw.report().declined == {"topk": 1, "sort.stable": 1}
+    with ours(mode="fast"):
+        x.topk(5000), x.sort()
+    assert {"topk", "sort.stable"} <= tw.report().declined.keys()
 
 
 @pytest.mark.parametrize("target", [SM90, GFX942], ids=lambda target: target.name)

@@ -34,7 +34,7 @@ aten = torch.ops.aten
 SMALLEST_TILE = 1024  # elements
 LONGEST_BLOCK = 4096
 ELEMENTS_PER_WARP = 512
-WIDEST_TILE_ACROSS = 128  # lines: a vector for each thread of one warp, which then scans with no shuffle
+WIDEST_TILE_ACROSS = 128  # lines: four for each thread of one warp, which then scans float32 with no shuffle
 ELEMENTS_IN_FLIGHT = 8192  # on one core, to hide the latency of memory
 MOST_BLOCKS_UNCUT = 3  # a longer walk takes more time than a second launch
 # PyTorch scans a lone line in one pass. Ours reads it twice, which costs little only while it stays in the cache.
