@@ -6,11 +6,11 @@ import torch
 from rich.console import Console
 from support import DEVICE
 
-from tilewright.bench import output, runner
-from tilewright.bench.workloads import POINTWISE, Data
+from tilewright.bench import output, runner, workloads
+from tilewright.bench.workloads import Data
 
 SMALL = Data(DEVICE, shrink=32)
-WORKLOADS = [w for group, (workloads, _) in runner.GROUPS.items() if group != "models" for w in workloads]
+WORKLOADS = [w for group, (members, _) in runner.GROUPS.items() if group not in ("widths", "models") for w in members]
 ROWS = [
     runner.Row("pointwise", "add", 100.0, 50.0, ceiling_share=0.9, peers_us={"compile": 60.0}),
     runner.Row("pointwise", "mul", 80.0, 10.0, ceiling_share=0.5, peers_us={"compile": None}),
@@ -21,7 +21,7 @@ ROWS = [
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_each_workload_checks_out_when_small(workload):
     _, served = runner.check(workload.name, partial(workload.function, *workload.inputs(SMALL)), "all", DEVICE)
-    assert served or workload not in POINTWISE
+    assert served or workload.flops or workload.name == "mm"
 
 
 @pytest.mark.parametrize("wrong", [0.0, torch.nan])
@@ -49,3 +49,5 @@ def test_json_and_chart(tmp_path):
     pytest.importorskip("matplotlib")
     output.write_chart(tmp_path / "out.png", "X", ROWS)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    output.write_sweep(tmp_path / "sweep.svg", "X", [runner.Row("widths", w.name, 2.0, 1.0) for w in workloads.WIDTHS])
+    assert "rms_norm, fp32" in (tmp_path / "sweep.svg").read_text()

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, DryDevice, ours, standing_in
+import torch.nn.functional as F
+from support import DEVICE, DryDevice, current_device, ours, standing_in
 from support.calls import POINTWISE, calls, invoke, out_count, outcome, tensor_arguments
 
 import tilewright as tw
 from tilewright.compiler.build import compile_variant
 from tilewright.compiler.variant import Variant
-from tilewright.core import REGISTRY, dtypes
+from tilewright.core import REGISTRY, Planner, Policy, Spec, dtypes
 from tilewright.targets import GFX942, SM90
 
 targets = pytest.mark.parametrize("target", [SM90, GFX942], ids=lambda target: target.name)
@@ -96,3 +97,43 @@ def test_a_kernel_that_exceeds_shared_memory_is_refused():
     with pytest.raises(RuntimeError, match="bytes of shared memory, and sm90 has 64"):
         compile_variant(Variant(launch), replace(SM90, shared_bytes=64))
     assert tw.report().ran
+
+
+def _backward(function, *inputs):
+    y = function(*(x.requires_grad_() for x in inputs))
+    y.backward(torch.empty_like(y))
+
+
+def _rms_norm_both_ways():
+    """PyTorch fuses it only on a GPU, so these are planned without the dispatcher."""
+    x, weight = Spec(0, torch.bfloat16, (64, 512), (512, 1)), Spec(1, torch.bfloat16, (512,), (1,))
+    p = Planner(current_device().target, Policy(), 2)
+    _, rstd = REGISTRY["_fused_rms_norm"].planner(p, x, (512,), weight, None)
+    REGISTRY["_fused_rms_norm_backward"].planner(p, x, x, (512,), rstd, weight, (True, True))
+    current_device().launches += p.withdraw_launches()
+
+
+TRAINING = {
+    "split sum": lambda: _empty(2**22 + 1).sum(),
+    "outer mean": lambda: _empty(4096, 64).mean(0),
+    "prod, all": lambda: (_empty(9, 7, dtype=torch.int8).prod(1), _empty(9, 64, dtype=torch.bool).all()),
+    "extremes": lambda: (_empty(64, 2048).max(1), _empty(5, 6).t().argmin(), _empty(8, 8, dtype=torch.float64).amin()),
+    "statistics": lambda: (_empty(64, 64).std(1), _empty(64, 64).norm(3), _empty(64, 64).logsumexp(0)),
+    "softmax": lambda: [_backward(lambda x: x.softmax(1), _empty(*shape)) for shape in [(64, 512), (4, 77, 64)]],
+    "log_softmax": lambda: [_backward(lambda x: x.log_softmax(1), _empty(rows, 70_000)) for rows in (2, 600)],
+    "layer_norm": lambda: _backward(lambda x, w: F.layer_norm(x, w.shape, w, w), _empty(64, 512), _empty(512)),
+    "rms_norm": _rms_norm_both_ways,
+    "group_norm": lambda: _backward(lambda x, w: F.group_norm(x, 2, w, w), _empty(2, 8, 64), _empty(8)),
+    "nll_loss": lambda: _backward(lambda x: F.nll_loss(x, _empty(8, dtype=torch.int64)), _empty(8, 5)),
+    "mse_loss": lambda: _backward(F.mse_loss, _empty(8, 8), _empty(8, 8)),
+    "foreach": lambda: (torch._foreach_lerp([_empty(9)], [_empty(9)], 0.1), torch._foreach_norm([_empty(9)])),
+}
+
+
+@targets
+@pytest.mark.parametrize("name", TRAINING)
+def test_reductions_rows_and_batches(target, name):
+    launches = _launches(target, [TRAINING[name]])
+    assert launches and not tw.report().declined
+    for launch in launches:
+        _compile(target, launch)

@@ -1,10 +1,10 @@
 import pytest
 import torch
-
-import tilewright as tw
 from support import DEVICE, DryDevice, ours, randn, run_ours, served, standing_in
 from support.calls import copy_of
 from support.compare import assert_agrees, in_float64
+
+import tilewright as tw
 from tilewright.core import REGISTRY
 from tilewright.targets import SM90
 

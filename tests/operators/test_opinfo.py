@@ -50,25 +50,42 @@ def _into_out(function, results):
     return call
 
 
+def _without_tie_order(function):
+    """Unless it sorts stably, PyTorch may order equal values any way. The indices must still point at them."""
+
+    def call(x, *args, **kwargs):
+        values, indices = function(x, *args, **kwargs)
+        if kwargs.get("stable"):
+            return values, indices
+        dim = kwargs.get("dim", (*args[function is torch.topk :], -1)[0])
+        assert torch.equal(x.gather(dim, indices), values)
+        return values.detach().sort(dim)[0] if function is torch.topk else values.detach(), torch.zeros_like(indices)
+
+    return call
+
+
 def _compare(function, sample, convert=lambda x: x):
-    """The number of calls that ran on our kernels."""
+    """The report of the call, or None if it raises as PyTorch does."""
     stock = outcome(lambda: _call(function, sample, convert))
     first, args, kwargs = convert((sample.input, sample.args, sample.kwargs))
     result, report = run_ours(outcome, lambda: function(first, *args, **kwargs))
     if isinstance(stock, Exception) or isinstance(result, Exception):
         assert type(result) is type(stock), f"we give {result}, and PyTorch {stock}"
-        return 0
+        return None
     exact = outcome(lambda: _call(function, sample, lambda values: in_float64(convert(values))))
     inputs = [x.detach() for x in _tensors((sample.input, sample.args, stock)) if x.numel()]
     scale = max((x.double().nan_to_num(0, 0, 0).abs().max().item() for x in inputs), default=0)
-    assert_agrees(result, stock, None if isinstance(exact, Exception) else exact, scale=scale, overall=True, inputs=inputs)
-    return sum(report.ran.values())
+    assert_agrees(
+        result, stock, None if isinstance(exact, Exception) else exact, scale=scale, overall=True, inputs=inputs
+    )
+    return report
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("info", OPINFOS, ids=lambda info: info.full_name)
 def test_samples(info, request):
-    ran = 0
+    function = _without_tie_order(info.op) if info.name in ("sort", "topk") else info.op
+    reports = []
     for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, DEVICE)):
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
         samples = list(info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point))
@@ -76,15 +93,18 @@ def test_samples(info, request):
             samples = random.Random(f"{info.full_name} {dtype}").sample(samples, min(SHARE, len(samples)))
         for sample in samples:
             try:
-                ran += _compare(_with_gradients(info.op), sample)
-                ran += _compare(_with_gradients(info.op), sample.noncontiguous())
+                reports.append(_compare(_with_gradients(function), sample))
+                reports.append(_compare(_with_gradients(function), sample.noncontiguous()))
                 if info.inplace_variant:
-                    ran += _compare(info.inplace_variant, sample, _copies)
+                    _compare(info.inplace_variant, sample, _copies)
                 if info.supports_out:
-                    ran += _compare(_into_out(info.op, _call(info.op, sample, _copies)), sample, _copies)
+                    _compare(_into_out(function, _call(info.op, sample, _copies)), sample, _copies)
             except AssertionError as error:
                 raise AssertionError(f"{dtype}: {error}\n{sample.summary()}") from None
-    assert ran
+    reached = [report for report in reports if report is not None and (report.ran or report.declined)]
+    ours_alone = sum(not report.declined for report in reached)
+    request.node.user_properties += [("samples", len(reached)), ("ours alone", ours_alone)]
+    assert any(report.ran for report in reached)
 
 
 @pytest.mark.parametrize("info", [i for i in OPINFOS if i.error_inputs_func], ids=lambda info: info.full_name)
@@ -104,5 +124,5 @@ def test_the_registry_is_large_and_has_no_composite():
     from tilewright.core import REGISTRY
     from tilewright.core.op import is_composite
 
-    assert len(tw.ops()) >= 300
+    assert len(tw.ops()) >= 450
     assert not [name for name, op in REGISTRY.items() if is_composite(op.overload)]

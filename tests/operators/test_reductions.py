@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-
 from support import DEVICE, DryDevice, current_device, ours, randn, served, standing_in, tensor, with_target
 from support.compare import assert_agrees
+
 from tilewright.targets import SM90, ReductionTiles
 
 FUNCTIONS = {
@@ -55,7 +55,12 @@ def test_every_path(name, layout, gpu_tiles):
 
 @pytest.mark.parametrize(
     ("shape", "dims", "inner", "launches"),
-    [((16384, 4096), 1, True, 1), ((16384, 4096), 0, False, 2), ((8192, 8192), (0, 1), True, 2), ((8, 1024), 1, True, 1)],
+    [
+        ((16384, 4096), 1, True, 1),
+        ((16384, 4096), 0, False, 2),
+        ((8192, 8192), (0, 1), True, 2),
+        ((8, 1024), 1, True, 1),
+    ],
 )
 def test_few_long_rows_are_split_to_fill_the_chip(shape, dims, inner, launches):
     x = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-
-import tilewright as tw
 from support import DEVICE, ON_GPU, current_device, randn, served, tensor, with_target
 from support.compare import assert_agrees, in_float64
+
+import tilewright as tw
 from tilewright.core import REGISTRY
 from tilewright.functional import library
 from tilewright.targets import RowTiles

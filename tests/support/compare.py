@@ -39,7 +39,9 @@ def assert_agrees(ours, stock, exact=None, *, scale=0.0, overall=False, inputs=(
         if not isinstance(expected, torch.Tensor):
             assert actual == expected
             continue
-        good = _close(actual, expected, reference, scale, overall) if expected.is_floating_point() else actual == expected
+        good = (
+            _close(actual, expected, reference, scale, overall) if expected.is_floating_point() else actual == expected
+        )
         if not good.all():
             shown = [x for x in inputs if isinstance(x, torch.Tensor) and x.shape == good.shape]
             rows = [

@@ -2,13 +2,12 @@
 
 from torch.testing._internal.common_methods_invocations import op_db
 
-import tilewright.operators  # noqa: F401
 from tilewright.core import REGISTRY
 
 # Public functions that go by another name than the operators that they reach.
 _ALSO = {
     *("linalg.vector_norm", "softmax", "log_softmax", "softmin", "layer_norm", "rms_norm", "group_norm", "nll_loss"),
-    *("cross_entropy", "norm", "normalize"),
+    *("cross_entropy", "norm", "normalize", "__getitem__", "tile", "hstack", "vstack", "take_along_dim"),
     *("__radd__", "__rdiv__", "__rmul__", "__rpow__", "__rsub__", "true_divide", "square", "isfinite"),
     *("bfloat16", "bool", "byte", "char", "double", "float", "half", "int", "long", "short", "contiguous"),
     *("celu", "logsigmoid", "prelu", "relu6", "selu", "softsign", "tanhshrink", "entr", "xlog1py"),

@@ -46,6 +46,7 @@ def write_json(path: Path, setting: dict[str, object], rows: Sequence[Row]) -> N
 def write_chart(path: Path, title: str, rows: Sequence[Row]) -> None:
     from matplotlib.figure import Figure
 
+    rows = [row for row in rows if row.served]
     figure = Figure(figsize=(7.5, 1.2 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for group in dict.fromkeys(row.group for row in rows):
@@ -59,4 +60,27 @@ def write_chart(path: Path, title: str, rows: Sequence[Row]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if rows:
         axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def write_sweep(path: Path, title: str, rows: Sequence[Row]) -> None:
+    """A line for each series of rows named "operator, dtype: width"."""
+    from matplotlib.figure import Figure
+
+    series: dict[str, dict[int, float]] = {}
+    for row in rows:
+        name, width = row.name.split(": ")
+        series.setdefault(name, {})[int(width)] = row.speedup
+    figure = Figure(figsize=(8.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for number, (name, points) in enumerate(series.items()):
+        axes.plot(
+            list(points), list(points.values()), ".--" if number % 2 else ".-", color=f"C{number // 2}", label=name
+        )
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="row width", ylabel="times faster than stock PyTorch", title=title)
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=130)

@@ -23,10 +23,15 @@ Timer = Callable[[Call], float]
 GROUPS: dict[str, tuple[list[Workload], Timer]] = {
     "pointwise": (workloads.POINTWISE, timing.gpu_time),
     "reductions": (workloads.REDUCTIONS, timing.gpu_time),
+    "backward": (workloads.BACKWARD, timing.gpu_time),
+    "widths": (workloads.WIDTHS, timing.gpu_time),
     "gemm": (workloads.GEMM, timing.gpu_time),
     "host": (workloads.HOST, timing.host_time),
     "models": (models.MODELS, timing.model_time),
 }
+
+
+_TURNS = {timing.gpu_time: 1, timing.host_time: 31, timing.model_time: 5}
 
 
 class WrongResult(RuntimeError):
@@ -74,11 +79,11 @@ def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence
     call = partial(workload.function, *inputs)
     expected, served = check(workload.name, call, mode, "cuda")
 
-    times = in_turns(partial(timer, call), mode, turns=31 if timer is timing.host_time else 3)
+    times = in_turns(partial(timer, call), mode, turns=_TURNS[timer])
     row = Row(group, workload.name, *times, served, stock_peak_bytes=_peak_bytes(call))
     with enabled(mode):
         row.ours_peak_bytes = _peak_bytes(call)
-    if timer is timing.gpu_time:
+    if timer is timing.gpu_time and group != "backward":  # what a backward reads is not among its inputs
         row.ceiling_share = _floor_us(workload, inputs, expected) / row.ours_us
     for peer in peers:
         row.peers_us[peer] = _time_peer(peer, workload, inputs, expected, timer)

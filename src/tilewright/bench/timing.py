@@ -45,7 +45,7 @@ def wall_time(calls: Sequence[Call]) -> float:
     return (time.perf_counter() - start) / len(calls) * 1e6
 
 
-def model_time(call: Call, repeats: int = 5) -> float:
+def model_time(call: Call, repeats: int = 3) -> float:
     """The median wall time of single calls, after one that warms up."""
     call()
     return statistics.median(wall_time([call]) for _ in range(repeats))

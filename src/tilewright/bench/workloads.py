@@ -88,6 +88,48 @@ REDUCTIONS = [
     Workload("topk(8), fp32", lambda x: x.topk(8).values, _one(16384, 128, dtype=torch.float32)),
 ]
 
+
+def _backward(name: str, shape: tuple[int, int]) -> Workload:
+    """Of the forward workload of that name, for every input."""
+    forward = next(workload for workload in REDUCTIONS if workload.name == name)
+
+    def inputs(new: Data) -> tuple[Any, ...]:
+        leaves = [x.requires_grad_() for x in forward.inputs(new)]
+        return forward.function(*leaves), leaves, new(*shape)
+
+    return Workload(name, lambda y, leaves, grad: torch.autograd.grad(y, leaves, grad, retain_graph=True), inputs)
+
+
+BACKWARD = [
+    _backward("softmax", _ROWS),
+    _backward("log_softmax", (2048, 128256)),
+    _backward("layer_norm", _ROWS),
+    _backward("rms_norm", _ROWS),
+]
+
+SWEEP_WIDTHS = (8, 31, 64, 197, 512, 1000, 2047, 4096, 8191, 16384, 32768, 50257, 131072, 262144)
+_SWEEP_ELEMENTS = 2**25
+_ROW_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "softmax": lambda x, w: x.softmax(-1),
+    "log_softmax": lambda x, w: x.log_softmax(-1),
+    "layer_norm": lambda x, w: F.layer_norm(x, w.shape, w, w),
+    "rms_norm": lambda x, w: F.rms_norm(x, w.shape, w),
+    "sum": lambda x, w: x.sum(-1),
+}
+
+
+def _rows_of(width: int, dtype: torch.dtype) -> Callable[[Data], tuple[Any, ...]]:
+    return lambda new: (new(_SWEEP_ELEMENTS // width, width, dtype=dtype), new(width, dtype=dtype))
+
+
+# Named "series: width", by which the chart draws them.
+WIDTHS = [
+    Workload(f"{name}, {label}: {width}", function, _rows_of(width, dtype))
+    for name, function in _ROW_FUNCTIONS.items()
+    for label, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32))
+    for width in SWEEP_WIDTHS
+]
+
 GEMM = [
     Workload(f"linear {m}x{n}x{k}", F.linear, _two((m, k), (n, k)), flops=2 * m * n * k)
     for m, n, k in [

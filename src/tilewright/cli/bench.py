@@ -18,7 +18,7 @@ def run_benchmarks(
     groups: Sequence[str], mode: Mode, peers: Sequence[str], json: Path | None, chart: Path | None
 ) -> None:
     known = [*runner.GROUPS, overheads.GROUP]
-    groups = groups or [group for group in known if group != "models"]
+    groups = groups or [group for group in known if group not in ("widths", "models")]
     _check_request(groups, known, peers, json, chart)
 
     console, card = Console(), torch.cuda.get_device_name()
@@ -38,7 +38,8 @@ def run_benchmarks(
         ceilings = {"bytes_per_second": bandwidth, "flops_per_second": flops}
         output.write_json(json, {"card": card, "mode": mode, "versions": versions(), "ceilings": ceilings}, rows)
     if chart:
-        output.write_chart(chart, card, [row for row in rows if row.served and row.group != overheads.GROUP])
+        draw = output.write_sweep if list(groups) == ["widths"] else output.write_chart
+        draw(chart, card, [row for row in rows if row.group != overheads.GROUP])
 
 
 def _check_request(

@@ -80,7 +80,9 @@ def info() -> None:
 def bench(
     groups: Annotated[
         list[str] | None,
-        typer.Argument(help="pointwise, reductions, gemm, host, overheads or models. All but models by default."),
+        typer.Argument(
+            help="pointwise, reductions, backward, gemm, host, overheads; and only if named, widths, models."
+        ),
     ] = None,
     mode: ModeOption = Mode.fast,
     peer: Annotated[list[str] | None, typer.Option(help="Add a column: compile or flaggems. Repeatable.")] = None,

@@ -10,6 +10,14 @@ from tilewright.lang import math as tm
 
 
 @triton.jit
+def broadcast_each(values: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    state = ()  # type: tl.tuple
+    for i in tl.static_range(len(values)):
+        state = state + (tl.broadcast_to(values[i], SHAPE),)
+    return state
+
+
+@triton.jit
 def add(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return (a + b,)
 
@@ -43,7 +51,7 @@ def moments(
     share = count_b / tl.maximum(count, 1)
     gap = mean_b - mean_a
     mean = tl.where(count_b == 0, mean_a, mean_a + gap * share)
-    return count, mean, spread_a + spread_b + (gap * share) * (gap * count_a)
+    return count, mean, spread_a + spread_b + gap * (share * count_a) * gap
 
 
 @triton.jit

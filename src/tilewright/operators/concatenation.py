@@ -14,9 +14,10 @@ from tilewright.core.layout import is_dense
 from tilewright.core.spec import Shape
 from tilewright.lang.indexing import offset_of
 from tilewright.operators.copies import convert
+from tilewright.templates.hints import INT32_REACH, is_wide
 from tilewright.templates.movement import views
 from tilewright.templates.movement.views import as_bits, replaced, view
-from tilewright.templates.movement.walk import INT32_REACH, is_wide, lanes, locate, plan_walk
+from tilewright.templates.movement.walk import lanes, locate, plan_walk
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
 aten = torch.ops.aten

@@ -16,6 +16,7 @@ from tilewright.lang.casts import cast, widen
 from tilewright.operators.fills import fill
 from tilewright.operators.sums import mean_factor, scaled
 from tilewright.templates import reduction
+from tilewright.templates.hints import grid_of
 from tilewright.templates.pointwise import Promote, Value, formula
 from tilewright.templates.pointwise.formula import require_dtypes
 from tilewright.templates.reduction import Reduction
@@ -70,11 +71,8 @@ def _table(p: Planner, x: Spec, target: Spec, weight: Spec | None, ignored: int)
         raise Decline("the input is empty, or the targets are not one int64 for each row")
     if weight and (weight.shape != x.shape[-1:] or weight.dtype is not x.dtype):
         raise Decline("the weights are not one for each class, in the input's dtype")
-    programs = -(-target.numel // _BLOCK.value)
-    if programs > p.target.max_grid[0]:
-        raise Decline("the rows need more programs than the grid has")
     weights = (weight, weight.strides[0]) if weight else (Scalar(1, compute_dtype(x.dtype)), 0)
-    return (programs,), (
+    return grid_of(p, -(-target.numel // _BLOCK.value)), (
         x,
         (0, *x.strides)[-2:],
         target,

@@ -12,9 +12,10 @@ from tilewright.core.spec import Shape
 from tilewright.lang.casts import cast
 from tilewright.lang.indexing import offset_of
 from tilewright.operators.copies import convert
+from tilewright.templates.hints import INT32_REACH, is_wide
 from tilewright.templates.movement import views
 from tilewright.templates.movement.views import as_bits, replaced, result_for, view
-from tilewright.templates.movement.walk import INT32_REACH, is_wide, lanes, locate, plan_walk
+from tilewright.templates.movement.walk import lanes, locate, plan_walk
 from tilewright.templates.pointwise import Destination, InPlace
 
 aten = torch.ops.aten

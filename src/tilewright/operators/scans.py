@@ -15,17 +15,8 @@ import triton.language as tl
 from tilewright.core import Decline, Multiple, Planner, Spec, dtypes
 from tilewright.lang.casts import cast, round_to
 from tilewright.lang.indexing import unravel
-from tilewright.templates.lines import (
-    Lines,
-    Operand,
-    address,
-    grid_of,
-    in_vectors,
-    line_length,
-    lines_along,
-    locate,
-    power_of_two,
-)
+from tilewright.templates.hints import grid_of, power_of_two
+from tilewright.templates.lines import Lines, Operand, address, in_vectors, line_length, lines_along, locate
 from tilewright.templates.pointwise import Destination, forms
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 

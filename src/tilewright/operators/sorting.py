@@ -11,7 +11,8 @@ from tilewright.core.layout import like_strides
 from tilewright.core.spec import Shape
 from tilewright.lang.indexing import unravel
 from tilewright.lang.ordering import sort_key, sorted_positions
-from tilewright.templates.lines import Lines, Operand, address, grid_of, in_vectors, line_length, lines_along, locate
+from tilewright.templates.hints import grid_of
+from tilewright.templates.lines import Lines, Operand, address, in_vectors, line_length, lines_along, locate
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
 aten = torch.ops.aten

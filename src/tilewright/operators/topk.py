@@ -12,7 +12,8 @@ import torch
 from tilewright.core import Decline, Planner, Spec, op
 from tilewright.operators.sorting import Results, launch_sort, ordered_results, require_quick_sort
 from tilewright.operators.topk_kernels import group_minima, select_by_threshold, topk_by_rounds
-from tilewright.templates.lines import Lines, Operand, grid_of, in_vectors, line_length, lines_along, power_of_two
+from tilewright.templates.hints import grid_of, power_of_two
+from tilewright.templates.lines import Lines, Operand, in_vectors, line_length, lines_along
 
 aten = torch.ops.aten
 

@@ -10,9 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Decline, Launch, Planner, Scalar, Spec
+from tilewright.core import Launch, Planner, Scalar, Spec
 from tilewright.lang.casts import cast, round_to
-from tilewright.templates.hints import ONE
+from tilewright.templates.hints import ONE, grid_of
 from tilewright.templates.pointwise.kernel import by_vectors, evaluate, evaluate_rest
 from tilewright.templates.reduction import Reduction
 
@@ -124,7 +124,12 @@ def merge_pointwise(p: Planner, launches: Sequence[Launch]) -> None:
         for batch, counts in _batches(p, slots, rows, shared["COLUMNS"]):
             arguments = (*_padded(batch, counts), steps, statics)
             p.launch(
-                pointwise_batch, (sum(counts),), *arguments, ROWS=rows, **shared, num_warps=p.target.pointwise.warps
+                pointwise_batch,
+                grid_of(p, sum(counts)),
+                *arguments,
+                ROWS=rows,
+                **shared,
+                num_warps=p.target.pointwise.warps,
             )
 
 
@@ -139,7 +144,13 @@ def reduce_each(
         shared = {"COMBINE": kind.combine, "num_warps": p.target.pointwise.warps}
         arguments = (partials, *_padded(batch, counts), start, params)
         p.launch(
-            tilewright_foreach_partials, (ends[-1],), *arguments, LIFT=kind.lift, ROWS=rows, COLUMNS=columns, **shared
+            tilewright_foreach_partials,
+            grid_of(p, ends[-1]),
+            *arguments,
+            LIFT=kind.lift,
+            ROWS=rows,
+            COLUMNS=columns,
+            **shared,
         )
         spans = [(end - count, end, next(results)) for count, end in zip(counts, ends)]
         arguments = (partials, *_padded(spans, [1] * len(spans)), start, params)
@@ -164,8 +175,6 @@ def _batches(p: Planner, slots: list[Any], rows: int, columns: int) -> Iterator[
             for slot in slots[first : first + _SLOTS]
         ]
         counts = [-(-slot[0] // (_STEPS.value * rows * columns)) or 1 for slot in batch]
-        if sum(counts) > p.target.max_grid[0]:
-            raise Decline("the tensors need more programs than the grid has")
         yield batch, counts
 
 

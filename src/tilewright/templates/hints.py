@@ -1,4 +1,4 @@
-"""What the templates tell the compiler about strides and offsets."""
+"""What the templates share in shaping a launch: stride hints, index widths and grids."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.core import Multiple, Spec
+from tilewright.core import Decline, Multiple, Planner, Spec
 from tilewright.core.spec import Shape
 
 ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
@@ -17,14 +17,30 @@ INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the las
 
 
 def reach(tensor: Spec) -> int:
-    """The offset of its last element."""
-    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides))
+    """The furthest that an element lies from the first."""
+    return sum((size - 1) * abs(stride) for size, stride in zip(tensor.shape, tensor.strides))
+
+
+def is_wide(*tensors: Spec) -> bool:
+    """Whether an offset into one of the tensors needs 64 bits."""
+    return any([not x.small_storage and reach(x) > INT32_REACH for x in tensors])
 
 
 def index_dtype(count: int, tensors: Iterable[Spec]) -> torch.dtype:
     """For positions below `count`, and offsets into the tensors."""
-    wide = count > INT32_REACH or any([not x.small_storage and reach(x) > INT32_REACH for x in tensors])
-    return torch.int64 if wide else torch.int32
+    return torch.int64 if count > INT32_REACH or is_wide(*tensors) else torch.int32
+
+
+def power_of_two(n: int) -> int:
+    """The least that is not below `n`."""
+    return 1 << (n - 1).bit_length()
+
+
+def grid_of(p: Planner, programs: int) -> tuple[int]:
+    """For a kernel that does not loop over its tiles."""
+    if programs > p.target.max_grid[0]:
+        raise Decline("the grid would pass the target's limit")
+    return (programs,)
 
 
 def vector_strides(tensor: Spec, along: Shape, across: Shape, width: int) -> tuple[Any, Any] | None:

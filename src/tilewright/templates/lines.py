@@ -14,8 +14,8 @@ from tilewright.core import Decline, Multiple, Planner, Spec
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.lang.indexing import offset_of, unravel
+from tilewright.templates.hints import ONE, reach
 
-_ONE = tl.constexpr(1)
 _INT32_REACH = 2**30  # leaves room for the lanes and the spans that pass the end of a line
 
 # A tensor as a kernel takes it: its Spec, the step along a line, and the strides from line to line.
@@ -38,12 +38,7 @@ class Lines(NamedTuple):
         strides = [-(-length // width) * width]
         for size in self.sizes:
             strides.append(strides[-1] * size)
-        return p.empty((strides.pop(),), dtype), _ONE, Multiple(tuple(strides), width)
-
-
-def power_of_two(n: int) -> int:
-    """The least that is not below `n`."""
-    return 1 << (n - 1).bit_length()
+        return p.empty((strides.pop(),), dtype), ONE, Multiple(tuple(strides), width)
 
 
 def line_length(x: Spec, dim: int) -> int:
@@ -66,12 +61,12 @@ def lines_along(dim: int, tensors: Sequence[Spec]) -> tuple[Lines, list[Operand]
     for x, own, between in zip(tensors, strides, zip(*steps)):
         width, step = ALIGNMENT // x.dtype.itemsize, own[dim]
         if step == 1:
-            operands.append((x, _ONE, Multiple((0,), width) if single else _hinted(between, width)))
+            operands.append((x, ONE, Multiple((0,), width) if single else _hinted(between, width)))
         elif between[0] == 1 and gcd(step, *between[1:]) % width == 0:
-            operands.append((x, Multiple(step, width), Multiple((_ONE,) + between[1:], width)))
+            operands.append((x, Multiple(step, width), Multiple((ONE,) + between[1:], width)))
         else:
-            operands.append((x, step, (_ONE,) + between[1:] if between[0] == 1 else between))
-        wide = wide or (not x.small_storage and sum([(n - 1) * s for n, s in zip(x.shape, own)]) > _INT32_REACH)
+            operands.append((x, step, (ONE,) + between[1:] if between[0] == 1 else between))
+        wide = wide or (not x.small_storage and reach(x) > _INT32_REACH)
     across = not single and 0 < steps[0][0] < strides[0][dim]
     return Lines(tuple(sizes), across, torch.int64 if wide else torch.int32), operands
 
@@ -80,12 +75,6 @@ def in_vectors(count: int, x: Operand) -> int | Multiple:
     """A mask lets whole vectors of `x` through only if the compiler knows that its bound falls between two."""
     width = ALIGNMENT // x[0].dtype.itemsize
     return count if count % width else Multiple(count, width)
-
-
-def grid_of(p: Planner, programs: int) -> tuple[int]:
-    if programs > p.target.max_grid[0]:
-        raise Decline("the grid would pass the target's limit")
-    return (programs,)
 
 
 def _hinted(strides: Shape, width: int) -> Shape | Multiple:

@@ -14,8 +14,9 @@ from tilewright.core.layout import contiguous_strides
 from tilewright.core.spec import Shape
 from tilewright.lang.casts import cast, round_to, widen
 from tilewright.lang.indexing import offset_of
+from tilewright.templates.hints import is_wide
 from tilewright.templates.movement.views import as_bits, view
-from tilewright.templates.movement.walk import Walk, is_wide, lanes, locate, plan_walk
+from tilewright.templates.movement.walk import Walk, lanes, locate, plan_walk
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 _ATOMIC_DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}

@@ -148,7 +148,7 @@ def sum_rows(
     if count > (MOST_IDS_WHEN_FAST if p.policy.mode == "fast" else MOST_IDS):
         raise Decline("PyTorch's sort is faster for this many indices")
     tiles = p.target.pointwise
-    vector = tiles.vector_bytes // table.dtype.itemsize
+    vector = p.target.vector_bytes // table.dtype.itemsize
     threads = tiles.warps * p.target.warp_size
     columns = threads * vector
     blocks, chunks = -(-width // columns), -(-count // _CHUNK)

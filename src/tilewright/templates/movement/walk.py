@@ -15,12 +15,12 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Decline, Multiple, Planner, Spec
+from tilewright.core import Multiple, Planner, Spec
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import Shape
 from tilewright.lang.indexing import unravel
+from tilewright.templates.hints import INT32_REACH, grid_of
 
-INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
 _FEW_ELEMENTS = 2**20  # up to here the launch costs more than the lack of vectors
 
 
@@ -54,12 +54,9 @@ class Walk(NamedTuple):
         rows = tiles.warps * p.target.warp_size
         if vectors > p.target.cores * tiles.resident_programs * rows:
             rows *= tiles.vectors_per_thread if self.width > 1 else tiles.scalars_per_thread
-        programs = -(-vectors // rows)
-        if programs > p.target.max_grid[0]:
-            raise Decline("the work exceeds the largest grid")
         index = torch.int64 if wide or vectors * self.width > INT32_REACH else torch.int32
         constants.update(ROWS=rows, COLUMNS=self.width, INDEX=index)
-        p.launch(kernel, (programs,), *args, self.sizes, num_warps=tiles.warps, **constants)
+        p.launch(kernel, grid_of(p, -(-vectors // rows)), *args, self.sizes, num_warps=tiles.warps, **constants)
 
 
 def plan_walk(
@@ -81,7 +78,7 @@ def plan_walk(
     """
     sizes, steps = merge_dimensions(shape, [order or tensors[0].strides, *[x.strides for x in tensors], *rulers])
     end = 1 + len(tensors)
-    width = p.target.pointwise.vector_bytes // tensors[0].dtype.itemsize
+    width = p.target.vector_bytes // tensors[0].dtype.itemsize
     common = gcd(sizes[0], *offsets)
     for step in steps[1:]:
         common = gcd(common, *step[1:end])
@@ -97,11 +94,3 @@ def plan_walk(
         steps[0] = tuple([step * width for step in steps[0]])
     strides = tuple(zip(*steps))
     return Walk(tuple(sizes), [Multiple(own, width) for own in strides[1:end]], strides[end:], width)
-
-
-def is_wide(*tensors: Spec) -> bool:
-    """Whether an offset into one of the tensors needs 64 bits."""
-    for x in tensors:
-        if not x.small_storage and sum([(n - 1) * abs(step) for n, step in zip(x.shape, x.strides)]) > INT32_REACH:
-            return True
-    return False

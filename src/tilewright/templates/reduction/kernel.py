@@ -14,6 +14,7 @@ import triton.language as tl
 
 from tilewright.lang.casts import cast, round_to
 from tilewright.lang.indexing import offset_of, unravel
+from tilewright.lang.states import broadcast_each
 
 
 def _name_in_profiles(specialisation: Any) -> str:
@@ -46,7 +47,7 @@ def reduce(
     for program in range(first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
         split, tile = tl.cast(program // tiles, INDEX), tl.cast(program % tiles, INDEX)
         _, row, in_rows = _place(tile, kept[0], not INNER, TILE)
-        state = [tl.broadcast_to(value, TILE) for value in start]
+        state = broadcast_each(start, TILE)
 
         for step in range(split * steps_in_split, tl.minimum(split * steps_in_split + steps_in_split, steps)):
             values, position, valid = _read(

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tilewright.lang.casts import cast, widen
 from tilewright.lang.indexing import offset_of, unravel
+from tilewright.lang.states import broadcast_each
 
 # What one launch does. A row that fits a tile is RESIDENT, and is read once. A longer one is STREAMED
 # twice by one program or, where rows are few, MEASURED in pieces by one launch and MAPPED by the next.
@@ -66,7 +67,7 @@ def rows(
             if PHASE == MAPPED:
                 statistics = _gather(partials, slots, pieces, start, MERGE)
             else:
-                statistics = [tl.broadcast_to(value, (ROWS, 1)) for value in start]
+                statistics = broadcast_each(start, (ROWS, 1))
                 for step in range(begin, end):
                     values, mask, columns = _read(view, tl.cast(step, INDEX), OUTPUTS, PADDING, COLUMNS)
                     statistics = MERGE(*statistics, *MEASURE(values, mask, columns, params))

@@ -10,7 +10,7 @@ from tilewright.core import Decline, Multiple, Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, merge_dimensions
 from tilewright.targets import Target
-from tilewright.templates.hints import ONE, ZERO, index_dtype
+from tilewright.templates.hints import ONE, ZERO, index_dtype, power_of_two
 from tilewright.templates.rows.kernel import MAPPED, MEASURED, MOST_PIECES, RESIDENT, STREAMED, rows
 
 
@@ -131,10 +131,10 @@ def _tile(target: Target, width: int, row_count: int, sideways: bool, vector: in
     tiles, warp = target.rows, target.warp_size
     most_warps = 1024 // warp
     resident = tiles.resident_bytes // bytes_per_element // (1 if vector > 1 else 2)
-    columns = 1 << (max(width, 8) - 1).bit_length()
+    columns = power_of_two(max(width, 8))
     smallest = 4 * warp * tiles.small_per_thread
     if sideways:
-        rows = min(1 << (row_count - 1).bit_length(), max(smallest // columns, 32))
+        rows = min(power_of_two(row_count), max(smallest // columns, 32))
         if rows * columns > resident // 2:
             rows = min(rows, 16)
             columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
