@@ -43,11 +43,8 @@ def _with_gradients(function):
     return call
 
 
-def _into_out(function, results):
-    def call(*args, **kwargs):
-        return function(*args, **kwargs, out=tree_map(torch.empty_like, results))
-
-    return call
+def _with_out(results):
+    return lambda values: _copies((*values[:2], {**values[2], "out": tree_map(torch.empty_like, results)}))
 
 
 def _without_tie_order(function):
@@ -98,7 +95,7 @@ def test_samples(info, request):
                 if info.inplace_variant:
                     _compare(info.inplace_variant, sample, _copies)
                 if info.supports_out:
-                    _compare(_into_out(function, _call(info.op, sample, _copies)), sample, _copies)
+                    _compare(function, sample, _with_out(_call(info.op, sample, _copies)))
             except AssertionError as error:
                 raise AssertionError(f"{dtype}: {error}\n{sample.summary()}") from None
     reached = [report for report in reports if report is not None and (report.ran or report.declined)]

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
 from tilewright.lang import math as tm
+
+
+def fold(state: tl.tuple, axis: Any, combine: Any, _semantic: Any = None, _generator: Any = None) -> tl.tuple:
+    """`tl.reduce` with the axis kept, for a `combine` that came as a constexpr parameter, which it cannot unwrap."""
+    function = getattr(combine, "value", combine)
+    return tl.reduce(state, axis, function, keep_dims=True, _semantic=_semantic, _generator=_generator)
+
+
+fold.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from tilewright.core import Launch, Planner, Scalar, Spec
 from tilewright.lang.casts import cast, round_to
+from tilewright.lang.states import fold
 from tilewright.templates.hints import ONE, grid_of
 from tilewright.templates.pointwise.kernel import by_vectors, evaluate, evaluate_rest
 from tilewright.templates.reduction import Reduction
@@ -75,7 +76,8 @@ def tilewright_foreach_partials(
     for tile in range(chunk * _STEPS, tl.minimum(chunk * _STEPS + _STEPS, tl.cdiv(numel // COLUMNS, ROWS))):
         coordinates, mask = by_vectors(tl.cast(tile, tl.int32), (numel,), ROWS, COLUMNS)
         state = COMBINE(state, _lift(x, coordinates[0], mask, start, params, LIFT))[0]
-    tl.store(partials + tl.program_id(0), tl.reduce(tl.reduce((state,), 1, COMBINE), 0, COMBINE)[0])
+    total = fold(fold((state,), 1, COMBINE), 0, COMBINE)[0]
+    tl.store(tl.broadcast_to(partials + tl.program_id(0), total.shape), total)
 
 
 @triton.jit
@@ -100,7 +102,8 @@ def tilewright_foreach_finish(
     for first in range(begin, end, _PARTIALS):
         at = first + tl.arange(0, _PARTIALS)
         state = COMBINE(state, tl.load(partials + at, at < end, other=start))[0]
-    tl.store(out, cast(FINISH(tl.reduce((state,), 0, COMBINE), params)[0], out.dtype.element_ty))
+    result = FINISH(fold((state,), 0, COMBINE), params)[0]
+    tl.store(tl.broadcast_to(out, result.shape), cast(result, out.dtype.element_ty))
 
 
 def merge_pointwise(p: Planner, launches: Sequence[Launch]) -> None:

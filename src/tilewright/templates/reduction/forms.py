@@ -16,6 +16,8 @@ Dims = int | Sequence[int] | None
 def reduced_dims(x: Spec, dims: Dims) -> list[int]:
     """Sorted and non-negative. None, or no dims, means all."""
     rank = len(x.shape)
+    if rank > 64:
+        raise Decline("PyTorch reduces at most 64 dimensions")
     if isinstance(dims, int):
         dims = (dims,)
     if not dims:

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tilewright.lang.casts import cast, round_to
 from tilewright.lang.indexing import offset_of, unravel
-from tilewright.lang.states import broadcast_each
+from tilewright.lang.states import broadcast_each, fold
 
 
 def _name_in_profiles(specialisation: Any) -> str:
@@ -59,10 +59,7 @@ def reduce(
                 padded = padded + (tl.where(valid, lifted[i].to(start[i].dtype), start[i]),)
             state = STEP(*state, *padded)
 
-        if INNER:
-            state = tl.reduce(tl.reduce(state, 2, COMBINE, keep_dims=True), 1, COMBINE, keep_dims=True)
-        else:
-            state = tl.reduce(state, 0, COMBINE, keep_dims=True)
+        state = fold(fold(state, 2, COMBINE), 1, COMBINE) if INNER else fold(state, 0, COMBINE)
         results = FINISH(state, params)
         for i in tl.static_range(len(outputs)):
             target = outputs[i] + offset_of(row + (split,), output_strides[i])

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from tilewright.lang.casts import cast, widen
 from tilewright.lang.indexing import offset_of, unravel
-from tilewright.lang.states import broadcast_each
+from tilewright.lang.states import broadcast_each, fold
 
 # What one launch does. A row that fits a tile is RESIDENT, and is read once. A longer one is STREAMED
 # twice by one program or, where rows are few, MEASURED in pieces by one launch and MAPPED by the next.
@@ -116,4 +116,4 @@ def _gather(partials: tl.tuple, slots: tl.tensor, pieces: tl.tensor, start: tl.t
     statistics = ()  # type: tl.tuple
     for i in tl.static_range(len(partials)):
         statistics = statistics + (tl.load(partials[i] + slots + piece, piece < pieces, other=start[i]),)
-    return tl.reduce(statistics, 1, MERGE, keep_dims=True)
+    return fold(statistics, 1, MERGE)
