@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-from pathlib import Path
 
 import torch
 import triton
@@ -21,7 +20,7 @@ def show_info() -> None:
         "overloads": len(ops()),
         **versions(),
         "native core": f"{library} ({'built' if library.exists() else 'built on first use'})",
-        "kernel cache": _folder(Path(triton.knobs.cache.dir)),
+        "kernel cache": f"{triton.knobs.cache.dir} (Triton's own)",
     }
     for name, value in facts.items():
         print(f"{name:<14}{value}")
@@ -49,8 +48,3 @@ def _targets() -> dict[str, str]:
             f"{target.shared_bytes:,} bytes of shared memory"
         )
     return facts
-
-
-def _folder(path: Path) -> str:
-    """Triton's, which other programs share."""
-    return f"{path} ({sum(1 for _ in path.glob('*/tilewright_*.json')):,} of our kernels)"

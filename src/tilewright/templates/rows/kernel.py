@@ -55,11 +55,19 @@ def rows(
         place = unravel(tile, (tl.cdiv(sizes[0], ROWS),) + sizes[1:])
         lanes = tl.arange(0, ROWS)[:, None]
         row = (place[0] * ROWS + lanes,) + place[1:]
-        view = (operands, strides, row, row[0] < sizes[0], width)
+        view = (row, row[0] < sizes[0], width)
 
         if PHASE == RESIDENT:
-            values, mask, columns = _read(view, piece, OUTPUTS, PADDING, COLUMNS)
-            _write(view, piece, MAP(values, MEASURE(values, mask, columns, params), params), OUTPUTS, COLUMNS)
+            values, mask, columns = _read(operands, strides, view, piece, OUTPUTS, PADDING, COLUMNS)
+            _write(
+                operands,
+                strides,
+                view,
+                piece,
+                MAP(values, MEASURE(values, mask, columns, params), params),
+                OUTPUTS,
+                COLUMNS,
+            )
         else:
             begin = piece * steps
             end = tl.minimum(begin + steps, tl.cdiv(width, COLUMNS))
@@ -69,22 +77,30 @@ def rows(
             else:
                 statistics = broadcast_each(start, (ROWS, 1))
                 for step in range(begin, end):
-                    values, mask, columns = _read(view, tl.cast(step, INDEX), OUTPUTS, PADDING, COLUMNS)
+                    values, mask, columns = _read(
+                        operands, strides, view, tl.cast(step, INDEX), OUTPUTS, PADDING, COLUMNS
+                    )
                     statistics = MERGE(*statistics, *MEASURE(values, mask, columns, params))
             if PHASE == MEASURED:
                 for i in tl.static_range(len(partials)):
                     tl.store(partials[i] + slots + piece, statistics[i])
             else:
                 for back in range(0, end - begin):  # from the end, which the cache is likeliest to hold
-                    values, mask, columns = _read(view, end - 1 - back, OUTPUTS, PADDING, COLUMNS)
-                    _write(view, end - 1 - back, MAP(values, statistics, params), OUTPUTS, COLUMNS)
+                    values, mask, columns = _read(operands, strides, view, end - 1 - back, OUTPUTS, PADDING, COLUMNS)
+                    _write(operands, strides, view, end - 1 - back, MAP(values, statistics, params), OUTPUTS, COLUMNS)
 
 
 @triton.jit
 def _read(
-    view: tl.tuple, step: tl.tensor, OUTPUTS: tl.constexpr, PADDING: tl.constexpr, COLUMNS: tl.constexpr
+    operands: tl.tuple,
+    strides: tl.tuple,
+    view: tl.tuple,
+    step: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    PADDING: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    operands, strides, row, in_rows, width = view
+    row, in_rows, width = view
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     values = ()  # type: tl.tuple
     for i in tl.static_range(OUTPUTS, len(operands)):
@@ -100,8 +116,16 @@ def _read(
 
 
 @triton.jit
-def _write(view: tl.tuple, step: tl.tensor, results: tl.tuple, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    operands, strides, row, in_rows, width = view
+def _write(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    view: tl.tuple,
+    step: tl.tensor,
+    results: tl.tuple,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, in_rows, width = view
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     target = operands[0] + offset_of(row, strides[0][1]) + offset_of((column,), strides[0][0])
     tl.store(target, cast(results[0], target.dtype.element_ty), in_rows & (column < width))
