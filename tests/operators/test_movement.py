@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU, current_device, ours, run_ours, served, tensor, with_target
+from support import DEVICE, ON_GPU, DryDevice, current_device, ours, run_ours, served, standing_in, tensor, with_target
 from support.calls import copy_of, outcome
 from support.compare import assert_same_layout
 
@@ -254,15 +254,11 @@ def test_a_grid_past_the_limit_is_declined():
 
 
 def test_a_growing_cache_does_not_compile():
-    def grow(cache, steps):
-        for _ in range(steps):
-            cache = served(torch.cat, [cache, values(1, 2, 1, 8)], -2)
-        return cache
-
-    cache = grow(values(1, 2, 2, 8), 1)
-    compiles = current_device().compiles
-    grow(cache, 20)
-    assert current_device().compiles == compiles
+    cache, step = values(1, 2, 2, 8), values(1, 2, 1, 8)
+    with standing_in(DryDevice(current_device().target)), ours(include="cat"):
+        for _ in range(20):
+            cache = torch.cat([cache, step], -2)
+        assert (tw.report().ran, tw.report().compiles) == ({"cat": 20}, 1)
 
 
 @pytest.mark.parametrize(

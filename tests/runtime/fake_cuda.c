@@ -2,7 +2,7 @@
 #include <stdint.h>
 
 struct {
-  uint64_t count, function, grid[3], threads, shared_bytes, stream, context, words[32];
+  uint64_t count, function, grid[3], threads, shared_bytes, stream, context, attribute, words[32];
 } last;
 int word_count, launch_error;
 void* stream;
@@ -21,14 +21,23 @@ int cuModuleGetFunction(void** function, void* module, const char* name) { retur
 int cuGetErrorString(int error, const char** text) { return *text = "the fake driver refused", 0; }
 int aoti_torch_get_current_cuda_stream(int32_t device, void** result) { return *result = stream, 0; }
 
-int cuLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y,
-                   unsigned block_z, unsigned shared_bytes, void* on, void** arguments, void** extra) {
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+
+struct Config {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  int* attributes;
+  unsigned attribute_count;
+};
+
+int cuLaunchKernelEx(const struct Config* config, void* function, void** arguments, void** extra) {
   last.count++;
   last.function = (uintptr_t)function;
-  last.grid[0] = x, last.grid[1] = y, last.grid[2] = z;
-  last.threads = threads * block_y * block_z;
-  last.shared_bytes = shared_bytes;
-  last.stream = (uintptr_t)on;
+  for (int i = 0; i < 3; ++i) last.grid[i] = config->grid[i];
+  last.threads = config->block[0] * config->block[1] * config->block[2];
+  last.shared_bytes = config->shared_bytes;
+  last.stream = (uintptr_t)config->stream;
+  last.attribute = config->attribute_count ? config->attributes[0] : 0;
   last.context = (uintptr_t)current;
   for (int i = 0; i < word_count; ++i) last.words[i] = *(uint64_t*)arguments[i];
   return launch_error;

@@ -23,7 +23,7 @@ class Record(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_uint64) for name in ("count", "function")),
         ("grid", ctypes.c_uint64 * 3),
-        *((name, ctypes.c_uint64) for name in ("threads", "shared_bytes", "stream", "context")),
+        *((name, ctypes.c_uint64) for name in ("threads", "shared_bytes", "stream", "context", "attribute")),
         ("words", ctypes.c_uint64 * 32),
     )
 
@@ -35,14 +35,19 @@ def fake(tmp_path):
     fake = ctypes.CDLL(str(library))
     fake.record = Record.in_dll(fake, "last")
 
+    fake.kernels = []
+
     class Recording(CudaDriver):
         def launcher(self, kernel, *args):
-            fake.kernel = kernel
+            fake.kernels.append(kernel)
             declared = re.findall(r"\.param \.\w+ .*_param_\d+", kernel.asm["ptx"])
             ctypes.c_int.in_dll(fake, "word_count").value = len(declared)
             return super().launcher(kernel, *args)
 
-    with standing_in(Device(SM90, 1, Recording(fake, fake)), ("cpu", -1)), tw.enabled(device="cpu", include="mul"):
+    with (
+        standing_in(Device(SM90, 1, Recording(fake, fake)), ("cpu", -1)),
+        tw.enabled(device="cpu", include=["mul", "sum"]),
+    ):
         yield fake
 
 
@@ -56,14 +61,22 @@ def test_the_driver_gets_every_parameter_that_the_binary_declares(fake):
         expected = [result.data_ptr(), x.data_ptr(), bits, 100_000, tiles, 0, 0]
         assert record.words[: ctypes.c_int.in_dll(fake, "word_count").value] == expected
         assert (record.function, record.stream, record.grid[1:]) == (0xF0, stream, [1, 1])
-        assert record.threads == 32 * fake.kernel.metadata.num_warps
+        assert record.threads == 32 * fake.kernels[0].metadata.num_warps
     assert (record.count, tw.report().ran, tw.report().compiles) == (2, {"mul.Tensor": 2}, 1)
+
+
+def test_a_dependent_launch_waits_before_it_touches_memory(fake):
+    torch.empty(2**22).sum()
+    first, second = (kernel.asm["ptx"] for kernel in fake.kernels)
+    assert fake.record.attribute == 6
+    assert all(ptx.index("griddepcontrol.wait") < ptx.index("ld.global") for ptx in (first, second))
+    assert "launch_dependents" in first and "launch_dependents" not in second
 
 
 def test_shared_memory_is_passed(fake):
     x = torch.empty(512, 512)
     x * x.t()
-    assert fake.record.shared_bytes == fake.kernel.metadata.shared > 0
+    assert fake.record.shared_bytes == fake.kernels[0].metadata.shared > 0
 
 
 def test_a_launch_is_in_its_devices_context_and_keeps_another(fake):

@@ -130,6 +130,25 @@ def test_graph_capture_with_a_compile_inside():
 
 
 @pytest.mark.gpu
+def test_kernels_that_start_early_still_see_what_came_before():
+    """Long and short kernels, ours and cuBLAS's, each reading the last one's result through reused memory."""
+    x, identity = torch.zeros(4096, 1024, device="cuda"), torch.eye(1024, device="cuda")
+
+    def chain(x):
+        for step in range(100):
+            x = x + (x[-1, -8:].mean() - step + 1) * (x.sum(0).amin() == 4096 * step)
+            x = x.flip(0) if step % 3 else x @ identity
+        return x
+
+    assert (served(chain, x) == 100).all()
+    graph = torch.cuda.CUDAGraph()
+    with ours(), torch.cuda.graph(graph):
+        result = chain(x)
+    graph.replay()
+    assert (result == 100).all()
+
+
+@pytest.mark.gpu
 def test_tritons_own_launcher():
     x, y = randn(300, 400, dtype=torch.bfloat16), randn(400, 300, dtype=torch.float64).t()
 

@@ -9,6 +9,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
+from tilewright.compiler.dependent_launch import with_prologue
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
 from tilewright.targets import Target
@@ -22,6 +23,7 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     with LANGUAGE_LOCK:
         # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
         options = {**_OPTIONS, "num_warps": variant.num_warps, "debug": bool(variant.kernel.debug)}
+        options["launch_pdl"] = target.dependent_launch
         kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
     if kernel.metadata.shared > target.shared_bytes:
         raise RuntimeError(
@@ -55,7 +57,8 @@ def _source(variant: Variant, target: Target) -> ASTSource:
             attributes[path] = _attributes(leaf, target)
         else:
             constants[path] = leaf.value
-    return ASTSource(variant.kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes)
+    kernel = with_prologue(variant.kernel, variant.followed) if target.dependent_launch else variant.kernel
+    return ASTSource(kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes)
 
 
 def _type_name(argument: Argument) -> str:

@@ -49,6 +49,7 @@ class Variant:
     def __init__(self, launch: Launch) -> None:
         self.kernel = launch.kernel
         self.num_warps = launch.num_warps
+        self.followed = launch.followed
         given = dict(zip(self.kernel.arg_names, map(_describe, launch.args), strict=False))
         given |= {name: tl.constexpr(_in_triton_terms(value)) for name, value in launch.constants.items()}
         # In the kernel's order: an Argument, a constexpr, or a tuple of these.

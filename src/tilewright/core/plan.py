@@ -51,6 +51,7 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
     constants: dict[str, Any]
     num_warps: int
+    followed: bool = False  # by another launch of the same plan
 
 
 class Plan(NamedTuple):

@@ -65,4 +65,6 @@ class Planner:
 
     def finish(self, result: Result | tuple[Result, ...]) -> Plan:
         results = () if result is None else (result,) if isinstance(result, Spec | list) else result
+        if len(self._launches) > 1:
+            self._launches[:-1] = [Launch(*launch[:5], followed=True) for launch in self._launches[:-1]]
         return Plan(self._buffers, self._bounds, self._launches, results)

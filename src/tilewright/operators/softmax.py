@@ -76,6 +76,9 @@ def _along(
 ) -> Spec:
     require_dtypes(inputs, FLOATS)
     (dim,) = reduced_dims(inputs[0], dim) or [0]
+    shape = inputs[0].shape or (1,)
+    if p.policy.mode == "fast" and dtype in HALVES and dim == len(shape) - 1 and shape[dim] % 8 and shape[dim] > 8192:
+        raise Decline("PyTorch is quicker on long 16-bit rows that do not divide into vectors")
     out = result(p, out, inputs[0].shape, dtype)
     rows.launch(p, operator, [out], inputs, dim, dim, (tl.constexpr(dtype in HALVES),))
     return out

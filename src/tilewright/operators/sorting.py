@@ -23,7 +23,7 @@ SMALLEST_TILE = 128  # elements
 ELEMENTS_PER_THREAD = 4
 MERGE_BLOCK = 512
 # A network does log² work for each element, and PyTorch's radix sort a fixed amount.
-LONGEST_FAST_SORT = 2048
+LONGEST_FAST_SORT = 512
 _LONGEST_LINE = 2**30  # positions are 32-bit
 
 Results = tuple[Operand, Operand]  # values and indices

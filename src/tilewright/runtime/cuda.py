@@ -14,13 +14,17 @@ from tilewright.runtime import native
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_GRAPHS_TAKE_DEPENDENT_LAUNCH = 12_030  # a driver version
 
 
 class CudaDriver:
     def __init__(self, driver: ctypes.CDLL, streams: ctypes.CDLL) -> None:
         self._driver = driver
+        version = c_int()
+        self._call("cuDriverGetVersion", byref(version))
+        self._version = version.value
         functions = (
-            driver.cuLaunchKernel,
+            driver.cuLaunchKernelEx,
             driver.cuCtxGetCurrent,
             driver.cuCtxSetCurrent,
             driver.cuGetErrorString,
@@ -43,7 +47,10 @@ class CudaDriver:
         finally:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
         threads = kernel.metadata.num_warps * warp_size
-        return native.load().cuda_launcher(self._entry_points, context.value, function.value, threads, shared)
+        dependent = kernel.metadata.launch_pdl and self._version >= _GRAPHS_TAKE_DEPENDENT_LAUNCH
+        return native.load().cuda_launcher(
+            self._entry_points, context.value, function.value, threads, shared, dependent
+        )
 
     def _call(self, name: str, *args: Any) -> None:
         if error := getattr(self._driver, name)(*args):
@@ -61,5 +68,5 @@ def system_driver() -> CudaDriver:
 def can_launch(kernel: Any) -> bool:
     """Clusters, cooperative grids and scratch memory are left to Triton's launcher."""
     metadata = kernel.metadata
-    extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+    extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid")
     return metadata.num_ctas == 1 and not any(getattr(metadata, name, None) for name in extras)

@@ -15,6 +15,7 @@ SM90 = Target(
     warp_size=32,
     shared_bytes=232_448,
     max_grid=(2**31 - 1, 65_535, 65_535),
+    dependent_launch=True,
 )
 
 GFX942 = Target(
@@ -61,4 +62,5 @@ def describe(
         cores=cores,
         warp_size=warp_size,
         shared_bytes=shared_bytes,
+        dependent_launch=backend == "cuda" and int(arch) >= 90,
     )

@@ -24,6 +24,9 @@ class ReductionTiles:
     warps: int = 4
     vectors_per_thread: int = 2  # in one step
     scalars_per_thread: int = 8
+    eviction: str = "evict_first"
+    steps_for_a_whole_tile: int = 2  # rows shorter than this many tiles get a warp each
+    outer_run: int = 32  # neighbouring vectors that a long outer reduction reads from each row
     programs_per_core: int = 8  # that a split reduction aims for
 
 
@@ -34,7 +37,8 @@ class RowTiles:
     small_per_thread: int = 8  # elements; short rows are stacked until a tile has this many
     bytes_per_thread: int = 128
     resident_bytes: int = 128 * 1024  # of the longest row that is read only once
-    streamed: int = 8192  # elements in one step over a longer row
+    eviction: tuple[str, str, str] = ("", "evict_first", "evict_first")
+    streamed: int = 16384  # elements in one step over a longer row
     streamed_warps: int = 16
 
 
@@ -49,6 +53,7 @@ class Target:
     shared_bytes: int  # that one program may use
     max_grid: tuple[int, int, int]
     vector_bytes: int = 16  # the widest access of one thread
+    dependent_launch: bool = False  # a kernel may be started before the last one ends, and wait for it itself
     missing_dtypes: frozenset[torch.dtype] = frozenset()
     pointwise: PointwiseTiles = field(default_factory=PointwiseTiles)
     reduction: ReductionTiles = field(default_factory=ReductionTiles)

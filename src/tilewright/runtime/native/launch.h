@@ -55,11 +55,24 @@ class PythonLauncher final : public Launcher {
   py::handle callable_;
 };
 
+// The driver's CUlaunchAttribute for programmatic dependent launch, and its CUlaunchConfig.
+struct DependentLaunch {
+  int id = 6;
+  alignas(8) int value[16] = {1};
+};
+
+struct LaunchConfig {
+  Grid grid;
+  Grid block;
+  unsigned shared_bytes;
+  void* stream;
+  DependentLaunch* attributes;
+  unsigned attribute_count;
+};
+
 // Entry points that Python looks up, so that the build needs no CUDA header or library.
 struct CudaDriver {
-  int (*launch_kernel)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                       unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
-                       void** extra);
+  int (*launch_kernel)(const LaunchConfig* config, void* function, void** arguments, void** extra);
   int (*get_context)(void** context);
   int (*set_context)(void* context);
   int (*error_string)(int error, const char** text);
@@ -68,8 +81,14 @@ struct CudaDriver {
 
 class CudaLauncher final : public Launcher {
  public:
-  CudaLauncher(CudaDriver driver, void* context, void* function, unsigned threads, unsigned shared_bytes)
-      : driver_(driver), context_(context), function_(function), threads_(threads), shared_bytes_(shared_bytes) {}
+  CudaLauncher(CudaDriver driver, void* context, void* function, unsigned threads, unsigned shared_bytes,
+               bool dependent)
+      : driver_(driver),
+        context_(context),
+        function_(function),
+        threads_(threads),
+        shared_bytes_(shared_bytes),
+        dependent_(dependent) {}
 
   void launch(Grid grid, c10::ArrayRef<uint64_t> words, c10::DeviceIndex device) const override {
     // Triton appends two scratch pointers to every kernel's parameters.
@@ -85,8 +104,9 @@ class CudaLauncher final : public Launcher {
     void* previous = nullptr;
     driver_.get_context(&previous);
     if (previous != context_) driver_.set_context(context_);
-    const int error = driver_.launch_kernel(function_, grid[0], grid[1], grid[2], threads_, 1, 1, shared_bytes_, stream,
-                                            arguments.data(), nullptr);
+    DependentLaunch attribute;
+    const LaunchConfig config{grid, {threads_, 1, 1}, shared_bytes_, stream, &attribute, dependent_};
+    const int error = driver_.launch_kernel(&config, function_, arguments.data(), nullptr);
     if (previous && previous != context_) driver_.set_context(previous);
 
     if (error != 0) {
@@ -102,6 +122,7 @@ class CudaLauncher final : public Launcher {
   void* function_;
   unsigned threads_;
   unsigned shared_bytes_;
+  bool dependent_;
 };
 
 }  // namespace tilewright

@@ -15,7 +15,7 @@ void assign(Pointer& pointer, py::handle address) {
 }
 
 std::shared_ptr<Launcher> cuda_launcher(const py::tuple& entry_points, uintptr_t context, uintptr_t function,
-                                        unsigned threads, unsigned shared_bytes) {
+                                        unsigned threads, unsigned shared_bytes, bool dependent) {
   CudaDriver driver{};
   assign(driver.launch_kernel, entry_points[0]);
   assign(driver.get_context, entry_points[1]);
@@ -23,7 +23,7 @@ std::shared_ptr<Launcher> cuda_launcher(const py::tuple& entry_points, uintptr_t
   assign(driver.error_string, entry_points[3]);
   assign(driver.current_stream, entry_points[4]);
   return std::make_shared<CudaLauncher>(driver, reinterpret_cast<void*>(context), reinterpret_cast<void*>(function),
-                                        threads, shared_bytes);
+                                        threads, shared_bytes, dependent);
 }
 
 Override* make_override(const std::string& name, const std::string& overload, const std::string& key,

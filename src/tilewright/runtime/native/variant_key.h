@@ -17,6 +17,7 @@ class VariantKey {
       add_constant(value);
     }
     add_constant(field(launch, 4));
+    add_constant(field(launch, 5));
   }
 
   py::bytes bytes() const { return key_; }

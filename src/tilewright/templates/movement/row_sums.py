@@ -147,6 +147,8 @@ def sum_rows(
     width = table.numel // rows
     if count > (MOST_IDS_WHEN_FAST if p.policy.mode == "fast" else MOST_IDS):
         raise Decline("PyTorch's sort is faster for this many indices")
+    if p.policy.mode == "fast" and width == 1:
+        raise Decline("PyTorch is quicker at summing single elements")
     tiles = p.target.pointwise
     vector = p.target.vector_bytes // table.dtype.itemsize
     threads = tiles.warps * p.target.warp_size

@@ -28,7 +28,7 @@ def reduce(
     inputs: tl.tuple,
     kept: tl.tuple,  # (sizes, each input's strides)
     reduced: tl.tuple,  # likewise
-    schedule: tl.tuple,  # (tiles of kept elements, programs, steps in all, steps in one split)
+    schedule: tl.tuple,  # (tiles of kept elements, splits, steps over the reduced ones)
     start: tl.tuple,
     params: tl.tuple,
     LIFT: tl.constexpr,
@@ -38,20 +38,21 @@ def reduce(
     DTYPES: tl.constexpr,  # what each input is rounded to
     INNER: tl.constexpr,
     TILE: tl.constexpr,
+    EVICTION: tl.constexpr,
     RAGGED: tl.constexpr,  # rows start and end anywhere inside a vector
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
 ) -> None:
-    tiles, programs, steps, steps_in_split = schedule
+    tiles, splits, steps = schedule
     first = tl.program_id(0)
-    for program in range(first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
+    for program in range(first, tiles * splits if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
         split, tile = tl.cast(program // tiles, INDEX), tl.cast(program % tiles, INDEX)
         _, row, in_rows = _place(tile, kept[0], not INNER, TILE)
         state = broadcast_each(start, TILE)
 
-        for step in range(split * steps_in_split, tl.minimum(split * steps_in_split + steps_in_split, steps)):
+        for step in range(split, steps, splits):
             values, position, valid = _read(
-                tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED
+                tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, EVICTION, RAGGED
             )
             lifted = LIFT(values, position, params)
             padded = ()  # type: tl.tuple
@@ -93,6 +94,7 @@ def _read(
     DTYPES: tl.constexpr,
     INNER: tl.constexpr,
     TILE: tl.constexpr,
+    EVICTION: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tuple:
     """The inputs' values at one step, their positions among the reduced elements, and which of them count."""
@@ -103,7 +105,12 @@ def _read(
         skipped = offset % TILE[2]
         first_lane = (step * TILE[1] + tl.arange(0, TILE[1])[None, :, None]) * TILE[2]
         readable = in_rows & (first_lane < reduced[0][0] + skipped)
-        values = (round_to(tl.load(inputs[0] + offset // TILE[2] * TILE[2] + position, readable), DTYPES[0]),)  # type: tl.tuple
+        values = (
+            round_to(
+                tl.load(inputs[0] + offset // TILE[2] * TILE[2] + position, readable, eviction_policy=EVICTION),
+                DTYPES[0],
+            ),
+        )  # type: tl.tuple
         position = position - skipped
         valid = (position >= 0) & (position < reduced[0][0])
     else:
@@ -111,7 +118,9 @@ def _read(
         values = ()
         for i in tl.static_range(len(inputs)):
             value = inputs[i] + offset_of(row, kept[1][i]) + offset_of(column, reduced[1][i])
-            values = values + (round_to(tl.load(tl.broadcast(value, valid)[0], valid), DTYPES[i]),)
+            values = values + (
+                round_to(tl.load(tl.broadcast(value, valid)[0], valid, eviction_policy=EVICTION), DTYPES[i]),
+            )
     return values, position, tl.broadcast_to(valid, TILE)
 
 

@@ -14,7 +14,7 @@ from tilewright.core.spec import Shape
 from tilewright.templates.hints import index_dtype, vector_strides
 from tilewright.templates.reduction.kernel import as_read, as_reduced, reduce
 
-_STEPS_WORTH_A_SPLIT = 12  # a second launch costs about as much as this many steps of one program
+_STEPS_WORTH_A_SPLIT = 6  # a second launch costs about as much as this many steps of one program
 
 
 class Reduction(NamedTuple):
@@ -94,16 +94,15 @@ def _plan(
     fast, slow = (reduced, kept) if inner else (kept, reduced)
     width, ragged, fast_strides, slow_strides = _vectorise(p, inputs, fast, slow, inner)
     vectors = (length + (2 * width - 2 if ragged else 0)) // width if inner else rows // width
-    tile = _tile(p, inner, vectors, rows if inner else length, width)
+    tile = _tile(p, inner, vectors, rows if inner else length, width, len(start), may_split)
     along, across = -(-vectors // tile[1]), -(-(rows if inner else length) // tile[0])
     tiles, steps = (across, along) if inner else (along, across)
 
-    splits, steps_in_split = 1, steps
-    if may_split and steps >= _STEPS_WORTH_A_SPLIT:
-        wanted = min(p.target.cores * p.target.reduction.programs_per_core // tiles, steps // 2)
-        if wanted > 2:
-            steps_in_split = -(-steps // wanted)
-            splits = -(-steps // steps_in_split)
+    splits = min(p.target.cores * p.target.reduction.programs_per_core // tiles, steps // 2) if may_split else 1
+    if splits < 2 or steps - steps // splits < _STEPS_WORTH_A_SPLIT:
+        splits = 1
+    elif inner and splits > 32:
+        splits -= splits % 4  # so that the second launch reads whole vectors
 
     written, written_strides = outputs, [(*strides, 0) for strides in kept.strides[len(inputs) :]]
     if splits > 1:
@@ -122,7 +121,7 @@ def _plan(
         inputs,
         (tuple(kept.sizes), slow_strides if inner else fast_strides),
         (tuple(reduced.sizes), fast_strides if inner else slow_strides),
-        (tiles, tiles * splits, steps, steps_in_split),
+        (tiles, splits, steps),
         start,
         params,
         LIFT=reduction.lift,
@@ -132,6 +131,7 @@ def _plan(
         DTYPES=dtypes,
         INNER=inner,
         TILE=tile,
+        EVICTION=p.target.reduction.eviction,
         RAGGED=ragged,
         INDEX=index_dtype(max(rows, length), inputs + written),
         LOOP=programs < tiles * splits,
@@ -163,16 +163,22 @@ def _vectorise(
     return 1, False, *plain
 
 
-def _tile(p: Planner, inner: bool, vectors: int, slow_size: int, width: int) -> tuple[int, int, int]:
+def _tile(
+    p: Planner, inner: bool, vectors: int, slow_size: int, width: int, states: int, may_split: bool
+) -> tuple[int, int, int]:
     """One of a few shapes, so that a new size seldom compiles."""
     tiles, warp = p.target.reduction, p.target.warp_size
     area = tiles.warps * warp * (tiles.vectors_per_thread if width > 1 else tiles.scalars_per_thread)
+    enough = 4 * p.target.cores * area  # lanes, to fill the chip
     if vectors <= 1:
         fast = 1
     elif inner:
-        # A warp for each row needs no shared memory, but few rows would leave most of the chip idle.
-        fills_the_chip = slow_size * warp >= 4 * p.target.cores * area
-        fast = 4 if vectors <= 16 else warp if vectors <= warp or (fills_the_chip and vectors < area) else area
+        # A warp for each row spreads the cost of merging lanes over more steps, if there are rows enough.
+        short = vectors < tiles.steps_for_a_whole_tile * states**2 * area and slow_size * warp >= enough
+        fast = 4 if vectors <= 16 else warp if vectors <= warp or short else area
+    elif vectors >= enough or (slow_size <= 4 and vectors >= area // 2):
+        fast = area  # no lanes to merge
     else:
-        fast = area // 4 if slow_size <= 8 else 8 if width > 1 or vectors <= 8 else warp
+        run = tiles.outer_run if width > 1 else 4 * tiles.outer_run
+        fast = run if may_split and vectors >= run and slow_size > 4 * area else 8
     return area // fast, fast, width

@@ -31,7 +31,7 @@ def rows(
     strides: tl.tuple,
     sizes: tl.tuple,  # of the row dimensions
     width: tl.tensor,
-    schedule: tl.tuple,  # (programs, pieces of a row, tiles in a piece)
+    schedule: tl.tuple,  # (programs, programs for each tile of rows, pieces that a row is measured in)
     partials: tl.tuple,  # [tiles of rows, ROWS, pieces] for each statistic
     start: tl.tuple,
     params: tl.tuple,
@@ -40,54 +40,51 @@ def rows(
     MAP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PADDING: tl.constexpr,
+    EVICTION: tl.constexpr,
     PHASE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
 ) -> None:
-    programs, pieces, steps = schedule
+    programs, sharers, pieces = schedule
     first = tl.program_id(0)
     for program in range(first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
-        tile, piece = tl.cast(program, INDEX), tl.cast(0, INDEX)
+        tile, share = tl.cast(program, INDEX), tl.cast(0, INDEX)
         if PHASE >= MEASURED:
-            tile, piece = tile // pieces, tile % pieces
+            tile, share = tile // sharers, tile % sharers
         place = unravel(tile, (tl.cdiv(sizes[0], ROWS),) + sizes[1:])
         lanes = tl.arange(0, ROWS)[:, None]
         row = (place[0] * ROWS + lanes,) + place[1:]
         view = (row, row[0] < sizes[0], width)
+        slots = (tile * ROWS + lanes) * pieces
 
-        if PHASE == RESIDENT:
-            values, mask, columns = _read(operands, strides, view, piece, OUTPUTS, PADDING, COLUMNS)
-            _write(
-                operands,
-                strides,
-                view,
-                piece,
-                MAP(values, MEASURE(values, mask, columns, params), params),
-                OUTPUTS,
-                COLUMNS,
-            )
-        else:
-            begin = piece * steps
-            end = tl.minimum(begin + steps, tl.cdiv(width, COLUMNS))
-            slots = (tile * ROWS + lanes) * pieces
-            if PHASE == MAPPED:
-                statistics = _gather(partials, slots, pieces, start, MERGE)
+        if PHASE != STREAMED and PHASE != MEASURED:
+            values, mask, columns = _read(operands, strides, view, share, OUTPUTS, PADDING, COLUMNS, "")
+            if PHASE == RESIDENT:
+                statistics = MEASURE(values, mask, columns, params)
             else:
-                statistics = broadcast_each(start, (ROWS, 1))
-                for step in range(begin, end):
-                    values, mask, columns = _read(
-                        operands, strides, view, tl.cast(step, INDEX), OUTPUTS, PADDING, COLUMNS
-                    )
-                    statistics = MERGE(*statistics, *MEASURE(values, mask, columns, params))
+                statistics = _gather(partials, slots, pieces, start, MERGE)
+            _write(operands, strides, view, share, MAP(values, statistics, params), OUTPUTS, COLUMNS, "")
+        else:
+            steps = tl.cdiv(width, COLUMNS).to(INDEX)
+            statistics = broadcast_each(start, (ROWS, 1))
+            for step in range(share, steps, pieces):
+                values, mask, columns = _read(
+                    operands, strides, view, step, OUTPUTS, PADDING, COLUMNS, tl.constexpr(EVICTION[0])
+                )
+                statistics = MERGE(*statistics, *MEASURE(values, mask, columns, params))
             if PHASE == MEASURED:
                 for i in tl.static_range(len(partials)):
-                    tl.store(partials[i] + slots + piece, statistics[i])
+                    tl.store(partials[i] + slots + share, statistics[i])
             else:
-                for back in range(0, end - begin):  # from the end, which the cache is likeliest to hold
-                    values, mask, columns = _read(operands, strides, view, end - 1 - back, OUTPUTS, PADDING, COLUMNS)
-                    _write(operands, strides, view, end - 1 - back, MAP(values, statistics, params), OUTPUTS, COLUMNS)
+                for back in range(0, steps):  # from the end, which the cache is likeliest to hold
+                    at = steps - 1 - back
+                    values, mask, columns = _read(
+                        operands, strides, view, at, OUTPUTS, PADDING, COLUMNS, tl.constexpr(EVICTION[1])
+                    )
+                    results = MAP(values, statistics, params)
+                    _write(operands, strides, view, at, results, OUTPUTS, COLUMNS, tl.constexpr(EVICTION[2]))
 
 
 @triton.jit
@@ -99,6 +96,7 @@ def _read(
     OUTPUTS: tl.constexpr,
     PADDING: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> tl.tuple:
     row, in_rows, width = view
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -110,7 +108,7 @@ def _read(
             value, mask = tl.broadcast(value, in_rows)
             if value.shape[1] > 1:
                 mask = mask & (column < width)
-            value = widen(tl.load(value, mask, other=PADDING))
+            value = widen(tl.load(value, mask, other=PADDING, eviction_policy=EVICTION))
         values = values + (value,)
     return values, column < width, tl.minimum(width - step * COLUMNS, COLUMNS)
 
@@ -124,11 +122,12 @@ def _write(
     results: tl.tuple,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> None:
     row, in_rows, width = view
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     target = operands[0] + offset_of(row, strides[0][1]) + offset_of((column,), strides[0][0])
-    tl.store(target, cast(results[0], target.dtype.element_ty), in_rows & (column < width))
+    tl.store(target, cast(results[0], target.dtype.element_ty), in_rows & (column < width), eviction_policy=EVICTION)
     for i in tl.static_range(1, OUTPUTS):
         saved = operands[i] + offset_of(row, strides[i][1])
         tl.store(saved, cast(results[i], saved.dtype.element_ty), in_rows & (step == 0))

@@ -59,26 +59,24 @@ def launch(
     sideways = row_steps[0][0] == 1 < width
     vector = p.target.vector_bytes // max([x.dtype.itemsize for x, step in zip(tensors, columns) if step], default=1)
     hinted, vector = _hint(tensors, columns, list(zip(*row_steps)), sizes[0] if sideways else width, sideways, vector)
-    streams = sum([x.shape == shape for x in tensors[len(outputs) :]])
     compute = compute_dtype(tensors[len(outputs)].dtype)
-    tile = _tile(p.target, width, sizes[0], sideways, vector, streams * compute.itemsize)
+    held = [compute.itemsize if x.shape == shape else x.dtype.itemsize for x, step in zip(tensors, columns) if step]
+    tile = _tile(p.target, width, sizes[0], sideways, vector, sum(held[1:]) or compute.itemsize)
 
     row_tiles, steps = -(-sizes[0] // tile.rows) * prod(sizes[1:]), -(-width // tile.columns)
     pieces = min(steps, MOST_PIECES.value, 2 * p.target.cores // row_tiles)
     start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
-    phases, partials = [RESIDENT if steps == 1 else STREAMED], ()
+    partials: tuple[Spec, ...] = ()
     if pieces > 2:
-        steps = -(-steps // pieces)
-        pieces = -(-width // (steps * tile.columns))
-        phases = [MEASURED, MAPPED]
+        phases = [(MEASURED, pieces), (MAPPED, steps)]
         partials = tuple([p.empty((row_tiles, tile.rows, pieces), compute) for _ in start])
     else:
-        pieces = 1
+        phases, pieces = [(RESIDENT if steps == 1 else STREAMED, 1)], 1
 
     remaining = iter(hinted)
     all_strides = tuple([next(remaining) if type(x) is Spec else () for x in operands])
-    programs = min(row_tiles * pieces, p.target.max_grid[0])
-    for phase in phases:
+    for phase, sharers in phases:
+        programs = min(row_tiles * sharers, p.target.max_grid[0])
         p.launch(
             rows,
             (programs,),
@@ -86,7 +84,7 @@ def launch(
             all_strides,
             (Multiple(sizes[0], vector if sideways else 1), *sizes[1:]),
             Multiple(width, 1 if sideways else vector),
-            (row_tiles * pieces, pieces, steps),
+            (row_tiles * sharers, sharers, pieces),
             partials,
             start,
             params,
@@ -95,11 +93,12 @@ def launch(
             MAP=operator.map,
             OUTPUTS=len(outputs),
             PADDING=operator.padding,
+            EVICTION=p.target.rows.eviction,
             PHASE=phase.value,
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             INDEX=index_dtype(prod(shape), tensors),
-            LOOP=programs < row_tiles * pieces,
+            LOOP=programs < row_tiles * sharers,
             num_warps=tile.warps,
         )
 
@@ -140,6 +139,9 @@ def _tile(target: Target, width: int, row_count: int, sideways: bool, vector: in
             columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
     elif columns > resident:
         return _Tile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, most_warps))
+    elif vector == 1 and columns <= smallest:
+        # One warp for whole rows: element by element, several would share even a short row and meet at barriers.
+        return _Tile(max(smallest // 2 // columns, 1), columns, 1)
     else:
         rows = max(smallest // columns, 1)
     per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
