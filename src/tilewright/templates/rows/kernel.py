@@ -13,12 +13,11 @@ import triton.language as tl
 
 from tilewright.lang.casts import cast, widen
 from tilewright.lang.indexing import offset_of, unravel
-from tilewright.lang.states import broadcast_each, fold
+from tilewright.lang.states import broadcast_each
 
 # What one launch does. A row that fits a tile is RESIDENT, and is read once. A longer one is STREAMED
-# twice by one program or, where rows are few, MEASURED in pieces by one launch and MAPPED by the next.
+# twice by one program or, where rows are few, MEASURED in pieces by one launch and MAPPED by a later one.
 RESIDENT, STREAMED, MEASURED, MAPPED = map(tl.constexpr, range(4))
-MOST_PIECES = tl.constexpr(64)
 
 
 def _name_in_profiles(specialisation: Any) -> str:
@@ -31,8 +30,8 @@ def rows(
     strides: tl.tuple,
     sizes: tl.tuple,  # of the row dimensions
     width: tl.tensor,
-    schedule: tl.tuple,  # (programs, programs for each tile of rows, pieces that a row is measured in)
-    partials: tl.tuple,  # [tiles of rows, ROWS, pieces] for each statistic
+    schedule: tl.tuple,  # (programs, programs for each tile of rows)
+    partials: tl.tuple,  # each statistic, by row and piece when MEASURED and by row when MAPPED
     start: tl.tuple,
     params: tl.tuple,
     MEASURE: tl.constexpr,
@@ -47,7 +46,7 @@ def rows(
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
 ) -> None:
-    programs, sharers, pieces = schedule
+    programs, sharers = schedule
     first = tl.program_id(0)
     for program in range(first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
         tile, share = tl.cast(program, INDEX), tl.cast(0, INDEX)
@@ -57,26 +56,28 @@ def rows(
         lanes = tl.arange(0, ROWS)[:, None]
         row = (place[0] * ROWS + lanes,) + place[1:]
         view = (row, row[0] < sizes[0], width)
-        slots = (tile * ROWS + lanes) * pieces
+        slots = tile * ROWS + lanes
 
         if PHASE != STREAMED and PHASE != MEASURED:
             values, mask, columns = _read(operands, strides, view, share, OUTPUTS, PADDING, COLUMNS, "")
             if PHASE == RESIDENT:
-                statistics = MEASURE(values, mask, columns, params)
+                statistics = MEASURE(values, mask, columns, params)  # type: tl.tuple
             else:
-                statistics = _gather(partials, slots, pieces, start, MERGE)
+                statistics = ()
+                for i in tl.static_range(len(partials)):
+                    statistics = statistics + (tl.load(partials[i] + slots),)
             _write(operands, strides, view, share, MAP(values, statistics, params), OUTPUTS, COLUMNS, "")
         else:
             steps = tl.cdiv(width, COLUMNS).to(INDEX)
             statistics = broadcast_each(start, (ROWS, 1))
-            for step in range(share, steps, pieces):
+            for step in range(share, steps, sharers if PHASE == MEASURED else 1):
                 values, mask, columns = _read(
                     operands, strides, view, step, OUTPUTS, PADDING, COLUMNS, tl.constexpr(EVICTION[0])
                 )
                 statistics = MERGE(*statistics, *MEASURE(values, mask, columns, params))
             if PHASE == MEASURED:
                 for i in tl.static_range(len(partials)):
-                    tl.store(partials[i] + slots + share, statistics[i])
+                    tl.store(partials[i] + slots * sharers + share, statistics[i])
             else:
                 for back in range(0, steps):  # from the end, which the cache is likeliest to hold
                     at = steps - 1 - back
@@ -131,12 +132,3 @@ def _write(
     for i in tl.static_range(1, OUTPUTS):
         saved = operands[i] + offset_of(row, strides[i][1])
         tl.store(saved, cast(results[i], saved.dtype.element_ty), in_rows & (step == 0))
-
-
-@triton.jit
-def _gather(partials: tl.tuple, slots: tl.tensor, pieces: tl.tensor, start: tl.tuple, MERGE: tl.constexpr) -> tl.tuple:
-    piece = tl.arange(0, MOST_PIECES)[None, :]
-    statistics = ()  # type: tl.tuple
-    for i in tl.static_range(len(partials)):
-        statistics = statistics + (tl.load(partials[i] + slots + piece, piece < pieces, other=start[i]),)
-    return fold(statistics, 1, MERGE)

@@ -10,8 +10,11 @@ from tilewright.core import Decline, Multiple, Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, merge_dimensions
 from tilewright.targets import Target
+from tilewright.templates import reduction
 from tilewright.templates.hints import ONE, ZERO, index_dtype, power_of_two
-from tilewright.templates.rows.kernel import MAPPED, MEASURED, MOST_PIECES, RESIDENT, STREAMED, rows
+from tilewright.templates.rows.kernel import MAPPED, MEASURED, RESIDENT, STREAMED, rows
+
+_STEPS_WORTH_A_SPLIT = 4  # fewer take one program less time than two more launches
 
 
 class RowOperator(NamedTuple):
@@ -64,18 +67,11 @@ def launch(
     tile = _tile(p.target, width, sizes[0], sideways, vector, sum(held[1:]) or compute.itemsize)
 
     row_tiles, steps = -(-sizes[0] // tile.rows) * prod(sizes[1:]), -(-width // tile.columns)
-    pieces = min(steps, MOST_PIECES.value, 2 * p.target.cores // row_tiles)
     start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
-    partials: tuple[Spec, ...] = ()
-    if pieces > 2:
-        phases = [(MEASURED, pieces), (MAPPED, steps)]
-        partials = tuple([p.empty((row_tiles, tile.rows, pieces), compute) for _ in start])
-    else:
-        phases, pieces = [(RESIDENT if steps == 1 else STREAMED, 1)], 1
-
     remaining = iter(hinted)
     all_strides = tuple([next(remaining) if type(x) is Spec else () for x in operands])
-    for phase, sharers in phases:
+
+    def launch_phase(phase: tl.constexpr, sharers: int = 1, partials: tuple[Spec, ...] = ()) -> None:
         programs = min(row_tiles * sharers, p.target.max_grid[0])
         p.launch(
             rows,
@@ -84,7 +80,7 @@ def launch(
             all_strides,
             (Multiple(sizes[0], vector if sideways else 1), *sizes[1:]),
             Multiple(width, 1 if sideways else vector),
-            (row_tiles * sharers, sharers, pieces),
+            (row_tiles * sharers, sharers),
             partials,
             start,
             params,
@@ -101,6 +97,15 @@ def launch(
             LOOP=programs < row_tiles * sharers,
             num_warps=tile.warps,
         )
+
+    pieces = min(steps, 2 * p.target.cores // row_tiles)
+    if pieces < 3 or steps < _STEPS_WORTH_A_SPLIT:
+        return launch_phase(RESIDENT if steps == 1 else STREAMED)
+    partials = tuple([p.empty((row_tiles * tile.rows, pieces), compute) for _ in start])
+    statistics = tuple([p.empty((row_tiles * tile.rows,), compute) for _ in start])
+    launch_phase(MEASURED, pieces, partials)
+    reduction.launch(p, reduction.Reduction(operator.merge), statistics, partials, [1], (compute,) * len(start), start)
+    launch_phase(MAPPED, steps, statistics)
 
 
 def _hint(
