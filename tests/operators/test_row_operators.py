@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU, current_device, randn, served, tensor, with_target
+from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, served, standing_in, tensor, with_target
 from support.compare import assert_agrees, in_float64
 
 import tilewright as tw
 from tilewright.core import REGISTRY
 from tilewright.functional import library
-from tilewright.targets import RowTiles
+from tilewright.targets import SM90, RowTiles
 
 FUNCTIONS = {
     "_softmax": lambda x, w, b: x.softmax(-1),
@@ -123,3 +123,14 @@ def test_nll_loss_with_weights_and_ignored_rows(reduction):
 def test_a_target_out_of_range_fails_loudly():
     with pytest.raises(RuntimeError, match="target out of bounds"):
         served(F.nll_loss, randn(2, 3), tensor([0, 3]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_every_width_has_a_tile_that_a_gpu_takes(dtype):
+    with standing_in(DryDevice(SM90)) as device, ours():
+        for width in [2**power + odd for power in range(19) for odd in (0, 1)]:
+            x, weight = (torch.empty(shape, dtype=dtype, device=DEVICE) for shape in [(2, width), (width,)])
+            for function in FUNCTIONS.values():
+                _with_gradients(function, x, x, weight, weight)
+        assert not tw.report().declined
+    assert {launch.num_warps for launch in device.launches} <= {1, 2, 4, 8, 16, 32}

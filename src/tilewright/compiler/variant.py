@@ -47,6 +47,8 @@ class Variant:
     """A kernel and all that one binary of it is specialised on."""
 
     def __init__(self, launch: Launch) -> None:
+        if launch.num_warps.bit_count() != 1:  # the interpreter would not mind
+            raise ValueError(f"num_warps must be a power of two, not {launch.num_warps}")
         self.kernel = launch.kernel
         self.num_warps = launch.num_warps
         self.followed = launch.followed

@@ -28,8 +28,6 @@ ELEMENTS_PER_WARP = 512
 WIDEST_TILE_ACROSS = 128  # lines: four for each thread of one warp, which then scans float32 with no shuffle
 ELEMENTS_IN_FLIGHT = 8192  # on one core, to hide the latency of memory
 MOST_BLOCKS_UNCUT = 3  # a longer walk takes more time than a second launch
-# PyTorch scans a lone line in one pass. Ours reads it twice, which costs little only while it stays in the cache.
-LONGEST_FAST_LONE_LINE_BYTES = 16 * 2**20
 
 
 @triton.jit
@@ -177,8 +175,8 @@ def _scan(p: Planner, x: Spec, dim: int, dtype: torch.dtype | None, out: Destina
     require_dtypes([result], dtypes.NUMERIC)
     if numel := x.numel:
         one_pass = numel == length and x.dtype is result.dtype
-        if p.policy.mode == "fast" and one_pass and length * x.dtype.itemsize > LONGEST_FAST_LONE_LINE_BYTES:
-            raise Decline("PyTorch is quicker on one very long line")
+        if p.policy.mode == "fast" and one_pass and length > MOST_BLOCKS_UNCUT * LONGEST_BLOCK:
+            raise Decline("PyTorch scans one long line in one pass, and we take two")
         lines, (source, destination) = lines_along(dim, (x, result))
         _launch(p, lines, source, destination, length, product)
     return result

@@ -24,7 +24,6 @@ class ReductionTiles:
     warps: int = 4
     vectors_per_thread: int = 2  # in one step
     scalars_per_thread: int = 8
-    eviction: str = "evict_first"
     steps_for_a_whole_tile: int = 2  # rows shorter than this many tiles get a warp each
     outer_run: int = 32  # neighbouring vectors that a long outer reduction reads from each row
     programs_per_core: int = 8  # that a split reduction aims for
@@ -35,9 +34,8 @@ class RowTiles:
     """Bytes are those of the inputs in registers. Rows that cannot be read in vectors get half of each size."""
 
     small_per_thread: int = 8  # elements; short rows are stacked until a tile has this many
-    bytes_per_thread: int = 128
+    bytes_per_thread: int = 256
     resident_bytes: int = 128 * 1024  # of the longest row that is read only once
-    eviction: tuple[str, str, str] = ("", "evict_first", "evict_first")
     streamed: int = 16384  # elements in one step over a longer row
     streamed_warps: int = 16
 

@@ -13,6 +13,8 @@ from tilewright.core import Decline, Multiple, Planner, Spec
 from tilewright.core.spec import Shape
 
 ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
+# Data that is not needed again leaves the cache first, and so does not push out what is.
+LAST_USE = tl.constexpr("evict_first")
 INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
 
 

@@ -15,6 +15,7 @@ import triton.language as tl
 from tilewright.lang.casts import cast, round_to
 from tilewright.lang.indexing import offset_of, unravel
 from tilewright.lang.states import broadcast_each, fold
+from tilewright.templates.hints import LAST_USE
 
 
 def _name_in_profiles(specialisation: Any) -> str:
@@ -38,7 +39,6 @@ def reduce(
     DTYPES: tl.constexpr,  # what each input is rounded to
     INNER: tl.constexpr,
     TILE: tl.constexpr,
-    EVICTION: tl.constexpr,
     RAGGED: tl.constexpr,  # rows start and end anywhere inside a vector
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
@@ -52,7 +52,7 @@ def reduce(
 
         for step in range(split, steps, splits):
             values, position, valid = _read(
-                tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, EVICTION, RAGGED
+                tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED
             )
             lifted = LIFT(values, position, params)
             padded = ()  # type: tl.tuple
@@ -94,7 +94,6 @@ def _read(
     DTYPES: tl.constexpr,
     INNER: tl.constexpr,
     TILE: tl.constexpr,
-    EVICTION: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tuple:
     """The inputs' values at one step, their positions among the reduced elements, and which of them count."""
@@ -107,7 +106,7 @@ def _read(
         readable = in_rows & (first_lane < reduced[0][0] + skipped)
         values = (
             round_to(
-                tl.load(inputs[0] + offset // TILE[2] * TILE[2] + position, readable, eviction_policy=EVICTION),
+                tl.load(inputs[0] + offset // TILE[2] * TILE[2] + position, readable, eviction_policy=LAST_USE),
                 DTYPES[0],
             ),
         )  # type: tl.tuple
@@ -119,7 +118,7 @@ def _read(
         for i in tl.static_range(len(inputs)):
             value = inputs[i] + offset_of(row, kept[1][i]) + offset_of(column, reduced[1][i])
             values = values + (
-                round_to(tl.load(tl.broadcast(value, valid)[0], valid, eviction_policy=EVICTION), DTYPES[i]),
+                round_to(tl.load(tl.broadcast(value, valid)[0], valid, eviction_policy=LAST_USE), DTYPES[i]),
             )
     return values, position, tl.broadcast_to(valid, TILE)
 

@@ -112,6 +112,10 @@ def _plan(
         written = tuple([p.empty((rows * splits,), value.dtype) for value in start])
         written_strides = [(*dense, split_step)] * len(start)
 
+    if width > 1 and not inner:
+        hinted = [vector_strides(out, strides, (), width) for out, strides in zip(written, written_strides)]
+        written_strides = [pair[0] if pair else plain for pair, plain in zip(hinted, written_strides)]
+
     programs = min(tiles * splits, p.target.max_grid[0])
     p.launch(
         reduce,
@@ -131,7 +135,6 @@ def _plan(
         DTYPES=dtypes,
         INNER=inner,
         TILE=tile,
-        EVICTION=p.target.reduction.eviction,
         RAGGED=ragged,
         INDEX=index_dtype(max(rows, length), inputs + written),
         LOOP=programs < tiles * splits,

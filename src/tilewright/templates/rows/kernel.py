@@ -14,6 +14,7 @@ import triton.language as tl
 from tilewright.lang.casts import cast, widen
 from tilewright.lang.indexing import offset_of, unravel
 from tilewright.lang.states import broadcast_each
+from tilewright.templates.hints import LAST_USE
 
 # What one launch does. A row that fits a tile is RESIDENT, and is read once. A longer one is STREAMED
 # twice by one program or, where rows are few, MEASURED in pieces by one launch and MAPPED by a later one.
@@ -39,7 +40,6 @@ def rows(
     MAP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PADDING: tl.constexpr,
-    EVICTION: tl.constexpr,
     PHASE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -71,9 +71,7 @@ def rows(
             steps = tl.cdiv(width, COLUMNS).to(INDEX)
             statistics = broadcast_each(start, (ROWS, 1))
             for step in range(share, steps, sharers if PHASE == MEASURED else 1):
-                values, mask, columns = _read(
-                    operands, strides, view, step, OUTPUTS, PADDING, COLUMNS, tl.constexpr(EVICTION[0])
-                )
+                values, mask, columns = _read(operands, strides, view, step, OUTPUTS, PADDING, COLUMNS, "")
                 statistics = MERGE(*statistics, *MEASURE(values, mask, columns, params))
             if PHASE == MEASURED:
                 for i in tl.static_range(len(partials)):
@@ -81,11 +79,9 @@ def rows(
             else:
                 for back in range(0, steps):  # from the end, which the cache is likeliest to hold
                     at = steps - 1 - back
-                    values, mask, columns = _read(
-                        operands, strides, view, at, OUTPUTS, PADDING, COLUMNS, tl.constexpr(EVICTION[1])
-                    )
+                    values, mask, columns = _read(operands, strides, view, at, OUTPUTS, PADDING, COLUMNS, LAST_USE)
                     results = MAP(values, statistics, params)
-                    _write(operands, strides, view, at, results, OUTPUTS, COLUMNS, tl.constexpr(EVICTION[2]))
+                    _write(operands, strides, view, at, results, OUTPUTS, COLUMNS, LAST_USE)
 
 
 @triton.jit

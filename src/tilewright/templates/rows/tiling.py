@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from math import gcd, prod
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from tilewright.core import Decline, Multiple, Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, merge_dimensions
@@ -89,7 +91,6 @@ def launch(
             MAP=operator.map,
             OUTPUTS=len(outputs),
             PADDING=operator.padding,
-            EVICTION=p.target.rows.eviction,
             PHASE=phase.value,
             ROWS=tile.rows,
             COLUMNS=tile.columns,
@@ -134,6 +135,7 @@ def _tile(target: Target, width: int, row_count: int, sideways: bool, vector: in
     """`bytes_per_element` is what a thread holds in registers for one element of the row."""
     tiles, warp = target.rows, target.warp_size
     most_warps = 1024 // warp
+    bytes_per_element = power_of_two(bytes_per_element)
     resident = tiles.resident_bytes // bytes_per_element // (1 if vector > 1 else 2)
     columns = power_of_two(max(width, 8))
     smallest = 4 * warp * tiles.small_per_thread
@@ -144,9 +146,9 @@ def _tile(target: Target, width: int, row_count: int, sideways: bool, vector: in
             columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
     elif columns > resident:
         return _Tile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, most_warps))
-    elif vector == 1 and columns <= smallest:
+    elif vector == 1 and warp < columns <= smallest:
         # One warp for whole rows: element by element, several would share even a short row and meet at barriers.
-        return _Tile(max(smallest // 2 // columns, 1), columns, 1)
+        return _Tile(smallest // columns, columns, 1)
     else:
         rows = max(smallest // columns, 1)
     per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
