@@ -1,0 +1,34 @@
+"""Rewrites the table at the end of docs/operators.md from the registry. With --check, only compares."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import tilewright.operators  # noqa: F401 (fills the registry)
+from tilewright.core import REGISTRY
+
+PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+HEADER = "| Forms | Operators |\n|---|---|\n"
+FORMS = ("functional", "in-place", "`out=`")
+
+
+def table() -> str:
+    forms: dict[str, set[str]] = {}
+    for op in REGISTRY.values():
+        arguments = op.overload._schema.arguments
+        form = 2 if any(argument.is_out for argument in arguments) else int(arguments[0].is_write)
+        forms.setdefault(op.family, set()).add(FORMS[form])
+    rows: dict[str, list[str]] = {}
+    for family in sorted(forms):
+        rows.setdefault(", ".join(sorted(forms[family], key=FORMS.index)), []).append(f"`{family}`")
+    return "".join(f"| {label} | {' '.join(rows[label])} |\n" for label in sorted(rows, key=len, reverse=True))
+
+
+if __name__ == "__main__":
+    current = PAGE.read_text()
+    wanted = current[: current.index(HEADER)] + HEADER + table()
+    if "--check" not in sys.argv:
+        PAGE.write_text(wanted)
+    elif current != wanted:
+        sys.exit(f"{PAGE} does not match the registry; run python scripts/op_table.py")
