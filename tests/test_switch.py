@@ -50,6 +50,7 @@ def test_enabled_nests_and_restores():
         (["add_"], {"add_.Tensor"}),
         (["add.Tensor", "neg.default"], {"add.Tensor", "neg"}),
         (["aten::neg", torch.ops.aten.add.Tensor], {"add.Tensor", "neg"}),
+        (torch.ops.aten.add, {"add.Tensor", "add_.Tensor"}),
         ([], set()),
     ],
 )
@@ -85,6 +86,14 @@ def test_without_an_accelerator_there_is_one_warning():
         tw.enable()
     assert len(warnings) == 1
     assert not _ran(randn(4))
+
+
+def test_a_public_name_covers_the_backward_too():
+    x = randn(2, 4).requires_grad_()
+    with ours(include=["softmax", "layer_norm"]):
+        torch.nn.functional.layer_norm(x.softmax(1), [4]).sum().backward()
+    ran = set(tw.report().ran)
+    assert ran == {"_softmax", "_softmax_backward_data", "native_layer_norm", "native_layer_norm_backward"}
 
 
 def test_the_report_says_what_ran_and_why_not():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import difflib
+import re
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -12,12 +13,16 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 
 import tilewright.operators  # noqa: F401 (fills the registry)
 from tilewright.core import REGISTRY
 from tilewright.core.policy import Mode
 from tilewright.runtime import full_from_tensor, native
 from tilewright.runtime.override import MODES, Override, override_for, set_mode
+
+# What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data.
+_ATEN_AFFIXES = re.compile(r"^(_fused_|native_|_(?!_))|(_forward|(_dense)?_backward(_data)?)$")
 
 Names = str | Iterable[str] | None
 
@@ -50,7 +55,7 @@ def enable(
     """Runs PyTorch's operators on Tilewright's kernels, in every thread. Replaces any earlier settings.
 
     mode: "fast" declines where PyTorch's kernel is known to be quicker; "all" runs ours wherever it is correct.
-    include, exclude: operators such as "add", which covers all its forms, or overloads such as "add.Tensor".
+    include, exclude: operators such as "add" (every form, and its backward) or overloads such as "add.Tensor".
     batch_invariant: not available yet, and refused if true.
     device: the type of device to serve. None is the accelerator; "cpu" uses Triton's interpreter.
     """
@@ -99,7 +104,7 @@ def _settings(
         raise ValueError(f"mode must be 'fast' or 'all', not {mode!r}")
     if batch_invariant:
         raise NotImplementedError(
-            "batch_invariant=True is not available: matrix products and reductions run on PyTorch's kernels, "
+            "batch_invariant=True is not available: matrix products run on PyTorch's kernels, "
             "whose results depend on the batch"
         )
     names = (set(REGISTRY) if include is None else _resolve(include)) - _resolve(exclude or ())
@@ -136,7 +141,7 @@ def _available(device_type: str) -> set[str]:
 def _resolve(names: str | Iterable[str]) -> set[str]:
     groups = _groups()
     overloads: set[str] = set()
-    for given in [names] if isinstance(names, str) else names:
+    for given in [names] if isinstance(names, str | OpOverload | OpOverloadPacket) else names:
         name = str(given).removeprefix("aten::").removeprefix("aten.")
         if name not in groups:
             near = difflib.get_close_matches(name, [key for key in groups if not key.endswith(".default")])
@@ -152,7 +157,7 @@ def _groups() -> dict[str, set[str]]:
     groups: dict[str, set[str]] = {}
     for name, op in REGISTRY.items():
         packet, _, overload = name.partition(".")
-        for key in (op.family, packet, f"{packet}.{overload or 'default'}"):
+        for key in (op.family, _ATEN_AFFIXES.sub("", op.family), packet, f"{packet}.{overload or 'default'}"):
             groups.setdefault(key, set()).add(name)
     return groups
 

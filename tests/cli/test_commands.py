@@ -43,6 +43,17 @@ def test_run_passes_arguments_and_the_exit_code_and_prints_the_report(tmp_path):
     assert "ones" in result.stderr and "add" not in result.stderr
 
 
+def test_run_shows_a_scripts_error_and_waits_for_its_threads(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import threading, torch\n"
+        f"threading.Timer(0.2, lambda: torch.zeros(1, device='{DEVICE}')).start()\n"
+        "raise EOFError('Ran out of input')"
+    )
+    result = _in_a_process("run", "--device", DEVICE, str(script))
+    assert result.returncode == 1 and "EOFError: Ran out of input" in result.stderr and "1 calls ran" in result.stderr
+
+
 def test_run_refuses_a_misspelt_operator_before_the_script_starts(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("print('started')")

@@ -97,6 +97,9 @@ def test_out_writes_in_place_and_autograd_notices():
     ("call", "error", "message"),
     [
         (lambda: swiglu(randn(3), randn(4)), ValueError, "do not broadcast"),
+        (lambda: torch.func.jvp(swiglu, (randn(3),) * 2, (randn(3),) * 2), RuntimeError, "no forward-mode"),
+        (lambda: swiglu(randn(3).to_sparse(), 1), TypeError, "dense tensors"),
+        (lambda: affine(randn(3), 1, NEGATE="yes"), TypeError, "its NEGATE is 'yes'"),
         (lambda: swiglu(1.0, 2.0), TypeError, "at least one tensor"),
         (lambda: swiglu(randn(3)), TypeError, r"takes \(gate, up\)"),
         (lambda: swiglu(randn(3), 1, out=randn(4)), ValueError, "shape is not the result's"),

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import tilewright as tw
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64]
-SHARE = 4  # samples of each OpInfo and dtype, without --every-sample
+SHARE = 2  # samples of each OpInfo and dtype, without --every-sample
 
 
 def _call(function, sample, convert=lambda x: x):
@@ -30,7 +30,15 @@ def _tensors(values):
     return [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
 
 
-def _with_gradients(function):
+def _expanded(values):
+    """The first input with stride 0 along its last dimension."""
+    x = values[0]
+    if isinstance(x, torch.Tensor) and x.dim() and x.numel():
+        x = x.detach()[..., :1].expand(x.shape).requires_grad_(x.requires_grad)
+    return x, *values[1:]
+
+
+def _with_gradients(function, expanded=False):
     def call(*args, **kwargs):
         result = function(*args, **kwargs)
         outputs = [y for y in _tensors(result) if y.requires_grad]
@@ -38,6 +46,8 @@ def _with_gradients(function):
         if not outputs or not inputs:
             return result
         grads = [(torch.arange(y.numel()) % 7 / 4 - 0.5).view(y.shape).to(y.device, y.dtype) for y in outputs]
+        if expanded:
+            grads = [y.new_ones(()).expand(y.shape) for y in outputs]
         return result, torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
 
     return call
@@ -92,6 +102,7 @@ def test_samples(info, request):
             try:
                 reports.append(_compare(_with_gradients(function), sample))
                 reports.append(_compare(_with_gradients(function), sample.noncontiguous()))
+                _compare(_with_gradients(function, expanded=True), sample, _expanded)
                 if info.inplace_variant:
                     _compare(info.inplace_variant, sample, _copies)
                 if info.supports_out:

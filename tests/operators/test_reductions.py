@@ -111,3 +111,10 @@ def test_offsets_past_32_bits():
     rows = torch.empty(2049, 2**20, dtype=torch.int8, device=DEVICE)[::2048, :64]
     rows.copy_(tensor([[1], [2]]))
     assert served(rows.sum, 1).tolist() == [64, 128] and served(rows.argmax, 0).tolist() == [1] * 64
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_out_that_is_the_input_reaches_pytorch_unresized():
+    x = torch.empty(0, 3, device=DEVICE)
+    with ours():
+        assert torch.sum(x, 0, out=x).tolist() == [0, 0, 0]

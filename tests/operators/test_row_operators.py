@@ -134,3 +134,13 @@ def test_every_width_has_a_tile_that_a_gpu_takes(dtype):
                 _with_gradients(function, x, x, weight, weight)
         assert not tw.report().declined
     assert {launch.num_warps for launch in device.launches} <= {1, 2, 4, 8, 16, 32}
+
+
+@pytest.mark.parametrize("width", [4, 2600])
+def test_a_row_of_stride_0_counts_every_element(width, small_tiles):
+    x = torch.zeros(2, width, device=DEVICE, requires_grad=True)
+    served(lambda: x.log_softmax(-1).sum().backward())
+    expanded = torch.ones(2, 1, device=DEVICE).expand(2, width)
+    results = served(lambda: (expanded.softmax(-1), F.layer_norm(expanded, [width]), F.rms_norm(expanded, [width])))
+    for result, value in zip((x.grad, *results), (0, 1 / width, 0, 1)):
+        torch.testing.assert_close(result, torch.full_like(result, value))

@@ -117,3 +117,8 @@ def test_kernels_compile_and_read_vectors(target):
         first, *others = (compile_variant(Variant(launch), target) for launch in _launches(target, call))
         assert "ld.global.v4" in first.asm["ptx"] if target is SM90 else "load_dwordx4" in first.asm["amdgcn"]
         assert all(kernel.kernel.startswith(b"\x7fELF") for kernel in others)
+
+
+def test_a_product_overflows_only_if_a_prefix_does():
+    x = torch.tensor([1024, 1 / 1024], device=DEVICE).repeat(2**17)
+    assert served(x.cumprod, 0)[-2:].tolist() == [1024, 1]

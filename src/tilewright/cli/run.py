@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import runpy
 import sys
+import traceback
 from pathlib import Path
 
 from tilewright.reporting import report
@@ -13,8 +15,14 @@ def run_script(script: Path, args: list[str]) -> None:
     """As `python script args` would. The report goes to stderr, however the script ends."""
     sys.argv = [str(script), *args]
     sys.path[0] = str(script.resolve().parent)
+    atexit.register(_print_report)  # which runs after the script's threads have ended
     try:
         runpy.run_path(str(script), run_name="__main__")
-    finally:
-        sys.stdout.flush()
-        print(report(), file=sys.stderr)
+    except Exception:  # the command line's framework would swallow some, such as EOFError
+        traceback.print_exc()
+        sys.exit(1)
+
+
+def _print_report() -> None:
+    sys.stdout.flush()
+    print(report(), file=sys.stderr)

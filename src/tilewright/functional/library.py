@@ -32,7 +32,10 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
 
     def first_call(*args: Any) -> Any:
         """The native core is built and installed when a device first needs it, not when a module is imported."""
-        types = {leaf.device.type for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        if any(x.layout is not torch.strided or x.is_nested or x.is_quantized for x in tensors):
+            raise TypeError(f"{op.name} takes dense tensors, and not sparse, nested or quantised ones")
+        types = {x.device.type for x in tensors}
         with _lock:
             override_for(op, next(iter(types - {"cpu"}), "cpu"), fall_back=False).install()
         return overload(*args)

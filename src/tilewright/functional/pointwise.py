@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, overload
 
 import torch
 import triton
+from torch.autograd import forward_ad
 
 from tilewright.core import dtypes
 from tilewright.functional.fused import FusedOperator
 
+_ARGUMENT_TYPES = (torch.Tensor, int, float, Real, torch.SymInt, torch.SymFloat, torch.SymBool)
 _REQUIRED = inspect.Parameter.empty
 
 
@@ -50,6 +53,8 @@ class PointwiseFunction:
     def __call__(self, *args: Any, out: torch.Tensor | Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._names):
             args = self._bind(args, kwargs)
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+            raise RuntimeError(f"{self._name} has no forward-mode derivative")
         tracked = torch.is_grad_enabled() and any([isinstance(x, torch.Tensor) and x.requires_grad for x in args])
         if out is None:
             results = _Differentiable.apply(self, *args) if tracked else self._new(*self._sort(args))
@@ -74,9 +79,16 @@ class PointwiseFunction:
     def _sort(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
         inputs = args[: self._input_count]
         numbers = [x for x in inputs if not isinstance(x, torch.Tensor)]
+        for name, x in zip(self._names, args):
+            if not isinstance(x, _ARGUMENT_TYPES):
+                raise TypeError(f"{self._name} takes tensors, numbers and bools, and its {name} is {x!r}")
         if len(numbers) == len(inputs):
             raise TypeError(f"{self._name} needs at least one tensor argument")
         return ([x if isinstance(x, torch.Tensor) else None for x in inputs], numbers, list(args[self._input_count :]))
+
+
+def _has_tangent(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 class _Differentiable(torch.autograd.Function):

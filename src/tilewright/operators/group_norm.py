@@ -68,6 +68,8 @@ def _grouped(x: Spec, sizes: tuple[int, int, int, int], *others: Spec | None) ->
 
 
 def _per_channel(tensor: Spec | None, shape: Shape, default: Scalar) -> Spec | Scalar:
+    if tensor and len(tensor.shape) != 1:
+        raise Decline("the weight or bias is not 1-D")
     return _view(tensor, *shape[1:3], 1) if tensor else default
 
 

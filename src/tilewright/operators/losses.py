@@ -127,8 +127,8 @@ def mse_loss(p: Planner, x: Spec, target: Spec, mode: int) -> Spec:
     if mode == _NONE:
         return squared_error(p, x, target)
     require_dtypes([x, target], FLOATS)
-    if x.shape != target.shape:
-        raise Decline("the target broadcasts")
+    if x.shape != target.shape or mode not in (_MEAN, _SUM):
+        raise Decline("the target broadcasts, or the reduction is unknown")
     dtype = torch.promote_types(x.dtype, target.dtype)
     loss, compute = p.empty((), dtype), compute_dtype(dtype)
     kind, factor = Reduction(states.add, squared_errors, scaled), mean_factor(x.numel if mode == _MEAN else 1, compute)

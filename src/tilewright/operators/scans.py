@@ -67,12 +67,13 @@ def _total(
     CARRY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    total = tl.full((exists.shape[0], BLOCK), 1 if PRODUCT else 0, CARRY)
+    # A product goes block by block: lane by lane, one lane could overflow while every prefix is finite.
+    total = tl.full((exists.shape[0], 1 if PRODUCT else BLOCK), 1 if PRODUCT else 0, CARRY)
     for block in range(tl.cdiv(end - start, BLOCK)):
         position = start + block * BLOCK + tl.arange(0, BLOCK)[None, :]
         terms = _terms(address(x, lines, position), exists & (position < end), PRODUCT, DTYPE, CARRY)
-        total = _combine(total, terms, PRODUCT)
-    return _last(tl.cumprod(total, 1)) if PRODUCT else tl.sum(total, 1, keep_dims=True)
+        total = total * _last(tl.cumprod(terms, 1)) if PRODUCT else total + terms
+    return total if PRODUCT else tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit

@@ -32,7 +32,8 @@ def _full(device_type: str, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
     inferred = torch.bool if value.dtype is torch.bool else torch.int64
-    dtype = given.get("dtype") or (torch.get_default_dtype() if value.is_floating_point() else inferred)
+    if (dtype := given.get("dtype")) is None:
+        dtype = torch.get_default_dtype() if value.is_floating_point() else inferred
     if dtype not in dtypes.ALL or not dtypes.always_fits(value.dtype, dtype):
         return NotImplemented  # the overflow check needs the value
-    return torch.empty(size, dtype=dtype, device=given.get("device")).fill_(value)
+    return torch.empty(size, dtype=dtype, device=given.get("device")).fill_(value.detach())

@@ -168,7 +168,7 @@ def _rows(p: Planner, columns: int) -> int:
 def _batches(p: Planner, slots: list[Any], rows: int, columns: int) -> Iterator[tuple[list[Any], list[int]]]:
     """Each launch's slots, and the programs of each slot. Pointers are made alike, to share one binary."""
     for first in range(0, len(slots), _SLOTS):
-        batch = [
+        batch: list[Any] = [
             tuple(
                 [
                     x._replace(aligned=columns > 1 and x.aligned, small_storage=False) if type(x) is Spec else x

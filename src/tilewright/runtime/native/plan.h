@@ -117,6 +117,7 @@ struct Plan {
     c10::SmallVector<at::Tensor, 4> allocated;
     for (const Buffer& buffer : buffers) {
       if (buffer.slot < operand_count) {
+        if (shares_storage(call, buffer.slot)) return Outcome::Overlap;
         resize(*call.operands[buffer.slot].tensor, buffer);
       } else {
         allocated.push_back(allocate(buffer, call.device()));
@@ -160,6 +161,13 @@ struct Plan {
   }
 
  private:
+  // A resize could change an input, so this is asked first.
+  static bool shares_storage(const Call& call, size_t slot) {
+    const at::Tensor& out = *call.operands[slot].tensor;
+    return std::count_if(call.operands.begin(), call.operands.end(),
+                         [&](const Operand& x) { return x.tensor->is_alias_of(out); }) > 1;
+  }
+
   // Sorted, because an optimizer's call has hundreds of operands.
   bool writes_over_an_operand(const Call& call) const {
     c10::SmallVector<Span, 8> spans;

@@ -122,10 +122,11 @@ def _hint(
     ):
         vector = 1
     hinted = []
-    for along, across in groups:
+    for x, (along, across) in zip(tensors, groups):
         if along[0] == 1:
             along, across = Multiple((ONE,) + along[1:], vector), Multiple(across, vector)
-        elif along[0] == 0 and not sideways:
+        elif along[0] == 0 and not sideways and x.shape != tensors[0].shape:
+            # One value for each row. An expanded input must still fill its tile, or a row's sum would count it once.
             along = (ZERO,)
         hinted.append((across, along) if sideways else (along, across))
     return hinted, vector
