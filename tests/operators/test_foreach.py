@@ -57,7 +57,10 @@ def test_more_tensors_than_one_launch_takes():
     assert all(torch.equal(x, 2 * y) and x._version == 1 for x, y in zip(tensors, others))
     with standing_in(DryDevice(SM90)) as device, ours():
         torch._foreach_add_(tensors, others)
-        assert (len(device.launches), tw.report().compiles) == (2, 1)
+        assert len(device.launches) == 2
+        tw.report(reset=True)
+        torch._foreach_add_(tensors[3:], others[3:])
+        assert tw.report().compiles == 0
 
 
 def test_a_tensor_that_is_listed_twice_is_pytorchs():

@@ -22,7 +22,9 @@ _ALSO_POINTWISE = {
     "zero",
 }
 _ALSO_POINTWISE |= {"log_sigmoid_backward", "log_sigmoid_forward", "native_dropout_backward"}
-POINTWISE = [name for name in tw.ops() if REGISTRY[name].elementwise or REGISTRY[name].family in _ALSO_POINTWISE]
+_SCANS = {"cumprod", "cumsum"}  # they too may write over their input
+_FAMILIES = {op.family for op in REGISTRY.values() if op.elementwise} - _SCANS | _ALSO_POINTWISE
+POINTWISE = [name for name in tw.ops() if REGISTRY[name].family in _FAMILIES]
 
 _CHOICES = {
     "rounding_mode": [None, "floor", "trunc"],
