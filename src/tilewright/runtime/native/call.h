@@ -49,8 +49,7 @@ class Call {
   Obstacle obstacle = Obstacle::None;
   bool writes = false;
 
-  // With only one device of the type there is no need to ask which is current.
-  Call(c10::DeviceType type, bool only_device) : type_(type), known_current_(only_device) {}
+  explicit Call(c10::DeviceType type) : type_(type) {}
 
   c10::Device device() const { return {type_, index_}; }
 
@@ -85,7 +84,7 @@ class Call {
  private:
   c10::DeviceType type_;
   c10::DeviceIndex index_ = -1;
-  bool known_current_;
+  bool known_current_ = false;
 
   c10::Device current_device() const { return c10::impl::getDeviceGuardImpl(type_)->getDevice(); }
 
@@ -105,7 +104,7 @@ class Call {
     if (device.is_cpu()) {
       device = c10::Device(c10::kCPU);
     } else if (device.type() == type_ && !device.has_index()) {
-      device = known_current_ && index_ < 0 ? c10::Device(type_, 0) : current_device();
+      device = current_device();
       known_current_ = true;
     }
     run_on(device);

@@ -41,7 +41,6 @@ class Override {
       : op_(std::move(op)),
         key_(key),
         device_type_(c10::dispatchKeyToDeviceType(key)),
-        only_device_(c10::impl::getDeviceGuardImpl(device_type_)->deviceCount() == 1),
         parameters_(std::move(parameters)),
         planner_(std::move(planner)),
         next_(State::get().chain(op_)) {
@@ -84,7 +83,6 @@ class Override {
   const c10::OperatorHandle op_;
   const c10::DispatchKey key_;
   const c10::DeviceType device_type_;
-  const bool only_device_;
   const std::vector<Parameter> parameters_;
   const py::object planner_;
   Override* const next_;
@@ -127,7 +125,7 @@ class Override {
   // Runs the call, or returns the counter of the reason not to.
   Counter* serve(torch::jit::Stack& stack) {
     State& state = State::get();
-    Call call(device_type_, only_device_);
+    Call call(device_type_);
     call.key.append({reinterpret_cast<int64_t>(this), 0, state.policy.load(std::memory_order_relaxed),
                      static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
                      at::globalContext().deterministicAlgorithms()});
