@@ -7,12 +7,19 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
-from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, like_strides, result_strides
+from tilewright.core.layout import (
+    broadcast_shape,
+    broadcast_strides,
+    contiguous_strides,
+    is_contiguous,
+    like_strides,
+    result_strides,
+)
 from tilewright.core.spec import Shape
 from tilewright.operators.copies import convert
 from tilewright.templates.movement import indexed
 from tilewright.templates.movement.row_sums import sum_rows
-from tilewright.templates.movement.views import is_contiguous, result_for, scalar_for, view
+from tilewright.templates.movement.views import result_for, scalar_for, view
 from tilewright.templates.pointwise import InPlace
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from tilewright.core.layout import is_dense
 from tilewright.core.spec import Shape
 from tilewright.lang.indexing import offset_of
 from tilewright.operators.copies import convert
-from tilewright.templates.hints import INT32_REACH, is_wide
+from tilewright.templates.hints import INT32_REACH, is_wide, power_of_two
 from tilewright.templates.movement import views
 from tilewright.templates.movement.views import as_bits, replaced, view
 from tilewright.templates.movement.walk import lanes, locate, plan_walk
@@ -139,6 +139,6 @@ def _launch(p: Planner, out: Spec, group: Sequence[Spec], dim: int, ruler: Shape
         raise Decline("PyTorch is faster at joining large dense tensors that do not split into vectors")
     described = list(zip(pieces, walk.strides[1:], [Multiple(shift, walk.width) for shift in shifts], starts))
     # Repeating the last piece up to a power of two saves a binary for each count.
-    described += described[-1:] * ((1 << (len(group) - 1).bit_length()) - len(group))
+    described += described[-1:] * (power_of_two(len(group)) - len(group))
     wide = is_wide(out, *group) or max(*shifts, start * ruler[dim]) > INT32_REACH
     walk.launch(p, tilewright_cat, out, walk.strides[0], walk.rulers[0], tuple(described), wide=wide)

@@ -10,11 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Decline, Multiple, Planner, Spec
+from tilewright.core import Multiple, Planner, Spec
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.lang.indexing import offset_of, unravel
 from tilewright.templates.hints import ONE, reach
+from tilewright.templates.movement.views import wrap_dim
 
 _INT32_REACH = 2**30  # leaves room for the lanes and the spans that pass the end of a line
 
@@ -43,10 +44,7 @@ class Lines(NamedTuple):
 
 def line_length(x: Spec, dim: int) -> int:
     """A 0-d tensor is one line of one element."""
-    shape = x.shape or (1,)
-    if not -len(shape) <= dim < len(shape):
-        raise Decline("the dimension is out of range")
-    return shape[dim]
+    return (x.shape or (1,))[wrap_dim(dim, len(x.shape))]
 
 
 def lines_along(dim: int, tensors: Sequence[Spec]) -> tuple[Lines, list[Operand]]:

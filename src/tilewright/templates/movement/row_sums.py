@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Decline, Multiple, Planner, Spec, dtypes
+from tilewright.core.layout import is_contiguous
 from tilewright.lang.casts import cast, widen
-from tilewright.templates.movement.views import is_contiguous
 from tilewright.templates.pointwise import tiling
 
 # The sort compares every id with every other, which beats a radix sort's launches only on short lists.

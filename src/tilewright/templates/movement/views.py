@@ -33,10 +33,6 @@ def replaced(values: Shape, dim: int, *new: int) -> Shape:
     return values[:dim] + new + values[dim + 1 :]
 
 
-def is_contiguous(x: Spec) -> bool:
-    return all([a == b or size == 1 for a, b, size in zip(x.strides, contiguous_strides(x.shape), x.shape)])
-
-
 def suggests_channels_last(x: Spec) -> bool:
     """Whether PyTorch would give a channels-last layout to a result that follows `x`."""
     order = _CHANNELS_LAST.get(len(x.shape))
