@@ -121,7 +121,9 @@ TRAINING = {
     "statistics": lambda: (_empty(64, 64).std(1), _empty(64, 64).norm(3), _empty(64, 64).logsumexp(0)),
     "softmax": lambda: [_backward(lambda x: x.softmax(1), _empty(*shape)) for shape in [(64, 512), (4, 77, 64)]],
     "log_softmax": lambda: [_backward(lambda x: x.log_softmax(1), _empty(rows, 70_000)) for rows in (2, 600)],
-    "layer_norm": lambda: _backward(lambda x, w: F.layer_norm(x, w.shape, w, w), _empty(64, 512), _empty(512)),
+    "layer_norm": lambda: [
+        _backward(lambda x, w: F.layer_norm(x, w.shape, w, w), _empty(rows, 512), _empty(512)) for rows in (64, 2**14)
+    ],
     "rms_norm": _rms_norm_both_ways,
     "group_norm": lambda: _backward(lambda x, w: F.group_norm(x, 2, w, w), _empty(2, 8, 64), _empty(8)),
     "nll_loss": lambda: _backward(lambda x: F.nll_loss(x, _empty(8, dtype=torch.int64)), _empty(8, 5)),

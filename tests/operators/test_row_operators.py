@@ -12,6 +12,7 @@ from support.compare import assert_agrees, in_float64
 import tilewright as tw
 from tilewright.core import REGISTRY
 from tilewright.functional import library
+from tilewright.operators import norms
 from tilewright.targets import SM90, RowTiles
 
 FUNCTIONS = {
@@ -52,6 +53,16 @@ def test_every_path(name, dtype, shape, small_tiles):
     x, grad = randn(*shape, dtype=dtype) * 3, randn(*shape, dtype=dtype)
     ran = _check(FUNCTIONS[name], grad, x, randn(shape[1], dtype=dtype), randn(shape[1], dtype=dtype))
     assert name in ran and any(other.startswith(f"{name}_backward") for other in ran)
+
+
+@pytest.mark.parametrize("shape", [(19, 1000), (3, 90, 64)], ids=str)
+@pytest.mark.parametrize("affine", ["weight", "bias", "both"])
+def test_many_rows_give_the_affine_gradients_in_the_same_pass(shape, affine, small_tiles, monkeypatch):
+    def norm(x, w, b):
+        return F.layer_norm(x, w.shape, None if affine == "bias" else w, None if affine == "weight" else b)
+
+    monkeypatch.setattr(norms, "AFFINE_GRADIENTS", None)  # the separate pass
+    _check(norm, randn(*shape), randn(*shape), randn(shape[-1]), randn(shape[-1]), scale=30)
 
 
 @pytest.mark.parametrize("shape", [(2, 19, 64), (3, 700, 5), (1, 1500, 16), (40, 3, 2)], ids=str)

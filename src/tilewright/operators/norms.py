@@ -60,11 +60,13 @@ def gradient_sums(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params:
 
 @triton.jit
 def norm_backward(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
+    """The input's gradient, then each element's share of the wanted ones of the weight's and the bias's."""
     grad, x, mean, rstd, weight = values
-    pull = grad * weight - ((x - mean) * rstd) * tm.divide(statistics[1], params[0])
+    normal = (x - mean) * rstd
+    pull = grad * weight - normal * tm.divide(statistics[1], params[0])
     if params[1]:  # the mean was taken from x
         pull = pull - tm.divide(statistics[0], params[0])
-    return (pull * rstd,)
+    return (pull * rstd,) + (grad * normal, grad)[params[2] :]
 
 
 @triton.jit
@@ -146,13 +148,14 @@ def plan_backward(
     results = [
         p.empty(shape, x.dtype) if want else None for shape, want in zip((x.shape, normalized, normalized), wanted)
     ]
+    sums, skipped = [tensor for tensor in results[1:] if tensor], tl.constexpr(0 if results[1] else 1)
+    summed = False
     if results[0]:
         inputs = [grad, x, mean or Scalar(0, compute), rstd, weight or Scalar(1, compute)]
-        params = (Scalar(math.prod(normalized), compute), tl.constexpr(mean is not None))
-        rows.launch(p, BACKWARD, [results[0]], inputs, first, len(x.shape) - 1, params)
-    if sums := [tensor for tensor in results[1:] if tensor]:
+        params = (Scalar(math.prod(normalized), compute), tl.constexpr(mean is not None), skipped)
+        summed = rows.launch(p, BACKWARD, [results[0]], inputs, first, len(x.shape) - 1, params, sums)
+    if sums and not summed:
         terms, start = [grad, x, *saved], (Scalar(0, compute),) * 2
-        skipped = tl.constexpr(0 if results[1] else 1)
         reduction.launch(p, AFFINE_GRADIENTS, sums, terms, range(first), (compute,) * len(terms), start, (skipped,))
     return tuple(results)
 

@@ -38,6 +38,11 @@ class RowTiles:
     resident_bytes: int = 128 * 1024  # of the longest row that is read only once
     streamed: int = 16384  # elements in one step over a longer row
     streamed_warps: int = 16
+    # A kernel that also sums columns stays on the chip and loops over rows. Bytes are those of one fp32 row.
+    summing_bytes: int = 32 * 1024
+    summing_bytes_per_thread: int = 64
+    summing_threads_per_core: int = 512
+    summing_stages: int = 3
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,7 @@ def rows(
     width: tl.tensor,
     schedule: tl.tuple,  # (programs, programs for each tile of rows)
     partials: tl.tuple,  # each statistic, by row and piece when MEASURED and by row when MAPPED
+    column_sums: tl.tuple,  # by program and column, of what MAP returns after the outputs
     start: tl.tuple,
     params: tl.tuple,
     MEASURE: tl.constexpr,
@@ -45,10 +46,17 @@ def rows(
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     programs, sharers = schedule
     first = tl.program_id(0)
-    for program in range(first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
+    totals = ()  # type: tl.tuple
+    for i in tl.static_range(len(column_sums)):
+        totals = totals + (tl.zeros((ROWS, COLUMNS), column_sums[i].dtype.element_ty),)
+
+    for program in tl.range(
+        first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1, num_stages=STAGES
+    ):
         tile, share = tl.cast(program, INDEX), tl.cast(0, INDEX)
         if PHASE >= MEASURED:
             tile, share = tile // sharers, tile % sharers
@@ -66,7 +74,10 @@ def rows(
                 statistics = ()
                 for i in tl.static_range(len(partials)):
                     statistics = statistics + (tl.load(partials[i] + slots),)
-            _write(operands, strides, view, share, MAP(values, statistics, params), OUTPUTS, COLUMNS, "")
+            results = MAP(values, statistics, params)
+            _write(operands, strides, view, share, results, OUTPUTS, COLUMNS, "")
+            if len(column_sums) > 0:
+                totals = _add_rows(totals, results[OUTPUTS:], view[1])
         else:
             steps = tl.cdiv(width, COLUMNS).to(INDEX)
             statistics = broadcast_each(start, (ROWS, 1))
@@ -82,6 +93,18 @@ def rows(
                     values, mask, columns = _read(operands, strides, view, at, OUTPUTS, PADDING, COLUMNS, LAST_USE)
                     results = MAP(values, statistics, params)
                     _write(operands, strides, view, at, results, OUTPUTS, COLUMNS, LAST_USE)
+
+    column = tl.arange(0, COLUMNS)
+    for i in tl.static_range(len(column_sums)):
+        tl.store(column_sums[i] + first * width + column, tl.sum(totals[i], 0), column < width)
+
+
+@triton.jit
+def _add_rows(totals: tl.tuple, terms: tl.tuple, in_rows: tl.tensor) -> tl.tuple:
+    added = ()  # type: tl.tuple
+    for i in tl.static_range(len(totals)):
+        added = added + (totals[i] + tl.where(in_rows, terms[i], 0),)
+    return added
 
 
 @triton.jit

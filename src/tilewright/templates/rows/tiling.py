@@ -11,12 +11,14 @@ import triton.language as tl
 from tilewright.core import Decline, Multiple, Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, merge_dimensions
+from tilewright.lang import states
 from tilewright.targets import Target
 from tilewright.templates import reduction
 from tilewright.templates.hints import ONE, ZERO, index_dtype, power_of_two
 from tilewright.templates.rows.kernel import MAPPED, MEASURED, RESIDENT, STREAMED, rows
 
 _STEPS_WORTH_A_SPLIT = 4  # fewer take one program less time than two more launches
+_TILES_WORTH_COLUMN_SUMS = 4  # for each program, whose partial sums cost about as much as one tile
 
 
 class RowOperator(NamedTuple):
@@ -24,7 +26,7 @@ class RowOperator(NamedTuple):
 
     measure: Any  # (the inputs' values, mask, the number of columns in it, params) -> statistics
     merge: Any  # (*statistics, *statistics) -> statistics
-    map: Any  # (the inputs' values, statistics, params) -> (result, *saved statistics)
+    map: Any  # (the inputs' values, statistics, params) -> (result, *saved statistics, *terms of column sums)
     start: tuple[float, ...]  # the statistics of no elements
     padding: float = 0.0  # what inputs read as past the end of a row
 
@@ -43,11 +45,15 @@ def launch(
     first: int,
     last: int,
     params: tuple[Any, ...] = (),
-) -> None:
-    """A row spans dimensions `first` to `last` of the first output, to whose shape all else broadcasts."""
+    column_sums: Sequence[Spec] = (),
+) -> bool:
+    """A row spans dimensions `first` to `last` of the first output, to whose shape all else broadcasts.
+
+    Returns whether the contiguous `column_sums` were filled in the same pass, which takes many rows of modest width.
+    """
     shape = outputs[0].shape
     if 0 in shape:
-        return
+        return False
     operands = (*outputs, *inputs)
     tensors = [x for x in operands if type(x) is Spec]
     strides = [broadcast_strides(x, shape) for x in tensors]
@@ -73,8 +79,10 @@ def launch(
     remaining = iter(hinted)
     all_strides = tuple([next(remaining) if type(x) is Spec else () for x in operands])
 
-    def launch_phase(phase: tl.constexpr, sharers: int = 1, partials: tuple[Spec, ...] = ()) -> None:
-        programs = min(row_tiles * sharers, p.target.max_grid[0])
+    def launch_phase(
+        phase: tl.constexpr, sharers: int = 1, partials: tuple[Spec, ...] = (), sums: tuple[Spec, ...] = ()
+    ) -> None:
+        programs = sums[0].shape[0] if sums else min(row_tiles * sharers, p.target.max_grid[0])
         p.launch(
             rows,
             (programs,),
@@ -84,6 +92,7 @@ def launch(
             Multiple(width, 1 if sideways else vector),
             (row_tiles * sharers, sharers),
             partials,
+            sums,
             start,
             params,
             MEASURE=operator.measure,
@@ -96,17 +105,30 @@ def launch(
             COLUMNS=tile.columns,
             INDEX=index_dtype(prod(shape), tensors),
             LOOP=programs < row_tiles * sharers,
+            STAGES=p.target.rows.summing_stages if sums else None,
             num_warps=tile.warps,
         )
 
+    if column_sums and vector > 1 and not sideways and width * compute.itemsize <= p.target.rows.summing_bytes:
+        summing, programs = _summing_tile(p.target, tile, compute.itemsize)
+        if row_tiles >= _TILES_WORTH_COLUMN_SUMS * programs:
+            tile, sums = summing, tuple([p.empty((programs, width), compute) for _ in column_sums])
+            launch_phase(RESIDENT, sums=sums)
+            flat = [total._replace(shape=(width,), strides=(1,)) for total in column_sums]
+            add = reduction.Reduction(states.add if len(sums) == 1 else states.add_pairs)
+            reduction.launch(p, add, flat, sums, [0], (compute,) * len(sums), (Scalar(0, compute),) * len(sums))
+            return True
+
     pieces = min(steps, 2 * p.target.cores // row_tiles)
     if pieces < 3 or steps < _STEPS_WORTH_A_SPLIT:
-        return launch_phase(RESIDENT if steps == 1 else STREAMED)
+        launch_phase(RESIDENT if steps == 1 else STREAMED)
+        return False
     partials = tuple([p.empty((row_tiles * tile.rows, pieces), compute) for _ in start])
     statistics = tuple([p.empty((row_tiles * tile.rows,), compute) for _ in start])
     launch_phase(MEASURED, pieces, partials)
     reduction.launch(p, reduction.Reduction(operator.merge), statistics, partials, [1], (compute,) * len(start), start)
     launch_phase(MAPPED, steps, statistics)
+    return False
 
 
 def _hint(
@@ -154,3 +176,12 @@ def _tile(target: Target, width: int, row_count: int, sideways: bool, vector: in
         rows = max(smallest // columns, 1)
     per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
     return _Tile(rows, columns, min(max(rows * columns // (per_thread * warp), 4), most_warps))
+
+
+def _summing_tile(target: Target, tile: _Tile, itemsize: int) -> tuple[_Tile, int]:
+    """The tile with warps enough to hold column sums too, and as many programs as stay on the chip together."""
+    tiles = target.rows
+    threads = tile.rows * tile.columns * itemsize // tiles.summing_bytes_per_thread
+    threads = min(max(threads, 4 * target.warp_size), 1024)
+    programs = target.cores * max(tiles.summing_threads_per_core // threads, 1)
+    return tile._replace(warps=threads // target.warp_size), min(programs, target.max_grid[0])
