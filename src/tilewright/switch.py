@@ -19,7 +19,7 @@ import tilewright.operators  # noqa: F401 (fills the registry)
 from tilewright.core import REGISTRY
 from tilewright.core.policy import Mode
 from tilewright.runtime import full_from_tensor, native
-from tilewright.runtime.override import MODES, Override, override_for, set_mode
+from tilewright.runtime.override import MODES, Override, override_for, set_policy
 
 # What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data.
 _ATEN_AFFIXES = re.compile(r"^(_fused_|native_|_(?!_))|(_forward|(_dense)?_backward(_data)?)$")
@@ -30,6 +30,7 @@ Names = str | Iterable[str] | None
 @dataclass(frozen=True)
 class _Settings:
     mode: Mode
+    batch_invariant: bool
     device_type: str
     names: frozenset[str]
 
@@ -56,7 +57,7 @@ def enable(
 
     mode: "fast" declines where PyTorch's kernel is known to be quicker; "all" runs ours wherever it is correct.
     include, exclude: operators such as "add" (every form, and its backward) or overloads such as "add.Tensor".
-    batch_invariant: not available yet, and refused if true.
+    batch_invariant: a row's result has the same bits in any batch. It implies mode="all".
     device: the type of device to serve. None is the accelerator; "cpu" uses Triton's interpreter.
     """
     with _lock:
@@ -102,17 +103,12 @@ def _settings(
 ) -> _Settings | None:
     if mode not in MODES:
         raise ValueError(f"mode must be 'fast' or 'all', not {mode!r}")
-    if batch_invariant:
-        raise NotImplementedError(
-            "batch_invariant=True is not available: matrix products run on PyTorch's kernels, "
-            "whose results depend on the batch"
-        )
     names = (set(REGISTRY) if include is None else _resolve(include)) - _resolve(exclude or ())
     device_type = _device_type(device)
     if device_type is None:
         return _scopes[-1].settings
     native.load()  # before anything changes, since building it can fail
-    return _Settings(mode, device_type, frozenset(names & _available(device_type)))
+    return _Settings(mode, bool(batch_invariant), device_type, frozenset(names & _available(device_type)))
 
 
 def _device_type(device: str | torch.device | None) -> str | None:
@@ -168,7 +164,7 @@ def _apply() -> None:
         wanted = [override_for(REGISTRY[name], settings.device_type) for name in settings.names] if settings else []
         if not wanted and not _installed:
             return
-        set_mode(settings.mode if settings else "fast")
+        set_policy(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))
         full_from_tensor.serve(settings.device_type if settings and "full" in settings.names else None)
         for override in set(_installed) - set(wanted):
             override.remove()

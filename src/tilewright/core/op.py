@@ -26,6 +26,7 @@ class Op:
     static: Collection[str] = ()
     host_scalars: Collection[str] = ()
     elementwise: bool = False  # an output may be the very elements of an input
+    accumulates: bool = False  # it sums floats, so PyTorch's kernel for it is not batch invariant
 
     @property
     def name(self) -> str:

@@ -17,3 +17,4 @@ class Policy:
     mode: Mode = "fast"
     default_dtype: torch.dtype = torch.float32
     deterministic: bool = False
+    batch_invariant: bool = False  # the order of a row's sums may not depend on the other rows

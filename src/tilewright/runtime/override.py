@@ -15,6 +15,7 @@ from tilewright.runtime import native
 from tilewright.runtime.device import CompileFailure, device_for
 
 MODES: tuple[Mode, ...] = get_args(Mode)
+_BATCH_INVARIANT = len(MODES)  # the switch's position after the modes
 
 # The dispatcher holds these enums as integers.
 _LAYOUTS = {0: torch.strided}
@@ -100,11 +101,13 @@ def override_for(op: Op, device_type: str, *, fall_back: bool = True) -> Overrid
     return OVERRIDES[key]
 
 
-def set_mode(mode: Mode) -> None:
-    native.load().set_policy(MODES.index(mode))
+def set_policy(mode: Mode, batch_invariant: bool) -> None:
+    native.load().set_policy(_BATCH_INVARIANT if batch_invariant else MODES.index(mode))
 
 
 @cache
 def _policy(ambient: tuple[Any, ...]) -> Policy:
-    _, mode, default_dtype, deterministic = ambient
-    return Policy(MODES[mode], default_dtype, deterministic)
+    _, switch, default_dtype, deterministic = ambient
+    # Declining by size would make a row's result depend on its batch.
+    mode = "all" if switch == _BATCH_INVARIANT else MODES[switch]
+    return Policy(mode, default_dtype, deterministic, switch == _BATCH_INVARIANT)
