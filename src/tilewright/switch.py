@@ -19,7 +19,8 @@ import tilewright.operators  # noqa: F401 (fills the registry)
 from tilewright.core import REGISTRY
 from tilewright.core.policy import Mode
 from tilewright.runtime import full_from_tensor, native
-from tilewright.runtime.override import MODES, Override, override_for, set_policy
+from tilewright.runtime.ambient import MODES, set_switch
+from tilewright.runtime.override import Override, override_for
 
 # What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data.
 _ATEN_AFFIXES = re.compile(r"^(_fused_|native_|_(?!_))|(_forward|(_dense)?_backward(_data)?)$")
@@ -164,7 +165,7 @@ def _apply() -> None:
         wanted = [override_for(REGISTRY[name], settings.device_type) for name in settings.names] if settings else []
         if not wanted and not _installed:
             return
-        set_policy(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))
+        set_switch(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))
         full_from_tensor.serve(settings.device_type if settings and "full" in settings.names else None)
         for override in set(_installed) - set(wanted):
             override.remove()

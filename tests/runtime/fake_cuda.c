@@ -2,7 +2,7 @@
 #include <stdint.h>
 
 struct {
-  uint64_t count, function, grid[3], threads, shared_bytes, stream, context, attribute, words[32];
+  uint64_t count, function, grid[3], threads, shared_bytes, stream, context, attribute, words[64];
 } last;
 int word_count, launch_error;
 void* stream;
@@ -20,6 +20,22 @@ int cuModuleLoadData(void** module, const char* image) { return *module = 0, cur
 int cuModuleGetFunction(void** function, void* module, const char* name) { return *function = (void*)0xF0, 0; }
 int cuGetErrorString(int error, const char** text) { return *text = "the fake driver refused", 0; }
 int aoti_torch_get_current_cuda_stream(int32_t device, void** result) { return *result = stream, 0; }
+
+int cuFuncSetAttribute(void* function, int attribute, int value) { return 0; }
+
+// Each call's arguments. The map's first word is the address, so that a launch shows which map went where.
+struct {
+  uint64_t dtype, rank, address, shape[3], strides[2], box[3], swizzle;
+} maps[8];
+int map_count;
+
+int cuTensorMapEncodeTiled(uint64_t* map, int dtype, unsigned rank, uint64_t address, const uint64_t* shape,
+                           const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave,
+                           int swizzle, int promotion, int fill) {
+  maps[map_count++ % 8] = (typeof(maps[0])){
+      dtype, rank, address, {shape[0], shape[1], shape[2]}, {strides[0], strides[1]}, {box[0], box[1], box[2]}, swizzle};
+  return *map = address, (uintptr_t)map % 64;
+}
 
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 

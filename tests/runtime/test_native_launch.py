@@ -24,7 +24,7 @@ class Record(ctypes.Structure):
         *((name, ctypes.c_uint64) for name in ("count", "function")),
         ("grid", ctypes.c_uint64 * 3),
         *((name, ctypes.c_uint64) for name in ("threads", "shared_bytes", "stream", "context", "attribute")),
-        ("words", ctypes.c_uint64 * 32),
+        ("words", ctypes.c_uint64 * 64),
     )
 
 

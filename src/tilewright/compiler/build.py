@@ -18,15 +18,19 @@ from tilewright.targets import Target
 _OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False, "sanitize_overflow": False}
 
 
+class ExceedsSharedMemory(RuntimeError):
+    pass
+
+
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     """Goes through Triton's disk cache."""
     with LANGUAGE_LOCK:
         # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
-        options = {**_OPTIONS, "num_warps": variant.num_warps, "debug": bool(variant.kernel.debug)}
+        options = {**_OPTIONS, **variant.options, "num_warps": variant.num_warps, "debug": bool(variant.kernel.debug)}
         options["launch_pdl"] = target.dependent_launch
         kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
     if kernel.metadata.shared > target.shared_bytes:
-        raise RuntimeError(
+        raise ExceedsSharedMemory(
             f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
             f"and {target.name} has {target.shared_bytes}"
         )
@@ -64,6 +68,8 @@ def _source(variant: Variant, target: Target) -> ASTSource:
 def _type_name(argument: Argument) -> str:
     dtype = TRITON_DTYPES[argument.dtype]
     name = dtype.name if dtype.is_floating() else f"{'i' if dtype.is_int_signed() else 'u'}{dtype.int_bitwidth}"
+    if argument.block:
+        return f"tensordesc<{name}{list(argument.block)}>"
     return f"*{name}" if argument.pointer else name
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -31,11 +32,29 @@ def interpret(variant: Variant, grid: tuple[int, int, int], words: bytes) -> Non
     values = variant.unpack(words)
     builder = interpreter.interpreter_builder
     with _interpreted_language(), np.errstate(all="ignore"), torch._C.DisableTorchFunction():
-        parameters = variant.map(lambda argument: _scalar(argument, next(values)), lambda constant: constant.value)
+        parameters = variant.map(lambda argument: _parameter(argument, values), lambda constant: constant.value)
         builder.set_grid_dim(*grid)
         for program in itertools.product(*map(range, grid)):
             builder.set_grid_idx(*program)
             variant.kernel(*parameters)
+
+
+def _parameter(argument: Argument, words: Iterator[Any]) -> Any:
+    base = _scalar(argument, next(words))
+    if not argument.block:
+        return base
+    shape, strides = (
+        [_scalar(Argument(dtype), next(words)) for _ in argument.block] for dtype in (torch.int32, torch.int64)
+    )
+    handle = interpreter.interpreter_builder.create_make_tensor_descriptor(
+        base.handle,
+        [x.handle for x in shape],
+        [x.handle for x in strides],
+        list(argument.block),
+        False,
+        ir.PADDING_OPTION.PAD_ZERO,
+    )
+    return tl.tensor_descriptor(handle, shape, strides, tl.block_type(base.dtype.element_ty, list(argument.block)))
 
 
 def _scalar(argument: Argument, value: Any) -> tl.tensor:

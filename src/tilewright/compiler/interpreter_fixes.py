@@ -14,6 +14,8 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from tilewright.compiler.variant import TRITON_DTYPES
+
 _cast = InterpreterBuilder.cast_impl
 _numpy_scalar_dtype = cache(interpreter._get_np_dtype)
 _binary = InterpreterBuilder.binary_op
@@ -51,6 +53,7 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     yield InterpreterBuilder, "create_minnumf", lambda self, x, y: self.binary_op(x, y, np.fmin)
     yield InterpreterBuilder, "create_maxnumf", lambda self, x, y: self.binary_op(x, y, np.fmax)
     yield InterpreterBuilder, "create_ashr", lambda self, x, y: self.binary_op(x, y, np.right_shift)
+    yield InterpreterBuilder, "create_dot", _dot
     # These two only save time. Overflow checks are off in our compiled kernels too.
     yield interpreter, "_get_np_dtype", _numpy_dtype
     builder = interpreter.interpreter_builder
@@ -77,6 +80,18 @@ def _reduce_by_halves(self: Any, inputs: tuple[tl.tensor, ...]) -> list[tl.tenso
         self.to_tensor(x.handle.data.reshape(kept) if self.keep_dims else x.handle.data.squeeze(axis), x.dtype)
         for x in state
     ]
+
+
+def _dot(self: Any, x: TensorHandle, y: TensorHandle, accumulator: TensorHandle, *_: Any) -> TensorHandle:
+    """The interpreter multiplies bfloat16's raw bits. In float64, the order that BLAS picks does not show."""
+    total = np.matmul(_as_float64(x), _as_float64(y)) + accumulator.data
+    return TensorHandle(total.astype(accumulator.data.dtype), accumulator.dtype.scalar)
+
+
+def _as_float64(x: TensorHandle) -> np.ndarray:
+    dtype = next(ours for ours, theirs in TRITON_DTYPES.items() if theirs == x.dtype.scalar)
+    bits = torch.from_numpy(np.array(x.data, order="C").view(np.uint8))
+    return bits.view(dtype).double().numpy()
 
 
 def _device_assert(condition: tl.tensor, message: str = "", mask: tl.tensor | None = None) -> None:

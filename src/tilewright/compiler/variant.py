@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from tilewright.core import Launch, Multiple, Scalar, Spec
+from tilewright.core import Descriptor, Launch, Multiple, Scalar, Spec
 from tilewright.core.spec import ALIGNMENT
 
 TRITON_DTYPES = {
@@ -22,6 +22,10 @@ TRITON_DTYPES = {
     torch.int16: tl.int16,
     torch.int32: tl.int32,
     torch.int64: tl.int64,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e5m2: tl.float8e5,
+    torch.float8_e4m3fnuz: tl.float8e4b8,
+    torch.float8_e5m2fnuz: tl.float8e5b16,
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
     torch.float32: tl.float32,
@@ -41,6 +45,16 @@ class Argument(NamedTuple):
     pointer: bool = False
     divisor: int = 1  # of the value, or of the address
     small_storage: bool = False
+    block: tuple[int, ...] = ()  # of a descriptor
+
+    @property
+    def word_count(self) -> int:
+        """A descriptor is its address, shape and strides."""
+        return 1 + 2 * len(self.block)
+
+    @property
+    def word_format(self) -> str:
+        return f"{self.word_count}Q" if self.pointer else _WORD_FORMATS[self.dtype]
 
 
 class Variant:
@@ -51,13 +65,14 @@ class Variant:
             raise ValueError(f"num_warps must be a power of two, not {launch.num_warps}")
         self.kernel = launch.kernel
         self.num_warps = launch.num_warps
+        self.options = dict(launch.options)
         self.followed = launch.followed
         given = dict(zip(self.kernel.arg_names, map(_describe, launch.args), strict=False))
         given |= {name: tl.constexpr(_in_triton_terms(value)) for name, value in launch.constants.items()}
         # In the kernel's order: an Argument, a constexpr, or a tuple of these.
         self.parameters: tuple[Any, ...] = tuple(given[name] for name in self.kernel.arg_names)
         self.arguments = [leaf for _, leaf in self.leaves() if isinstance(leaf, Argument)]
-        self._words = struct.Struct("<" + "".join("Q" if a.pointer else _WORD_FORMATS[a.dtype] for a in self.arguments))
+        self._words = struct.Struct("<" + "".join(argument.word_format for argument in self.arguments))
 
     def leaves(self) -> Iterator[tuple[Path, Argument | tl.constexpr]]:
         return _leaves(self.parameters, ())
@@ -83,6 +98,8 @@ def _describe(value: Any, divisor: int = 1) -> Any:
     match value:
         case Spec():
             return Argument(value.dtype, True, ALIGNMENT if value.aligned else 1, value.small_storage)
+        case Descriptor():
+            return Argument(value.base.dtype, True, block=value.block)
         case Scalar():
             return Argument(value.dtype)
         case Multiple():

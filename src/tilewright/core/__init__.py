@@ -1,15 +1,17 @@
 """The nouns that planners and their consumers share."""
 
 from tilewright.core.op import REGISTRY, Op, op
-from tilewright.core.plan import Bound, Launch, Multiple, Plan, Scalar
+from tilewright.core.plan import Bound, Descriptor, Launch, Multiple, Plan, Scalar
 from tilewright.core.planner import Decline, Planner
-from tilewright.core.policy import Policy
+from tilewright.core.policy import InapplicableConstraint, Policy
 from tilewright.core.spec import Number, Spec
 
 __all__ = [
     "REGISTRY",
     "Bound",
     "Decline",
+    "Descriptor",
+    "InapplicableConstraint",
     "Launch",
     "Multiple",
     "Number",

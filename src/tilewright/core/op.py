@@ -27,6 +27,7 @@ class Op:
     host_scalars: Collection[str] = ()
     elementwise: bool = False  # an output may be the very elements of an input
     accumulates: bool = False  # it sums floats, so PyTorch's kernel for it is not batch invariant
+    multiplies_matrices: bool = False  # its plans depend on the TF32 setting and on pinned GEMM fields
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.core.spec import Number, Spec
+from tilewright.core.spec import Number, Shape, Spec
 
 Result = Spec | list[Spec] | None  # None is an undefined tensor
 
@@ -28,6 +28,15 @@ class Multiple(NamedTuple):
     of: int  # a power of two
 
 
+class Descriptor(NamedTuple):
+    """A tensor that the kernel reads or writes by TMA, a block at a time. What lies outside it reads as zero."""
+
+    base: Spec  # aligned
+    shape: Shape  # each size in [1, 2**31)
+    strides: Shape  # the last is 1, and the others are multiples of 16 bytes
+    block: Shape
+
+
 class Bound(NamedTuple):
     """The values of a number that the plan serves. Any other sends that one call to PyTorch."""
 
@@ -41,9 +50,9 @@ class Launch(NamedTuple):
     """One Triton kernel.
 
     An argument is a Spec (a pointer), a Scalar, an int (32 bits if it fits, and never specialised), a
-    Multiple, a `tl.constexpr`, or a tuple of these. `constants` are the kernel's constexpr parameters by
-    name, where a torch dtype stands for Triton's. Constants other than numbers, strings and tuples are
-    told apart by identity.
+    Multiple, a Descriptor, a `tl.constexpr`, or a tuple of these. `constants` are the kernel's constexpr
+    parameters by name, where a torch dtype stands for Triton's. Constants other than numbers, strings and
+    tuples are told apart by identity.
     """
 
     kernel: Any
@@ -51,6 +60,7 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
     constants: dict[str, Any]
     num_warps: int
+    options: tuple[tuple[str, int], ...] = ()  # for Triton's back end, such as num_stages
     followed: bool = False  # by another launch of the same plan
 
 
@@ -64,7 +74,7 @@ class Plan(NamedTuple):
         lines = [f"require {b.low} <= {_show(b.number)} <= {b.high}" for b in self.bounds]
         lines += [f"{_show(s)} = empty({_show(s.dtype)}{list(s.shape)}, strides={s.strides})" for s in self.buffers]
         for launch in self.launches:
-            settings = {**launch.constants, "num_warps": launch.num_warps}
+            settings = {**launch.constants, "num_warps": launch.num_warps, **dict(launch.options)}
             words = [*map(_show, launch.args), *(f"{name}={_show(value)}" for name, value in settings.items())]
             lines.append(f"{launch.kernel.__name__}{list(launch.grid)}({', '.join(words)})")
         return "\n".join([*lines, f"return {_show(self.results)}"])
@@ -80,6 +90,8 @@ def _show(value: Any) -> str:
             return f"{_show(value.dtype)}({_show(value.source)})"
         case Multiple():
             return _show(value.value)
+        case Descriptor():
+            return f"tma({_show(value.base)}, block={list(value.block)})"
         case tuple() | list():
             return f"({', '.join(map(_show, value))})"
         case torch.dtype():

@@ -22,11 +22,15 @@ class Decline(Exception):
 
 
 class Planner:
-    __slots__ = ("_bounds", "_buffers", "_launches", "_next_slot", "policy", "target")
+    __slots__ = ("_bounds", "_buffers", "_launches", "_next_slot", "attempt", "decisions", "policy", "target")
 
-    def __init__(self, target: Target, policy: Policy, tensor_count: int) -> None:
+    def __init__(self, target: Target, policy: Policy, tensor_count: int, attempt: int = 0) -> None:
         self.target = target
         self.policy = policy
+        # A planner that ranks alternatives adds its ranking to `decisions`. If the kernels then exceed shared
+        # memory it is asked again, and `attempt` tells it how far to step down the list.
+        self.decisions: list[Any] = []
+        self.attempt = attempt
         self._next_slot = tensor_count
         self._buffers: list[Spec] = []
         self._bounds: list[Bound] = []
@@ -54,9 +58,17 @@ class Planner:
         """Serves only calls where `low <= number <= high`, checked on each one."""
         self._bounds.append(Bound(number, low, high, allow_nonfinite))
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **constants: Any) -> None:
+    def launch(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *args: Any,
+        num_warps: int = 4,
+        options: tuple[tuple[str, int], ...] = (),
+        **constants: Any,
+    ) -> None:
         if 0 not in grid:
-            self._launches.append(Launch(kernel, grid, args, constants, num_warps))
+            self._launches.append(Launch(kernel, grid, args, constants, num_warps, options))
 
     def withdraw_launches(self) -> list[Launch]:
         """Takes back the launches so far, for a planner that merges them."""
@@ -66,5 +78,5 @@ class Planner:
     def finish(self, result: Result | tuple[Result, ...]) -> Plan:
         results = () if result is None else (result,) if isinstance(result, Spec | list) else result
         if len(self._launches) > 1:
-            self._launches[:-1] = [Launch(*launch[:5], followed=True) for launch in self._launches[:-1]]
+            self._launches[:-1] = [Launch(*launch[:6], followed=True) for launch in self._launches[:-1]]
         return Plan(self._buffers, self._bounds, self._launches, results)

@@ -19,6 +19,7 @@ from tilewright.operators import (  # noqa: F401
     norms,
     piecewise_activations,
     power,
+    products,
     rearrangement,
     rounding,
     scans,

@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 
+from tilewright.compiler.variant import Variant
 from tilewright.runtime import native
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _GRAPHS_TAKE_DEPENDENT_LAUNCH = 12_030  # a driver version
+# The driver's codes for float64, bfloat16 and flushed float32, which PTX numbers in another order.
+_TENSOR_MAP_DTYPES = {9: 8, 10: 9, 8: 10}
 
 
 class CudaDriver:
@@ -29,10 +32,11 @@ class CudaDriver:
             driver.cuCtxSetCurrent,
             driver.cuGetErrorString,
             streams.aoti_torch_get_current_cuda_stream,
+            driver.cuTensorMapEncodeTiled,
         )
         self._entry_points = tuple(ctypes.cast(function, c_void_p).value for function in functions)
 
-    def launcher(self, kernel: Any, device_index: int, warp_size: int) -> Any:
+    def launcher(self, kernel: Any, variant: Variant, device_index: int, warp_size: int) -> Any:
         """The module stays loaded for the life of the process, since a captured graph may refer to it."""
         device, context, module, function = c_int(), c_void_p(), c_void_p(), c_void_p()
         shared = kernel.metadata.shared
@@ -49,7 +53,7 @@ class CudaDriver:
         threads = kernel.metadata.num_warps * warp_size
         dependent = kernel.metadata.launch_pdl and self._version >= _GRAPHS_TAKE_DEPENDENT_LAUNCH
         return native.load().cuda_launcher(
-            self._entry_points, context.value, function.value, threads, shared, dependent
+            self._entry_points, context.value, function.value, threads, shared, dependent, _tensor_maps(kernel, variant)
         )
 
     def _call(self, name: str, *args: Any) -> None:
@@ -57,6 +61,19 @@ class CudaDriver:
             text = c_char_p(b"unknown error")
             self._driver.cuGetErrorString(error, byref(text))
             raise RuntimeError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+
+
+def _tensor_maps(kernel: Any, variant: Variant) -> list[tuple[Any, ...]]:
+    """Each descriptor's format, as native/tensor_map.h has it."""
+    formats, word = [], 0
+    wanted = iter(getattr(kernel.metadata, "tensordesc_meta", None) or ())
+    for argument in variant.arguments:
+        if argument.block:
+            layout = next(wanted)
+            dtype = _TENSOR_MAP_DTYPES.get(layout["elem_type"], layout["elem_type"])
+            formats.append((word, dtype, layout["elem_size"], layout["swizzle"], layout["block_size"]))
+        word += argument.word_count
+    return formats
 
 
 @cache

@@ -60,7 +60,7 @@ class Device:
             return native.load().python_launcher(partial(interpret, variant))
         kernel = compile_variant(variant, self.target)
         if self._cuda_driver and cuda.can_launch(kernel):
-            return self._cuda_driver.launcher(kernel, self._index, self.target.warp_size)
+            return self._cuda_driver.launcher(kernel, variant, self._index, self.target.warp_size)
         return native.load().python_launcher(driver.triton_launcher(variant, kernel))
 
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from functools import cache
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
 
-from tilewright.core import Decline, Op, Planner, Policy
-from tilewright.core.policy import Mode
+from tilewright.compiler.build import ExceedsSharedMemory
+from tilewright.core import Decline, InapplicableConstraint, Op, Plan, Planner, Policy
 from tilewright.runtime import native
-from tilewright.runtime.device import CompileFailure, device_for
-
-MODES: tuple[Mode, ...] = get_args(Mode)
-_BATCH_INVARIANT = len(MODES)  # the switch's position after the modes
+from tilewright.runtime.ambient import policy_of
+from tilewright.runtime.device import CompileFailure, Device, device_for
 
 # The dispatcher holds these enums as integers.
 _LAYOUTS = {0: torch.strided}
@@ -40,7 +38,15 @@ class Override:
             if (name := str(argument.real_type).removeprefix("Optional[").removesuffix("]")) in enums
         ]
         key = torch._C._dispatch_key_for_device(device_type)
-        self._native = core.Override(schema.name, schema.overload_name, key, op.run_time_arguments, self._answer)
+        self._native = core.Override(
+            schema.name,
+            schema.overload_name,
+            key,
+            op.run_time_arguments,
+            self._answer,
+            op.accumulates,
+            op.multiplies_matrices,
+        )
 
     def install(self) -> None:
         self._native.install(fall_back=self._fall_back)
@@ -56,15 +62,30 @@ class Override:
         """A plan in the native core's terms, or the reason to decline."""
         try:
             device = device_for(self._device_type, ambient[0])
-            p = Planner(device.target, _policy(ambient), tensor_count)
-            plan = p.finish(self.op.planner(p, *(self._with_enums(args) if self._enums else args)))
-            return plan, list(map(device.launcher, plan.launches)), self.op.elementwise
+            plan, launchers = self._plan(
+                device, policy_of(ambient), tensor_count, self._with_enums(args) if self._enums else args
+            )
+            return plan, launchers, self.op.elementwise
+        except InapplicableConstraint:
+            raise
         except Decline as decline:
             return str(decline)
         except CompileFailure as failure:
             return self._give_up("its kernel failed to compile", failure.__cause__)
         except Exception as error:
             return self._give_up("its planner failed", error)
+
+    def _plan(
+        self, device: Device, policy: Policy, tensor_count: int, args: Sequence[Any], attempt: int = 0
+    ) -> tuple[Plan, list[Any]]:
+        p = Planner(device.target, policy, tensor_count, attempt)
+        plan = p.finish(self.op.planner(p, *args))
+        try:
+            return plan, list(map(device.launcher, plan.launches))
+        except CompileFailure as failure:
+            if p.decisions and isinstance(failure.__cause__, ExceedsSharedMemory):
+                return self._plan(device, policy, tensor_count, args, attempt + 1)
+            raise
 
     def _with_enums(self, args: tuple[Any, ...]) -> list[Any]:
         values = list(args)
@@ -99,15 +120,3 @@ def override_for(op: Op, device_type: str, *, fall_back: bool = True) -> Overrid
     if key not in OVERRIDES:
         OVERRIDES[key] = Override(op, device_type, fall_back=fall_back)
     return OVERRIDES[key]
-
-
-def set_policy(mode: Mode, batch_invariant: bool) -> None:
-    native.load().set_policy(_BATCH_INVARIANT if batch_invariant else MODES.index(mode))
-
-
-@cache
-def _policy(ambient: tuple[Any, ...]) -> Policy:
-    _, switch, default_dtype, deterministic = ambient
-    # Declining by size would make a row's result depend on its batch.
-    mode = "all" if switch == _BATCH_INVARIANT else MODES[switch]
-    return Policy(mode, default_dtype, deterministic, switch == _BATCH_INVARIANT)

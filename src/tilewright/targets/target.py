@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -45,6 +46,18 @@ class RowTiles:
     summing_stages: int = 3
 
 
+@dataclass(frozen=True)
+class MatrixUnits:
+    instruction_rows: int = 16  # of the left side of the fastest matrix instruction
+    has_tf32: bool = True
+    fp8_dtypes: frozenset[torch.dtype] = frozenset()
+    tiles_agree: bool = False  # every tile was seen to give the same bits for 16-bit operands
+    measured: bool = False  # the ranking was fitted to this architecture
+    chiplets: int = 1
+    largest_tile: int = 128 * 256  # elements
+    compiler_options: Mapping[str, Sequence[int]] = field(default_factory=dict)  # each one's values, the default first
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
@@ -57,10 +70,12 @@ class Target:
     max_grid: tuple[int, int, int]
     vector_bytes: int = 16  # the widest access of one thread
     dependent_launch: bool = False  # a kernel may be started before the last one ends, and wait for it itself
+    has_tma: bool = False
     missing_dtypes: frozenset[torch.dtype] = frozenset()
     pointwise: PointwiseTiles = field(default_factory=PointwiseTiles)
     reduction: ReductionTiles = field(default_factory=ReductionTiles)
     rows: RowTiles = field(default_factory=RowTiles)
+    gemm: MatrixUnits = field(default_factory=MatrixUnits)
 
     @property
     def interpreted(self) -> bool:

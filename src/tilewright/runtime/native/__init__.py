@@ -19,7 +19,7 @@ import platformdirs
 import torch
 from filelock import FileLock
 
-from tilewright.core import Multiple, Number, Scalar, Spec
+from tilewright.core import Descriptor, Multiple, Number, Scalar, Spec
 
 _SOURCES = Path(__file__).parent
 _MODULE = "tilewright_core"
@@ -36,7 +36,7 @@ def load() -> Any:
         with _lock:
             if _core is None:
                 core = _import(build())
-                core.dtypes = core.bind_types(Spec, Number, Scalar, Multiple)
+                core.dtypes = core.bind_types(Spec, Number, Scalar, Multiple, Descriptor)
                 _core = core
     return _core
 

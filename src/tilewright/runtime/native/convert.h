@@ -15,6 +15,7 @@ struct PythonTypes {
   py::object number;
   py::object scalar;
   py::object multiple;
+  py::object descriptor;
   py::tuple dtypes;  // by ScalarType
   py::dict scalar_types;
 
@@ -155,6 +156,8 @@ class PlanReader {
       arguments.push_back(scalar(field(value, 0), types_.scalar_type(field(value, 1))));
     } else if (is_a(value, types_.multiple)) {
       flatten(field(value, 0), arguments);
+    } else if (is_a(value, types_.descriptor)) {
+      for (const int address_shape_strides : {0, 1, 2}) flatten(field(value, address_shape_strides), arguments);
     }
   }
 

@@ -9,6 +9,8 @@
 #include <array>
 #include <cstdint>
 
+#include "tensor_map.h"
+
 namespace tilewright {
 
 namespace py = pybind11;
@@ -77,23 +79,27 @@ struct CudaDriver {
   int (*set_context)(void* context);
   int (*error_string)(int error, const char** text);
   int (*current_stream)(int32_t device, void** stream);
+  EncodeTensorMap encode_tensor_map;
 };
 
 class CudaLauncher final : public Launcher {
  public:
   CudaLauncher(CudaDriver driver, void* context, void* function, unsigned threads, unsigned shared_bytes,
-               bool dependent)
+               bool dependent, std::vector<TensorMapFormat> formats)
       : driver_(driver),
         context_(context),
         function_(function),
         threads_(threads),
         shared_bytes_(shared_bytes),
-        dependent_(dependent) {}
+        dependent_(dependent),
+        formats_(std::move(formats)) {
+    TORCH_CHECK(formats_.size() <= kMaxTensorMaps, "a kernel may take at most ", kMaxTensorMaps, " descriptors");
+  }
 
   void launch(Grid grid, c10::ArrayRef<uint64_t> words, c10::DeviceIndex device) const override {
     // Triton appends two scratch pointers to every kernel's parameters.
     uint64_t no_scratch = 0;
-    c10::SmallVector<void*, 32> arguments;
+    c10::SmallVector<void*, 64> arguments;
     for (const uint64_t& word : words) arguments.push_back(const_cast<uint64_t*>(&word));
     arguments.append(2, &no_scratch);
 
@@ -104,9 +110,15 @@ class CudaLauncher final : public Launcher {
     void* previous = nullptr;
     driver_.get_context(&previous);
     if (previous != context_) driver_.set_context(context_);
+    int error = 0;
+    std::array<TensorMap, kMaxTensorMaps> maps;
+    for (size_t i = 0; i < formats_.size() && error == 0; ++i) {
+      error = formats_[i].encode(driver_.encode_tensor_map, words.data(), maps[i]);
+      arguments[formats_[i].word] = &maps[i];
+    }
     DependentLaunch attribute;
     const LaunchConfig config{grid, {threads_, 1, 1}, shared_bytes_, stream, &attribute, dependent_};
-    const int error = driver_.launch_kernel(&config, function_, arguments.data(), nullptr);
+    if (error == 0) error = driver_.launch_kernel(&config, function_, arguments.data(), nullptr);
     if (previous && previous != context_) driver_.set_context(previous);
 
     if (error != 0) {
@@ -117,12 +129,15 @@ class CudaLauncher final : public Launcher {
   }
 
  private:
+  static constexpr size_t kMaxTensorMaps = 8;
+
   CudaDriver driver_;
   void* context_;
   void* function_;
   unsigned threads_;
   unsigned shared_bytes_;
   bool dependent_;
+  std::vector<TensorMapFormat> formats_;
 };
 
 }  // namespace tilewright

@@ -15,30 +15,44 @@ void assign(Pointer& pointer, py::handle address) {
 }
 
 std::shared_ptr<Launcher> cuda_launcher(const py::tuple& entry_points, uintptr_t context, uintptr_t function,
-                                        unsigned threads, unsigned shared_bytes, bool dependent) {
+                                        unsigned threads, unsigned shared_bytes, bool dependent,
+                                        const py::list& descriptors) {
   CudaDriver driver{};
   assign(driver.launch_kernel, entry_points[0]);
   assign(driver.get_context, entry_points[1]);
   assign(driver.set_context, entry_points[2]);
   assign(driver.error_string, entry_points[3]);
   assign(driver.current_stream, entry_points[4]);
+  assign(driver.encode_tensor_map, entry_points[5]);
+  std::vector<TensorMapFormat> formats;
+  for (const py::handle given : descriptors) {
+    formats.push_back({field(given, 0).cast<size_t>(),
+                       field(given, 1).cast<int>(),
+                       field(given, 2).cast<unsigned>(),
+                       field(given, 3).cast<int>(),
+                       {}});
+    for (const py::handle side : field(given, 4)) formats.back().box.push_back(side.cast<uint32_t>());
+    TORCH_CHECK(formats.back().box.size() <= TensorMapFormat::kMaxRank, "a descriptor has too many dimensions");
+  }
   return std::make_shared<CudaLauncher>(driver, reinterpret_cast<void*>(context), reinterpret_cast<void*>(function),
-                                        threads, shared_bytes, dependent);
+                                        threads, shared_bytes, dependent, std::move(formats));
 }
 
 Override* make_override(const std::string& name, const std::string& overload, const std::string& key,
-                        const py::tuple& run_time, py::object planner) {
+                        const py::tuple& run_time, py::object planner, bool accumulates, bool multiplies_matrices) {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   std::vector<Parameter> parameters;
   for (const c10::Argument& argument : op.schema().arguments()) {
     parameters.push_back({.run_time = run_time.contains(argument.name()),
                           .written = argument.alias_info() && argument.alias_info()->isWrite()});
   }
-  return new Override(op, c10::parseDispatchKey(key), std::move(parameters), std::move(planner));
+  return new Override(op, c10::parseDispatchKey(key), std::move(parameters), std::move(planner),
+                      {accumulates, multiplies_matrices});
 }
 
 // Returns torch's dtypes in the order of their codes.
-py::tuple bind_types(py::object spec, py::object number, py::object scalar, py::object multiple) {
+py::tuple bind_types(py::object spec, py::object number, py::object scalar, py::object multiple,
+                     py::object descriptor) {
   const py::module_ torch = py::module_::import("torch");
   py::list dtypes;
   py::dict codes;
@@ -48,8 +62,13 @@ py::tuple bind_types(py::object spec, py::object number, py::object scalar, py::
     dtypes.append(dtype);
     codes[dtype] = code;
   }
-  State::get().types = {std::move(spec),     std::move(number), std::move(scalar),
-                        std::move(multiple), py::tuple(dtypes), codes};
+  State::get().types = {std::move(spec),
+                        std::move(number),
+                        std::move(scalar),
+                        std::move(multiple),
+                        std::move(descriptor),
+                        py::tuple(dtypes),
+                        codes};
   return State::get().types.dtypes;
 }
 
@@ -81,7 +100,10 @@ PYBIND11_MODULE(tilewright_core, module) {
   module.def("bind_types", bind_types);
   module.def("variant_key", [](py::handle launch) { return VariantKey(launch, State::get().types).bytes(); });
   module.def("redirect", Redirect::set);
-  module.def("set_policy", [](int64_t policy) { State::get().policy = policy; });
+  module.def("set_switch", [](int8_t position, bool batch_invariant) {
+    State::get().switch_position = position;
+    State::get().batch_invariant = batch_invariant;
+  });
   module.def("plan_count", [] { return State::get().plans.size(); });
   module.def("clear_plans", [] { State::get().plans.clear(); });
   module.attr("plan_capacity") = 2 * PlanCache::kGeneration;

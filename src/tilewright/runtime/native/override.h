@@ -1,13 +1,12 @@
 // The boxed kernel that stands in the dispatcher for every operator we serve.
 #pragma once
 
-#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/DefaultDtype.h>
 
 #include <map>
 #include <optional>
 
+#include "ambient.h"
 #include "cache.h"
 #include "convert.h"
 
@@ -19,7 +18,8 @@ class Override;
 struct State {
   PlanCache plans;
   PythonTypes types;
-  std::atomic<int64_t> policy{0};
+  std::atomic<int8_t> switch_position{0};
+  std::atomic<bool> batch_invariant{false};
   std::mutex mutex;  // guards each override's original kernel
   // Chains by operator. They only grow, at the head and under the GIL, so a reader needs no lock.
   std::array<std::atomic<Override*>, 1021> overrides{};
@@ -37,12 +37,20 @@ struct State {
 // One operator on one type of device. Never destroyed, so it can be removed while a thread is inside it.
 class Override {
  public:
-  Override(c10::OperatorHandle op, c10::DispatchKey key, std::vector<Parameter> parameters, py::object planner)
+  // See core/op.py.
+  struct Traits {
+    bool accumulates;
+    bool multiplies_matrices;
+  };
+
+  Override(c10::OperatorHandle op, c10::DispatchKey key, std::vector<Parameter> parameters, py::object planner,
+           Traits traits)
       : op_(std::move(op)),
         key_(key),
         device_type_(c10::dispatchKeyToDeviceType(key)),
         parameters_(std::move(parameters)),
         planner_(std::move(planner)),
+        traits_(traits),
         next_(State::get().chain(op_)) {
     State::get().chain(op_) = this;
   }
@@ -77,14 +85,15 @@ class Override {
   }
 
  private:
-  // The key starts with the override, the device's index and the three ambient choices.
-  static constexpr size_t kPrefix = 5;
+  // The key starts with the override and an Ambient.
+  static constexpr size_t kPrefix = 1 + sizeof(Ambient) / sizeof(int64_t);
 
   const c10::OperatorHandle op_;
   const c10::DispatchKey key_;
   const c10::DeviceType device_type_;
   const std::vector<Parameter> parameters_;
   const py::object planner_;
+  const Traits traits_;
   Override* const next_;
   std::shared_ptr<const c10::SafeKernelFunction> original_;
   std::optional<c10::RegistrationHandleRAII> registration_;
@@ -120,15 +129,17 @@ class Override {
     lock.unlock();
     TORCH_CHECK_VALUE(original, op_.schema().name(), " cannot run: ", reason(declined));
     original->callBoxed(op_, keys, &stack);
+    if (declined && traits_.accumulates && State::get().batch_invariant) {
+      TORCH_WARN("Tilewright cannot keep ", op_.operator_name(), " batch invariant: PyTorch's kernel ran, because ",
+                 reason(declined));
+    }
   }
 
   // Runs the call, or returns the counter of the reason not to.
   Counter* serve(torch::jit::Stack& stack) {
     State& state = State::get();
     Call call(device_type_);
-    call.key.append({reinterpret_cast<int64_t>(this), 0, state.policy.load(std::memory_order_relaxed),
-                     static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
-                     at::globalContext().deterministicAlgorithms()});
+    call.key.resize(kPrefix, reinterpret_cast<int64_t>(this));
     const c10::IValue* argument = stack.data() + stack.size() - parameters_.size();
     for (const Parameter parameter : parameters_) {
       call.add(*argument++, parameter);
@@ -144,11 +155,14 @@ class Override {
       }
     }
     if (device_type_ != c10::kCPU && !call.device().has_index()) return &other_device_;
-    call.key[1] = call.device().index();
+    Ambient ambient{.device_index = call.device().index(),
+                    .switch_position = state.switch_position.load(std::memory_order_relaxed)};
+    if (traits_.multiplies_matrices) ambient.read_matrix_settings();
+    std::memcpy(call.key.data() + 1, &ambient, sizeof ambient);
 
     PlanCache::Entry plan = state.plans.find(call.bytes());
     if (!plan) {
-      plan = ask_planner(call);
+      plan = ask_planner(call, ambient);
       state.plans.insert(plan);
     }
     if (plan->declined) return plan->declined;
@@ -156,16 +170,17 @@ class Override {
     return outcome == Plan::Outcome::Ran ? nullptr : outcome == Plan::Outcome::Overlap ? &overlap_ : &out_of_bounds_;
   }
 
-  PlanCache::Entry ask_planner(const Call& call) {
+  PlanCache::Entry ask_planner(const Call& call, const Ambient& ambient) {
     const PythonTypes& types = State::get().types;
     const c10::DeviceGuard guard(call.device());
     const Callback callback;
     KeyReader reader(call.key.data() + kPrefix, types);
     py::tuple arguments(parameters_.size());
     for (size_t i = 0; i < parameters_.size(); ++i) arguments[i] = reader.read();
-    const py::tuple ambient =
-        py::make_tuple(call.key[1], call.key[2], field(types.dtypes, call.key[3]), call.key[4] != 0);
-    const py::object answer = planner_(ambient, call.operands.size(), arguments);
+    const py::tuple settings = py::make_tuple(ambient.device_index, ambient.switch_position,
+                                              field(types.dtypes, static_cast<int>(ambient.default_dtype)),
+                                              ambient.deterministic != 0, ambient.tf32 != 0, py::handle(ambient.scope));
+    const py::object answer = planner_(settings, call.operands.size(), arguments);
 
     auto plan = std::make_shared<Plan>();
     plan->key = call.bytes();

@@ -136,7 +136,7 @@ struct Plan {
       addresses.push_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()));
 
     for (const Launch& launch : launches) {
-      c10::SmallVector<uint64_t, 32> words;
+      c10::SmallVector<uint64_t, 64> words;
       for (const Argument& argument : launch.arguments) words.push_back(argument.resolve(addresses, call.numbers));
       launch.launcher->launch(launch.grid, words, call.device().index());
     }

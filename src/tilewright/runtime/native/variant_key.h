@@ -18,6 +18,7 @@ class VariantKey {
     }
     add_constant(field(launch, 4));
     add_constant(field(launch, 5));
+    add_constant(field(launch, 6));
   }
 
   py::bytes bytes() const { return key_; }
@@ -48,6 +49,9 @@ class VariantKey {
     } else if (is_a(value, types_.multiple)) {
       add('%', field(value, 1).cast<int64_t>());
       add_argument(field(value, 0));
+    } else if (is_a(value, types_.descriptor)) {
+      add('d', field(field(value, 0), 1).ptr());
+      add_constant(field(value, 3));
     } else {
       add_constant(value.attr("value"));  // of a tl.constexpr
     }

@@ -8,9 +8,8 @@ from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes
 from tilewright.core.layout import contiguous_strides, strides_in_order
 from tilewright.core.spec import Shape
 from tilewright.templates.pointwise import Destination
+from tilewright.templates.pointwise.copy import SAME_WIDTH_INTEGER
 from tilewright.templates.pointwise.formula import output_for
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # By rank: the dimensions from the fastest to the slowest.
 _CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
@@ -22,7 +21,7 @@ def view(x: Spec, shape: Shape, strides: Shape) -> Spec:
 
 def as_bits(x: Spec) -> Spec:
     """NaN payloads survive, and every dtype of a width shares one binary."""
-    return x.reinterpret(_BITS[x.dtype.itemsize])
+    return x.reinterpret(SAME_WIDTH_INTEGER[x.dtype.itemsize])
 
 
 def at_least_1d(x: Spec) -> Spec:

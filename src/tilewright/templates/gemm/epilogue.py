@@ -1,0 +1,149 @@
+"""What happens to a tile of products: a function of them and of other tensors, and then the stores.
+
+A kernel's `results` are ((M, N), outputs, groups of operands). A tensor among these is (pointer, *strides over
+batch, rows and columns). An output by TMA is (descriptor,), and a number is (number,).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.core import Multiple, Scalar, Spec
+from tilewright.core.spec import ALIGNMENT
+from tilewright.lang.casts import cast, widen
+from tilewright.templates.gemm.matrices import descriptor, moving_strides
+from tilewright.templates.hints import ONE, ZERO
+
+
+@triton.jit
+def as_accumulated(products: tl.tuple, groups: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
+    return products
+
+
+@triton.jit
+def affine(products: tl.tuple, groups: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """The activation, and then what it was given. Each product has two groups: its factors, and its bias's."""
+    values = ()  # type: tl.tuple
+    for i in tl.static_range(len(products)):
+        value = _times(products[i], groups[2 * i])
+        if len(groups[2 * i + 1]) > 0:
+            value = value + _times(groups[2 * i + 1][0], groups[2 * i + 1][1:])
+        values = values + (value,)
+    if ACTIVATION is not None:
+        values = (ACTIVATION(*values),) + values
+    return values
+
+
+@triton.jit
+def _times(value: tl.tensor, factors: tl.tuple) -> tl.tensor:
+    for i in tl.static_range(len(factors)):
+        value = value * factors[i]
+    return value
+
+
+class Epilogue(NamedTuple):
+    function: Any = as_accumulated  # (products, the groups' values, ACTIVATION) -> a value for each output, or more
+    groups: Sequence[Sequence[Spec | Scalar]] = ()  # a tensor has three dimensions, and broadcasts to the outputs
+    activation: Any = None
+
+
+def describe(outputs: Sequence[Spec], epilogue: Epilogue, block: tuple[int, int] | None = None) -> tuple[Any, ...]:
+    """A kernel's `results`. With a `block`, the outputs that allow it are stored by TMA."""
+    _, m, n = outputs[0].shape
+    stores = [
+        (descriptor(out, *block),) if block and _takes_tma(out, block[1]) else _tensor(out, broadcast=False)
+        for out in outputs
+    ]
+    groups = [tuple([_tensor(x) if type(x) is Spec else (x,) for x in group]) for group in epilogue.groups]
+    vector = ALIGNMENT // outputs[0].dtype.itemsize
+    return (m, Multiple(n, 1 if n % vector else vector)), tuple(stores), tuple(groups)
+
+
+def in_vectors(x: Spec) -> bool:
+    batch, row, column = moving_strides(x)
+    return x.aligned and column == 1 and gcd(batch, row, x.shape[2]) * x.dtype.itemsize % ALIGNMENT == 0
+
+
+def _takes_tma(out: Spec, columns: int) -> bool:
+    return in_vectors(out) and columns * out.dtype.itemsize >= ALIGNMENT
+
+
+def _tensor(x: Spec, broadcast: bool = True) -> tuple[Any, ...]:
+    batch, row, column = moving_strides(x)
+    if in_vectors(x):
+        vector = ALIGNMENT // x.dtype.itemsize
+        return x, Multiple(batch, vector), ZERO if broadcast and not row else Multiple(row, vector), ONE
+    hints: dict[int, Any] = {0: ZERO, 1: ONE} if broadcast else {1: ONE}
+    return x, batch, hints.get(row, row), hints.get(column, column)
+
+
+@triton.jit
+def finish(
+    products: tl.tuple,
+    results: tl.tuple,
+    batch: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SUBTILES: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """Subtiles leave one by one, so that they need less shared memory on the way."""
+    if SUBTILES > 1:
+        left, right = (), ()  # type: tl.tuple, tl.tuple
+        for i in tl.static_range(len(products)):
+            halves = tl.split(products[i].reshape(products[i].shape[0], 2, products[i].shape[1] // 2).permute(0, 2, 1))
+            left, right = left + (halves[0],), right + (halves[1],)
+        finish(left, results, batch, row, column, EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
+        finish(right, results, batch, row, column + left[0].shape[1], EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
+    else:
+        sizes, outputs = results[0], results[1]
+        rows = row.to(INDEX) + tl.arange(0, products[0].shape[0])
+        columns = column.to(INDEX) + tl.arange(0, products[0].shape[1])
+        place = (batch.to(INDEX), rows, columns, rows < sizes[0], columns < sizes[1])
+        groups = ()  # type: tl.tuple
+        for i in tl.static_range(len(results[2])):
+            group = ()  # type: tl.tuple
+            for j in tl.static_range(len(results[2][i])):
+                group = group + (_read(results[2][i][j], place),)
+            groups = groups + (group,)
+        values = EPILOGUE(products, groups, ACTIVATION)
+        for i in tl.static_range(len(outputs)):
+            if len(outputs[i]) == 1:
+                block = cast(values[i], outputs[i][0].dtype).reshape(1, rows.shape[0], columns.shape[0])
+                outputs[i][0].store([batch, row, column], block)
+            else:
+                target, inside = _tile_of(results[1][i], place)
+                tl.store(target, cast(values[i], target.dtype.element_ty), inside)
+
+
+@triton.jit
+def _tile_of(x: tl.tuple, place: tl.tuple) -> tl.tuple:
+    batch, rows, columns, in_rows, in_columns = place
+    return x[0] + (batch * x[1] + rows[:, None] * x[2] + columns[None, :] * x[3]), in_rows[:, None] & in_columns[
+        None, :
+    ]
+
+
+@triton.jit
+def _read(x: tl.tuple, place: tl.tuple) -> tl.tensor:
+    """A vector is loaded with one dimension. With two, the products would leave their layout for the load's."""
+    batch, rows, columns, in_rows, in_columns = place
+    if len(x) == 1:
+        value = x[0]
+    elif isinstance(x[2], tl.tensor) or x[2] != 0:
+        if isinstance(x[3], tl.tensor) or x[3] != 0:
+            value = tl.load(*_tile_of(x, place))
+        else:
+            value = tl.load(x[0] + batch * x[1] + rows * x[2], in_rows)[:, None]
+    elif isinstance(x[3], tl.tensor) or x[3] != 0:
+        value = tl.load(x[0] + batch * x[1] + columns * x[3], in_columns)[None, :]
+    else:
+        value = tl.load(x[0] + batch * x[1])
+    return widen(value)

@@ -1,0 +1,54 @@
+"""All that the choice of a GEMM's config depends on, apart from the target and the pins."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import NamedTuple
+
+import torch
+
+from tilewright.core.dtypes import short_name
+
+
+class Layout(StrEnum):
+    """Which way an operand runs in whole, aligned vectors. Its lines are x's rows, or w's columns."""
+
+    K_MAJOR = "k-major"
+    LINE_MAJOR = "line-major"
+    UNALIGNED = "unaligned"
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int  # of the weights: a gate's two halves both count
+    k: int
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    batch: int = 1
+    x: Layout = Layout.K_MAJOR
+    w: Layout = Layout.K_MAJOR
+    out_aligned: bool = True
+    gated: bool = False
+    low_precision: bool = False  # TF32 for float32, or fast accumulation for fp8
+
+    @property
+    def aligned(self) -> bool:
+        return Layout.UNALIGNED not in (self.x, self.w)
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return torch.float64 if self.dtype is torch.float64 else torch.float32
+
+    def bucket(self) -> Problem:
+        """The problem that stands for all with as many tiles, so that a growing size is seldom ranked anew."""
+        return Problem(_rounded(self.m), _rounded(self.n), _rounded(self.k), *self[3:])
+
+    def __str__(self) -> str:
+        sizes = f"{self.batch} of " * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
+        traits = [f"x {self.x}", f"w {self.w}", *["gated"] * self.gated, *["low precision"] * self.low_precision]
+        return f"{sizes} {short_name(self.dtype)} ({', '.join(traits)})"
+
+
+def _rounded(size: int) -> int:
+    step = 16 if size <= 256 else 64
+    return -(-size // step) * step

@@ -1,0 +1,167 @@
+"""Enumerates a problem's configs, filters them and ranks them, with no GPU and no timing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tilewright.core import InapplicableConstraint
+from tilewright.core.dtypes import HALVES
+from tilewright.core.policy import Pins
+from tilewright.core.spec import ALIGNMENT
+from tilewright.targets import Target
+from tilewright.templates.gemm import amd_rules, nvidia_costs
+from tilewright.templates.gemm.config import GemmConfig
+from tilewright.templates.gemm.problem import Layout, Problem
+from tilewright.templates.gemm.resources import accumulator_registers, shared_bytes, step_count, tile_count
+
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
+_MOST_ACCUMULATORS = 128  # registers of a thread, which has 256 for everything
+_LARGEST_TMA_BLOCK = 256
+
+
+class Candidate(NamedTuple):
+    config: GemmConfig
+    cost: dict[str, float]  # by cause. On NVIDIA, microseconds on the card that the model was fitted to
+
+    @property
+    def total(self) -> float:
+        return sum(self.cost.values())
+
+
+class Ranking(NamedTuple):
+    problem: Problem  # its bucket
+    candidates: tuple[Candidate, ...]  # the best first; never empty
+    rejected: tuple[tuple[GemmConfig, str], ...]
+
+
+def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False) -> Ranking:
+    """Every candidate satisfies the pins. If none can, InapplicableConstraint says why."""
+    return _rank(problem.bucket(), target, pins, batch_invariant)
+
+
+@lru_cache(maxsize=2048)
+def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -> Ranking:
+    model = amd_rules if target.backend == "hip" else nvidia_costs
+    pinned = _with_consequences(dict(pins))
+    if reason := _against_pins(pinned, problem, target, batch_invariant):
+        raise InapplicableConstraint(reason)
+    # A row's sum must not depend on M, and only measurement shows that different tiles add in the same order.
+    one_tile = batch_invariant and not (problem.dtype in HALVES and target.gemm.tiles_agree)
+    tiles = model.tiles(problem._replace(m=64, n=4096, batch=1) if one_tile else problem, target)
+    if one_tile:
+        tiles = [model.middling(tiles)]
+
+    candidates, rejected = {}, {}
+    for tile in tiles:
+        for config in _variations(replace(tile, **pinned), pinned, problem, target, batch_invariant):
+            if reason := _against_config(config, problem, target):
+                rejected[config] = reason
+            elif config not in candidates:
+                candidates[config] = Candidate(config, model.cost(problem, config, target))
+    if not candidates:
+        given = ", ".join(f"{name}={value!r}" for name, value in pins) or "no pins"
+        nearest = min(rejected, key=lambda config: shared_bytes(problem, config, target))
+        raise InapplicableConstraint(f"with {given}, no tile fits {target.name}: {nearest} {rejected[nearest]}")
+    return Ranking(problem, tuple(sorted(candidates.values(), key=lambda c: c.total)), tuple(rejected.items()))
+
+
+def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
+    if pinned.get("idle_sms") or pinned.get("realign"):
+        pinned.setdefault("is_persistent", True)
+    if pinned.get("w_cache_modifier"):
+        pinned.setdefault("is_persistent", False)
+    return pinned
+
+
+def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batch_invariant: bool) -> str | None:
+    """What no choice of the other fields can mend."""
+    persistent, splits, idle = pinned.get("is_persistent"), pinned.get("split_k", 1), pinned.get("idle_sms", 0)
+    if pinned.get("fused_scatter"):
+        if splits > 1:
+            return f"fused_scatter=True cannot go with split_k={splits}, whose sums are finished by a second kernel"
+        return "fused_scatter=True needs a product that scatters its rows, and this one does not"
+    if splits > 1 and batch_invariant:
+        return f"split_k={splits} changes the order of a row's sum, which batch_invariant=True forbids"
+    if persistent is False and (idle or pinned.get("realign")):
+        return f"{'idle_sms' if idle else 'realign'} needs is_persistent=True"
+    if persistent:
+        if not target.has_tma:
+            return f"is_persistent=True needs TMA, which {target.name} lacks"
+        if not problem.k:
+            return "is_persistent=True needs operands with elements, and K is 0"
+        if not problem.aligned and not pinned.get("realign"):
+            return (
+                f"is_persistent=True needs rows that start and end on {ALIGNMENT}-byte boundaries, and "
+                f"{'x' if problem.x is Layout.UNALIGNED else 'w'}'s do not; pad it, pin realign=True or drop the pin"
+            )
+        if pinned.get("w_cache_modifier"):
+            return "w_cache_modifier applies to pointer loads, and is_persistent=True loads by TMA"
+    if idle >= target.cores:
+        return f"idle_sms={idle} leaves none of {target.name}'s {target.cores}"
+    known = target.gemm.compiler_options
+    for name, value in pinned.get("compiler_options", ()):
+        if value not in known.get(name, ()):
+            takes = f"takes {name} in {list(known[name])}" if name in known else f"has the options {list(known)}"
+            return f"compiler_options has {name}={value}, and {target.name} {takes}"
+    return None
+
+
+def _variations(
+    tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, batch_invariant: bool
+) -> Iterator[GemmConfig]:
+    """The tile with each split worth a look, and with its free fields adjusted until it fits."""
+    if tile.is_persistent and not (target.has_tma and problem.k and (problem.aligned or pinned.get("realign", True))):
+        tile = replace(tile, is_persistent=False)
+    if tile.is_persistent and not problem.aligned:
+        tile = replace(tile, realign=True)
+    if "num_warps" not in pinned:
+        while accumulator_registers(problem, tile, target) > _MOST_ACCUMULATORS and tile.num_warps < 8:
+            tile = replace(tile, num_warps=2 * tile.num_warps)
+    if "epilogue_subtile" not in pinned and not tile.is_persistent:
+        tile = replace(tile, epilogue_subtile=1)
+
+    yield _fitted(tile, pinned, problem, target)
+    tiles, steps = tile_count(problem, tile), step_count(problem, tile)
+    if "split_k" not in pinned and not batch_invariant and 0 < tiles < 2 * target.cores:
+        wanted = {*_SPLITS, target.cores // tiles, 2 * target.cores // tiles}
+        even = {-(-steps // -(-steps // n)) for n in wanted if 1 < n <= min(steps // 2, 4 * target.cores // tiles)}
+        split = _fitted(replace(tile, split_k=2), pinned, problem, target)
+        yield from (replace(split, split_k=n) for n in sorted(even))
+
+
+def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
+    while shared_bytes(problem, config, target) > target.shared_bytes:
+        if (
+            config.is_persistent
+            and "epilogue_subtile" not in pinned
+            and config.epilogue_subtile < min(4, config.block_n // 32)
+        ):
+            config = replace(config, epilogue_subtile=2 * config.epilogue_subtile)
+        elif "num_stages" not in pinned and config.num_stages > 2:
+            config = replace(config, num_stages=config.num_stages - 1)
+        elif "block_k" not in pinned and config.block_k > 32:
+            config = replace(config, block_k=config.block_k // 2)
+        else:
+            break
+    return config
+
+
+def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str | None:
+    if (needed := shared_bytes(problem, config, target)) > target.shared_bytes:
+        return f"needs {needed:,} bytes of shared memory, and there are {target.shared_bytes:,}"
+    if (registers := accumulator_registers(problem, config, target)) > _MOST_ACCUMULATORS:
+        return f"needs {registers} registers a thread for its sums, and more than {_MOST_ACCUMULATORS} spill"
+    if config.num_warps * target.warp_size > 1024:
+        return "has more than 1024 threads"
+    if config.is_persistent and max(config.block_m, config.block_n, config.block_k) > _LARGEST_TMA_BLOCK:
+        return f"has a side over {_LARGEST_TMA_BLOCK}, the most that TMA moves"
+    if problem.dtype.itemsize == 1 and config.block_k < 32:
+        return "is shallower than an fp8 matrix instruction's 32"
+    if problem.gated and config.block_n < 32:
+        return "leaves a gate's halves narrower than a matrix instruction's 16"
+    if config.block_n // config.epilogue_subtile // (1 + problem.gated) < 2:
+        return "has subtiles under 2 columns wide"
+    return None

@@ -1,0 +1,24 @@
+"""The copy that other templates use to put a tensor into a layout of their own."""
+
+from __future__ import annotations
+
+import torch
+import triton
+
+from tilewright.core import Planner, Spec
+from tilewright.templates.pointwise import tiling
+from tilewright.templates.pointwise.formula import Value
+
+SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@triton.jit
+def copy(x: Value) -> Value:
+    return x
+
+
+def copy_bits(p: Planner, out: Spec, source: Spec) -> Spec:
+    """NaN payloads survive, and every dtype of a width shares one binary."""
+    bits = SAME_WIDTH_INTEGER[out.dtype.itemsize]
+    tiling.launch(p, copy, [out.reinterpret(bits)], [source.reinterpret(bits)], (bits, bits))
+    return out
