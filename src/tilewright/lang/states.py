@@ -66,6 +66,27 @@ def moments(
 
 
 @triton.jit
+def symmetric_moments(
+    count_a: tl.tensor,
+    mean_a: tl.tensor,
+    spread_a: tl.tensor,
+    count_b: tl.tensor,
+    mean_b: tl.tensor,
+    spread_b: tl.tensor,
+) -> tl.tuple:
+    """`moments`, with the same bits whichever state comes first."""
+    swap = (count_a < count_b) | ((count_a == count_b) & (mean_a > mean_b))
+    return moments(
+        tl.where(swap, count_b, count_a),
+        tl.where(swap, mean_b, mean_a),
+        tl.where(swap, spread_b, spread_a),
+        tl.where(swap, count_a, count_b),
+        tl.where(swap, mean_a, mean_b),
+        tl.where(swap, spread_a, spread_b),
+    )
+
+
+@triton.jit
 def exponentials(peak_a: tl.tensor, total_a: tl.tensor, peak_b: tl.tensor, total_b: tl.tensor) -> tl.tuple:
     """A state stands for total * exp(peak)."""
     decay = libdevice.exp(tl.where(peak_a == peak_b, 0, -tl.abs(peak_a - peak_b)))

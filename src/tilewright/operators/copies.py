@@ -14,17 +14,10 @@ from tilewright.core.layout import broadcast_shape, like_strides
 from tilewright.lang import fp8
 from tilewright.lang.casts import cast
 from tilewright.templates.pointwise import InPlace, Value, tiling
+from tilewright.templates.pointwise.copying import SAME_WIDTH_INTEGER, copy, copy_bits
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
 aten = torch.ops.aten
-
-
-_SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-@triton.jit
-def copy(x: Value) -> Value:
-    return x
 
 
 @triton.jit
@@ -40,10 +33,8 @@ def copy_fp8(x: Value, SOURCE: tl.constexpr, DESTINATION: tl.constexpr) -> Value
 def convert(p: Planner, out: Spec, source: Spec | Scalar) -> Spec:
     """Plans `out[...] = source`."""
     operands: list[Any] = [out, source]
-    if isinstance(source, Spec) and source.dtype is out.dtype and out.dtype.itemsize in _SAME_WIDTH_INTEGER:
-        # As bits: NaN payloads survive, and every dtype of a width shares one binary.
-        bits = _SAME_WIDTH_INTEGER[out.dtype.itemsize]
-        tiling.launch(p, copy, [out.reinterpret(bits)], [source.reinterpret(bits)], (bits, bits))
+    if isinstance(source, Spec) and source.dtype is out.dtype and out.dtype.itemsize in SAME_WIDTH_INTEGER:
+        copy_bits(p, out, source)
         return out
     require_dtypes(operands, CASTABLE)
     if out.dtype not in FP8 and source.dtype not in FP8:

@@ -81,14 +81,16 @@ def _value(
     require_elements(x, dims)
     out = result(p, out, reduced_shape(x, dims, keepdim), x.dtype)
     kind = Reduction(states.largest if largest else states.smallest)
-    reduction.launch(p, kind, [out], [x], dims, (x.dtype,), (_worst(x, largest),))
+    reduction.launch(p, kind, [out], [x], dims, (x.dtype,), (_worst(x, largest),), any_order=True)
     return out
 
 
 def _locate(largest: bool, p: Planner, x: Spec, dims: list[int], outputs: list[Spec]) -> None:
     require_elements(x, dims)
     position = Scalar(0, torch.int32 if math.prod([x.shape[dim] for dim in dims]) < 2**31 else torch.int64)
-    reduction.launch(p, _LOCATE[largest], outputs, [x], dims, (x.dtype,), (_worst(x, largest), position))
+    reduction.launch(
+        p, _LOCATE[largest], outputs, [x], dims, (x.dtype,), (_worst(x, largest), position), any_order=True
+    )
 
 
 def _position(largest: bool, p: Planner, x: Spec, dim: int | None, keepdim: bool, out: Spec | None = None) -> Spec:

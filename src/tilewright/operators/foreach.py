@@ -15,6 +15,7 @@ from tilewright.operators import arithmetic, division, fills, power, selection  
 from tilewright.operators.statistics import norm_reduction
 from tilewright.templates import batches
 from tilewright.templates.hints import INT32_REACH
+from tilewright.templates.packing import Packing
 from tilewright.templates.pointwise import InPlace
 
 aten = torch.ops.aten
@@ -67,13 +68,16 @@ def zero_each(p: Planner, tensors: Sequence[Spec]) -> None:
     _each(lambda p, x, out: fills.fill_(p, x), 1, True, p, tensors)
 
 
-@op(aten._foreach_norm.Scalar, static=["ord"])
+@op(aten._foreach_norm.Scalar, static=["ord"], accumulates=True)
 def norm_each(p: Planner, tensors: Sequence[Spec], order: float, dtype: torch.dtype | None) -> list[Spec]:
     if not tensors or any([x.dtype is not tensors[0].dtype or not is_dense(x) for x in tensors]):
         raise Decline("the tensors are not dense and of one dtype")
     if not all([0 < x.numel <= INT32_REACH for x in tensors]):
         raise Decline("a tensor is empty, or has over 2**31 elements")
     kind, dtype, start, params = norm_reduction(tensors[0], order, dtype)
+    if p.policy.batch_invariant:  # one unaligned tensor would change how all are read
+        vector = p.target.vector_bytes // tensors[0].dtype.itemsize
+        tensors = [Packing(x.shape, range(len(x.shape)), vector).read(p, x) for x in tensors]
     outputs = [p.empty((), dtype) for _ in tensors]
     batches.reduce_each(p, kind, outputs, tensors, start, params)
     return outputs

@@ -73,7 +73,7 @@ def _per_channel(tensor: Spec | None, shape: Shape, default: Scalar) -> Spec | S
     return _view(tensor, *shape[1:3], 1) if tensor else default
 
 
-@op(aten.native_group_norm.default)
+@op(aten.native_group_norm.default, accumulates=True)
 def plan_group_norm(p: Planner, x: Spec, weight: Spec | None, bias: Spec | None, *rest: Any) -> tuple[Spec, ...]:
     shape, compute = _grouped(x, rest[:4], weight, bias), compute_dtype(x.dtype)
     y, mean, rstd = p.empty(x.shape, x.dtype), p.empty(shape[:2], x.dtype), p.empty(shape[:2], x.dtype)
@@ -86,7 +86,7 @@ def plan_group_norm(p: Planner, x: Spec, weight: Spec | None, bias: Spec | None,
     return y, mean, rstd
 
 
-@op(aten.native_group_norm_backward.default)
+@op(aten.native_group_norm_backward.default, accumulates=True)
 def plan_backward(
     p: Planner, grad: Spec, x: Spec, mean: Spec, rstd: Spec, weight: Spec | None, *rest: Any
 ) -> tuple[Spec | None, ...]:
@@ -103,7 +103,7 @@ def plan_backward(
     reduction.launch(p, AFFINE_GRADIENTS, sums, [grad, x, rstd, mean], (3,), (compute,) * 4, start, (tl.constexpr(0),))
     if affine := [_view(tensor, *shape[1:3], 1) for tensor in results[1:] if tensor]:
         kind, skipped = Reduction(states.add_pairs, finish=wanted_sums), tl.constexpr(0 if results[1] else 1)
-        reduction.launch(p, kind, affine, sums, (0,), (compute,) * 2, start, (skipped,))
+        reduction.launch(p, kind, affine, sums, (0,), (compute,) * 2, start, (skipped,), any_order=True)
     if results[0]:
         scale = _per_channel(weight, shape, Scalar(1, compute))
         terms = [*sums, scale] if isinstance(scale, Spec) else sums

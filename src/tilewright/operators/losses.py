@@ -84,7 +84,7 @@ def _table(p: Planner, x: Spec, target: Spec, weight: Spec | None, ignored: int)
     )
 
 
-@op(aten.nll_loss_forward.default)
+@op(aten.nll_loss_forward.default, accumulates=True)
 def nll_loss(p: Planner, x: Spec, target: Spec, weight: Spec | None, mode: int, ignored: int) -> tuple[Spec, Spec]:
     grid, table = _table(p, x, target, weight, ignored)
     total, compute = p.empty((), x.dtype), compute_dtype(x.dtype)
@@ -122,7 +122,7 @@ def squared_errors(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> t
     return ((values[0] - values[1]) * (values[0] - values[1]),)
 
 
-@op(aten.mse_loss.default)
+@op(aten.mse_loss.default, accumulates=True)
 def mse_loss(p: Planner, x: Spec, target: Spec, mode: int) -> Spec:
     if mode == _NONE:
         return squared_error(p, x, target)

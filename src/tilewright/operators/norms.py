@@ -83,9 +83,9 @@ def wanted_sums(state: tl.tuple, params: tl.tuple) -> tl.tuple:
     return state[params[0] :]
 
 
-LAYER_NORM = RowOperator(row_moments, states.moments, layer_norm, start=(0, 0, 0))
-RMS_NORM = RowOperator(row_squares, states.add, rms_norm, start=(0,))
-BACKWARD = RowOperator(gradient_sums, states.add_pairs, norm_backward, start=(0, 0))
+LAYER_NORM = RowOperator(row_moments, states.moments, layer_norm, start=(0, 0, 0), shared=2)
+RMS_NORM = RowOperator(row_squares, states.add, rms_norm, start=(0,), shared=1)
+BACKWARD = RowOperator(gradient_sums, states.add_pairs, norm_backward, start=(0, 0), shared=1)
 AFFINE_GRADIENTS = Reduction(states.add_pairs, affine_terms, wanted_sums)
 
 
@@ -103,7 +103,7 @@ def _statistics_shape(x: Spec, first: int) -> Shape:
     return x.shape[:first] + (1,) * (len(x.shape) - first)
 
 
-@op(aten.native_layer_norm.default)
+@op(aten.native_layer_norm.default, accumulates=True)
 def plan_layer_norm(
     p: Planner, x: Spec, normalized: Shape, weight: Spec | None, bias: Spec | None, eps: Number
 ) -> tuple[Spec, ...]:
@@ -116,7 +116,7 @@ def plan_layer_norm(
     return outputs
 
 
-@op(aten._fused_rms_norm.default)
+@op(aten._fused_rms_norm.default, accumulates=True)
 def plan_rms_norm(p: Planner, x: Spec, normalized: Shape, weight: Spec | None, eps: Number | None) -> tuple[Spec, ...]:
     first, compute = _first_dim(x, normalized, weight), compute_dtype(x.dtype)
     outputs = (p.empty(x.shape, x.dtype), p.empty(_statistics_shape(x, first), compute))
@@ -125,7 +125,7 @@ def plan_rms_norm(p: Planner, x: Spec, normalized: Shape, weight: Spec | None, e
     return outputs
 
 
-@op(aten.native_layer_norm_backward.default)
+@op(aten.native_layer_norm_backward.default, accumulates=True)
 def plan_backward(
     p: Planner,
     grad: Spec,
@@ -156,11 +156,12 @@ def plan_backward(
         summed = rows.launch(p, BACKWARD, [results[0]], inputs, first, len(x.shape) - 1, params, sums)
     if sums and not summed:
         terms, start = [grad, x, *saved], (Scalar(0, compute),) * 2
-        reduction.launch(p, AFFINE_GRADIENTS, sums, terms, range(first), (compute,) * len(terms), start, (skipped,))
+        dtypes = (compute,) * len(terms)
+        reduction.launch(p, AFFINE_GRADIENTS, sums, terms, range(first), dtypes, start, (skipped,), any_order=True)
     return tuple(results)
 
 
-@op(aten._fused_rms_norm_backward.default)
+@op(aten._fused_rms_norm_backward.default, accumulates=True)
 def plan_rms_norm_backward(
     p: Planner, grad: Spec, x: Spec, normalized: Shape, rstd: Spec, weight: Spec | None, wanted: Sequence[bool]
 ) -> tuple[Spec | None, ...]:

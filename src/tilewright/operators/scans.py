@@ -15,8 +15,9 @@ import triton.language as tl
 from tilewright.core import Decline, Multiple, Planner, Spec, dtypes
 from tilewright.lang.casts import cast, round_to
 from tilewright.lang.indexing import unravel
-from tilewright.templates.hints import grid_of, power_of_two
+from tilewright.templates.hints import ONE, grid_of, power_of_two
 from tilewright.templates.lines import Lines, Operand, address, in_vectors, line_length, lines_along, locate
+from tilewright.templates.packing import packing_for
 from tilewright.templates.pointwise import Destination, forms
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
@@ -141,14 +142,20 @@ def _tile(lines: Lines, length: int) -> tuple[int, int, int]:
     return elements // block, block, max(elements // ELEMENTS_PER_WARP, 4)
 
 
+def _keeps_order(p: Planner, dtype: torch.dtype) -> bool:
+    """Whether a line must be scanned as it would be alone. Integers are exact in any order."""
+    return p.policy.batch_invariant and dtype.is_floating_point
+
+
 def _launch(p: Planner, lines: Lines, x: Operand, out: Operand, length: int, product: bool) -> None:
     dtype = out[0].dtype
     carry = dtype if dtype.itemsize >= 4 else torch.float32 if dtype.is_floating_point else torch.int32
     count, block, warps = _tile(lines, length)
     tiles, blocks = lines.tiles(count), -(-length // block)
     filling = p.target.cores * ELEMENTS_IN_FLIGHT // (count * block)
-    cut = 2 * tiles <= filling and blocks > MOST_BLOCKS_UNCUT
-    span = block * (-(-blocks // (2 * filling // tiles)) if cut else blocks)
+    sharers = 1 if _keeps_order(p, dtype) else tiles  # of the chip
+    cut = 2 * sharers <= filling and blocks > MOST_BLOCKS_UNCUT
+    span = block * (-(-blocks // (2 * filling // sharers)) if cut else blocks)
     segments = -(-length // span)
 
     sizes = (in_vectors(lines.sizes[0], x), *lines.sizes[1:]) if lines.across else lines.sizes
@@ -167,6 +174,15 @@ def _launch(p: Planner, lines: Lines, x: Operand, out: Operand, length: int, pro
     p.launch(scan_segments, grid, x, out, before, segments if before is totals else 1, *walk, **constants)
 
 
+def _launch_packed(p: Planner, x: Spec, out: Spec, dim: int, product: bool) -> None:
+    packing = packing_for(p, (x, out), [dim])
+    read = packing.read(p, x)
+    with packing.writing(p, out) as written:
+        lines, _ = lines_along(1, (read, written))
+        source, destination = [(m, ONE, Multiple(m.strides[:1], packing.vector)) for m in (read, written)]
+        _launch(p, lines._replace(across=False), source, destination, x.shape[dim], product)
+
+
 def _scan(p: Planner, x: Spec, dim: int, dtype: torch.dtype | None, out: Destination, product: bool) -> Spec:
     length = line_length(x, dim)
     result = output_for(p, out, x.shape, dtype or (x.dtype if x.dtype.is_floating_point else torch.int64), None)
@@ -178,16 +194,19 @@ def _scan(p: Planner, x: Spec, dim: int, dtype: torch.dtype | None, out: Destina
         one_pass = numel == length and x.dtype is result.dtype
         if p.policy.mode == "fast" and one_pass and length > MOST_BLOCKS_UNCUT * LONGEST_BLOCK:
             raise Decline("PyTorch scans one long line in one pass, and we take two")
-        lines, (source, destination) = lines_along(dim, (x, result))
-        _launch(p, lines, source, destination, length, product)
+        if _keeps_order(p, result.dtype) and length > 1:
+            _launch_packed(p, x, result, dim % len(x.shape), product)
+        else:
+            lines, (source, destination) = lines_along(dim, (x, result))
+            _launch(p, lines, source, destination, length, product)
     return result
 
 
-@forms(aten.cumsum)
+@forms(aten.cumsum, accumulates=True)
 def cumsum(p: Planner, x: Spec, dim: int, dtype: torch.dtype | None, out: Destination = None) -> Spec:
     return _scan(p, x, dim, dtype, out, product=False)
 
 
-@forms(aten.cumprod)
+@forms(aten.cumprod, accumulates=True)
 def cumprod(p: Planner, x: Spec, dim: int, dtype: torch.dtype | None, out: Destination = None) -> Spec:
     return _scan(p, x, dim, dtype, out, product=True)

@@ -103,10 +103,10 @@ def _backward(
 
 for _packet, _map in [(aten._softmax, softmax), (aten._log_softmax, log_softmax)]:
     _operator = RowOperator(peak_and_total, states.exponentials, _map, start=(-math.inf, 0), padding=-math.inf)
-    op(_packet.default, _packet.out)(partial(_forward, _operator))
+    op(_packet.default, _packet.out, accumulates=True)(partial(_forward, _operator))
 
 for _packet, _operator in [
     (aten._softmax_backward_data, RowOperator(weighted_gradient, states.add, softmax_backward, start=(0,))),
     (aten._log_softmax_backward_data, RowOperator(total_gradient, states.add, log_softmax_backward, start=(0,))),
 ]:
-    op(_packet.default, _packet.out)(partial(_backward, _operator))
+    op(_packet.default, _packet.out, accumulates=True)(partial(_backward, _operator))

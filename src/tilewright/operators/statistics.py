@@ -50,10 +50,10 @@ def _spread(
     return tuple(results)
 
 
-op(aten.var.correction, aten.var.correction_out, static=["correction"])(partial(_spread, False, 1))
-op(aten.std.correction, aten.std.correction_out, static=["correction"])(partial(_spread, True, 1))
-op(aten.var_mean.correction, static=["correction"])(partial(_spread, False, 2))
-op(aten.std_mean.correction, static=["correction"])(partial(_spread, True, 2))
+op(aten.var.correction, aten.var.correction_out, static=["correction"], accumulates=True)(partial(_spread, False, 1))
+op(aten.std.correction, aten.std.correction_out, static=["correction"], accumulates=True)(partial(_spread, True, 1))
+op(aten.var_mean.correction, static=["correction"], accumulates=True)(partial(_spread, False, 2))
+op(aten.std_mean.correction, static=["correction"], accumulates=True)(partial(_spread, True, 2))
 
 
 @triton.jit
@@ -94,7 +94,7 @@ def norm_reduction(x: Spec, order: float, dtype: torch.dtype | None) -> tuple[Re
     return Reduction(combine, norm_term, norm_root), dtype, start, (tl.constexpr(term), Scalar(order, state))
 
 
-@op(aten.linalg_vector_norm.default, aten.linalg_vector_norm.out, static=["ord"])
+@op(aten.linalg_vector_norm.default, aten.linalg_vector_norm.out, static=["ord"], accumulates=True)
 def vector_norm(
     p: Planner, x: Spec, order: float, dims: Dims, keepdim: bool, dtype: torch.dtype | None, out: Spec | None = None
 ) -> Spec:
@@ -117,7 +117,7 @@ def logarithm(state: tl.tuple, params: tl.tuple) -> tl.tuple:
     return (state[0] + libdevice.log(state[1]),)
 
 
-@op(aten.logsumexp.default)
+@op(aten.logsumexp.default, accumulates=True)
 def logsumexp(p: Planner, x: Spec, dims: Dims, keepdim: bool) -> Spec:
     require_dtypes([x], ALL)
     if dims == ():

@@ -54,12 +54,12 @@ def _over_all(kind: Reduction, p: Planner, x: Spec, dtype: torch.dtype | None, o
     return _accumulate(kind, p, x, None, False, dtype, out)
 
 
-op(aten.sum.dim_IntList, aten.sum.IntList_out)(partial(_accumulate, SUM))
-op(aten.mean.dim, aten.mean.out)(partial(_accumulate, MEAN))
-op(aten.prod.dim_int, aten.prod.int_out)(partial(_accumulate, PRODUCT))
-op(aten.sum.default)(partial(_over_all, SUM))
-op(aten.mean.default, aten.mean.dtype_out)(partial(_over_all, MEAN))
-op(aten.prod.default)(partial(_over_all, PRODUCT))
+op(aten.sum.dim_IntList, aten.sum.IntList_out, accumulates=True)(partial(_accumulate, SUM))
+op(aten.mean.dim, aten.mean.out, accumulates=True)(partial(_accumulate, MEAN))
+op(aten.prod.dim_int, aten.prod.int_out, accumulates=True)(partial(_accumulate, PRODUCT))
+op(aten.sum.default, accumulates=True)(partial(_over_all, SUM))
+op(aten.mean.default, aten.mean.dtype_out, accumulates=True)(partial(_over_all, MEAN))
+op(aten.prod.default, accumulates=True)(partial(_over_all, PRODUCT))
 
 
 def _test(every: bool, p: Planner, x: Spec, dims: Dims = None, keepdim: bool = False, out: Spec | None = None) -> Spec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,10 +12,15 @@ import torch
 from tilewright.core import Planner, Scalar, Spec
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.spec import Shape
+from tilewright.lang.states import moments, symmetric_moments
 from tilewright.templates.hints import index_dtype, vector_strides
+from tilewright.templates.packing import MANY_ROWS, Packing, needs_packing, packing_for
 from tilewright.templates.reduction.kernel import as_read, as_reduced, reduce
 
 _STEPS_WORTH_A_SPLIT = 6  # a second launch costs about as much as this many steps of one program
+# A batch-invariant schedule serves one row and many alike.
+_INVARIANT_STEPS_PER_SPLIT = 8  # over which a program spreads the cost of merging its lanes
+_INVARIANT_STEPS_OF_A_WARP = 32  # beyond which a lone row would wait too long for one warp
 
 
 class Reduction(NamedTuple):
@@ -43,13 +49,19 @@ def launch(
     dtypes: tuple[torch.dtype, ...],
     start: tuple[Scalar, ...],
     params: tuple[Any, ...] = (),
+    *,
+    any_order: bool = False,
 ) -> None:
     """Reduces `inputs`, which broadcast to the first one's shape, over the sorted `dims`.
 
     The outputs have the kept dimensions, with or without the reduced ones as size 1. `start` is the state
-    of no elements, and gives the state its dtypes.
+    of no elements, and gives the state its dtypes. `any_order` waives batch invariance, for a result that is
+    exact or that sums over the batch.
     """
     shape = inputs[0].shape
+    if not any_order and start[0].dtype.is_floating_point and needs_packing(p, shape, dims):
+        _plan_packed(p, reduction, outputs, inputs, dims, dtypes, start, params)
+        return
     others = [dim for dim in range(len(shape)) if dim not in dims]
     strides = [broadcast_strides(x, shape) for x in inputs]
     kept_strides = [tuple([s[dim] for dim in others]) for s in strides]
@@ -71,6 +83,30 @@ def launch(
     _plan(p, reduction, tuple(outputs), tuple(inputs), kept, reduced, dtypes, start, params, may_split=True)
 
 
+def _plan_packed(
+    p: Planner,
+    reduction: Reduction,
+    outputs: Sequence[Spec],
+    inputs: Sequence[Spec],
+    dims: Sequence[int],
+    dtypes: tuple[torch.dtype, ...],
+    start: tuple[Scalar, ...],
+    params: tuple[Any, ...],
+) -> None:
+    if reduction.combine is moments:
+        # Threads that merge a row each see the operands in their own order, and any of them may store the result.
+        reduction = reduction._replace(combine=symmetric_moments, step=moments)
+    packing = packing_for(p, inputs, dims)
+    read = tuple([packing.suited_to(x).read(p, x) for x in inputs])
+    with ExitStack() as stack:
+        # An output's dimensions are the kept ones, so each of its elements is a row.
+        written = tuple([stack.enter_context(Packing(out.shape, (), 1).writing(p, out)) for out in outputs])
+        rows, length = read[0].shape
+        kept = _Axes([rows], [x.strides[:1] for x in read + written])
+        reduced = _Axes([length], [x.strides[1:] for x in read])
+        _plan(p, reduction, written, read, kept, reduced, dtypes, start, params, may_split=True, invariant=True)
+
+
 def _merge(shape: Shape, strides: list[Shape]) -> _Axes:
     sizes, steps = merge_dimensions(shape, strides)
     return _Axes(sizes, list(zip(*steps)))
@@ -87,19 +123,24 @@ def _plan(
     start: tuple[Scalar, ...],
     params: tuple[Any, ...],
     may_split: bool,
+    invariant: bool = False,
 ) -> None:
-    """`kept` has the inputs' strides and then the outputs'."""
+    """`kept` has the inputs' strides and then the outputs'. An `invariant` plan takes packed rows."""
     rows, length = prod(kept.sizes), prod(reduced.sizes)
-    inner = rows == 1 or (length > 1 and reduced.strides[0][0] < kept.strides[0][0])
+    inner = invariant or rows == 1 or (length > 1 and reduced.strides[0][0] < kept.strides[0][0])
     fast, slow = (reduced, kept) if inner else (kept, reduced)
-    width, ragged, fast_strides, slow_strides = _vectorise(p, inputs, fast, slow, inner)
+    width, ragged, fast_strides, slow_strides = _vectorise(p, inputs, fast, slow, inner and not invariant)
     vectors = (length + (2 * width - 2 if ragged else 0)) // width if inner else rows // width
-    tile = _tile(p, inner, vectors, rows if inner else length, width, len(start), may_split)
+    slow_size = rows if inner else length
+    if invariant:
+        slow_size = MANY_ROWS if vectors <= _INVARIANT_STEPS_OF_A_WARP * p.target.warp_size else 1
+    tile = _tile(p, inner, vectors, slow_size, width, len(start), may_split)
     along, across = -(-vectors // tile[1]), -(-(rows if inner else length) // tile[0])
     tiles, steps = (across, along) if inner else (along, across)
 
-    splits = min(p.target.cores * p.target.reduction.programs_per_core // tiles, steps // 2) if may_split else 1
-    if splits < 2 or steps - steps // splits < _STEPS_WORTH_A_SPLIT:
+    filling = p.target.cores * p.target.reduction.programs_per_core
+    splits = min(filling, steps // _INVARIANT_STEPS_PER_SPLIT) if invariant else min(filling // tiles, steps // 2)
+    if not may_split or splits < 2 or steps - steps // splits < _STEPS_WORTH_A_SPLIT:
         splits = 1
     elif inner and splits > 32:
         splits -= splits % 4  # so that the second launch reads whole vectors
@@ -145,11 +186,11 @@ def _plan(
         reduced = _Axes([splits], [(split_step,)] * len(start))
         states = tuple([value.dtype for value in start])
         gather = Reduction(reduction.combine, finish=reduction.finish)
-        _plan(p, gather, outputs, written, kept, reduced, states, start, params, may_split=False)
+        _plan(p, gather, outputs, written, kept, reduced, states, start, params, may_split=False, invariant=invariant)
 
 
 def _vectorise(
-    p: Planner, inputs: tuple[Spec, ...], fast: _Axes, slow: _Axes, inner: bool
+    p: Planner, inputs: tuple[Spec, ...], fast: _Axes, slow: _Axes, may_be_ragged: bool
 ) -> tuple[int, bool, tuple[Any, ...], tuple[Any, ...]]:
     """The vector's width, whether rows are ragged, and the inputs' fast and slow strides with their hints."""
     count = len(inputs)
@@ -161,7 +202,7 @@ def _vectorise(
         if None not in hinted:
             fast_strides, slow_strides = zip(*hinted)
             return width, False, fast_strides, slow_strides
-    if inner and count == 1 and plain[0] == ((1,),) and inputs[0].aligned and fast.sizes[0] >= 8 * width:
+    if may_be_ragged and count == 1 and plain[0] == ((1,),) and inputs[0].aligned and fast.sizes[0] >= 8 * width:
         return width, True, *plain
     return 1, False, *plain
 

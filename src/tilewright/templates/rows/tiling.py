@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -15,10 +16,12 @@ from tilewright.lang import states
 from tilewright.targets import Target
 from tilewright.templates import reduction
 from tilewright.templates.hints import ONE, ZERO, index_dtype, power_of_two
+from tilewright.templates.packing import MANY_ROWS, needs_packing, packing_for
 from tilewright.templates.rows.kernel import MAPPED, MEASURED, RESIDENT, STREAMED, rows
 
 _STEPS_WORTH_A_SPLIT = 4  # fewer take one program less time than two more launches
 _TILES_WORTH_COLUMN_SUMS = 4  # for each program, whose partial sums cost about as much as one tile
+_INVARIANT_STEPS_WORTH_A_SPLIT = 32  # a split then falls on large batches too, so a vocabulary is streamed
 
 
 class RowOperator(NamedTuple):
@@ -29,6 +32,7 @@ class RowOperator(NamedTuple):
     map: Any  # (the inputs' values, statistics, params) -> (result, *saved statistics, *terms of column sums)
     start: tuple[float, ...]  # the statistics of no elements
     padding: float = 0.0  # what inputs read as past the end of a row
+    shared: int = 0  # how many of the last inputs are the same for every row
 
 
 class _Tile(NamedTuple):
@@ -51,6 +55,34 @@ def launch(
 
     Returns whether the contiguous `column_sums` were filled in the same pass, which takes many rows of modest width.
     """
+    dims = range(first, last + 1)
+    if not outputs[0].shape or not needs_packing(p, outputs[0].shape, dims):
+        return _plan(p, operator, outputs, inputs, first, last, params, column_sums)
+    packing = packing_for(p, [x for x in (*outputs, *inputs) if type(x) is Spec], dims)
+    packed = list(inputs)
+    for i, x in enumerate(inputs):
+        if type(x) is Spec and i < len(inputs) - operator.shared:
+            packed[i] = packing.suited_to(x).read(p, x)
+        elif type(x) is Spec:
+            row = packing.one_row().read(p, x)
+            packed[i] = row._replace(shape=row.shape[1:], strides=row.strides[1:])
+    with ExitStack() as stack:
+        written = [stack.enter_context(packing.suited_to(out).writing(p, out)) for out in outputs]
+        return _plan(p, operator, written, packed, 1, 1, params, column_sums, invariant=True)
+
+
+def _plan(
+    p: Planner,
+    operator: RowOperator,
+    outputs: Sequence[Spec],
+    inputs: Sequence[Spec | Scalar],
+    first: int,
+    last: int,
+    params: tuple[Any, ...],
+    column_sums: Sequence[Spec],
+    invariant: bool = False,
+) -> bool:
+    """An `invariant` plan takes packed rows, and lets their number decide nothing but the grid."""
     shape = outputs[0].shape
     if 0 in shape:
         return False
@@ -72,7 +104,8 @@ def launch(
     hinted, vector = _hint(tensors, columns, list(zip(*row_steps)), sizes[0] if sideways else width, sideways, vector)
     compute = compute_dtype(tensors[len(outputs)].dtype)
     held = [compute.itemsize if x.shape == shape else x.dtype.itemsize for x, step in zip(tensors, columns) if step]
-    tile = _tile(p.target, width, sizes[0], sideways, vector, sum(held[1:]) or compute.itemsize)
+    row_count = MANY_ROWS if invariant else sizes[0]
+    tile = _tile(p.target, width, row_count, sideways, vector, sum(held[1:]) or compute.itemsize)
 
     row_tiles, steps = -(-sizes[0] // tile.rows) * prod(sizes[1:]), -(-width // tile.columns)
     start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
@@ -104,23 +137,24 @@ def launch(
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             INDEX=index_dtype(prod(shape), tensors),
-            LOOP=programs < row_tiles * sharers,
+            LOOP=bool(sums) or programs < row_tiles * sharers,
             STAGES=p.target.rows.summing_stages if sums else None,
             num_warps=tile.warps,
         )
 
     if column_sums and vector > 1 and not sideways and width * compute.itemsize <= p.target.rows.summing_bytes:
         summing, programs = _summing_tile(p.target, tile, compute.itemsize)
-        if row_tiles >= _TILES_WORTH_COLUMN_SUMS * programs:
-            tile, sums = summing, tuple([p.empty((programs, width), compute) for _ in column_sums])
+        if invariant or row_tiles >= _TILES_WORTH_COLUMN_SUMS * programs:
+            tile, sums = summing, tuple([p.empty((min(programs, row_tiles), width), compute) for _ in column_sums])
             launch_phase(RESIDENT, sums=sums)
             flat = [total._replace(shape=(width,), strides=(1,)) for total in column_sums]
             add = reduction.Reduction(states.add if len(sums) == 1 else states.add_pairs)
-            reduction.launch(p, add, flat, sums, [0], (compute,) * len(sums), (Scalar(0, compute),) * len(sums))
+            zeros = (Scalar(0, compute),) * len(sums)
+            reduction.launch(p, add, flat, sums, [0], (compute,) * len(sums), zeros, any_order=True)
             return True
 
-    pieces = min(steps, 2 * p.target.cores // row_tiles)
-    if pieces < 3 or steps < _STEPS_WORTH_A_SPLIT:
+    pieces = min(steps, 2 * p.target.cores // (1 if invariant else row_tiles))
+    if pieces < 3 or steps < (_INVARIANT_STEPS_WORTH_A_SPLIT if invariant else _STEPS_WORTH_A_SPLIT):
         launch_phase(RESIDENT if steps == 1 else STREAMED)
         return False
     partials = tuple([p.empty((row_tiles * tile.rows, pieces), compute) for _ in start])

@@ -1,0 +1,22 @@
+"""The pointwise kernel as a copy."""
+
+from __future__ import annotations
+
+import torch
+import triton
+
+from tilewright.core import Planner, Spec
+from tilewright.templates.pointwise import Value, tiling
+
+SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@triton.jit
+def copy(x: Value) -> Value:
+    return x
+
+
+def copy_bits(p: Planner, out: Spec, source: Spec) -> None:
+    """NaN payloads survive, and every dtype of a width shares one binary."""
+    bits = SAME_WIDTH_INTEGER[out.dtype.itemsize]
+    tiling.launch(p, copy, [out.reinterpret(bits)], [source.reinterpret(bits)], (bits, bits))
