@@ -70,7 +70,6 @@ def test_include_and_exclude(names, expected):
         ({"include": ["qqqq"]}, ValueError, r"tilewright.ops\(\)"),
         ({"mode": "quick"}, ValueError, "'fast' or 'all'"),
         ({"device": "meta"}, ValueError, "not available"),
-        ({"batch_invariant": True}, NotImplementedError, "matrix products"),
     ],
 )
 def test_bad_settings_change_nothing(settings, error, message):
@@ -78,6 +77,15 @@ def test_bad_settings_change_nothing(settings, error, message):
     with pytest.raises(error, match=message):
         tw.enable(**{"device": DEVICE, **settings})
     assert _ran(randn(4)) == {"neg"}
+
+
+def test_batch_invariance_overrules_the_fast_mode():
+    x = randn(1, 8193, dtype=torch.bfloat16)
+    for batch_invariant in (False, True):
+        tw.report(reset=True)
+        with ours(mode="fast", batch_invariant=batch_invariant):
+            x.softmax(-1)
+        assert ("_softmax" in tw.report().ran) is batch_invariant
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without an accelerator")
