@@ -109,5 +109,5 @@ def set_policy(mode: Mode, batch_invariant: bool) -> None:
 def _policy(ambient: tuple[Any, ...]) -> Policy:
     _, switch, default_dtype, deterministic = ambient
     # Declining by size would make a row's result depend on its batch.
-    mode = "all" if switch == _BATCH_INVARIANT else MODES[switch]
+    mode: Mode = "all" if switch == _BATCH_INVARIANT else MODES[switch]
     return Policy(mode, default_dtype, deterministic, switch == _BATCH_INVARIANT)
