@@ -142,6 +142,12 @@ def test_copied_rows_have_the_right_values(name):
     torch.testing.assert_close(list(actual), list(FUNCTIONS[name](x, grad, _weight(x))))
 
 
+def test_a_streamed_row_has_its_whole_gradient(chip):
+    x, grad = randn(2, 2600), randn(2, 2600)
+    actual = _invariantly("native_layer_norm_backward", _layer_norm_gradient, x, grad, _weight(x))
+    torch.testing.assert_close(actual, _layer_norm_gradient(x, grad, _weight(x)))
+
+
 def test_a_split_softmax_is_the_same_in_any_batch():
     target, width = current_device().target, 2**20
     if not ON_GPU:

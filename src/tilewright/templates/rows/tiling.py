@@ -142,7 +142,8 @@ def _plan(
             num_warps=tile.warps,
         )
 
-    if column_sums and vector > 1 and not sideways and width * compute.itemsize <= p.target.rows.summing_bytes:
+    fits = steps == 1 and width * compute.itemsize <= p.target.rows.summing_bytes
+    if column_sums and vector > 1 and not sideways and fits:
         summing, programs = _summing_tile(p.target, tile, compute.itemsize)
         if invariant or row_tiles >= _TILES_WORTH_COLUMN_SUMS * programs:
             tile, sums = summing, tuple([p.empty((min(programs, row_tiles), width), compute) for _ in column_sums])
