@@ -14,7 +14,7 @@ from tilewright.core.layout import broadcast_shape, like_strides
 from tilewright.lang import fp8
 from tilewright.lang.casts import cast
 from tilewright.templates.pointwise import InPlace, Value, tiling
-from tilewright.templates.pointwise.copy import SAME_WIDTH_INTEGER, copy, copy_bits
+from tilewright.templates.pointwise.copying import SAME_WIDTH_INTEGER, copy, copy_bits
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
 aten = torch.ops.aten
@@ -34,7 +34,8 @@ def convert(p: Planner, out: Spec, source: Spec | Scalar) -> Spec:
     """Plans `out[...] = source`."""
     operands: list[Any] = [out, source]
     if isinstance(source, Spec) and source.dtype is out.dtype and out.dtype.itemsize in SAME_WIDTH_INTEGER:
-        return copy_bits(p, out, source)
+        copy_bits(p, out, source)
+        return out
     require_dtypes(operands, CASTABLE)
     if out.dtype not in FP8 and source.dtype not in FP8:
         tiling.launch(p, copy, [out], [source], (out.dtype, source.dtype))

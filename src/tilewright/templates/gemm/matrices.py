@@ -16,7 +16,7 @@ from tilewright.core import Descriptor, Multiple, Planner, Spec
 from tilewright.core.spec import ALIGNMENT
 from tilewright.templates.gemm.problem import Layout
 from tilewright.templates.hints import ONE
-from tilewright.templates.pointwise.copy import copy_bits
+from tilewright.templates.pointwise.copying import copy_bits
 
 _LINES, _K = 1, 2
 

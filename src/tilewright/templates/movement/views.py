@@ -8,7 +8,7 @@ from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes
 from tilewright.core.layout import contiguous_strides, strides_in_order
 from tilewright.core.spec import Shape
 from tilewright.templates.pointwise import Destination
-from tilewright.templates.pointwise.copy import SAME_WIDTH_INTEGER
+from tilewright.templates.pointwise.copying import SAME_WIDTH_INTEGER
 from tilewright.templates.pointwise.formula import output_for
 
 # By rank: the dimensions from the fastest to the slowest.
