@@ -7,17 +7,12 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, get_args
 
-import torch
-
 from tilewright.core import Policy
 from tilewright.core.policy import Mode, Pins
 from tilewright.runtime import native
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 _BATCH_INVARIANT = len(MODES)  # the switch's position after the modes
-_SCOPE = "tilewright"  # its name in PyTorch's thread-local state; see native/ambient.h
-
-_interned_pins: dict[Pins, Pins] = {}  # a key holds their addresses
 
 
 def set_switch(mode: Mode, batch_invariant: bool) -> None:
@@ -25,18 +20,18 @@ def set_switch(mode: Mode, batch_invariant: bool) -> None:
 
 
 def current_pins() -> Pins:
-    return (torch._C._is_key_in_tls(_SCOPE) and torch._C._get_obj_in_tls(_SCOPE)) or ()
+    return native.load().scope() or ()
 
 
 @contextmanager
 def pinned(pins: Pins) -> Iterator[None]:
     """For this thread, and for the backward passes that it starts."""
     outer = current_pins()
-    torch._C._stash_obj_in_tls(_SCOPE, _interned_pins.setdefault(pins, pins) or None)
+    native.load().set_scope(pins or None)
     try:
         yield
     finally:
-        torch._C._stash_obj_in_tls(_SCOPE, outer or None)
+        native.load().set_scope(outer or None)
 
 
 @cache

@@ -104,6 +104,8 @@ PYBIND11_MODULE(tilewright_core, module) {
     State::get().switch_position = position;
     State::get().batch_invariant = batch_invariant;
   });
+  module.def("set_scope", Scope::set);
+  module.def("scope", [] { return py::reinterpret_borrow<py::object>(Scope::get()); });
   module.def("plan_count", [] { return State::get().plans.size(); });
   module.def("clear_plans", [] { State::get().plans.clear(); });
   module.attr("plan_capacity") = 2 * PlanCache::kGeneration;

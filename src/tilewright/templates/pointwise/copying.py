@@ -16,7 +16,8 @@ def copy(x: Value) -> Value:
     return x
 
 
-def copy_bits(p: Planner, out: Spec, source: Spec) -> None:
+def copy_bits(p: Planner, out: Spec, source: Spec) -> Spec:
     """NaN payloads survive, and every dtype of a width shares one binary."""
     bits = SAME_WIDTH_INTEGER[out.dtype.itemsize]
     tiling.launch(p, copy, [out.reinterpret(bits)], [source.reinterpret(bits)], (bits, bits))
+    return out
