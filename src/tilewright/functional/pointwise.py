@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 
 from tilewright.core import dtypes
 from tilewright.functional.fused import FusedOperator
+from tilewright.templates.gemm import activations
+from tilewright.templates.gemm.activations import Activation
 
 _ARGUMENT_TYPES = (torch.Tensor, int, float, Real, torch.SymInt, torch.SymFloat, torch.SymBool)
 _REQUIRED = inspect.Parameter.empty
@@ -37,9 +39,12 @@ class PointwiseFunction:
         self._names = [parameter.name for parameter in parameters]
         self._defaults = {p.name: p.default for p in parameters if p.default is not _REQUIRED}
         self._input_count = static.count(False)
-        operator = FusedOperator(triton.jit(function), out_dtype)
+        self._jit = triton.jit(function)
+        operator = FusedOperator(self._jit, out_dtype)
         self._new, self._into = operator.new, operator.into
         self._backward: PointwiseFunction | None = None
+        self._fits_an_epilogue = len(parameters) in (1, 2) and not any(static) and out_dtype is None
+        self._activation = activations.register(Activation(self._jit, None)) if self._fits_an_epilogue else None
 
     def backward(self, function: Callable[..., Any]) -> PointwiseFunction:
         """Attaches the backward formula.
@@ -48,12 +53,14 @@ class PointwiseFunction:
         gradient, or each run-time argument's. Broadcast dimensions are summed for you.
         """
         self._backward = function if isinstance(function, PointwiseFunction) else PointwiseFunction(function, None)
+        if self._fits_an_epilogue:
+            self._activation = activations.register(Activation(self._jit, self._backward._jit))
         return self._backward
 
     def __call__(self, *args: Any, out: torch.Tensor | Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._names):
             args = self._bind(args, kwargs)
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+        if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
             raise RuntimeError(f"{self._name} has no forward-mode derivative")
         tracked = torch.is_grad_enabled() and any([isinstance(x, torch.Tensor) and x.requires_grad for x in args])
         if out is None:
@@ -87,7 +94,19 @@ class PointwiseFunction:
         return ([x if isinstance(x, torch.Tensor) else None for x in inputs], numbers, list(args[self._input_count :]))
 
 
-def _has_tangent(x: Any) -> bool:
+def activation_name(activation: str | PointwiseFunction) -> str:
+    """What an operator takes in the place of an activation, for its planner to give to `activations.named`."""
+    if isinstance(activation, str):
+        return activation
+    if not isinstance(activation, PointwiseFunction) or activation._activation is None:
+        raise TypeError(
+            "activation must be a name, or a @tilewright.pointwise function of (x) or (gate, up) with no constants "
+            f"and no out_dtype, not {getattr(activation, '__name__', activation)!r}"
+        )
+    return activation._activation
+
+
+def has_tangent(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+_SQRT_HALF = tl.constexpr(0.5**0.5)
+
 
 @triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
@@ -59,3 +61,17 @@ def divide_for(x: tl.tensor, y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return divide_for(tl.full((), 1, x.dtype), 1 + libdevice.exp(negate(x)), DTYPE)
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
+    if not QUICK:
+        erf = libdevice.erf(x * _SQRT_HALF)
+    else:
+        # On 16-bit data the library's erf takes longer than the memory does. This minimax fit of
+        # log2(erfc(|x| / sqrt(2))) puts the cdf within 2e-7, and falls to -inf without a clamp.
+        a = tl.abs(x)
+        fit = (a * -9.1421919e-07 + 1.5179548e-05) * a - 6.5601722e-05
+        fit = ((fit * a - 4.4038211e-04) * a + 7.4713733e-03) * a - 5.2780483e-02
+        erf = libdevice.copysign(1 - tl.exp2(((fit * a - 4.5911744e-01) * a - 1.1511146) * a), x)
+    return 0.5 + 0.5 * erf

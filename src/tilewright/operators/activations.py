@@ -21,7 +21,6 @@ from tilewright.templates.pointwise.formula import require_dtypes
 aten = torch.ops.aten
 
 
-_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 _PEAK_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
 _TANH_SCALE = tl.constexpr(math.sqrt(2 / math.pi))
 _TANH_CUBIC = tl.constexpr(0.044715)
@@ -72,7 +71,7 @@ def silu_backward(grad: Value, x: Value, DTYPE: tl.constexpr) -> Value:
 
 @formula(FLOATS, Promote.NONE)
 def gelu(x: Value, TANH: tl.constexpr, DTYPE: tl.constexpr) -> Value:
-    return x * (0.5 + 0.5 * _gelu_tanh(x) if TANH else _normal_cdf(x, DTYPE))
+    return x * (0.5 + 0.5 * _gelu_tanh(x) if TANH else tm.normal_cdf(x, DTYPE.primitive_bitwidth == 16))
 
 
 @formula(FLOATS, Promote.NONE)
@@ -81,7 +80,7 @@ def gelu_backward(grad: Value, x: Value, TANH: tl.constexpr, DTYPE: tl.constexpr
         tanh = _gelu_tanh(x)
         slope = 0.5 + 0.5 * tanh + 0.5 * x * (1 - tanh * tanh) * ((1 + x * x * 3 * _TANH_CUBIC) * _TANH_SCALE)
     else:
-        slope = _normal_cdf(x, DTYPE) + x * (libdevice.exp(-0.5 * x * x) * _PEAK_DENSITY)
+        slope = tm.normal_cdf(x, DTYPE.primitive_bitwidth == 16) + x * (libdevice.exp(-0.5 * x * x) * _PEAK_DENSITY)
     return grad * slope
 
 
@@ -96,20 +95,6 @@ def plan_gelu(p: Planner, *args: Any, out: Destination = None) -> Spec:
 @triton.jit
 def _gelu_tanh(x: Value) -> Value:
     return libdevice.tanh((x + x * x * x * _TANH_CUBIC) * _TANH_SCALE)
-
-
-@triton.jit
-def _normal_cdf(x: Value, DTYPE: tl.constexpr) -> Value:
-    if DTYPE.primitive_bitwidth > 16:
-        erf = libdevice.erf(x * _SQRT_HALF)
-    else:
-        # On 16-bit data the library's erf takes longer than the memory does. This minimax fit of
-        # log2(erfc(|x| / sqrt(2))) puts the cdf within 2e-7, and falls to -inf without a clamp.
-        a = tl.abs(x)
-        fit = (a * -9.1421919e-07 + 1.5179548e-05) * a - 6.5601722e-05
-        fit = ((fit * a - 4.4038211e-04) * a + 7.4713733e-03) * a - 5.2780483e-02
-        erf = libdevice.copysign(1 - tl.exp2(((fit * a - 4.5911744e-01) * a - 1.1511146) * a), x)
-    return 0.5 + 0.5 * erf
 
 
 @pointwise(aten.elu, FLOATS, Promote.NONE)
