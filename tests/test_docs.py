@@ -6,10 +6,15 @@ import pytest
 
 import tilewright as tw
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/usage.md").read_text(), re.DOTALL)
+DOCS = Path(__file__).parent.parent / "docs"
+EXAMPLES = {
+    f"{page}-{number}": example
+    for page in ("usage", "gemm")
+    for number, example in enumerate(re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL))
+}
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=["report", "formula"])
+@pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
 def test_the_manuals_examples_run(example, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(example)

@@ -1,6 +1,6 @@
 """PyTorch's operators, written once in Triton.
 
-The names in `__all__` are the public surface. Every submodule is private.
+The names in `__all__` are the public surface. Every submodule but `gemm` is private.
 """
 
 from __future__ import annotations
@@ -9,18 +9,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tilewright import gemm
+    from tilewright.core import InapplicableConstraint
+    from tilewright.functional.matmul import matmul
     from tilewright.functional.pointwise import pointwise
     from tilewright.reporting import report
     from tilewright.switch import disable, enable, enabled, ops
 
 __version__ = "0.1.0"
-__all__ = ["disable", "enable", "enabled", "ops", "pointwise", "report"]
+__all__ = ["InapplicableConstraint", "disable", "enable", "enabled", "gemm", "matmul", "ops", "pointwise", "report"]
 
 # Loaded on first use, so that importing the package costs nothing and touches no GPU.
 _HOMES = {
+    "InapplicableConstraint": "core",
     "disable": "switch",
     "enable": "switch",
     "enabled": "switch",
+    "matmul": "functional.matmul",
     "ops": "switch",
     "pointwise": "functional.pointwise",
     "report": "reporting",
@@ -28,6 +33,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "gemm":
+        return import_module(f"{__name__}.gemm")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -163,7 +163,7 @@ def _apply() -> None:
     with _lock:
         settings = _scopes[-1].settings
         wanted = [override_for(REGISTRY[name], settings.device_type) for name in settings.names] if settings else []
-        if not wanted and not _installed:
+        if not native.is_loaded():  # nothing was ever switched on
             return
         set_switch(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))
         full_from_tensor.serve(settings.device_type if settings and "full" in settings.names else None)

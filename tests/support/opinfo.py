@@ -11,6 +11,7 @@ _ALSO = {
     *("__radd__", "__rdiv__", "__rmul__", "__rpow__", "__rsub__", "true_divide", "square", "isfinite"),
     *("bfloat16", "bool", "byte", "char", "double", "float", "half", "int", "long", "short", "contiguous"),
     *("celu", "logsigmoid", "prelu", "relu6", "selu", "softsign", "tanhshrink", "entr", "xlog1py"),
+    *("matmul", "__rmatmul__", "linear"),
 }
 _NAMES = {op.family for op in REGISTRY.values()} | _ALSO
 

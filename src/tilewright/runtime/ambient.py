@@ -20,7 +20,8 @@ def set_switch(mode: Mode, batch_invariant: bool) -> None:
 
 
 def current_pins() -> Pins:
-    return native.load().scope() or ()
+    """Asking does not build the native core: without it there can be no pins."""
+    return (native.is_loaded() and native.load().scope()) or ()
 
 
 @contextmanager
@@ -38,5 +39,5 @@ def pinned(pins: Pins) -> Iterator[None]:
 def policy_of(ambient: tuple[Any, ...]) -> Policy:
     _, switch, default_dtype, deterministic, tf32, pins = ambient
     # Declining by size would make a row's result depend on its batch.
-    mode = "all" if switch == _BATCH_INVARIANT else MODES[switch]
+    mode: Mode = "all" if switch == _BATCH_INVARIANT else MODES[switch]
     return Policy(mode, default_dtype, deterministic, switch == _BATCH_INVARIANT, tf32, pins or ())

@@ -41,6 +41,10 @@ def load() -> Any:
     return _core
 
 
+def is_loaded() -> bool:
+    return _core is not None
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("TILEWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("tilewright"))
 

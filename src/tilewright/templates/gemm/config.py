@@ -41,6 +41,7 @@ class GemmConfig:
         return ", ".join(words)
 
 
+_FIELDS = tuple(field.name for field in fields(GemmConfig))
 _BLOCKS = (16, 32, 64, 128, 256, 512, 1024)
 _FLAG = (False, True)
 _ALLOWED: dict[str, Any] = {
@@ -61,15 +62,27 @@ _ALLOWED: dict[str, Any] = {
 }
 
 
+class UnknownField(TypeError, ValueError):
+    """A pin's name is both an unexpected keyword and a bad key of a dict of pins."""
+
+
 def as_pins(config: GemmConfig | None, constraints: Mapping[str, Any]) -> Pins:
     """Checks what does not depend on the product. A whole config pins every field."""
     if config is not None:
-        if not isinstance(config, GemmConfig):
-            raise TypeError(f"config must be a GemmConfig, not {config!r}")
-        if constraints:
-            raise TypeError(f"config pins every field, so it cannot go with {', '.join(constraints)}")
-        constraints = vars(config)
+        constraints = fields_of(config, constraints)
     return tuple(sorted((name, _checked(name, value)) for name, value in constraints.items()))
+
+
+def fields_of(config: GemmConfig, beside: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(config, GemmConfig):
+        raise TypeError(f"config must be a GemmConfig, not {config!r}")
+    if beside:
+        raise TypeError(f"config pins every field, so it cannot go with {', '.join(beside)}")
+    return {name: getattr(config, name) for name in _FIELDS}  # torch.compile cannot always trace vars()
+
+
+def merged(outer: Pins, inner: Pins) -> Pins:
+    return tuple(sorted(dict(outer + inner).items()))
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -82,10 +95,9 @@ def _checked(name: str, value: Any) -> Any:
             raise InapplicableConstraint(f"compiler_options={value!r} must map names to integers")
         return tuple(sorted(options.items()))
     if name not in _ALLOWED:
-        names = [field.name for field in fields(GemmConfig)]
-        near = difflib.get_close_matches(name, names, n=1)
-        hint = f"Did you mean {near[0]!r}?" if near else f"The fields are {', '.join(names)}."
-        raise TypeError(f"GemmConfig has no field {name!r}. {hint}")
+        near = difflib.get_close_matches(name, _FIELDS, n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else f"The fields are {', '.join(_FIELDS)}."
+        raise UnknownField(f"GemmConfig has no field {name!r}. {hint}")
     allowed = _ALLOWED[name]
     if type(value) not in (type(allowed[0]), type(allowed[-1])) or value not in allowed:
         choices = f"an integer from {allowed[0]} to {allowed[-1]}" if type(allowed) is range else f"one of {allowed}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.core.dtypes import short_name
+from tilewright.core.dtypes import FP8, short_name
 
 
 class Layout(StrEnum):
@@ -47,6 +47,10 @@ class Problem(NamedTuple):
         sizes = f"{self.batch} of " * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
         traits = [f"x {self.x}", f"w {self.w}", *["gated"] * self.gated, *["low precision"] * self.low_precision]
         return f"{sizes} {short_name(self.dtype)} ({', '.join(traits)})"
+
+
+def default_out_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype in FP8 else dtype
 
 
 def _rounded(size: int) -> int:

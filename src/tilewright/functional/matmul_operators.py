@@ -1,0 +1,137 @@
+"""The operators behind `tilewright.matmul`: their planners, and their shapes for torch.compile.
+
+These have no PyTorch kernel to fall back on, so a planner raises for bad input and may name sizes.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tilewright.core import Planner, Scalar, Spec
+from tilewright.core.dtypes import FP8, compute_dtype, short_name
+from tilewright.core.layout import may_overlap_itself
+from tilewright.functional import library
+from tilewright.functional.matmul_arguments import SCHEMA, Arguments
+from tilewright.templates import gemm
+from tilewright.templates.gemm import activations
+from tilewright.templates.gemm.folding import fold
+from tilewright.templates.gemm.matrices import transposed
+from tilewright.templates.pointwise import tiling as pointwise
+from tilewright.templates.pointwise.copying import copy_bits
+
+
+def _plan_new(p: Planner, *args: Any) -> list[Spec]:
+    """The result and, if they are to be kept, the pre-activations: gates first, whatever `interleaved` says."""
+    call, keep = Arguments(*args[:-1]), args[-1]
+    dtype, (product, result) = call.result_dtype(), call.shapes()
+    outputs = [p.empty(shape, dtype) for shape in ([result, product] if keep else [result])]
+    _launch(p, call, *outputs)
+    return outputs
+
+
+def _fake_new(*args: Any) -> list[torch.Tensor]:
+    call, keep = Arguments(*args[:-1]), args[-1]
+    dtype, (product, result) = call.result_dtype(), call.shapes()
+    return [call.x.new_empty(shape, dtype=dtype) for shape in ([result, product] if keep else [result])]
+
+
+def _plan_into(p: Planner, *args: Any) -> None:
+    call, (out,) = Arguments(*args[:-1]), args[-1]
+    call.check_out(out)
+    if may_overlap_itself(out):
+        raise ValueError(f"out's elements overlap each other: it is {list(out.shape)} with strides {out.strides}")
+    _launch(p, call, out)
+
+
+def _fake_into(*args: Any) -> None:
+    Arguments(*args[:-1]).check_out(*args[-1])
+
+
+def _launch(p: Planner, call: Arguments, result: Spec, kept: Spec | None = None) -> None:
+    p.policy = replace(p.policy, mode="all")  # fast mode declines, and nothing would take the call
+    pins = gemm.as_pins(None, _parsed(call.pins))
+    for operand in (call.x, call.w):
+        if operand.dtype in FP8 - p.target.gemm.fp8_dtypes:
+            raise ValueError(f"{p.target.name} cannot multiply {short_name(operand.dtype)}")
+    if not result.numel:
+        return
+
+    w = call.w if len(call.x.shape) == 1 else _unsqueezed(call.w, -2)  # the same matrix for each of x's rows
+    extras = [x and (x if x.shape else _unsqueezed(x, 0)) for x in (call.bias, call.x_scale, call.w_scale)]
+    folding = fold(result.shape[:-1], w, [result, call.x, *filter(None, extras)])
+    x, w = folding.read(p, call.x), folding.read_matrices(p, w)
+    bias, *scales = [extra and folding.read(p, extra) for extra in extras]
+    factors: list[Spec | Scalar] = list(filter(None, scales))
+    if call.scale:
+        factors.append(Scalar(call.scale, torch.float64 if x.dtype is torch.float64 else torch.float32))
+
+    groups: list[list[Any]] = [factors, [bias] if bias else []]
+    if call.gated:
+        groups = [[_half(x, side, call.interleaved) for x in group] for side in (0, 1) for group in groups]
+    # Interleaved weights are read whole, in vectors, and the kernel parts their products.
+    weights = _parts(w, call.gated and not call.interleaved)
+    epilogue = gemm.Epilogue(gemm.affine, groups, call.activation and activations.named(call.activation).forward)
+
+    destination = result if folding.view(result) else p.empty(result.shape, result.dtype)
+    outputs = [folding.read(p, destination), *(_parts(folding.read(p, kept), call.gated) if kept else ())]
+    gemm.launch(p, outputs, x, list(map(transposed, weights)), epilogue, pins=pins)
+    if destination is not result:
+        copy_bits(p, result, destination)
+
+
+def _parsed(pins: str | None) -> dict[str, Any]:
+    try:
+        return ast.literal_eval(pins) if pins else {}
+    except (ValueError, SyntaxError):
+        raise TypeError(f"a pin takes a plain Python value, and these are {pins}") from None
+
+
+def _unsqueezed(x: Spec, dim: int) -> Spec:
+    return x._replace(shape=(*x.shape[:dim], 1, *x.shape[dim:]), strides=(*x.strides[:dim], 0, *x.strides[dim:]))
+
+
+def _parts(x: Spec, gated: bool, interleaved: bool = False) -> list[Spec]:
+    return [_half(x, side, interleaved) for side in (0, 1)] if gated else [x]
+
+
+def _half(x: Any, side: int, interleaved: bool) -> Any:
+    """The gates' columns (side 0) or the others. What is the same in every column serves both."""
+    if type(x) is not Spec or x.shape[-1] == 1:
+        return x
+    last, width = len(x.shape) - 1, x.shape[-1] // 2
+    if interleaved:
+        return x.narrow(last, side, width)._replace(strides=(*x.strides[:-1], 2 * x.strides[-1]))
+    return x.narrow(last, side * width, width)
+
+
+def _plan_activation_backward(
+    p: Planner, grad: Spec, kept: Spec, name: str, interleaved: bool, dtype: torch.dtype
+) -> Spec:
+    activation, result = activations.named(name), p.empty(kept.shape, dtype)
+    outputs, inputs = _parts(result, activation.gated, interleaved), [grad, *_parts(kept, activation.gated)]
+    if grad.shape != outputs[0].shape:
+        raise ValueError(f"the gradient is {list(grad.shape)}, and the result was {list(outputs[0].shape)}")
+    pointwise.launch(p, activation.backward, outputs, inputs, (compute_dtype(dtype),) * len(outputs + inputs))
+    return result
+
+
+def _fake_activation_backward(
+    grad: torch.Tensor, kept: torch.Tensor, name: str, interleaved: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    return kept.new_empty(kept.shape, dtype=dtype)
+
+
+_TRAITS = {"accumulates": True, "multiplies_matrices": True}
+new = library.define("matmul", f"({SCHEMA}, bool keep) -> Tensor[]", _plan_new, _fake_new, **_TRAITS)
+# A list of one, because the native core counts writes to those for autograd, and nothing does for a single tensor.
+into = library.define("matmul_out", f"({SCHEMA}, Tensor(a!)[] out) -> ()", _plan_into, _fake_into, **_TRAITS)
+activation_backward = library.define(
+    "activation_backward",
+    "(Tensor grad, Tensor kept, str activation, bool interleaved, ScalarType dtype) -> Tensor",
+    _plan_activation_backward,
+    _fake_activation_backward,
+)

@@ -1,0 +1,103 @@
+"""The GEMM planner: ask what it would choose, or pin its choices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal, get_args
+
+import torch
+
+from tilewright import targets
+from tilewright.core import InapplicableConstraint, Spec
+from tilewright.core.dtypes import FLOATS, short_name
+from tilewright.core.policy import Pins
+from tilewright.runtime.ambient import current_pins, pinned
+from tilewright.runtime.device import device_for
+from tilewright.templates.gemm import GemmConfig, Layout, Problem, as_pins, rank
+from tilewright.templates.gemm.config import merged
+from tilewright.templates.gemm.epilogue import in_vectors
+from tilewright.templates.gemm.matrices import layout_of, transposed
+from tilewright.templates.gemm.problem import default_out_dtype
+
+__all__ = ["GemmConfig", "InapplicableConstraint", "constraints", "plan"]
+
+_Order = Literal["row-major", "column-major", "unaligned"]
+
+
+def plan(
+    m: int,
+    n: int,
+    k: int,
+    dtype: torch.dtype,
+    *,
+    target: targets.Target | str | None = None,
+    batch: int = 1,
+    x_layout: _Order = "row-major",
+    w_layout: _Order = "row-major",
+    out_dtype: torch.dtype | None = None,
+    gated: bool = False,
+    batch_invariant: bool = False,
+    config: GemmConfig | None = None,
+    **constraints: Any,
+) -> GemmConfig:
+    """The config for x [m, k] @ w [k, n]. It needs no GPU, and compiles and times nothing.
+
+    target: such as "h100" or "gfx942". None is this machine's accelerator, or sm90 if there is none.
+    x_layout, w_layout: a Linear's weight is "column-major". Sizes that break alignment are noticed either way.
+    gated: an activation halves the width. `n` counts both halves.
+    config, constraints: pins, on top of those of the enclosing `constraints` blocks.
+    """
+    pins = merged(current_pins(), as_pins(config, constraints))
+    chip = _target(target)
+    for name, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
+        if type(size) is not int or size < 0:
+            raise ValueError(f"{name} must be an integer that is not negative, not {size!r}")
+    if gated and n % 2:
+        raise ValueError(f"a gated product needs an even n, not {n}")
+    if dtype not in FLOATS | chip.gemm.fp8_dtypes:
+        raise ValueError(f"{chip.name} cannot multiply {short_name(dtype)}")
+    if (out_dtype := out_dtype or default_out_dtype(dtype)) not in FLOATS:
+        raise ValueError(f"out_dtype must be a float of 16 to 64 bits, not {short_name(out_dtype)}")
+
+    width = n // 2 if gated else n
+    x, w = _matrix(m, k, dtype, x_layout), _matrix(k, n, dtype, w_layout).narrow(2, n - width, width)
+    tf32 = dtype is torch.float32 and chip.gemm.has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    layouts: tuple[Layout, Layout] = layout_of(x), layout_of(transposed(w))
+    out_aligned = in_vectors(_matrix(m, width, out_dtype, "row-major"))
+    problem = Problem(m, n, k, dtype, out_dtype, batch, *layouts, out_aligned, bool(gated), tf32)
+    return rank(problem, chip, pins, batch_invariant).candidates[0].config
+
+
+def constraints(config: GemmConfig | None = None, **pins: Any) -> AbstractContextManager[None]:
+    """Pins fields of GemmConfig for a block: in this thread, and in the backward passes that it starts.
+
+    Blocks nest, and the innermost pin of a field wins.
+    """
+    return _scope(as_pins(config, pins))
+
+
+@contextmanager
+def _scope(pins: Pins) -> Iterator[None]:
+    with pinned(merged(current_pins(), pins)):
+        yield
+
+
+def _target(target: targets.Target | str | None) -> targets.Target:
+    if isinstance(target, targets.Target):
+        return target
+    if isinstance(target, str):
+        return targets.named(target)
+    if target is not None:
+        raise TypeError(f"target must be a Target or a name such as 'h100', not {target!r}")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return targets.SM90
+    return device_for(accelerator.type, torch.accelerator.current_device_index()).target
+
+
+def _matrix(rows: int, columns: int, dtype: torch.dtype, order: _Order) -> Spec:
+    if order not in get_args(_Order):
+        raise ValueError(f"a layout is one of {get_args(_Order)}, not {order!r}")
+    strides = (0, 1, rows) if order == "column-major" else (0, columns, 1)
+    return Spec(0, dtype, (1, rows, columns), strides, aligned=order != "unaligned")
