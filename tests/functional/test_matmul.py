@@ -326,18 +326,16 @@ CONFIG = tw.gemm.GemmConfig(block_m=32, block_n=32, block_k=32)
     ids=["plain", "pins", "config"],
 )
 def test_torch_compile_makes_one_graph_for_every_size(backend, options):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
     def fused(x, weight, bias):
         return tw.matmul(x, weight.t(), bias, **options) + tw.matmul(x.detach(), weight.detach().t(), **options)
 
     torch.compiler.reset()
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(fused, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(fused, backend=backend, fullgraph=True, dynamic=True)
     for m, n, k in [(5, 12, 7), (11, 18, 9)]:
         tensors = randn(3, m, k), randn(n, k), randn(n)
-        torch.testing.assert_close(both_ways(compiled, tensors), both_ways(fused, tensors))
-    assert counter.frame_count == 1 and tw.report().ran[OP] == 16
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            torch.testing.assert_close(both_ways(compiled, tensors), both_ways(fused, tensors))
+    assert tw.report().ran[OP] == 16
 
 
 def test_torch_compile_with_out_and_autocast():

@@ -28,6 +28,14 @@ class Record(ctypes.Structure):
     )
 
 
+class TensorMap(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("dtype", "rank", "address")),
+        *((name, ctypes.c_uint64 * size) for name, size in (("shape", 3), ("strides", 2), ("box", 3))),
+        ("swizzle", ctypes.c_uint64),
+    )
+
+
 @pytest.fixture
 def fake(tmp_path):
     library = tmp_path / "fake_cuda.so"
@@ -97,3 +105,28 @@ def test_a_failed_launch_raises(fake):
     ctypes.c_int.in_dll(fake, "launch_error").value = 700
     with pytest.raises(RuntimeError, match="CUDA error: the fake driver refused"):
         torch.empty(8) * 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "code"), [(torch.float16, 6), (torch.float32, 7), (torch.float64, 8), (torch.bfloat16, 9)]
+)
+def test_descriptors_are_encoded_for_each_calls_tensors(fake, dtype, code):
+    """`code` is the driver's CUtensorMapDataType. It wants the fastest dimension first, and strides in bytes."""
+    size, maps = dtype.itemsize, (TensorMap * 8).in_dll(fake, "maps")
+    line = 128 // size  # elements in the widest swizzle, whose code is 3
+    config = tw.gemm.GemmConfig(block_m=64, block_n=64, block_k=line, is_persistent=True)
+    w = torch.empty(256, 96, dtype=dtype)
+    for call, storage in enumerate([torch.empty(2, 100, 512, dtype=dtype) for _ in range(2)]):
+        x = storage[:, :70, 16:272]
+        y = tw.matmul(x, w, config=config)
+        encoded = maps[3 * call : 3 * call + 3]
+        assert [(m.address, m.shape[:], m.strides[0], m.box[:]) for m in encoded] == [
+            (x.data_ptr(), [256, 70, 2], 512 * size, [line, 64, 1]),
+            (w.data_ptr(), [96, 256, 1], 96 * size, [line, line, 1]),
+            (y.data_ptr(), [96, 70, 2], 96 * size, [line, 64, 1]),
+        ]
+        assert [m.strides[1] for m in encoded[::2]] == [100 * 512 * size, 70 * 96 * size]
+        assert {(m.dtype, m.rank, m.swizzle) for m in encoded} == {(code, 3, 3)}
+        parameters = re.findall(r"\.param \.\w+ .*_param_\d+(\[128\])?", fake.kernels[0].asm["ptx"])
+        assert [word for word, is_map in zip(fake.record.words, parameters) if is_map] == [m.address for m in encoded]
+    assert (fake.record.count, tw.report().compiles) == (2, 1)

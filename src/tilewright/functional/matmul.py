@@ -46,6 +46,8 @@ def matmul(
         x, w, bias = _autocast(x), _autocast(w), None if bias is None else _autocast(bias)
     if config is not None:
         pins = fields_of(config, pins)
+    if scale is not None:
+        scale = scale * 1.0  # torch.compile fails on a symbolic float that is first used inside an autograd.Function
     name = None if activation is None else activation_name(activation)
     args = (x, w, bias, x_scale, w_scale, scale, name, interleaved, out_dtype, _as_text(pins) if pins else None)
     if forward_ad._current_level >= 0 and any(map(has_tangent, args)):

@@ -47,7 +47,9 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
     model = amd_rules if target.backend == "hip" else nvidia_costs
     pinned = _with_consequences(dict(pins))
     if reason := _against_pins(pinned, problem, target, batch_invariant):
-        raise InapplicableConstraint(reason)
+        implied = reason.startswith("is_persistent") and "is_persistent" not in dict(pins)
+        cause = f"{'idle_sms' if pinned.get('idle_sms') else 'realign'} needs is_persistent=True, and "
+        raise InapplicableConstraint(cause * implied + reason)
     # A row's sum must not depend on M, and only measurement shows that different tiles add in the same order.
     one_tile = batch_invariant and not (problem.dtype in HALVES and target.gemm.tiles_agree)
     tiles = model.tiles(problem._replace(m=64, n=4096, batch=1) if one_tile else problem, target)
