@@ -21,7 +21,7 @@ ROWS = [
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_each_workload_checks_out_when_small(workload):
     _, served = runner.check(workload.name, partial(workload.function, *workload.inputs(SMALL)), "all", DEVICE)
-    assert served or workload.flops or workload.name == "mm"
+    assert served
 
 
 @pytest.mark.parametrize("wrong", [0.0, torch.nan])

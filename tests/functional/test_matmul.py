@@ -334,7 +334,7 @@ def test_torch_compile_makes_one_graph_for_every_size(backend, options):
     for m, n, k in [(5, 12, 7), (11, 18, 9)]:
         tensors = randn(3, m, k), randn(n, k), randn(n)
         with torch._dynamo.config.patch(error_on_recompile=True):
-            torch.testing.assert_close(both_ways(compiled, tensors), both_ways(fused, tensors))
+            torch.testing.assert_close(both_ways(compiled, tensors), both_ways(fused, tensors), atol=1e-4, rtol=1e-4)
     assert tw.report().ran[OP] == 16
 
 

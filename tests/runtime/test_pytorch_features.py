@@ -130,7 +130,8 @@ def test_graph_capture_with_a_compile_inside():
 
 
 @pytest.mark.gpu
-def test_kernels_that_start_early_still_see_what_came_before():
+@pytest.mark.parametrize("exclude", [None, "mm"])
+def test_kernels_that_start_early_still_see_what_came_before(exclude):
     """Long and short kernels, ours and cuBLAS's, each reading the last one's result through reused memory."""
     x, identity = torch.zeros(4096, 1024, device="cuda"), torch.eye(1024, device="cuda")
 
@@ -140,12 +141,13 @@ def test_kernels_that_start_early_still_see_what_came_before():
             x = x.flip(0) if step % 3 else x @ identity
         return x
 
-    assert (served(chain, x) == 100).all()
-    graph = torch.cuda.CUDAGraph()
-    with ours(), torch.cuda.graph(graph):
-        result = chain(x)
+    with ours(exclude=exclude):
+        eager = chain(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = chain(x)
     graph.replay()
-    assert (result == 100).all()
+    assert (eager == 100).all() and (replayed == 100).all()
+    assert "flip" in tw.report().ran and ("mm" in tw.report().ran) == (not exclude)
 
 
 @pytest.mark.gpu
