@@ -31,7 +31,7 @@ GROUPS: dict[str, tuple[list[Workload], Timer]] = {
 }
 
 
-_TURNS: dict[Timer, int] = {timing.gpu_time: 1, timing.host_time: 31, timing.model_time: 3}
+_TURNS: dict[Timer, int] = {timing.gpu_time: 1, timing.host_time: 31, timing.model_time: 7}
 
 
 class WrongResult(RuntimeError):

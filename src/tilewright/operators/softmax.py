@@ -21,6 +21,8 @@ from tilewright.templates.rows import RowOperator
 
 aten = torch.ops.aten
 
+_MOST_ELEMENTS_WHERE_THE_HOST_DECIDES = 2**20
+
 
 @triton.jit
 def _exponentials(x: tl.tensor, peak: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
@@ -77,8 +79,11 @@ def _along(
     require_dtypes(inputs, FLOATS)
     (dim,) = reduced_dims(inputs[0], dim) or [0]
     shape = inputs[0].shape or (1,)
-    if p.policy.mode == "fast" and dtype in HALVES and dim == len(shape) - 1 and shape[dim] % 8 and shape[dim] > 8192:
-        raise Decline("PyTorch is quicker on long 16-bit rows that do not divide into vectors")
+    if p.policy.mode == "fast" and dim == len(shape) - 1 and shape[dim] * dtype.itemsize % p.target.vector_bytes:
+        if dtype in HALVES and shape[dim] > 8192:
+            raise Decline("PyTorch is quicker on long 16-bit rows that do not divide into vectors")
+        if 32 < shape[dim] < 768 and inputs[0].numel > _MOST_ELEMENTS_WHERE_THE_HOST_DECIDES:
+            raise Decline("PyTorch is quicker on many short rows that do not divide into vectors")
     out = result(p, out, inputs[0].shape, dtype)
     rows.launch(p, operator, [out], inputs, dim, dim, (tl.constexpr(dtype in HALVES),))
     return out

@@ -219,7 +219,8 @@ def _tile(
     elif inner:
         # A warp for each row spreads the cost of merging lanes over more steps, if there are rows enough.
         short = vectors < tiles.steps_for_a_whole_tile * states**2 * area and slow_size * warp >= enough
-        fast = 4 if vectors <= 16 else warp if vectors <= warp or short else area
+        few = 16 if width == 1 and vectors > 8 else 4  # four single elements a step would fetch each sector many times
+        fast = few if vectors <= 16 else warp if vectors <= warp or short else area
     elif vectors >= enough or (slow_size <= 4 and vectors >= area // 2):
         fast = area  # no lanes to merge
     else:
