@@ -13,7 +13,7 @@ from tilewright.core.policy import Pins
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
-    block_m: int
+    block_m: int  # 1 takes a row at a time, with no matrix instruction
     block_n: int  # a gate's two halves both count
     block_k: int
     num_warps: int = 4
@@ -44,9 +44,9 @@ class GemmConfig:
 _BLOCKS = (16, 32, 64, 128, 256, 512, 1024)
 _FLAG = (False, True)
 _ALLOWED: dict[str, Any] = {
-    "block_m": _BLOCKS,
-    "block_n": _BLOCKS,
-    "block_k": _BLOCKS,
+    "block_m": (1, *_BLOCKS),
+    "block_n": (1, 2, 4, 8, *_BLOCKS),
+    "block_k": (*_BLOCKS, 2048, 4096),
     "num_warps": (1, 2, 4, 8, 16, 32),
     "num_stages": range(1, 17),
     "group_m": range(1, 1025),

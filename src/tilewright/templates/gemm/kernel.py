@@ -26,6 +26,7 @@ class Tiling:
     rows: int
     columns: int  # of each accumulator
     depth: int
+    stages: int
     loop: bool  # a program takes several tiles
     persistent: bool  # and loads for the next one during this one's epilogue
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
@@ -47,33 +48,47 @@ def gemm(
     x: tl.tuple,
     weights: tl.tuple,
     results: tl.tuple,
-    schedule: tl.tuple,  # (tiles, tiles along M, tiles along N, group_m, splits, steps along K in each split)
+    schedule: tl.tuple,  # (tiles, steps along K in each split)
+    # A level that has only one member is empty, which spares a small product its divisions.
+    layers: tl.tuple,  # (tiles in one split of one matrix,)
+    splits: tl.tuple,  # (splits,)
+    order: tl.tuple,  # (tiles along M, tiles along N, group_m)
     EPILOGUE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILING: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    tiles, row_tiles, column_tiles, group_m, splits, steps = schedule
+    tiles, steps = schedule
     tl.assume(steps > 0)  # or the flattened loop is compiled twice
     first = tl.program_id(0)
     for tile in tl.range(
         first, tiles if TILING.loop else first + 1, tl.num_programs(0) if TILING.loop else 1, flatten=TILING.persistent
     ):
-        number = _across_xcds(tl.cast(tile, tl.int32), tiles, TILING.xcds)
-        place, layer = unravel(number, (row_tiles * column_tiles, tiles))
-        row, column = _in_groups(place, row_tiles, column_tiles, group_m)
+        column, layer = _divide(_across_xcds(tl.cast(tile, tl.int32), tiles, TILING.xcds), layers)
+        split, batch = _divide(layer, splits) if len(splits) > 0 else (0, layer)
+        row = tl.cast(0, tl.int32)
+        if len(order) > 0:
+            row, column = _in_groups(column, *order)
         row, column = row * TILING.rows, column * TILING.columns
-        split, batch = unravel(layer, (splits, tiles))
 
         cursors = (aim(x, batch, row, TILING.rows, INDEX),)  # type: tl.tuple
         for i in tl.static_range(len(weights)):
             cursors = cursors + (aim(weights[i], batch, column, TILING.columns, INDEX),)
-        products = _accumulate(x, weights, cursors, split * steps, steps, TILING, ACCUMULATOR)
+        if TILING.rows == 1:
+            products = _accumulate_one_row(x, weights, cursors, split * steps, steps, TILING, ACCUMULATOR)
+        else:
+            products = _accumulate(x, weights, cursors, split * steps, steps, TILING, ACCUMULATOR)
         if TILING.interleaved:
             products = tl.split(products[0].reshape(TILING.rows, TILING.columns // 2, 2))
             column = column // 2
         finish(products, results, layer, row, column, EPILOGUE, ACTIVATION, TILING.subtiles, INDEX)
+
+
+@triton.jit
+def _divide(number: tl.tensor, size: tl.tuple) -> tl.tuple:
+    """The remainder and the quotient."""
+    return unravel(number, size + size) if len(size) > 0 else (number, tl.cast(0, tl.int32))
 
 
 @triton.jit
@@ -122,6 +137,37 @@ def _accumulate(
     products = ()  # type: tl.tuple
     for i in tl.static_range(len(weights)):
         products = products + (tl.trans(totals[i]) if SWAPPED else totals[i],)
+    return products
+
+
+@triton.jit
+def _accumulate_one_row(
+    x: tl.tuple,
+    weights: tl.tuple,
+    cursors: tl.tuple,
+    first_step: tl.tensor,
+    steps: tl.tensor,
+    TILING: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
+) -> tl.tuple:
+    """Straight from memory to registers, with no matrix instruction and no pipeline to fill."""
+    W_CACHE: tl.constexpr = TILING.w_cache_modifier
+    totals = ()  # type: tl.tuple
+    for _ in tl.static_range(len(weights)):
+        totals = totals + (tl.full((TILING.columns, TILING.depth), 0, ACCUMULATOR),)
+
+    for step in tl.range(steps, num_stages=TILING.stages):
+        k = (first_step + step) * TILING.depth
+        a = load(x, cursors[0], k, TILING.depth, False, "").to(ACCUMULATOR)
+        added = ()  # type: tl.tuple
+        for i in tl.static_range(len(weights)):
+            b = load(weights[i], cursors[1 + i], k, TILING.depth, False, W_CACHE).to(ACCUMULATOR)
+            added = added + (totals[i] + a * b,)
+        totals = added
+
+    products = ()  # type: tl.tuple
+    for i in tl.static_range(len(weights)):
+        products = products + (tl.sum(totals[i], 1)[None, :],)
     return products
 
 

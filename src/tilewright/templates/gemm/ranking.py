@@ -53,6 +53,8 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
     tiles = model.tiles(problem._replace(m=64, n=4096, batch=1) if one_tile else problem, target)
     if one_tile:
         tiles = [model.middling(tiles)]
+    elif batch_invariant:
+        tiles = [tile for tile in tiles if tile.block_m > 1]
 
     candidates, rejected = {}, {}
     for tile in tiles:
@@ -85,6 +87,8 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
         return "fused_scatter=True needs a product that scatters its rows, and this one does not"
     if splits > 1 and batch_invariant:
         return f"split_k={splits} changes the order of a row's sum, which batch_invariant=True forbids"
+    if pinned.get("block_m") == 1 and batch_invariant:
+        return "block_m=1 adds in another order than the matrix instructions, which batch_invariant=True forbids"
     if persistent is False and (idle or pinned.get("realign")):
         return f"{'idle_sms' if idle else 'realign'} needs is_persistent=True"
     if persistent:
@@ -160,8 +164,11 @@ def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str
         return f"has a side over {_LARGEST_TMA_BLOCK}, the most that TMA moves"
     if problem.dtype.itemsize == 1 and config.block_k < 32:
         return "is shallower than an fp8 matrix instruction's 32"
-    if problem.gated and config.block_n < 32:
-        return "leaves a gate's halves narrower than a matrix instruction's 16"
-    if config.block_n // config.epilogue_subtile // (1 + problem.gated) < 2:
-        return "has subtiles under 2 columns wide"
+    columns = config.block_n // (1 + problem.gated)
+    if config.block_m > 1 and columns < 16:
+        return "is narrower than a matrix instruction's 16 columns"
+    if config.block_m == 1 and config.is_persistent:
+        return "has a single row, which is read by pointer"
+    if columns < config.epilogue_subtile:
+        return "has fewer columns than subtiles"
     return None

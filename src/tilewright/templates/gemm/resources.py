@@ -23,10 +23,12 @@ def step_count(problem: Problem, config: GemmConfig) -> int:
 
 def is_swapped(config: GemmConfig, target: Target) -> bool:
     """Whether the rows are too few to be a matrix instruction's left side, and the columns are not."""
-    return config.block_m < target.gemm.instruction_rows <= config.block_n
+    return 1 < config.block_m < target.gemm.instruction_rows <= config.block_n
 
 
 def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
+    if config.block_m == 1:
+        return (config.num_stages - 1) * (1 + config.block_n) * config.block_k * problem.dtype.itemsize
     # An asynchronous matrix instruction still reads one stage while the others load.
     asynchronous = target.has_tma and max(config.block_m, config.block_n) >= target.gemm.instruction_rows
     buffers = config.num_stages if asynchronous else max(config.num_stages - 1, 1)
@@ -41,7 +43,8 @@ def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
 def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) -> int:
     """Of one thread. Exact fp8 sums need a second set, for the matrix unit's own partial sums."""
     words = problem.accumulator.itemsize // 4 * (2 if problem.dtype.itemsize == 1 and not problem.low_precision else 1)
-    return config.block_m * config.block_n * words // (config.num_warps * target.warp_size)
+    lanes = config.block_k if config.block_m == 1 else config.block_m
+    return lanes * config.block_n * words // (config.num_warps * target.warp_size)
 
 
 def programs_per_core(problem: Problem, config: GemmConfig, target: Target) -> int:
