@@ -40,6 +40,10 @@ def middling(tiles: list[GemmConfig]) -> GemmConfig:
     return next(tile for tile in tiles if (tile.block_m, tile.block_n) == (64, 64))
 
 
+def may_split(problem: Problem, tile: GemmConfig) -> bool:
+    return True
+
+
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
     """In doublings away from the rules. The batch counts towards filling the chip, and K is split last."""
     rows = _block_m(problem, target)

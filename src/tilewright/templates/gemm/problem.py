@@ -51,4 +51,4 @@ class Problem(NamedTuple):
 
 def _rounded(size: int) -> int:
     step = 16 if size <= 256 else 64
-    return -(-size // step) * step
+    return size if size == 1 else -(-size // step) * step

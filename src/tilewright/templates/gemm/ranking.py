@@ -58,7 +58,8 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
 
     candidates, rejected = {}, {}
     for tile in tiles:
-        for config in _variations(replace(tile, **pinned), pinned, problem, target, batch_invariant):
+        may_split = "split_k" not in pinned and not batch_invariant and model.may_split(problem, tile)
+        for config in _variations(replace(tile, **pinned), pinned, problem, target, may_split):
             if reason := _against_config(config, problem, target):
                 rejected[config] = reason
             elif config not in candidates:
@@ -114,7 +115,7 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
 
 
 def _variations(
-    tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, batch_invariant: bool
+    tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, may_split: bool
 ) -> Iterator[GemmConfig]:
     """The tile with each split worth a look, and with its free fields adjusted until it fits."""
     if tile.is_persistent and not (target.has_tma and problem.k and (problem.aligned or pinned.get("realign", True))):
@@ -129,7 +130,7 @@ def _variations(
 
     yield _fitted(tile, pinned, problem, target)
     tiles, steps = tile_count(problem, tile), step_count(problem, tile)
-    if "split_k" not in pinned and not batch_invariant and 0 < tiles < 2 * target.cores:
+    if may_split and 0 < tiles < 2 * target.cores:
         wanted = {*_SPLITS, target.cores // tiles, 2 * target.cores // tiles}
         even = {-(-steps // -(-steps // n)) for n in wanted if 1 < n <= min(steps // 2, 4 * target.cores // tiles)}
         split = _fitted(replace(tile, split_k=2), pinned, problem, target)

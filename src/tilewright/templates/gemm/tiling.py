@@ -112,8 +112,7 @@ def _multiply(
         (tiles, steps),
         (row_tiles * column_tiles,) if problem.batch * config.split_k > 1 else (),
         (config.split_k,) if config.split_k > 1 else (),
-        # Only the thinnest tiles get a binary of their own for a single row of them.
-        () if row_tiles == 1 and config.block_m <= 16 else (row_tiles, column_tiles, min(config.group_m, row_tiles)),
+        () if problem.m == config.block_m == 1 else (row_tiles, column_tiles, min(config.group_m, row_tiles)),
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
         TILING=_tiling(
