@@ -1,7 +1,7 @@
 """The one GEMM kernel, and the kernel that adds up its partial products when K is split.
 
 `x` is [batch, M, K]. Each of `weights` is [batch, N, K] and gets an accumulator: there are two where a gate's
-halves lie apart. matrices.py says how these are passed, and epilogue.py how the results are.
+halves lie apart, or where a tile has a narrower one at its side. matrices.py says how these are passed, and epilogue.py how the results are.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ class Tiling:
     """What a binary knows of its config and its arithmetic."""
 
     rows: int
-    columns: int  # of each accumulator
+    widths: tuple[int, ...]  # of each accumulator
+    columns: int  # from one tile to the next
     depth: int
     stages: int
     loop: bool  # a program takes several tiles
@@ -48,6 +49,7 @@ def gemm(
     x: tl.tuple,
     weights: tl.tuple,
     results: tl.tuple,
+    side_results: tl.tuple,  # the same, in blocks as wide as a second accumulator that lies beside the first
     schedule: tl.tuple,  # (tiles, steps along K in each split)
     # A level that has only one member is empty, which spares a small product its divisions.
     layers: tl.tuple,  # (tiles in one split of one matrix,)
@@ -74,7 +76,8 @@ def gemm(
 
         cursors = (aim(x, batch, row, TILING.rows, INDEX),)  # type: tl.tuple
         for i in tl.static_range(len(weights)):
-            cursors = cursors + (aim(weights[i], batch, column, TILING.columns, INDEX),)
+            beside = TILING.widths[0] * (i if len(side_results) > 0 else 0)
+            cursors = cursors + (aim(weights[i], batch, column + beside, TILING.widths[i], INDEX),)
         if TILING.rows == 1:
             products = _accumulate_one_row(x, weights, cursors, split * steps, steps, TILING, ACCUMULATOR)
         else:
@@ -82,6 +85,9 @@ def gemm(
         if TILING.interleaved:
             products = tl.split(products[0].reshape(TILING.rows, TILING.columns // 2, 2))
             column = column // 2
+        if len(side_results) > 0:
+            finish(products[1:], side_results, layer, row, column + TILING.widths[0], EPILOGUE, ACTIVATION, 1, INDEX)
+            products = products[:1]
         finish(products, results, layer, row, column, EPILOGUE, ACTIVATION, TILING.subtiles, INDEX)
 
 
@@ -120,10 +126,12 @@ def _accumulate(
 ) -> tl.tuple:
     SWAPPED: tl.constexpr = TILING.swapped
     W_CACHE: tl.constexpr = TILING.w_cache_modifier
-    SHAPE: tl.constexpr = (TILING.columns, TILING.rows) if SWAPPED else (TILING.rows, TILING.columns)
     totals = ()  # type: tl.tuple
-    for _ in tl.static_range(len(weights)):
-        totals = totals + (tl.zeros(SHAPE, ACCUMULATOR),)
+    for i in tl.static_range(len(weights)):
+        shaped = tl.full(
+            (TILING.widths[i], TILING.rows) if SWAPPED else (TILING.rows, TILING.widths[i]), 0, ACCUMULATOR
+        )
+        totals = totals + (shaped,)
 
     for step in range(steps):
         k = (first_step + step) * TILING.depth

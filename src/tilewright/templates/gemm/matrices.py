@@ -51,19 +51,26 @@ def by_pointer(matrix: Spec) -> tuple[Any, ...]:
     return matrix, *[Multiple(stride, vector) for stride in strides], sizes[_LINES], sizes[_K]
 
 
-def by_descriptor(p: Planner, matrix: Spec, lines: int, depth: int) -> tuple[Any, ...]:
-    """An unaligned matrix is first copied into padded rows."""
-    k_major, unaligned = _fast_axis(matrix) == _K, layout_of(matrix) is Layout.UNALIGNED
-    batch_step = int(moving_strides(matrix)[0] != 0)
-    stored = matrix if k_major else transposed(matrix)
-    if not batch_step:
-        stored = stored.narrow(0, 0, 1)
-    if unaligned:
-        batch, rows, width = stored.shape
-        vector = ALIGNMENT // matrix.dtype.itemsize
-        padded = p.empty((batch, rows, -(-width // vector) * vector), matrix.dtype).narrow(2, 0, width)
-        stored = copy_bits(p, padded, stored)
-    return descriptor(stored, *((lines, depth) if k_major else (depth, lines))), batch_step, tl.constexpr(k_major)
+def realigned(p: Planner, matrix: Spec) -> Spec:
+    """The matrix, or if it is unaligned, a copy in padded rows."""
+    if layout_of(matrix) is not Layout.UNALIGNED:
+        return matrix
+    k_major, vector = _fast_axis(matrix) == _K, ALIGNMENT // matrix.dtype.itemsize
+    stored = _as_stored(matrix, k_major)
+    batch, rows, width = stored.shape
+    padded = p.empty((batch, rows, -(-width // vector) * vector), matrix.dtype).narrow(2, 0, width)
+    return _as_stored(copy_bits(p, padded, stored), k_major)
+
+
+def by_descriptor(matrix: Spec, lines: int, depth: int) -> tuple[Any, ...]:
+    k_major = matrix.strides[_K] == 1 and (matrix.shape[_K] > 1 or matrix.strides[_LINES] != 1)
+    stored, block = _as_stored(matrix, k_major), (lines, depth) if k_major else (depth, lines)
+    return descriptor(stored, *block), int(stored.shape[0] > 1), tl.constexpr(k_major)
+
+
+def _as_stored(matrix: Spec, k_major: bool) -> Spec:
+    """With its fast axis last, and a batch that is broadcast cut to one."""
+    return (matrix if k_major else transposed(matrix)).narrow(0, 0, matrix.shape[0] if matrix.strides[0] else 1)
 
 
 def descriptor(x: Spec, rows: int, columns: int) -> Descriptor:

@@ -94,7 +94,11 @@ CONSTANTS = Constants()
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
     one_row = problem.m == 1 and problem.w is not Layout.LINE_MAJOR and problem.dtype.itemsize > 1
-    return [config for config in _configs(problem.dtype) if one_row or config.block_m > 1]
+    return [
+        config
+        for config in _configs(problem.dtype)
+        if (one_row or config.block_m > 1) and (target.has_tma or not config.side_n)
+    ]
 
 
 @cache
@@ -102,7 +106,8 @@ def _configs(dtype: torch.dtype) -> list[GemmConfig]:
     return [
         GemmConfig(
             block_m=tile.rows,
-            block_n=tile.columns,
+            block_n=(block_n := 1 << tile.columns.bit_length() - 1),
+            side_n=tile.columns - block_n,
             block_k=max(tile.depth // dtype.itemsize, 16),
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -117,14 +122,14 @@ def middling(tiles: list[GemmConfig]) -> GemmConfig:
 
 
 def may_split(problem: Problem, tile: GemmConfig) -> bool:
-    return (tile.block_m, tile.block_n, tile.block_k * problem.dtype.itemsize) in _SPLIT
+    return (tile.block_m, tile.columns, tile.block_k * problem.dtype.itemsize) in _SPLIT
 
 
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
     """In microseconds."""
     c, size = CONSTANTS, problem.dtype.itemsize
     m, n, k, batch, splits = problem.m, problem.n, problem.k, problem.batch, config.split_k
-    rows, columns, depth = config.block_m, config.block_n, config.block_k * size
+    rows, columns, depth = config.block_m, config.columns, config.block_k * size
     fit = FITS.get((rows, columns, depth, config.num_warps, config.num_stages, config.is_persistent), _UNFITTED)  # type: ignore[call-overload]
     unaligned_x, unaligned_w = problem.x is Layout.UNALIGNED, problem.w is Layout.UNALIGNED
 

@@ -18,7 +18,7 @@ from tilewright.templates.gemm.problem import Layout, Problem
 from tilewright.templates.gemm.resources import accumulator_registers, shared_bytes, step_count, tile_count
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
-_MOST_ACCUMULATORS = 128  # registers of a thread, which has 256 for everything
+_MOST_ACCUMULATORS = {False: 128, True: 192}  # of a thread's 256 registers, by persistence: TMA needs no addresses
 _LARGEST_TMA_BLOCK = 256
 
 
@@ -74,6 +74,8 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
 def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
     if pinned.get("idle_sms") or pinned.get("realign"):
         pinned.setdefault("is_persistent", True)
+    if "block_n" in pinned:
+        pinned.setdefault("side_n", 0)
     if pinned.get("w_cache_modifier"):
         pinned.setdefault("is_persistent", False)
     return pinned
@@ -123,7 +125,9 @@ def _variations(
     if tile.is_persistent and not problem.aligned:
         tile = replace(tile, realign=True)
     if "num_warps" not in pinned:
-        while accumulator_registers(problem, tile, target) > _MOST_ACCUMULATORS and tile.num_warps < 8:
+        while (
+            accumulator_registers(problem, tile, target) > _MOST_ACCUMULATORS[tile.is_persistent] and tile.num_warps < 8
+        ):
             tile = replace(tile, num_warps=2 * tile.num_warps)
     if "epilogue_subtile" not in pinned and not tile.is_persistent:
         tile = replace(tile, epilogue_subtile=1)
@@ -157,14 +161,18 @@ def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target
 def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str | None:
     if (needed := shared_bytes(problem, config, target)) > target.shared_bytes:
         return f"needs {needed:,} bytes of shared memory, and there are {target.shared_bytes:,}"
-    if (registers := accumulator_registers(problem, config, target)) > _MOST_ACCUMULATORS:
-        return f"needs {registers} registers a thread for its sums, and more than {_MOST_ACCUMULATORS} spill"
+    if (registers := accumulator_registers(problem, config, target)) > (
+        most := _MOST_ACCUMULATORS[config.is_persistent]
+    ):
+        return f"needs {registers} registers a thread for its sums, and more than {most} spill"
     if config.num_warps * target.warp_size > 1024:
         return "has more than 1024 threads"
     if config.is_persistent and max(config.block_m, config.block_n, config.block_k) > _LARGEST_TMA_BLOCK:
         return f"has a side over {_LARGEST_TMA_BLOCK}, the most that TMA moves"
     if problem.dtype.itemsize == 1 and config.block_k < 32:
         return "is shallower than an fp8 matrix instruction's 32"
+    if config.side_n and (problem.gated or config.block_m == 1 or config.side_n >= config.block_n):
+        return "has a side accumulator, which must be the narrower one and goes with no gate and no single row"
     columns = config.block_n // (1 + problem.gated)
     if config.block_m > 1 and columns < 16:
         return "is narrower than a matrix instruction's 16 columns"

@@ -88,20 +88,25 @@ def _multiply(
     tiles = programs = tile_count(problem, config) * config.split_k
     if tiles > INT32_REACH:
         raise Decline("the product has more than 2**31 tiles")
-    columns, block = config.block_n // len(weights), None
+    widths = (config.block_n, config.side_n) if config.side_n else (config.block_n // len(weights),) * len(weights)
+    block = side_block = None
     if config.is_persistent:
-        programs = (p.target.cores - config.idle_sms) * (
-            1 if config.idle_sms else programs_per_core(problem, config, p.target)
-        )
+        together = 1 if config.idle_sms else programs_per_core(problem, config, p.target)
+        programs = (p.target.cores - config.idle_sms) * together
         block = (config.block_m, config.block_n // (1 + problem.gated) // config.epilogue_subtile)
-        left = matrices.by_descriptor(p, x, config.block_m, config.block_k)
-        right = [matrices.by_descriptor(p, w, columns, config.block_k) for w in weights]
+        side_block = (config.block_m, config.side_n)
+        x, *weights = [matrices.realigned(p, matrix) for matrix in (x, *weights)]
+    if config.side_n:
+        weights = [weights[0]] * 2
+    if config.is_persistent:
+        left = matrices.by_descriptor(x, config.block_m, config.block_k)
+        right = [matrices.by_descriptor(w, width, config.block_k) for w, width in zip(weights, widths)]
     else:
         left, right = matrices.by_pointer(x), [matrices.by_pointer(w) for w in weights]
     programs = min(programs, tiles, p.target.max_grid[0])
 
     exact_fp8 = problem.dtype.itemsize == 1 and not problem.low_precision
-    row_tiles, column_tiles = -(-problem.m // config.block_m), -(-problem.n // config.block_n)
+    row_tiles, column_tiles = -(-problem.m // config.block_m), -(-problem.n // config.columns)
     steps = -(-step_count(problem, config) // config.split_k)
     p.launch(
         gemm,
@@ -109,6 +114,7 @@ def _multiply(
         left,
         tuple(right),
         describe(outputs, epilogue, block),
+        describe(outputs, epilogue, side_block) if config.side_n else (),
         (tiles, steps),
         (row_tiles * column_tiles,) if problem.batch * config.split_k > 1 else (),
         (config.split_k,) if config.split_k > 1 else (),
@@ -117,7 +123,8 @@ def _multiply(
         ACTIVATION=epilogue.activation,
         TILING=_tiling(
             rows=config.block_m,
-            columns=columns,
+            widths=widths,
+            columns=config.columns if config.side_n else widths[0],
             depth=config.block_k,
             stages=config.num_stages,
             loop=config.is_persistent or programs < tiles,
