@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import platform
+from collections import Counter
 
 import torch
 import triton
 
 from tilewright import __version__
 from tilewright.runtime import native
-from tilewright.runtime.device import device_for
+from tilewright.runtime.device import device_for, tuning_store
 from tilewright.switch import ops
 
 
@@ -21,6 +22,7 @@ def show_info() -> None:
         **versions(),
         "native core": f"{library} ({'built' if library.exists() else 'built on first use'})",
         "kernel cache": f"{triton.knobs.cache.dir} (Triton's own)",
+        "tuning store": _tuning(),
     }
     for name, value in facts.items():
         print(f"{name:<14}{value}")
@@ -33,6 +35,16 @@ def versions() -> dict[str, str]:
         "triton": triton.__version__,
         "python": platform.python_version(),
     }
+
+
+def _tuning() -> str:
+    store = tuning_store()
+    entries, skipped = store.read()
+    counts = Counter(str(entry.scope) for entry in entries)
+    lines = [f"{store.folder} ({len(entries)} {'entry' if len(entries) == 1 else 'entries'})"]
+    lines += [f"{count} for {scope}" for scope, count in counts.items()]
+    lines += [f"skipped {problem}" for problem in skipped]
+    return f"\n{'':<14}".join(lines)
 
 
 def _targets() -> dict[str, str]:

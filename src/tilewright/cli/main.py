@@ -57,14 +57,56 @@ def run(
     include: Annotated[list[str] | None, typer.Option(help="Serve only this operator. Repeatable.")] = None,
     exclude: Annotated[list[str] | None, typer.Option(help="Leave this operator to PyTorch. Repeatable.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu uses Triton's interpreter.")] = None,
+    record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the distinct calls as a workload.")] = None,
 ) -> None:
     """Run a script unchanged with Tilewright on, then print the report."""
-    from tilewright.cli.run import run_script
+    from tilewright.cli.run import record_until_exit, run_script
     from tilewright.switch import enable
 
     with _plain_errors():
         enable(mode.value, include or None, exclude, device=device)
+        if record:
+            record_until_exit(record)
     run_script(script, args or [])
+
+
+# Unknown options are kept, because a dimension of -1 looks like one.
+@app.command(context_settings={"ignore_unknown_options": True})
+def explain(
+    operator: Annotated[str, typer.Argument(help="Such as mm, linear, softmax or add.Tensor.")],
+    args: Annotated[
+        list[str] | None, typer.Argument(help="Shapes (8x64, 64x8.T, 8:int64), numbers, and name=value.")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="Of the tensors that name none.")] = "bf16",
+    target: Annotated[
+        str | None, typer.Option(help="An architecture or a card. The default is this machine's, or else sm90.")
+    ] = None,
+    mode: ModeOption = Mode.fast,
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Implies --mode all.")] = False,
+    pin: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Fix a field of a GEMM's config. Repeatable.")
+    ] = None,
+) -> None:
+    """Show the plan for an operator and shapes, with no GPU and no compile."""
+    from tilewright.cli.explain import show_plans
+
+    with _plain_errors():
+        show_plans(operator, args or [], dtype, target, mode.value, batch_invariant, pin or [])
+
+
+@app.command()
+def tune(
+    file: Annotated[Path, typer.Argument(help="A workload from `run --record`, or a CSV with columns M, N and K.")],
+    dtype: Annotated[str, typer.Option(help="Of a CSV's rows that name none.")] = "bf16",
+    candidates: Annotated[int, typer.Option(min=1, help="How many of each ranking to time.")] = 12,
+    again: Annotated[bool, typer.Option("--again", help="Also time the products that have a stored winner.")] = False,
+    device: Annotated[str | None, typer.Option(help="Such as cuda:1. cpu uses Triton's interpreter.")] = None,
+) -> None:
+    """Time the best configs of each matrix product in a file, and store the winners."""
+    from tilewright.cli.tune import tune_file
+
+    with _plain_errors():
+        tune_file(file, dtype, candidates, again, device)
 
 
 @app.command()

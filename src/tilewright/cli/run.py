@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 from tilewright.reporting import report
+from tilewright.runtime.recording import RECORDERS, Recorder
 
 
 def run_script(script: Path, args: list[str]) -> None:
@@ -21,6 +22,25 @@ def run_script(script: Path, args: list[str]) -> None:
     except Exception:  # the command line's framework would swallow some, such as EOFError
         traceback.print_exc()
         sys.exit(1)
+
+
+def record_until_exit(path: Path) -> None:
+    recorder = Recorder(path)
+    RECORDERS.append(recorder)
+    atexit.register(_finish_recording, recorder)
+
+
+def _finish_recording(recorder: Recorder) -> None:
+    if not recorder.in_own_process:
+        return
+    try:
+        count = recorder.close()
+    except OSError as error:
+        print(f"tilewright: cannot write {recorder.path}: {error.strerror}", file=sys.stderr)
+        return
+    print(f"Recorded {count} distinct calls in {recorder.path}", file=sys.stderr)
+    if recorder.full:
+        print("Later calls were left out, because the workload reached its size limit.", file=sys.stderr)
 
 
 def _print_report() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -22,15 +23,35 @@ class Decline(Exception):
 
 
 class Planner:
-    __slots__ = ("_bounds", "_buffers", "_launches", "_next_slot", "attempt", "decisions", "policy", "target")
+    __slots__ = (
+        "_bounds",
+        "_buffers",
+        "_launches",
+        "_next_slot",
+        "attempt",
+        "decisions",
+        "policy",
+        "problems",
+        "target",
+        "winner_for",
+    )
 
-    def __init__(self, target: Target, policy: Policy, tensor_count: int, attempt: int = 0) -> None:
+    def __init__(
+        self,
+        target: Target,
+        policy: Policy,
+        tensor_count: int,
+        attempt: int = 0,
+        winner_for: Callable[[Any], Any] = lambda problem: None,
+    ) -> None:
         self.target = target
         self.policy = policy
         # A planner that ranks alternatives adds its ranking to `decisions`. If the kernels then exceed shared
         # memory it is asked again, and `attempt` tells it how far to step down the list.
         self.decisions: list[Any] = []
         self.attempt = attempt
+        self.problems: list[Any] = []  # what `tilewright tune` could time for this call, even if it is declined
+        self.winner_for = winner_for  # what it stored for a problem, or None
         self._next_slot = tensor_count
         self._buffers: list[Spec] = []
         self._bounds: list[Bound] = []

@@ -16,6 +16,7 @@ from tilewright.core import Decline, Launch
 from tilewright.core.dtypes import short_name
 from tilewright.runtime import cuda, native
 from tilewright.targets import INTERPRETER, Target
+from tilewright.tuning.store import Store, Winners
 
 
 class CompileFailure(Exception):
@@ -25,8 +26,11 @@ class CompileFailure(Exception):
 class Device:
     """With a CUDA driver, kernels are launched natively; without, by Triton's launcher or its interpreter."""
 
-    def __init__(self, target: Target, index: int = 0, cuda_driver: cuda.CudaDriver | None = None) -> None:
+    def __init__(
+        self, target: Target, index: int = 0, cuda_driver: cuda.CudaDriver | None = None, card: str | None = None
+    ) -> None:
         self.target = target
+        self.winners = Winners(tuning_store(), target.name, card)
         self.compiles = 0
         self._index = index
         self._cuda_driver = cuda_driver
@@ -64,6 +68,10 @@ class Device:
         return native.load().python_launcher(driver.triton_launcher(variant, kernel))
 
 
+def tuning_store() -> Store:
+    return Store(native.cache_folder().absolute() / "tuning")
+
+
 # By device type and index. The CPU's index is -1.
 DEVICES: dict[tuple[str, int], Device] = {}
 
@@ -77,4 +85,5 @@ def _detect(device_type: str, index: int) -> Device:
         return Device(INTERPRETER)
     with torch.accelerator.device_index(index):
         target = driver.detect(torch.device(device_type, index))
-    return Device(target, index, cuda.system_driver() if target.backend == "cuda" else None)
+    name_of = getattr(torch.get_device_module(device_type), "get_device_name", lambda index: None)
+    return Device(target, index, cuda.system_driver() if target.backend == "cuda" else None, name_of(index))

@@ -14,6 +14,8 @@ from tilewright.core import Decline, InapplicableConstraint, Op, Plan, Planner, 
 from tilewright.runtime import native
 from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.device import CompileFailure, Device, device_for
+from tilewright.runtime.recording import RECORDERS
+from tilewright.tuning.workload import Call
 
 # The dispatcher holds these enums as integers.
 _LAYOUTS = {0: torch.strided}
@@ -78,8 +80,12 @@ class Override:
     def _plan(
         self, device: Device, policy: Policy, tensor_count: int, args: Sequence[Any], attempt: int = 0
     ) -> tuple[Plan, list[Any]]:
-        p = Planner(device.target, policy, tensor_count, attempt)
-        plan = p.finish(self.op.planner(p, *args))
+        p = Planner(device.target, policy, tensor_count, attempt, device.winners.get)
+        try:
+            plan = p.finish(self.op.planner(p, *args))
+        finally:
+            for recorder in RECORDERS:
+                recorder.add(Call(self.op.name, tuple(args), policy, tuple(p.problems)))
         try:
             return plan, list(map(device.launcher, plan.launches))
         except CompileFailure as failure:

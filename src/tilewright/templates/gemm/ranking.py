@@ -31,10 +31,25 @@ class Candidate(NamedTuple):
         return sum(self.cost.values())
 
 
+class Winner(NamedTuple):
+    """What `tilewright tune` found."""
+
+    problem: Problem  # as it was timed; the result stands for its whole bucket
+    config: GemmConfig
+    microseconds: float
+    stock_microseconds: float | None  # None where PyTorch has no such product
+    beats_stock: bool
+
+    def times(self) -> str:
+        stock = f" against PyTorch's {self.stock_microseconds:,.1f}" if self.stock_microseconds else ""
+        return f"{self.microseconds:,.1f} us{stock}"
+
+
 class Ranking(NamedTuple):
     problem: Problem  # its bucket
     candidates: tuple[Candidate, ...]  # the best first; never empty
     rejected: tuple[tuple[GemmConfig, str], ...]
+    winner: Winner | None = None  # set only if its config is the first candidate
 
 
 def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False) -> Ranking:
@@ -66,6 +81,27 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
         nearest = min(rejected, key=lambda config: shared_bytes(problem, config, target))
         raise InapplicableConstraint(f"with {given}, no tile fits {target.name}: {nearest} {rejected[nearest]}")
     return Ranking(problem, tuple(sorted(candidates.values(), key=lambda c: c.total)), tuple(rejected.items()))
+
+
+def led_by(winner: Winner, ranking: Ranking, target: Target, pins: Pins, batch_invariant: bool) -> Ranking:
+    """The ranking with a stored winner first, if it applies. One that the model does not list has no cost."""
+    if against_winner(winner.config, ranking, target, pins, batch_invariant):
+        return ranking
+    others = {candidate.config: candidate for candidate in ranking.candidates}
+    first = others.pop(winner.config, Candidate(winner.config, {}))
+    return ranking._replace(candidates=(first, *others.values()), winner=winner)
+
+
+def against_winner(
+    config: GemmConfig, ranking: Ranking, target: Target, pins: Pins, batch_invariant: bool
+) -> str | None:
+    for name, value in pins:
+        if getattr(config, name) != value:
+            return f"does not have the pinned {name}={value!r}"
+    if batch_invariant and config not in [candidate.config for candidate in ranking.candidates]:
+        return "is not among the configs that keep rows batch invariant"
+    problem = ranking.problem
+    return _against_pins(vars(config), problem, target, batch_invariant) or _against_config(config, problem, target)
 
 
 def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:

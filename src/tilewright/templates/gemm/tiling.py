@@ -15,7 +15,7 @@ from tilewright.templates.gemm.config import GemmConfig
 from tilewright.templates.gemm.epilogue import Epilogue, describe, in_vectors
 from tilewright.templates.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
 from tilewright.templates.gemm.problem import Layout, Problem
-from tilewright.templates.gemm.ranking import rank
+from tilewright.templates.gemm.ranking import led_by, rank
 from tilewright.templates.gemm.resources import is_swapped, programs_per_core, step_count, tile_count
 from tilewright.templates.hints import INT32_REACH, index_dtype
 
@@ -59,6 +59,7 @@ def launch(
         gated=width > n,
         low_precision=fast_accumulation or (x.dtype is torch.float32 and p.policy.tf32 and p.target.gemm.has_tf32),
     )
+    p.problems.append(problem)
     config = _choose(p, problem, tuple(sorted(dict(p.policy.pins + pins).items())))
     if config.split_k == 1:
         return _multiply(p, problem, config, outputs, x, weights, epilogue)
@@ -69,6 +70,8 @@ def launch(
 
 def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
     ranking = rank(problem, p.target, pins, p.policy.batch_invariant)
+    if winner := p.winner_for(problem):
+        ranking = led_by(winner, ranking, p.target, pins, p.policy.batch_invariant)
     p.decisions.append(ranking)
     if p.attempt >= len(ranking.candidates):
         failure = InapplicableConstraint if pins else Decline

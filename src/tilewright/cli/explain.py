@@ -1,0 +1,146 @@
+"""`tilewright explain`."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tilewright import targets
+from tilewright.cli import typed_call
+from tilewright.core import Policy
+from tilewright.core.policy import Mode, Pins
+from tilewright.runtime import dry_run
+from tilewright.runtime.device import device_for, tuning_store
+from tilewright.targets import Target
+from tilewright.templates.gemm import GemmConfig, Problem, Ranking
+from tilewright.templates.gemm.ranking import Candidate, against_winner
+from tilewright.tuning.dtype_names import dtype_named, means_tf32
+from tilewright.tuning.records import decode_pins
+from tilewright.tuning.store import Scope, Winners
+
+_RUNNERS_UP = 5
+
+
+def show_plans(
+    operator: str,
+    words: Sequence[str],
+    dtype: str,
+    target_name: str | None,
+    mode: Mode,
+    batch_invariant: bool,
+    pins: Sequence[str],
+) -> None:
+    target, winners, origin = _target(target_name)
+    policy = Policy(
+        "all" if batch_invariant else mode, batch_invariant=batch_invariant, tf32=means_tf32(dtype), pins=_pins(pins)
+    )
+    understood, calls = typed_call.trace(operator, words, dtype_named(dtype), policy)
+    outcomes = [dry_run.plan(call, target, winners) for call in calls]
+
+    settings = [policy.mode, *["batch invariant"] * batch_invariant, *["TF32"] * policy.tf32]
+    print(f"Call    {understood}")
+    print(f"Target  {target.name}{origin}")
+    print(f"Mode    {', '.join([*settings, *(f'{name}={value!r}' for name, value in policy.pins)])}")
+    if not calls:
+        print("\nIt runs no kernel.")
+    for call, outcome in zip(calls, outcomes):
+        print(f"\n{call.op}: {f'left to PyTorch: {outcome.declined}' if outcome.declined else 'served'}")
+        if outcome.plan:
+            print(textwrap.indent(str(outcome.plan), "  "))
+        for problem, ranking in zip(outcome.problems, outcome.rankings):
+            lines = [
+                *_stored(problem, ranking, target, winners, policy),
+                *_ranked(ranking, target),
+                *_rejected(ranking),
+            ]
+            print(textwrap.indent("\n".join(["", f"Product {problem}", *lines]), "  "))
+    if policy.pins and not any([outcome.problems for outcome in outcomes]):
+        print("\nThe pins have no effect, because no matrix product is planned.")
+
+
+def _target(name: str | None) -> tuple[Target, Winners, str]:
+    if name is None:
+        if accelerator := torch.accelerator.current_accelerator(check_available=True):
+            device = device_for(accelerator.type, torch.accelerator.current_device_index())
+            return device.target, device.winners, f" (this machine's {device.winners.scope.card or accelerator.type})"
+        target, origin = targets.SM90, " (the default: this machine has no accelerator, and --target names another)"
+    else:
+        target, origin = targets.INTERPRETER if name.lower() in ("cpu", "interpreter") else targets.named(name), ""
+    return target, Winners(tuning_store(), target.name, _tuned_card(target, name or target.name)), origin
+
+
+def _tuned_card(target: Target, name: str) -> str | None:
+    """The card last tuned on, among those that the name can mean: "sm90" has several, and "h200" excludes an H100."""
+    entries, _ = tuning_store().read(Scope(target.name, None))
+    cards = [entry.scope.card for entry in entries]
+    if _letters(name) != _letters(target.name):
+        cards = [card for card in cards if _letters(name) in _letters(card or "")]
+    return cards[-1] if cards else None
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def _pins(words: Sequence[str]) -> Pins:
+    fields: dict[str, Any] = {}
+    for word in [part.strip() for given in words for part in given.split(",")]:
+        name, equals, value = (part.strip() for part in word.partition("="))
+        if not equals:
+            raise ValueError(f"--pin takes name=value, such as block_m=64, and not {word!r}")
+        if name.startswith("compiler_options."):
+            fields["compiler_options"] = {
+                **fields.get("compiler_options", {}),
+                name.partition(".")[2]: typed_call.constant(value),
+            }
+        else:
+            fields[name.lower().replace("-", "_")] = typed_call.constant(value)
+    return decode_pins(fields)
+
+
+def _stored(problem: Problem, ranking: Ranking, target: Target, winners: Winners, policy: Policy) -> Iterator[str]:
+    if winner := winners.get(problem):
+        yield f"Tuned for {winners.scope}: {winner.config}: {winner.times()}"
+        if reason := against_winner(winner.config, ranking, target, policy.pins, policy.batch_invariant):
+            yield f"  Not used: {reason}"
+
+
+def _ranked(ranking: Ranking, target: Target) -> Iterator[str]:
+    by_rules = target.backend == "hip"
+    unit = "" if by_rules else " us"
+    basis = "distance from published rules" if by_rules else "predicted time"
+    yield f"Ranked by {basis}{'' if target.gemm.measured else f' (unmeasured on {target.name})'}:"
+    shown = ranking.candidates[: 1 + _RUNNERS_UP]
+    width = max(len(str(candidate.config)) for candidate in shown)
+    for place, candidate in enumerate(shown, 1):
+        if place == 1:
+            remark = "the tuned winner" if ranking.winner else "the pick"
+        else:
+            remark = "the tuned winner comes first" if ranking.winner else _why_it_lost(candidate, shown[0], unit)
+        cost = f"{candidate.total:.2f}{unit}" if candidate.cost else ""
+        yield f"  {place}. {candidate.config!s:<{width}}  {cost:>11}  {remark}"
+    if more := len(ranking.candidates) - len(shown):
+        yield f"  and {more} more"
+
+
+def _why_it_lost(loser: Candidate, pick: Candidate, unit: str) -> str:
+    excess = {cause: loser.cost.get(cause, 0) - pick.cost.get(cause, 0) for cause in loser.cost | pick.cost}
+    if loser.total <= pick.total:
+        return "a tie, and listed later"
+    worst = sorted(excess, key=excess.__getitem__, reverse=True)[:2]
+    return ", ".join(f"{cause} +{excess[cause]:.2f}{unit}" for cause in worst if excess[cause] > 0)
+
+
+def _rejected(ranking: Ranking) -> Iterator[str]:
+    """One example for each kind of reason."""
+    kinds: dict[str, list[tuple[GemmConfig, str]]] = {}
+    for config, reason in ranking.rejected:
+        kinds.setdefault(re.sub(r"[\d,]", "", reason), []).append((config, reason))
+    if kinds:
+        yield "Rejected:"
+    for (config, reason), *alike in kinds.values():
+        yield f"  {config} {reason}" + (f" (and {len(alike)} more like it)" if alike else "")

@@ -1,0 +1,106 @@
+"""Plans calls for any target without running them: no GPU, no compile and no native core."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tilewright.operators  # noqa: F401 (fills the registry)
+from tilewright.core import REGISTRY, Decline, Number, Plan, Planner, Policy, Spec
+from tilewright.core.spec import ALIGNMENT, SMALL_STORAGE_BYTES
+from tilewright.targets import Target
+from tilewright.templates.gemm import Problem, Ranking
+from tilewright.tuning.store import Winners
+from tilewright.tuning.workload import Call
+
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+# A schema gives an enum's default by its code.
+_ENUM_DEFAULTS: dict[tuple[str, int], Any] = {
+    ("ScalarType", 4): torch.int64,
+    ("Layout", 0): torch.strided,
+    ("MemoryFormat", 0): torch.contiguous_format,
+}
+
+
+class Outcome(NamedTuple):
+    plan: Plan | None
+    declined: str | None  # the reason, where there is no plan
+    problems: list[Problem]
+    rankings: list[Ranking]
+
+
+def calls_of(function: Callable[[], object], policy: Policy) -> list[Call]:
+    """The overloads that a function of meta tensors reaches, served or not. Views and allocations are left out."""
+    with torch.device("meta"), torch.no_grad(), _Tracer(policy) as tracer:
+        function()
+    return tracer.calls
+
+
+def plan(call: Call, target: Target, winners: Winners | None = None) -> Outcome:
+    """Raises InapplicableConstraint as the call itself would."""
+    op = REGISTRY.get(call.op)
+    if op is None:
+        return Outcome(None, "Tilewright does not serve this overload", [], [])
+    policy = call.policy if op.multiplies_matrices else replace(call.policy, tf32=False, pins=())
+    p = Planner(target, policy, _tensor_count(call.args), winner_for=winners.get if winners else lambda problem: None)
+    try:
+        return Outcome(p.finish(op.planner(p, *call.args)), None, p.problems, p.decisions)
+    except Decline as decline:
+        return Outcome(None, str(decline), p.problems, p.decisions)
+
+
+def spec_of(tensor: torch.Tensor, slot: int = 0) -> Spec:
+    """Its storage is taken to start on an aligned address, as PyTorch's allocators make it."""
+    aligned = tensor.storage_offset() * tensor.itemsize % ALIGNMENT == 0
+    small = tensor.untyped_storage().nbytes() <= SMALL_STORAGE_BYTES
+    return Spec(slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned, small)
+
+
+def _tensor_count(value: Any) -> int:
+    return sum(map(_tensor_count, value)) if type(value) is tuple else type(value) is Spec
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._policy = policy
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = overload.name().removeprefix("aten::")
+        moves_no_data = overload.is_view or torch.Tag.inplace_view in overload.tags or name == "_unsafe_view"
+        if not moves_no_data and not name.startswith(("empty", "new_empty")):
+            self.calls.append(Call(name, _arguments(name, overload, args, kwargs or {}), self._policy))
+        return overload(*args, **kwargs or {})
+
+
+def _arguments(name: str, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """What the native core would hand the planner (native/call.h)."""
+    run_time = REGISTRY[name].run_time_arguments if name in REGISTRY else ()
+    parameters = overload._schema.arguments
+    given = dict(zip([parameter.name for parameter in parameters], args)) | kwargs
+    tensor_slots, number_slots = count(), count()
+    described = []
+    for parameter in parameters:
+        value = given.get(parameter.name, parameter.default_value)
+        if type(value) is int:
+            kind = str(parameter.real_type).removeprefix("Optional[").removesuffix("]")
+            value = _ENUM_DEFAULTS.get((kind, value), value)
+        described.append(_describe(value, tensor_slots, number_slots if parameter.name in run_time else None))
+    return tuple(described)
+
+
+def _describe(value: Any, tensor_slots: Iterator[int], number_slots: Iterator[int] | None) -> Any:
+    if isinstance(value, torch.Tensor):
+        return spec_of(value, next(tensor_slots))
+    if isinstance(value, list | tuple):
+        return tuple([_describe(item, tensor_slots, number_slots) for item in value])
+    if number_slots and type(value) in _NUMBER_DTYPES:
+        return Number(next(number_slots), _NUMBER_DTYPES[type(value)])
+    return None if isinstance(value, torch.device) else value

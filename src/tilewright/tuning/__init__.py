@@ -1,0 +1,1 @@
+"""The files of tuning: workloads, lists of shapes and the store of winners. Nothing here runs a kernel."""
