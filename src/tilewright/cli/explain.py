@@ -38,7 +38,7 @@ def show_plans(
     policy = Policy(
         "all" if batch_invariant else mode, batch_invariant=batch_invariant, tf32=means_tf32(dtype), pins=_pins(pins)
     )
-    understood, calls = typed_call.trace(operator, words, dtype_named(dtype), policy)
+    understood, calls = typed_call.trace(operator, words, dtype_named(dtype), target, policy)
     outcomes = [dry_run.plan(call, target, winners) for call in calls]
 
     settings = [policy.mode, *["batch invariant"] * batch_invariant, *["TF32"] * policy.tf32]

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from tilewright.core import REGISTRY, Policy
 from tilewright.core.dtypes import short_name
 from tilewright.runtime import dry_run
+from tilewright.targets import Target
 from tilewright.tuning.dtype_names import dtype_named, find_dtype
 from tilewright.tuning.workload import Call
 
@@ -32,7 +33,9 @@ _INTEGERS = re.compile(
 _CONSTANTS = {"true": True, "false": False, "none": None}
 
 
-def trace(name: str, words: Sequence[str], dtype: torch.dtype, policy: Policy) -> tuple[str, list[Call]]:
+def trace(
+    name: str, words: Sequence[str], dtype: torch.dtype, target: Target, policy: Policy
+) -> tuple[str, list[Call]]:
     """The call as it was understood, and the overloads that it reaches."""
     name = _PREFIX.sub("", name.lower())
     functions = _functions(name)
@@ -42,7 +45,7 @@ def trace(name: str, words: Sequence[str], dtype: torch.dtype, policy: Policy) -
         for function in functions:
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    return f"{name}({shown})", dry_run.calls_of(partial(function, *args, **kwargs), policy)
+                    return f"{name}({shown})", dry_run.calls_of(partial(function, *args, **kwargs), target, policy)
             except Exception as error:  # PyTorch's checks raise many kinds
                 errors.append((_is_about_types(error), f"PyTorch refuses {name}({shown}): {str(error).strip()}"))
     raise ValueError(min(errors, key=lambda error: error[0])[1])
@@ -124,7 +127,10 @@ def _meanings(word: str, dtype: torch.dtype) -> list[Any]:
         tensor = torch.empty(sizes, dtype=dtype_named(match["dtype"]) if match["dtype"] else dtype, device="meta")
         meanings.append(tensor.mT if match["transposed"] and len(sizes) > 1 else tensor)
     if not match["transposed"] and not match["dtype"]:
-        meanings += [sizes[0], sizes] if word.lstrip("-").isdigit() else [sizes]
+        if word.lstrip("-").isdigit():
+            # A vector of one element broadcasts to anything, and would take the place of dim=1.
+            meanings.insert(0 if sizes[0] <= 1 else 1, sizes[0])
+        meanings.append(sizes)
     if not meanings:
         raise ValueError(f"{word} has a negative size")
     return meanings

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright.operators  # noqa: F401 (fills the registry)
@@ -19,13 +23,8 @@ from tilewright.templates.gemm import Problem, Ranking
 from tilewright.tuning.store import Winners
 from tilewright.tuning.workload import Call
 
+aten = torch.ops.aten
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-# A schema gives an enum's default by its code.
-_ENUM_DEFAULTS: dict[tuple[str, int], Any] = {
-    ("ScalarType", 4): torch.int64,
-    ("Layout", 0): torch.strided,
-    ("MemoryFormat", 0): torch.contiguous_format,
-}
 
 
 class Outcome(NamedTuple):
@@ -35,9 +34,10 @@ class Outcome(NamedTuple):
     rankings: list[Ranking]
 
 
-def calls_of(function: Callable[[], object], policy: Policy) -> list[Call]:
+def calls_of(function: Callable[[], object], target: Target, policy: Policy) -> list[Call]:
     """The overloads that a function of meta tensors reaches, served or not. Views and allocations are left out."""
-    with torch.device("meta"), torch.no_grad(), _Tracer(policy) as tracer:
+    fusions = nullcontext() if target.device_type == "cpu" else _AsOnAGpu()
+    with torch.device("meta"), torch.no_grad(), fusions, _Tracer(policy) as tracer:
         function()
     return tracer.calls
 
@@ -66,6 +66,25 @@ def _tensor_count(value: Any) -> int:
     return sum(map(_tensor_count, value)) if type(value) is tuple else type(value) is Spec
 
 
+class _AsOnAGpu(TorchFunctionMode):
+    """PyTorch fuses rms_norm on a GPU, and takes it apart on meta tensors."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (F.rms_norm, torch.rms_norm):
+            return _rms_norm(*args, **kwargs or {})
+        # Below autograd, the overload reaches a dispatch mode whole.
+        fused = function in (torch._fused_rms_norm, aten._fused_rms_norm, aten._fused_rms_norm.default)
+        with torch._C._AutoDispatchBelowAutograd() if fused else nullcontext():
+            return function(*args, **kwargs or {})
+
+
+def _rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> torch.Tensor:
+    if isinstance(weight, torch.Tensor) and weight.dtype is not input.dtype:
+        return torch.rms_norm(input, normalized_shape, weight, eps)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch._fused_rms_norm(input, normalized_shape, weight, eps)[0]
+
+
 class _Tracer(TorchDispatchMode):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -76,8 +95,22 @@ class _Tracer(TorchDispatchMode):
         name = overload.name().removeprefix("aten::")
         moves_no_data = overload.is_view or torch.Tag.inplace_view in overload.tags or name == "_unsafe_view"
         if not moves_no_data and not name.startswith(("empty", "new_empty")):
+            if name not in REGISTRY and (key := _forwarding_kernel(overload)):
+                before = len(self.calls)
+                with self, suppress(NotImplementedError):  # convolution's looks for a back end, and meta has none
+                    return overload._op_dk(key, *args, **kwargs or {})
+                del self.calls[before:]
             self.calls.append(Call(name, _arguments(name, overload, args, kwargs or {}), self._policy))
         return overload(*args, **kwargs or {})
+
+
+def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:
+    """Where an ATen overload only calls others, which may be served: `sort` calls `sort.stable`."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    if overload.namespace != "aten" or has_kernel("CPU"):
+        return None
+    keys = (torch.DispatchKey.CompositeExplicitAutograd, torch.DispatchKey.CompositeImplicitAutograd)
+    return next(filter(has_kernel, keys), None)
 
 
 def _arguments(name: str, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -89,9 +122,6 @@ def _arguments(name: str, overload: OpOverload, args: tuple[Any, ...], kwargs: d
     described = []
     for parameter in parameters:
         value = given.get(parameter.name, parameter.default_value)
-        if type(value) is int:
-            kind = str(parameter.real_type).removeprefix("Optional[").removesuffix("]")
-            value = _ENUM_DEFAULTS.get((kind, value), value)
         described.append(_describe(value, tensor_slots, number_slots if parameter.name in run_time else None))
     return tuple(described)
 
