@@ -47,7 +47,7 @@ def test_the_policy_is_part_of_the_key(misses):
         torch.use_deterministic_algorithms(deterministic)
         with ours(mode=mode, include="neg"):
             x.neg()
-    assert [policy for _, policy, _ in misses] == [Policy("fast"), Policy("all"), Policy("all", deterministic=True)]
+    assert [policy for _, policy, *_ in misses] == [Policy("fast"), Policy("all"), Policy("all", deterministic=True)]
 
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use(misses):
