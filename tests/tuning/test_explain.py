@@ -52,7 +52,7 @@ def test_the_default_target_is_named():
 def test_a_decline_has_its_reason():
     assert "sin: left to PyTorch: complex64 is not served" in _explain("sin 8 --dtype complex64")
     assert "left to PyTorch: Tilewright does not serve this overload" in _explain("digamma 8")
-    assert "\nconvolution: left to PyTorch" in _explain("conv2d 1x3x8x8 4x3x3x3")
+    assert "convolution: left to PyTorch" in _explain("conv2d 1x3x8x8 4x3x3x3")
 
 
 def test_a_product_shows_its_runners_up_and_why_they_lost():

@@ -109,6 +109,7 @@ def test_a_workload_is_tuned_without_the_ops_that_made_it(store):
 
 _KINDS = [
     *(PROBLEM._replace(x=x, w=w) for x, w in itertools.product(Layout, repeat=2)),
+    PROBLEM._replace(m=1),
     Problem(3, 17, 33, torch.float64, torch.float64, 2, Layout.UNALIGNED, Layout.UNALIGNED, out_aligned=False),
     Problem(8, 32, 64, torch.float32, torch.float32, out_aligned=False, low_precision=True),
     Problem(8, 24, 64, torch.float16, torch.float32, w=Layout.LINE_MAJOR, gated=True),
