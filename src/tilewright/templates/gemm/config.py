@@ -13,7 +13,7 @@ from tilewright.core.policy import Pins
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
-    block_m: int
+    block_m: int  # 1 takes a row at a time, with no matrix instruction
     block_n: int  # a gate's two halves both count
     block_k: int
     num_warps: int = 4
@@ -26,8 +26,14 @@ class GemmConfig:
     fused_scatter: bool = False
     idle_sms: int = 0  # left free by a persistent kernel
     epilogue_subtile: int = 1
+    side_n: int = 0  # columns of a narrower accumulator beside block_n's, for a tile that is no power of two wide
     realign: bool = False  # unaligned operands are copied first, so that TMA can load them
     compiler_options: tuple[tuple[str, int], ...] = ()  # the target's own, such as waves_per_eu
+
+    @property
+    def columns(self) -> int:
+        """Of a whole tile."""
+        return self.block_n + self.side_n
 
     def __str__(self) -> str:
         words = [
@@ -45,9 +51,9 @@ _FIELDS = tuple(field.name for field in fields(GemmConfig))
 _BLOCKS = (16, 32, 64, 128, 256, 512, 1024)
 _FLAG = (False, True)
 _ALLOWED: dict[str, Any] = {
-    "block_m": _BLOCKS,
-    "block_n": _BLOCKS,
-    "block_k": _BLOCKS,
+    "block_m": (1, *_BLOCKS),
+    "block_n": (1, 2, 4, 8, *_BLOCKS),
+    "block_k": (*_BLOCKS, 2048, 4096),
     "num_warps": (1, 2, 4, 8, 16, 32),
     "num_stages": range(1, 17),
     "group_m": range(1, 1025),
@@ -58,6 +64,7 @@ _ALLOWED: dict[str, Any] = {
     "fused_scatter": _FLAG,
     "idle_sms": range(1025),
     "epilogue_subtile": (1, 2, 4, 8),
+    "side_n": (0, 16, 32, 64, 128),
     "realign": _FLAG,
 }
 

@@ -55,4 +55,4 @@ def default_out_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _rounded(size: int) -> int:
     step = 16 if size <= 256 else 64
-    return -(-size // step) * step
+    return size if size == 1 else -(-size // step) * step

@@ -18,7 +18,7 @@ from tilewright.templates.gemm.problem import Layout, Problem
 from tilewright.templates.gemm.resources import accumulator_registers, shared_bytes, step_count, tile_count
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
-_MOST_ACCUMULATORS = 128  # registers of a thread, which has 256 for everything
+_MOST_ACCUMULATORS = {False: 128, True: 192}  # of a thread's 256 registers, by persistence: TMA needs no addresses
 _LARGEST_TMA_BLOCK = 256
 
 
@@ -31,10 +31,25 @@ class Candidate(NamedTuple):
         return sum(self.cost.values())
 
 
+class Winner(NamedTuple):
+    """What `tilewright tune` found."""
+
+    problem: Problem  # as it was timed; the result stands for its whole bucket
+    config: GemmConfig
+    microseconds: float
+    stock_microseconds: float | None  # None where PyTorch has no such product
+    beats_stock: bool
+
+    def times(self) -> str:
+        stock = f" against PyTorch's {self.stock_microseconds:,.1f}" if self.stock_microseconds else ""
+        return f"{self.microseconds:,.1f} us{stock}"
+
+
 class Ranking(NamedTuple):
     problem: Problem  # its bucket
     candidates: tuple[Candidate, ...]  # the best first; never empty
     rejected: tuple[tuple[GemmConfig, str], ...]
+    winner: Winner | None = None  # set only if its config is the first candidate
 
 
 def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False) -> Ranking:
@@ -55,10 +70,13 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
     tiles = model.tiles(problem._replace(m=64, n=4096, batch=1) if one_tile else problem, target)
     if one_tile:
         tiles = [model.middling(tiles)]
+    elif batch_invariant:
+        tiles = [tile for tile in tiles if tile.block_m > 1]
 
     candidates, rejected = {}, {}
     for tile in tiles:
-        for config in _variations(replace(tile, **pinned), pinned, problem, target, batch_invariant):
+        may_split = "split_k" not in pinned and not batch_invariant and model.may_split(problem, tile)
+        for config in _variations(replace(tile, **pinned), pinned, problem, target, may_split):
             if reason := _against_config(config, problem, target):
                 rejected[config] = reason
             elif config not in candidates:
@@ -70,9 +88,32 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
     return Ranking(problem, tuple(sorted(candidates.values(), key=lambda c: c.total)), tuple(rejected.items()))
 
 
+def led_by(winner: Winner, ranking: Ranking, target: Target, pins: Pins, batch_invariant: bool) -> Ranking:
+    """The ranking with a stored winner first, if it applies. One that the model does not list has no cost."""
+    if against_winner(winner.config, ranking, target, pins, batch_invariant):
+        return ranking
+    others = {candidate.config: candidate for candidate in ranking.candidates}
+    first = others.pop(winner.config, Candidate(winner.config, {}))
+    return ranking._replace(candidates=(first, *others.values()), winner=winner)
+
+
+def against_winner(
+    config: GemmConfig, ranking: Ranking, target: Target, pins: Pins, batch_invariant: bool
+) -> str | None:
+    for name, value in pins:
+        if getattr(config, name) != value:
+            return f"does not have the pinned {name}={value!r}"
+    if batch_invariant and config not in [candidate.config for candidate in ranking.candidates]:
+        return "is not among the configs that keep rows batch invariant"
+    problem = ranking.problem
+    return _against_pins(vars(config), problem, target, batch_invariant) or _against_config(config, problem, target)
+
+
 def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
     if pinned.get("idle_sms") or pinned.get("realign"):
         pinned.setdefault("is_persistent", True)
+    if "block_n" in pinned:
+        pinned.setdefault("side_n", 0)
     if pinned.get("w_cache_modifier"):
         pinned.setdefault("is_persistent", False)
     return pinned
@@ -87,6 +128,8 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
         return "fused_scatter=True needs a product that scatters its rows, and this one does not"
     if splits > 1 and batch_invariant:
         return f"split_k={splits} changes the order of a row's sum, which batch_invariant=True forbids"
+    if pinned.get("block_m") == 1 and batch_invariant:
+        return "block_m=1 adds in another order than the matrix instructions, which batch_invariant=True forbids"
     if persistent is False and (idle or pinned.get("realign")):
         return f"{'idle_sms' if idle else 'realign'} needs is_persistent=True"
     if persistent:
@@ -112,7 +155,7 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
 
 
 def _variations(
-    tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, batch_invariant: bool
+    tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, may_split: bool
 ) -> Iterator[GemmConfig]:
     """The tile with each split worth a look, and with its free fields adjusted until it fits."""
     if tile.is_persistent and not (target.has_tma and problem.k and (problem.aligned or pinned.get("realign", True))):
@@ -120,14 +163,16 @@ def _variations(
     if tile.is_persistent and not problem.aligned:
         tile = replace(tile, realign=True)
     if "num_warps" not in pinned:
-        while accumulator_registers(problem, tile, target) > _MOST_ACCUMULATORS and tile.num_warps < 8:
+        while (
+            accumulator_registers(problem, tile, target) > _MOST_ACCUMULATORS[tile.is_persistent] and tile.num_warps < 8
+        ):
             tile = replace(tile, num_warps=2 * tile.num_warps)
     if "epilogue_subtile" not in pinned and not tile.is_persistent:
         tile = replace(tile, epilogue_subtile=1)
 
     yield _fitted(tile, pinned, problem, target)
     tiles, steps = tile_count(problem, tile), step_count(problem, tile)
-    if "split_k" not in pinned and not batch_invariant and 0 < tiles < 2 * target.cores:
+    if may_split and 0 < tiles < 2 * target.cores:
         wanted = {*_SPLITS, target.cores // tiles, 2 * target.cores // tiles}
         even = {-(-steps // -(-steps // n)) for n in wanted if 1 < n <= min(steps // 2, 4 * target.cores // tiles)}
         split = _fitted(replace(tile, split_k=2), pinned, problem, target)
@@ -154,16 +199,23 @@ def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target
 def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str | None:
     if (needed := shared_bytes(problem, config, target)) > target.shared_bytes:
         return f"needs {needed:,} bytes of shared memory, and there are {target.shared_bytes:,}"
-    if (registers := accumulator_registers(problem, config, target)) > _MOST_ACCUMULATORS:
-        return f"needs {registers} registers a thread for its sums, and more than {_MOST_ACCUMULATORS} spill"
+    if (registers := accumulator_registers(problem, config, target)) > (
+        most := _MOST_ACCUMULATORS[config.is_persistent]
+    ):
+        return f"needs {registers} registers a thread for its sums, and more than {most} spill"
     if config.num_warps * target.warp_size > 1024:
         return "has more than 1024 threads"
     if config.is_persistent and max(config.block_m, config.block_n, config.block_k) > _LARGEST_TMA_BLOCK:
         return f"has a side over {_LARGEST_TMA_BLOCK}, the most that TMA moves"
     if problem.dtype.itemsize == 1 and config.block_k < 32:
         return "is shallower than an fp8 matrix instruction's 32"
-    if problem.gated and config.block_n < 32:
-        return "leaves a gate's halves narrower than a matrix instruction's 16"
-    if config.block_n // config.epilogue_subtile // (1 + problem.gated) < 2:
-        return "has subtiles under 2 columns wide"
+    if config.side_n and (problem.gated or config.block_m == 1 or config.side_n >= config.block_n):
+        return "has a side accumulator, which must be the narrower one and goes with no gate and no single row"
+    columns = config.block_n // (1 + problem.gated)
+    if config.block_m > 1 and columns < 16:
+        return "is narrower than a matrix instruction's 16 columns"
+    if config.block_m == 1 and config.is_persistent:
+        return "has a single row, which is read by pointer"
+    if columns < config.epilogue_subtile:
+        return "has fewer columns than subtiles"
     return None

@@ -15,7 +15,7 @@ from tilewright.templates.gemm.config import GemmConfig
 from tilewright.templates.gemm.epilogue import Epilogue, describe, in_vectors
 from tilewright.templates.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
 from tilewright.templates.gemm.problem import Layout, Problem
-from tilewright.templates.gemm.ranking import rank
+from tilewright.templates.gemm.ranking import led_by, rank
 from tilewright.templates.gemm.resources import is_swapped, programs_per_core, step_count, tile_count
 from tilewright.templates.hints import INT32_REACH, index_dtype
 
@@ -59,6 +59,7 @@ def launch(
         gated=width > n,
         low_precision=fast_accumulation or (x.dtype is torch.float32 and p.policy.tf32 and p.target.gemm.has_tf32),
     )
+    p.problems.append(problem)
     config = _choose(p, problem, tuple(sorted(dict(p.policy.pins + pins).items())))
     if config.split_k == 1:
         return _multiply(p, problem, config, outputs, x, weights, epilogue)
@@ -69,6 +70,8 @@ def launch(
 
 def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
     ranking = rank(problem, p.target, pins, p.policy.batch_invariant)
+    if winner := p.winner_for(problem):
+        ranking = led_by(winner, ranking, p.target, pins, p.policy.batch_invariant)
     p.decisions.append(ranking)
     if p.attempt >= len(ranking.candidates):
         failure = InapplicableConstraint if pins else Decline
@@ -88,20 +91,25 @@ def _multiply(
     tiles = programs = tile_count(problem, config) * config.split_k
     if tiles > INT32_REACH:
         raise Decline("the product has more than 2**31 tiles")
-    columns, block = config.block_n // len(weights), None
+    widths = (config.block_n, config.side_n) if config.side_n else (config.block_n // len(weights),) * len(weights)
+    block = side_block = None
     if config.is_persistent:
-        programs = (p.target.cores - config.idle_sms) * (
-            1 if config.idle_sms else programs_per_core(problem, config, p.target)
-        )
+        together = 1 if config.idle_sms else programs_per_core(problem, config, p.target)
+        programs = (p.target.cores - config.idle_sms) * together
         block = (config.block_m, config.block_n // (1 + problem.gated) // config.epilogue_subtile)
-        left = matrices.by_descriptor(p, x, config.block_m, config.block_k)
-        right = [matrices.by_descriptor(p, w, columns, config.block_k) for w in weights]
+        side_block = (config.block_m, config.side_n)
+        x, *weights = [matrices.realigned(p, matrix) for matrix in (x, *weights)]
+    if config.side_n:
+        weights = [weights[0]] * 2
+    if config.is_persistent:
+        left = matrices.by_descriptor(x, config.block_m, config.block_k)
+        right = [matrices.by_descriptor(w, width, config.block_k) for w, width in zip(weights, widths)]
     else:
         left, right = matrices.by_pointer(x), [matrices.by_pointer(w) for w in weights]
     programs = min(programs, tiles, p.target.max_grid[0])
 
     exact_fp8 = problem.dtype.itemsize == 1 and not problem.low_precision
-    row_tiles, column_tiles = -(-problem.m // config.block_m), -(-problem.n // config.block_n)
+    row_tiles, column_tiles = -(-problem.m // config.block_m), -(-problem.n // config.columns)
     steps = -(-step_count(problem, config) // config.split_k)
     p.launch(
         gemm,
@@ -109,13 +117,19 @@ def _multiply(
         left,
         tuple(right),
         describe(outputs, epilogue, block),
-        (tiles, row_tiles, column_tiles, min(config.group_m, row_tiles), config.split_k, steps),
+        describe(outputs, epilogue, side_block) if config.side_n else (),
+        (tiles, steps),
+        (row_tiles * column_tiles,) if problem.batch * config.split_k > 1 else (),
+        (config.split_k,) if config.split_k > 1 else (),
+        () if problem.m == config.block_m == 1 else (row_tiles, column_tiles, min(config.group_m, row_tiles)),
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
         TILING=_tiling(
             rows=config.block_m,
-            columns=columns,
+            widths=widths,
+            columns=config.columns if config.side_n else widths[0],
             depth=config.block_k,
+            stages=config.num_stages,
             loop=config.is_persistent or programs < tiles,
             persistent=config.is_persistent,
             swapped=is_swapped(config, p.target),
