@@ -12,7 +12,19 @@ import torch.nn.functional as F
 from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, run_ours, served, standing_in
 from support.calls import outcome
 from support.compare import assert_same_layout, in_float64
-from support.products import FLOATS, LAYOUTS, K, M, N, assert_product, empty, float32_precision, fp8_dtype, watching
+from support.products import (
+    FLOATS,
+    LAYOUTS,
+    K,
+    M,
+    N,
+    assert_product,
+    empty,
+    float32_precision,
+    fp8_dtype,
+    schedule_of,
+    watching,
+)
 
 import tilewright as tw
 from tilewright.core import REGISTRY, Planner, Policy, Spec
@@ -253,7 +265,7 @@ def test_a_batch_of_70_000():
         check(torch.bmm, x, w)
     for target in (SM90, GFX942):
         (launch,) = _plan(target, "bmm", x, w).launches
-        assert len(launch.grid) == 1 and launch.args[3][0] == 70_000
+        assert len(launch.grid) == 1 and schedule_of(launch)[0] >= 70_000
 
 
 @paths

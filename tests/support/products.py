@@ -57,6 +57,12 @@ class Watched(Device):
         return [launch for launch in self.launches if launch.kernel is gemm]
 
 
+def schedule_of(launch):
+    """(tiles, splits, group_m). The kernel is not passed what it does not need."""
+    (tiles, _), _, splits, order = launch.args[4:8]
+    return tiles, splits[0] if splits else 1, order[2] if order else 1
+
+
 def watching(**changes):
     return standing_in(Watched(replace(current_device().target, **changes)))
 

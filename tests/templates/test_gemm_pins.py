@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import DryDevice, current_device, ours, randn, served, standing_in
 from support.compare import in_float64
-from support.products import LAYOUTS, K, M, N, assert_product, empty, watching
+from support.products import LAYOUTS, K, M, N, assert_product, empty, schedule_of, watching
 
 import tilewright as tw
 from tilewright.compiler.build import ExceedsSharedMemory, compile_variant
@@ -26,6 +26,9 @@ CHANGES = [
     {"block_m": 64},
     {"block_n": 64},
     {"block_k": 16},
+    {"block_m": 1, "block_k": 256},
+    {"side_n": 16},
+    {"side_n": 16, "is_persistent": True, "split_k": 2},
     {"num_warps": 2},
     {"num_stages": 1},
     {"group_m": 1},
@@ -66,8 +69,9 @@ def test_the_launch_honours_the_config(changes):
     assert_product(actual, torch.addmm(*args), torch.addmm(*in_float64(args)))
 
     (launch,) = device.products
-    tiling, (tiles, row_tiles, _, group_m, splits, _) = launch.constants["TILING"], launch.args[3]
-    assert (tiling.rows, tiling.columns, tiling.depth) == (config.block_m, config.block_n, config.block_k)
+    tiling, (tiles, splits, group_m) = launch.constants["TILING"], schedule_of(launch)
+    row_tiles = -(-M // config.block_m)
+    assert (tiling.rows, tiling.columns, tiling.depth) == (config.block_m, config.columns, config.block_k)
     assert (launch.num_warps, launch.options) == (
         config.num_warps,
         (("num_stages", config.num_stages), *config.compiler_options),
@@ -135,7 +139,7 @@ def test_pins_stay_in_their_thread():
 
     with watching() as device, tw.gemm.constraints(split_k=7), ThreadPoolExecutor(3) as pool:
         assert list(pool.map(multiply, [{"split_k": 2}, {"split_k": 3}, {}])) == [2, 3, 1]
-    assert sorted(launch.args[3][4] for launch in device.products) == [1, 2, 3]
+    assert sorted(schedule_of(launch)[1] for launch in device.products) == [1, 2, 3]
 
 
 def test_a_pin_that_cannot_apply_raises_and_is_not_left_to_pytorch():

@@ -7,6 +7,8 @@ chunk is summed first, by a program of its own.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -173,7 +175,7 @@ def sum_rows(
     )
     spills = p.empty((chunks, width), dtypes.compute_dtype(table.dtype))
     args = (table, source, spills, ordered, count, rows, Multiple(width, 1 if width % vector else vector))
-    shared = {"CHUNK": _CHUNK, "DEPTH": _ROWS_IN_FLIGHT, "COLUMNS": columns, "num_warps": tiles.warps}
+    shared: dict[str, Any] = {"CHUNK": _CHUNK, "DEPTH": _ROWS_IN_FLIGHT, "COLUMNS": columns, "num_warps": tiles.warps}
     if chunks > 1:
         p.launch(tilewright_sum_rows, (chunks, blocks), *args, SPILLS=True, ACCUMULATE=False, **shared)
     p.launch(tilewright_sum_rows, (count, blocks), *args, SPILLS=False, ACCUMULATE=accumulate, **shared)
