@@ -21,7 +21,7 @@ import torch
 import typer
 
 import tilewright as tw
-import tilewright.operators  # noqa: F401 (fills the registry)
+import tilewright.operators
 from tilewright.bench import timing
 from tilewright.bench.model_products import Product, products
 from tilewright.bench.workloads import Data

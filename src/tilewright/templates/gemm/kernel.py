@@ -1,7 +1,8 @@
 """The one GEMM kernel, and the kernel that adds up its partial products when K is split.
 
 `x` is [batch, M, K]. Each of `weights` is [batch, N, K] and gets an accumulator: there are two where a gate's
-halves lie apart, or where a tile has a narrower one at its side. matrices.py says how these are passed, and epilogue.py how the results are.
+halves lie apart, or where a tile has a narrower one at its side. matrices.py says how these are passed, and
+epilogue.py how the results are.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ import torch
 
 from tilewright.core import Decline, InapplicableConstraint, Planner, Spec
 from tilewright.core.policy import Pins
-from tilewright.templates.gemm import matrices
+from tilewright.templates.gemm import fast_mode, matrices
 from tilewright.templates.gemm.config import GemmConfig
 from tilewright.templates.gemm.epilogue import Epilogue, describe, in_vectors
 from tilewright.templates.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
@@ -73,6 +73,9 @@ def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
     if winner := p.winner_for(problem):
         ranking = led_by(winner, ranking, p.target, pins, p.policy.batch_invariant)
     p.decisions.append(ranking)
+    # Whoever pins a field wants to see our kernel.
+    if p.policy.mode == "fast" and not pins and (reason := fast_mode.why_not(problem, ranking, p.target)):
+        raise Decline(reason)
     if p.attempt >= len(ranking.candidates):
         failure = InapplicableConstraint if pins else Decline
         raise failure(f"once compiled, every config that is left exceeds {p.target.name}'s shared memory")

@@ -1,0 +1,45 @@
+"""The classes of product that fast mode takes from the vendor's library. It keeps the rest.
+
+On an H200, large aligned products are level with cuBLAS at best, and mid-sized ones slower.
+"""
+
+from __future__ import annotations
+
+from tilewright.core.dtypes import HALVES
+from tilewright.targets import Target
+from tilewright.templates.gemm.problem import Layout, Problem
+from tilewright.templates.gemm.ranking import Ranking
+
+_DECODING_ROWS = 64
+# Predicted microseconds. Below this, PyTorch's call takes the host longer than our kernel takes the GPU.
+_HOST_BOUND = 14
+_HOST_BOUND_UNFITTED = 7  # for the dtypes that the model was not fitted to
+_LONG = 20
+
+
+def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
+    """None where ours is quicker, host time counted."""
+    if ranking.winner:
+        return None if ranking.winner.beats_stock else "PyTorch was quicker when this product was tuned"
+    if target.interpreted:
+        return None
+    if not target.gemm.measured:
+        return "products have not been timed on this architecture; `tilewright tune` does that"
+    time, half = ranking.candidates[0].total, problem.dtype in HALVES
+    if problem.m <= _DECODING_ROWS and time <= (_HOST_BOUND if half else _HOST_BOUND_UNFITTED):
+        return None
+    if half and (_is_good_for_one_row(problem, time) or _slows_cublas(problem, time)):
+        return None
+    return "cuBLAS is at least as quick on this class of product"
+
+
+def _is_good_for_one_row(problem: Problem, time: float) -> bool:
+    """A long K makes cuBLAS split it and launch twice."""
+    return problem.m == problem.batch == 1 and problem.w is Layout.K_MAJOR and (time <= _LONG or problem.k >= problem.n)
+
+
+def _slows_cublas(problem: Problem, time: float) -> bool:
+    """Rows that are not whole vectors send it to kernels for older chips, and odd ones to its slowest."""
+    if not problem.out_aligned and problem.m > 1 and problem.n > 1 and problem.n % 8:
+        return problem.n % 2 == 1 or time > _LONG
+    return not problem.aligned and problem.k % 2 == 1 and (problem.batch == 1 or problem.n <= 128)
