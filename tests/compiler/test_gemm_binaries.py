@@ -130,3 +130,12 @@ def test_the_planners_own_choice_fits_other_targets(name):
     else:
         with pytest.raises(ValueError, match=f"{name} cannot multiply float8_e4m3fn"):
             compiled(target, linear(torch.float8_e4m3fn))
+
+
+@pytest.mark.quick
+def test_two_accumulators_keep_their_matrix_instructions_in_flight():
+    config = replace(BASE, block_m=128, block_n=256, block_k=64, num_warps=8, is_persistent=True)
+    with standing_in(DryDevice(SM90)) as device:
+        linear(activation="swiglu", config=config)()
+    sass = compile_variant(Variant(device.launches[0]), SM90).asm["sass"]
+    assert 0 < sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA")

@@ -130,7 +130,8 @@ def _meanings(word: str, dtype: torch.dtype) -> list[Any]:
         if word.lstrip("-").isdigit():
             # A vector of one element broadcasts to anything, and would take the place of dim=1.
             meanings.insert(0 if sizes[0] <= 1 else 1, sizes[0])
-        meanings.append(sizes)
+        # Nobody means an empty tensor by 0,1, and torch 2.11 would take it for a list of dimensions.
+        meanings.insert(0 if len(sizes) > 1 and 0 in sizes and "," in word else len(meanings), sizes)
     if not meanings:
         raise ValueError(f"{word} has a negative size")
     return meanings

@@ -11,6 +11,7 @@ from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from tilewright.compiler.dependent_launch import with_prologue
 from tilewright.compiler.lock import LANGUAGE_LOCK
+from tilewright.compiler.repeated_waits import drop_repeated_waits
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
 from tilewright.targets import Target
 
@@ -34,6 +35,9 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
             f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
             f"and {target.name} has {target.shared_bytes}"
         )
+    if target.backend == "cuda" and variant.options:  # only a pipelined kernel waits for matrix instructions
+        backend = make_backend(_triton_target(target))
+        drop_repeated_waits(kernel, backend, backend.parse_options(options))
     return kernel
 
 

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tilewright.lang.indexing import unravel
 from tilewright.templates.gemm.epilogue import finish
-from tilewright.templates.gemm.matrices import aim, load
+from tilewright.templates.gemm.matrices import aim, load, oriented
 
 _SPLITS_IN_FLIGHT = tl.constexpr(8)
 
@@ -136,10 +136,14 @@ def _accumulate(
 
     for step in range(steps):
         k = (first_step + step) * TILING.depth
-        a = load(x, cursors[0], k, TILING.depth, SWAPPED, "")
+        # Loads that come before the first use of any share one barrier.
+        blocks = (load(x, cursors[0], k, TILING.depth, SWAPPED, ""),)  # type: tl.tuple
+        for i in tl.static_range(len(weights)):
+            blocks = blocks + (load(weights[i], cursors[1 + i], k, TILING.depth, not SWAPPED, W_CACHE),)
+        a = oriented(x, blocks[0], SWAPPED)
         added = ()  # type: tl.tuple
         for i in tl.static_range(len(weights)):
-            b = load(weights[i], cursors[1 + i], k, TILING.depth, not SWAPPED, W_CACHE)
+            b = oriented(weights[i], blocks[1 + i], not SWAPPED)
             added = added + (_dot(b, a, totals[i], TILING) if SWAPPED else _dot(a, b, totals[i], TILING),)
         totals = added
 

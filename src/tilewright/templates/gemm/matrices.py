@@ -105,11 +105,10 @@ def aim(matrix: tl.tuple, batch: tl.tensor, first: tl.tensor, LINES: tl.constexp
 def load(
     matrix: tl.tuple, cursor: tl.tuple, k: tl.tensor, DEPTH: tl.constexpr, K_FIRST: tl.constexpr, CACHE: tl.constexpr
 ) -> tl.tensor:
-    """One step's tile, as [K, lines] or as [lines, K]. What lies outside the matrix is zero."""
+    """One step's tile, for `oriented`. What lies outside the matrix is zero."""
     if len(matrix) == 3:
         block = matrix[0].load([cursor[0], cursor[1], k] if matrix[2] else [cursor[0], k, cursor[1]])
-        block = block.reshape(block.shape[1], block.shape[2])
-        tile = tl.trans(block) if matrix[2] == K_FIRST else block
+        tile = block.reshape(block.shape[1], block.shape[2])
     else:
         ALONG: tl.constexpr = 0 if K_FIRST else 1
         depths = (k.to(cursor[0].dtype) + tl.arange(0, DEPTH)).expand_dims(1 - ALONG)
@@ -117,3 +116,9 @@ def load(
         inside = cursor[1].expand_dims(ALONG) & (depths < matrix[5])
         tile = tl.load(source, inside, other=0.0, cache_modifier=CACHE)
     return tile
+
+
+@triton.jit
+def oriented(matrix: tl.tuple, tile: tl.tensor, K_FIRST: tl.constexpr) -> tl.tensor:
+    """As [K, lines] or as [lines, K]."""
+    return tl.trans(tile) if len(matrix) == 3 and matrix[2] == K_FIRST else tile
