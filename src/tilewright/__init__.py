@@ -1,6 +1,6 @@
 """PyTorch's operators, written once in Triton.
 
-The names in `__all__` are the public surface. Every submodule but `gemm` is private.
+The names in `__all__` are the public surface. Every submodule but `gemm` and `moe` is private.
 """
 
 from __future__ import annotations
@@ -8,8 +8,10 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tilewright.integrations import registration as _registration
+
 if TYPE_CHECKING:
-    from tilewright import gemm
+    from tilewright import gemm, moe
     from tilewright.core import InapplicableConstraint
     from tilewright.functional.matmul import matmul
     from tilewright.functional.pointwise import pointwise
@@ -17,7 +19,18 @@ if TYPE_CHECKING:
     from tilewright.switch import disable, enable, enabled, ops
 
 __version__ = "0.1.0"
-__all__ = ["InapplicableConstraint", "disable", "enable", "enabled", "gemm", "matmul", "ops", "pointwise", "report"]
+__all__ = [
+    "InapplicableConstraint",
+    "disable",
+    "enable",
+    "enabled",
+    "gemm",
+    "matmul",
+    "moe",
+    "ops",
+    "pointwise",
+    "report",
+]
 
 # Loaded on first use, so that importing the package costs nothing and touches no GPU.
 _HOMES = {
@@ -33,8 +46,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "gemm":
-        return import_module(f"{__name__}.gemm")
+    if name in ("gemm", "moe"):
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
@@ -43,3 +56,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+_registration.register_with_transformers()

@@ -18,14 +18,14 @@ _SMALLEST_TILE = 128
 
 
 def launch(p: Planner, kernel: Any, logits: Spec, k: int, sigmoid: bool, renormalize: bool, *others: Spec) -> None:
-    """The tile follows from the expert count, and no stride is hinted, so a token's sums have one order in any batch."""
+    """The tile follows from the expert count and no stride is hinted, so a token's sums have one order in any batch."""
     tokens, experts = logits.shape
     block = power_of_two(experts)
     rows = max(_SMALLEST_TILE // block, 1)
     grid = (min(-(-tokens // rows), p.target.max_grid[0]),)
     matrices = [(x, *x.strides) for x in (logits, *others)]
     constants = {"SIGMOID": sigmoid, "RENORMALIZE": renormalize, "ROWS": rows, "BLOCK": block}
-    p.launch(kernel, grid, *matrices, tokens, experts, k, num_warps=1, options=(), **constants)
+    p.launch(kernel, grid, *matrices, tokens, experts, k, num_warps=1, **constants)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Where we plug into other libraries. Each of them is optional."""

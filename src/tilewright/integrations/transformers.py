@@ -1,0 +1,110 @@
+"""Our experts layer behind transformers' `ExpertsInterface`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import activations
+from transformers.integrations.moe import grouped_mm_experts_forward
+
+from tilewright.functional.experts import experts
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+# By exact type, because a subclass may compute anything.
+_ACTIVATIONS = {
+    nn.SiLU: "silu",
+    nn.ReLU: "relu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+}
+_DEFAULT_GATE = ("transformers.integrations.moe", "_default_apply_gate")
+_GPT_OSS_GATE = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate")
+_CLAMPED_SWIGLU_ALPHA_AND_LIMIT = (1.702, 7.0)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    # Each is read once: a parametrised weight is computed whenever it is read.
+    up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+    up_bias = down_bias = None
+    if module.has_bias:
+        up_bias, down_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias, module.down_proj_bias
+
+    if obstacle := _obstacle(module, up, (hidden_states, top_k_index, top_k_weights, up, down, up_bias, down_bias)):
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"{type(module).__name__} runs on transformers' grouped_mm, because {obstacle}", stacklevel=1)
+        return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+
+    dtype = product_dtype(hidden_states, up.dtype)
+    activation, interleaved = activation_of(module)
+    result = experts(
+        as_dtype(hidden_states, dtype),
+        as_dtype(up, dtype),
+        as_dtype(down, dtype),
+        top_k_index,
+        top_k_weights,
+        gate_up_bias=as_dtype(up_bias, dtype),
+        down_bias=as_dtype(down_bias, dtype),
+        activation=activation,
+        interleaved=interleaved,
+        transposed=module.is_transposed,
+    )
+    return as_dtype(result, hidden_states.dtype)
+
+
+def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
+    """The `activation` and `interleaved` of `experts`: a name if the gate is certain, and else the module's own.
+
+    The config is no guide: gpt-oss's says "silu".
+    """
+    if not module.has_gate:
+        return _name_of(module.act_fn) or module.act_fn, False
+    gate = module._apply_gate
+    definition = None if "_apply_gate" in module.__dict__ else _definition_of(type(module)._apply_gate)
+    if definition == _DEFAULT_GATE and (name := _name_of(module.act_fn)):
+        return _GATED[name], False
+    if definition == _GPT_OSS_GATE and (module.alpha, module.limit) == _CLAMPED_SWIGLU_ALPHA_AND_LIMIT:
+        return "clamped_swiglu", True
+    return gate, False
+
+
+def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(hidden_states.device.type):
+        return torch.get_autocast_dtype(hidden_states.device.type)
+    return otherwise
+
+
+def as_dtype(x: Any, dtype: torch.dtype) -> Any:
+    """`to` costs a microsecond even when it has nothing to do."""
+    return x if x is None or x.dtype == dtype else x.to(dtype)
+
+
+def _obstacle(module: Any, weight: Tensor, tensors: tuple[Tensor | None, ...]) -> str | None:
+    if getattr(module, "has_post_expert_norm", False):
+        return "it normalises each expert's output"
+    for x in tensors:
+        if x is not None and type(x) is not Tensor and type(x) is not nn.Parameter:
+            return f"one of its tensors is a {type(x).__name__}"
+    return None if weight.dtype in _DTYPES else f"its weights are {weight.dtype}"
+
+
+def _definition_of(function: Any) -> tuple[str, str] | None:
+    """Where it was written. Identity would not do: a class may have been patched before we first saw it."""
+    if hasattr(function, "__wrapped__") or not hasattr(function, "__qualname__"):
+        return None
+    return function.__module__, function.__qualname__
+
+
+def _name_of(act_fn: Any) -> str | None:
+    if act_fn is nn.functional.silu:
+        return "silu"
+    name = _ACTIVATIONS.get(type(act_fn))
+    if name is None or act_fn._forward_hooks or act_fn._forward_pre_hooks or "forward" in act_fn.__dict__:
+        return None
+    return name

@@ -1,0 +1,22 @@
+"""Mixture of experts: the router, the experts layer, and packed weights."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import Any
+
+from tilewright.functional.experts import experts
+from tilewright.functional.packed import MXFP4, BlockFP8
+from tilewright.functional.route import route
+
+__all__ = ["MXFP4", "BlockFP8", "experts", "load_gpt_oss", "route"]
+
+
+def load_gpt_oss(name_or_path: str | PathLike[str], **options: Any) -> Any:
+    """A transformers model from a gpt-oss MXFP4 checkpoint, with its experts frozen and still packed.
+
+    options: those of `from_pretrained`, such as `dtype` and `device_map`.
+    """
+    from tilewright.integrations.gpt_oss import load  # transformers is optional
+
+    return load(name_or_path, **options)
