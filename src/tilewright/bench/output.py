@@ -36,6 +36,17 @@ def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Tabl
     return result
 
 
+def figures_table(rows: Sequence[Row]) -> Table:
+    result = Table("workload", "figure", box=box.SIMPLE_HEAD)
+    for heading in ("baseline", "ours", "ours / baseline"):
+        result.add_column(heading, justify="right")
+    for row in rows:
+        for name, (baseline, ours) in row.figures.items():
+            shown = [f"{figure:,.1f}" if figure >= 1 else f"{figure:.2g}" for figure in (baseline, ours)]
+            result.add_row(row.name, name, *shown, f"{ours / baseline:.2f}" if baseline else "")
+    return result
+
+
 def write_json(path: Path, setting: dict[str, object], rows: Sequence[Row]) -> None:
     document = {"version": JSON_VERSION, **setting, "rows": [asdict(row) | {"speedup": row.speedup} for row in rows]}
     unfinished = path.with_name(f".{path.name}.partial")

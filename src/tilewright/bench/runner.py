@@ -49,6 +49,7 @@ class Row:
     stock_peak_bytes: int | None = None  # the most that one call allocates
     ours_peak_bytes: int | None = None
     peers_us: dict[str, float | None] = field(default_factory=dict)  # None where a peer failed or was wrong
+    figures: dict[str, tuple[float, float]] = field(default_factory=dict)  # a baseline, stock's unless named, and ours
 
     @property
     def speedup(self) -> float:
@@ -80,9 +81,9 @@ def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence
     expected, served = check(workload.name, call, mode, "cuda")
 
     times = in_turns(partial(timer, call), mode, turns=_TURNS[timer])
-    row = Row(group, workload.name, *times, served, stock_peak_bytes=_peak_bytes(call))
+    row = Row(group, workload.name, *times, served, stock_peak_bytes=peak_bytes(call))
     with enabled(mode):
-        row.ours_peak_bytes = _peak_bytes(call)
+        row.ours_peak_bytes = peak_bytes(call)
     if timer is timing.gpu_time and group != "backward":  # what a backward reads is not among its inputs
         row.ceiling_share = _floor_us(workload, inputs, expected) / row.ours_us
     for peer in peers:
@@ -110,11 +111,11 @@ def check(name: str, call: Call, mode: Mode, device: str) -> tuple[Any, bool]:
         report(reset=True)
         actual = call()
         served = bool(report().ran)
-    _compare(name, actual, expected)
+    compare(name, actual, expected)
     return expected, served
 
 
-def _compare(name: str, actual: Any, expected: Any) -> None:
+def compare(name: str, actual: Any, expected: Any) -> None:
     for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
             raise WrongResult(f"{name} gave {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}")
@@ -128,13 +129,13 @@ def _time_peer(peer: str, workload: Workload, inputs: tuple[Any, ...], expected:
     try:
         with PEERS[peer][1](workload.function) as function:
             actual, microseconds = function(*inputs), timer(partial(function, *inputs))
-        _compare(workload.name, actual, expected)
+        compare(workload.name, actual, expected)
     except Exception:
         return None
     return microseconds
 
 
-def _peak_bytes(call: Call) -> int:
+def peak_bytes(call: Call) -> int:
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()

@@ -11,17 +11,17 @@ import torch
 Call = Callable[[], object]
 
 _L2_FLUSH_BYTES = 128 * 2**20
-_SPIN_CYCLES = 1_000_000  # half a millisecond: longer than the host time of any call that we time this way
+_SPIN_CYCLES = 1_000_000  # half a millisecond: longer than the host time of any single operator
 
 
-def gpu_time(call: Call, repeats: int = 25) -> float:
+def gpu_time(call: Call, repeats: int = 25, spin_cycles: int = _SPIN_CYCLES) -> float:
     """The median of event pairs, each with an empty L2 cache and with the host already ahead of the GPU."""
     flush = torch.empty(_L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     pairs = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
     call()
     for start, end in pairs:
         flush.zero_()
-        torch.cuda._sleep(_SPIN_CYCLES)
+        torch.cuda._sleep(spin_cycles)
         start.record()
         call()
         end.record()

@@ -9,9 +9,11 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tilewright.bench import output, overheads, runner
+from tilewright.bench import expert_peers, experts, output, overheads, runner
 from tilewright.cli.info import versions
 from tilewright.core.policy import Mode
+
+_PEER_MODULES = {peer: module for peer, (module, _) in (*runner.PEERS.items(), *expert_peers.PEERS.items())}
 
 
 def run_benchmarks(
@@ -19,7 +21,8 @@ def run_benchmarks(
 ) -> None:
     known = [*runner.GROUPS, overheads.GROUP]
     groups = groups or [group for group in known if group not in ("widths", "models")]
-    _check_request(groups, known, peers, json, chart)
+    groups = [part for group in groups for part in (experts.GROUPS if group == experts.ALL_GROUPS else [group])]
+    _check_request(groups, [*known, experts.ALL_GROUPS, *experts.GROUPS], peers, json, chart)
 
     console, card = Console(), torch.cuda.get_device_name()
     bandwidth, flops = runner.ceilings()
@@ -29,9 +32,14 @@ def run_benchmarks(
         with console.status(f"timing {group}"):
             if group == overheads.GROUP:
                 measured = list(overheads.measure(mode))
+            elif group in experts.GROUPS:
+                measured = list(experts.measure(group, peers))
             else:
-                measured = [runner.measure(group, workload, mode, peers) for workload in runner.GROUPS[group][0]]
+                rivals = [peer for peer in peers if peer in runner.PEERS]
+                measured = [runner.measure(group, workload, mode, rivals) for workload in runner.GROUPS[group][0]]
         console.print(output.table(group, measured, with_geomean=group != overheads.GROUP))
+        if any(row.figures for row in measured):
+            console.print(output.figures_table(measured))
         rows += measured
 
     if json:
@@ -47,13 +55,13 @@ def _check_request(
 ) -> None:
     """Before any time is spent."""
     _require_known("group", groups, known)
-    _require_known("peer", peers, runner.PEERS)
+    _require_known("peer", peers, _PEER_MODULES)
     for path in (json, chart):
         if path and not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
     if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--chart takes a .png, .svg or .pdf file, not {chart.name}")
-    needs = {f"--peer {peer}": runner.PEERS[peer][0] for peer in peers}
+    needs = {f"--peer {peer}": _PEER_MODULES[peer] for peer in peers}
     needs |= {"--chart": "matplotlib"} if chart else {}
     needs |= {"the models group": "transformers"} if "models" in groups else {}
     for option, module in needs.items():

@@ -123,11 +123,14 @@ def bench(
     groups: Annotated[
         list[str] | None,
         typer.Argument(
-            help="pointwise, reductions, backward, gemm, host, overheads; and only if named, widths, models."
+            help="pointwise, reductions, backward, gemm, host, overheads; and only if named, widths, models, "
+            "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
     ] = None,
     mode: ModeOption = Mode.fast,
-    peer: Annotated[list[str] | None, typer.Option(help="Add a column: compile or flaggems. Repeatable.")] = None,
+    peer: Annotated[
+        list[str] | None, typer.Option(help="Add a column: compile, flaggems or triton_kernels. Repeatable.")
+    ] = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")] = None,
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the speedups to this image.")] = None,
 ) -> None:
