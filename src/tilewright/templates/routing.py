@@ -24,7 +24,7 @@ def launch(p: Planner, kernel: Any, logits: Spec, k: int, sigmoid: bool, renorma
     rows = max(_SMALLEST_TILE // block, 1)
     grid = (min(-(-tokens // rows), p.target.max_grid[0]),)
     matrices = [(x, *x.strides) for x in (logits, *others)]
-    constants = {"SIGMOID": sigmoid, "RENORMALIZE": renormalize, "ROWS": rows, "BLOCK": block}
+    constants: dict[str, Any] = {"SIGMOID": sigmoid, "RENORMALIZE": renormalize, "ROWS": rows, "BLOCK": block}
     p.launch(kernel, grid, *matrices, tokens, experts, k, num_warps=1, **constants)
 
 
