@@ -58,9 +58,9 @@ class Watched(Device):
 
 
 def schedule_of(launch):
-    """(tiles, splits, group_m). The kernel is not passed what it does not need."""
-    (tiles, _), _, splits, order = launch.args[4:8]
-    return tiles, splits[0] if splits else 1, order[2] if order else 1
+    """(tiles, splits, group_m)."""
+    row_tiles, column_tiles, batch, group_m, splits, _ = launch.args[4]
+    return row_tiles * column_tiles * batch * splits, splits, group_m
 
 
 def watching(**changes):

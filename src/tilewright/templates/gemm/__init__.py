@@ -1,9 +1,29 @@
-"""The GEMM template: a product, and an epilogue function of it."""
+"""The GEMM template: a dense, batched or grouped product, and an epilogue function of it."""
 
 from tilewright.templates.gemm.config import GemmConfig, as_pins
 from tilewright.templates.gemm.epilogue import Epilogue, affine
-from tilewright.templates.gemm.problem import Layout, Problem
+from tilewright.templates.gemm.matrices import Indexed
+from tilewright.templates.gemm.packed import Packed
+from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
 from tilewright.templates.gemm.ranking import Ranking, rank
+from tilewright.templates.gemm.scatter import Scatter
+from tilewright.templates.gemm.schedule import Groups
 from tilewright.templates.gemm.tiling import launch
 
-__all__ = ["Epilogue", "GemmConfig", "Layout", "Problem", "Ranking", "affine", "as_pins", "launch", "rank"]
+__all__ = [
+    "Epilogue",
+    "GemmConfig",
+    "Grouping",
+    "Groups",
+    "Indexed",
+    "Layout",
+    "Packed",
+    "Packing",
+    "Problem",
+    "Ranking",
+    "Scatter",
+    "affine",
+    "as_pins",
+    "launch",
+    "rank",
+]

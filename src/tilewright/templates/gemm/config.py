@@ -27,7 +27,7 @@ class GemmConfig:
     idle_sms: int = 0  # left free by a persistent kernel
     epilogue_subtile: int = 1
     side_n: int = 0  # columns of a narrower accumulator beside block_n's, for a tile that is no power of two wide
-    realign: bool = False  # unaligned operands are copied first, so that TMA can load them
+    realign: bool = False  # unaligned or gathered operands are copied first, so that TMA can load them
     compiler_options: tuple[tuple[str, int], ...] = ()  # the target's own, such as waves_per_eu
 
     @property

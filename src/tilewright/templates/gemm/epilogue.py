@@ -1,7 +1,7 @@
 """What happens to a tile of products: a function of them and of other tensors, and then the stores.
 
 A kernel's `results` are ((M, N), outputs, groups of operands). A tensor among these is (pointer, *strides over
-batch, rows and columns). An output by TMA is (descriptor,), and a number is (number,).
+batch, rows and columns), and then an index if its rows are reached through one. An output by TMA is (descriptor,), and a number is (number,).
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ import triton.language as tl
 from tilewright.core import Multiple, Scalar, Spec
 from tilewright.core.spec import ALIGNMENT
 from tilewright.lang.casts import cast, widen
-from tilewright.templates.gemm.matrices import descriptor, moving_strides
+from tilewright.templates.gemm.loads import ragged_place, through
+from tilewright.templates.gemm.matrices import Indexed, descriptor, moving_strides
 from tilewright.templates.hints import ONE, ZERO
 
 
@@ -27,7 +28,10 @@ def as_accumulated(products: tl.tuple, groups: tl.tuple, ACTIVATION: tl.constexp
 
 @triton.jit
 def affine(products: tl.tuple, groups: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """The activation, and then what it was given. Each product has two groups: its factors, and its bias's."""
+    """The activation, and then what it was given. Each product has two groups: its factors, and its bias's.
+
+    One more group may follow, of factors for the activation.
+    """
     values = ()  # type: tl.tuple
     for i in tl.static_range(len(products)):
         value = _times(products[i], groups[2 * i])
@@ -36,6 +40,8 @@ def affine(products: tl.tuple, groups: tl.tuple, ACTIVATION: tl.constexpr) -> tl
         values = values + (value,)
     if ACTIVATION is not None:
         values = (ACTIVATION(*values),) + values
+    if len(groups) > 2 * len(products):
+        values = (_times(values[0], groups[2 * len(products)]),) + values[1:]
     return values
 
 
@@ -48,19 +54,26 @@ def _times(value: tl.tensor, factors: tl.tuple) -> tl.tensor:
 
 class Epilogue(NamedTuple):
     function: Any = as_accumulated  # (products, the groups' values, ACTIVATION) -> a value for each output, or more
-    groups: Sequence[Sequence[Spec | Scalar]] = ()  # a tensor has three dimensions, and broadcasts to the outputs
+    groups: Sequence[
+        Sequence[Spec | Indexed | Scalar]
+    ] = ()  # a tensor has three dimensions, and broadcasts to the outputs
     activation: Any = None
 
 
-def describe(outputs: Sequence[Spec], epilogue: Epilogue, block: tuple[int, int] | None = None) -> tuple[Any, ...]:
+def describe(
+    outputs: Sequence[Spec | Indexed], epilogue: Epilogue, block: tuple[int, int] | None = None, ragged: bool = False
+) -> tuple[Any, ...]:
     """A kernel's `results`. With a `block`, the outputs that allow it are stored by TMA."""
-    _, m, n = outputs[0].shape
+    first = outputs[0].tensor if isinstance(outputs[0], Indexed) else outputs[0]
+    _, m, n = first.shape
     stores = [
-        (descriptor(out, *block),) if block and _takes_tma(out, block[1]) else _tensor(out, broadcast=False)
+        (descriptor(out, *block, ragged=ragged),)
+        if block and isinstance(out, Spec) and _takes_tma(out, block[1], ragged)
+        else _tensor(out, broadcast=False)
         for out in outputs
     ]
-    groups = [tuple([_tensor(x) if type(x) is Spec else (x,) for x in group]) for group in epilogue.groups]
-    vector = ALIGNMENT // outputs[0].dtype.itemsize
+    groups = [tuple([(x,) if isinstance(x, Scalar) else _tensor(x) for x in group]) for group in epilogue.groups]
+    vector = ALIGNMENT // first.dtype.itemsize
     return (m, Multiple(n, 1 if n % vector else vector)), tuple(stores), tuple(groups)
 
 
@@ -69,11 +82,13 @@ def in_vectors(x: Spec) -> bool:
     return x.aligned and column == 1 and gcd(batch, row, x.shape[2]) * x.dtype.itemsize % ALIGNMENT == 0
 
 
-def _takes_tma(out: Spec, columns: int) -> bool:
-    return in_vectors(out) and columns * out.dtype.itemsize >= ALIGNMENT
+def _takes_tma(out: Spec, columns: int, ragged: bool) -> bool:
+    return in_vectors(out) and columns * out.dtype.itemsize >= ALIGNMENT and not (ragged and out.shape[0] > 1)
 
 
-def _tensor(x: Spec, broadcast: bool = True) -> tuple[Any, ...]:
+def _tensor(x: Spec | Indexed, broadcast: bool = True) -> tuple[Any, ...]:
+    if isinstance(x, Indexed):
+        return *_tensor(x.tensor, broadcast), x.index
     batch, row, column = moving_strides(x)
     if in_vectors(x):
         vector = ALIGNMENT // x.dtype.itemsize
@@ -89,6 +104,7 @@ def finish(
     batch: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
+    span: tl.tuple,  # of ragged rows, or empty
     EPILOGUE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SUBTILES: tl.constexpr,
@@ -100,13 +116,14 @@ def finish(
         for i in tl.static_range(len(products)):
             halves = tl.split(products[i].reshape(products[i].shape[0], 2, products[i].shape[1] // 2).permute(0, 2, 1))
             left, right = left + (halves[0],), right + (halves[1],)
-        finish(left, results, batch, row, column, EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
-        finish(right, results, batch, row, column + left[0].shape[1], EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
+        finish(left, results, batch, row, column, span, EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
+        finish(right, results, batch, row, column + left[0].shape[1], span, EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
     else:
         sizes, outputs = results[0], results[1]
         rows = row.to(INDEX) + tl.arange(0, products[0].shape[0])
         columns = column.to(INDEX) + tl.arange(0, products[0].shape[1])
-        place = (batch.to(INDEX), rows, columns, rows < sizes[0], columns < sizes[1])
+        in_rows = rows < (span[1] if len(span) > 0 else sizes[0])
+        place = (batch.to(INDEX), rows + span[0] if len(span) > 0 else rows, columns, in_rows, columns < sizes[1])
         groups = ()  # type: tl.tuple
         for i in tl.static_range(len(results[2])):
             group = ()  # type: tl.tuple
@@ -116,8 +133,12 @@ def finish(
         values = EPILOGUE(products, groups, ACTIVATION)
         for i in tl.static_range(len(outputs)):
             if len(outputs[i]) == 1:
-                block = cast(values[i], outputs[i][0].dtype).reshape(1, rows.shape[0], columns.shape[0])
-                outputs[i][0].store([batch, row, column], block)
+                block = cast(values[i], outputs[i][0].dtype).reshape(outputs[i][0].block_shape)
+                if len(span) > 0:
+                    slid = ragged_place(span, row)
+                    outputs[i][0].store([slid[0], slid[1], slid[2], column], block)
+                else:
+                    outputs[i][0].store([batch, row, column], block)
             else:
                 target, inside = _tile_of(results[1][i], place)
                 tl.store(target, cast(values[i], target.dtype.element_ty), inside)
@@ -126,6 +147,8 @@ def finish(
 @triton.jit
 def _tile_of(x: tl.tuple, place: tl.tuple) -> tl.tuple:
     batch, rows, columns, in_rows, in_columns = place
+    if len(x) > 4:
+        rows = through(x[4], rows, in_rows)
     return x[0] + (batch * x[1] + rows[:, None] * x[2] + columns[None, :] * x[3]), in_rows[:, None] & in_columns[
         None, :
     ]
@@ -141,6 +164,8 @@ def _read(x: tl.tuple, place: tl.tuple) -> tl.tensor:
         if isinstance(x[3], tl.tensor) or x[3] != 0:
             value = tl.load(*_tile_of(x, place))
         else:
+            if len(x) > 4:
+                rows = through(x[4], rows, in_rows)
             value = tl.load(x[0] + batch * x[1] + rows * x[2], in_rows)[:, None]
     elif isinstance(x[3], tl.tensor) or x[3] != 0:
         value = tl.load(x[0] + batch * x[1] + columns * x[3], in_columns)[None, :]

@@ -25,6 +25,8 @@ def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
         return None
     if not target.gemm.measured:
         return "products have not been timed on this architecture; `tilewright tune` does that"
+    if problem.groups:
+        return None
     time, half = ranking.candidates[0].total, problem.dtype in HALVES
     if problem.m <= _DECODING_ROWS and time <= (_HOST_BOUND if half else _HOST_BOUND_UNFITTED):
         return None

@@ -14,8 +14,8 @@ import torch
 
 from tilewright.targets import Target
 from tilewright.templates.gemm.config import GemmConfig
-from tilewright.templates.gemm.problem import Layout, Problem
-from tilewright.templates.gemm.resources import programs_per_core, step_count, tile_count
+from tilewright.templates.gemm.problem import Grouping, Layout, Problem
+from tilewright.templates.gemm.resources import depth_of_one, programs_per_core, step_count, tile_count, weight_matrices
 
 
 class Tile(NamedTuple):
@@ -93,7 +93,11 @@ CONSTANTS = Constants()
 
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
-    one_row = problem.m == 1 and problem.w is not Layout.LINE_MAJOR and problem.dtype.itemsize > 1
+    one_row = (
+        (problem.m == 1 or problem.grouping is Grouping.CHOSEN)
+        and problem.w is not Layout.LINE_MAJOR
+        and problem.dtype.itemsize > 1
+    )
     return [
         config
         for config in _configs(problem.dtype)
@@ -128,7 +132,7 @@ def may_split(problem: Problem, tile: GemmConfig) -> bool:
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
     """In microseconds."""
     c, size = CONSTANTS, problem.dtype.itemsize
-    m, n, k, batch, splits = problem.m, problem.n, problem.k, problem.batch, config.split_k
+    m, n, k, batch, splits = problem.m, problem.n, depth_of_one(problem), problem.batch, config.split_k
     rows, columns, depth = config.block_m, config.columns, config.block_k * size
     fit = FITS.get((rows, columns, depth, config.num_warps, config.num_stages, config.is_persistent), _UNFITTED)  # type: ignore[call-overload]
     unaligned_x, unaligned_w = problem.x is Layout.UNALIGNED, problem.w is Layout.UNALIGNED
@@ -158,7 +162,10 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     shortest, each = steps * alone + epilogue, steps * busy + storing
     cores = rounds * max(shortest, together * each) + (max(shortest, rest * each) if rest else 0)
 
-    moved = batch * ((m + n) * k * size + c.write_share * m * n * problem.out_dtype.itemsize)
+    moved = (
+        batch * m * (k * size + c.write_share * n * problem.out_dtype.itemsize)
+        + weight_matrices(problem) * n * k * problem.weight_bytes
+    )
     kernel = _norm(c.overlap, cores, moved / c.memory_rate, tiles * steps * work / c.chip_rate)
     useful = min(batch * m * n * k / (rows * columns * config.block_k) * busy / target.cores, cores)
     costs = {
@@ -171,8 +178,11 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
         partials = 2 * batch * m * n * splits * stored
         costs["adding up the splits"] = c.second_launch + splits * c.split_latency + partials / c.partials_rate
     if config.realign:
-        copied = 2 * batch * (unaligned_x * m + unaligned_w * n) * k * size
-        costs["realigning"] = (unaligned_x + unaligned_w) * c.second_launch + copied / c.copy_rate
+        copied = 2 * (unaligned_x * batch * m + unaligned_w * (problem.groups or batch) * n) * k * size
+        copies = unaligned_x + unaligned_w + problem.gathered
+        costs["realigning"] = (
+            copies * c.second_launch + copied / c.copy_rate + problem.gathered * m * k * size / c.memory_rate
+        )
     return costs
 
 

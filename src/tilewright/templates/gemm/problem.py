@@ -18,6 +18,21 @@ class Layout(StrEnum):
     UNALIGNED = "unaligned"
 
 
+class Grouping(StrEnum):
+    """How a product falls into groups whose bounds are on the device. The kernels know these by value."""
+
+    NONE = "none"
+    ROWS = "ragged rows"  # each run of x's rows meets its own weights
+    CHOSEN = "chosen"  # each of x's rows names its weights
+    DEPTH = "ragged depth"  # each run of K gives its own result
+
+
+class Packing(StrEnum):
+    NONE = "none"
+    MXFP4 = "mxfp4"
+    BLOCK_FP8 = "block fp8"
+
+
 class Problem(NamedTuple):
     m: int
     n: int  # of the weights: a gate's two halves both count
@@ -30,10 +45,25 @@ class Problem(NamedTuple):
     out_aligned: bool = True
     gated: bool = False
     low_precision: bool = False  # TF32 for float32, or fast accumulation for fp8
+    grouping: Grouping = Grouping.NONE  # the ragged side, m or k, then counts all groups together
+    groups: int = 0
+    expected: int = 0  # rows in a group that has any; 0 is an even share
+    gathered: bool = False  # x's rows come through an index
+    scattered: int = 0  # rows of the product that are summed into each row of the result
+    packing: Packing = Packing.NONE  # of the weights
 
     @property
     def aligned(self) -> bool:
         return Layout.UNALIGNED not in (self.x, self.w)
+
+    @property
+    def has_ragged_rows(self) -> bool:
+        return self.grouping in (Grouping.ROWS, Grouping.CHOSEN)
+
+    @property
+    def weight_bytes(self) -> float:
+        """Of one element."""
+        return {Packing.MXFP4: 17 / 32, Packing.BLOCK_FP8: 1}.get(self.packing, self.dtype.itemsize)
 
     @property
     def accumulator(self) -> torch.dtype:
@@ -41,11 +71,14 @@ class Problem(NamedTuple):
 
     def bucket(self) -> Problem:
         """The problem that stands for all with as many tiles, so that a growing size is seldom ranked anew."""
-        return Problem(_rounded(self.m), _rounded(self.n), _rounded(self.k), *self[3:])
+        m = self.m if self.has_ragged_rows and self.m < 64 else _rounded(self.m)
+        return Problem(m, _rounded(self.n), _rounded(self.k), *self[3:])
 
     def __str__(self) -> str:
         sizes = f"{self.batch} of " * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
         traits = [f"x {self.x}", f"w {self.w}", *["gated"] * self.gated, *["low precision"] * self.low_precision]
+        traits += [f"{self.grouping} in {self.groups} groups"] * bool(self.groups) + ["gathered"] * self.gathered
+        traits += ["scattered"] * bool(self.scattered) + [self.packing] * (self.packing is not Packing.NONE)
         return f"{sizes} {short_name(self.dtype)} ({', '.join(traits)})"
 
 

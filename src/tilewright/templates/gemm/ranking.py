@@ -14,7 +14,7 @@ from tilewright.core.spec import ALIGNMENT
 from tilewright.targets import Target
 from tilewright.templates.gemm import amd_rules, nvidia_costs
 from tilewright.templates.gemm.config import GemmConfig
-from tilewright.templates.gemm.problem import Layout, Problem
+from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
 from tilewright.templates.gemm.resources import accumulator_registers, shared_bytes, step_count, tile_count
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
@@ -67,7 +67,9 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
         raise InapplicableConstraint(cause * implied + reason)
     # A row's sum must not depend on M, and only measurement shows that different tiles add in the same order.
     one_tile = batch_invariant and not (problem.dtype in HALVES and target.gemm.tiles_agree)
-    tiles = model.tiles(problem._replace(m=64, n=4096, batch=1) if one_tile else problem, target)
+    tiles = model.tiles(
+        problem._replace(m=64, n=4096, batch=1, grouping=Grouping.NONE) if one_tile else problem, target
+    )
     if one_tile:
         tiles = [model.middling(tiles)]
     elif batch_invariant:
@@ -112,6 +114,8 @@ def against_winner(
 def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
     if pinned.get("idle_sms") or pinned.get("realign"):
         pinned.setdefault("is_persistent", True)
+    if pinned.get("fused_scatter"):
+        pinned.setdefault("split_k", 1)
     if "block_n" in pinned:
         pinned.setdefault("side_n", 0)
     if pinned.get("w_cache_modifier"):
@@ -125,7 +129,8 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
     if pinned.get("fused_scatter"):
         if splits > 1:
             return f"fused_scatter=True cannot go with split_k={splits}, whose sums are finished by a second kernel"
-        return "fused_scatter=True needs a product that scatters its rows, and this one does not"
+        if not problem.scattered:
+            return "fused_scatter=True needs a product that scatters its rows, and this one does not"
     if splits > 1 and batch_invariant:
         return f"split_k={splits} changes the order of a row's sum, which batch_invariant=True forbids"
     if pinned.get("block_m") == 1 and batch_invariant:
@@ -135,6 +140,8 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
     if persistent:
         if not target.has_tma:
             return f"is_persistent=True needs TMA, which {target.name} lacks"
+        if problem.packing is not Packing.NONE:
+            return "is_persistent=True loads weights by TMA, and packed ones are decoded in registers"
         if not problem.k:
             return "is_persistent=True needs operands with elements, and K is 0"
         if not problem.aligned and not pinned.get("realign"):
@@ -158,7 +165,8 @@ def _variations(
     tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, may_split: bool
 ) -> Iterator[GemmConfig]:
     """The tile with each split worth a look, and with its free fields adjusted until it fits."""
-    if tile.is_persistent and not (target.has_tma and problem.k and (problem.aligned or pinned.get("realign", True))):
+    takes_tma = target.has_tma and problem.k and problem.packing is Packing.NONE
+    if tile.is_persistent and not (takes_tma and (problem.aligned or pinned.get("realign", True))):
         tile = replace(tile, is_persistent=False)
     if tile.is_persistent and not problem.aligned:
         tile = replace(tile, realign=True)
@@ -170,7 +178,11 @@ def _variations(
     if "epilogue_subtile" not in pinned and not tile.is_persistent:
         tile = replace(tile, epilogue_subtile=1)
 
-    yield _fitted(tile, pinned, problem, target)
+    whole = _fitted(tile, pinned, problem, target)
+    # A scatter that has nothing to sum needs no second kernel.
+    yield replace(whole, fused_scatter=pinned.get("fused_scatter", problem.scattered == tile.split_k == 1))
+    if whole.is_persistent and problem.gathered and problem.grouping is Grouping.ROWS and "realign" not in pinned:
+        yield replace(whole, realign=True)
     tiles, steps = tile_count(problem, tile), step_count(problem, tile)
     if may_split and 0 < tiles < 2 * target.cores:
         wanted = {*_SPLITS, target.cores // tiles, 2 * target.cores // tiles}
@@ -209,8 +221,15 @@ def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str
         return f"has a side over {_LARGEST_TMA_BLOCK}, the most that TMA moves"
     if problem.dtype.itemsize == 1 and config.block_k < 32:
         return "is shallower than an fp8 matrix instruction's 32"
-    if config.side_n and (problem.gated or config.block_m == 1 or config.side_n >= config.block_n):
-        return "has a side accumulator, which must be the narrower one and goes with no gate and no single row"
+    if (
+        problem.packing is Packing.MXFP4
+        and min(config.block_k, config.block_n if problem.w is Layout.LINE_MAJOR else 32) < 32
+    ):
+        return "is smaller than the 32 values that share an MXFP4 scale"
+    if config.side_n and (
+        problem.packing is not Packing.NONE or problem.gated or config.block_m == 1 or config.side_n >= config.block_n
+    ):
+        return "has a side accumulator, which must be the narrower one and goes with no gate, packing or single row"
     columns = config.block_n // (1 + problem.gated)
     if config.block_m > 1 and columns < 16:
         return "is narrower than a matrix instruction's 16 columns"

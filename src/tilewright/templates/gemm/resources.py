@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from math import ceil, exp, sqrt, tanh
+
 from tilewright.targets import Target
 from tilewright.templates.gemm.config import GemmConfig
-from tilewright.templates.gemm.problem import Problem
+from tilewright.templates.gemm.problem import Grouping, Packing, Problem
 
 _SCRATCH_BYTES = 2304  # barriers, and a bias on its way to the accumulators' layout
 _REGISTERS_PER_CORE = 65_536
@@ -12,27 +14,58 @@ _OTHER_REGISTERS = 48  # of a thread, beside its accumulators
 
 
 def tile_count(problem: Problem, config: GemmConfig) -> int:
-    """Without the splits."""
-    return problem.batch * -(-problem.m // config.block_m) * -(-problem.n // config.columns)
+    """Without the splits. For ragged rows, the number to expect."""
+    return problem.batch * expected_row_tiles(problem, config.block_m) * -(-problem.n // config.columns)
+
+
+def most_row_tiles(problem: Problem, rows: int) -> int:
+    if problem.grouping is Grouping.CHOSEN:
+        return problem.m
+    part_filled = min(problem.groups, problem.m) if problem.grouping is Grouping.ROWS else 1
+    return (problem.m + part_filled * (rows - 1)) // rows
+
+
+def expected_row_tiles(problem: Problem, rows: int) -> int:
+    """Rows are taken to choose their groups at random."""
+    if problem.grouping is not Grouping.ROWS or not problem.m:
+        return most_row_tiles(problem, rows)
+    mean = max(problem.expected, problem.m / problem.groups)
+    # A group has tile j + 1 if it has more than j * rows. The logistic curve stands in for Poisson's tail.
+    sure, spread = max(int(mean // rows) - 1, 1), 0.59 * sqrt(mean)
+    likely = sum([0.5 + 0.5 * tanh((mean - j * rows - 0.5) / (2 * spread)) for j in range(sure, sure + 4)])
+    return ceil(problem.m / mean * (sure - exp(-mean) + likely))
+
+
+def weight_matrices(problem: Problem) -> int:
+    """The number that are read."""
+    return expected_row_tiles(problem, 2**30) if problem.has_ragged_rows else problem.batch
+
+
+def depth_of_one(problem: Problem) -> int:
+    """K, of one matrix of the result."""
+    return -(-problem.k // problem.groups) if problem.grouping is Grouping.DEPTH else problem.k
 
 
 def step_count(problem: Problem, config: GemmConfig) -> int:
     """Along K, over all splits. An empty product takes one, which reads nothing."""
-    return -(-problem.k // config.block_k) or 1
+    return -(-depth_of_one(problem) // config.block_k) or 1
 
 
-def is_swapped(config: GemmConfig, target: Target) -> bool:
-    """Whether the rows are too few to be a matrix instruction's left side, and the columns are not."""
-    return 1 < config.block_m < target.gemm.instruction_rows <= (config.side_n or config.block_n)
+def is_swapped(problem: Problem, config: GemmConfig, target: Target) -> bool:
+    """Whether the weights go on a matrix instruction's left side, which is the wide one and can be in registers."""
+    wanted = config.block_m < target.gemm.instruction_rows or problem.packing is not Packing.NONE
+    narrowest = config.side_n or config.block_n // (1 + problem.gated)
+    return wanted and config.block_m > 1 and 16 < target.gemm.instruction_rows <= narrowest
 
 
 def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
+    stage = int((config.block_m * problem.dtype.itemsize + config.columns * problem.weight_bytes) * config.block_k)
     if config.block_m == 1:
-        return (config.num_stages - 1) * (1 + config.block_n) * config.block_k * problem.dtype.itemsize
+        return (config.num_stages - 1) * stage
     # An asynchronous matrix instruction still reads one stage while the others load.
     asynchronous = target.has_tma and max(config.block_m, config.block_n) >= target.gemm.instruction_rows
     buffers = config.num_stages if asynchronous else max(config.num_stages - 1, 1)
-    loads = buffers * (config.block_m + config.columns) * config.block_k * problem.dtype.itemsize
+    loads = buffers * stage
     if not config.is_persistent:
         return loads
     stored = problem.accumulator if config.split_k > 1 else problem.out_dtype

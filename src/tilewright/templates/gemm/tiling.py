@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,58 +14,114 @@ from tilewright.templates.gemm import fast_mode, matrices
 from tilewright.templates.gemm.config import GemmConfig
 from tilewright.templates.gemm.epilogue import Epilogue, describe, in_vectors
 from tilewright.templates.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
-from tilewright.templates.gemm.problem import Layout, Problem
+from tilewright.templates.gemm.loads import RAGGED_LIMIT
+from tilewright.templates.gemm.matrices import LINES, Indexed, K
+from tilewright.templates.gemm.packed import Packed
+from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
 from tilewright.templates.gemm.ranking import led_by, rank
-from tilewright.templates.gemm.resources import is_swapped, programs_per_core, step_count, tile_count
-from tilewright.templates.hints import INT32_REACH, index_dtype
+from tilewright.templates.gemm.resources import is_swapped, most_row_tiles, programs_per_core, step_count
+from tilewright.templates.gemm.scatter import Scatter, gather_rows, sum_rows, zero_empty_slots
+from tilewright.templates.gemm.schedule import Groups, Walk
+from tilewright.templates.hints import INT32_REACH, index_dtype, power_of_two
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
 _SUM_TILE = (4, 128)
+_FEWEST_BINS, _MOST_GROUPS = 32, 4096
 
-_tiling = cache(Tiling)  # a binary's key holds its address
+# A binary's key holds their addresses.
+_tiling, _walk = cache(Tiling), cache(Walk)
+
+
+class _Product(NamedTuple):
+    problem: Problem
+    config: GemmConfig
+    x: Spec | Indexed
+    weights: Sequence[Spec | Packed]
+    groups: Groups | None
 
 
 def launch(
     p: Planner,
     outputs: Sequence[Spec],
-    x: Spec,
-    weights: Sequence[Spec],
+    x: Spec | Indexed,
+    weights: Sequence[Spec | Packed],
     epilogue: Epilogue,
     *,
+    groups: Groups | None = None,
+    scatter: Scatter | None = None,
     fast_accumulation: bool = False,
     pins: Pins = (),
 ) -> None:
     """`x` is [batch, M, K], each weight [batch, N, K], and each output [batch, M, N].
 
     The epilogue gets two products from two weights, or from the even and odd lines of one with 2N.
+    With ragged rows, x and the outputs have a batch of one, and rows in no group are not written. With ragged
+    depth, x and the weights do. With a `scatter`, the one output is [1, tokens, N].
     """
-    (batch, m, n), k = outputs[0].shape, x.shape[2]
     if not outputs[0].numel:
         return
-    width = len(weights) * weights[0].shape[1]
-    if max(m, width, k) > INT32_REACH:
-        raise Decline("a side of the product passes 2**31")
-    layouts = {matrices.layout_of(w) for w in weights}
-    problem = Problem(
+    problem = _problem(p, outputs[0], x, weights, groups, scatter, fast_accumulation)
+    p.problems.append(problem)
+    product = _Product(
+        problem, _choose(p, problem, tuple(sorted(dict(p.policy.pins + pins).items()))), x, weights, groups
+    )
+    if scatter is None:
+        return _finish(p, product, outputs, epilogue)
+
+    (out,) = outputs
+    if product.config.fused_scatter and problem.scattered == 1 and len(epilogue.groups) == 2 + 2 * problem.gated:
+        factors = [Indexed(scatter.as_column(), scatter.slots)] if scatter.factors else []
+        zero_empty_slots(p, out, scatter)
+        return _finish(p, product, [Indexed(out, scatter.slots)], epilogue._replace(groups=[*epilogue.groups, factors]))
+    rows = p.empty((1, problem.m, out.shape[2]), out.dtype)
+    _finish(p, product, [Indexed(rows, scatter.slots) if product.config.fused_scatter else rows], epilogue)
+    sum_rows(p, out, rows, scatter, in_slots=product.config.fused_scatter)
+
+
+def _problem(
+    p: Planner,
+    out: Spec,
+    x: Spec | Indexed,
+    weights: Sequence[Spec | Packed],
+    groups: Groups | None,
+    scatter: Scatter | None,
+    fast_accumulation: bool,
+) -> Problem:
+    left, first = x.tensor if isinstance(x, Indexed) else x, weights[0]
+    (batch, m, n), k, width = out.shape, left.shape[2], len(weights) * first.shape[1]
+    m *= scatter.per_token if scatter else 1
+    grouping = groups.grouping if groups else Grouping.NONE
+    count = 0 if not groups else batch if grouping is Grouping.DEPTH else first.shape[0]
+    if max(m, width, k) > (RAGGED_LIMIT.value if groups else INT32_REACH):
+        raise Decline("a side of the product passes 2**31, or 2**30 if it has groups")
+    if count > _MOST_GROUPS:
+        raise Decline(f"the product has more than {_MOST_GROUPS} groups")
+    ragged_x, ragged_w = _ragged_axes(grouping)
+    layouts = {matrices.layout_of(w, ragged_w) for w in weights}
+    return Problem(
         m,
         width,
         k,
-        x.dtype,
-        outputs[0].dtype,
+        left.dtype,
+        out.dtype,
         batch,
-        matrices.layout_of(x),
+        matrices.layout_of(left, ragged_x),
         layouts.pop() if len(layouts) == 1 else Layout.UNALIGNED,
-        in_vectors(outputs[0]),
+        in_vectors(out),
         gated=width > n,
-        low_precision=fast_accumulation or (x.dtype is torch.float32 and p.policy.tf32 and p.target.gemm.has_tf32),
+        low_precision=fast_accumulation or (left.dtype is torch.float32 and p.policy.tf32 and p.target.gemm.has_tf32),
+        grouping=grouping,
+        groups=count,
+        expected=min(groups.expected, m) if groups and grouping is Grouping.ROWS else 0,
+        gathered=left is not x,
+        scattered=scatter.per_token if scatter and grouping is Grouping.ROWS else 0,
+        packing=first.packing if isinstance(first, Packed) else Packing.NONE,
     )
-    p.problems.append(problem)
-    config = _choose(p, problem, tuple(sorted(dict(p.policy.pins + pins).items())))
-    if config.split_k == 1:
-        return _multiply(p, problem, config, outputs, x, weights, epilogue)
-    partials = [p.empty((batch * config.split_k, m, n), problem.accumulator) for _ in range(1 + problem.gated)]
-    _multiply(p, problem, config, partials, x, weights, Epilogue())
-    _sum_splits(p, outputs, partials, epilogue)
+
+
+def _ragged_axes(grouping: Grouping) -> tuple[int | None, int | None]:
+    """Of x, and of the weights."""
+    return (None, None) if grouping is Grouping.NONE else (K, K) if grouping is Grouping.DEPTH else (LINES, None)
 
 
 def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
@@ -82,16 +138,36 @@ def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
     return ranking.candidates[p.attempt].config
 
 
-def _multiply(
-    p: Planner,
-    problem: Problem,
-    config: GemmConfig,
-    outputs: Sequence[Spec],
-    x: Spec,
-    weights: Sequence[Spec],
-    epilogue: Epilogue,
-) -> None:
-    tiles = programs = tile_count(problem, config) * config.split_k
+def _finish(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
+    problem, splits = product.problem, product.config.split_k
+    if splits == 1:
+        return _multiply(p, product, outputs, epilogue)
+    n = problem.n // (1 + problem.gated)
+    partials = [p.empty((problem.batch * splits, problem.m, n), problem.accumulator) for _ in range(1 + problem.gated)]
+    _multiply(p, product, partials, Epilogue())
+
+    rows, columns = _SUM_TILE
+    schedule = (most_row_tiles(problem, rows), -(-n // columns), problem.batch, 1, 1, 1)
+    groups, walk = _grouped(problem, product.groups if problem.has_ragged_rows else None, schedule[0])
+    p.launch(
+        tilewright_gemm_sum,
+        (min(schedule[0] * schedule[1] * problem.batch, p.target.max_grid[0]),),
+        tuple(partials),
+        describe(outputs, epilogue),
+        schedule,
+        groups,
+        splits,
+        EPILOGUE=epilogue.function,
+        ACTIVATION=epilogue.activation,
+        WALK=_walk(rows, columns, 1, loop=True, batched=problem.batch > 1, **walk),
+        INDEX=_index_dtype([partials, outputs, epilogue.groups]),
+    )
+
+
+def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
+    problem, config, _, weights, _ = product
+    row_tiles, column_tiles = most_row_tiles(problem, config.block_m), -(-problem.n // config.columns)
+    tiles = programs = problem.batch * row_tiles * column_tiles * config.split_k
     if tiles > INT32_REACH:
         raise Decline("the product has more than 2**31 tiles")
     widths = (config.block_n, config.side_n) if config.side_n else (config.block_n // len(weights),) * len(weights)
@@ -101,73 +177,90 @@ def _multiply(
         programs = (p.target.cores - config.idle_sms) * together
         block = (config.block_m, config.block_n // (1 + problem.gated) // config.epilogue_subtile)
         side_block = (config.block_m, config.side_n)
-        x, *weights = [matrices.realigned(p, matrix) for matrix in (x, *weights)]
-    if config.side_n:
-        weights = [weights[0]] * 2
-    if config.is_persistent:
-        left = matrices.by_descriptor(x, config.block_m, config.block_k)
-        right = [matrices.by_descriptor(w, width, config.block_k) for w, width in zip(weights, widths)]
-    else:
-        left, right = matrices.by_pointer(x), [matrices.by_pointer(w) for w in weights]
     programs = min(programs, tiles, p.target.max_grid[0])
 
-    exact_fp8 = problem.dtype.itemsize == 1 and not problem.low_precision
-    row_tiles, column_tiles = -(-problem.m // config.block_m), -(-problem.n // config.columns)
+    left, right = _operands(p, product, widths)
+    groups, walk = _grouped(problem, product.groups, row_tiles)
     steps = -(-step_count(problem, config) // config.split_k)
+    exact_fp8 = problem.dtype.itemsize == 1 and not problem.low_precision
     p.launch(
         gemm,
         (programs,),
         left,
-        tuple(right),
-        describe(outputs, epilogue, block),
-        describe(outputs, epilogue, side_block) if config.side_n else (),
-        (tiles, steps),
-        (row_tiles * column_tiles,) if problem.batch * config.split_k > 1 else (),
-        (config.split_k,) if config.split_k > 1 else (),
-        () if problem.m == config.block_m == 1 else (row_tiles, column_tiles, min(config.group_m, row_tiles)),
+        right,
+        describe(outputs, epilogue, block, problem.has_ragged_rows),
+        describe(outputs, epilogue, side_block, problem.has_ragged_rows) if config.side_n else (),
+        (row_tiles, column_tiles, problem.batch, min(config.group_m, row_tiles), config.split_k, steps),
+        groups,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
+        WALK=_walk(
+            config.block_m,
+            config.columns if config.side_n else widths[0],
+            config.block_k,
+            loop=config.is_persistent or programs < tiles,
+            xcds=config.xcd_swizzle,
+            batched=problem.batch > 1,
+            split=config.split_k > 1,
+            one_row=problem.m == config.block_m == 1,
+            **walk,
+        ),
         TILING=_tiling(
             rows=config.block_m,
             widths=widths,
-            columns=config.columns if config.side_n else widths[0],
             depth=config.block_k,
             stages=config.num_stages,
-            loop=config.is_persistent or programs < tiles,
             persistent=config.is_persistent,
-            swapped=is_swapped(config, p.target),
+            swapped=is_swapped(problem, config, p.target),
             subtiles=config.epilogue_subtile,
-            xcds=config.xcd_swizzle,
             w_cache_modifier=config.w_cache_modifier or "",
             interleaved=problem.gated and len(weights) == 1,
             precision="tf32" if problem.dtype is torch.float32 and problem.low_precision else "ieee",
             promote_every=min(config.block_k, _FP8_TERMS_BETWEEN_PROMOTIONS) if exact_fp8 else None,
         ),
-        ACCUMULATOR=problem.accumulator,
-        INDEX=_index_dtype([x, *weights, *outputs], epilogue),
+        DTYPE=problem.dtype,
+        INDEX=_index_dtype([product.x, weights, outputs, epilogue.groups]),
         num_warps=config.num_warps,
         options=(("num_stages", config.num_stages), *config.compiler_options),
     )
 
 
-def _sum_splits(p: Planner, outputs: Sequence[Spec], partials: Sequence[Spec], epilogue: Epilogue) -> None:
-    (batch, m, n), (rows, columns) = outputs[0].shape, _SUM_TILE
-    row_tiles, column_tiles = -(-m // rows), -(-n // columns)
-    tiles = batch * row_tiles * column_tiles
-    p.launch(
-        tilewright_gemm_sum,
-        (min(tiles, p.target.max_grid[0]),),
-        tuple(partials),
-        describe(outputs, epilogue),
-        (tiles, row_tiles, column_tiles, partials[0].shape[0] // batch),
-        EPILOGUE=epilogue.function,
-        ACTIVATION=epilogue.activation,
-        ROWS=rows,
-        COLUMNS=columns,
-        INDEX=_index_dtype([*partials, *outputs], epilogue),
-        LOOP=tiles > p.target.max_grid[0],
-    )
+def _operands(p: Planner, product: _Product, widths: tuple[int, ...]) -> tuple[Any, Any]:
+    problem, config, x, weights, groups = product
+    copies = 2 if config.side_n else 1
+    if not config.is_persistent:
+        return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights] * copies)
+
+    ragged_x, ragged_w = _ragged_axes(problem.grouping)
+    aligned = [matrices.realigned(p, w, ragged_w) for w in weights if isinstance(w, Spec)] * copies
+    right = tuple([matrices.by_descriptor(w, width, config.block_k, ragged_w) for w, width in zip(aligned, widths)])
+    if isinstance(x, Spec):
+        x = matrices.realigned(p, x, ragged_x)
+    elif config.realign and isinstance(x.index, Spec):
+        x = gather_rows(p, x)
+    else:  # Hopper's TMA cannot gather
+        return matrices.by_pointer(p, x), right
+    return matrices.by_descriptor(x, config.block_m, config.block_k, ragged_x), right
 
 
-def _index_dtype(tensors: list[Any], epilogue: Epilogue) -> torch.dtype:
-    return index_dtype(0, tensors + [x for group in epilogue.groups for x in group if type(x) is Spec])
+def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A kernel's `groups`, and the Walk's fields for them."""
+    if groups is None:
+        return (), {}
+    bins = max(power_of_two(problem.groups), _FEWEST_BINS) if groups.grouping is Grouping.ROWS else 1
+    if row_tiles * bins > INT32_REACH:
+        raise Decline("the product has too many groups and rows together")
+    length = problem.k if groups.grouping is Grouping.DEPTH else problem.m
+    return (groups.table, groups.table.strides[0], problem.groups, length), {
+        "grouping": groups.grouping.value,
+        "bins": bins,
+    }
+
+
+def _index_dtype(operands: Sequence[Any]) -> torch.dtype:
+    def tensors(value: Any) -> list[Spec]:
+        if isinstance(value, Spec):
+            return [value]
+        return [x for item in value for x in tensors(item)] if isinstance(value, list | tuple) else []
+
+    return index_dtype(0, tensors(operands))
