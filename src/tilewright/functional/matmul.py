@@ -43,7 +43,7 @@ def matmul(
     """
     # Host time counts here, so the arguments are checked by the planner, once for each signature.
     if out is None and torch._C._is_any_autocast_enabled():
-        x, w, bias = _autocast(x), _autocast(w), None if bias is None else _autocast(bias)
+        x, w, bias = autocast(x), autocast(w), None if bias is None else autocast(bias)
     if config is not None:
         pins = fields_of(config, pins)
     if scale is not None:
@@ -52,7 +52,7 @@ def matmul(
     args = (x, w, bias, x_scale, w_scale, scale, name, interleaved, out_dtype, _as_text(pins) if pins else None)
     if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
         raise RuntimeError("tilewright.matmul has no forward-mode derivative")
-    if torch.is_grad_enabled() and _any_requires_grad(x, w, bias, x_scale, w_scale, out):
+    if torch.is_grad_enabled() and any_requires_grad(x, w, bias, x_scale, w_scale, out):
         if out is not None:
             raise RuntimeError("tilewright.matmul(out=...) has no gradient, but one of its tensors requires grad")
         return _Differentiable.apply(*args)
@@ -75,14 +75,14 @@ def _specialised(value: Any) -> Any:
     return operator.index(value) if type(value) is int else value
 
 
-def _any_requires_grad(*tensors: Any) -> bool:
+def any_requires_grad(*tensors: Any) -> bool:
     for x in tensors:  # noqa: SIM110 (any() takes twice as long)
         if x is not None and getattr(x, "requires_grad", False):
             return True
     return False
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     device_type = x.device.type
     if x.dtype in _AUTOCAST_FROM and device_type != "meta" and torch.is_autocast_enabled(device_type):
         return x.to(torch.get_autocast_dtype(device_type))
@@ -100,7 +100,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.bias_shape = None if call.bias is None else call.bias.shape
         ctx.w_by_columns = call.w.stride(-1) != 1
         ctx.dtype = results[0].dtype if call.x.dtype in FP8 else call.x.dtype
-        ctx.quantised = call.x.dtype in FP8 and _any_requires_grad(call.x, call.w, call.x_scale, call.w_scale)
+        ctx.quantised = call.x.dtype in FP8 and any_requires_grad(call.x, call.w, call.x_scale, call.w_scale)
         ctx.scale, ctx.activation, ctx.interleaved = call.scale, call.activation, call.interleaved
         return results[0]
 
@@ -110,7 +110,8 @@ class _Differentiable(torch.autograd.Function):
             raise RuntimeError("tilewright.matmul has no gradient for fp8 operands or their scales; detach them")
         x, w, *kept = ctx.saved_tensors
         if kept:
-            grad = _before_activation(ctx, grad, kept[0])
+            require_backward("tilewright.matmul", ctx.activation)
+            grad = operators.activation_backward(grad, kept[0], ctx.activation, ctx.interleaved, ctx.dtype)
         for_bias = grad.sum_to_size(ctx.bias_shape) if ctx.needs_input_grad[2] else None
         grad = grad.to(ctx.dtype)
         if len(ctx.x_shape) == 1:
@@ -120,13 +121,12 @@ class _Differentiable(torch.autograd.Function):
         return (for_x, for_w, for_bias) + (None,) * (len(Arguments._fields) - 3)
 
 
-def _before_activation(ctx: Any, grad: Tensor, kept: Tensor) -> Tensor:
+def require_backward(owner: str, activation: str) -> None:
     if torch.is_grad_enabled():
-        raise RuntimeError("tilewright.matmul with an activation has no second derivative, so no create_graph=True")
-    if activations.named(ctx.activation).backward is None:
-        name = ctx.activation.partition("(")[0]
+        raise RuntimeError(f"{owner} with an activation has no second derivative, so no create_graph=True")
+    if activations.named(activation).backward is None:
+        name = activation.partition("(")[0]
         raise RuntimeError(f"{name} has no backward formula; attach one with @{name}.backward")
-    return operators.activation_backward(grad, kept, ctx.activation, ctx.interleaved, ctx.dtype)
 
 
 def _for_weights(ctx: Any, grad: Tensor, x: Tensor) -> Tensor:
@@ -140,6 +140,6 @@ def _for_weights(ctx: Any, grad: Tensor, x: Tensor) -> Tensor:
 def _product(x: Tensor, w: Tensor, scale: float | None) -> Tensor:
     """Free of autocast, which may be on around a backward pass."""
     args = (x, w, None, None, None, scale, None, False, None, None)
-    if torch.is_grad_enabled() and _any_requires_grad(x, w):
+    if torch.is_grad_enabled() and any_requires_grad(x, w):
         return _Differentiable.apply(*args)
     return operators.new(*args, False)[0]

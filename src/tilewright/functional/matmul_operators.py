@@ -17,7 +17,7 @@ from tilewright.core.layout import may_overlap_itself
 from tilewright.functional import library
 from tilewright.functional.matmul_arguments import SCHEMA, Arguments
 from tilewright.templates import gemm
-from tilewright.templates.gemm import activations
+from tilewright.templates.gemm import activations, gates
 from tilewright.templates.gemm.folding import fold
 from tilewright.templates.gemm.matrices import transposed
 from tilewright.templates.pointwise import tiling as pointwise
@@ -69,16 +69,13 @@ def _launch(p: Planner, call: Arguments, result: Spec, kept: Spec | None = None)
     if call.scale:
         factors.append(Scalar(call.scale, torch.float64 if x.dtype is torch.float64 else torch.float32))
 
-    groups: list[list[Any]] = [factors, [bias] if bias else []]
-    if call.gated:
-        groups = [[_half(x, side, call.interleaved) for x in group] for side in (0, 1) for group in groups]
-    # Interleaved weights are read whole, in vectors, and the kernel parts their products.
-    weights = _parts(w, call.gated and not call.interleaved)
+    groups = gates.group_parts([factors, [bias] if bias else []], call.gated, call.interleaved)
+    weights = gates.weight_parts(transposed(w), call.gated, call.interleaved)
     epilogue = gemm.Epilogue(gemm.affine, groups, call.activation and activations.named(call.activation).forward)
 
     destination = result if folding.view(result) else p.empty(result.shape, result.dtype)
-    outputs = [folding.read(p, destination), *(_parts(folding.read(p, kept), call.gated) if kept else ())]
-    gemm.launch(p, outputs, x, list(map(transposed, weights)), epilogue, pins=pins)
+    outputs = [folding.read(p, destination), *(gates.parts(folding.read(p, kept), call.gated) if kept else ())]
+    gemm.launch(p, outputs, x, weights, epilogue, pins=pins)
     if destination is not result:
         copy_bits(p, result, destination)
 
@@ -94,25 +91,11 @@ def _unsqueezed(x: Spec, dim: int) -> Spec:
     return x._replace(shape=(*x.shape[:dim], 1, *x.shape[dim:]), strides=(*x.strides[:dim], 0, *x.strides[dim:]))
 
 
-def _parts(x: Spec, gated: bool, interleaved: bool = False) -> list[Spec]:
-    return [_half(x, side, interleaved) for side in (0, 1)] if gated else [x]
-
-
-def _half(x: Any, side: int, interleaved: bool) -> Any:
-    """The gates' columns (side 0) or the others. What is the same in every column serves both."""
-    if type(x) is not Spec or x.shape[-1] == 1:
-        return x
-    last, width = len(x.shape) - 1, x.shape[-1] // 2
-    if interleaved:
-        return x.narrow(last, side, width)._replace(strides=(*x.strides[:-1], 2 * x.strides[-1]))
-    return x.narrow(last, side * width, width)
-
-
 def _plan_activation_backward(
     p: Planner, grad: Spec, kept: Spec, name: str, interleaved: bool, dtype: torch.dtype
 ) -> Spec:
     activation, result = activations.named(name), p.empty(kept.shape, dtype)
-    outputs, inputs = _parts(result, activation.gated, interleaved), [grad, *_parts(kept, activation.gated)]
+    outputs, inputs = gates.parts(result, activation.gated, interleaved), [grad, *gates.parts(kept, activation.gated)]
     if grad.shape != outputs[0].shape:
         raise ValueError(f"the gradient is {list(grad.shape)}, and the result was {list(outputs[0].shape)}")
     pointwise.launch(p, activation.backward, outputs, inputs, (compute_dtype(dtype),) * len(outputs + inputs))

@@ -1,7 +1,8 @@
 """What happens to a tile of products: a function of them and of other tensors, and then the stores.
 
 A kernel's `results` are ((M, N), outputs, groups of operands). A tensor among these is (pointer, *strides over
-batch, rows and columns), and then an index if its rows are reached through one. An output by TMA is (descriptor,), and a number is (number,).
+batch, rows and columns), and then an index if its rows are reached through one.
+An output by TMA is (descriptor,), and a number is (number,).
 """
 
 from __future__ import annotations

@@ -42,7 +42,7 @@ class Packed(NamedTuple):
             values = values.reinterpret(torch.uint8)
         vector = 1 if (batch | row | values.shape[2]) % ALIGNMENT else ALIGNMENT
         sizes = [Multiple(size, vector) for size in (batch, row, values.shape[2])]
-        return values, *sizes, self.rows.start, self.rows.step, len(self.rows), self.scales, *self.scales.strides
+        return values, *sizes, self.rows.start, len(self.rows), self.scales, *self.scales.strides
 
 
 @triton.jit
@@ -57,26 +57,27 @@ def decode(
     CACHE: tl.constexpr,
 ) -> tl.tensor:
     """A tile as it is stored. What lies outside the matrix is zero."""
-    values, batch_stride, row_stride, width, start, step, row_count, scales = packed[:8]
+    values, batch_stride, row_stride, width, start, row_count, scales = packed[:7]
     NIBBLES: tl.constexpr = scales.dtype.element_ty == tl.uint8
     PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
     BLOCK: tl.constexpr = 32 if NIBBLES else 128
     SHARING: tl.constexpr = min(BLOCK, COLUMNS)  # columns of the tile that have one scale
 
     rows = first_row + tl.arange(0, ROWS)[:, None]
-    in_rows, rows = rows < row_count, (start + rows * step).to(batch.dtype)
+    in_rows, rows = rows < row_count, (start + rows).to(batch.dtype)
     places = tl.multiple_of(first_column // PER_BYTE, COLUMNS // PER_BYTE) + tl.arange(0, COLUMNS // PER_BYTE)[None, :]
     source = values + (batch * batch_stride + rows * row_stride + places)
     stored = tl.load(source, in_rows & (places < width), other=0.0, cache_modifier=CACHE)
 
     blocks = first_column // BLOCK + tl.arange(0, COLUMNS // SHARING)[None, :]
-    source = scales + (batch * packed[8] + (rows if NIBBLES else rows // BLOCK) * packed[9] + blocks * packed[10])
+    source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
     factors = tl.load(source, in_rows & (blocks * (BLOCK // PER_BYTE) < width), other=0)
     if NIBBLES:
         tile = _from_e2m1(stored)
         factors = tl.where(factors == 255, 0x7FC0, factors.to(tl.int16) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
-        tile = fp8.decode(stored, _E4M3) if stored.dtype == tl.uint8 else stored.to(tl.float32)
+        FORMAT: tl.constexpr = _E4M3.value
+        tile = fp8.decode(stored, FORMAT) if stored.dtype == tl.uint8 else stored.to(tl.float32)
     factors = tl.broadcast_to(factors[:, :, None], (ROWS, COLUMNS // SHARING, SHARING)).reshape(ROWS, COLUMNS)
     return (tile * factors).to(DTYPE)
 

@@ -28,6 +28,7 @@ class Scatter(NamedTuple):
     limit: Spec | int  # one number, which may be on the device
     slots: Any = None  # each row's slot
     factors: Any = None  # each slot's
+    scratch: Any = None  # a buffer that the product's rows may take
 
     def as_column(self) -> Spec:
         return self.factors._replace(shape=(1, self.factors.numel, 1), strides=(0, 1, 0))
@@ -85,7 +86,7 @@ def tilewright_sum_slots(
 
 def sum_rows(p: Planner, out: Spec, rows: Spec, scatter: Scatter, *, in_slots: bool = False) -> None:
     """`out[token]` is the sum of its slots' `rows`, each times its factor. With `in_slots`, row s is slot s."""
-    columns, warps = _row_tile(p, out)
+    columns, warps = row_tile(p, out)
     tiles = out.shape[1] * -(-out.shape[2] // columns)
     p.launch(
         tilewright_sum_slots,
@@ -142,7 +143,7 @@ def zero_empty_slots(p: Planner, out: Spec, scatter: Scatter) -> None:
 
 
 def _move_rows(p: Planner, out: Spec, source: Spec, index: Spec, limit: tuple[Any, ...]) -> None:
-    (columns, warps), rows = _row_tile(p, out), 4
+    (columns, warps), rows = row_tile(p, out), 4
     tiles = -(-out.shape[1] // rows) * -(-out.shape[2] // columns)
     p.launch(
         tilewright_gather_rows,
@@ -159,7 +160,7 @@ def _move_rows(p: Planner, out: Spec, source: Spec, index: Spec, limit: tuple[An
     )
 
 
-def _row_tile(p: Planner, x: Spec) -> tuple[int, int]:
+def row_tile(p: Planner, x: Spec) -> tuple[int, int]:
     """(columns, warps): one vector for each thread."""
     warps = p.target.pointwise.warps
     return warps * p.target.warp_size * (p.target.vector_bytes // x.dtype.itemsize), warps

@@ -46,7 +46,7 @@ def survey(schedule: tl.tuple, groups: tl.tuple, WALK: tl.constexpr) -> tl.tuple
     row_tiles, keys = schedule[0], tl.zeros((1,), tl.int32)
     if WALK.grouping == "ragged rows":
         group = tl.arange(0, WALK.bins)
-        counts = tl.cdiv(_span(group, groups)[1], WALK.rows)
+        counts = tl.cdiv(span_of(group, groups)[1], WALK.rows)
         firsts = tl.cumsum(counts, 0) - counts
         row_tiles = tl.minimum(tl.sum(counts), row_tiles)  # only ends that go backwards could pass the bound
         keys = tl.where((counts > 0) & (firsts < row_tiles), firsts * WALK.bins + group, -1)
@@ -54,7 +54,7 @@ def survey(schedule: tl.tuple, groups: tl.tuple, WALK: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def _span(group: tl.tensor, groups: tl.tuple) -> tl.tuple:
+def span_of(group: tl.tensor, groups: tl.tuple) -> tl.tuple:
     """(start, size), held inside the ragged side whatever the table says."""
     table, stride, count, length = groups
     start = tl.load(table + (group - 1) * stride, (group > 0) & (group < count), other=0)
@@ -84,13 +84,13 @@ def locate(number: tl.tensor, surveyed: tl.tuple, schedule: tl.tuple, groups: tl
     if WALK.grouping == "ragged rows":
         key = tl.max(tl.where(keys < (row + 1) * WALK.bins, keys, -1))
         matrix, row = key % WALK.bins, row - key // WALK.bins
-        row_span = _span(matrix, groups)
+        row_span = span_of(matrix, groups)
     elif WALK.grouping == "chosen":
         chosen = tl.load(groups[0] + row * groups[1])
         exists = (chosen >= 0) & (chosen < groups[2])
         matrix, row_span, row = tl.where(exists, chosen, 0).to(tl.int32), (row, exists.to(tl.int32)), row * 0
     elif WALK.grouping == "ragged depth":
-        depth_span = _span(matrix, groups)
+        depth_span = span_of(matrix, groups)
         steps = tl.maximum(tl.cdiv(tl.cdiv(depth_span[1], WALK.depth), splits if WALK.split else 1), 1)
     return matrix, split, row * WALK.rows, column * WALK.columns, steps, row_span, depth_span
 

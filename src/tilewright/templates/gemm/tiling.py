@@ -73,7 +73,7 @@ def launch(
         factors = [Indexed(scatter.as_column(), scatter.slots)] if scatter.factors else []
         zero_empty_slots(p, out, scatter)
         return _finish(p, product, [Indexed(out, scatter.slots)], epilogue._replace(groups=[*epilogue.groups, factors]))
-    rows = p.empty((1, problem.m, out.shape[2]), out.dtype)
+    rows = scatter.scratch or p.empty((1, problem.m, out.shape[2]), out.dtype)
     _finish(p, product, [Indexed(rows, scatter.slots) if product.config.fused_scatter else rows], epilogue)
     sum_rows(p, out, rows, scatter, in_slots=product.config.fused_scatter)
 
@@ -226,7 +226,7 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
 
 
 def _operands(p: Planner, product: _Product, widths: tuple[int, ...]) -> tuple[Any, Any]:
-    problem, config, x, weights, groups = product
+    problem, config, x, weights, _ = product
     copies = 2 if config.side_n else 1
     if not config.is_persistent:
         return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights] * copies)
