@@ -9,6 +9,7 @@ from support import DEVICE, randn, tensor
 from support.moe_models import logits_and_gradients, our_kernels_ran, tiny_model, tokens
 from torch import nn
 
+import tilewright as tw
 from tilewright.integrations import registration
 
 pytest.importorskip("transformers")
@@ -112,8 +113,9 @@ def test_autocast_keeps_the_dtypes_of_the_result_and_gradients():
     assert our_kernels_ran()
 
 
-def test_float32_routing_weights_in_a_bfloat16_model():
-    assert_same_as("eager", experts_of().bfloat16(), torch.bfloat16, share=0.05)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_float32_routing_weights_in_a_model_of_another_dtype(dtype):
+    assert_same_as("eager", experts_of().to(dtype), dtype, share=0.05)
     assert our_kernels_ran()
 
 
@@ -142,7 +144,7 @@ def test_it_compiles_as_one_graph(model_type):
     args = randn(2, 32), tensor([[0, 3], [3, 1]]), randn(2, 2)
     torch.compiler.reset()
     actual = torch.compile(module, fullgraph=True, backend="eager")(*args)
-    assert our_kernels_ran()
+    assert tw.report().ran == {"tilewright::experts": 1}
     assert torch.equal(actual, module(*args))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import grouped_mm_experts_forward
 
+from tilewright.core.dtypes import FLOATS
 from tilewright.functional.experts import experts
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 # By exact type, because a subclass may compute anything.
 _ACTIVATIONS = {
@@ -24,8 +25,8 @@ _ACTIVATIONS = {
     activations.GELUTanh: "gelu_tanh",
     activations.NewGELUActivation: "gelu_tanh",
 }
-_DEFAULT_GATE = ("transformers.integrations.moe", "_default_apply_gate")
-_GPT_OSS_GATE = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate")
+_DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
+_GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
 _CLAMPED_SWIGLU_ALPHA_AND_LIMIT = (1.702, 7.0)
 
 
@@ -91,14 +92,15 @@ def _obstacle(module: Any, weight: Tensor, tensors: tuple[Tensor | None, ...]) -
     for x in tensors:
         if x is not None and type(x) is not Tensor and type(x) is not nn.Parameter:
             return f"one of its tensors is a {type(x).__name__}"
-    return None if weight.dtype in _DTYPES else f"its weights are {weight.dtype}"
+    return None if weight.dtype in FLOATS else f"its weights are {weight.dtype}"
 
 
-def _definition_of(function: Any) -> tuple[str, str] | None:
+@torch.compiler.assume_constant_result  # traced, the names compare unequal and no gate is fused
+def _definition_of(function: Any) -> str | None:
     """Where it was written. Identity would not do: a class may have been patched before we first saw it."""
-    if hasattr(function, "__wrapped__") or not hasattr(function, "__qualname__"):
+    if type(function) is not FunctionType:
         return None
-    return function.__module__, function.__qualname__
+    return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
 
 
 def _name_of(act_fn: Any) -> str | None:
