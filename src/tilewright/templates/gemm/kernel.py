@@ -28,7 +28,8 @@ class Tiling:
     widths: tuple[int, ...]  # of each accumulator
     depth: int
     stages: int
-    persistent: bool  # a program loads for its next tile during this one's epilogue
+    persistent: bool
+    overlapped: bool  # a program loads for its next tile during this one's epilogue
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
     subtiles: int
     w_cache_modifier: str
@@ -67,7 +68,7 @@ def gemm(
         else first + 1
     )
     tl.assume(schedule[5] > 0)  # or the flattened loop is compiled twice
-    for tile in tl.range(first, last, tl.num_programs(0) if WALK.loop else 1, flatten=TILING.persistent):
+    for tile in tl.range(first, last, tl.num_programs(0) if WALK.loop else 1, flatten=TILING.overlapped):
         batch, split, row, column, steps, row_span, depth_span = locate(tile, surveyed, schedule, groups, WALK)
         cursors = (aim(x, batch, row, row_span, depth_span, TILING.rows, INDEX),)  # type: tl.tuple
         for i in tl.static_range(len(weights)):

@@ -53,11 +53,7 @@ def aim(
         if len(matrix) > 7:
             lines = through(matrix[7], lines, inside)
             inside = inside & (lines >= 0) & (lines < matrix[5])
-        offsets = batch.to(INDEX) * matrix[2] + lines * matrix[3]
-        if len(depth_span) > 0:
-            cursor = (offsets + depth_span[0].to(INDEX) * matrix[4], inside, depth_span[1])
-        else:
-            cursor = (offsets, inside, matrix[6])
+        cursor = (batch.to(INDEX), lines, inside) + depth_span
     elif len(line_span) > 0:
         cursor = ragged_place(line_span, first)
     elif len(depth_span) > 0:
@@ -87,8 +83,12 @@ def load(
     elif matrix[0] == POINTER:
         ALONG: tl.constexpr = 0 if K_FIRST else 1
         depths = (k.to(cursor[0].dtype) + tl.arange(0, DEPTH)).expand_dims(1 - ALONG)
-        source = matrix[1] + (cursor[0].expand_dims(ALONG) + depths * matrix[4])
-        tile = tl.load(source, cursor[1].expand_dims(ALONG) & (depths < cursor[2]), other=0.0, cache_modifier=CACHE)
+        inside = cursor[2].expand_dims(ALONG) & (depths < (cursor[4] if len(cursor) > 3 else matrix[6]))
+        if len(cursor) > 3:
+            depths = depths + cursor[3]
+        # Strides are applied here: a persistent loop forgets the alignment of what it carries, and loads nothing ahead.
+        offsets = (cursor[0] * matrix[2] + cursor[1] * matrix[3]).expand_dims(ALONG) + depths * matrix[4]
+        tile = tl.load(matrix[1] + offsets, inside, other=0.0, cache_modifier=CACHE)
     else:
         if len(cursor) == 4:
             block = matrix[2].load([cursor[0], cursor[1], cursor[2] + k, cursor[3]])

@@ -32,7 +32,7 @@ class Indexed(NamedTuple):
 def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
     """Groups start anywhere, so a matrix that runs along its `ragged` axis is unaligned."""
     if isinstance(matrix, Packed):
-        return Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
+        return Layout.UNALIGNED if not matrix.aligned else Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
     fast, strides = _fast_axis(matrix), moving_strides(matrix)
     slow, vector = LINES + K - fast, ALIGNMENT // matrix.dtype.itemsize
     in_vectors = gcd(strides[0], strides[slow], matrix.shape[fast]) % vector == 0
@@ -54,7 +54,7 @@ def _fast_axis(matrix: Spec) -> int:
 
 def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> tuple[Any, ...]:
     if isinstance(matrix, Packed):
-        return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(p.target)
+        return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(matrix.readable(p.target))
     if isinstance(matrix, Indexed):
         return *by_pointer(p, matrix.tensor), matrix.index
     fast = _fast_axis(matrix)
@@ -81,7 +81,10 @@ def padded_like(p: Planner, x: Spec) -> Spec:
     return p.empty((batch, rows, -(-width // vector) * vector), x.dtype).narrow(2, 0, width)
 
 
-def by_descriptor(matrix: Spec, lines: int, depth: int, ragged: int | None = None) -> tuple[Any, ...]:
+def by_descriptor(p: Planner, matrix: Spec | Packed, lines: int, depth: int, ragged: int | None) -> tuple[Any, ...]:
+    if isinstance(matrix, Packed):
+        source = descriptor(matrix.readable(p.target), *matrix.bytes_of(lines, depth))
+        return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(source)
     k_major = matrix.strides[K] == 1 and (matrix.shape[K] > 1 or matrix.strides[LINES] != 1)
     stored, block = _as_stored(matrix, k_major), (lines, depth) if k_major else (depth, lines)
     return TMA, tl.constexpr(k_major), descriptor(stored, *block, ragged=bool(ragged)), int(stored.shape[0] > 1)

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Spec
+from tilewright.core import Descriptor, Multiple, Spec
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.lang import fp8
 from tilewright.targets import Target
@@ -36,13 +36,25 @@ class Packed(NamedTuple):
         sides = len(self.rows), self.columns
         return self.values.shape[0], *(sides if self.k_major else sides[::-1])
 
-    def argument(self, target: Target) -> tuple[Any, ...]:
-        values, (batch, row, _) = self.values, self.values.strides
-        if values.dtype not in target.gemm.fp8_dtypes or target.interpreted:
-            values = values.reinterpret(torch.uint8)
-        vector = 1 if (batch | row | values.shape[2]) % ALIGNMENT else ALIGNMENT
-        sizes = [Multiple(size, vector) for size in (batch, row, values.shape[2])]
-        return values, *sizes, self.rows.start, len(self.rows), self.scales, *self.scales.strides
+    @property
+    def aligned(self) -> bool:
+        (batch, row, _), width = self.values.strides, self.values.shape[2]
+        return self.values.aligned and (batch | row | width) % ALIGNMENT == 0 and min(batch, row) >= width > 0
+
+    def bytes_of(self, lines: int, depth: int) -> tuple[int, int]:
+        """The stored block that holds a tile."""
+        rows, columns = (lines, depth) if self.k_major else (depth, lines)
+        return rows, columns * self.values.shape[2] // self.columns
+
+    def readable(self, target: Target) -> Spec:
+        """As bytes, where the chip has no conversion of its own."""
+        converts = self.values.dtype in target.gemm.fp8_dtypes and not target.interpreted
+        return self.values if converts else self.values.reinterpret(torch.uint8)
+
+    def argument(self, source: Spec | Descriptor) -> tuple[Any, ...]:
+        vector = ALIGNMENT if self.aligned else 1
+        sizes = [Multiple(size, vector) for size in (*self.values.strides[:2], self.values.shape[2])]
+        return source, *sizes, self.rows.start, len(self.rows), self.scales, *self.scales.strides
 
 
 @triton.jit
@@ -65,16 +77,22 @@ def decode(
 
     rows = first_row + tl.arange(0, ROWS)[:, None]
     in_rows, rows = rows < row_count, (start + rows).to(batch.dtype)
-    places = tl.multiple_of(first_column // PER_BYTE, COLUMNS // PER_BYTE) + tl.arange(0, COLUMNS // PER_BYTE)[None, :]
-    source = values + (batch * batch_stride + rows * row_stride + places)
-    stored = tl.load(source, in_rows & (places < width), other=0.0, cache_modifier=CACHE)
+    if isinstance(values, tl.tensor):
+        places = first_column // COLUMNS * (COLUMNS // PER_BYTE) + tl.arange(0, COLUMNS // PER_BYTE)[None, :]
+        source = values + (batch * batch_stride + rows * row_stride + places)
+        stored = tl.load(source, in_rows & (places < width), other=0.0, cache_modifier=CACHE)
+    else:
+        stored = values.load([batch.to(tl.int32), start + first_row, first_column // PER_BYTE])
+        stored = stored.reshape(ROWS, COLUMNS // PER_BYTE)
 
     blocks = first_column // BLOCK + tl.arange(0, COLUMNS // SHARING)[None, :]
     source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
     factors = tl.load(source, in_rows & (blocks * (BLOCK // PER_BYTE) < width), other=0)
     if NIBBLES:
         tile = _from_e2m1(stored)
-        factors = tl.where(factors == 255, 0x7FC0, factors.to(tl.int16) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)
+        # 255 stands for NaN. Its bits would be infinity, which times zero is what makes it so.
+        powers = (factors.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
+        factors = powers * tl.zeros((), tl.bfloat16) + powers
     else:
         FORMAT: tl.constexpr = _E4M3.value
         tile = fp8.decode(stored, FORMAT) if stored.dtype == tl.uint8 else stored.to(tl.float32)

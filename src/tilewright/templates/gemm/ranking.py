@@ -140,8 +140,8 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
     if persistent:
         if not target.has_tma:
             return f"is_persistent=True needs TMA, which {target.name} lacks"
-        if problem.packing is not Packing.NONE:
-            return "is_persistent=True loads weights by TMA, and packed ones are decoded in registers"
+        if _is_packed_unevenly(problem):
+            return f"is_persistent=True needs packed rows that start and end on {ALIGNMENT}-byte boundaries"
         if not problem.k:
             return "is_persistent=True needs operands with elements, and K is 0"
         if not problem.aligned and not pinned.get("realign"):
@@ -161,11 +161,15 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
     return None
 
 
+def _is_packed_unevenly(problem: Problem) -> bool:
+    return problem.packing is not Packing.NONE and problem.w is Layout.UNALIGNED
+
+
 def _variations(
     tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, may_split: bool
 ) -> Iterator[GemmConfig]:
     """The tile with each split worth a look, and with its free fields adjusted until it fits."""
-    takes_tma = target.has_tma and problem.k and problem.packing is Packing.NONE
+    takes_tma = target.has_tma and problem.k and not _is_packed_unevenly(problem)
     if tile.is_persistent and not (takes_tma and (problem.aligned or pinned.get("realign", True))):
         tile = replace(tile, is_persistent=False)
     if tile.is_persistent and not problem.aligned:
@@ -221,10 +225,8 @@ def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str
         return f"has a side over {_LARGEST_TMA_BLOCK}, the most that TMA moves"
     if problem.dtype.itemsize == 1 and config.block_k < 32:
         return "is shallower than an fp8 matrix instruction's 32"
-    if (
-        problem.packing is Packing.MXFP4
-        and min(config.block_k, config.block_n if problem.w is Layout.LINE_MAJOR else 32) < 32
-    ):
+    along = config.block_k if problem.w is Layout.K_MAJOR else min(config.block_k, config.block_n)
+    if problem.packing is Packing.MXFP4 and along < 32:
         return "is smaller than the 32 values that share an MXFP4 scale"
     if config.side_n and (
         problem.packing is not Packing.NONE or problem.gated or config.block_m == 1 or config.side_n >= config.block_n

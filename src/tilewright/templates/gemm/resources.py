@@ -51,10 +51,9 @@ def step_count(problem: Problem, config: GemmConfig) -> int:
     return -(-depth_of_one(problem) // config.block_k) or 1
 
 
-def is_swapped(problem: Problem, config: GemmConfig, target: Target) -> bool:
+def is_swapped(problem: Problem, config: GemmConfig, narrowest: int, target: Target) -> bool:
     """Whether the weights go on a matrix instruction's left side, which is the wide one and can be in registers."""
     wanted = config.block_m < target.gemm.instruction_rows or problem.packing is not Packing.NONE
-    narrowest = config.side_n or config.block_n // (1 + problem.gated)
     return wanted and config.block_m > 1 and 16 < target.gemm.instruction_rows <= narrowest
 
 
@@ -86,9 +85,9 @@ def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) 
 
 
 def programs_per_core(problem: Problem, config: GemmConfig, target: Target) -> int:
-    registers = (
-        (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * config.num_warps * target.warp_size
-    )
+    threads = config.num_warps * target.warp_size
+    decoded = 0 if problem.packing is Packing.NONE else config.columns * config.block_k * 3 // 4
+    registers = (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * threads + decoded
     # The driver keeps 1 KiB of shared memory for each program.
     by_memory = (target.shared_bytes + 1024) // (shared_bytes(problem, config, target) + 1024)
     return max(min(by_memory, _REGISTERS_PER_CORE // registers, 8), 1)

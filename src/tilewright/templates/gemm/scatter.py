@@ -120,14 +120,16 @@ def tilewright_gather_rows(
     """An index out of range gives zeros. With a `limit`, it writes only the zeros of the slots that are empty."""
     across = tl.cdiv(out[3], COLUMNS)
     for tile in range(tl.program_id(0), counts[0], tl.num_programs(0)):
-        rows = tl.cast(tile // across, INDEX) * ROWS + tl.arange(0, ROWS)[:, None]
+        rows = tl.cast(tile // across, INDEX) * ROWS + tl.arange(0, ROWS)
         columns = tl.cast(tile % across, INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        place, rows = tl.load(index + rows, rows < counts[1], other=0)[:, None], rows[:, None]
         inside = (rows < counts[1]) & (columns < out[3])
-        place = tl.load(index + rows, rows < counts[1], other=0).to(INDEX)
         if len(limit) > 0:
             tl.store(pointers(out, rows, columns), 0, inside & ~_is_filled(place, limit[0]))
         else:
-            values = tl.load(pointers(source, place, columns), inside & _is_filled(place, counts[2]), other=0.0)
+            values = tl.load(
+                pointers(source, place.to(INDEX), columns), inside & _is_filled(place, counts[2]), other=0.0
+            )
             tl.store(pointers(out, rows, columns), values, inside)
 
 

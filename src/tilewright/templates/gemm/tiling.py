@@ -211,7 +211,9 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
             depth=config.block_k,
             stages=config.num_stages,
             persistent=config.is_persistent,
-            swapped=is_swapped(problem, config, p.target),
+            # With an operand in registers, ptxas would answer by running every matrix instruction alone.
+            overlapped=config.is_persistent and problem.packing is Packing.NONE,
+            swapped=is_swapped(problem, config, min(widths), p.target),
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",
             interleaved=problem.gated and len(weights) == 1,
@@ -232,15 +234,15 @@ def _operands(p: Planner, product: _Product, widths: tuple[int, ...]) -> tuple[A
         return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights] * copies)
 
     ragged_x, ragged_w = _ragged_axes(problem.grouping)
-    aligned = [matrices.realigned(p, w, ragged_w) for w in weights if isinstance(w, Spec)] * copies
-    right = tuple([matrices.by_descriptor(w, width, config.block_k, ragged_w) for w, width in zip(aligned, widths)])
+    aligned = [matrices.realigned(p, w, ragged_w) if isinstance(w, Spec) else w for w in weights] * copies
+    right = tuple([matrices.by_descriptor(p, w, width, config.block_k, ragged_w) for w, width in zip(aligned, widths)])
     if isinstance(x, Spec):
         x = matrices.realigned(p, x, ragged_x)
     elif config.realign and isinstance(x.index, Spec):
         x = gather_rows(p, x)
     else:  # Hopper's TMA cannot gather
         return matrices.by_pointer(p, x), right
-    return matrices.by_descriptor(x, config.block_m, config.block_k, ragged_x), right
+    return matrices.by_descriptor(p, x, config.block_m, config.block_k, ragged_x), right
 
 
 def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
