@@ -30,6 +30,7 @@ from tilewright.runtime.ambient import pinned
 from tilewright.targets import SM90
 from tilewright.templates.gemm import GemmConfig, Problem, as_pins, rank
 from tilewright.templates.gemm import nvidia_costs as model
+from tilewright.tuning import records
 
 app = typer.Typer(add_completion=False)
 
@@ -54,7 +55,7 @@ def measure(file: Path, seed: int = 1, count: int = 300) -> None:
                     runs.append((asdict(config), timing.gpu_time(call, repeats=5)))
             except InapplicableConstraint:
                 continue
-        rows.append({"product": product, "runs": runs})
+        rows.append({"problem": records.encode(_problem(product)._asdict()), "runs": runs})
     file.write_text(json.dumps(rows))
 
 
@@ -105,7 +106,7 @@ def _load(files: list[Path]) -> list[Measured]:
     rows: list[Any] = [row for file in files for row in json.loads(file.read_text())]
     return [
         Measured(
-            _problem(Product(*row["product"])),
+            records.decode_problem(row["problem"]),
             {GemmConfig(**{**config, "compiler_options": ()}): time for config, time in row["runs"]},
         )
         for row in rows

@@ -50,7 +50,6 @@ POINTER_PATHS = {
 TMA_PATHS = {
     "persistent": {},
     "split": {"split_k": 2},
-    "side": {"side_n": 16},
     "swapped": {"block_m": 16},
     "subtiles": {"epilogue_subtile": 4},
     "realigned": {"realign": True},

@@ -59,7 +59,7 @@ class Watched(Device):
 
 def schedule_of(launch):
     """(tiles, splits, group_m)."""
-    row_tiles, column_tiles, batch, group_m, splits, _ = launch.args[4]
+    row_tiles, column_tiles, batch, group_m, splits, _ = launch.args[3]
     return row_tiles * column_tiles * batch * splits, splits, group_m
 
 

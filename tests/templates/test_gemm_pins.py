@@ -27,8 +27,6 @@ CHANGES = [
     {"block_n": 64},
     {"block_k": 16},
     {"block_m": 1, "block_k": 256},
-    {"side_n": 16},
-    {"side_n": 16, "is_persistent": True, "split_k": 2},
     {"num_warps": 2},
     {"num_stages": 1},
     {"group_m": 1},
@@ -71,7 +69,7 @@ def test_the_launch_honours_the_config(changes):
     (launch,) = device.products
     tiling, (tiles, splits, group_m) = launch.constants["TILING"], schedule_of(launch)
     row_tiles = -(-M // config.block_m)
-    assert (tiling.rows, tiling.columns, tiling.depth) == (config.block_m, config.columns, config.block_k)
+    assert (tiling.rows, tiling.columns, tiling.depth) == (config.block_m, config.block_n, config.block_k)
     assert (launch.num_warps, launch.options) == (
         config.num_warps,
         (("num_stages", config.num_stages), *config.compiler_options),

@@ -94,7 +94,6 @@ def test_a_plan_satisfies_its_pins_and_fits(target):
         ({"is_persistent": True, "block_m": 16, "block_n": 16, "block_k": 512}, "the most that TMA moves"),
         ({"dtype": torch.float8_e4m3fn, "block_k": 16}, "fp8 matrix instruction"),
         ({"gated": True, "block_n": 16}, "narrower than a matrix instruction"),
-        ({"gated": True, "side_n": 16}, "side_n=16, no tile fits"),
         ({"block_m": 1, "batch_invariant": True}, "another order"),
         ({"block_m": 1, "block_n": 16, "block_k": 64, "is_persistent": True}, "read by pointer"),
         ({"block_m": 1, "block_n": 2, "epilogue_subtile": 4}, "fewer columns than subtiles"),

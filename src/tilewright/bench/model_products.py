@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.bench.workloads import Data, Workload
+from tilewright.bench.workloads import Data
 
 
 class _Model(NamedTuple):
@@ -92,4 +92,3 @@ def _draw(draw: random.Random, kind: str) -> Product:
 
 # The cost model is fitted to other seeds.
 BENCHMARKED = products(seed=0, count=60)
-WORKLOADS = [Workload(str(p), torch.matmul, p.operands, p.flops) for p in BENCHMARKED]

@@ -25,7 +25,6 @@ GROUPS: dict[str, tuple[list[Workload], Timer]] = {
     "reductions": (workloads.REDUCTIONS, timing.gpu_time),
     "backward": (workloads.BACKWARD, timing.gpu_time),
     "widths": (workloads.WIDTHS, timing.gpu_time),
-    "gemm": (workloads.GEMM, timing.gpu_time),
     "host": (workloads.HOST, timing.host_time),
     "models": (models.MODELS, timing.model_time),
 }
@@ -91,7 +90,9 @@ def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence
     return row
 
 
-def in_turns(timer: Callable[[], float], mode: Mode, turns: int, device: str = "cuda") -> tuple[float, float]:
+def in_turns(
+    timer: Callable[[], float], mode: Mode, turns: int, device: str = "cuda", batch_invariant: bool = False
+) -> tuple[float, float]:
     """Stock's time and ours, from the turn with the median ratio.
 
     A shared host changes speed by half from one second to the next, so only neighbouring times compare.
@@ -99,7 +100,7 @@ def in_turns(timer: Callable[[], float], mode: Mode, turns: int, device: str = "
     pairs = []
     for _ in range(turns):
         stock = timer()
-        with enabled(mode, device=device):
+        with enabled(mode, batch_invariant=batch_invariant, device=device):
             pairs.append((stock, timer()))
     return sorted(pairs, key=lambda pair: pair[0] / pair[1])[turns // 2]
 
@@ -143,12 +144,11 @@ def peak_bytes(call: Call) -> int:
 
 
 def _floor_us(workload: Workload, inputs: tuple[Any, ...], result: Any) -> float:
-    """Each input read once and each output written once, or the arithmetic, whichever takes longer."""
+    """Each input read once and each output written once."""
     moved = sum(x.nbytes for x in tree_leaves((inputs, result)) if isinstance(x, torch.Tensor))
     if workload.function is torch.nn.functional.embedding:  # it reads only the rows that it returns
         moved += result.nbytes - inputs[1].nbytes
-    bytes_per_second, flops_per_second = ceilings()
-    return max(moved / bytes_per_second, workload.flops / flops_per_second) * 1e6
+    return moved / ceilings()[0] * 1e6
 
 
 @cache

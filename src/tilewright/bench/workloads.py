@@ -32,7 +32,6 @@ class Workload:
     name: str
     function: Callable[..., Any]
     inputs: Callable[[Data], tuple[Any, ...]]
-    flops: int = 0  # set where arithmetic, and not memory, may be the limit
 
 
 _SQUARE = (8192, 8192)
@@ -128,18 +127,6 @@ WIDTHS = [
     for name, function in _ROW_FUNCTIONS.items()
     for label, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32))
     for width in SWEEP_WIDTHS
-]
-
-GEMM = [
-    Workload(f"linear {m}x{n}x{k}", F.linear, _two((m, k), (n, k)), flops=2 * m * n * k)
-    for m, n, k in [
-        (1, 4096, 4096),
-        (16, 14336, 4096),
-        (128, 4096, 14336),
-        (1024, 4096, 4096),
-        (4096, 4096, 4096),
-        (8192, 14336, 4096),
-    ]
 ]
 
 HOST = [

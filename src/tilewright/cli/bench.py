@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tilewright.bench import expert_peers, experts, output, overheads, runner
+from tilewright.bench import expert_peers, experts, output, overheads, products, runner
 from tilewright.cli.info import versions
 from tilewright.core.policy import Mode
 
@@ -19,8 +19,8 @@ _PEER_MODULES = {peer: module for peer, (module, _) in (*runner.PEERS.items(), *
 def run_benchmarks(
     groups: Sequence[str], mode: Mode, peers: Sequence[str], json: Path | None, chart: Path | None
 ) -> None:
-    known = [*runner.GROUPS, overheads.GROUP]
-    groups = groups or [group for group in known if group not in ("widths", "models")]
+    known = [*runner.GROUPS, *products.GROUPS, overheads.GROUP]
+    groups = groups or [group for group in known if group not in ("widths", "products", "models")]
     groups = [part for group in groups for part in (experts.GROUPS if group == experts.ALL_GROUPS else [group])]
     _check_request(groups, [*known, experts.ALL_GROUPS, *experts.GROUPS], peers, json, chart)
 
@@ -32,6 +32,8 @@ def run_benchmarks(
         with console.status(f"timing {group}"):
             if group == overheads.GROUP:
                 measured = list(overheads.measure(mode))
+            elif group in products.GROUPS:
+                measured = list(products.GROUPS[group](group))
             elif group in experts.GROUPS:
                 measured = list(experts.measure(group, peers))
             else:

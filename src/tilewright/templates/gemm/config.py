@@ -26,14 +26,8 @@ class GemmConfig:
     fused_scatter: bool = False
     idle_sms: int = 0  # left free by a persistent kernel
     epilogue_subtile: int = 1
-    side_n: int = 0  # columns of a narrower accumulator beside block_n's, for a tile that is no power of two wide
     realign: bool = False  # unaligned or gathered operands are copied first, so that TMA can load them
     compiler_options: tuple[tuple[str, int], ...] = ()  # the target's own, such as waves_per_eu
-
-    @property
-    def columns(self) -> int:
-        """Of a whole tile."""
-        return self.block_n + self.side_n
 
     def __str__(self) -> str:
         words = [
@@ -64,7 +58,6 @@ _ALLOWED: dict[str, Any] = {
     "fused_scatter": _FLAG,
     "idle_sms": range(1025),
     "epilogue_subtile": (1, 2, 4, 8),
-    "side_n": (0, 16, 32, 64, 128),
     "realign": _FLAG,
 }
 

@@ -1,8 +1,8 @@
 """The one GEMM kernel, and the kernel that adds up its partial products when K is split.
 
 `x` is [batch, M, K]. Each of `weights` is [batch, N, K] and gets an accumulator: there are two where a gate's
-halves lie apart, or where a tile has a narrower one at its side. loads.py says how these are passed,
-schedule.py how tiles are numbered, and epilogue.py what the results are.
+halves lie apart. loads.py says how these are passed, schedule.py how tiles are numbered, and epilogue.py what
+the results are.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import triton.language as tl
 
 from tilewright.templates.gemm.epilogue import finish
 from tilewright.templates.gemm.loads import aim, load, oriented
+from tilewright.templates.gemm.packed import shuffle
 from tilewright.templates.gemm.schedule import locate, survey
 
 _SPLITS_IN_FLIGHT = tl.constexpr(8)
@@ -25,12 +26,12 @@ class Tiling:
     """What a binary knows of its config and its arithmetic."""
 
     rows: int
-    widths: tuple[int, ...]  # of each accumulator
+    columns: int  # of each accumulator
     depth: int
     stages: int
-    persistent: bool
-    overlapped: bool  # a program loads for its next tile during this one's epilogue
+    persistent: bool  # a program loads for its next tile during this one's epilogue
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
+    shuffled: bool  # K is taken in the order in which MXFP4 is quickest to decode
     subtiles: int
     w_cache_modifier: str
     interleaved: bool  # even columns are a gate for the odd ones
@@ -40,7 +41,7 @@ class Tiling:
 
 def _name_in_profiles(specialisation: Any) -> str:
     tiling = specialisation.constants["TILING"]
-    return f"tilewright_gemm_{tiling.rows}x{sum(tiling.widths)}x{tiling.depth}{'_tma' * tiling.persistent}"
+    return f"tilewright_gemm_{tiling.rows}x{tiling.columns}x{tiling.depth}{'_tma' * tiling.persistent}"
 
 
 @triton.jit(repr=_name_in_profiles)
@@ -48,7 +49,6 @@ def gemm(
     x: tl.tuple,
     weights: tl.tuple,
     results: tl.tuple,
-    side_results: tl.tuple,  # the same, in blocks as wide as a second accumulator that lies beside the first
     schedule: tl.tuple,
     groups: tl.tuple,
     EPILOGUE: tl.constexpr,
@@ -60,20 +60,15 @@ def gemm(
 ) -> None:
     surveyed = survey(schedule, groups, WALK)
     first = tl.program_id(0)
-    last = (
-        surveyed[0]
-        if WALK.loop
-        else tl.minimum(first + 1, surveyed[0])
-        if WALK.grouping == "ragged rows"
-        else first + 1
-    )
+    last = surveyed[0] if WALK.loop else first + 1
+    if WALK.grouping == "ragged rows":  # the grid is then only an upper bound
+        last = tl.minimum(last, surveyed[0])
     tl.assume(schedule[5] > 0)  # or the flattened loop is compiled twice
-    for tile in tl.range(first, last, tl.num_programs(0) if WALK.loop else 1, flatten=TILING.overlapped):
+    for tile in tl.range(first, last, tl.num_programs(0) if WALK.loop else 1, flatten=TILING.persistent):
         batch, split, row, column, steps, row_span, depth_span = locate(tile, surveyed, schedule, groups, WALK)
         cursors = (aim(x, batch, row, row_span, depth_span, TILING.rows, INDEX),)  # type: tl.tuple
         for i in tl.static_range(len(weights)):
-            beside = TILING.widths[0] * (i if len(side_results) > 0 else 0)
-            cursors = cursors + (aim(weights[i], batch, column + beside, (), depth_span, TILING.widths[i], INDEX),)
+            cursors = cursors + (aim(weights[i], batch, column, (), depth_span, TILING.columns, INDEX),)
         if TILING.rows == 1:
             products = _accumulate_one_row(x, weights, cursors, split * steps, steps, TILING, DTYPE)
         else:
@@ -82,12 +77,8 @@ def gemm(
         if WALK.split:
             batch = _first_layer(batch, schedule[4], row_span) + split
         if TILING.interleaved:
-            products = tl.split(products[0].reshape(TILING.rows, TILING.widths[0] // 2, 2))
+            products = tl.split(products[0].reshape(TILING.rows, TILING.columns // 2, 2))
             column = column // 2
-        if len(side_results) > 0:
-            beside = column + TILING.widths[0]
-            finish(products[1:], side_results, batch, row, beside, row_span, EPILOGUE, ACTIVATION, 1, INDEX)
-            products = products[:1]
         finish(products, results, batch, row, column, row_span, EPILOGUE, ACTIVATION, TILING.subtiles, INDEX)
 
 
@@ -108,24 +99,24 @@ def _accumulate(
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
     SWAPPED: tl.constexpr = TILING.swapped
+    SHAPE: tl.constexpr = (TILING.columns, TILING.rows) if SWAPPED else (TILING.rows, TILING.columns)
     ACCUMULATOR: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
     W_CACHE: tl.constexpr = TILING.w_cache_modifier
     totals = ()  # type: tl.tuple
-    for i in tl.static_range(len(weights)):
-        shaped = tl.full(
-            (TILING.widths[i], TILING.rows) if SWAPPED else (TILING.rows, TILING.widths[i]), 0, ACCUMULATOR
-        )
-        totals = totals + (shaped,)
+    for _ in tl.static_range(len(weights)):
+        totals = totals + (tl.zeros(SHAPE, ACCUMULATOR),)
 
     for step in range(steps):
         k = (first_step + step) * TILING.depth
         # Loads that come before the first use of any share one barrier.
-        blocks = (load(x, cursors[0], k, TILING.rows, TILING.depth, SWAPPED, DTYPE, ""),)  # type: tl.tuple
+        blocks = (load(x, cursors[0], k, TILING.rows, TILING, SWAPPED, DTYPE, ""),)  # type: tl.tuple
         for i in tl.static_range(len(weights)):
             blocks = blocks + (
-                load(weights[i], cursors[1 + i], k, TILING.widths[i], TILING.depth, not SWAPPED, DTYPE, W_CACHE),
+                load(weights[i], cursors[1 + i], k, TILING.columns, TILING, not SWAPPED, DTYPE, W_CACHE),
             )
         a = oriented(x, blocks[0], SWAPPED)
+        if TILING.shuffled:
+            a = shuffle(a)
         added = ()  # type: tl.tuple
         for i in tl.static_range(len(weights)):
             b = oriented(weights[i], blocks[1 + i], not SWAPPED)
@@ -153,14 +144,14 @@ def _accumulate_one_row(
     W_CACHE: tl.constexpr = TILING.w_cache_modifier
     totals = ()  # type: tl.tuple
     for _ in tl.static_range(len(weights)):
-        totals = totals + (tl.full((TILING.widths[0], TILING.depth), 0, ACCUMULATOR),)
+        totals = totals + (tl.full((TILING.columns, TILING.depth), 0, ACCUMULATOR),)
 
     for step in tl.range(steps, num_stages=TILING.stages):
         k = (first_step + step) * TILING.depth
-        a = load(x, cursors[0], k, 1, TILING.depth, False, DTYPE, "").to(ACCUMULATOR)
+        a = load(x, cursors[0], k, 1, TILING, False, DTYPE, "").to(ACCUMULATOR)
         added = ()  # type: tl.tuple
         for i in tl.static_range(len(weights)):
-            b = load(weights[i], cursors[1 + i], k, TILING.widths[i], TILING.depth, False, DTYPE, W_CACHE)
+            b = load(weights[i], cursors[1 + i], k, TILING.columns, TILING, False, DTYPE, W_CACHE)
             added = added + (totals[i] + a * oriented(weights[i], b, False).to(ACCUMULATOR),)
         totals = added
 

@@ -69,17 +69,18 @@ def load(
     cursor: tl.tuple,
     k: tl.tensor,
     LINES: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILING: tl.constexpr,
     K_FIRST: tl.constexpr,
     DTYPE: tl.constexpr,
     CACHE: tl.constexpr,
 ) -> tl.tensor:
     """One step's tile, for `oriented`. What lies outside the matrix or the span is zero."""
+    DEPTH: tl.constexpr = TILING.depth
     if matrix[0] == PACKED:
         if matrix[1]:
-            tile = decode(matrix[2:], cursor[0], cursor[1], k, LINES, DEPTH, DTYPE, CACHE)
+            tile = decode(matrix[2:], cursor[0], cursor[1], k, LINES, DEPTH, TILING.shuffled, DTYPE, CACHE)
         else:
-            tile = decode(matrix[2:], cursor[0], k, cursor[1], DEPTH, LINES, DTYPE, CACHE)
+            tile = decode(matrix[2:], cursor[0], k, cursor[1], DEPTH, LINES, False, DTYPE, CACHE)
     elif matrix[0] == POINTER:
         ALONG: tl.constexpr = 0 if K_FIRST else 1
         depths = (k.to(cursor[0].dtype) + tl.arange(0, DEPTH)).expand_dims(1 - ALONG)
@@ -94,6 +95,8 @@ def load(
             block = matrix[2].load([cursor[0], cursor[1], cursor[2] + k, cursor[3]])
         elif len(cursor) == 3:
             block = matrix[2].load([cursor[0], cursor[1], cursor[2], k])
+        elif len(matrix[2].block_shape) == 4:  # two matrices, read a line from each in turn
+            block = matrix[2].load([cursor[0], cursor[1] // 2, 0, k])
         else:
             block = matrix[2].load([cursor[0], cursor[1], k] if matrix[1] else [cursor[0], k, cursor[1]])
         tile = block.reshape(LINES, DEPTH) if matrix[1] else block.reshape(DEPTH, LINES)

@@ -6,6 +6,7 @@ that has a run-time value as its sibling.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Indexed(NamedTuple):
 def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
     """Groups start anywhere, so a matrix that runs along its `ragged` axis is unaligned."""
     if isinstance(matrix, Packed):
-        return Layout.UNALIGNED if not matrix.aligned else Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
+        return Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
     fast, strides = _fast_axis(matrix), moving_strides(matrix)
     slow, vector = LINES + K - fast, ALIGNMENT // matrix.dtype.itemsize
     in_vectors = gcd(strides[0], strides[slow], matrix.shape[fast]) % vector == 0
@@ -54,7 +55,7 @@ def _fast_axis(matrix: Spec) -> int:
 
 def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> tuple[Any, ...]:
     if isinstance(matrix, Packed):
-        return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(matrix.readable(p.target))
+        return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(p.target)
     if isinstance(matrix, Indexed):
         return *by_pointer(p, matrix.tensor), matrix.index
     fast = _fast_axis(matrix)
@@ -81,13 +82,28 @@ def padded_like(p: Planner, x: Spec) -> Spec:
     return p.empty((batch, rows, -(-width // vector) * vector), x.dtype).narrow(2, 0, width)
 
 
-def by_descriptor(p: Planner, matrix: Spec | Packed, lines: int, depth: int, ragged: int | None) -> tuple[Any, ...]:
-    if isinstance(matrix, Packed):
-        source = descriptor(matrix.readable(p.target), *matrix.bytes_of(lines, depth))
-        return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(source)
+def by_descriptor(matrix: Spec, lines: int, depth: int, ragged: int | None) -> tuple[Any, ...]:
     k_major = matrix.strides[K] == 1 and (matrix.shape[K] > 1 or matrix.strides[LINES] != 1)
     stored, block = _as_stored(matrix, k_major), (lines, depth) if k_major else (depth, lines)
     return TMA, tl.constexpr(k_major), descriptor(stored, *block, ragged=bool(ragged)), int(stored.shape[0] > 1)
+
+
+def can_pair(weights: Sequence[Spec | Packed]) -> bool:
+    """Whether these are two halves of one K-major tensor, which a single descriptor can interleave."""
+    specs = [w for w in weights if isinstance(w, Spec) and layout_of(w) is Layout.K_MAJOR]
+    if len(specs) != 2:
+        return False
+    gate, up = specs
+    return gate.offset < up.offset and gate._replace(offset=up.offset) == up
+
+
+def by_paired_descriptor(gate: Spec, up: Spec, lines: int, depth: int) -> tuple[Any, ...]:
+    """One wide matrix instruction reads x from shared memory once, where two narrow ones would saturate it."""
+    stored = _as_stored(gate, k_major=True)
+    _, (batch, rows, k), strides, _ = descriptor(stored, lines, depth)
+    apart = (up.offset - gate.offset) // gate.dtype.itemsize
+    paired = Descriptor(stored, (batch, rows, 2, k), (*strides[:2], apart, 1), (1, lines // 2, 2, depth))
+    return TMA, tl.constexpr(True), paired, int(batch > 1)
 
 
 def _as_stored(matrix: Spec, k_major: bool) -> Spec:

@@ -14,7 +14,7 @@ import torch
 
 from tilewright.targets import Target
 from tilewright.templates.gemm.config import GemmConfig
-from tilewright.templates.gemm.problem import Grouping, Layout, Problem
+from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
 from tilewright.templates.gemm.resources import depth_of_one, programs_per_core, step_count, tile_count, weight_matrices
 
 
@@ -36,21 +36,22 @@ class Fit(NamedTuple):
 
 # Each tile is another compile, so these are the few that came within 1% of some 90 on average.
 FITS = {
-    Tile(128, 256, 128, 8, 4, True): Fit(0.973, 1.14),
-    Tile(128, 128, 128, 4, 5, True): Fit(0.784, 1.27),
-    Tile(64, 256, 128, 4, 4, True): Fit(0.612, 1.36),
-    Tile(64, 128, 256, 4, 4, True): Fit(0.785, 1.35),
-    Tile(64, 64, 256, 4, 6, True): Fit(0.977, 1.66),
-    Tile(32, 64, 512, 4, 4, True): Fit(0.976, 1.71),
-    Tile(16, 64, 512, 4, 5, True): Fit(0.785, 2.18),
-    Tile(128, 128, 128, 4, 3, False): Fit(1.15, 0.495),
-    Tile(128, 64, 128, 4, 4, False): Fit(1.3, 0.47),
-    Tile(64, 64, 64, 4, 3, False): Fit(1.22, 0.0701),
-    Tile(16, 64, 256, 4, 5, False): Fit(1.36, 0.899),
-    Tile(16, 64, 128, 4, 3, False): Fit(1.23, 0.462),
-    Tile(16, 16, 512, 2, 4, False): Fit(1.57, 2.41),
-    Tile(1, 8, 1024, 4, 4, False): Fit(1.22, 1.35),
-    Tile(1, 4, 2048, 4, 3, False): Fit(0.387, 1.39),
+    Tile(128, 256, 128, 8, 4, True): Fit(0.972, 1.19),
+    Tile(128, 128, 128, 4, 5, True): Fit(0.799, 1.17),
+    Tile(64, 256, 128, 4, 4, True): Fit(0.627, 1.33),
+    Tile(64, 128, 256, 4, 4, True): Fit(0.807, 1.36),
+    Tile(64, 64, 256, 4, 6, True): Fit(0.971, 1.59),
+    Tile(32, 128, 256, 4, 4, True): Fit(0.658, 1.46),
+    Tile(32, 64, 512, 4, 4, True): Fit(1.03, 1.63),
+    Tile(16, 64, 512, 4, 5, True): Fit(0.909, 2.09),
+    Tile(128, 128, 128, 4, 3, False): Fit(1.19, 0.644),
+    Tile(128, 64, 128, 4, 4, False): Fit(1.31, 0.697),
+    Tile(64, 64, 64, 4, 3, False): Fit(1.31, 0.068),
+    Tile(16, 64, 256, 4, 5, False): Fit(1.51, 0.854),
+    Tile(16, 64, 128, 4, 3, False): Fit(1.49, 0.402),
+    Tile(16, 16, 512, 2, 4, False): Fit(1.8, 2.32),
+    Tile(1, 8, 1024, 4, 4, False): Fit(1.26, 1.48),
+    Tile(1, 4, 2048, 4, 3, False): Fit(0.215, 1.38),
 }
 # Likewise each tile that is also split along K.
 _SPLIT = {(128, 256, 128), (64, 64, 256), (16, 64, 256), (64, 64, 128), (16, 32, 256)}
@@ -62,62 +63,63 @@ _WIDE_TILES = [
     Tile(16, 32, 256, 4, 3, False),
     Tile(1, 4, 2048, 4, 3, False),
 ]
+_PACKED_TILES = [
+    Tile(128, 128, 128, 4, 3, False),
+    Tile(64, 128, 256, 8, 3, False),
+    Tile(64, 64, 256, 4, 3, False),
+    Tile(32, 128, 256, 4, 3, False),
+    Tile(16, 128, 256, 4, 3, False),
+    Tile(16, 64, 256, 4, 4, False),
+]
 
 
 @dataclass
 class Constants:
     """In microseconds, and in bytes or elements a microsecond."""
 
-    launch: float = 4.68  # as a pair of events sees it
-    memory_rate: float = 3.91e6
-    write_share: float = 0.353  # the rest is still in L2 when the kernel ends
-    chip_rate: float = 1.67e9  # at the power limit, in rows x columns x bytes of depth
-    core_rate: float = 1.03e7
-    feed_rate: float = 1.82e5  # into one core
-    barrier: float = 0.0201
-    latency: float = 0.736
-    persistent_epilogue: float = 0.0103
-    pointer_epilogue: float = 0.352
-    store_rate: float = 4.43e4
-    unaligned_load_rate: float = 1.23e4
-    unaligned_latency: float = 0.583
-    unaligned_store_rate: float = 1.12e4
-    second_launch: float = 1.41
-    partials_rate: float = 7.71e6
-    split_latency: float = 0.167  # for each split that is added up
-    copy_rate: float = 2.18e6
-    overlap: float = 1.88  # the power of the norm in which the cores' time and the chip's limits combine
+    launch: float = 4.66  # as a pair of events sees it
+    memory_rate: float = 3.9e6
+    write_share: float = 0.326  # the rest is still in L2 when the kernel ends
+    chip_rate: float = 1.5e9  # at the power limit, in rows x columns x bytes of depth
+    core_rate: float = 9.91e6
+    feed_rate: float = 1.9e5  # into one core
+    barrier: float = 0.0195
+    latency: float = 0.749
+    persistent_epilogue: float = 0.00311
+    pointer_epilogue: float = 0.363
+    store_rate: float = 4.06e4
+    unaligned_load_rate: float = 1.21e4
+    unaligned_latency: float = 0.652
+    unaligned_store_rate: float = 1.11e4
+    second_launch: float = 1.71
+    partials_rate: float = 7.99e6
+    split_latency: float = 0.153  # for each split that is added up
+    copy_rate: float = 2.24e6
+    locating: float = 0.198  # a ragged tile
+    overlap: float = 2.17  # the power of the norm in which the cores' time and the chip's limits combine
 
 
 CONSTANTS = Constants()
 
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
-    one_row = (
-        (problem.m == 1 or problem.grouping is Grouping.CHOSEN)
-        and problem.w is not Layout.LINE_MAJOR
-        and problem.dtype.itemsize > 1
-    )
-    return [
-        config
-        for config in _configs(problem.dtype)
-        if (one_row or config.block_m > 1) and (target.has_tma or not config.side_n)
-    ]
+    packed, single = problem.packing is not Packing.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
+    one_row = single and problem.w is not Layout.LINE_MAJOR and problem.dtype.itemsize > 1 and not packed
+    return [config for config in _configs(problem.dtype, packed) if one_row or config.block_m > 1]
 
 
 @cache
-def _configs(dtype: torch.dtype) -> list[GemmConfig]:
+def _configs(dtype: torch.dtype, packed: bool) -> list[GemmConfig]:
     return [
         GemmConfig(
             block_m=tile.rows,
-            block_n=(block_n := 1 << tile.columns.bit_length() - 1),
-            side_n=tile.columns - block_n,
+            block_n=tile.columns,
             block_k=max(tile.depth // dtype.itemsize, 16),
             num_warps=tile.warps,
             num_stages=tile.stages,
             is_persistent=tile.persistent,
         )
-        for tile in (FITS if dtype.itemsize <= 2 else _WIDE_TILES)
+        for tile in (_WIDE_TILES if dtype.itemsize > 2 else _PACKED_TILES if packed else FITS)
     ]
 
 
@@ -126,14 +128,14 @@ def middling(tiles: list[GemmConfig]) -> GemmConfig:
 
 
 def may_split(problem: Problem, tile: GemmConfig) -> bool:
-    return (tile.block_m, tile.columns, tile.block_k * problem.dtype.itemsize) in _SPLIT
+    return (tile.block_m, tile.block_n, tile.block_k * problem.dtype.itemsize) in _SPLIT
 
 
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
     """In microseconds."""
     c, size = CONSTANTS, problem.dtype.itemsize
     m, n, k, batch, splits = problem.m, problem.n, depth_of_one(problem), problem.batch, config.split_k
-    rows, columns, depth = config.block_m, config.columns, config.block_k * size
+    rows, columns, depth = config.block_m, config.block_n, config.block_k * size
     fit = FITS.get((rows, columns, depth, config.num_warps, config.num_stages, config.is_persistent), _UNFITTED)  # type: ignore[call-overload]
     unaligned_x, unaligned_w = problem.x is Layout.UNALIGNED, problem.w is Layout.UNALIGNED
 
@@ -141,6 +143,10 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     work = rows * columns * depth * (_slowdown(problem) if rows > 1 else 1)
     scalars = 0 if config.realign else (unaligned_x * rows + unaligned_w * columns) * config.block_k
     busy = fit.step * (_norm(2, work / c.core_rate, (rows + columns) * depth / c.feed_rate) + c.barrier)
+    if problem.packing is not Packing.NONE:
+        busy += columns * config.block_k / _DECODE_RATE
+    elif problem.gathered and config.is_persistent and not config.realign:
+        busy *= _GATHERING
     if scalars:  # which no pipeline loads ahead
         busy += scalars / c.unaligned_load_rate
         alone = busy + c.unaligned_latency
@@ -154,6 +160,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
         * (stored / c.store_rate if problem.out_aligned else 1 / c.unaligned_store_rate)
     )
     epilogue = storing + (c.persistent_epilogue if config.is_persistent else c.pointer_epilogue)
+    epilogue += c.locating if problem.groups else 0
 
     # The busiest core takes its tiles in rounds of as many as fit on it together.
     tiles, steps = tile_count(problem, config) * splits, -(-step_count(problem, config) // splits)
@@ -187,6 +194,8 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
 
 
 _UNFITTED = Fit(1.2, 1.0)
+_DECODE_RATE = 4e4  # packed weights a microsecond, on one core
+_GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
 
 
 def _slowdown(problem: Problem) -> float:

@@ -1,4 +1,7 @@
-"""Weights in fewer than 16 bits, decoded a tile at a time on their way to the matrix instruction."""
+"""Weights in fewer than 16 bits, decoded a tile at a time on their way to the matrix instruction.
+
+They are loaded by pointer. By TMA, Triton 3.6's pipeline gave a wrong result in about one run in ten on an H200.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Descriptor, Multiple, Spec
+from tilewright.core import Multiple, Spec
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.lang import fp8
 from tilewright.targets import Target
@@ -39,22 +42,20 @@ class Packed(NamedTuple):
     @property
     def aligned(self) -> bool:
         (batch, row, _), width = self.values.strides, self.values.shape[2]
-        return self.values.aligned and (batch | row | width) % ALIGNMENT == 0 and min(batch, row) >= width > 0
+        return self.values.aligned and (batch | row | width) % ALIGNMENT == 0
 
-    def bytes_of(self, lines: int, depth: int) -> tuple[int, int]:
-        """The stored block that holds a tile."""
-        rows, columns = (lines, depth) if self.k_major else (depth, lines)
-        return rows, columns * self.values.shape[2] // self.columns
-
-    def readable(self, target: Target) -> Spec:
-        """As bytes, where the chip has no conversion of its own."""
+    def argument(self, target: Target) -> tuple[Any, ...]:
         converts = self.values.dtype in target.gemm.fp8_dtypes and not target.interpreted
-        return self.values if converts else self.values.reinterpret(torch.uint8)
-
-    def argument(self, source: Spec | Descriptor) -> tuple[Any, ...]:
-        vector = ALIGNMENT if self.aligned else 1
+        source, vector = (
+            self.values if converts else self.values.reinterpret(torch.uint8),
+            ALIGNMENT if self.aligned else 1,
+        )
         sizes = [Multiple(size, vector) for size in (*self.values.strides[:2], self.values.shape[2])]
         return source, *sizes, self.rows.start, len(self.rows), self.scales, *self.scales.strides
+
+
+def can_shuffle(w: Spec | Packed) -> bool:
+    return isinstance(w, Packed) and w.packing is Packing.MXFP4 and w.k_major and w.aligned
 
 
 @triton.jit
@@ -65,10 +66,11 @@ def decode(
     first_column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SHUFFLED: tl.constexpr,
     DTYPE: tl.constexpr,
     CACHE: tl.constexpr,
 ) -> tl.tensor:
-    """A tile as it is stored. What lies outside the matrix is zero."""
+    """A tile as it is stored, or with its columns shuffled. What lies outside the matrix is zero."""
     values, batch_stride, row_stride, width, start, row_count, scales = packed[:7]
     NIBBLES: tl.constexpr = scales.dtype.element_ty == tl.uint8
     PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
@@ -77,19 +79,20 @@ def decode(
 
     rows = first_row + tl.arange(0, ROWS)[:, None]
     in_rows, rows = rows < row_count, (start + rows).to(batch.dtype)
-    if isinstance(values, tl.tensor):
-        places = first_column // COLUMNS * (COLUMNS // PER_BYTE) + tl.arange(0, COLUMNS // PER_BYTE)[None, :]
-        source = values + (batch * batch_stride + rows * row_stride + places)
-        stored = tl.load(source, in_rows & (places < width), other=0.0, cache_modifier=CACHE)
+    source = values + (batch * batch_stride + rows * row_stride)
+    if SHUFFLED:
+        source, width_read = source.to(tl.pointer_type(tl.uint32)), width // 4
     else:
-        stored = values.load([batch.to(tl.int32), start + first_row, first_column // PER_BYTE])
-        stored = stored.reshape(ROWS, COLUMNS // PER_BYTE)
+        width_read = width
+    READ: tl.constexpr = COLUMNS // (8 if SHUFFLED else PER_BYTE)
+    places = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
+    stored = tl.load(source + places, in_rows & (places < width_read), other=0.0, cache_modifier=CACHE)
 
     blocks = first_column // BLOCK + tl.arange(0, COLUMNS // SHARING)[None, :]
     source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
     factors = tl.load(source, in_rows & (blocks * (BLOCK // PER_BYTE) < width), other=0)
     if NIBBLES:
-        tile = _from_e2m1(stored)
+        tile = (_from_words(stored) if SHUFFLED else _from_bytes(stored)) * tl.full((), 2.0**126, tl.bfloat16)
         # 255 stands for NaN. Its bits would be infinity, which times zero is what makes it so.
         powers = (factors.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
         factors = powers * tl.zeros((), tl.bfloat16) + powers
@@ -97,17 +100,44 @@ def decode(
         FORMAT: tl.constexpr = _E4M3.value
         tile = fp8.decode(stored, FORMAT) if stored.dtype == tl.uint8 else stored.to(tl.float32)
     factors = tl.broadcast_to(factors[:, :, None], (ROWS, COLUMNS // SHARING, SHARING)).reshape(ROWS, COLUMNS)
+    if SHUFFLED:
+        factors = tl.trans(shuffle(tl.trans(factors)))
     return (tile * factors).to(DTYPE)
 
 
 @triton.jit
-def _from_e2m1(pairs: tl.tensor) -> tl.tensor:
-    """Both nibbles of a byte at once, the low one first.
+def _as_bfloat16(nibbles: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """The nibbles at bit SHIFT of each half of a word, along a new last axis, each times 2**-126.
 
     A nibble's sign goes to a bfloat16's, and its other bits to the bottom of the exponent and the top of the
-    mantissa. That is its value times 2**-126, the subnormal 0.5 included.
+    mantissa, which is right for the subnormal 0.5 too. One multiplication does both shifts.
     """
-    apart = (pairs.to(tl.uint32) * 0x1001) & 0x000F000F
-    placed = (apart * 0x1040) & 0x81C081C0
-    halves = tl.join(placed.to(tl.uint16), (placed >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
-    return halves.reshape(pairs.shape[0], 2 * pairs.shape[1]) * tl.full((), 2.0**126, tl.bfloat16)
+    placed = ((nibbles & (0x000F000F << SHIFT)) * (0x1040 >> SHIFT)) & 0x81C081C0
+    return tl.join(placed.to(tl.uint16), (placed >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _from_bytes(pairs: tl.tensor) -> tl.tensor:
+    return _as_bfloat16(pairs.to(tl.uint32) * 0x1001, 0).reshape(pairs.shape[0], 2 * pairs.shape[1])
+
+
+@triton.jit
+def _from_words(words: tl.tensor) -> tl.tensor:
+    """A third less work than byte by byte, and the columns come out in `shuffle`'s order."""
+    ROWS: tl.constexpr = words.shape[0]
+    EACH: tl.constexpr = words.shape[1] // 4
+    low, high = words, words >> 8
+    even = tl.join(_as_bfloat16(low, 0), _as_bfloat16(high, 0))
+    odd = tl.join(_as_bfloat16(low, 4), _as_bfloat16(high, 4))
+    nibbles = tl.join(even, odd).reshape(ROWS, 4, EACH, 2, 4)
+    return nibbles.permute(0, 2, 4, 1, 3).reshape(ROWS, 32 * EACH)
+
+
+@triton.jit
+def shuffle(x: tl.tensor) -> tl.tensor:
+    """Reorders the K of a [K, lines] tile. A sum does not mind, if both of its operands agree.
+
+    Four lanes of a matrix instruction share a row, and take its pairs in turn. In this order each lane's pairs
+    come from one quarter of the row, and each pair from one word's two halves.
+    """
+    return x.reshape(4, x.shape[0] // 32, 2, 4, x.shape[1]).permute(1, 3, 0, 2, 4).reshape(x.shape)

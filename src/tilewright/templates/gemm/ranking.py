@@ -66,7 +66,8 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
         cause = f"{'idle_sms' if pinned.get('idle_sms') else 'realign'} needs is_persistent=True, and "
         raise InapplicableConstraint(cause * implied + reason)
     # A row's sum must not depend on M, and only measurement shows that different tiles add in the same order.
-    one_tile = batch_invariant and not (problem.dtype in HALVES and target.gemm.tiles_agree)
+    agree = target.gemm.tiles_agree and problem.dtype in HALVES and problem.packing is Packing.NONE
+    one_tile = batch_invariant and not agree
     tiles = model.tiles(
         problem._replace(m=64, n=4096, batch=1, grouping=Grouping.NONE) if one_tile else problem, target
     )
@@ -116,8 +117,6 @@ def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
         pinned.setdefault("is_persistent", True)
     if pinned.get("fused_scatter"):
         pinned.setdefault("split_k", 1)
-    if "block_n" in pinned:
-        pinned.setdefault("side_n", 0)
     if pinned.get("w_cache_modifier"):
         pinned.setdefault("is_persistent", False)
     return pinned
@@ -140,8 +139,8 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
     if persistent:
         if not target.has_tma:
             return f"is_persistent=True needs TMA, which {target.name} lacks"
-        if _is_packed_unevenly(problem):
-            return f"is_persistent=True needs packed rows that start and end on {ALIGNMENT}-byte boundaries"
+        if problem.packing is not Packing.NONE:
+            return "is_persistent=True loads weights by TMA, and packed ones are loaded by pointer"
         if not problem.k:
             return "is_persistent=True needs operands with elements, and K is 0"
         if not problem.aligned and not pinned.get("realign"):
@@ -161,15 +160,11 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
     return None
 
 
-def _is_packed_unevenly(problem: Problem) -> bool:
-    return problem.packing is not Packing.NONE and problem.w is Layout.UNALIGNED
-
-
 def _variations(
     tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, may_split: bool
 ) -> Iterator[GemmConfig]:
     """The tile with each split worth a look, and with its free fields adjusted until it fits."""
-    takes_tma = target.has_tma and problem.k and not _is_packed_unevenly(problem)
+    takes_tma = target.has_tma and problem.k and problem.packing is Packing.NONE
     if tile.is_persistent and not (takes_tma and (problem.aligned or pinned.get("realign", True))):
         tile = replace(tile, is_persistent=False)
     if tile.is_persistent and not problem.aligned:
@@ -228,10 +223,6 @@ def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str
     along = config.block_k if problem.w is Layout.K_MAJOR else min(config.block_k, config.block_n)
     if problem.packing is Packing.MXFP4 and along < 32:
         return "is smaller than the 32 values that share an MXFP4 scale"
-    if config.side_n and (
-        problem.packing is not Packing.NONE or problem.gated or config.block_m == 1 or config.side_n >= config.block_n
-    ):
-        return "has a side accumulator, which must be the narrower one and goes with no gate, packing or single row"
     columns = config.block_n // (1 + problem.gated)
     if config.block_m > 1 and columns < 16:
         return "is narrower than a matrix instruction's 16 columns"

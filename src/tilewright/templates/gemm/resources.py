@@ -15,7 +15,7 @@ _OTHER_REGISTERS = 48  # of a thread, beside its accumulators
 
 def tile_count(problem: Problem, config: GemmConfig) -> int:
     """Without the splits. For ragged rows, the number to expect."""
-    return problem.batch * expected_row_tiles(problem, config.block_m) * -(-problem.n // config.columns)
+    return problem.batch * expected_row_tiles(problem, config.block_m) * -(-problem.n // config.block_n)
 
 
 def most_row_tiles(problem: Problem, rows: int) -> int:
@@ -58,7 +58,7 @@ def is_swapped(problem: Problem, config: GemmConfig, narrowest: int, target: Tar
 
 
 def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
-    stage = int((config.block_m * problem.dtype.itemsize + config.columns * problem.weight_bytes) * config.block_k)
+    stage = int((config.block_m * problem.dtype.itemsize + config.block_n * problem.weight_bytes) * config.block_k)
     if config.block_m == 1:
         return (config.num_stages - 1) * stage
     # An asynchronous matrix instruction still reads one stage while the others load.
@@ -68,12 +68,7 @@ def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
     if not config.is_persistent:
         return loads
     stored = problem.accumulator if config.split_k > 1 else problem.out_dtype
-    staging = (
-        config.block_m
-        * (config.block_n // config.epilogue_subtile + config.side_n)
-        * stored.itemsize
-        // (1 + problem.gated)
-    )
+    staging = config.block_m * config.block_n * stored.itemsize // config.epilogue_subtile // (1 + problem.gated)
     return loads + staging + _SCRATCH_BYTES
 
 
@@ -81,12 +76,12 @@ def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) 
     """Of one thread. Exact fp8 sums need a second set, for the matrix unit's own partial sums."""
     words = problem.accumulator.itemsize // 4 * (2 if problem.dtype.itemsize == 1 and not problem.low_precision else 1)
     lanes = config.block_k if config.block_m == 1 else config.block_m
-    return lanes * config.columns * words // (config.num_warps * target.warp_size)
+    return lanes * config.block_n * words // (config.num_warps * target.warp_size)
 
 
 def programs_per_core(problem: Problem, config: GemmConfig, target: Target) -> int:
     threads = config.num_warps * target.warp_size
-    decoded = 0 if problem.packing is Packing.NONE else config.columns * config.block_k * 3 // 4
+    decoded = 0 if problem.packing is Packing.NONE else config.block_n * config.block_k * 3 // 4
     registers = (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * threads + decoded
     # The driver keeps 1 KiB of shared memory for each program.
     by_memory = (target.shared_bytes + 1024) // (shared_bytes(problem, config, target) + 1024)

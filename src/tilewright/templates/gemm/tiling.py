@@ -10,7 +10,7 @@ import torch
 
 from tilewright.core import Decline, InapplicableConstraint, Planner, Spec
 from tilewright.core.policy import Pins
-from tilewright.templates.gemm import fast_mode, matrices
+from tilewright.templates.gemm import fast_mode, matrices, packed
 from tilewright.templates.gemm.config import GemmConfig
 from tilewright.templates.gemm.epilogue import Epilogue, describe, in_vectors
 from tilewright.templates.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
@@ -25,6 +25,7 @@ from tilewright.templates.gemm.schedule import Groups, Walk
 from tilewright.templates.hints import INT32_REACH, index_dtype, power_of_two
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
+_MOST_SHUFFLED_ROWS = 32  # of x, which pays for the shuffle with a trip through registers
 _SUM_TILE = (4, 128)
 _FEWEST_BINS, _MOST_GROUPS = 32, 4096
 
@@ -166,22 +167,22 @@ def _finish(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], ep
 
 def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
     problem, config, _, weights, _ = product
-    row_tiles, column_tiles = most_row_tiles(problem, config.block_m), -(-problem.n // config.columns)
+    row_tiles, column_tiles = most_row_tiles(problem, config.block_m), -(-problem.n // config.block_n)
     tiles = programs = problem.batch * row_tiles * column_tiles * config.split_k
     if tiles > INT32_REACH:
         raise Decline("the product has more than 2**31 tiles")
-    widths = (config.block_n, config.side_n) if config.side_n else (config.block_n // len(weights),) * len(weights)
-    block = side_block = None
+    paired = config.is_persistent and matrices.can_pair(weights)
+    columns, block = config.block_n // (1 if paired else len(weights)), None
     if config.is_persistent:
         together = 1 if config.idle_sms else programs_per_core(problem, config, p.target)
         programs = (p.target.cores - config.idle_sms) * together
         block = (config.block_m, config.block_n // (1 + problem.gated) // config.epilogue_subtile)
-        side_block = (config.block_m, config.side_n)
     programs = min(programs, tiles, p.target.max_grid[0])
 
-    left, right = _operands(p, product, widths)
+    left, right = _operands(p, product, columns, paired)
     groups, walk = _grouped(problem, product.groups, row_tiles)
     steps = -(-step_count(problem, config) // config.split_k)
+    swapped = is_swapped(problem, config, columns, p.target)
     exact_fp8 = problem.dtype.itemsize == 1 and not problem.low_precision
     p.launch(
         gemm,
@@ -189,14 +190,13 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
         left,
         right,
         describe(outputs, epilogue, block, problem.has_ragged_rows),
-        describe(outputs, epilogue, side_block, problem.has_ragged_rows) if config.side_n else (),
         (row_tiles, column_tiles, problem.batch, min(config.group_m, row_tiles), config.split_k, steps),
         groups,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
         WALK=_walk(
             config.block_m,
-            config.columns if config.side_n else widths[0],
+            columns,
             config.block_k,
             loop=config.is_persistent or programs < tiles,
             xcds=config.xcd_swizzle,
@@ -207,16 +207,15 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
         ),
         TILING=_tiling(
             rows=config.block_m,
-            widths=widths,
+            columns=columns,
             depth=config.block_k,
             stages=config.num_stages,
             persistent=config.is_persistent,
-            # With an operand in registers, ptxas would answer by running every matrix instruction alone.
-            overlapped=config.is_persistent and problem.packing is Packing.NONE,
-            swapped=is_swapped(problem, config, min(widths), p.target),
+            swapped=swapped,
+            shuffled=swapped and config.block_m <= _MOST_SHUFFLED_ROWS and all(map(packed.can_shuffle, weights)),
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",
-            interleaved=problem.gated and len(weights) == 1,
+            interleaved=problem.gated and len(right) == 1,
             precision="tf32" if problem.dtype is torch.float32 and problem.low_precision else "ieee",
             promote_every=min(config.block_k, _FP8_TERMS_BETWEEN_PROMOTIONS) if exact_fp8 else None,
         ),
@@ -227,22 +226,24 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
     )
 
 
-def _operands(p: Planner, product: _Product, widths: tuple[int, ...]) -> tuple[Any, Any]:
+def _operands(p: Planner, product: _Product, columns: int, paired: bool) -> tuple[Any, Any]:
     problem, config, x, weights, _ = product
-    copies = 2 if config.side_n else 1
     if not config.is_persistent:
-        return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights] * copies)
+        return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights])
 
     ragged_x, ragged_w = _ragged_axes(problem.grouping)
-    aligned = [matrices.realigned(p, w, ragged_w) if isinstance(w, Spec) else w for w in weights] * copies
-    right = tuple([matrices.by_descriptor(p, w, width, config.block_k, ragged_w) for w, width in zip(aligned, widths)])
+    aligned = [matrices.realigned(p, w, ragged_w) for w in weights if isinstance(w, Spec)]
+    if paired:
+        right = (matrices.by_paired_descriptor(aligned[0], aligned[1], columns, config.block_k),)
+    else:
+        right = tuple([matrices.by_descriptor(w, columns, config.block_k, ragged_w) for w in aligned])
     if isinstance(x, Spec):
         x = matrices.realigned(p, x, ragged_x)
     elif config.realign and isinstance(x.index, Spec):
         x = gather_rows(p, x)
     else:  # Hopper's TMA cannot gather
         return matrices.by_pointer(p, x), right
-    return matrices.by_descriptor(p, x, config.block_m, config.block_k, ragged_x), right
+    return matrices.by_descriptor(x, config.block_m, config.block_k, ragged_x), right
 
 
 def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
