@@ -20,12 +20,18 @@ Function = Callable[..., Tensor]
 
 _MIB = 2**20
 _DIFFERENTIABLE = ("x", "gate_up", "down", "weights")
-_HOST_TURNS = 5
+_HOST_TURNS = _GPU_TURNS = 5
 _SPIN_CYCLES = 8_000_000  # 4 ms: a backward pass, or one call of triton_kernels, takes the host over 1.5
 
 
 def gpu_time(call: Call) -> float:
     return timing.gpu_time(call, spin_cycles=_SPIN_CYCLES)
+
+
+def _in_turns(calls: Sequence[Call]) -> list[float]:
+    """Long calls run at the power limit, where whichever is timed first would find the card coolest."""
+    turns = [[timing.gpu_time(call, 5, _SPIN_CYCLES) for call in calls] for _ in range(_GPU_TURNS)]
+    return list(map(median, zip(*turns)))
 
 
 def measure(group: str, peers: Sequence[str] = (), device: str = "cuda") -> Iterator[Row]:
@@ -38,10 +44,11 @@ def _forward(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) -> 
     calls = [partial(function, *inputs) for function in (stock, experts)]
     expected, actual = (call() for call in calls)
     runner.compare(layer.name, actual, expected)
-    row = Row(group, layer.name, gpu_time(calls[0]), gpu_time(calls[1]))
+    rivals = {peer: call for peer in peers if (call := _checked_peer(peer, inputs, expected))}
+    stock_us, ours_us, *others = _in_turns([*calls, *rivals.values()])
+    row = Row(group, layer.name, stock_us, ours_us, peers_us=dict.fromkeys(peers) | dict(zip(rivals, others)))
     row.ceiling_share = _floor_us(layer, inputs) / row.ours_us
     row.figures["error"] = _errors(expected, actual, exact(*inputs))
-    row.peers_us = {peer: _time_peer(peer, inputs, expected) for peer in peers}
     yield row
 
 
@@ -54,7 +61,8 @@ def _training(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) ->
 
     expected, actual = step(stock), step(experts)
     runner.compare(layer.name, actual, expected)
-    row = Row(group, layer.name, gpu_time(partial(step, stock)), gpu_time(partial(step, experts)))
+    stock_us, ours_us = _in_turns([partial(step, stock), partial(step, experts)])
+    row = Row(group, layer.name, stock_us, ours_us)
     row.ceiling_share = 3 * _floor_us(layer, inputs) / row.ours_us
     row.stock_peak_bytes, row.ours_peak_bytes = (runner.peak_bytes(partial(step, f)) for f in (stock, experts))
     gradients = sum(leaf.nbytes for leaf in leaves)
@@ -86,19 +94,20 @@ def _packed(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) -> I
         call = partial(experts, x, first, second, ids, weights)
         expected, actual = stock(*unpacked), call()
         runner.compare(name, actual, expected)
-        row = Row(group, name, gpu_time(partial(stock, *unpacked)), gpu_time(call))
+        stock_us, plain_us, ours_us = _in_turns([partial(stock, *unpacked), partial(experts, *unpacked), call])
+        row = Row(group, name, stock_us, ours_us)
         sizes = gate_up.nbytes + down.nbytes, sum(part.nbytes for part in (*first, *second))
-        row.figures["µs, against our bf16"] = gpu_time(partial(experts, *unpacked)), row.ours_us
+        row.figures["µs, against our bf16"] = plain_us, ours_us
         row.figures["MiB of weights"] = sizes[0] / _MIB, sizes[1] / _MIB
         row.figures["error"] = _errors(expected, actual, exact(*unpacked))
         yield row
 
 
-def _time_peer(peer: str, inputs: Inputs, expected: Tensor) -> float | None:
+def _checked_peer(peer: str, inputs: Inputs, expected: Tensor) -> Call | None:
     try:
         call = PEERS[peer][1](inputs)
         runner.compare(peer, call(), expected)
-        return gpu_time(call)
+        return call
     except Exception:
         return None
 

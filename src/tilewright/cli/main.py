@@ -123,7 +123,8 @@ def bench(
     groups: Annotated[
         list[str] | None,
         typer.Argument(
-            help="pointwise, reductions, backward, gemm, host, overheads; and only if named, widths, models, "
+            help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
+            "products, models, "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
     ] = None,

@@ -114,9 +114,9 @@ def weight_operand(p: Planner, w: Spec, scales: Spec | None, is_transposed: bool
     if w.strides[2:] not in ((1,), (16, 1)):
         w = contiguous(p, w)
     if w.dtype is not torch.uint8:
-        return Packed(Packing.BLOCK_FP8, w, scales, range(w.shape[1]))
+        return Packed(Packing.BLOCK_FP8, w, scales)
     values = w._replace(shape=(*w.shape[:2], w.shape[2] * 16), strides=(*w.strides[:2], 1))
-    return Packed(Packing.MXFP4, values, scales, range(w.shape[1]))
+    return Packed(Packing.MXFP4, values, scales)
 
 
 def _plan_forward(p: Planner, *args: Any) -> list[Spec]:

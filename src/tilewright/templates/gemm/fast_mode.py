@@ -13,7 +13,7 @@ from tilewright.templates.gemm.ranking import Ranking
 _DECODING_ROWS = 64
 # Predicted microseconds. Below this, PyTorch's call takes the host longer than our kernel takes the GPU.
 _HOST_BOUND = 14
-_HOST_BOUND_UNFITTED = 7  # for the dtypes that the model was not fitted to
+_TINY = 7.5  # with more rows or another dtype, our kernel is the slower one sooner
 _LONG = 20
 
 
@@ -28,7 +28,7 @@ def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
     if problem.groups:
         return None
     time, half = ranking.candidates[0].total, problem.dtype in HALVES
-    if problem.m <= _DECODING_ROWS and time <= (_HOST_BOUND if half else _HOST_BOUND_UNFITTED):
+    if time <= (_HOST_BOUND if half and problem.m <= _DECODING_ROWS else _TINY):
         return None
     if half and (_is_good_for_one_row(problem, time) or _slows_cublas(problem, time)):
         return None

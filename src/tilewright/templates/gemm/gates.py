@@ -27,9 +27,9 @@ def weight_parts(w: Spec | Packed, gated: bool, interleaved: bool) -> list[Spec 
     """Of an operand [batch, N, K]. Interleaved weights are read whole, and the kernel parts their products."""
     if not gated or interleaved:
         return [w]
-    width = w.shape[1] // 2
     if isinstance(w, Packed):
-        return [w._replace(rows=w.rows[:width]), w._replace(rows=w.rows[width:])]
+        return [w._replace(paired=True)]
+    width = w.shape[1] // 2
     return [w.narrow(1, start, width) for start in (0, width)]
 
 

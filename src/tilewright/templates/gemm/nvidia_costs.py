@@ -36,22 +36,22 @@ class Fit(NamedTuple):
 
 # Each tile is another compile, so these are the few that came within 1% of some 90 on average.
 FITS = {
-    Tile(128, 256, 128, 8, 4, True): Fit(0.972, 1.19),
-    Tile(128, 128, 128, 4, 5, True): Fit(0.799, 1.17),
-    Tile(64, 256, 128, 4, 4, True): Fit(0.627, 1.33),
-    Tile(64, 128, 256, 4, 4, True): Fit(0.807, 1.36),
-    Tile(64, 64, 256, 4, 6, True): Fit(0.971, 1.59),
-    Tile(32, 128, 256, 4, 4, True): Fit(0.658, 1.46),
-    Tile(32, 64, 512, 4, 4, True): Fit(1.03, 1.63),
-    Tile(16, 64, 512, 4, 5, True): Fit(0.909, 2.09),
-    Tile(128, 128, 128, 4, 3, False): Fit(1.19, 0.644),
-    Tile(128, 64, 128, 4, 4, False): Fit(1.31, 0.697),
-    Tile(64, 64, 64, 4, 3, False): Fit(1.31, 0.068),
-    Tile(16, 64, 256, 4, 5, False): Fit(1.51, 0.854),
-    Tile(16, 64, 128, 4, 3, False): Fit(1.49, 0.402),
-    Tile(16, 16, 512, 2, 4, False): Fit(1.8, 2.32),
-    Tile(1, 8, 1024, 4, 4, False): Fit(1.26, 1.48),
-    Tile(1, 4, 2048, 4, 3, False): Fit(0.215, 1.38),
+    Tile(128, 256, 128, 8, 4, True): Fit(0.988, 1.19),
+    Tile(128, 128, 128, 4, 5, True): Fit(0.831, 1.15),
+    Tile(64, 256, 128, 4, 4, True): Fit(0.661, 1.33),
+    Tile(64, 128, 256, 4, 4, True): Fit(0.866, 1.36),
+    Tile(64, 64, 256, 4, 6, True): Fit(1.07, 1.58),
+    Tile(32, 128, 256, 4, 4, True): Fit(0.175, 1.83),
+    Tile(32, 64, 512, 4, 4, True): Fit(1.22, 1.55),
+    Tile(16, 64, 512, 4, 5, True): Fit(1.12, 2.04),
+    Tile(128, 128, 128, 4, 3, False): Fit(1.23, 0.668),
+    Tile(128, 64, 128, 4, 4, False): Fit(1.4, 0.72),
+    Tile(64, 64, 64, 4, 3, False): Fit(1.42, 0.0657),
+    Tile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
+    Tile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
+    Tile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),
+    Tile(1, 8, 1024, 4, 4, False): Fit(1.4, 1.61),
+    Tile(1, 4, 2048, 4, 3, False): Fit(0.151, 1.41),
 }
 # Likewise each tile that is also split along K.
 _SPLIT = {(128, 256, 128), (64, 64, 256), (16, 64, 256), (64, 64, 128), (16, 32, 256)}
@@ -69,7 +69,7 @@ _PACKED_TILES = [
     Tile(64, 64, 256, 4, 3, False),
     Tile(32, 128, 256, 4, 3, False),
     Tile(16, 128, 256, 4, 3, False),
-    Tile(16, 64, 256, 4, 4, False),
+    Tile(16, 64, 512, 4, 3, False),
 ]
 
 
@@ -77,26 +77,26 @@ _PACKED_TILES = [
 class Constants:
     """In microseconds, and in bytes or elements a microsecond."""
 
-    launch: float = 4.66  # as a pair of events sees it
-    memory_rate: float = 3.9e6
-    write_share: float = 0.326  # the rest is still in L2 when the kernel ends
-    chip_rate: float = 1.5e9  # at the power limit, in rows x columns x bytes of depth
-    core_rate: float = 9.91e6
-    feed_rate: float = 1.9e5  # into one core
-    barrier: float = 0.0195
+    launch: float = 4.7  # as a pair of events sees it
+    memory_rate: float = 4.03e6
+    write_share: float = 0.341  # the rest is still in L2 when the kernel ends
+    chip_rate: float = 1.53e9  # at the power limit, in rows x columns x bytes of depth
+    core_rate: float = 9.72e6
+    feed_rate: float = 2.21e5  # into one core
+    barrier: float = 0.0193
     latency: float = 0.749
-    persistent_epilogue: float = 0.00311
-    pointer_epilogue: float = 0.363
-    store_rate: float = 4.06e4
+    persistent_epilogue: float = 0.0016
+    pointer_epilogue: float = 0.332
+    store_rate: float = 4.02e4
     unaligned_load_rate: float = 1.21e4
     unaligned_latency: float = 0.652
-    unaligned_store_rate: float = 1.11e4
-    second_launch: float = 1.71
-    partials_rate: float = 7.99e6
-    split_latency: float = 0.153  # for each split that is added up
+    unaligned_store_rate: float = 1.12e4
+    second_launch: float = 1.73
+    partials_rate: float = 8.02e6
+    split_latency: float = 0.158  # for each split that is added up
     copy_rate: float = 2.24e6
-    locating: float = 0.198  # a ragged tile
-    overlap: float = 2.17  # the power of the norm in which the cores' time and the chip's limits combine
+    locating: float = 0.237  # a ragged tile
+    overlap: float = 2.11  # the power of the norm in which the cores' time and the chip's limits combine
 
 
 CONSTANTS = Constants()
@@ -128,7 +128,10 @@ def middling(tiles: list[GemmConfig]) -> GemmConfig:
 
 
 def may_split(problem: Problem, tile: GemmConfig) -> bool:
-    return (tile.block_m, tile.block_n, tile.block_k * problem.dtype.itemsize) in _SPLIT
+    packed = problem.packing is not Packing.NONE
+    return (
+        tile.block_m == 16 if packed else (tile.block_m, tile.block_n, tile.block_k * problem.dtype.itemsize) in _SPLIT
+    )
 
 
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:

@@ -21,13 +21,13 @@ _E4M3 = tl.constexpr(fp8.describe(torch.float8_e4m3fn))
 
 
 class Packed(NamedTuple):
-    """Some of the rows of a batch of matrices that are packed along their columns."""
+    """A batch of matrices that are packed along their columns."""
 
     packing: Packing
     values: Spec  # [batch, rows, bytes], each row contiguous
     scales: Spec  # [batch, rows or blocks of them, blocks of columns]
-    rows: range
     k_major: bool = True  # its rows are the operand's lines
+    paired: bool = False  # they are read from its two halves in turn
 
     @property
     def columns(self) -> int:
@@ -36,7 +36,7 @@ class Packed(NamedTuple):
     @property
     def shape(self) -> Shape:
         """As an operand: [batch, lines, K]."""
-        sides = len(self.rows), self.columns
+        sides = self.values.shape[1], self.columns
         return self.values.shape[0], *(sides if self.k_major else sides[::-1])
 
     @property
@@ -51,7 +51,8 @@ class Packed(NamedTuple):
             ALIGNMENT if self.aligned else 1,
         )
         sizes = [Multiple(size, vector) for size in (*self.values.strides[:2], self.values.shape[2])]
-        return source, *sizes, self.rows.start, len(self.rows), self.scales, *self.scales.strides
+        rows = self.values.shape[1]
+        return source, *sizes, rows // 2 if self.paired else 0, rows, self.scales, *self.scales.strides
 
 
 def can_shuffle(w: Spec | Packed) -> bool:
@@ -71,14 +72,14 @@ def decode(
     CACHE: tl.constexpr,
 ) -> tl.tensor:
     """A tile as it is stored, or with its columns shuffled. What lies outside the matrix is zero."""
-    values, batch_stride, row_stride, width, start, row_count, scales = packed[:7]
+    values, batch_stride, row_stride, width, half, row_count, scales = packed[:7]
     NIBBLES: tl.constexpr = scales.dtype.element_ty == tl.uint8
     PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
     BLOCK: tl.constexpr = 32 if NIBBLES else 128
     SHARING: tl.constexpr = min(BLOCK, COLUMNS)  # columns of the tile that have one scale
 
     rows = first_row + tl.arange(0, ROWS)[:, None]
-    in_rows, rows = rows < row_count, (start + rows).to(batch.dtype)
+    in_rows, rows = rows < row_count, tl.where(half > 0, (rows >> 1) + (rows & 1) * half, rows).to(batch.dtype)
     source = values + (batch * batch_stride + rows * row_stride)
     if SHUFFLED:
         source, width_read = source.to(tl.pointer_type(tl.uint32)), width // 4
@@ -90,7 +91,8 @@ def decode(
 
     blocks = first_column // BLOCK + tl.arange(0, COLUMNS // SHARING)[None, :]
     source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
-    factors = tl.load(source, in_rows & (blocks * (BLOCK // PER_BYTE) < width), other=0)
+    inside = in_rows & (blocks * (BLOCK // PER_BYTE) < width)
+    factors = _load_bytes(source, inside) if NIBBLES else tl.load(source, inside, other=0)
     if NIBBLES:
         tile = (_from_words(stored) if SHUFFLED else _from_bytes(stored)) * tl.full((), 2.0**126, tl.bfloat16)
         # 255 stands for NaN. Its bits would be infinity, which times zero is what makes it so.
@@ -103,6 +105,14 @@ def decode(
     if SHUFFLED:
         factors = tl.trans(shuffle(tl.trans(factors)))
     return (tile * factors).to(DTYPE)
+
+
+@triton.jit
+def _load_bytes(source: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """By the aligned words that hold them, since nothing narrower is loaded ahead of its use."""
+    address = source.to(tl.int64)
+    words = tl.load((address & -4).to(tl.pointer_type(tl.uint32)), inside, other=0)
+    return (words >> ((address.to(tl.uint32) & 3) * 8)) & 0xFF
 
 
 @triton.jit

@@ -171,7 +171,9 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
     tiles = programs = problem.batch * row_tiles * column_tiles * config.split_k
     if tiles > INT32_REACH:
         raise Decline("the product has more than 2**31 tiles")
-    paired = config.is_persistent and matrices.can_pair(weights)
+    # With few rows the product waits for memory, which two plain descriptors read faster.
+    wide = config.is_persistent and config.block_m >= p.target.gemm.instruction_rows
+    paired = wide and matrices.can_pair(weights)
     columns, block = config.block_n // (1 if paired else len(weights)), None
     if config.is_persistent:
         together = 1 if config.idle_sms else programs_per_core(problem, config, p.target)
