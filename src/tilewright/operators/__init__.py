@@ -14,6 +14,7 @@ from tilewright.operators import (  # noqa: F401
     fills,
     foreach,
     group_norm,
+    grouped_products,
     indexing,
     losses,
     norms,

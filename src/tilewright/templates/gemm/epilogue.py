@@ -89,7 +89,7 @@ def _takes_tma(out: Spec, columns: int, ragged: bool) -> bool:
 
 def _tensor(x: Spec | Indexed, broadcast: bool = True) -> tuple[Any, ...]:
     if isinstance(x, Indexed):
-        return *_tensor(x.tensor, broadcast), x.index
+        return *_tensor(x.tensor, broadcast), x.places
     batch, row, column = moving_strides(x)
     if in_vectors(x):
         vector = ALIGNMENT // x.dtype.itemsize

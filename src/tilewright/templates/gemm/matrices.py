@@ -23,10 +23,10 @@ LINES, K = 1, 2
 
 
 class Indexed(NamedTuple):
-    """A tensor whose rows are reached through an index: row i is `index[i]`, or `i // index` if that is an int."""
+    """A tensor whose rows are reached through an index: row i is `places[i]`, or `i // places` for an int."""
 
     tensor: Spec
-    index: Spec | int  # contiguous
+    places: Spec | int  # contiguous
 
 
 def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
@@ -56,7 +56,7 @@ def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> tuple[Any, ...]:
     if isinstance(matrix, Packed):
         return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(matrix.readable(p.target))
     if isinstance(matrix, Indexed):
-        return *by_pointer(p, matrix.tensor), matrix.index
+        return *by_pointer(p, matrix.tensor), matrix.places
     fast = _fast_axis(matrix)
     vector = 1 if layout_of(matrix) is Layout.UNALIGNED else ALIGNMENT // matrix.dtype.itemsize
     strides: list[Any] = moving_strides(matrix)

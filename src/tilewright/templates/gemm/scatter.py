@@ -134,9 +134,9 @@ def tilewright_gather_rows(
 
 
 def gather_rows(p: Planner, x: Indexed, out: Spec | None = None) -> Spec:
-    assert isinstance(x.index, Spec)
-    out = out or padded_like(p, x.tensor._replace(shape=(1, x.index.numel, x.tensor.shape[2])))
-    _move_rows(p, out, x.tensor, x.index, ())
+    assert isinstance(x.places, Spec)
+    out = out or padded_like(p, x.tensor._replace(shape=(1, x.places.numel, x.tensor.shape[2])))
+    _move_rows(p, out, x.tensor, x.places, ())
     return out
 
 

@@ -238,7 +238,7 @@ def _operands(p: Planner, product: _Product, widths: tuple[int, ...]) -> tuple[A
     right = tuple([matrices.by_descriptor(p, w, width, config.block_k, ragged_w) for w, width in zip(aligned, widths)])
     if isinstance(x, Spec):
         x = matrices.realigned(p, x, ragged_x)
-    elif config.realign and isinstance(x.index, Spec):
+    elif config.realign and isinstance(x.places, Spec):
         x = gather_rows(p, x)
     else:  # Hopper's TMA cannot gather
         return matrices.by_pointer(p, x), right
