@@ -14,10 +14,10 @@ from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.core.policy import Pins
 from tilewright.runtime.ambient import current_pins, pinned
 from tilewright.runtime.device import device_for
-from tilewright.templates.gemm import GemmConfig, Layout, Problem, as_pins, rank
+from tilewright.templates.gemm import GemmConfig, Grouping, Layout, Problem, as_pins, rank
 from tilewright.templates.gemm.config import merged
 from tilewright.templates.gemm.epilogue import in_vectors
-from tilewright.templates.gemm.matrices import layout_of, transposed
+from tilewright.templates.gemm.matrices import LINES, layout_of, transposed
 from tilewright.templates.gemm.problem import default_out_dtype
 
 __all__ = ["GemmConfig", "InapplicableConstraint", "constraints", "plan"]
@@ -37,6 +37,10 @@ def plan(
     w_layout: _Order = "row-major",
     out_dtype: torch.dtype | None = None,
     gated: bool = False,
+    groups: int = 0,
+    expected_tokens: int | None = None,
+    gather: bool = False,
+    scatter: int = 0,
     batch_invariant: bool = False,
     config: GemmConfig | None = None,
     **constraints: Any,
@@ -46,13 +50,22 @@ def plan(
     target: such as "h100" or "gfx942". None is this machine's accelerator, or sm90 if there is none.
     x_layout, w_layout: a Linear's weight is "column-major". Sizes that break alignment are noticed either way.
     gated: an activation halves the width. `n` counts both halves.
+    groups: how many groups share the m rows, each with its own w. The next three need it.
+    expected_tokens, gather: as in `tilewright.matmul`.
+    scatter: the slots of a token, which are summed. `m` counts slots.
     config, constraints: pins, on top of those of the enclosing `constraints` blocks.
     """
     pins = merged(current_pins(), as_pins(config, constraints))
     chip = _target(target)
-    for name, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
+    expected, scatter = expected_tokens or 0, 1 if scatter is True else scatter or 0
+    sizes = {"m": m, "n": n, "k": k, "batch": batch, "groups": groups, "expected_tokens": expected, "scatter": scatter}
+    for name, size in sizes.items():
         if type(size) is not int or size < 0:
             raise ValueError(f"{name} must be an integer that is not negative, not {size!r}")
+    if not groups and (expected or gather or scatter):
+        raise ValueError("expected_tokens, gather and scatter need groups")
+    if groups and batch != 1:
+        raise ValueError(f"a product with groups has no batch, and batch is {batch}")
     if gated and n % 2:
         raise ValueError(f"a gated product needs an even n, not {n}")
     if dtype not in FLOATS | chip.gemm.fp8_dtypes:
@@ -63,9 +76,13 @@ def plan(
     width = n // 2 if gated else n
     x, w = _matrix(m, k, dtype, x_layout), _matrix(k, n, dtype, w_layout).narrow(2, n - width, width)
     tf32 = dtype is torch.float32 and chip.gemm.has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    layouts: tuple[Layout, Layout] = layout_of(x), layout_of(transposed(w))
+    layouts: tuple[Layout, Layout] = layout_of(x, LINES if groups else None), layout_of(transposed(w))
     out_aligned = in_vectors(_matrix(m, width, out_dtype, "row-major"))
     problem = Problem(m, n, k, dtype, out_dtype, batch, *layouts, out_aligned, bool(gated), tf32)
+    if groups:
+        problem = problem._replace(
+            grouping=Grouping.ROWS, groups=groups, expected=min(expected, m), gathered=bool(gather), scattered=scatter
+        )
     return rank(problem, chip, pins, batch_invariant).candidates[0].config
 
 

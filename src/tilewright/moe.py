@@ -1,4 +1,4 @@
-"""Mixture of experts: the router, the experts layer, and packed weights."""
+"""Mixture of experts: the router, the sort by expert, the experts layer, and packed weights."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 from tilewright.functional.experts import experts
 from tilewright.functional.packed import MXFP4, BlockFP8
 from tilewright.functional.route import route
+from tilewright.functional.sort import Routing, sort
 
-__all__ = ["MXFP4", "BlockFP8", "experts", "load_gpt_oss", "route"]
+__all__ = ["MXFP4", "BlockFP8", "Routing", "experts", "load_gpt_oss", "route", "sort"]
 
 
 def load_gpt_oss(name_or_path: str | PathLike[str], **options: Any) -> Any:

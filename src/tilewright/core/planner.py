@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -68,6 +69,10 @@ class Planner:
         self._next_slot += 1
         self._buffers.append(buffer)
         return buffer
+
+    def never_decline_for_speed(self) -> None:
+        """For an operator of our own: fast mode would decline, and nothing would take the call."""
+        self.policy = replace(self.policy, mode="all")
 
     def resize(self, out: Spec, shape: Shape, strides: Shape | None = None) -> Spec:
         """Gives an empty `out=` tensor a dense layout."""

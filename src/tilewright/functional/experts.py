@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilewright.functional import experts_operators as operators
-from tilewright.functional.matmul import any_requires_grad, autocast, require_backward
-from tilewright.functional.packed import MXFP4, BlockFP8
+from tilewright.functional.expert_weights import values_and_scales, weight_shape
+from tilewright.functional.grouped import grouped_matmul
+from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
-
-Weights = Tensor | MXFP4 | BlockFP8
+from tilewright.functional.product_calls import any_requires_grad, autocast, require_backward
+from tilewright.functional.sort import sort
 
 _TENSORS = 9  # the first of the operators' arguments
 
@@ -38,24 +39,52 @@ def experts(
     x: [T, H]. ids, weights: [T, K]. An id outside [0, E) is an empty slot, which adds nothing.
     gate_up, down: [E, 2I, H] and [E, H, I], or with `transposed` [E, H, 2I] and [E, I, H]. They may be packed.
     activation: a name or a `@tilewright.pointwise` function, which is fused. With no gate, 2I is I.
+        Any other callable gets the pre-activations [T * K, 2I], sorted by expert and in gate_up's column order.
     interleaved: gate and up alternate, instead of being two halves.
     expected_tokens: for an expert that has any, where routing is uneven. It changes only the speed.
     """
     # Host time counts here, so the arguments are checked by the planner, once for each signature.
-    up_values, up_scales = gate_up if isinstance(gate_up, tuple) else (gate_up, None)
-    down_values, down_scales = down if isinstance(down, tuple) else (down, None)
-    tensors = (x, up_values, down_values, gate_up_bias, down_bias)
+    (gate_up, up_scales), (down, down_scales) = values_and_scales(gate_up), values_and_scales(down)
+    tensors: tuple[Any, ...] = (x, gate_up, down, gate_up_bias, down_bias)
     if torch._C._is_any_autocast_enabled():
-        tensors = tuple([None if tensor is None else autocast(tensor) for tensor in tensors])  # type: ignore[assignment]
-    name = activation_name(activation)
+        tensors = tuple([None if tensor is None else autocast(tensor) for tensor in tensors])
+    name = activation_name(activation) if isinstance(activation, (str, PointwiseFunction)) else ""
     args = (*tensors, weights, ids, up_scales, down_scales, name, interleaved, transposed, expected_tokens or 0)
+    if not name:
+        return _around(activation, operators.Arguments(*args))  # type: ignore[arg-type]
     if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
         raise RuntimeError("tilewright.moe.experts has no forward-mode derivative")
     if torch.is_grad_enabled() and any_requires_grad(*args[:_TENSORS]):
-        if any_requires_grad(up_scales, down_scales, *[w[0] for w in (gate_up, down) if isinstance(w, tuple)]):
-            raise RuntimeError("packed experts are frozen, and have no gradient; detach their values and scales")
         return _Differentiable.apply(*args)
     return operators.forward(*args, False)[0]
+
+
+def _around(activation: Any, call: operators.Arguments) -> Tensor:
+    """Two grouped products, with a Python callable between them."""
+    if not callable(activation):
+        raise TypeError(f"activation must be a name or a callable, not {activation!r}")
+    routing = sort(call.ids, call.sizes()[0])
+    up: Any
+    down: Any
+    up, down = [
+        (w, scales) if scales is not None else w if call.transposed else w.mT
+        for w, scales in ((call.gate_up, call.gate_up_scales), (call.down, call.down_scales))
+    ]
+    before = grouped_matmul(call.x, up, call.gate_up_bias, routing, gather=True, expected_tokens=call.expected)
+    if torch.is_grad_enabled():
+        # An empty slot's gradient is zero, but zero times an infinite slope would still reach the callable's own
+        # parameters. So it sees a copy of a real row there.
+        filled = torch.arange(before.shape[0], device=before.device)[:, None] < routing._tensors[0][-1]
+        before = torch.where(filled, before, torch.where(filled[:1], before[:1].detach(), 1))
+    hidden = activation(before)
+    shape = before.shape[0], weight_shape("down", call.down, call.down_scales, call.transposed, call.x.dtype)[2]
+    if not isinstance(hidden, Tensor) or tuple(hidden.shape) != shape:
+        found = list(hidden.shape) if isinstance(hidden, Tensor) else type(hidden).__name__
+        raise ValueError(f"the activation made {found} of {list(before.shape)}, and down takes {list(shape)}")
+    hidden = hidden.to(before.dtype)
+    return grouped_matmul(
+        hidden, down, call.down_bias, routing, scatter=True, row_scale=call.weights, expected_tokens=call.expected
+    )
 
 
 class _Differentiable(torch.autograd.Function):

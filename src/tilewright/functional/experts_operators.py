@@ -12,11 +12,11 @@ import torch
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.functional import library
+from tilewright.functional.expert_weights import check_bias, fake_weight_gradient, weight_operand, weight_shape
+from tilewright.functional.sort import check_expert_count, fake_routing
 from tilewright.templates.experts import layer
-from tilewright.templates.experts.routing import MOST_EXPERTS, Routing
-from tilewright.templates.gemm import Packed, Packing, activations
-from tilewright.templates.gemm.matrices import transposed
-from tilewright.templates.pointwise.copying import contiguous
+from tilewright.templates.experts.routing import Routing
+from tilewright.templates.gemm import activations
 
 _SCHEMA = (
     "Tensor x, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor weights, Tensor ids, "
@@ -36,14 +36,15 @@ class Arguments(NamedTuple):
     ids: Any
     gate_up_scales: Any
     down_scales: Any
-    activation: str
+    activation: str  # or empty for a callable, which runs between two grouped products and may take any width
     interleaved: bool
     transposed: bool
     expected: int
 
     def sizes(self) -> tuple[Any, Any, Any]:
         """(experts, the pre-activations' width, the result's). Raises if the arguments do not go together."""
-        x, ids, gated = self.x, self.ids, activations.named(self.activation).gated
+        x, ids = self.x, self.ids
+        gated = not self.activation or activations.named(self.activation).gated
         if len(x.shape) != 2 or len(ids.shape) != 2 or ids.shape[0] != x.shape[0] or self.weights.shape != ids.shape:
             raise ValueError(
                 f"x {list(x.shape)}, ids {list(ids.shape)} and weights {list(self.weights.shape)} "
@@ -54,21 +55,16 @@ class Arguments(NamedTuple):
             raise ValueError("x and weights must be floats and ids int32 or int64, not {}, {} and {}".format(*kinds))
         up = weight_shape("gate_up", self.gate_up, self.gate_up_scales, self.transposed, x.dtype)
         down = weight_shape("down", self.down, self.down_scales, self.transposed, x.dtype)
-        if up != (down[0], down[2] * (1 + gated), x.shape[1]):
+        if up != (down[0], down[2] * (1 + gated) if self.activation else up[1], x.shape[1]):
             inner = "2I" if gated else "I"
             layout = f"[E, H, {inner}] and [E, I, H]" if self.transposed else f"[E, {inner}, H] and [E, H, I]"
             raise ValueError(
                 f"gate_up {list(self.gate_up.shape)} and down {list(self.down.shape)} must be {layout}, "
-                f"for x {list(x.shape)} and activation={self.activation!r}"
+                f"for x {list(x.shape)} and activation={self.activation or 'a callable'!r}"
             )
-        if not 0 < up[0] <= MOST_EXPERTS:
-            raise ValueError(f"there must be 1 to {MOST_EXPERTS} experts, not {up[0]}")
-        for name, bias, wanted in (("gate_up_bias", self.gate_up_bias, up), ("down_bias", self.down_bias, down)):
-            if bias is not None and (tuple(bias.shape) != wanted[:2] or bias.dtype not in (x.dtype, torch.float32)):
-                raise ValueError(
-                    f"{name} is {short_name(bias.dtype)} {list(bias.shape)}; it must be {list(wanted[:2])}, "
-                    "in x's dtype or float32"
-                )
+        check_expert_count(up[0])
+        check_bias("gate_up_bias", self.gate_up_bias, up[:2], x.dtype)
+        check_bias("down_bias", self.down_bias, down[:2], x.dtype)
         if self.interleaved and not gated:
             raise ValueError("interleaved=True needs a gated activation")
         if self.expected < 0:
@@ -77,46 +73,13 @@ class Arguments(NamedTuple):
 
     def planned(self, p: Planner) -> layer.Layer:
         self.sizes()
+        p.never_decline_for_speed()
         up = weight_operand(p, self.gate_up, self.gate_up_scales, self.transposed)
         down = weight_operand(p, self.down, self.down_scales, self.transposed)
         biases, activation = (self.gate_up_bias, self.down_bias), activations.named(self.activation)
         return layer.Layer(
             self.x, self.ids, self.weights, up, down, *biases, activation, self.interleaved, self.expected
         )
-
-
-def weight_shape(name: str, w: Any, scales: Any, is_transposed: bool, dtype: torch.dtype) -> tuple[Any, ...]:
-    """[E, out, in], of plain weights or of packed ones with their scales."""
-    shape = tuple(w.shape)
-    if scales is None:
-        if len(shape) != 3 or w.dtype is not dtype:
-            given = f"{short_name(w.dtype)} {list(shape)}"
-            raise ValueError(f"{name} must be packed, or {short_name(dtype)} as x is with 3 dimensions, not {given}")
-        return (shape[0], shape[2], shape[1]) if is_transposed else shape
-    if is_transposed:
-        raise ValueError(f"{name} is packed, which is always [E, out, in]; drop transposed=True")
-    parts = (w.dtype, scales.dtype, len(shape))
-    if parts == (torch.uint8, torch.uint8, 4) and shape == (*scales.shape, 16):
-        return shape[0], shape[1], shape[2] * 32
-    blocks = (*shape[:1], *[(size + 127) // 128 for size in shape[1:]])
-    if parts == (torch.float8_e4m3fn, torch.float32, 3) and tuple(scales.shape) == blocks:
-        return shape
-    raise ValueError(
-        f"{name} is {short_name(w.dtype)} {list(shape)} with scales {short_name(scales.dtype)} {list(scales.shape)}. "
-        "MXFP4 is uint8 [E, N, K/32, 16] with uint8 [E, N, K/32]; BlockFP8 is float8_e4m3fn [E, N, K] with "
-        "float32 [E, ceil(N/128), ceil(K/128)]"
-    )
-
-
-def weight_operand(p: Planner, w: Spec, scales: Spec | None, is_transposed: bool) -> Spec | Packed:
-    if scales is None:
-        return transposed(w) if is_transposed else w
-    if w.strides[2:] not in ((1,), (16, 1)):
-        w = contiguous(p, w)
-    if w.dtype is not torch.uint8:
-        return Packed(Packing.BLOCK_FP8, w, scales, range(w.shape[1]))
-    values = w._replace(shape=(*w.shape[:2], w.shape[2] * 16), strides=(*w.strides[:2], 1))
-    return Packed(Packing.MXFP4, values, scales, range(w.shape[1]))
 
 
 def _plan_forward(p: Planner, *args: Any) -> list[Spec]:
@@ -128,9 +91,7 @@ def _fake_forward(*args: Any) -> list[torch.Tensor]:
     (experts, before, width), (tokens, per_token) = call.sizes(), call.ids.shape
     results = [call.x.new_empty(tokens, width)]
     if args[-1]:
-        slots = tokens * per_token
-        results += [call.x.new_empty(slots, before)]
-        results += [call.x.new_empty(s, dtype=torch.int32) for s in (experts, slots, slots, (tokens, per_token))]
+        results += [call.x.new_empty(tokens * per_token, before), *fake_routing(call.ids, experts)]
     return results
 
 
@@ -147,8 +108,7 @@ def _fake_backward(*args: Any) -> list[torch.Tensor]:
     results = [call.weights.new_empty(call.weights.shape)]
     for place, x in enumerate(call[:5]):
         if wanted[place] and place in (1, 2):
-            x = x.mT if call.transposed else x
-            results.append(x.new_empty(x.shape) if x.stride(2) == 1 else x.new_empty(x.mT.shape).mT)
+            results.append(fake_weight_gradient(x.mT if call.transposed else x))
         elif wanted[place]:
             results.append(x.new_empty(x.shape))
     return results

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -11,17 +10,19 @@ from torch.autograd import forward_ad
 
 from tilewright.core.dtypes import FP8
 from tilewright.functional import matmul_operators as operators
+from tilewright.functional.grouped import KEYWORDS, grouped_matmul
 from tilewright.functional.matmul_arguments import Arguments
+from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
-from tilewright.templates.gemm import GemmConfig, activations
+from tilewright.functional.product_calls import any_requires_grad, autocast, pins_as_text, require_backward
+from tilewright.functional.sort import Routing
+from tilewright.templates.gemm import GemmConfig
 from tilewright.templates.gemm.config import fields_of
-
-_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def matmul(
     x: Tensor,
-    w: Tensor,
+    w: Weights,
     bias: Tensor | None = None,
     *,
     activation: str | PointwiseFunction | None = None,
@@ -31,6 +32,7 @@ def matmul(
     w_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    groups: Routing | Tensor | None = None,
     config: GemmConfig | None = None,
     **pins: Any,
 ) -> Tensor:
@@ -40,7 +42,23 @@ def matmul(
     interleaved: gate and up alternate along N, instead of being its two halves.
     x_scale, w_scale: for fp8, in float32. One value, or one for each of x's rows and for each of w's columns.
     config, pins: a GemmConfig, or some of its fields, for the forward product.
+
+    groups: from `tilewright.moe.sort`, or where each group ends. Each group of x's rows meets its own matrix of
+        w [E, K, N], which may be packed, and its own row of bias [E, N]. A row in no group gives zeros.
+        With w [K, N] the groups divide K, and the result is [E, M, N]. These keywords need `groups`:
+    gather=True: x has a row for each token, instead of each sorted slot.
+    scatter=True: so has the result, which sums each token's slots.
+    row_scale: a factor after the activation, for each slot [T, K] of a routing, or else for each row.
+    expected_tokens: rows in a group that has any. It changes only the speed.
     """
+    if groups is not None:
+        if scale is not None or x_scale is not None or w_scale is not None or out is not None:
+            raise ValueError("scale, x_scale, w_scale and out do not go with groups; row_scale does")
+        return grouped_matmul(x, w, bias, groups, activation, interleaved, out_dtype, config, **pins)
+    if isinstance(w, tuple):
+        raise ValueError("packed weights need groups=")
+    if pins and (misplaced := [name for name in KEYWORDS if name in pins]):
+        raise ValueError(f"{misplaced[0]} needs groups=")
     # Host time counts here, so the arguments are checked by the planner, once for each signature.
     if out is None and torch._C._is_any_autocast_enabled():
         x, w, bias = autocast(x), autocast(w), None if bias is None else autocast(bias)
@@ -49,7 +67,7 @@ def matmul(
     if scale is not None:
         scale = scale * 1.0  # torch.compile fails on a symbolic float that is first used inside an autograd.Function
     name = None if activation is None else activation_name(activation)
-    args = (x, w, bias, x_scale, w_scale, scale, name, interleaved, out_dtype, _as_text(pins) if pins else None)
+    args = (x, w, bias, x_scale, w_scale, scale, name, interleaved, out_dtype, pins_as_text(pins) if pins else None)
     if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
         raise RuntimeError("tilewright.matmul has no forward-mode derivative")
     if torch.is_grad_enabled() and any_requires_grad(x, w, bias, x_scale, w_scale, out):
@@ -60,33 +78,6 @@ def matmul(
         return operators.new(*args, False)[0]
     operators.into(*args, [out])
     return out
-
-
-def _as_text(pins: dict[str, Any]) -> str:
-    return repr(_specialised(pins) if torch.compiler.is_compiling() else pins)
-
-
-def _specialised(value: Any) -> Any:
-    """With dynamic shapes torch.compile makes symbols of integers, and a pin must be a constant of the graph."""
-    if isinstance(value, dict):
-        return {name: _specialised(item) for name, item in value.items()}
-    if isinstance(value, (tuple, list)):
-        return tuple([_specialised(item) for item in value])
-    return operator.index(value) if type(value) is int else value
-
-
-def any_requires_grad(*tensors: Any) -> bool:
-    for x in tensors:  # noqa: SIM110 (any() takes twice as long)
-        if x is not None and getattr(x, "requires_grad", False):
-            return True
-    return False
-
-
-def autocast(x: Tensor) -> Tensor:
-    device_type = x.device.type
-    if x.dtype in _AUTOCAST_FROM and device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return x.to(torch.get_autocast_dtype(device_type))
-    return x
 
 
 class _Differentiable(torch.autograd.Function):
@@ -119,14 +110,6 @@ class _Differentiable(torch.autograd.Function):
         for_x = None if w is None else _product(grad, w.mT, ctx.scale).sum_to_size(ctx.x_shape)
         for_w = None if x is None else _for_weights(ctx, grad, x)
         return (for_x, for_w, for_bias) + (None,) * (len(Arguments._fields) - 3)
-
-
-def require_backward(owner: str, activation: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{owner} with an activation has no second derivative, so no create_graph=True")
-    if activations.named(activation).backward is None:
-        name = activation.partition("(")[0]
-        raise RuntimeError(f"{name} has no backward formula; attach one with @{name}.backward")
 
 
 def _for_weights(ctx: Any, grad: Tensor, x: Tensor) -> Tensor:

@@ -5,22 +5,20 @@ These have no PyTorch kernel to fall back on, so a planner raises for bad input 
 
 from __future__ import annotations
 
-import ast
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tilewright.core import Planner, Scalar, Spec
-from tilewright.core.dtypes import FP8, compute_dtype, short_name
+from tilewright.core.dtypes import FP8, short_name
 from tilewright.core.layout import may_overlap_itself
 from tilewright.functional import library
 from tilewright.functional.matmul_arguments import SCHEMA, Arguments
+from tilewright.functional.product_calls import pins_from_text
 from tilewright.templates import gemm
 from tilewright.templates.gemm import activations, gates
 from tilewright.templates.gemm.folding import fold
 from tilewright.templates.gemm.matrices import transposed
-from tilewright.templates.pointwise import tiling as pointwise
 from tilewright.templates.pointwise.copying import copy_bits
 
 
@@ -52,8 +50,8 @@ def _fake_into(*args: Any) -> None:
 
 
 def _launch(p: Planner, call: Arguments, result: Spec, kept: Spec | None = None) -> None:
-    p.policy = replace(p.policy, mode="all")  # fast mode declines, and nothing would take the call
-    pins = gemm.as_pins(None, _parsed(call.pins))
+    p.never_decline_for_speed()
+    pins = gemm.as_pins(None, pins_from_text(call.pins))
     for operand in (call.x, call.w):
         if operand.dtype in FP8 - p.target.gemm.fp8_dtypes:
             raise ValueError(f"{p.target.name} cannot multiply {short_name(operand.dtype)}")
@@ -80,13 +78,6 @@ def _launch(p: Planner, call: Arguments, result: Spec, kept: Spec | None = None)
         copy_bits(p, result, destination)
 
 
-def _parsed(pins: str | None) -> dict[str, Any]:
-    try:
-        return ast.literal_eval(pins) if pins else {}
-    except (ValueError, SyntaxError):
-        raise TypeError(f"a pin takes a plain Python value, and these are {pins}") from None
-
-
 def _unsqueezed(x: Spec, dim: int) -> Spec:
     return x._replace(shape=(*x.shape[:dim], 1, *x.shape[dim:]), strides=(*x.strides[:dim], 0, *x.strides[dim:]))
 
@@ -94,12 +85,10 @@ def _unsqueezed(x: Spec, dim: int) -> Spec:
 def _plan_activation_backward(
     p: Planner, grad: Spec, kept: Spec, name: str, interleaved: bool, dtype: torch.dtype
 ) -> Spec:
-    activation, result = activations.named(name), p.empty(kept.shape, dtype)
-    outputs, inputs = gates.parts(result, activation.gated, interleaved), [grad, *gates.parts(kept, activation.gated)]
-    if grad.shape != outputs[0].shape:
-        raise ValueError(f"the gradient is {list(grad.shape)}, and the result was {list(outputs[0].shape)}")
-    pointwise.launch(p, activation.backward, outputs, inputs, (compute_dtype(dtype),) * len(outputs + inputs))
-    return result
+    activation = activations.named(name)
+    if grad.shape != (shape := gates.parts(kept, activation.gated)[0].shape):
+        raise ValueError(f"the gradient is {list(grad.shape)}, and the result was {list(shape)}")
+    return gates.pre_activation_gradient(p, activation, grad, kept, interleaved, dtype)
 
 
 def _fake_activation_backward(

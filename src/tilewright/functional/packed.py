@@ -101,6 +101,9 @@ class BlockFP8(NamedTuple):
         return weight
 
 
+Weights = Tensor | MXFP4 | BlockFP8
+
+
 def _sizes(packing: type, weight: Tensor) -> torch.Size:
     if not isinstance(weight, Tensor) or weight.dtype not in _PLAIN_FLOATS:
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__

@@ -34,7 +34,7 @@ def grouped_mm(p: Planner, x: Spec, w: Spec, ends: Spec | None, bias: Spec | Non
     if len(x.shape) > len(w.shape):  # ragged columns are the ragged rows of the transposed product
         out, left, right = transposed(out), right, left
     groups = ends and Groups(Grouping.DEPTH if batch else Grouping.ROWS, ends)
-    gemm.launch(p, [out], left, [right], gemm.Epilogue(gemm.affine, [[], []]), groups=groups)
+    gemm.launch(p, [out], left, [right], gemm.PLAIN, groups=groups)
     return result
 
 

@@ -10,8 +10,8 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec
 from tilewright.lang.casts import cast, widen
-from tilewright.templates.experts.routing import Routing
 from tilewright.templates.gemm.activations import Activation
+from tilewright.templates.gemm.loads import through
 from tilewright.templates.gemm.scatter import pointers, row_tile, rows_argument
 from tilewright.templates.gemm.schedule import span_of
 from tilewright.templates.hints import index_dtype
@@ -24,7 +24,7 @@ def tilewright_experts_gradients(
     hidden: tl.tuple,  # comes as the gradient of the activations, unweighted, and leaves as the weighted activations
     kept: tl.tuple,  # the pre-activations: one matrix, or the gates' and the others'
     pulled: tl.tuple,  # their gradients likewise, or one matrix for both if they alternate
-    routed: tl.tuple,  # (each row's slot, the number of filled rows, the routing weights, their gradient)
+    routed: tl.tuple,  # (rows' slots as in Indexed, the number of filled rows, the routing weights, their gradient)
     bias: tl.tuple,  # (the down projection's, the result's gradient by row, (ids,)), or empty
     row_count: tl.tensor,
     FORWARD: tl.constexpr,
@@ -37,7 +37,7 @@ def tilewright_experts_gradients(
     lanes = tl.arange(0, COLUMNS)
     for number in range(tl.program_id(0), row_count, tl.num_programs(0)):
         row = tl.cast(number, INDEX)
-        slot = tl.load(slots + row)
+        slot = through(slots, row, row < row_count)
         total = widen(tl.zeros((COLUMNS,), hidden[0].dtype.element_ty))
         if row < tl.load(filled):
             weight = tl.load(weights + slot).to(total.dtype)
@@ -79,7 +79,8 @@ def through_activation(
     hidden: Spec,
     kept: Sequence[Spec],
     pulled: Sequence[Spec],
-    routing: Routing,
+    slots: Spec | int,
+    filled: Spec,
     weights: Spec,
     bias: tuple[Spec, Spec, Spec] | None,
 ) -> Spec:
@@ -92,7 +93,7 @@ def through_activation(
         rows_argument(hidden),
         tuple(map(rows_argument, kept)),
         tuple(map(rows_argument, pulled)),
-        (routing.slots, routing.filled, weights, gradient),
+        (slots, filled, weights, gradient),
         (rows_argument(bias[0]), rows_argument(bias[1]), (bias[2],)) if bias else (),
         rows,
         FORWARD=activation.forward,

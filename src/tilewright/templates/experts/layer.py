@@ -18,7 +18,7 @@ from tilewright.templates.pointwise.copying import contiguous
 # Up to this share of the experts, slots seldom meet at one, and a sort would save too few reads to pay for itself.
 _UNSORTED_SHARE = 4
 # A caller's pin of this field is for the products that scatter.
-_NO_SCATTER = (("fused_scatter", False),)
+NO_SCATTER = (("fused_scatter", False),)
 
 
 class Layer(NamedTuple):
@@ -54,11 +54,11 @@ def forward(p: Planner, layer: Layer, keep: bool) -> list[Spec]:
         scatter, saved = routing.scatter(weights), [*kept, *routing] if keep else []
 
     outputs = [hidden, *(gates.parts(as_matrices(kept[0]), gated) if keep else ())]
-    terms = gates.group_parts([[], _per_expert(layer.gate_up_bias)], gated, layer.interleaved)
+    terms = gates.group_parts([[], per_expert(layer.gate_up_bias)], gated, layer.interleaved)
     up = gates.weight_parts(layer.gate_up, gated, layer.interleaved)
     epilogue = Epilogue(gemm.affine, terms, layer.activation.forward)
-    gemm.launch(p, outputs, source, up, epilogue, groups=groups, pins=_NO_SCATTER)
-    epilogue = Epilogue(gemm.affine, [[], _per_expert(layer.down_bias)])
+    gemm.launch(p, outputs, source, up, epilogue, groups=groups, pins=NO_SCATTER)
+    epilogue = Epilogue(gemm.affine, [[], per_expert(layer.down_bias)])
     gemm.launch(p, [as_matrices(out)], hidden, [layer.down], epilogue, groups=groups, scatter=scatter)
     return [out, *saved]
 
@@ -68,32 +68,33 @@ def backward(p: Planner, layer: Layer, grad: Spec, kept: Spec, routing: Routing,
     for_x, for_gate_up, for_down, for_gate_up_bias, for_down_bias = wanted
     x, gated, weights = as_matrices(layer.x), layer.activation.gated, contiguous(p, layer.weights)
     groups, rows = routing.groups(expected=layer.expected), layer.ids.numel
-    plain = Epilogue(gemm.affine, [[], []])
     results: dict[int, Spec] = {}
 
     # Two products read the sorted gradient, one of them along K, where TMA cannot gather.
     wide = gather_rows(p, routing.gathered(as_matrices(grad)))
     hidden, pulled = (p.empty((1, rows, size), x.dtype) for size in (layer.down.shape[2], kept.shape[1]))
-    gemm.launch(p, [hidden], wide, [_flipped(layer.down)], plain, groups=groups, pins=_NO_SCATTER)
+    gemm.launch(p, [hidden], wide, [flipped(layer.down)], gemm.PLAIN, groups=groups, pins=NO_SCATTER)
     bias = layer.down_bias and (as_matrices(layer.down_bias), wide, contiguous(p, layer.ids))
     halves = gates.parts(as_matrices(kept), gated), gates.parts(pulled, gated and not layer.interleaved)
-    for_weights = gradients.through_activation(p, layer.activation, hidden, *halves, routing, weights, bias)
+    for_weights = gradients.through_activation(
+        p, layer.activation, hidden, *halves, routing.slots, routing.filled, weights, bias
+    )
 
     if for_down:
         results[2] = weight_gradient(p, layer.down, wide, hidden, routing.ends)
     if for_down_bias and layer.down_bias:
-        results[4] = _bias_gradient(p, layer.down_bias, wide, routing.ends, (routing.slots, weights))
+        results[4] = bias_gradient(p, layer.down_bias, wide, routing.ends, (routing.slots, weights))
     if for_gate_up:
         sorted_x = gather_rows(p, routing.gathered(x), wide if grad.shape == layer.x.shape else None)
         results[1] = weight_gradient(p, layer.gate_up, pulled, sorted_x, routing.ends)
     if for_gate_up_bias and layer.gate_up_bias:
-        results[3] = _bias_gradient(p, layer.gate_up_bias, pulled, routing.ends)
+        results[3] = bias_gradient(p, layer.gate_up_bias, pulled, routing.ends)
     if for_x:
         results[0] = p.empty(layer.x.shape, x.dtype)
         spare = wide if grad.shape == layer.x.shape else None
         scatter = routing.scatter()._replace(scratch=spare)
         gemm.launch(
-            p, [as_matrices(results[0])], pulled, [_flipped(layer.gate_up)], plain, groups=groups, scatter=scatter
+            p, [as_matrices(results[0])], pulled, [flipped(layer.gate_up)], gemm.PLAIN, groups=groups, scatter=scatter
         )
     return [for_weights, *[results[place] for place in sorted(results)]]
 
@@ -105,23 +106,23 @@ def weight_gradient(p: Planner, w: Spec | Packed, outer: Spec, inner: Spec, ends
     by_rows = w.strides[2] == 1
     result = p.empty(w.shape, w.dtype, (rows * columns, *((columns, 1) if by_rows else (1, rows))))
     out, left, right = (result, outer, inner) if by_rows else (transposed(result), inner, outer)
-    groups, plain = Groups(Grouping.DEPTH, ends), Epilogue(gemm.affine, [[], []])
-    gemm.launch(p, [out], transposed(left), [transposed(right)], plain, groups=groups, pins=_NO_SCATTER)
+    groups = Groups(Grouping.DEPTH, ends)
+    gemm.launch(p, [out], transposed(left), [transposed(right)], gemm.PLAIN, groups=groups, pins=NO_SCATTER)
     return result
 
 
-def _bias_gradient(p: Planner, bias: Spec, rows: Spec, ends: Spec, weighted: tuple[Spec, ...] = ()) -> Spec:
+def bias_gradient(p: Planner, bias: Spec, rows: Spec, ends: Spec, weighted: tuple[Spec, ...] = ()) -> Spec:
     result = p.empty(bias.shape, bias.dtype)
     gradients.group_sums(p, as_matrices(result), rows, ends, weighted)
     return result
 
 
-def _per_expert(bias: Spec | None) -> list[Spec]:
+def per_expert(bias: Spec | None) -> list[Spec]:
     if bias is None:
         return []
     (experts, width), (across, along) = bias.shape, bias.strides
     return [bias._replace(shape=(experts, 1, width), strides=(across, 0, along))]
 
 
-def _flipped(w: Spec | Packed) -> Spec | Packed:
+def flipped(w: Spec | Packed) -> Spec | Packed:
     return w._replace(k_major=not w.k_major) if isinstance(w, Packed) else transposed(w)

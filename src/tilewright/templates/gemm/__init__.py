@@ -1,7 +1,7 @@
 """The GEMM template: a dense, batched or grouped product, and an epilogue function of it."""
 
 from tilewright.templates.gemm.config import GemmConfig, as_pins
-from tilewright.templates.gemm.epilogue import Epilogue, affine
+from tilewright.templates.gemm.epilogue import PLAIN, Epilogue, affine
 from tilewright.templates.gemm.matrices import Indexed
 from tilewright.templates.gemm.packed import Packed
 from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
@@ -11,6 +11,7 @@ from tilewright.templates.gemm.schedule import Groups
 from tilewright.templates.gemm.tiling import launch
 
 __all__ = [
+    "PLAIN",
     "Epilogue",
     "GemmConfig",
     "Grouping",

@@ -61,6 +61,9 @@ class Epilogue(NamedTuple):
     activation: Any = None
 
 
+PLAIN = Epilogue(affine, ((), ()))
+
+
 def describe(
     outputs: Sequence[Spec | Indexed], epilogue: Epilogue, block: tuple[int, int] | None = None, ragged: bool = False
 ) -> tuple[Any, ...]:

@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.core import Spec
+import torch
+
+from tilewright.core import Planner, Spec
+from tilewright.core.dtypes import compute_dtype
+from tilewright.templates.gemm.activations import Activation
 from tilewright.templates.gemm.packed import Packed
+from tilewright.templates.pointwise import tiling as pointwise
 
 
 def parts(x: Spec, gated: bool, interleaved: bool = False) -> list[Spec]:
@@ -36,3 +41,13 @@ def weight_parts(w: Spec | Packed, gated: bool, interleaved: bool) -> list[Spec 
 def group_parts(groups: Sequence[Sequence[Any]], gated: bool, interleaved: bool) -> list[Sequence[Any]]:
     """An epilogue's groups, for each product."""
     return [[half(x, side, interleaved) for x in group] for side in (0, 1) for group in groups] if gated else [*groups]
+
+
+def pre_activation_gradient(
+    p: Planner, activation: Activation, grad: Spec, kept: Spec, interleaved: bool, dtype: torch.dtype
+) -> Spec:
+    """In the weights' column order. `kept` has its gates first, whatever `interleaved` says."""
+    result = p.empty(kept.shape, dtype)
+    outputs, inputs = parts(result, activation.gated, interleaved), [grad, *parts(kept, activation.gated)]
+    pointwise.launch(p, activation.backward, outputs, inputs, (compute_dtype(dtype),) * len(outputs + inputs))
+    return result

@@ -30,8 +30,10 @@ class Scatter(NamedTuple):
     factors: Any = None  # each slot's
     scratch: Any = None  # a buffer that the product's rows may take
 
-    def as_column(self) -> Spec:
-        return self.factors._replace(shape=(1, self.factors.numel, 1), strides=(0, 1, 0))
+
+def as_column(factors: Spec) -> Spec:
+    """Contiguous factors, one for each row of a matrix."""
+    return factors._replace(shape=(1, factors.numel, 1), strides=(0, 1, 0))
 
 
 def rows_argument(x: Spec) -> tuple[Any, ...]:

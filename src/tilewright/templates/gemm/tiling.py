@@ -20,7 +20,7 @@ from tilewright.templates.gemm.packed import Packed
 from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
 from tilewright.templates.gemm.ranking import led_by, rank
 from tilewright.templates.gemm.resources import is_swapped, most_row_tiles, programs_per_core, step_count
-from tilewright.templates.gemm.scatter import Scatter, gather_rows, sum_rows, zero_empty_slots
+from tilewright.templates.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
 from tilewright.templates.gemm.schedule import Groups, Walk
 from tilewright.templates.hints import INT32_REACH, index_dtype, power_of_two
 
@@ -56,7 +56,7 @@ def launch(
 
     The epilogue gets two products from two weights, or from the even and odd lines of one with 2N.
     With ragged rows, x and the outputs have a batch of one, and rows in no group are not written. With ragged
-    depth, x and the weights do. With a `scatter`, the one output is [1, tokens, N].
+    depth, x and the weights do. With a `scatter`, the first output is [1, tokens, N].
     """
     if not outputs[0].numel:
         return
@@ -68,13 +68,16 @@ def launch(
     if scatter is None:
         return _finish(p, product, outputs, epilogue)
 
-    (out,) = outputs
-    if product.config.fused_scatter and problem.scattered == 1 and len(epilogue.groups) == 2 + 2 * problem.gated:
-        factors = [Indexed(scatter.as_column(), scatter.slots)] if scatter.factors else []
+    out, *others = outputs
+    # A factor in the epilogue comes before the row is rounded. On every other path it comes after.
+    takes_factors = len(epilogue.groups) == 2 + 2 * problem.gated and not (scatter.factors and p.policy.batch_invariant)
+    if product.config.fused_scatter and problem.scattered == 1 and takes_factors:
+        factors = [Indexed(as_column(scatter.factors), scatter.slots)] if scatter.factors else []
         zero_empty_slots(p, out, scatter)
-        return _finish(p, product, [Indexed(out, scatter.slots)], epilogue._replace(groups=[*epilogue.groups, factors]))
+        epilogue = epilogue._replace(groups=[*epilogue.groups, factors])
+        return _finish(p, product, [Indexed(out, scatter.slots), *others], epilogue)
     rows = scatter.scratch or p.empty((1, problem.m, out.shape[2]), out.dtype)
-    _finish(p, product, [Indexed(rows, scatter.slots) if product.config.fused_scatter else rows], epilogue)
+    _finish(p, product, [Indexed(rows, scatter.slots) if product.config.fused_scatter else rows, *others], epilogue)
     sum_rows(p, out, rows, scatter, in_slots=product.config.fused_scatter)
 
 

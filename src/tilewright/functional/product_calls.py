@@ -1,0 +1,56 @@
+"""What the functions that multiply matrices do around their operators: autocast, pins, and autograd's checks."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.templates.gemm import activations
+
+_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def pins_from_text(pins: str | None) -> dict[str, Any]:
+    try:
+        return ast.literal_eval(pins) if pins else {}
+    except (ValueError, SyntaxError):
+        raise TypeError(f"a pin takes a plain Python value, and these are {pins}") from None
+
+
+def pins_as_text(pins: dict[str, Any]) -> str:
+    return repr(_specialised(pins) if torch.compiler.is_compiling() else pins)
+
+
+def _specialised(value: Any) -> Any:
+    """With dynamic shapes torch.compile makes symbols of integers, and a pin must be a constant of the graph."""
+    if isinstance(value, dict):
+        return {name: _specialised(item) for name, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return tuple([_specialised(item) for item in value])
+    return operator.index(value) if type(value) is int else value
+
+
+def any_requires_grad(*tensors: Any) -> bool:
+    for x in tensors:  # noqa: SIM110 (any() takes twice as long)
+        if x is not None and getattr(x, "requires_grad", False):
+            return True
+    return False
+
+
+def autocast(x: Tensor) -> Tensor:
+    device_type = x.device.type
+    if x.dtype in _AUTOCAST_FROM and device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return x.to(torch.get_autocast_dtype(device_type))
+    return x
+
+
+def require_backward(owner: str, activation: str) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{owner} with an activation has no second derivative, so no create_graph=True")
+    if activations.named(activation).backward is None:
+        name = activation.partition("(")[0]
+        raise RuntimeError(f"{name} has no backward formula; attach one with @{name}.backward")
