@@ -1,0 +1,55 @@
+"""The experts layer and the grouped product compile for each target, fit it, and need few binaries."""
+
+import pytest
+import torch
+from support import DEVICE, DryDevice, ours, standing_in
+from support.experts import both_ways
+from support.products import empty
+
+import tilewright as tw
+from tilewright.compiler.build import compile_variant
+from tilewright.compiler.variant import Variant
+from tilewright.targets import GFX942, SM90, named
+
+
+def layer(tokens, hidden=256, inner=128, experts=8):
+    return {
+        "x": empty(tokens, hidden),
+        "gate_up": empty(experts, 2 * inner, hidden),
+        "down": empty(experts, hidden, inner),
+        "down_bias": empty(experts, hidden),
+        "ids": torch.zeros(tokens, 2, dtype=torch.int64, device=DEVICE),
+        "weights": empty(tokens, 2),
+    }
+
+
+def compiled(device):
+    return [compile_variant(Variant(launch), device.target) for launch in device.launches]
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(SM90, marks=pytest.mark.quick), GFX942], ids=lambda target: target.name
+)
+def test_every_kernel_cross_compiles(target):
+    given = layer(64)
+    product = {"x": given["x"], "w": given["gate_up"].mT, "row_scale": empty(64), "groups": given["ids"][:8, 0]}
+    with standing_in(DryDevice(target)) as device, tw.gemm.constraints(block_m=16, block_n=64, block_k=32, split_k=1):
+        both_ways(tw.moe.experts, given, given["x"])
+        both_ways(tw.matmul, product, given["x"], frozen=["x", "w"])
+    assert len(device.launches) >= 15
+    assert all(kernel.asm["cubin" if target is SM90 else "hsaco"].startswith(b"\x7fELF") for kernel in compiled(device))
+
+
+def test_a_card_with_little_shared_memory_and_no_timings_gets_tiles_that_fit():
+    target = named("a40")
+    with standing_in(DryDevice(target)) as device, ours(mode="fast"):
+        tw.moe.experts(**layer(4096, 2048, 1024))
+    assert max(kernel.metadata.shared for kernel in compiled(device)) <= target.shared_bytes == 101_376
+
+
+def test_many_token_counts_share_a_few_binaries():
+    with standing_in(DryDevice(SM90)) as device:
+        for tokens in [*range(1, 40), *range(40, 3000, 61)]:
+            tw.moe.experts(**layer(tokens))
+    binaries = {Variant(launch).key for launch in device.launches}
+    assert len(binaries) <= 24

@@ -1,0 +1,188 @@
+"""tw.matmul with groups."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU, randn, tensor
+from support.experts import activate, assert_matches, both_ways, matrices, on_path, random_ids
+from support.products import watching
+
+import tilewright as tw
+
+E = 3
+T, K, N = (300, 272, 352) if ON_GPU else (11, 48, 32)
+
+
+def grouped(x, w, ids=None, ends=None, **options):
+    return tw.matmul(x, w, groups=ends if ids is None else tw.moe.sort(ids, E), **options)
+
+
+def plain(
+    x,
+    w,
+    ids=None,
+    ends=None,
+    bias=None,
+    row_scale=None,
+    gather=False,
+    scatter=False,
+    activation=None,
+    interleaved=False,
+):
+    slots = torch.arange(len(x), device=DEVICE)
+    if ids is not None:
+        keys, slots = ids.flatten().masked_fill(ids.flatten() < 0, E).sort(stable=True)
+        ends, tokens = keys.bincount(minlength=E)[:E].cumsum(0), slots // ids.shape[1]
+    spans = list(map(slice, [0, *ends.tolist()], ends.tolist()))
+    if w.ndim == 2:
+        return torch.stack([x[:, span] @ w[span] for span in spans])
+    x = x[tokens] if gather else x
+    rows = torch.cat([x[span] @ w[e] + (0 if bias is None else bias[e]) for e, span in enumerate(spans)])
+    rows = activate(rows, activation, interleaved)
+    if row_scale is not None:
+        rows = (rows * row_scale.flatten()[slots[: len(rows)], None]).to(x.dtype)
+    rows = torch.cat([rows, rows.new_zeros(len(x) - len(rows), rows.shape[1])])
+    return rows.new_zeros(len(ids), rows.shape[1]).index_add(0, tokens, rows) if scatter else rows
+
+
+check = partial(assert_matches, grouped, plain, operator="grouped_matmul")
+
+
+def routed(gather=False, per_token=2, dtype=torch.bfloat16, scaled=True, **options):
+    ids = random_ids(T, per_token, E)
+    ids[1, 0], ids[4] = -1, E
+    x, w = randn(T if gather else ids.numel(), K, dtype=dtype), matrices(E, N, K, dtype).mT
+    scale = {"row_scale": randn(T, per_token)} if scaled else {}
+    return {"x": x, "w": w, "bias": randn(E, N, dtype=dtype), "ids": ids, "gather": gather, **scale, **options}
+
+
+@pytest.mark.parametrize(
+    ("gather", "scatter", "options"),
+    [
+        (False, False, {"dtype": torch.float16}),
+        (False, True, {"scaled": False, "dtype": torch.float32}),
+        pytest.param(True, False, {"activation": "swiglu"}, marks=pytest.mark.quick),
+        (True, True, {"activation": "geglu", "interleaved": True, "scaled": False}),
+        (False, True, {"activation": "reglu", "interleaved": True}),
+    ],
+)
+def test_a_routing(gather, scatter, options):
+    check(routed(gather, scatter=scatter, **options))
+
+
+@pytest.mark.parametrize(
+    ("path", "per_token"), [("persistent", 2), ("split", 2), ("fused scatter", 1), ("fused scatter", 2)]
+)
+def test_pinned_paths(path, per_token):
+    with on_path(path):
+        check(routed(True, per_token, scatter=True, activation="swiglu"))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_ends_with_an_empty_group_and_rows_in_none(dtype):
+    arguments = {"x": randn(T, K), "w": randn(E, K, N), "bias": randn(E, N), "row_scale": randn(T)}
+    grad = randn(T, N)
+    before = grad.clone()
+    y, for_x, for_w, _, for_scale = check(
+        arguments | {"ends": tensor([3, 3, T - 2], dtype), "activation": "silu"}, grad
+    )
+    assert not (y[-2:].any() or for_x[-2:].any() or for_scale[-2:].any() or for_w[1].any())
+    assert torch.equal(grad, before)
+
+
+@pytest.mark.parametrize("path", ["pointer", "realigned", "split"])
+def test_ragged_depth(path):
+    arguments = {"x": randn(T, K, dtype=torch.bfloat16), "w": randn(K, N, dtype=torch.bfloat16)}
+    with on_path(path):
+        y, *_ = check(arguments | {"ends": tensor([5, 5, K - 3])})
+    assert y.shape == (E, T, N) and not y[1].any()
+
+
+@pytest.mark.parametrize(("ends", "meaning"), [([9, 2, 5], [9, 9, 9]), ([-4, 3, 2**40], [0, 3, T]), ([0] * 3, [0] * 3)])
+def test_bad_ends_are_clamped_and_never_go_backwards(ends, meaning):
+    x, w = randn(T, K), matrices(E, K, N, torch.float32)
+    torch.testing.assert_close(grouped(x, w, ends=tensor(ends)), plain(x, w, ends=tensor(meaning)))
+
+
+@pytest.mark.parametrize(("rows", "k", "n"), [(0, 8, 8), (5, 0, 8), (5, 8, 0)])
+def test_empty_operands(rows, k, n):
+    arguments = {"x": randn(rows, k), "w": randn(E, k, n), "bias": randn(E, n), "row_scale": randn(rows)}
+    check(arguments | {"ends": tensor([0, rows, rows])})
+
+
+def test_packed_weights():
+    arguments, packed = routed(True, scatter=True), tw.moe.MXFP4.quantize(matrices(E, N, 64, torch.float32))
+    arguments |= {"x": randn(T, 64, dtype=torch.bfloat16), "w": packed.dequantize().mT}
+    ours = lambda w, **rest: grouped(w=packed, **rest)  # noqa: E731
+    assert_matches(ours, plain, arguments, frozen=["w"], operator="grouped_matmul")
+
+
+def test_autocast_and_out_dtype():
+    arguments = routed(True, dtype=torch.float32, activation="swiglu")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert grouped(**arguments).dtype is torch.bfloat16
+        found = both_ways(partial(grouped, out_dtype=torch.float32), arguments, grad := randn(2 * T, N // 2))
+    for ours, stock in zip(found, both_ways(plain, arguments, grad), strict=True):
+        torch.testing.assert_close(ours, stock, atol=0.03 * stock.abs().max().item(), rtol=0)
+
+
+def test_pins_reach_the_kernel_and_the_plan():
+    with watching() as device:
+        grouped(**routed(True, scatter=True), block_m=32, expected_tokens=4)
+    assert [launch.constants["TILING"].rows for launch in device.products] == [32]
+    plan = partial(tw.gemm.plan, 512, 256, 256, torch.bfloat16, target="h100")
+    assert plan(groups=8, scatter=2, fused_scatter=True).fused_scatter
+    assert plan(groups=64, gather=True).block_m < tw.gemm.plan(2**16, 4096, 4096, torch.bfloat16, groups=8).block_m
+    with pytest.raises(tw.InapplicableConstraint, match="scatters its rows"):
+        grouped(**routed(), fused_scatter=True)
+    with pytest.raises(ValueError, match="need groups"):
+        plan(scatter=2)
+
+
+def test_one_graph_serves_every_token_count():
+    torch.compiler.reset()
+    compiled = torch.compile(grouped, fullgraph=True, dynamic=True, backend="aot_eager")
+    whole = routed(True, scatter=True, activation="swiglu")
+    for tokens, stance in ((7, "default"), (9, "fail_on_recompile")):
+        arguments = whole | {name: whole[name][:tokens].clone() for name in ("x", "ids", "row_scale")}
+        grad = randn(tokens, N // 2)
+        with torch.compiler.set_stance(stance):
+            found = both_ways(compiled, arguments, grad)
+        assert all(map(torch.equal, found, both_ways(grouped, arguments, grad)))
+
+
+def test_opcheck():
+    given = routed(True, activation="swiglu")
+    tables = torch.ops.tilewright.sort_slots(given["ids"], E)
+    args = given["x"], given["w"], given["bias"], given["row_scale"], None, *tables
+    args += True, False, "swiglu", False, None, 0, None
+    y, kept = torch.ops.tilewright.grouped_matmul(*args, True)
+    for name, inputs in {
+        "sort_slots": (given["ids"], E),
+        "grouped_matmul": (*args, True),
+        "grouped_matmul_backward": (*args, y, kept, [True] * 4),
+    }.items():
+        assert set(torch.library.opcheck(getattr(torch.ops.tilewright, name).default, inputs).values()) == {"SUCCESS"}
+
+
+ERRORS = {
+    r"needs a row for each token of ids": lambda: {"gather": True},
+    rf"has {E} of depth 8": lambda: {"w": randn(E, 8, N, dtype=torch.bfloat16)},
+    r"w must be packed, or": lambda: {"w": randn(E, K, N)},
+    rf"bias is \w+ \[{N}\]; it must be \[{E}, {N}\]": lambda: {"bias": randn(N)},
+    rf"row_scale is \w+ \[{T}\]": lambda: {"row_scale": randn(T)},
+    r"only ends": lambda: {"ids": None, "ends": tensor([1, 2, 3]), "scatter": True},
+    r"int32 or int64 ends": lambda: {"ids": None, "ends": randn(E)},
+    r"takes no bias": lambda: {"w": randn(K, N, dtype=torch.bfloat16)},
+    r"do not go with groups": lambda: {"scale": 2.0},
+    r"gather needs groups": lambda: {"ids": None},
+    r"needs a gated activation": lambda: {"interleaved": True},
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_errors(message):
+    with pytest.raises(ValueError, match=message):
+        grouped(**routed() | ERRORS[message]())

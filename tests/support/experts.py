@@ -1,0 +1,98 @@
+"""Plain PyTorch twins of the grouped product and the experts layer, and their comparison with ours."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from support import DEVICE, current_device, randn
+from support.compare import in_float64
+from support.products import assert_product
+
+PATHS = {
+    "pointer": {"is_persistent": False, "split_k": 1, "fused_scatter": False},
+    "persistent": {"is_persistent": True, "split_k": 1},
+    "realigned": {"realign": True},
+    "split": {"split_k": 2, "block_k": 32},
+    "fused scatter": {"fused_scatter": True},
+}
+
+
+def on_path(name):
+    if name in ("persistent", "realigned") and not current_device().target.has_tma:
+        pytest.skip("needs TMA")
+    return tw.gemm.constraints(**PATHS[name])
+
+
+def _clamped_swiglu(gate, up):
+    gate = gate.clamp(max=7)
+    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+UNGATED = {"relu": F.relu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu}
+GATED = {
+    name: lambda gate, up, opening=UNGATED[plain]: opening(gate) * up
+    for name, plain in {"reglu": "relu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "swiglu": "silu"}.items()
+} | {"clamped_swiglu": _clamped_swiglu}
+
+
+def activate(x, activation, interleaved=False):
+    if activation in GATED:
+        return GATED[activation](*((x[:, 0::2], x[:, 1::2]) if interleaved else x.chunk(2, -1)))
+    return UNGATED.get(activation, activation)(x) if activation else x
+
+
+def random_ids(tokens, per_token, experts):
+    return torch.rand(tokens, experts, device=DEVICE).topk(per_token).indices
+
+
+def matrices(experts, rows, columns, dtype):
+    return (randn(experts, rows, columns) / max(columns, 1) ** 0.5).to(dtype)
+
+
+def plain_experts(
+    x,
+    gate_up,
+    down,
+    ids,
+    weights,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="swiglu",
+    interleaved=False,
+    transposed=False,
+):
+    total = torch.zeros_like(x)
+    for expert, (first, second) in enumerate(zip(*[w.mT if transposed else w for w in (gate_up, down)])):
+        tokens, choices = torch.where(ids == expert)
+        before = F.linear(x[tokens], first, None if gate_up_bias is None else gate_up_bias[expert])
+        rows = F.linear(
+            activate(before, activation, interleaved), second, None if down_bias is None else down_bias[expert]
+        )
+        total = total.index_add(0, tokens, (rows * weights[tokens, choices, None]).to(x.dtype))
+    return total
+
+
+def is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def both_ways(function, arguments, grad, frozen=()):
+    """The result, and the gradient of each float tensor that is not frozen."""
+    leaves = {name: x.detach().requires_grad_() for name, x in arguments.items() if is_float(x) and name not in frozen}
+    result = function(**arguments | leaves)
+    return [result.detach(), *torch.autograd.grad(result, list(leaves.values()), grad.to(result.dtype))]
+
+
+def assert_matches(ours, plain, arguments, grad=None, frozen=(), operator="experts"):
+    """With at most twice the twin's error against float64, with autograd and without."""
+    tw.report(reset=True)
+    with torch.no_grad():
+        alone = ours(**arguments)
+    grad = randn(*alone.shape, dtype=alone.dtype) if grad is None else grad
+    found = both_ways(ours, arguments, grad, frozen)
+    report = tw.report()
+    assert {f"tilewright::{operator}", f"tilewright::{operator}_backward"} & set(report.ran) and not report.declined
+    stock, exact = (both_ways(plain, given, grad, frozen) for given in (arguments, in_float64(arguments)))
+    assert_product(*[[x.contiguous() for x in xs] for xs in ([alone, *found], [stock[0], *stock], [exact[0], *exact])])
+    return found
