@@ -51,5 +51,14 @@ def test_many_token_counts_share_a_few_binaries():
     with standing_in(DryDevice(SM90)) as device:
         for tokens in [*range(1, 40), *range(40, 3000, 61)]:
             tw.moe.experts(**layer(tokens))
-    binaries = {Variant(launch).key for launch in device.launches}
-    assert len(binaries) <= 24
+    binaries = {(v.kernel, v.num_warps, repr((v.options, v.parameters))) for v in map(Variant, device.launches)}
+    assert len(binaries) <= 20
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_persistent_kernel_scatters_and_keeps_its_pre_activations(fused):
+    given = layer(1024)
+    options = {"gather": True, "scatter": True, "activation": "swiglu", "row_scale": given["weights"]}
+    with standing_in(DryDevice(SM90)) as device, tw.gemm.constraints(is_persistent=True, fused_scatter=fused):
+        tw.matmul(given["x"].requires_grad_(), given["gate_up"].mT, groups=tw.moe.sort(given["ids"], 8), **options)
+    assert any("wgmma.mma_async" in kernel.asm["ptx"] for kernel in compiled(device))

@@ -74,7 +74,7 @@ def _around(activation: Any, call: operators.Arguments) -> Tensor:
     if torch.is_grad_enabled():
         # An empty slot's gradient is zero, but zero times an infinite slope would still reach the callable's own
         # parameters. So it sees a copy of a real row there.
-        filled = torch.arange(before.shape[0], device=before.device)[:, None] < routing._tensors[0][-1]
+        filled = torch.arange(before.shape[0], device=before.device)[:, None] < routing.ends[-1]
         before = torch.where(filled, before, torch.where(filled[:1], before[:1].detach(), 1))
     hidden = activation(before)
     shape = before.shape[0], weight_shape("down", call.down, call.down_scales, call.transposed, call.x.dtype)[2]
