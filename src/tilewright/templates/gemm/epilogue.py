@@ -61,6 +61,9 @@ class Epilogue(NamedTuple):
     activation: Any = None
 
 
+PLAIN = Epilogue(affine, ((), ()))
+
+
 def describe(
     outputs: Sequence[Spec | Indexed], epilogue: Epilogue, block: tuple[int, int] | None = None, ragged: bool = False
 ) -> tuple[Any, ...]:
@@ -89,7 +92,7 @@ def _takes_tma(out: Spec, columns: int, ragged: bool) -> bool:
 
 def _tensor(x: Spec | Indexed, broadcast: bool = True) -> tuple[Any, ...]:
     if isinstance(x, Indexed):
-        return *_tensor(x.tensor, broadcast), x.index
+        return *_tensor(x.tensor, broadcast), x.places
     batch, row, column = moving_strides(x)
     if in_vectors(x):
         vector = ALIGNMENT // x.dtype.itemsize
