@@ -110,6 +110,7 @@ def _load(files: list[Path]) -> list[Measured]:
             {GemmConfig(**{**config, "compiler_options": ()}): time for config, time in row["runs"]},
         )
         for row in rows
+        if row["runs"]
     ]
 
 

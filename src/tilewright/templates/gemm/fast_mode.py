@@ -26,7 +26,7 @@ def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
     if not target.gemm.measured:
         return "products have not been timed on this architecture; `tilewright tune` does that"
     if problem.groups:
-        return None
+        return None if problem.aligned and problem.out_aligned else "PyTorch's grouped product needs no copy here"
     time, half = ranking.candidates[0].total, problem.dtype in HALVES
     if time <= (_HOST_BOUND if half and problem.m <= _DECODING_ROWS else _TINY):
         return None

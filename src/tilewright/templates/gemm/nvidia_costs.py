@@ -105,7 +105,8 @@ CONSTANTS = Constants()
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
     packed, single = problem.packing is not Packing.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
     one_row = single and problem.w is not Layout.LINE_MAJOR and problem.dtype.itemsize > 1 and not packed
-    return [config for config in _configs(problem.dtype, packed) if one_row or config.block_m > 1]
+    tallest = 16 if problem.grouping is Grouping.CHOSEN else 256  # each of its tiles holds a single row
+    return [c for c in _configs(problem.dtype, packed) if (1 if one_row else 16) <= c.block_m <= tallest]
 
 
 @cache

@@ -78,7 +78,9 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
 
     candidates, rejected = {}, {}
     for tile in tiles:
-        may_split = "split_k" not in pinned and not batch_invariant and model.may_split(problem, tile)
+        # With ragged rows the choice would follow `expected`, a hint that must not change the result.
+        may_split = "split_k" not in pinned and not batch_invariant and problem.grouping is not Grouping.ROWS
+        may_split = may_split and model.may_split(problem, tile)
         for config in _variations(replace(tile, **pinned), pinned, problem, target, may_split):
             if reason := _against_config(config, problem, target):
                 rejected[config] = reason

@@ -238,6 +238,7 @@ def _operands(p: Planner, product: _Product, columns: int, paired: bool) -> tupl
 
     ragged_x, ragged_w = _ragged_axes(problem.grouping)
     aligned = [matrices.realigned(p, w, ragged_w) for w in weights if isinstance(w, Spec)]
+    right: tuple[Any, ...]
     if paired:
         right = (matrices.by_paired_descriptor(aligned[0], aligned[1], columns, config.block_k),)
     else:
