@@ -173,6 +173,10 @@ ERRORS = {
     r"w must be packed, or": lambda: {"w": randn(E, K, N)},
     rf"bias is \w+ \[{N}\]; it must be \[{E}, {N}\]": lambda: {"bias": randn(N)},
     rf"row_scale is \w+ \[{T}\]": lambda: {"row_scale": randn(T)},
+    r"packed, which needs x in bfloat16": lambda: {
+        "x": randn(T * 2, 64, dtype=torch.float64),
+        "w": tw.moe.MXFP4.quantize(randn(E, N, 64)),
+    },
     r"only ends": lambda: {"ids": None, "ends": tensor([1, 2, 3]), "scatter": True},
     r"int32 or int64 ends": lambda: {"ids": None, "ends": randn(E)},
     r"takes no bias": lambda: {"w": randn(K, N, dtype=torch.bfloat16)},

@@ -33,6 +33,8 @@ def weight_shape(name: str, w: Any, scales: Any, is_transposed: bool, dtype: tor
         return (shape[0], shape[2], shape[1]) if is_transposed else shape
     if is_transposed:
         raise ValueError(f"{name} is packed, which is always [E, out, in]; drop transposed=True")
+    if dtype is torch.float64:  # Triton 3.6 cannot compile a float64 dot of values that were loaded as bytes
+        raise ValueError(f"{name} is packed, which needs x in bfloat16, float16 or float32, not float64")
     parts = (w.dtype, scales.dtype, len(shape))
     if parts == (torch.uint8, torch.uint8, 4) and shape == (*scales.shape, 16):
         return shape[0], shape[1], shape[2] * 32
