@@ -62,3 +62,12 @@ def test_the_persistent_kernel_scatters_and_keeps_its_pre_activations(fused):
     with standing_in(DryDevice(SM90)) as device, tw.gemm.constraints(is_persistent=True, fused_scatter=fused):
         tw.matmul(given["x"].requires_grad_(), given["gate_up"].mT, groups=tw.moe.sort(given["ids"], 8), **options)
     assert any("wgmma.mma_async" in kernel.asm["ptx"] for kernel in compiled(device))
+
+
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_row_scales_gradient_compiles_when_the_result_has_another_width(dtype, out_dtype):
+    given = {"x": empty(8, 32, dtype=dtype), "w": empty(2, 32, 64, dtype=dtype), "row_scale": empty(8)}
+    given |= {"groups": empty(2, dtype=torch.int32), "activation": "swiglu", "interleaved": True}
+    with standing_in(DryDevice(SM90)) as device:
+        both_ways(tw.matmul, given | {"out_dtype": out_dtype}, given["x"], frozen=["x", "w"])
+    assert compiled(device)

@@ -39,6 +39,7 @@ def tilewright_experts_gradients(
         row = tl.cast(number, INDEX)
         slot = through(slots, row, row < row_count)
         total = widen(tl.zeros((COLUMNS,), hidden[0].dtype.element_ty))
+        total += widen(tl.zeros((COLUMNS,), kept[0][0].dtype.element_ty))  # either may be the wider
         if row < tl.load(filled):
             weight = tl.load(weights + slot).to(total.dtype)
             for first in range(0, hidden[3], COLUMNS):
