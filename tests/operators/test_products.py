@@ -114,6 +114,13 @@ def test_a_term_whose_factor_is_zero_is_not_read(name):
     assert torch.equal(served(function, addend, x * math.nan, w, alpha=0), addend)
 
 
+def test_a_nan_alpha_does_not_reach_an_empty_product():
+    addend, x, w = randn(4, 4), randn(4, 0), randn(0, 4)
+    with ours():
+        result = torch.addmm(addend, x, w, alpha=math.nan)
+    torch.testing.assert_close(result, torch.addmm(addend, x, w, alpha=math.nan), equal_nan=True)
+
+
 @paths
 def test_addends_of_every_shape(pins):
     x, w = randn(24, 40), randn(40, 16)

@@ -42,7 +42,7 @@ def _product(
     if w.dtype is not x.dtype or (addend and addend.dtype is not x.dtype):
         raise Decline("the tensors' dtypes differ")
     compute = compute_dtype(x.dtype)
-    if not max(abs(beta), abs(alpha)) <= limits(compute)[1]:
+    if not all([abs(factor) <= limits(compute)[1] for factor in (beta, alpha)]):
         raise Decline("a factor is not finite")
     result = _result(p, ranks, x, w, x.dtype, out)
     if addend and not _broadcasts(addend, result):
