@@ -15,9 +15,9 @@ from functools import cache
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-import tilewright.operators  # noqa: F401 (fills the registry)
 from tilewright.core import REGISTRY
 from tilewright.core.policy import Mode
+from tilewright.operators.unserved import WATCHED  # importing from the package fills the registry
 from tilewright.runtime import full_from_tensor, native
 from tilewright.runtime.ambient import MODES, set_switch
 from tilewright.runtime.override import Override, override_for
@@ -163,6 +163,8 @@ def _apply() -> None:
     with _lock:
         settings = _scopes[-1].settings
         wanted = [override_for(REGISTRY[name], settings.device_type) for name in settings.names] if settings else []
+        if settings and settings.batch_invariant:
+            wanted += [override_for(op, settings.device_type) for op in WATCHED if op.runs_on(settings.device_type)]
         if not native.is_loaded():  # nothing was ever switched on
             return
         set_switch(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))

@@ -11,7 +11,7 @@ SMALL = expert_layers.Layer("small", 64, 32, 4, 2, tokens=9)
 
 @pytest.fixture
 def untimed(monkeypatch):
-    monkeypatch.setattr(timing, "gpu_time", lambda call, spin_cycles: 1.0)
+    monkeypatch.setattr(timing, "gpu_time", lambda call, repeats=1, spin_cycles=0: 1.0)
     monkeypatch.setattr(timing, "host_time", lambda call: 2.0)
     monkeypatch.setattr(runner, "ceilings", lambda: (1e12, 1e14))
     if not ON_GPU:

@@ -265,3 +265,12 @@ def test_wide_indices_and_a_looping_grid_keep_the_layout(name, width):
     layouts = _layouts_of_sums(launch)
     assert layouts and all("sizePerThread" in layout for layout in layouts)
     assert _layouts_of_sums(huge) == layouts
+
+
+def test_a_sum_that_we_do_not_serve_says_so():
+    x = torch.ones(8, device=DEVICE)
+    with ours(batch_invariant=True), pytest.warns(UserWarning, match="cannot keep aten::dot batch invariant"):
+        assert x @ x == 8
+    with ours():
+        assert x @ x == 8
+    assert tw.report().declined == {"dot": 1}

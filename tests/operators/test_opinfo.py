@@ -45,7 +45,7 @@ def _with_gradients(function, expanded=False):
         inputs = [x for x in _tensors((args, kwargs)) if x.requires_grad]
         if not outputs or not inputs:
             return result
-        grads = [(torch.arange(y.numel()) % 7 / 4 - 0.5).view(y.shape).to(y.device, y.dtype) for y in outputs]
+        grads = [(torch.arange(y.numel(), device=y.device) % 7 / 4 - 0.5).view(y.shape).to(y.dtype) for y in outputs]
         if expanded:
             grads = [y.new_ones(()).expand(y.shape) for y in outputs]
         return result, torch.autograd.grad(outputs, inputs, grads, allow_unused=True)

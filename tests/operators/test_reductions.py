@@ -8,6 +8,7 @@ import torch
 from support import DEVICE, DryDevice, current_device, ours, randn, served, standing_in, tensor, with_target
 from support.compare import assert_agrees
 
+import tilewright as tw
 from tilewright.targets import SM90, ReductionTiles
 
 FUNCTIONS = {
@@ -117,4 +118,5 @@ def test_offsets_past_32_bits():
 def test_an_out_that_is_the_input_reaches_pytorch_unresized():
     x = torch.empty(0, 3, device=DEVICE)
     with ours():
-        assert torch.sum(x, 0, out=x).tolist() == [0, 0, 0]
+        assert torch.sum(x, 0, out=x).shape == (3,)  # on a GPU, PyTorch leaves the values unwritten
+    assert "sum.IntList_out" in tw.report().declined

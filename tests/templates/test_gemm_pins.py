@@ -74,10 +74,11 @@ def test_the_launch_honours_the_config(changes):
         config.num_warps,
         (("num_stages", config.num_stages), *config.compiler_options),
     )
-    assert (group_m, splits, tiling.xcds) == (min(config.group_m, row_tiles), config.split_k, config.xcd_swizzle)
+    xcds = launch.constants["WALK"].xcds
+    assert (group_m, splits, xcds) == (min(config.group_m, row_tiles), config.split_k, config.xcd_swizzle)
     assert (tiling.subtiles, tiling.w_cache_modifier) == (config.epilogue_subtile, config.w_cache_modifier or "")
     assert tiling.swapped == (config.block_m < TARGET.gemm.instruction_rows <= config.block_n)
-    assert tiling.persistent == config.is_persistent == isinstance(launch.args[0][0], Descriptor)
+    assert tiling.persistent == config.is_persistent == isinstance(launch.args[0][2], Descriptor)
     assert (device.launches[-1].kernel is tilewright_gemm_sum) == (config.split_k > 1)
     assert (device.launches[0] is not launch) == config.realign
     if config.idle_sms:

@@ -10,8 +10,9 @@ import triton.language as tl
 
 from tilewright.core import Decline, Number, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS, NUMERIC
-from tilewright.core.layout import broadcast_shape, contiguous_strides, like_strides
+from tilewright.core.layout import broadcast_shape, like_strides
 from tilewright.lang import math as tm
+from tilewright.templates.movement.views import dense_strides, suggests_channels_last
 from tilewright.templates.pointwise import Destination, Fill, Mask, Param, Promote, Value, forms, formula, pointwise
 
 aten = torch.ops.aten
@@ -151,7 +152,6 @@ def dropout_gradient(grad: Value, kept: Mask, scale: Param) -> Value:
 def dropout_backward(p: Planner, grad: Spec, kept: Spec, scale: Number) -> Spec:
     if grad.shape != kept.shape:
         raise Decline("the mask's shape is not the gradient's")
-    # PyTorch's GPU kernel gives a contiguous result, and its CPU kernel that of a product.
-    return dropout_gradient(
-        p, grad, kept, scale, strides=None if p.target.device_type == "cpu" else contiguous_strides(grad.shape)
-    )
+    # PyTorch's GPU kernel gives a contiguous or channels-last result, and its CPU kernel that of a product.
+    strides = dense_strides(grad.shape, suggests_channels_last(grad))
+    return dropout_gradient(p, grad, kept, scale, strides=None if p.target.device_type == "cpu" else strides)

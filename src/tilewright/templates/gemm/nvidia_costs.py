@@ -69,7 +69,7 @@ _PACKED_TILES = [
     Tile(64, 64, 256, 4, 3, False),
     Tile(32, 128, 256, 4, 3, False),
     Tile(16, 128, 256, 4, 3, False),
-    Tile(16, 64, 512, 4, 3, False),
+    Tile(16, 64, 256, 4, 4, False),
 ]
 
 
@@ -198,7 +198,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
 
 
 _UNFITTED = Fit(1.2, 1.0)
-_DECODE_RATE = 4e4  # packed weights a microsecond, on one core
+_DECODE_RATE = 5e4  # packed weights a microsecond, on one core
 _GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
 
 

@@ -1,0 +1,25 @@
+"""Operators that sum floats and that we do not serve. With batch invariance on they are watched, so that they warn."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import torch
+
+from tilewright.core import Decline, Op
+from tilewright.core.op import is_composite
+
+_NAMES = (
+    *("dot.default", "vdot.default", "addbmm.default", "_addmm_activation.default", "_scaled_mm_v2.default"),
+    *("mm.dtype", "bmm.dtype", "addmm.dtype", "baddbmm.dtype", "convolution.default"),
+    *(f"_scaled_dot_product_{kind}_attention.default" for kind in ("cudnn", "flash", "efficient")),
+)
+
+
+def _decline(*_: Any) -> NoReturn:
+    raise Decline("Tilewright has no kernel for it")
+
+
+_OVERLOADS = [attrgetter(name)(torch.ops.aten) for name in _NAMES]
+WATCHED = [Op(overload, _decline, accumulates=True) for overload in _OVERLOADS if not is_composite(overload)]
