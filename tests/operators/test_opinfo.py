@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import Counter
 
 import pytest
 import torch
@@ -112,6 +113,8 @@ def test_samples(info, request):
     reached = [report for report in reports if report is not None and (report.ran or report.declined)]
     ours_alone = sum(not report.declined for report in reached)
     request.node.user_properties += [("samples", len(reached)), ("ours alone", ours_alone)]
+    reasons = Counter(reason for report in reached for why in report.reasons.values() for reason in why)
+    request.node.user_properties += list(reasons.items())
     assert any(report.ran for report in reached)
 
 
