@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tilewright.functional.pointwise import pointwise
     from tilewright.reporting import report
     from tilewright.switch import disable, enable, enabled, ops
+    from tilewright.targets.lookup import target
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "ops",
     "pointwise",
     "report",
+    "target",
 ]
 
 # Loaded on first use, so that importing the package costs nothing and touches no GPU.
@@ -42,6 +44,7 @@ _HOMES = {
     "ops": "switch",
     "pointwise": "functional.pointwise",
     "report": "reporting",
+    "target": "targets.lookup",
 }
 
 

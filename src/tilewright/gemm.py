@@ -47,7 +47,7 @@ def plan(
 ) -> GemmConfig:
     """The config for x [m, k] @ w [k, n]. It needs no GPU, and compiles and times nothing.
 
-    target: such as "h100" or "gfx942". None is this machine's accelerator, or sm90 if there is none.
+    target: such as "h100" or "gfx942", or a profile. None is this machine's accelerator, or sm90 if there is none.
     x_layout, w_layout: a Linear's weight is "column-major". Sizes that break alignment are noticed either way.
     gated: an activation halves the width. `n` counts both halves.
     groups: how many groups share the m rows, each with its own w. The next three need it.
@@ -68,7 +68,7 @@ def plan(
         raise ValueError(f"a product with groups has no batch, and batch is {batch}")
     if gated and n % 2:
         raise ValueError(f"a gated product needs an even n, not {n}")
-    if dtype not in FLOATS | chip.gemm.fp8_dtypes:
+    if dtype not in (FLOATS | chip.gemm.fp8_dtypes) - chip.missing_dtypes:
         raise ValueError(f"{chip.name} cannot multiply {short_name(dtype)}")
     if (out_dtype := out_dtype or default_out_dtype(dtype)) not in FLOATS:
         raise ValueError(f"out_dtype must be a float of 16 to 64 bits, not {short_name(out_dtype)}")

@@ -15,6 +15,7 @@ from functools import cache
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
+from tilewright import targets
 from tilewright.core import REGISTRY
 from tilewright.core.policy import Mode
 from tilewright.operators.unserved import WATCHED  # importing from the package fills the registry
@@ -108,6 +109,7 @@ def _settings(
     device_type = _device_type(device)
     if device_type is None:
         return _scopes[-1].settings
+    targets.overriding_profile()  # a bad one is an error here, and not a warning from each operator
     native.load()  # before anything changes, since building it can fail
     return _Settings(mode, bool(batch_invariant), device_type, frozenset(names & _available(device_type)))
 

@@ -54,7 +54,8 @@ def run_front_end(variant: Variant, target: Target) -> None:
 
 
 def _triton_target(target: Target) -> GPUTarget:
-    return GPUTarget(target.backend, target.arch, target.warp_size)
+    nominal = target.nominal_warp_size
+    return GPUTarget(target.backend, target.arch, target.warp_size if nominal is None else nominal)
 
 
 def _source(variant: Variant, target: Target) -> ASTSource:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from triton.backends import backends
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
@@ -17,10 +18,15 @@ PythonLaunch = Callable[[tuple[int, int, int], bytes], None]
 
 def detect(device: torch.device) -> targets.Target:
     """`device` must be the current one."""
-    if device.type == "cuda" and not torch.version.hip:
+    return targets.for_chip(_chip(device))
+
+
+def _chip(device: torch.device) -> targets.Chip:
+    # Other vendors call their devices "cuda" too, but they bring a back end of their own.
+    if device.type == "cuda" and not torch.version.hip and backends.keys() <= {"nvidia", "amd"}:
         # Asking Triton would have it compile its driver module, which the native launch never needs.
         card: Any = torch.cuda.get_device_properties(device)
-        return targets.describe(
+        return targets.Chip(
             "cuda",
             card.major * 10 + card.minor,
             device.type,
@@ -30,14 +36,20 @@ def detect(device: torch.device) -> targets.Target:
         )
     chip = driver.active.get_current_target()
     properties = driver.active.utils.get_device_properties(device.index)
-    return targets.describe(
+    return targets.Chip(
         chip.backend,
         chip.arch,
         device.type,
-        cores=properties.get("multiprocessor_count", 1),
-        warp_size=max(chip.warp_size, 1),
-        shared_bytes=properties["max_shared_mem"],
+        cores=properties.get("multiprocessor_count") or _cores_by_torch(device),
+        warp_size=chip.warp_size,
+        shared_bytes=properties.get("max_shared_mem") or None,
+        vendor="hygon" if hasattr(torch, "__hcu_version__") else None,
     )
+
+
+def _cores_by_torch(device: torch.device) -> int | None:
+    properties_of = getattr(torch.get_device_module(device.type), "get_device_properties", lambda index: None)
+    return getattr(properties_of(device.index), "multi_processor_count", None) or None
 
 
 def triton_launcher(variant: Variant, kernel: CompiledKernel) -> PythonLaunch:

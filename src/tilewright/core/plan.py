@@ -5,6 +5,7 @@ The native core reads these records by position (runtime/native/convert.h).
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +79,24 @@ class Plan(NamedTuple):
             words = [*map(_show, launch.args), *(f"{name}={_show(value)}" for name, value in settings.items())]
             lines.append(f"{launch.kernel.__name__}{list(launch.grid)}({', '.join(words)})")
         return "\n".join([*lines, f"return {_show(self.results)}"])
+
+
+def dtypes_in(value: Any) -> Iterator[torch.dtype]:
+    """Those that a launch's arguments or constants have or name."""
+    match value:
+        case torch.dtype():
+            yield value
+        case Spec() | Scalar():
+            yield value.dtype
+        case Descriptor():
+            yield value.base.dtype
+        case tuple():
+            for item in value:
+                yield from dtypes_in(item)
+        case int() if not -(2**31) <= value < 2**31:
+            yield torch.int64
+        case object(value=constant):  # a tl.constexpr
+            yield from dtypes_in(constant)
 
 
 def _show(value: Any) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
+from operator import gt
 from typing import Any
 
 import torch
 
 from tilewright.core.layout import contiguous_strides
-from tilewright.core.plan import Bound, Launch, Plan, Result
+from tilewright.core.plan import Bound, Launch, Plan, Result, dtypes_in
 from tilewright.core.policy import Policy
 from tilewright.core.spec import SMALL_STORAGE_BYTES, Number, Shape, Spec
 from tilewright.targets import Target
@@ -93,8 +94,20 @@ class Planner:
         options: tuple[tuple[str, int], ...] = (),
         **constants: Any,
     ) -> None:
+        """A kernel that loops over its tiles comes with a grid that fits. `finish` declines any other that does not."""
         if 0 not in grid:
             self._launches.append(Launch(kernel, grid, args, constants, num_warps, options))
+
+    def computes_in(self, *dtypes: torch.dtype) -> None:
+        """Declines if the target lacks one. A planner names those that its launch's arguments do not show."""
+        missing = self.target.missing_dtypes
+        if not missing:
+            return
+        if torch.uint8 in dtypes and any([dtype.is_floating_point for dtype in dtypes]):
+            dtypes += (torch.int64,)  # a float is cast to uint8 by way of it
+        for dtype in dtypes:
+            if dtype in missing:
+                raise Decline(f"{self.target.name} has no {str(dtype).removeprefix('torch.')}")
 
     def withdraw_launches(self) -> list[Launch]:
         """Takes back the launches so far, for a planner that merges them."""
@@ -102,7 +115,17 @@ class Planner:
         return launches
 
     def finish(self, result: Result | tuple[Result, ...]) -> Plan:
-        results = () if result is None else (result,) if isinstance(result, Spec | list) else result
+        """Every plan passes here, so this is where the target's limits are held."""
+        target = self.target
+        for launch in self._launches:
+            grid = launch.grid
+            if grid[0] > target.max_grid[0] or (len(grid) > 1 and any(map(gt, grid, target.max_grid))):
+                raise Decline("the grid would pass the target's limit")
+            if target.missing_dtypes:
+                self.computes_in(*dtypes_in((launch.args, tuple(launch.constants.values()))))
+            if launch.num_warps > target.max_warps:  # no kernel is written for one number of warps
+                self._launches = [x._replace(num_warps=min(x.num_warps, target.max_warps)) for x in self._launches]
+        results = () if result is None else (result,) if isinstance(result, (Spec, list)) else result
         if len(self._launches) > 1:
             self._launches[:-1] = [Launch(*launch[:6], followed=True) for launch in self._launches[:-1]]
         return Plan(self._buffers, self._bounds, self._launches, results)

@@ -16,7 +16,6 @@ from tilewright.lang.casts import cast, widen
 from tilewright.operators.fills import fill
 from tilewright.operators.sums import mean_factor, scaled
 from tilewright.templates import reduction
-from tilewright.templates.hints import grid_of
 from tilewright.templates.pointwise import Promote, Value, formula
 from tilewright.templates.pointwise.formula import require_dtypes
 from tilewright.templates.reduction import Reduction
@@ -72,7 +71,7 @@ def _table(p: Planner, x: Spec, target: Spec, weight: Spec | None, ignored: int)
     if weight and (weight.shape != x.shape[-1:] or weight.dtype is not x.dtype):
         raise Decline("the weights are not one for each class, in the input's dtype")
     weights = (weight, weight.strides[0]) if weight else (Scalar(1, compute_dtype(x.dtype)), 0)
-    return grid_of(p, -(-target.numel // _BLOCK.value)), (
+    return (-(-target.numel // _BLOCK.value),), (
         x,
         (0, *x.strides)[-2:],
         target,

@@ -15,7 +15,7 @@ import triton.language as tl
 from tilewright.core import Decline, Multiple, Planner, Spec, dtypes
 from tilewright.lang.casts import cast, round_to
 from tilewright.lang.indexing import unravel
-from tilewright.templates.hints import ONE, grid_of, power_of_two
+from tilewright.templates.hints import ONE, power_of_two
 from tilewright.templates.lines import Lines, Operand, address, in_vectors, line_length, lines_along, locate
 from tilewright.templates.packing import packing_for
 from tilewright.templates.pointwise import Destination, forms
@@ -162,7 +162,7 @@ def _launch(p: Planner, lines: Lines, x: Operand, out: Operand, length: int, pro
     walk = (sizes, length if lines.across else in_vectors(length, x), Multiple(span, block), tiles)
     constants: dict[str, Any] = {"PRODUCT": product, "DTYPE": dtype, "CARRY": carry, "LINES": count, "BLOCK": block}
     constants |= {"INDEX": lines.index_dtype, "num_warps": warps}
-    grid = grid_of(p, tiles * segments)
+    grid = (tiles * segments,)
     if segments == 1:
         p.launch(scan_segments, grid, x, out, (), 0, *walk, **constants)
         return

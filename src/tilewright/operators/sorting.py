@@ -11,7 +11,6 @@ from tilewright.core.layout import like_strides
 from tilewright.core.spec import Shape
 from tilewright.lang.indexing import unravel
 from tilewright.lang.ordering import sort_key, sorted_positions
-from tilewright.templates.hints import grid_of
 from tilewright.templates.lines import Lines, Operand, address, in_vectors, line_length, lines_along, locate
 from tilewright.templates.pointwise.formula import output_for, require_dtypes
 
@@ -120,7 +119,7 @@ def launch_sort(
     count = max(SMALLEST_TILE >> levels, 1)
     p.launch(
         sort_runs,
-        grid_of(p, lines.tiles(count) * runs),
+        (lines.tiles(count) * runs,),
         *(x, subset, stages[0], lines.sizes, length if subset else in_vectors(length, x)),
         *(length if merges else kept, runs),
         DESCENDING=descending,
@@ -132,7 +131,7 @@ def launch_sort(
     for merge in range(merges):
         p.launch(
             merge_runs,
-            grid_of(p, lines.tiles(1) * -(-length // MERGE_BLOCK)),
+            (lines.tiles(1) * -(-length // MERGE_BLOCK),),
             *(stages[merge], stages[merge + 1], lines.sizes, length),
             *(kept if merge == merges - 1 else length, levels + merge),
             DESCENDING=descending,

@@ -12,7 +12,7 @@ import torch
 from tilewright.core import Decline, Planner, Spec, op
 from tilewright.operators.sorting import Results, launch_sort, ordered_results, require_quick_sort
 from tilewright.operators.topk_kernels import group_minima, select_by_threshold, topk_by_rounds
-from tilewright.templates.hints import grid_of, power_of_two
+from tilewright.templates.hints import power_of_two
 from tilewright.templates.lines import Lines, Operand, in_vectors, line_length, lines_along
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ def _launch_rounds(p: Planner, lines: Lines, x: Operand, out: Results, length: i
     count = max(ROUNDS_TILE // block, 1)
     p.launch(
         topk_by_rounds,
-        grid_of(p, lines.tiles(count)),
+        (lines.tiles(count),),
         *(x, out, lines.sizes, in_vectors(length, x), k),
         LARGEST=largest,
         LINES=count,
@@ -61,7 +61,7 @@ def _select(p: Planner, lines: Lines, x: Operand, length: int, k: int, largest: 
         minima = lines.scratch(p, count, _UNSIGNED[x[0].dtype.itemsize])
         p.launch(
             group_minima,
-            grid_of(p, lines.tiles(1) * blocks),
+            (lines.tiles(1) * blocks,),
             *(x, minima, lines.sizes, bound, blocks),
             LARGEST=largest,
             GROUPS=MINIMA_TILE // group,
@@ -73,7 +73,7 @@ def _select(p: Planner, lines: Lines, x: Operand, length: int, k: int, largest: 
     chosen = lines.scratch(p, k, torch.int32)
     p.launch(
         select_by_threshold,
-        grid_of(p, lines.tiles(1)),
+        (lines.tiles(1),),
         *(x, groups, chosen, lines.sizes, bound, k),
         LARGEST=largest,
         GROUP=group,

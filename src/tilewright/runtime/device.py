@@ -12,10 +12,9 @@ from tilewright.compiler.build import compile_variant
 from tilewright.compiler.interpreter import interpret
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import Variant
-from tilewright.core import Decline, Launch
-from tilewright.core.dtypes import short_name
+from tilewright.core import Launch
 from tilewright.runtime import cuda, native
-from tilewright.targets import INTERPRETER, Target
+from tilewright.targets import Target, for_interpreter
 from tilewright.tuning.store import Store, Winners
 
 
@@ -44,9 +43,6 @@ class Device:
 
     def _prepare(self, key: bytes, launch: Launch) -> Any:
         variant = Variant(launch)
-        for argument in variant.arguments:
-            if argument.dtype in self.target.missing_dtypes:
-                raise Decline(f"{self.target.name} has no {short_name(argument.dtype)}")
         with LANGUAGE_LOCK:
             if key not in self._launchers and key not in self._failures:
                 self._keyed.append(launch)
@@ -82,7 +78,7 @@ def device_for(device_type: str, index: int) -> Device:
 
 def _detect(device_type: str, index: int) -> Device:
     if device_type == "cpu":
-        return Device(INTERPRETER)
+        return Device(for_interpreter())
     with torch.accelerator.device_index(index):
         target = driver.detect(torch.device(device_type, index))
     name_of = getattr(torch.get_device_module(device_type), "get_device_name", lambda index: None)

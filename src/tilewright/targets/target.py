@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
+
+_OWN_DISPATCH_KEYS = ("cpu", "cuda", "xpu", "mps", "mtia", "hpu")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,29 @@ class PointwiseTiles:
     scalars_per_thread: int = 4  # where operands cannot be read in vectors
     transpose_side: int = 64
     transpose_warps: int = 4
+    transposes: bool = True  # by a 2-D tile. Without, every walk follows the output
+    max_tile: int | None = None  # elements
+    tile_warps: tuple[tuple[int, int], ...] = ()  # (elements, the warps of a tile that has as many or more), rising
+
+    def fit(self, rows: int, columns: int) -> tuple[int, int]:
+        """The rows that the tile may keep, and its warps."""
+        if self.max_tile:
+            rows = min(rows, self.max_tile // columns)
+        warps = self.warps
+        for least, count in self.tile_warps:
+            if rows * columns >= least:
+                warps = count
+        return rows, warps
+
+    def within(self, max_tile: int) -> PointwiseTiles:
+        """Large tensors get tiles of about `max_tile` elements, and none gets more."""
+        return replace(
+            self,
+            max_tile=max_tile,
+            vectors_per_thread=max(max_tile // 512, 1),
+            scalars_per_thread=max_tile // 128,
+            transpose_side=min(1 << (max_tile.bit_length() - 1) // 2, 64),
+        )
 
 
 @dataclass(frozen=True)
@@ -68,6 +94,10 @@ class Target:
     warp_size: int
     shared_bytes: int  # that one program may use
     max_grid: tuple[int, int, int]
+    vendor: str = "unknown"
+    max_warps: int = 32  # of one program
+    grid_follows_cores: bool = False  # a grid may have one program for each core
+    nominal_warp_size: int | None = None  # what Triton calls it, where that is too small to plan by: 0, 1, ...
     vector_bytes: int = 16  # the widest access of one thread
     dependent_launch: bool = False  # a kernel may be started before the last one ends, and wait for it itself
     has_tma: bool = False
@@ -80,3 +110,16 @@ class Target:
     @property
     def interpreted(self) -> bool:
         return self.backend == "interpreter"
+
+    @property
+    def dispatch_key(self) -> str:
+        return self.device_type.upper() if self.device_type in _OWN_DISPATCH_KEYS else "PrivateUse1"
+
+    def changed(self, **fields: Any) -> Target:
+        """A copy in which what follows from these fields is changed too."""
+        if (warp_size := fields.get("warp_size")) is not None:
+            fields |= {"warp_size": max(warp_size, 32), "nominal_warp_size": warp_size if warp_size < 32 else None}
+        target = replace(self, **fields)
+        if target.grid_follows_cores:
+            return replace(target, max_grid=(target.cores, *target.max_grid[1:]))
+        return target

@@ -13,7 +13,7 @@ import triton.language as tl
 from tilewright.core import Launch, Planner, Scalar, Spec
 from tilewright.lang.casts import cast, round_to
 from tilewright.lang.states import fold
-from tilewright.templates.hints import ONE, grid_of
+from tilewright.templates.hints import ONE
 from tilewright.templates.pointwise.kernel import by_vectors, evaluate, evaluate_rest
 from tilewright.templates.reduction import Reduction
 
@@ -123,16 +123,20 @@ def merge_pointwise(p: Planner, launches: Sequence[Launch]) -> None:
         _, strides, _, _, statics = group[0].args
         shared = {name: group[0].constants[name] for name in ("FORMULA", "DTYPES", "OUTPUTS", "COLUMNS")}
         slots = [(launch.args[2][0], *launch.args[0]) for launch in group]
-        rows, steps = _rows(p, shared["COLUMNS"]), tuple([(ONE,) if s else () for s in strides])
-        for batch, counts in _batches(p, slots, rows, shared["COLUMNS"]):
+        (rows, warps), steps = _tile(p, shared["COLUMNS"]), tuple([(ONE,) if s else () for s in strides])
+        for number, (batch, counts) in enumerate(_batches(p, slots, rows, shared["COLUMNS"])):
+            if sum(counts) > p.target.max_grid[0]:  # the one-tensor kernel can loop, and this one cannot
+                for launch in group[number * _SLOTS : (number + 1) * _SLOTS]:
+                    p.launch(launch.kernel, launch.grid, *launch.args, num_warps=launch.num_warps, **launch.constants)
+                continue
             arguments = (*_padded(batch, counts), steps, statics)
             p.launch(
                 pointwise_batch,
-                grid_of(p, sum(counts)),
+                (sum(counts),),
                 *arguments,
                 ROWS=rows,
                 **shared,
-                num_warps=p.target.pointwise.warps,
+                num_warps=warps,
             )
 
 
@@ -141,14 +145,14 @@ def reduce_each(
 ) -> None:
     """Reduces dense tensors of one dtype, each to its own 0-d output. The state must be a single value."""
     columns = p.target.vector_bytes // inputs[0].dtype.itemsize if all([x.aligned for x in inputs]) else 1
-    rows, results = _rows(p, columns), iter(outputs)
+    (rows, warps), results = _tile(p, columns), iter(outputs)
     for batch, counts in _batches(p, [(x.numel, x) for x in inputs], rows, columns):
         partials, ends = p.empty((sum(counts),), start.dtype), list(accumulate(counts))
-        shared = {"COMBINE": kind.combine, "num_warps": p.target.pointwise.warps}
+        shared = {"COMBINE": kind.combine, "num_warps": warps}
         arguments = (partials, *_padded(batch, counts), start, params)
         p.launch(
             tilewright_foreach_partials,
-            grid_of(p, ends[-1]),
+            (ends[-1],),
             *arguments,
             LIFT=kind.lift,
             ROWS=rows,
@@ -160,9 +164,11 @@ def reduce_each(
         p.launch(tilewright_foreach_finish, (len(spans),), *arguments, FINISH=kind.finish, **shared)
 
 
-def _rows(p: Planner, columns: int) -> int:
+def _tile(p: Planner, columns: int) -> tuple[int, int]:
+    """Its rows and warps."""
     tiles = p.target.pointwise
-    return tiles.warps * p.target.warp_size * (tiles.vectors_per_thread if columns > 1 else tiles.scalars_per_thread)
+    per_thread = tiles.vectors_per_thread if columns > 1 else tiles.scalars_per_thread
+    return tiles.fit(tiles.warps * p.target.warp_size * per_thread, columns)
 
 
 def _batches(p: Planner, slots: list[Any], rows: int, columns: int) -> Iterator[tuple[list[Any], list[int]]]:

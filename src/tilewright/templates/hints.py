@@ -1,4 +1,4 @@
-"""What the templates share in shaping a launch: stride hints, index widths and grids."""
+"""What the templates share in shaping a launch: stride hints and index widths."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.core import Decline, Multiple, Planner, Spec
+from tilewright.core import Multiple, Spec
 from tilewright.core.spec import Shape
 
 ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
@@ -36,13 +36,6 @@ def index_dtype(count: int, tensors: Iterable[Spec]) -> torch.dtype:
 def power_of_two(n: int) -> int:
     """The least that is not below `n`."""
     return 1 << (n - 1).bit_length()
-
-
-def grid_of(p: Planner, programs: int) -> tuple[int]:
-    """For a kernel that does not loop over its tiles."""
-    if programs > p.target.max_grid[0]:
-        raise Decline("the grid would pass the target's limit")
-    return (programs,)
 
 
 def vector_strides(tensor: Spec, along: Shape, across: Shape, width: int) -> tuple[Any, Any] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -25,6 +26,7 @@ def launch(p: Planner, kernel: Any, logits: Spec, k: int, sigmoid: bool, renorma
     grid = (min(-(-tokens // rows), p.target.max_grid[0]),)
     matrices = [(x, *x.strides) for x in (logits, *others)]
     constants: dict[str, Any] = {"SIGMOID": sigmoid, "RENORMALIZE": renormalize, "ROWS": rows, "BLOCK": block}
+    p.computes_in(torch.int64)
     p.launch(kernel, grid, *matrices, tokens, experts, k, num_warps=1, **constants)
 
 

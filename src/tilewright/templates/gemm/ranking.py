@@ -176,6 +176,8 @@ def _variations(
             accumulator_registers(problem, tile, target) > _MOST_ACCUMULATORS[tile.is_persistent] and tile.num_warps < 8
         ):
             tile = replace(tile, num_warps=2 * tile.num_warps)
+        if tile.num_warps > target.max_warps:
+            tile = replace(tile, num_warps=target.max_warps)
     if "epilogue_subtile" not in pinned and not tile.is_persistent:
         tile = replace(tile, epilogue_subtile=1)
 
@@ -218,6 +220,8 @@ def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str
         return f"needs {registers} registers a thread for its sums, and more than {most} spill"
     if config.num_warps * target.warp_size > 1024:
         return "has more than 1024 threads"
+    if config.num_warps > target.max_warps:
+        return f"has more warps than {target.name}'s {target.max_warps}"
     if config.is_persistent and max(config.block_m, config.block_n, config.block_k) > _LARGEST_TMA_BLOCK:
         return f"has a side over {_LARGEST_TMA_BLOCK}, the most that TMA moves"
     if problem.dtype.itemsize == 1 and config.block_k < 32:

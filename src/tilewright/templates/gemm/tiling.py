@@ -129,7 +129,12 @@ def _ragged_axes(grouping: Grouping) -> tuple[int | None, int | None]:
 
 
 def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
-    ranking = rank(problem, p.target, pins, p.policy.batch_invariant)
+    try:
+        ranking = rank(problem, p.target, pins, p.policy.batch_invariant)
+    except InapplicableConstraint:
+        if pins:
+            raise
+        raise Decline(f"no tile of a product fits {p.target.name}") from None
     if winner := p.winner_for(problem):
         ranking = led_by(winner, ranking, p.target, pins, p.policy.batch_invariant)
     p.decisions.append(ranking)

@@ -159,6 +159,7 @@ def sum_rows(
     if rows >= 2**31 or count > p.target.max_grid[0] or blocks > p.target.max_grid[1]:
         raise Decline("the work exceeds the largest grid")
 
+    p.computes_in(torch.int64)
     ids, source = _contiguous(p, ids), _contiguous(p, source)
     ordered = p.empty((count,), torch.int32), p.empty((count,), torch.int32)
     p.launch(

@@ -19,7 +19,7 @@ from tilewright.core import Multiple, Planner, Spec
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import Shape
 from tilewright.lang.indexing import unravel
-from tilewright.templates.hints import INT32_REACH, grid_of
+from tilewright.templates.hints import INT32_REACH
 
 _FEW_ELEMENTS = 2**20  # up to here the launch costs more than the lack of vectors
 
@@ -54,9 +54,10 @@ class Walk(NamedTuple):
         rows = tiles.warps * p.target.warp_size
         if vectors > p.target.cores * tiles.resident_programs * rows:
             rows *= tiles.vectors_per_thread if self.width > 1 else tiles.scalars_per_thread
+        rows, warps = tiles.fit(rows, self.width)
         index = torch.int64 if wide or vectors * self.width > INT32_REACH else torch.int32
         constants.update(ROWS=rows, COLUMNS=self.width, INDEX=index)
-        p.launch(kernel, grid_of(p, -(-vectors // rows)), *args, self.sizes, num_warps=tiles.warps, **constants)
+        p.launch(kernel, (-(-vectors // rows),), *args, self.sizes, num_warps=warps, **constants)
 
 
 def plan_walk(

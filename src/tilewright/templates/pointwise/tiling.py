@@ -116,8 +116,11 @@ def _vectors(target: Target, tensors: list[Spec], sizes: list[int], steps: list[
         width, rows, strides = 1, rows * tiles.scalars_per_thread, by_tensor
     elif numel > target.cores * tiles.resident_programs * rows * width:
         rows *= tiles.vectors_per_thread
+    warps = tiles.warps
+    if tiles.max_tile or tiles.tile_warps:  # a foreach call comes here for each tensor, so the call is worth saving
+        rows, warps = tiles.fit(rows, width)
     vectors, rest = divmod(numel, width)
-    return Tiling(by_vectors, tuple(sizes), strides, -(-vectors // rows) + (rest > 0), rows, width, tiles.warps)
+    return Tiling(by_vectors, tuple(sizes), strides, -(-vectors // rows) + (rest > 0), rows, width, warps)
 
 
 def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape], width: int) -> Tiling | None:
@@ -127,7 +130,7 @@ def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[S
     if len(sizes) == 1 or max(steps[0]) < 2 or prod(sizes) < _FEWEST_BLOCKS * area:
         return None
     across = next((d for d in range(1, len(sizes)) for a, b in zip(steps[0], steps[d]) if a > 1 == b), 0)
-    if not across or sizes[0] * sizes[across] < area // 4:
+    if not across or sizes[0] * sizes[across] < area // 4 or not target.pointwise.transposes:
         return None
     if across > 1:
         sizes[1], sizes[across], steps[1], steps[across] = sizes[across], sizes[1], steps[across], steps[1]
@@ -150,4 +153,5 @@ def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[S
     strides = [(hint(first), hint(second), *map(hint, outer)) for first, second, *outer in by_tensor]
     tiles = -(-sizes[0] // columns) * -(-sizes[1] // rows) * prod(sizes[2:])
     hinted = (hint(sizes[0]), hint(sizes[1]), *sizes[2:])
-    return Tiling(by_blocks, hinted, strides, tiles, rows, columns, target.pointwise.transpose_warps)
+    warps = target.pointwise.fit(rows, columns)[1] if target.pointwise.tile_warps else target.pointwise.transpose_warps
+    return Tiling(by_blocks, hinted, strides, tiles, rows, columns, warps)

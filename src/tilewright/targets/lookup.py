@@ -1,0 +1,54 @@
+"""Finds a target by its name or its file: built in, or installed by a vendor's package."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+from tilewright.targets.profile_file import BUILT_IN, Profile, plain, read_profile
+from tilewright.targets.target import Target
+
+_GROUP = "tilewright.targets"
+
+
+def target(name: str | os.PathLike[str]) -> Target:
+    """A chip as data, by architecture ("gfx942"), card ("h100"), vendor ("ascend") or TOML profile. Needs no GPU.
+
+    Letter case, spaces and dashes in a name do not matter. A string is a path if it ends in .toml or holds a slash.
+    """
+    return find_profile(name).target
+
+
+def find_profile(name: str | os.PathLike[str]) -> Profile:
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"a target is a name such as 'h100' or the path of a profile, not {name!r}")
+    if not isinstance(name, str) or name.lower().endswith(".toml") or os.sep in name:
+        return read_profile(Path(os.path.expanduser(name)))
+    if (key := plain(name)) in BUILT_IN:
+        return Profile(BUILT_IN[key])
+    installed = {plain(entry.name): entry for entry in entry_points(group=_GROUP)}
+    if key not in installed:
+        raise ValueError(f"there is no target {name!r}; give a .toml file or one of {', '.join(BUILT_IN | installed)}")
+    return _load(installed[key])
+
+
+def installed_profiles() -> Iterator[Profile]:
+    """One vendor's broken package must not stop another's chip, so it is only a warning here."""
+    for entry in sorted(entry_points(group=_GROUP), key=lambda entry: entry.name):
+        try:
+            yield _load(entry)
+        except ValueError as error:
+            warnings.warn(f"Tilewright skips {error}", RuntimeWarning, stacklevel=2)
+
+
+def _load(entry: EntryPoint) -> Profile:
+    try:
+        path = entry.load()
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"it must be the path of a profile, not {path!r:.40}")
+        return read_profile(Path(path))
+    except Exception as error:
+        raise ValueError(f"the entry point {entry.name} = {entry.value!r} in {_GROUP}: {error}") from error

@@ -1,0 +1,174 @@
+"""Every planner obeys the profile. Kernels run through the interpreter, even where there is a GPU."""
+
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import standing_in
+from support.calls import POINTWISE, calls, invoke, out_count, outcome, tensor_arguments
+
+import tilewright as tw
+from tilewright.compiler.variant import Variant
+from tilewright.core import Decline, Planner, Policy
+from tilewright.runtime import dry_run
+from tilewright.runtime.device import Device
+from tilewright.targets import NAMED, VENDORS, interpreting
+
+# 12 programs at most, one warp, no int64 and no fp64.
+TIGHT = tw.target(Path(__file__).parent / "samples" / "profile-v1.toml")
+TARGETS = [*dict.fromkeys(NAMED.values()), *VENDORS.values(), TIGHT]
+each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+
+# Functions of a matrix. These are served at any size, by kernels that loop.
+LOOPING = {
+    "add": lambda x: x + x[0],
+    "transpose": lambda x: x.t().contiguous(),
+    "cast": lambda x: x.half(),
+    "strided": lambda x: x[:, ::2].exp(),
+    "sum": lambda x: x.sum(),
+    "outer mean": lambda x: x.mean(0),
+    "amax": lambda x: x.amax(1),
+    "var": lambda x: x.var(1),
+    "softmax": lambda x: x.softmax(1),
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
+    "mm": lambda x: x[:40] @ x[:48].t(),
+    "foreach": lambda x: torch._foreach_mul([x, x[0]], 0.5),
+}
+# These need a program for each tile, or int64.
+OTHERS = {
+    "cat": lambda x: torch.cat([x, x], 1),
+    "tril": lambda x: x.tril(),
+    "cumsum": lambda x: x.cumsum(1),
+    "foreach_norm": lambda x: torch._foreach_norm([x[0]] * 13),
+    "argmax": lambda x: x.argmax(1),
+    "topk": lambda x: x[:4].topk(3),
+    "sort": lambda x: x[:4].sort(),
+    "index_select": lambda x: x.index_select(0, x.new_ones(3, dtype=torch.int32)),
+    "index_add": lambda x: x.index_add(0, x.new_ones(3, dtype=torch.int32), x[:3]),
+    "nll_loss": lambda x: F.nll_loss(x, x.new_ones(len(x), dtype=torch.int64)),
+    "double": lambda x: x.double(),
+}
+_TILED_AS_POINTWISE = (
+    "pointwise",
+    "tilewright_cat",
+    "tilewright_triangle",
+    "tilewright_gather",
+    "tilewright_foreach_p",
+)
+
+
+def assert_within(target, launch):
+    assert all(size <= most for size, most in zip(launch.grid, target.max_grid)), launch
+    assert launch.num_warps <= target.max_warps, launch
+    assert not target.missing_dtypes & {argument.dtype for argument in Variant(launch).arguments}, launch
+    assert launch.constants.get("INDEX") not in target.missing_dtypes, launch
+    if target.pointwise.max_tile and launch.kernel.__name__.startswith(_TILED_AS_POINTWISE):
+        assert launch.constants["ROWS"] * launch.constants["COLUMNS"] <= target.pointwise.max_tile, launch
+
+
+class WatchedDevice(Device):
+    def __init__(self, target):
+        super().__init__(interpreting(target))
+        self.launches = []
+
+    def launcher(self, launch):
+        self.launches.append(launch)
+        return super().launcher(launch)
+
+
+def run_under(target, function):
+    """The report and the launches of a call, which must give PyTorch's result within the target's limits."""
+    expected = function()
+    tw.report(reset=True)
+    with standing_in(WatchedDevice(target), ("cpu", -1)) as device, tw.enabled("all", device="cpu"):
+        actual = function()
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+    for launch in device.launches:
+        assert_within(target, launch)
+    return tw.report(), device.launches
+
+
+@each_target
+def test_a_share_of_the_operators(target):
+    seeded, x = random.Random(target.name), torch.randn(18, 40)
+    for name in seeded.sample(sorted(LOOPING), 2):
+        report, launches = run_under(target, lambda name=name: LOOPING[name](x))
+        assert launches and report.ran and not report.declined, (name, report)
+    for name in seeded.sample(sorted(OTHERS), 1):
+        report, _ = run_under(target, lambda name=name: OTHERS[name](x))
+        assert all("target's limit" in why or " has no " in why for each in report.reasons.values() for why in each)
+    ran = 0
+    for name in seeded.sample([name for name in POINTWISE if not out_count(name)], 5):
+        arguments = seeded.choice(calls(name, [torch.rand(4, 36) + 0.1 for _ in tensor_arguments(name)]))
+        if not isinstance(outcome(invoke(name, arguments)), Exception):
+            ran += name in run_under(target, lambda name=name, given=arguments: invoke(name, given)())[0].ran
+    assert ran >= 3
+
+
+@pytest.mark.parametrize("name", LOOPING)
+def test_twelve_programs_of_one_warp_do_the_work_of_more(name):
+    x = torch.randn((53, 40) if name in ("var", "amax") else (210, 260))  # the interpreter is slow to merge their lanes
+    report, launches = run_under(TIGHT, lambda: LOOPING[name](x))
+    assert launches and report.ran and not report.declined, report
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (OTHERS["tril"], "the grid would pass the target's limit"),
+        (OTHERS["foreach_norm"], "the grid would pass the target's limit"),
+        (OTHERS["argmax"], "acme-1 has no int64"),
+        (OTHERS["double"], "acme-1 has no float64"),
+        (lambda x: x.abs().to(torch.uint8), "acme-1 has no int64"),
+    ],
+)
+def test_what_cannot_fit_is_declined_with_its_reason(function, reason):
+    x = torch.randn(100, 260)
+    report, _ = run_under(TIGHT, lambda: function(x))
+    assert {why for reasons in report.reasons.values() for why in reasons} == {reason}
+
+
+@each_target
+def test_plans_for_large_tensors(target):
+    for shape in [(4096, 4096), (64, 2**17 + 1)]:
+        x = torch.empty(shape, dtype=torch.float16, device="meta")
+        for name, function in (LOOPING | OTHERS).items():
+            for call in dry_run.calls_of(lambda function=function, x=x: function(x), target, Policy("all")):
+                result = dry_run.plan(call, target)
+                assert result.plan or name in OTHERS, (name, result.declined)
+                for launch in result.plan.launches if result.plan else ():
+                    assert_within(target, launch)
+
+
+def test_offsets_of_64_bits_are_declined_without_int64():
+    (call,) = dry_run.calls_of(torch.empty(2**31, device="meta").neg, TIGHT, Policy("all"))
+    assert dry_run.plan(call, TIGHT).declined == "acme-1 has no int64"
+
+
+def test_every_axis_of_a_grid_is_held():
+    p = Planner(TIGHT, Policy(), 0)
+    p.launch(None, (1, 2))
+    with pytest.raises(Decline, match="grid"):
+        p.finish(None)
+
+
+def test_a_product_that_no_tile_fits_is_declined():
+    x = torch.randn(64, 64)
+    report, _ = run_under(replace(TIGHT, shared_bytes=1024), lambda: x @ x)
+    assert report.reasons == {"mm": {"no tile of a product fits acme-1": 1}}
+
+
+def test_a_pin_past_the_warp_limit_is_refused():
+    with pytest.raises(tw.InapplicableConstraint, match="more warps than enflame's 4"):
+        tw.gemm.plan(512, 512, 512, torch.float16, target="enflame", num_warps=8)
+
+
+def test_privateuse1():
+    script = Path(__file__).parent / "privateuse1_backend.py"
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
