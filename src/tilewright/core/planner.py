@@ -96,7 +96,8 @@ class Planner:
     ) -> None:
         """A kernel that loops over its tiles comes with a grid that fits. `finish` declines any other that does not."""
         if 0 not in grid:
-            self._launches.append(Launch(kernel, grid, args, constants, num_warps, options))
+            # A NamedTuple's own constructor is a Python call, and this runs for every new shape.
+            self._launches.append(tuple.__new__(Launch, (kernel, grid, args, constants, num_warps, options, False)))
 
     def computes_in(self, *dtypes: torch.dtype) -> None:
         """Declines if the target lacks one. A planner names those that its launch's arguments do not show."""

@@ -125,14 +125,15 @@ def merge_pointwise(p: Planner, launches: Sequence[Launch]) -> None:
         slots = [(launch.args[2][0], *launch.args[0]) for launch in group]
         (rows, warps), steps = _tile(p, shared["COLUMNS"]), tuple([(ONE,) if s else () for s in strides])
         for number, (batch, counts) in enumerate(_batches(p, slots, rows, shared["COLUMNS"])):
-            if sum(counts) > p.target.max_grid[0]:  # the one-tensor kernel can loop, and this one cannot
+            programs = sum(counts)
+            if programs > p.target.max_grid[0]:  # the one-tensor kernel can loop, and this one cannot
                 for launch in group[number * _SLOTS : (number + 1) * _SLOTS]:
                     p.launch(launch.kernel, launch.grid, *launch.args, num_warps=launch.num_warps, **launch.constants)
                 continue
             arguments = (*_padded(batch, counts), steps, statics)
             p.launch(
                 pointwise_batch,
-                (sum(counts),),
+                (programs,),
                 *arguments,
                 ROWS=rows,
                 **shared,
