@@ -6,7 +6,7 @@ reuse them, with their own cores, shared memory and element sizes.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -71,6 +71,7 @@ _PACKED_TILES = [
     Tile(16, 128, 256, 4, 3, False),
     Tile(16, 64, 256, 4, 4, False),
 ]
+_FOUR_TO_A_CORE = (("maxnreg", 128),)  # decoding waits at every step, which a fourth program hides
 
 
 @dataclass
@@ -106,7 +107,11 @@ def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
     packed, single = problem.packing is not Packing.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
     one_row = single and problem.w is not Layout.LINE_MAJOR and problem.dtype.itemsize > 1 and not packed
     tallest = 16 if problem.grouping is Grouping.CHOSEN else 256  # each of its tiles holds a single row
-    return [c for c in _configs(problem.dtype, packed) if (1 if one_row else 16) <= c.block_m <= tallest]
+    configs = [c for c in _configs(problem.dtype, packed) if (1 if one_row else 16) <= c.block_m <= tallest]
+    by_words = problem.packing is Packing.MXFP4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
+    if by_words and problem.dtype is torch.bfloat16:
+        return [replace(c, compiler_options=_FOUR_TO_A_CORE) if c.block_m == 16 else c for c in configs]
+    return configs
 
 
 @cache

@@ -216,6 +216,8 @@ def _against_config(config: GemmConfig, problem: Problem, target: Target) -> str
         most := _MOST_ACCUMULATORS[config.is_persistent]
     ):
         return f"needs {registers} registers a thread for its sums, and more than {most} spill"
+    if dict(config.compiler_options).get("maxnreg", 255) < min(2 * registers + 32, 255):
+        return f"has too low a maxnreg for {registers} registers of sums"
     if config.num_warps * target.warp_size > 1024:
         return "has more than 1024 threads"
     if config.is_persistent and max(config.block_m, config.block_n, config.block_k) > _LARGEST_TMA_BLOCK:
