@@ -53,6 +53,7 @@ class Op:
 
 
 REGISTRY: dict[str, Op] = {}
+OWN_OPS: dict[str, Op] = {}  # `torch.ops.tilewright.*`, which the switch does not govern
 
 
 def op(*overloads: OpOverload, **options: Any) -> Callable[[_Function], _Function]:

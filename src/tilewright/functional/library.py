@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from tilewright.core import Op
-from tilewright.core.op import PlannerFunction
+from tilewright.core.op import OWN_OPS, PlannerFunction
 from tilewright.runtime.override import override_for
 
 _library = torch.library.Library("tilewright", "FRAGMENT")
@@ -29,6 +29,7 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
         _library.define(name + schema)
     overload = getattr(torch.ops.tilewright, name).default
     op = Op(overload, planner, **options)
+    OWN_OPS[op.name] = op
 
     def first_call(*args: Any) -> Any:
         """The native core is built and installed when a device first needs it, not when a module is imported."""

@@ -14,9 +14,11 @@ import torch.nn.functional as F
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import tilewright.operators  # noqa: F401 (fills the registry)
-from tilewright.core import REGISTRY, Decline, Number, Plan, Planner, Policy, Spec
+from tilewright.core import REGISTRY, Decline, Number, Op, Plan, Planner, Policy, Spec
+from tilewright.core.op import OWN_OPS
 from tilewright.core.spec import ALIGNMENT, SMALL_STORAGE_BYTES
 from tilewright.targets import Target
 from tilewright.templates.gemm import Problem, Ranking
@@ -34,21 +36,26 @@ class Outcome(NamedTuple):
     rankings: list[Ranking]
 
 
-def calls_of(function: Callable[[], object], target: Target, policy: Policy) -> list[Call]:
-    """The overloads that a function of meta tensors reaches, served or not. Views and allocations are left out."""
+def calls_of(function: Callable[[], object], target: Target, policy: Policy | Callable[[], Policy]) -> list[Call]:
+    """The overloads that a function of meta tensors reaches, served or not. Views and allocations are left out.
+
+    A policy that the function may change is given as a function, and is asked for at each call.
+    """
     fusions = nullcontext() if target.device_type == "cpu" else _AsOnAGpu()
     with torch.device("meta"), torch.no_grad(), fusions, _Tracer(policy) as tracer:
         function()
     return tracer.calls
 
 
-def plan(call: Call, target: Target, winners: Winners | None = None) -> Outcome:
-    """Raises InapplicableConstraint as the call itself would."""
-    op = REGISTRY.get(call.op)
+def plan(call: Call, target: Target, winners: Winners | None = None, attempt: int = 0) -> Outcome:
+    """Raises InapplicableConstraint as the call itself would. `attempt` is how far to step down a ranking."""
+    op = _op_named(call.op)
     if op is None:
+        if call.op.startswith("tilewright::"):
+            return Outcome(None, "only the program that recorded it defines this operator", [], [])
         return Outcome(None, "Tilewright does not serve this overload", [], [])
     policy = call.policy if op.multiplies_matrices else replace(call.policy, tf32=False, pins=())
-    p = Planner(target, policy, _tensor_count(call.args), winner_for=winners.get if winners else lambda problem: None)
+    p = Planner(target, policy, _tensor_count(call.args), attempt, winners.get if winners else lambda problem: None)
     try:
         return Outcome(p.finish(op.planner(p, *call.args)), None, p.problems, p.decisions)
     except Decline as decline:
@@ -60,6 +67,19 @@ def spec_of(tensor: torch.Tensor, slot: int = 0) -> Spec:
     aligned = tensor.storage_offset() * tensor.itemsize % ALIGNMENT == 0
     small = tensor.untyped_storage().nbytes() <= SMALL_STORAGE_BYTES
     return Spec(slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned, small)
+
+
+def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    """A twin with no data. It keeps the offset and the size of the storage, since binaries are specialised on both."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("only dense tensors can be planned for, and not sparse, nested or quantised ones")
+    storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
+    twin = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return twin.detach().requires_grad_(tensor.requires_grad)
+
+
+def _op_named(name: str) -> Op | None:
+    return REGISTRY.get(name) or OWN_OPS.get(name)
 
 
 def _tensor_count(value: Any) -> int:
@@ -81,26 +101,43 @@ class _AsOnAGpu(TorchFunctionMode):
 def _rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> torch.Tensor:
     if isinstance(weight, torch.Tensor) and weight.dtype is not input.dtype:
         return torch.rms_norm(input, normalized_shape, weight, eps)
-    with torch._C._AutoDispatchBelowAutograd():
-        return torch._fused_rms_norm(input, normalized_shape, weight, eps)[0]
+    return _FusedRmsNorm.apply(input, normalized_shape, weight, eps)
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, shape: Any, weight: Any, eps: Any) -> torch.Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            result, rstd = torch._fused_rms_norm(x, shape, weight, eps)
+        ctx.save_for_backward(x, rstd, weight)
+        ctx.shape = shape
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, rstd, weight = ctx.saved_tensors
+        for_x, for_weight = aten._fused_rms_norm_backward(grad, x, ctx.shape, rstd, weight, ctx.needs_input_grad[::2])
+        return for_x, None, for_weight, None
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy | Callable[[], Policy]) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self._policy = policy
+        self._policy = policy if callable(policy) else lambda: policy
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = overload.name().removeprefix("aten::")
         moves_no_data = overload.is_view or torch.Tag.inplace_view in overload.tags or name == "_unsafe_view"
         if not moves_no_data and not name.startswith(("empty", "new_empty")):
+            # The function may have captured real tensors, which must be neither computed on nor written.
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_meta else on_meta(x), (args, kwargs))
             if name not in REGISTRY and (key := _forwarding_kernel(overload)):
                 before = len(self.calls)
                 with self, suppress(NotImplementedError):  # convolution's looks for a back end, and meta has none
                     return overload._op_dk(key, *args, **kwargs or {})
                 del self.calls[before:]
-            self.calls.append(Call(name, _arguments(name, overload, args, kwargs or {}), self._policy))
+            self.calls.append(Call(name, _arguments(name, overload, args, kwargs or {}), self._policy()))
         return overload(*args, **kwargs or {})
 
 
@@ -115,7 +152,7 @@ def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:
 
 def _arguments(name: str, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """What the native core would hand the planner (native/call.h)."""
-    run_time = REGISTRY[name].run_time_arguments if name in REGISTRY else ()
+    run_time = op.run_time_arguments if (op := _op_named(name)) else ()
     parameters = overload._schema.arguments
     given = dict(zip([parameter.name for parameter in parameters], args)) | kwargs
     tensor_slots, number_slots = count(), count()
