@@ -9,7 +9,7 @@ import tilewright as tw
 DOCS = Path(__file__).parent.parent / "docs"
 EXAMPLES = {
     f"{page}-{number}": example
-    for page in ("usage", "gemm", "experts")
+    for page in ("usage", "gemm", "experts", "compiling")
     for number, example in enumerate(re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL))
 }
 
@@ -18,5 +18,5 @@ EXAMPLES = {
 def test_the_manuals_examples_run(example, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(example)
-    runpy.run_path(str(script))
-    assert tw.report().ran
+    names = runpy.run_path(str(script))
+    assert names["kernel"].binary if "tw.compile(" in example else tw.report().ran

@@ -13,6 +13,7 @@ from tilewright.integrations import registration as _registration
 if TYPE_CHECKING:
     from tilewright import gemm, moe
     from tilewright.core import InapplicableConstraint
+    from tilewright.crosscompile import compile
     from tilewright.functional.matmul import matmul
     from tilewright.functional.pointwise import pointwise
     from tilewright.reporting import report
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "InapplicableConstraint",
+    "compile",
     "disable",
     "enable",
     "enabled",
@@ -35,6 +37,7 @@ __all__ = [
 # Loaded on first use, so that importing the package costs nothing and touches no GPU.
 _HOMES = {
     "InapplicableConstraint": "core",
+    "compile": "crosscompile",
     "disable": "switch",
     "enable": "switch",
     "enabled": "switch",

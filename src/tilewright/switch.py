@@ -20,6 +20,7 @@ from tilewright.core.policy import Mode
 from tilewright.operators.unserved import WATCHED  # importing from the package fills the registry
 from tilewright.runtime import full_from_tensor, native
 from tilewright.runtime.ambient import MODES, set_switch
+from tilewright.runtime.device import check_bundle
 from tilewright.runtime.override import Override, override_for
 
 # What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data.
@@ -109,6 +110,7 @@ def _settings(
     if device_type is None:
         return _scopes[-1].settings
     native.load()  # before anything changes, since building it can fail
+    check_bundle(device_type)
     return _Settings(mode, bool(batch_invariant), device_type, frozenset(names & _available(device_type)))
 
 

@@ -14,13 +14,13 @@ from tilewright.cli import typed_call
 from tilewright.core import Policy
 from tilewright.core.policy import Mode, Pins
 from tilewright.runtime import dry_run
-from tilewright.runtime.device import device_for, tuning_store
+from tilewright.runtime.device import device_for, tuned_winners
 from tilewright.targets import Target
 from tilewright.templates.gemm import GemmConfig, Problem, Ranking
 from tilewright.templates.gemm.ranking import Candidate, against_winner
 from tilewright.tuning.dtype_names import dtype_named, means_tf32
 from tilewright.tuning.records import decode_pins
-from tilewright.tuning.store import Scope, Winners
+from tilewright.tuning.store import Winners
 
 _RUNNERS_UP = 5
 
@@ -70,20 +70,7 @@ def _target(name: str | None) -> tuple[Target, Winners, str]:
         target, origin = targets.SM90, " (the default: this machine has no accelerator, and --target names another)"
     else:
         target, origin = targets.INTERPRETER if name.lower() in ("cpu", "interpreter") else targets.named(name), ""
-    return target, Winners(tuning_store(), target.name, _tuned_card(target, name or target.name)), origin
-
-
-def _tuned_card(target: Target, name: str) -> str | None:
-    """The card last tuned on, among those that the name can mean: "sm90" has several, and "h200" excludes an H100."""
-    entries, _ = tuning_store().read(Scope(target.name, None))
-    cards = [entry.scope.card for entry in entries]
-    if _letters(name) != _letters(target.name):
-        cards = [card for card in cards if _letters(name) in _letters(card or "")]
-    return cards[-1] if cards else None
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+    return target, tuned_winners(target, name or target.name), origin
 
 
 def _pins(words: Sequence[str]) -> Pins:

@@ -8,7 +8,9 @@ from collections import Counter
 import torch
 import triton
 
-from tilewright import __version__
+from tilewright import __version__, targets
+from tilewright.compiler import amd
+from tilewright.core.dtypes import short_name
 from tilewright.runtime import native
 from tilewright.runtime.device import device_for, tuning_store
 from tilewright.switch import ops
@@ -26,6 +28,28 @@ def show_info() -> None:
     }
     for name, value in facts.items():
         print(f"{name:<14}{value}")
+
+
+def show_target(name: str) -> None:
+    target = targets.named(name)
+    facts: dict[str, object] = {
+        "target": target.name,
+        "back end": f"{target.backend}, in Triton {triton.__version__}",
+        "cores": target.cores,
+        "warp size": target.warp_size,
+        "shared memory": f"{target.shared_bytes:,} bytes",
+        "fp8 products": ", ".join(sorted(map(short_name, target.gemm.fp8_dtypes))) or "none",
+    }
+    if target.backend == "hip":
+        features = amd.scheduling_features(target)
+        options = {name: ", ".join(map(repr, values)) for name, values in amd.allowed_values(target).items()}
+    else:
+        features = {"dependent launch": target.dependent_launch, "TMA": target.has_tma}
+        options = {}
+    facts |= {feature: "yes" if applies else "no" for feature, applies in features.items()} | options
+    width = max(map(len, facts)) + 2
+    for label, value in facts.items():
+        print(f"{label:<{width}}{value}")
 
 
 def versions() -> dict[str, str]:

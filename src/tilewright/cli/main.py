@@ -110,12 +110,36 @@ def tune(
 
 
 @app.command()
-def info() -> None:
-    """Show the target, versions and caches."""
-    from tilewright.cli.info import show_info
+def compile(
+    source: Annotated[str, typer.Argument(help="A workload from `run --record`, FILE.py:FUNCTION, or demo.")],
+    target: Annotated[str, typer.Option(help="An architecture or a card.")],
+    mode: Annotated[Mode | None, typer.Option(help="The default is a workload's own, or else fast.")] = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An AMD option for every kernel. Repeatable.")
+    ] = None,
+    stages: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write each kernel's stages here.")] = None,
+    bundle: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write a bundle for TILEWRIGHT_BUNDLE.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Processes. The default is one for each core.")] = None,
+) -> None:
+    """Compile the kernels of a workload or a function for any target, with no GPU."""
+    from tilewright.cli.compile import compile_source
 
     with _plain_errors():
-        show_info()
+        compile_source(source, target, mode.value if mode else None, option or [], stages, bundle, jobs)
+
+
+@app.command()
+def info(
+    target: Annotated[str | None, typer.Option(help="Describe this architecture or card instead.")] = None,
+) -> None:
+    """Show the target, versions and caches."""
+    from tilewright.cli.info import show_info, show_target
+
+    with _plain_errors():
+        if target is None:
+            show_info()
+        else:
+            show_target(target)
 
 
 @app.command()

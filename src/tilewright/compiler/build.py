@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -10,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from tilewright.compiler.dependent_launch import with_prologue
+from tilewright.compiler.fingerprint import fingerprint
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.repeated_waits import drop_repeated_waits
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
@@ -26,9 +28,7 @@ class ExceedsSharedMemory(RuntimeError):
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     """Goes through Triton's disk cache."""
     with LANGUAGE_LOCK:
-        # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
-        options = {**_OPTIONS, **variant.options, "num_warps": variant.num_warps, "debug": bool(variant.kernel.debug)}
-        options["launch_pdl"] = target.dependent_launch
+        options = _options(variant, target)
         kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
     if kernel.metadata.shared > target.shared_bytes:
         raise ExceedsSharedMemory(
@@ -51,6 +51,29 @@ def run_front_end(variant: Variant, target: Target) -> None:
         backend.load_dialects(context)
         code_generators = backend.get_codegen_implementation(options)
         _source(variant, target).make_ir(backend.target, options, code_generators, backend.get_module_map(), context)
+
+
+def binary_key(variant: Variant, target: Target) -> str:
+    """Names the binary that `compile_variant` would give, alike in every process that has the same Triton."""
+    with LANGUAGE_LOCK:
+        source = _source(variant, target)
+        chip = (target.backend, target.arch, target.warp_size)
+        return fingerprint(chip, source.fn, source.signature, source.constants, source.attrs, _options(variant, target))
+
+
+def load_variant(variant: Variant, target: Target, metadata: Path, binary: Path) -> CompiledKernel:
+    """What `compile_variant` gave on another machine, from its two files."""
+    with LANGUAGE_LOCK:
+        return CompiledKernel(
+            _source(variant, target), {file.name: str(file) for file in (metadata, binary)}, binary.stem
+        )
+
+
+def _options(variant: Variant, target: Target) -> dict[str, Any]:
+    # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
+    options = {**_OPTIONS, **variant.options, "num_warps": variant.num_warps, "debug": bool(variant.kernel.debug)}
+    options["launch_pdl"] = target.dependent_launch
+    return options
 
 
 def _triton_target(target: Target) -> GPUTarget:

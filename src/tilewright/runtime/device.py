@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +17,9 @@ from tilewright.compiler.variant import Variant
 from tilewright.core import Decline, Launch
 from tilewright.core.dtypes import short_name
 from tilewright.runtime import cuda, native
+from tilewright.runtime.bundle import Bundle
 from tilewright.targets import INTERPRETER, Target
-from tilewright.tuning.store import Store, Winners
+from tilewright.tuning.store import Scope, Store, Winners
 
 
 class CompileFailure(Exception):
@@ -27,11 +30,17 @@ class Device:
     """With a CUDA driver, kernels are launched natively; without, by Triton's launcher or its interpreter."""
 
     def __init__(
-        self, target: Target, index: int = 0, cuda_driver: cuda.CudaDriver | None = None, card: str | None = None
+        self,
+        target: Target,
+        index: int = 0,
+        cuda_driver: cuda.CudaDriver | None = None,
+        card: str | None = None,
+        bundle: Bundle | None = None,
     ) -> None:
         self.target = target
         self.winners = Winners(tuning_store(), target.name, card)
         self.compiles = 0
+        self._bundle = bundle
         self._index = index
         self._cuda_driver = cuda_driver
         self._launchers: dict[bytes, Any] = {}
@@ -52,7 +61,8 @@ class Device:
                 self._keyed.append(launch)
                 try:
                     self._launchers[key] = self._load(variant)
-                    self.compiles += 1
+                    if not (self._bundle and self._bundle.holds(variant)):
+                        self.compiles += 1
                 except Exception as error:
                     self._failures[key] = error
         if key in self._failures:
@@ -62,7 +72,7 @@ class Device:
     def _load(self, variant: Variant) -> Any:
         if self.target.interpreted:
             return native.load().python_launcher(partial(interpret, variant))
-        kernel = compile_variant(variant, self.target)
+        kernel = self._bundle.kernel(variant) if self._bundle else compile_variant(variant, self.target)
         if self._cuda_driver and cuda.can_launch(kernel):
             return self._cuda_driver.launcher(kernel, variant, self._index, self.target.warp_size)
         return native.load().python_launcher(driver.triton_launcher(variant, kernel))
@@ -70,6 +80,24 @@ class Device:
 
 def tuning_store() -> Store:
     return Store(native.cache_folder().absolute() / "tuning")
+
+
+def tuned_winners(target: Target, name: str) -> Winners:
+    """For a chip that is not here, and that the user calls `name`."""
+    return Winners(tuning_store(), target.name, _tuned_card(target, name))
+
+
+def _tuned_card(target: Target, name: str) -> str | None:
+    """The card last tuned on, among those that the name can mean: "sm90" has several, and "h200" excludes an H100."""
+    entries, _ = tuning_store().read(Scope(target.name, None))
+    cards = [entry.scope.card for entry in entries]
+    if _letters(name) != _letters(target.name):
+        cards = [card for card in cards if _letters(name) in _letters(card or "")]
+    return cards[-1] if cards else None
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 # By device type and index. The CPU's index is -1.
@@ -86,4 +114,16 @@ def _detect(device_type: str, index: int) -> Device:
     with torch.accelerator.device_index(index):
         target = driver.detect(torch.device(device_type, index))
     name_of = getattr(torch.get_device_module(device_type), "get_device_name", lambda index: None)
-    return Device(target, index, cuda.system_driver() if target.backend == "cuda" else None, name_of(index))
+    bundle = Bundle(folder, target) if (folder := _bundle_folder()) else None
+    return Device(target, index, cuda.system_driver() if target.backend == "cuda" else None, name_of(index), bundle)
+
+
+def check_bundle(device_type: str) -> None:
+    """Raises now for a bundle that does not suit the device. Inside a call it would only warn, and leave the call."""
+    if device_type != "cpu" and _bundle_folder():
+        device_for(device_type, torch.accelerator.current_device_index())
+
+
+def _bundle_folder() -> Path | None:
+    folder = os.environ.get("TILEWRIGHT_BUNDLE")
+    return Path(folder) if folder else None
