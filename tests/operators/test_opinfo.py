@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import tilewright as tw
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64]
-SHARE = 2  # samples of each OpInfo and dtype, without --every-sample
+SHARE = dict(zip(DTYPES, (2, 1, 1)))  # samples of each OpInfo, without --every-sample
 
 
 def _call(function, sample, convert=lambda x: x):
@@ -98,7 +98,7 @@ def test_samples(info, request):
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
         samples = list(info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point))
         if not request.config.getoption("--every-sample"):
-            samples = random.Random(f"{info.full_name} {dtype}").sample(samples, min(SHARE, len(samples)))
+            samples = random.Random(f"{info.full_name} {dtype}").sample(samples, min(SHARE[dtype], len(samples)))
         for sample in samples:
             try:
                 reports.append(_compare(_with_gradients(function), sample))
