@@ -199,3 +199,9 @@ def test_the_environment_overrides_limits_and_not_what_is_compiled_for(monkeypat
     monkeypatch.setenv("TILEWRIGHT_TARGET", "h900")
     with pytest.raises(ValueError, match="TILEWRIGHT_TARGET: there is no target 'h900'"):
         tw.enable(device="cpu")
+
+
+@pytest.mark.parametrize("name", VENDORS)
+def test_the_cross_compiler_refuses_another_vendor_by_name(name):
+    with pytest.raises(ValueError, match=f"cannot compile for {name}"):
+        tw.compile(torch.neg, torch.empty(8), target=name)

@@ -29,7 +29,8 @@ class Failure(NamedTuple):
 
 
 def require_back_end(target: Target) -> None:
-    if {"cuda": "nvidia", "hip": "amd"}.get(target.backend) not in backends:
+    # Hygon's fork also calls its back end "hip".
+    if {"cuda": "nvidia", "hip": "amd"}.get(target.backend) not in backends or target.vendor == "hygon":
         raise ValueError(
             f"cannot compile for {target.name}, whose back end is {target.backend!r}: "
             "the cross-compiler drives the NVIDIA and AMD back ends of the installed Triton"
