@@ -40,7 +40,7 @@ def show_target(name: str) -> None:
         "shared memory": f"{target.shared_bytes:,} bytes",
         "fp8 products": ", ".join(sorted(map(short_name, target.gemm.fp8_dtypes))) or "none",
     }
-    if target.backend == "hip":
+    if target.vendor == "amd":
         features = amd.scheduling_features(target)
         options = {name: ", ".join(map(repr, values)) for name, values in amd.allowed_values(target).items()}
     else:
