@@ -7,7 +7,7 @@ import tilewright as tw
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--every-sample", action="store_true", help="run every OpInfo sample in every dtype, instead of a seeded share"
+        "--every-sample", action="store_true", help="run every sample in every dtype, instead of a seeded share"
     )
 
 

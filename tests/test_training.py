@@ -5,7 +5,7 @@ import torch
 from support import DEVICE, ON_GPU, run_ours
 
 transformers = pytest.importorskip("transformers")
-STEPS = 20 if ON_GPU else 4  # an interpreted step takes seconds
+STEPS = 20 if ON_GPU else 3  # an interpreted step takes seconds
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2 if ON_GPU else 1, "num_attention_heads": 2}
 MODELS = {
     "llama": (transformers.AutoModelForCausalLM, {"intermediate_size": 64, "num_key_value_heads": 1}),

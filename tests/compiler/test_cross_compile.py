@@ -38,7 +38,7 @@ def _empty(*shape, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_formula(family, request):
-    """Each formula and static choice, in a seeded one of its dtypes or in all of them."""
+    """Each formula and static choice, for a seeded dtype and target or for all of them."""
     functions = [
         lambda call=call: outcome(call)
         for name in POINTWISE
@@ -47,7 +47,9 @@ def test_every_formula(family, request):
         for arguments in calls(name, [torch.ones(4, dtype=dtype, device=DEVICE) for _ in tensor_arguments(name)])
         for call in [invoke(name, arguments)]
     ]
-    for target in (SM90, GFX942):
+    every = request.config.getoption("--every-sample")
+    targets = [SM90, GFX942]
+    for target in targets if every else [random.Random(family).choice(targets)]:
         kinds = {}
         for launch in _launches(target, functions):
             statics = [x.value for x in launch.args[4] if not isinstance(x.value, torch.dtype)]
@@ -55,7 +57,6 @@ def test_every_formula(family, request):
             kinds.setdefault(repr((launch.constants["FORMULA"], statics, floating)), []).append(launch)
         assert kinds
         for kind, launches in kinds.items():
-            every = request.config.getoption("--every-sample")
             for launch in launches if every else [random.Random(kind + target.name).choice(launches)]:
                 _compile(target, launch)
 

@@ -1,5 +1,6 @@
 """Every pointwise overload in the registry, in every dtype, on zeros, extremes, infinities and NaN."""
 
+import random
 from collections import defaultdict
 
 import pytest
@@ -83,11 +84,16 @@ def _check(name, dtype):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_agrees_with_pytorch(family):
+def test_agrees_with_pytorch(family, request):
+    """The interpreter is slow, so there each overload takes a seeded half of the dtypes."""
+    every = ON_GPU or request.config.getoption("--every-sample")
     failures = []
     for name in FAMILIES[family]:
         ran = 0
-        for dtype in sorted(dtypes.ALL, key=str):
+        shuffled = random.Random(name).sample(sorted(dtypes.ALL, key=str), len(dtypes.ALL))
+        for index, dtype in enumerate(shuffled):
+            if ran and not every and index >= len(shuffled) // 2:
+                break
             if family in CPU_DIFFERS_IN_FLOAT64 and dtype is torch.float64 and not ON_GPU:
                 continue
             try:

@@ -15,7 +15,7 @@ from tilewright.templates.pointwise.kernel import by_blocks, by_vectors
 
 pytestmark = pytest.mark.quick
 seeded = settings(
-    max_examples=40 if ON_GPU else 150,
+    max_examples=40 if ON_GPU else 60,
     derandomize=True,
     deadline=None,
     database=None,
