@@ -10,6 +10,7 @@ from torch import Tensor
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import short_name
 from tilewright.functional.packed import Weights
+from tilewright.functional.product_calls import described
 from tilewright.templates.gemm import Packed, Packing
 from tilewright.templates.gemm.matrices import transposed
 from tilewright.templates.pointwise.copying import contiguous
@@ -28,7 +29,7 @@ def weight_shape(name: str, w: Any, scales: Any, is_transposed: bool, dtype: tor
     shape = tuple(w.shape)
     if scales is None:
         if len(shape) != 3 or w.dtype is not dtype:
-            given = f"{short_name(w.dtype)} {list(shape)}"
+            given = described(w)
             raise ValueError(f"{name} must be packed, or {short_name(dtype)} as x is with 3 dimensions, not {given}")
         return (shape[0], shape[2], shape[1]) if is_transposed else shape
     if is_transposed:
@@ -42,7 +43,7 @@ def weight_shape(name: str, w: Any, scales: Any, is_transposed: bool, dtype: tor
     if parts == (torch.float8_e4m3fn, torch.float32, 3) and tuple(scales.shape) == blocks:
         return shape
     raise ValueError(
-        f"{name} is {short_name(w.dtype)} {list(shape)} with scales {short_name(scales.dtype)} {list(scales.shape)}. "
+        f"{name} is {described(w)} with scales {described(scales)}. "
         "MXFP4 is uint8 [E, N, K/32, 16] with uint8 [E, N, K/32]; BlockFP8 is float8_e4m3fn [E, N, K] with "
         "float32 [E, ceil(N/128), ceil(K/128)]"
     )
@@ -61,9 +62,7 @@ def weight_operand(p: Planner, w: Spec, scales: Spec | None, is_transposed: bool
 
 def check_bias(name: str, bias: Any, shape: tuple[Any, ...], dtype: torch.dtype) -> None:
     if bias is not None and (tuple(bias.shape) != shape or bias.dtype not in (dtype, torch.float32)):
-        raise ValueError(
-            f"{name} is {short_name(bias.dtype)} {list(bias.shape)}; it must be {list(shape)}, in x's dtype or float32"
-        )
+        raise ValueError(f"{name} is {described(bias)}; it must be {list(shape)}, in x's dtype or float32")
 
 
 def fake_weight_gradient(w: Tensor) -> Tensor:

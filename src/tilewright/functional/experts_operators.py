@@ -13,6 +13,7 @@ from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.functional import library
 from tilewright.functional.expert_weights import check_bias, fake_weight_gradient, weight_operand, weight_shape
+from tilewright.functional.product_calls import PRODUCT_TRAITS, described
 from tilewright.functional.sort import check_expert_count, fake_routing
 from tilewright.templates.experts import layer
 from tilewright.templates.experts.routing import Routing
@@ -98,7 +99,7 @@ def _fake_forward(*args: Any) -> list[torch.Tensor]:
 def _plan_backward(p: Planner, *args: Any) -> list[Spec]:
     call, (grad, (kept, *routing), wanted) = Arguments(*args[:-3]), args[-3:]
     if (grad.shape, grad.dtype) != ((call.x.shape[0], call.sizes()[2]), call.x.dtype):
-        raise ValueError(f"the gradient is {short_name(grad.dtype)} {list(grad.shape)}, which the result was not")
+        raise ValueError(f"the gradient is {described(grad)}, which the result was not")
     return layer.backward(p, call.planned(p), grad, kept, Routing(*routing), wanted)
 
 
@@ -114,12 +115,13 @@ def _fake_backward(*args: Any) -> list[torch.Tensor]:
     return results
 
 
-_TRAITS = {"accumulates": True, "multiplies_matrices": True}
-forward = library.define("experts", f"({_SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **_TRAITS)
+forward = library.define(
+    "experts", f"({_SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **PRODUCT_TRAITS
+)
 backward = library.define(
     "experts_backward",
     f"({_SCHEMA}, Tensor grad, Tensor[] saved, bool[] wanted) -> Tensor[]",
     _plan_backward,
     _fake_backward,
-    **_TRAITS,
+    **PRODUCT_TRAITS,
 )

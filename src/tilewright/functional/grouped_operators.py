@@ -15,7 +15,7 @@ from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.core.layout import is_contiguous
 from tilewright.functional import library
 from tilewright.functional.expert_weights import check_bias, fake_weight_gradient, weight_operand, weight_shape
-from tilewright.functional.product_calls import pins_from_text
+from tilewright.functional.product_calls import PRODUCT_TRAITS, described, pins_from_text
 from tilewright.functional.sort import check_expert_count
 from tilewright.templates.experts import grouped
 from tilewright.templates.experts.routing import Routing
@@ -61,11 +61,11 @@ class Arguments(NamedTuple):
         """The result's, and the pre-activations'. Raises if the arguments do not go together."""
         x, ends = self.x, self.ends
         if len(x.shape) != 2 or x.dtype not in FLOATS:
-            raise ValueError(f"with groups, x must be a matrix of 16- to 64-bit floats, not {_described(x)}")
+            raise ValueError(f"with groups, x must be a matrix of 16- to 64-bit floats, not {described(x)}")
         if self.dtype not in FLOATS:
             raise ValueError(f"out_dtype must be a float of 16 to 64 bits, not {short_name(self.dtype)}")
         if len(ends.shape) != 1 or ends.dtype not in (torch.int32, torch.int64):
-            raise ValueError(f"groups must be a Routing, or a vector of int32 or int64 ends, not {_described(ends)}")
+            raise ValueError(f"groups must be a Routing, or a vector of int32 or int64 ends, not {described(ends)}")
         check_expert_count(ends.shape[0])
         if self.expected < 0:
             raise ValueError(f"expected_tokens must not be negative, and is {self.expected}")
@@ -78,7 +78,7 @@ class Arguments(NamedTuple):
         x, w = self.x, self.w
         if x.shape[1] != w.shape[0] or x.dtype is not w.dtype:
             raise ValueError(
-                f"x is {_described(x)} and w is {_described(w)}; they must be [M, K] and [K, N] in one dtype"
+                f"x is {described(x)} and w is {described(w)}; they must be [M, K] and [K, N] in one dtype"
             )
         if self.gather or self.scatter or any([a is not None for a in (self.bias, self.row_scale, self.activation)]):
             raise ValueError(
@@ -112,7 +112,7 @@ class Arguments(NamedTuple):
                     f"with gather={self.gather}, x {list(x.shape)} needs a row for each {unit} of ids {list(by_slot)}"
                 )
         if scale is not None and (tuple(scale.shape) != by_slot or scale.dtype not in FLOATS):
-            raise ValueError(f"row_scale is {_described(scale)}; it must be floats {list(by_slot)}")
+            raise ValueError(f"row_scale is {described(scale)}; it must be floats {list(by_slot)}")
         return (by_slot[0] if self.scatter else rows, n // 2 if gated else n), (rows, n)
 
     def planned(self, p: Planner) -> grouped.Product:
@@ -123,10 +123,6 @@ class Arguments(NamedTuple):
         activation = None if self.activation is None else activations.named(self.activation)
         options = self.gather, self.scatter, activation, self.interleaved, self.expected
         return grouped.Product(self.x, w, self.bias, self.row_scale, self.ends, routing, *options)
-
-
-def _described(x: Any) -> str:
-    return f"{short_name(x.dtype)} {list(x.shape)}"
 
 
 def _plan_forward(p: Planner, *args: Any) -> list[Spec]:
@@ -149,7 +145,7 @@ def _fake_forward(*args: Any) -> list[Tensor]:
 def _plan_backward(p: Planner, *args: Any) -> list[Spec]:
     call, (grad, kept, wanted) = Arguments(*args[:-3]), args[-3:]
     if (grad.shape, grad.dtype) != (call.shapes()[0], call.x.dtype):
-        raise ValueError(f"the gradient is {_described(grad)}, which the result was not")
+        raise ValueError(f"the gradient is {described(grad)}, which the result was not")
     p.never_decline_for_speed()
     return grouped.backward(p, call.planned(p), grad, kept, wanted)
 
@@ -160,14 +156,13 @@ def _fake_backward(*args: Any) -> list[Tensor]:
     return [fake_weight_gradient(x.mT) if place == 1 else x.new_empty(x.shape) for place, x in wanted]
 
 
-_TRAITS = {"accumulates": True, "multiplies_matrices": True}
 forward = library.define(
-    "grouped_matmul", f"({_SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **_TRAITS
+    "grouped_matmul", f"({_SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **PRODUCT_TRAITS
 )
 backward = library.define(
     "grouped_matmul_backward",
     f"({_SCHEMA}, Tensor grad, Tensor? kept, bool[] wanted) -> Tensor[]",
     _plan_backward,
     _fake_backward,
-    **_TRAITS,
+    **PRODUCT_TRAITS,
 )

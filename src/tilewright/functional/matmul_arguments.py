@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.core.dtypes import FLOATS, FP8, short_name
+from tilewright.functional.product_calls import described
 from tilewright.templates.gemm import activations
 from tilewright.templates.gemm.problem import default_out_dtype
 
@@ -80,9 +81,7 @@ class Arguments(NamedTuple):
     def check_out(self, out: Any) -> None:
         shape, dtype = self.shapes()[1], self.result_dtype()
         if tuple(out.shape) != shape or out.dtype is not dtype:
-            raise ValueError(
-                f"out is {short_name(out.dtype)} {list(out.shape)}, and the result is {short_name(dtype)} {list(shape)}"
-            )
+            raise ValueError(f"out is {described(out)}, and the result is {short_name(dtype)} {list(shape)}")
 
 
 def _broadcasts(shape: tuple[Any, ...], whole: tuple[Any, ...]) -> bool:

@@ -14,7 +14,7 @@ from tilewright.core.dtypes import FP8, short_name
 from tilewright.core.layout import may_overlap_itself
 from tilewright.functional import library
 from tilewright.functional.matmul_arguments import SCHEMA, Arguments
-from tilewright.functional.product_calls import pins_from_text
+from tilewright.functional.product_calls import PRODUCT_TRAITS, pins_from_text
 from tilewright.templates import gemm
 from tilewright.templates.gemm import activations, gates
 from tilewright.templates.gemm.folding import fold
@@ -97,10 +97,9 @@ def _fake_activation_backward(
     return kept.new_empty(kept.shape, dtype=dtype)
 
 
-_TRAITS = {"accumulates": True, "multiplies_matrices": True}
-new = library.define("matmul", f"({SCHEMA}, bool keep) -> Tensor[]", _plan_new, _fake_new, **_TRAITS)
+new = library.define("matmul", f"({SCHEMA}, bool keep) -> Tensor[]", _plan_new, _fake_new, **PRODUCT_TRAITS)
 # A list of one, because the native core counts writes to those for autograd, and nothing does for a single tensor.
-into = library.define("matmul_out", f"({SCHEMA}, Tensor(a!)[] out) -> ()", _plan_into, _fake_into, **_TRAITS)
+into = library.define("matmul_out", f"({SCHEMA}, Tensor(a!)[] out) -> ()", _plan_into, _fake_into, **PRODUCT_TRAITS)
 activation_backward = library.define(
     "activation_backward",
     "(Tensor grad, Tensor kept, str activation, bool interleaved, ScalarType dtype) -> Tensor",

@@ -1,4 +1,4 @@
-"""What the functions that multiply matrices do around their operators: autocast, pins, and autograd's checks."""
+"""What the functions that multiply matrices do around their operators: autocast, pins, checks and messages."""
 
 from __future__ import annotations
 
@@ -9,9 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.core.dtypes import short_name
 from tilewright.templates.gemm import activations
 
+PRODUCT_TRAITS = {"accumulates": True, "multiplies_matrices": True}
 _AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def described(x: Any) -> str:
+    return f"{short_name(x.dtype)} {list(x.shape)}"
 
 
 def pins_from_text(pins: str | None) -> dict[str, Any]:
