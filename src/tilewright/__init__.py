@@ -1,6 +1,6 @@
 """PyTorch's operators, written once in Triton.
 
-The names in `__all__` are the public surface. Every submodule but `gemm` and `moe` is private.
+The names in `__all__` are the public surface. Every submodule but `gemm`, `moe`, `nn` and `testing` is private.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.integrations import registration as _registration
 
 if TYPE_CHECKING:
-    from tilewright import gemm, moe
+    from tilewright import gemm, moe, nn
     from tilewright.core import InapplicableConstraint
     from tilewright.crosscompile import compile
     from tilewright.functional.matmul import matmul
@@ -30,6 +30,7 @@ __all__ = [
     "gemm",
     "matmul",
     "moe",
+    "nn",
     "ops",
     "pointwise",
     "report",
@@ -52,7 +53,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("gemm", "moe"):
+    if name in ("gemm", "moe", "nn"):
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Fused layers and attention, with their gradients."""
