@@ -12,7 +12,7 @@ import torch
 
 from tilewright.core.spec import Number, Shape, Spec
 
-Result = Spec | list[Spec] | None  # None is an undefined tensor
+Result = Spec | list[Spec] | int | None  # None is an undefined tensor
 
 
 class Scalar(NamedTuple):

@@ -118,15 +118,15 @@ class Planner:
     def finish(self, result: Result | tuple[Result, ...]) -> Plan:
         """Every plan passes here, so this is where the target's limits are held."""
         target = self.target
-        for launch in self._launches:
+        for index, launch in enumerate(self._launches):
             grid = launch.grid
             if grid[0] > target.max_grid[0] or (len(grid) > 1 and any(map(gt, grid, target.max_grid))):
                 raise Decline("the grid would pass the target's limit")
             if target.missing_dtypes:
                 self.computes_in(*dtypes_in((launch.args, tuple(launch.constants.values()))))
             if launch.num_warps > target.max_warps:  # no kernel is written for one number of warps
-                self._launches = [x._replace(num_warps=min(x.num_warps, target.max_warps)) for x in self._launches]
-        results = () if result is None else (result,) if isinstance(result, (Spec, list)) else result
+                self._launches[index] = launch._replace(num_warps=target.max_warps)
+        results = () if result is None else (result,) if isinstance(result, (Spec, list, int)) else result
         if len(self._launches) > 1:
             self._launches[:-1] = [Launch(*launch[:6], followed=True) for launch in self._launches[:-1]]
         return Plan(self._buffers, self._bounds, self._launches, results)

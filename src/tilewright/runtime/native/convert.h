@@ -180,6 +180,7 @@ class PlanReader {
 
   Result result(py::handle item) {
     if (item.is_none()) return {{}, false};
+    if (PyLong_Check(item.ptr())) return {{}, false, item.cast<int64_t>()};
     if (is_a(item, types_.spec)) return {{result_slot(item)}, false};
     Result list{{}, true};
     for (const py::handle spec : item) list.slots.push_back(result_slot(spec));

@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cmath>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -74,6 +75,7 @@ struct Bound {
 struct Result {
   c10::SmallVector<size_t, 1> slots;  // none for an undefined tensor
   bool is_list;
+  std::optional<int64_t> integer = {};  // instead of tensors
 };
 
 // The addresses from an operand's first element to the end of its last.
@@ -147,7 +149,9 @@ struct Plan {
     };
     c10::SmallVector<c10::IValue, 3> values;
     for (const Result& result : results) {
-      if (result.is_list) {
+      if (result.integer) {
+        values.emplace_back(*result.integer);
+      } else if (result.is_list) {
         c10::List<at::Tensor> list;
         for (const size_t slot : result.slots) list.push_back(take(slot));
         values.emplace_back(std::move(list));
