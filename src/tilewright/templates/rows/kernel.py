@@ -1,7 +1,7 @@
 """The one row kernel: measure each row, then map its elements with what was measured.
 
-A tile is [ROWS, COLUMNS]. `operands` holds the result, the statistics that are saved, and then the inputs.
-Each has a pair of `strides`, over the columns and over the row dimensions; a number has none.
+A tile is [ROWS, COLUMNS]. `operands` holds the outputs and then the inputs. Each has a pair of `strides`, over the
+columns and over the row dimensions; a number has none.
 """
 
 from __future__ import annotations
@@ -146,8 +146,11 @@ def _write(
 ) -> None:
     row, in_rows, width = view
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    target = operands[0] + offset_of(row, strides[0][1]) + offset_of((column,), strides[0][0])
-    tl.store(target, cast(results[0], target.dtype.element_ty), in_rows & (column < width), eviction_policy=EVICTION)
-    for i in tl.static_range(1, OUTPUTS):
-        saved = operands[i] + offset_of(row, strides[i][1])
-        tl.store(saved, cast(results[i], saved.dtype.element_ty), in_rows & (step == 0))
+    for i in tl.static_range(OUTPUTS):
+        target = operands[i] + offset_of(row, strides[i][1])
+        if results[i].shape[1] > 1:
+            target = target + offset_of((column,), strides[i][0])
+            result = cast(results[i], target.dtype.element_ty)
+            tl.store(target, result, in_rows & (column < width), eviction_policy=EVICTION)
+        else:  # one value for each row
+            tl.store(target, cast(results[i], target.dtype.element_ty), in_rows & (step == 0))

@@ -29,7 +29,7 @@ class RowOperator(NamedTuple):
 
     measure: Any  # (the inputs' values, mask, the number of columns in it, params) -> statistics
     merge: Any  # (*statistics, *statistics) -> statistics
-    map: Any  # (the inputs' values, statistics, params) -> (result, *saved statistics, *terms of column sums)
+    map: Any  # (the inputs' values, statistics, params) -> (*results, *saved statistics, *terms of column sums)
     start: tuple[float, ...]  # the statistics of no elements
     padding: float = 0.0  # what inputs read as past the end of a row
     shared: int = 0  # how many of the last inputs are the same for every row
