@@ -1,0 +1,78 @@
+"""The fused layers as transformers writes them in PyTorch: the benchmarks' baselines, and the tests' references."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.core.dtypes import compute_dtype
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    offset: float = 0.0,
+    cast: str = "before_weight",
+) -> Any:
+    x = x if residual is None else x + residual
+    wide = _widened(x)
+    normal = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    if cast == "before_weight":
+        result = normal.to(x.dtype) * (weight + offset if offset else weight)
+    else:
+        result = (normal * (_widened(weight) + offset)).to(x.dtype)
+    return result if residual is None else (result, x)
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    if cos.shape[-1] != q.shape[-1]:
+        cos, sin = cos.tile(2), sin.tile(2)
+
+    def rotated(x: Tensor) -> Tensor:
+        low, high = x.tensor_split(2, -1)
+        return x * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]
+
+    return rotated(q), rotated(k)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
+    return F.gelu(gate, approximate=approximate) * up
+
+
+def glu_linear(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    approximate = "tanh" if activation == "geglu_tanh" else "none"
+    return F.linear(swiglu(gate, up) if activation == "swiglu" else geglu(gate, up, approximate), weight, bias)
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    softcap: float | None = None,
+    reduction: str = "mean",
+    num_items: Tensor | int | None = None,
+    **options: Any,
+) -> Tensor:
+    logits = _widened(F.linear(x, weight, bias)).reshape(target.numel(), len(weight))
+    if softcap is not None:
+        logits = (logits / softcap).tanh() * softcap
+    if num_items is not None:
+        return F.cross_entropy(logits, target.flatten(), reduction="sum", **options) / num_items
+    loss = F.cross_entropy(logits, target.flatten(), reduction=reduction, **options)
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x.dtype))
