@@ -14,9 +14,9 @@ from tilewright.compiler.variant import Variant
 from tilewright.targets import SM90
 
 
-def arguments(name, tokens, dtype=torch.float32, width=32, new=randn):
+def arguments(name, tokens, dtype=torch.float32, width=32):
     """The first dimension of a tensor with more than one, weights apart, is the batch."""
-    new = partial(new, dtype=dtype)
+    new = partial(randn, dtype=dtype)
     match name:
         case "rms_norm":
             return {"x": new(tokens, width), "weight": new(width), "residual": new(tokens, width), "eps": 1e-5}
@@ -25,6 +25,9 @@ def arguments(name, tokens, dtype=torch.float32, width=32, new=randn):
             return {"q": q, "k": k, "cos": new(tokens, 3, width), "sin": new(tokens, 3, width)}
         case "swiglu":
             return {"gate": new(tokens, width), "up": new(tokens, width)}
+        case "linear_cross_entropy":
+            target = torch.randint(40, (tokens,), device=DEVICE)
+            return {"x": new(tokens, width), "weight": new(40, width), "target": target, "softcap": 20.0}
         case "glu_linear":
             return arguments("swiglu", tokens, dtype, width) | {
                 "weight": new(16, width),
@@ -33,7 +36,7 @@ def arguments(name, tokens, dtype=torch.float32, width=32, new=randn):
             }
 
 
-every_layer = pytest.mark.parametrize("name", ["rms_norm", "rope", "swiglu", "glu_linear"])
+every_layer = pytest.mark.parametrize("name", ["rms_norm", "rope", "swiglu", "glu_linear", "linear_cross_entropy"])
 
 
 @every_layer
@@ -71,6 +74,7 @@ def test_a_small_grid_loops(name):
 @every_layer
 def test_a_row_gets_the_same_bits_alone(name):
     given = arguments(name, 7, torch.bfloat16, 200)
+    given |= {"reduction": "none"} if "target" in given else {}
     alone = {key: x[5:6] if torch.is_tensor(x) and key != "weight" else x for key, x in given.items()}
     with ours(batch_invariant=True):
         whole, part = (tree_leaves(layer(name)(**x)) for x in (given, alone))
@@ -82,7 +86,8 @@ def test_many_token_counts_share_a_few_binaries(name):
     with standing_in(DryDevice(SM90)) as device, torch.no_grad():
         for tokens in [*range(1, 20), *range(20, 600, 61)]:
             layer(name)(**arguments(name, tokens, width=128))
-    assert len({(v.num_warps, repr(v.parameters)) for v in map(Variant, device.launches)}) == 1
+    variants = {(v.kernel, v.num_warps, repr(v.parameters)) for v in map(Variant, device.launches)}
+    assert len(variants) == len({launch.kernel for launch in device.launches}) > 0
 
 
 @every_layer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ def any_requires_grad(*tensors: Any) -> bool:
         if x is not None and getattr(x, "requires_grad", False):
             return True
     return False
+
+
+def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """An operator returns only the gradients that are wanted."""
+    return [gradients[sum(wanted[:place])] if asked else None for place, asked in enumerate(wanted)]
 
 
 def autocast(x: Tensor) -> Tensor:

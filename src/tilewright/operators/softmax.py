@@ -25,7 +25,7 @@ _MOST_ELEMENTS_WHERE_THE_HOST_DECIDES = 2**20
 
 
 @triton.jit
-def _exponentials(x: tl.tensor, peak: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
+def exponentials(x: tl.tensor, peak: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     # A piece of a row may be all -inf, and must then add nothing.
     return _exp(x - tl.where(peak == -math.inf, 0, peak), COARSE)
 
@@ -38,12 +38,12 @@ def _exp(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def peak_and_total(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
     peak = tl.max(values[0], 1, keep_dims=True)
-    return peak, tl.sum(_exponentials(values[0], peak, params[0]), 1, keep_dims=True)
+    return peak, tl.sum(exponentials(values[0], peak, params[0]), 1, keep_dims=True)
 
 
 @triton.jit
 def softmax(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
-    return (_exponentials(values[0], statistics[0], params[0]) * tm.reciprocal(statistics[1]),)
+    return (exponentials(values[0], statistics[0], params[0]) * tm.reciprocal(statistics[1]),)
 
 
 @triton.jit
