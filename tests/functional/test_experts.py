@@ -1,5 +1,6 @@
 """tw.moe.experts against a loop over the experts."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +22,7 @@ from support.experts import (
 from support.products import LAYOUTS, watching
 
 import tilewright as tw
+from tilewright.functional import experts_operators
 from tilewright.moe import MXFP4, BlockFP8, experts
 
 T, H, INNER, E = (333, 320, 192, 8) if ON_GPU else (9, 32, 32, 3)
@@ -274,10 +276,24 @@ def test_one_graph_serves_every_token_count(activation):
         torch.testing.assert_close(found, both_ways(experts, arguments, grad))
 
 
+def test_the_pre_activations_go_before_the_last_gradient_unless_the_graph_is_retained(monkeypatch):
+    given, kept, alive = layer(), [], []
+    finish = experts_operators.gate_up_gradient
+    monkeypatch.setattr(
+        experts_operators, "gate_up_gradient", lambda *args: alive.append(kept[0]() is not None) or finish(*args)
+    )
+    gate_up = given["gate_up"].requires_grad_()
+    y = experts(**given)
+    kept.append(weakref.ref(y.grad_fn.saved_tensors[-1].untyped_storage()))
+    first, second = (torch.autograd.grad(y.sum(), gate_up, retain_graph=retain)[0] for retain in (True, False))
+    assert torch.equal(first, second) and alive == [True, False]
+
+
 def test_opcheck():
     args = *layer(3).values(), None, None, "swiglu", False, False, 0
     y, *saved = torch.ops.tilewright.experts(*args, True)
-    for name, inputs in {"experts": (*args, True), "experts_backward": (*args, y, saved, [True] * 5)}.items():
+    calls = {"experts": (*args, True), "experts_backward": (*args, y, saved, [True] * 5)}
+    for name, inputs in (calls | {"experts_gate_up_gradient": (*args, saved[0][None], saved[1:])}).items():
         assert set(torch.library.opcheck(getattr(torch.ops.tilewright, name).default, inputs).values()) == {"SUCCESS"}
 
 

@@ -14,7 +14,7 @@ from tilewright.functional.expert_weights import values_and_scales, weight_shape
 from tilewright.functional.grouped import grouped_matmul
 from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
-from tilewright.functional.product_calls import any_requires_grad, autocast, require_backward
+from tilewright.functional.product_calls import any_requires_grad, autocast, in_places, require_backward
 from tilewright.functional.sort import sort
 
 _TENSORS = 9  # the first of the operators' arguments
@@ -91,18 +91,24 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         results = operators.forward(*args, True)
-        ctx.save_for_backward(*args[:_TENSORS], *results[1:])
+        ctx.save_for_backward(*args[:_TENSORS], *results[2:], results[1])
         ctx.settings = args[_TENSORS:]
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        call = operators.Arguments(*tensors[:_TENSORS], *ctx.settings)
+        *tensors, kept = ctx.saved_tensors
+        call, routing = operators.Arguments(*tensors[:_TENSORS], *ctx.settings), tensors[_TENSORS:]
         require_backward("tilewright.moe.experts", call.activation)
         wanted = list(ctx.needs_input_grad[:5])
-        results = operators.backward(*call, grad, list(tensors[_TENSORS:]), wanted)
-        found = [results[1 + sum(wanted[:place])] if wanted[place] else None for place in range(5)]
+        results = operators.backward(*call, grad, [kept, *routing], wanted)
+        found = in_places(results[1:], wanted)
+        # The pre-activations go before the largest gradient comes, unless the graph is retained.
+        del kept
+        if not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()
+        if wanted[1]:
+            found[1] = operators.gate_up_gradient(*call, found[1], routing)
         if call.transposed:
             found[1:3] = [None if gradient is None else gradient.mT for gradient in found[1:3]]
         return (*found, results[0] if ctx.needs_input_grad[5] else None) + (None,) * (len(call) - 6)

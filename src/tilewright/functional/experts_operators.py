@@ -105,14 +105,26 @@ def _plan_backward(p: Planner, *args: Any) -> list[Spec]:
 
 def _fake_backward(*args: Any) -> list[torch.Tensor]:
     """A weight's gradient is [E, out, in], whatever `transposed` says."""
-    call, wanted = Arguments(*args[:-3]), args[-1]
+    call, (_, (kept, *_), wanted) = Arguments(*args[:-3]), args[-3:]
     results = [call.weights.new_empty(call.weights.shape)]
     for place, x in enumerate(call[:5]):
-        if wanted[place] and place in (1, 2):
+        if wanted[place] and place == 2:
             results.append(fake_weight_gradient(x.mT if call.transposed else x))
         elif wanted[place]:
-            results.append(x.new_empty(x.shape))
+            results.append(x.new_empty((1, *kept.shape) if place == 1 else x.shape))
     return results
+
+
+def _plan_gate_up_gradient(p: Planner, *args: Any) -> Spec:
+    call, (pulled, routing) = Arguments(*args[:-2]), args[-2:]
+    if (pulled.shape, pulled.dtype) != ((1, call.ids.numel, call.sizes()[1]), call.x.dtype):
+        raise ValueError(f"the gradient is {described(pulled)}, which the pre-activations were not")
+    return layer.gate_up_gradient(p, call.planned(p), pulled, Routing(*routing))
+
+
+def _fake_gate_up_gradient(*args: Any) -> torch.Tensor:
+    call = Arguments(*args[:-2])
+    return fake_weight_gradient(call.gate_up.mT if call.transposed else call.gate_up)
 
 
 forward = library.define(
@@ -123,5 +135,12 @@ backward = library.define(
     f"({_SCHEMA}, Tensor grad, Tensor[] saved, bool[] wanted) -> Tensor[]",
     _plan_backward,
     _fake_backward,
+    **PRODUCT_TRAITS,
+)
+gate_up_gradient = library.define(
+    "experts_gate_up_gradient",
+    f"({_SCHEMA}, Tensor pulled, Tensor[] routing) -> Tensor",
+    _plan_gate_up_gradient,
+    _fake_gate_up_gradient,
     **PRODUCT_TRAITS,
 )

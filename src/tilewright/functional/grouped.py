@@ -12,7 +12,7 @@ from tilewright.functional import grouped_operators as operators
 from tilewright.functional.expert_weights import values_and_scales
 from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
-from tilewright.functional.product_calls import any_requires_grad, autocast, pins_as_text, require_backward
+from tilewright.functional.product_calls import any_requires_grad, autocast, in_places, pins_as_text, require_backward
 from tilewright.functional.sort import Routing
 from tilewright.templates.gemm.config import GemmConfig, fields_of
 
@@ -86,7 +86,7 @@ class _Differentiable(torch.autograd.Function):
             if call.activation is not None:
                 require_backward("tilewright.matmul", call.activation)
             results = operators.backward(*call, grad, tensors[_TENSORS] if len(tensors) > _TENSORS else None, wanted)
-            found = [results[sum(wanted[:place])] if wanted[place] else None for place in range(_WITH_GRADIENTS)]
+            found = in_places(results, wanted)
             found[1] = None if found[1] is None else found[1].mT
         return (*found,) + (None,) * (len(call) - len(found))
 

@@ -64,7 +64,10 @@ def forward(p: Planner, layer: Layer, keep: bool) -> list[Spec]:
 
 
 def backward(p: Planner, layer: Layer, grad: Spec, kept: Spec, routing: Routing, wanted: Sequence[bool]) -> list[Spec]:
-    """The routing weights' gradient, then those that are wanted of: x, gate_up, down, and the two biases."""
+    """The routing weights' gradient, then those that are wanted of: x, gate_up, down, and the two biases.
+
+    In gate_up's place is the pre-activations' gradient, for `gate_up_gradient` to finish once this scratch is free.
+    """
     for_x, for_gate_up, for_down, for_gate_up_bias, for_down_bias = wanted
     x, gated, weights = as_matrices(layer.x), layer.activation.gated, contiguous(p, layer.weights)
     groups, rows = routing.groups(expected=layer.expected), layer.ids.numel
@@ -85,8 +88,7 @@ def backward(p: Planner, layer: Layer, grad: Spec, kept: Spec, routing: Routing,
     if for_down_bias and layer.down_bias:
         results[4] = bias_gradient(p, layer.down_bias, wide, routing.ends, (routing.slots, weights))
     if for_gate_up:
-        sorted_x = gather_rows(p, routing.gathered(x), wide if grad.shape == layer.x.shape else None)
-        results[1] = weight_gradient(p, layer.gate_up, pulled, sorted_x, routing.ends)
+        results[1] = pulled
     if for_gate_up_bias and layer.gate_up_bias:
         results[3] = bias_gradient(p, layer.gate_up_bias, pulled, routing.ends)
     if for_x:
@@ -97,6 +99,11 @@ def backward(p: Planner, layer: Layer, grad: Spec, kept: Spec, routing: Routing,
             p, [as_matrices(results[0])], pulled, [flipped(layer.gate_up)], gemm.PLAIN, groups=groups, scatter=scatter
         )
     return [for_weights, *[results[place] for place in sorted(results)]]
+
+
+def gate_up_gradient(p: Planner, layer: Layer, pulled: Spec, routing: Routing) -> Spec:
+    sorted_x = gather_rows(p, routing.gathered(as_matrices(layer.x)))
+    return weight_gradient(p, layer.gate_up, pulled, sorted_x, routing.ends)
 
 
 def weight_gradient(p: Planner, w: Spec | Packed, outer: Spec, inner: Spec, ends: Spec) -> Spec:

@@ -135,9 +135,9 @@ def tilewright_gather_rows(
             tl.store(pointers(out, rows, columns), values, inside)
 
 
-def gather_rows(p: Planner, x: Indexed, out: Spec | None = None) -> Spec:
+def gather_rows(p: Planner, x: Indexed) -> Spec:
     assert isinstance(x.places, Spec)
-    out = out or padded_like(p, x.tensor._replace(shape=(1, x.places.numel, x.tensor.shape[2])))
+    out = padded_like(p, x.tensor._replace(shape=(1, x.places.numel, x.tensor.shape[2])))
     _move_rows(p, out, x.tensor, x.places, ())
     return out
 
