@@ -112,6 +112,10 @@ def test_run_refuses_a_bad_path_before_the_script_starts(tmp_path, name, message
         ('"m": 5', '"m": -5', "line 6: m must be from 1"),
         ('"split_k": 1', '"split_k": "1"', "line 2: split_k='1' is not"),
         ('"strides": [1], "aligned"', '"strides": [], "aligned"', "line 3: a tensor's shape and strides differ"),
+        ('"aligned"', '"alined"', "line 3: a tensor has no field 'alined'"),
+        ('"products"', '"product"', "line 2: a call has no field 'product'"),
+        ('"m": 5', '"m": 5, "M": 6', "has 'm' twice"),
+        ('"shape": [8]', f'"shape": {[1] * 65}', "line 3: shape has 65 items, and the limit is 64"),
         ('"op": "mm",', "", "call 1: op is missing"),
     ],
 )

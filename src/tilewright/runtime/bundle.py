@@ -26,7 +26,7 @@ from tilewright.tuning.records import checked, field
 
 _FORMAT, _VERSION = "tilewright bundle", 1
 _MANIFEST = "bundle.json"
-_MOST_MANIFEST_BYTES = 64 * 2**20
+_MOST_FILE_BYTES = 64 * 2**20
 _KERNEL_FILE = re.compile(r"[0-9a-f]{64}\.(json|cubin|hsaco)")
 
 
@@ -72,7 +72,7 @@ class Bundle:
         if not _KERNEL_FILE.fullmatch(name):
             raise ValueError(f"{name!r:.80} is not the name of a kernel's file")
         path = self._folder / name
-        if not path.is_file() or _checksum(path.read_bytes()) != path.stem:
+        if not path.is_file() or path.stat().st_size > _MOST_FILE_BYTES or _checksum(path.read_bytes()) != path.stem:
             raise ValueError(f"{name} is missing or damaged; copy the folder again")
         return path
 
@@ -139,7 +139,10 @@ def _fill(folder: Path, build: Build) -> None:
 def _read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / _MANIFEST).is_file():
         raise ValueError(f"there is no {_MANIFEST} in it" if folder.is_dir() else "there is no such folder")
-    return records.parse(files.read_text(folder / _MANIFEST, _MOST_MANIFEST_BYTES), _FORMAT, _VERSION)
+    try:
+        return records.parse(files.read_text(folder / _MANIFEST, _MOST_FILE_BYTES), _FORMAT, _VERSION)
+    except ValueError as error:
+        raise ValueError(f"{_MANIFEST}: {error}") from error
 
 
 def _made_for(target: Target) -> dict[str, str]:

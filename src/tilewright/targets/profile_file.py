@@ -42,9 +42,9 @@ def plain(name: str) -> str:
 
 
 def read_profile(path: Path) -> Profile:
-    """Whatever is wrong is a ValueError that names the file and the key."""
+    """Whatever is wrong is a ValueError that names the file, the key and its line."""
     try:
-        return _profile(tomllib.loads(read_text(path, _MOST_BYTES)))
+        return _profile(read_text(path, _MOST_BYTES))
     except OSError as error:
         raise ValueError(f"cannot read the target profile {path}: {error.strerror}") from error
     except tomllib.TOMLDecodeError as error:
@@ -55,9 +55,9 @@ def read_profile(path: Path) -> Profile:
         raise ValueError(f"target profile {path}: {error}") from error
 
 
-def _profile(document: dict[str, Any]) -> Profile:
+def _profile(text: str) -> Profile:
     given: dict[str, Any] = {}
-    for key, value in document.items():
+    for key, value in tomllib.loads(text).items():
         if key.lower() in given:
             raise ValueError(f"{key.lower()[:40]} is given twice")
         given[key.lower()] = value
@@ -69,11 +69,19 @@ def _profile(document: dict[str, Any]) -> Profile:
     # Before the keys, since a later version may have others.
     if (version := _integer("version", given.pop("version"))) > _VERSION:
         raise ValueError(f"it has version {version}, and this Tilewright reads up to version {_VERSION}")
-    for key in given:
-        if key not in _READERS:
-            raise ValueError(f"there is no key {key[:40]!r}; {_suggestion(key, _READERS)}")
-    fields = {key: _READERS[key](key, value) for key, value in given.items()}
+    fields = {key: _field(key, value, text) for key, value in given.items()}
     return Profile(_target(**fields), frozenset(fields))
+
+
+def _field(key: str, value: Any, text: str) -> Any:
+    try:
+        if key not in _READERS:
+            raise ValueError(f"there is no key {key[:40]!r}; {_suggestion(key[:40], _READERS)}")
+        return _READERS[key](key, value)
+    except ValueError as error:
+        # The TOML parser keeps no positions.
+        keys = [re.split(r"[=.]", line)[0].strip(" \t[]\"'").lower() for line in text.split("\n")]
+        raise ValueError(f"line {keys.index(key) + 1}: {error}" if key in keys else error) from error
 
 
 def _target(base: Target = UNKNOWN, **fields: Any) -> Target:

@@ -6,7 +6,8 @@ Whatever is wrong with the data is a ValueError.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import cache
 from typing import Any, get_args, get_type_hints
@@ -26,16 +27,30 @@ _field_types = cache(get_type_hints)
 
 def parse(text: str, format_name: str, newest_version: int) -> dict[str, Any]:
     try:
-        document = json.loads(text, object_pairs_hook=lambda pairs: {key.lower(): value for key, value in pairs})
+        document = json.loads(text, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno}: not valid JSON: {error.msg}") from error
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
-    if not isinstance(document, dict) or document.get("format") != format_name:
+    if not isinstance(document, dict) or str(document.get("format")).lower() != format_name:
         raise ValueError(f'it lacks "format": "{format_name}"')
     if not 1 <= (version := field(document, "version", int)) <= newest_version:
         raise ValueError(f"it has version {version}, and this Tilewright reads up to version {newest_version}")
     return document
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = {key.lower(): value for key, value in pairs}
+    if len(record) < len(pairs):
+        ((key, _),) = Counter(key.lower() for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has {key[:40]!r} twice")
+    return record
+
+
+def require_known(record: Any, names: Iterable[str], what: str) -> None:
+    """A misspelt field would otherwise take its default."""
+    if unknown := checked(record, dict, what).keys() - names:
+        raise ValueError(f"{what} has no field {min(unknown)[:40]!r} in this version of Tilewright")
 
 
 def field(record: Any, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
@@ -66,8 +81,7 @@ def encode(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def decode_problem(record: Any) -> Problem:
     kinds, defaults = _field_types(Problem), Problem._field_defaults
-    if unknown := checked(record, dict, "a product").keys() - kinds.keys():
-        raise ValueError(f"a product has no field {min(unknown)[:40]!r} in this version of Tilewright")
+    require_known(record, kinds, "a product")
     problem = Problem(*(field(record, name, kind, defaults.get(name, _REQUIRED)) for name, kind in kinds.items()))
     for name, least in [("m", 1), ("n", 1 + problem.gated), ("k", 0), ("batch", 1)]:
         if not least <= getattr(problem, name) <= INT32_REACH:

@@ -26,6 +26,7 @@ _COLUMNS = {
     **dict.fromkeys(("dtype", "type", "datatype", "precision"), "dtype"),
     **dict.fromkeys(("batch", "b", "batches", "batchsize", "batchcount"), "batch"),
 }
+_TOTALS = ("total", "totals", "grand total", "subtotal", "sum")
 _DELIMITERS = "\t;, "  # a comma may also group digits, so it loses a tie
 # Spreadsheets may add ".0", or group the digits. "4.096" could be either, and is refused.
 _WHOLE_NUMBER = re.compile(r"(\d{1,18}|\d{1,3}(?:[,\s']\d{3}){1,5})(?:[.,]00?)?")
@@ -39,8 +40,9 @@ class ShapeList(NamedTuple):
 def parse(text: str, default_dtype: str) -> ShapeList:
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it is over the limit of {MOST_CHARACTERS // 1024:,} KiB for a list of shapes")
-    rows = _rows(text)
-    header, rows = _split_header(rows)
+    header, rows = _split_header(_rows(text))
+    if not header:
+        header, rows = _split_header(_rows(_with_header_uncommented(text)))
     if not rows:
         raise ValueError("it holds no shapes; each row needs M, N and K")
     if len(rows) > MOST_ROWS:
@@ -49,6 +51,8 @@ def parse(text: str, default_dtype: str) -> ShapeList:
     calls = {}
     for line, cells in rows:
         try:
+            if cells[0].lower().rstrip(":") in _TOTALS:
+                raise ValueError(f"{cells[0]!r} looks like a row of totals; delete it, or give it another name")
             calls[line] = _call(_by_header(columns, cells) if header else _by_content(cells), default_dtype)
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from error
@@ -56,6 +60,18 @@ def parse(text: str, default_dtype: str) -> ShapeList:
 
 
 _Rows = list[tuple[int, list[str]]]
+
+
+def _with_header_uncommented(text: str) -> str:
+    """NumPy writes its header as a comment, and a first column may be titled "#". Either says which size is which."""
+    lines = text.split("\n")
+    for index, line in enumerate(lines):
+        if line.lstrip().startswith("#"):
+            titles = re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else " ", line)
+            if set(_SIZES) <= set(map(_column, titles)):
+                lines[index] = line.lstrip("# ")
+                break
+    return "\n".join(lines)
 
 
 def _rows(text: str) -> _Rows:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 
-from tilewright.core import Number, Policy, Spec
+import tilewright.operators  # noqa: F401 (fills the registry)
+from tilewright.core import REGISTRY, Number, Policy, Spec
 from tilewright.core.dtypes import short_name
 from tilewright.core.policy import Mode
 from tilewright.templates.gemm import Problem
@@ -20,7 +21,9 @@ from tilewright.tuning.records import checked, field
 
 FORMAT, _VERSION = "tilewright workload", 1
 MOST_BYTES = 64 * 2**20
+_MOST_DIMENSIONS = 64
 
+_OVERLOADS = {name.lower(): name for name in REGISTRY}
 _ENUMS = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
@@ -90,8 +93,10 @@ def _encode_argument(value: Any) -> Any:
 
 
 def _decode(record: Any) -> Call:
+    records.require_known(record, ("op", "args", "policy", "products"), "a call")
+    name = field(record, "op", str)
     return Call(
-        field(record, "op", str),
+        _OVERLOADS.get(name.lower(), name),
         _decode_argument(field(record, "args", list), count(), count()),
         _decode_policy(field(record, "policy", dict, {})),
         tuple(map(records.decode_problem, field(record, "products", list, []))),
@@ -103,17 +108,19 @@ def _decode_argument(value: Any, tensor_slots: Iterator[int], number_slots: Iter
         case list():
             return tuple([_decode_argument(item, tensor_slots, number_slots) for item in value])
         case {"tensor": _}:
+            records.require_known(value, ("tensor", "shape", "strides", "aligned", "small_storage"), "a tensor")
             shape, strides = _sizes(value, "shape"), _sizes(value, "strides")
             if len(shape) != len(strides):
                 raise ValueError("a tensor's shape and strides differ in length")
             flags = field(value, "aligned", bool, True), field(value, "small_storage", bool, True)
             return Spec(next(tensor_slots), field(value, "tensor", torch.dtype), shape, strides, *flags)
         case {"number": _}:
+            records.require_known(value, ("number", "wrapped"), "a number")
             return Number(next(number_slots), field(value, "number", torch.dtype), field(value, "wrapped", bool, True))
         case {"dtype": _}:
             return field(value, "dtype", torch.dtype)
-        case {"enum": str(name)} if name in _ENUMS:
-            return _ENUMS[name]
+        case {"enum": str(name)} if name.lower() in _ENUMS:
+            return _ENUMS[name.lower()]
         case {"float": str(text)}:
             return float(text)
         case dict():
@@ -125,14 +132,16 @@ def _sizes(tensor: dict[str, Any], name: str) -> tuple[int, ...]:
     sizes = tuple([checked(size, int, f"an item of {name}") for size in field(tensor, name, list)])
     if not all([0 <= size < 2**63 for size in sizes]):
         raise ValueError(f"an item of {name} is negative or passes 2**63")
+    if len(sizes) > _MOST_DIMENSIONS:
+        raise ValueError(f"{name} has {len(sizes):,} items, and the limit is {_MOST_DIMENSIONS}")
     return sizes
 
 
 def _decode_policy(record: dict[str, Any]) -> Policy:
     usual = vars(Policy())
-    if unknown := record.keys() - usual.keys():
-        raise ValueError(f"a policy has no field {min(unknown)[:40]!r} in this version of Tilewright")
+    records.require_known(record, usual, "a policy")
     given = {name: field(record, name, type(usual[name])) for name in record if name != "pins"}
+    given["mode"] = given.get("mode", usual["mode"]).lower()
     policy = Policy(**given, pins=records.decode_pins(field(record, "pins", dict, {})))
     if policy.mode not in get_args(Mode):
         raise ValueError(f"mode must be 'fast' or 'all', not {policy.mode[:40]!r}")
