@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import difflib
 import re
-import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from tilewright import targets
 from tilewright.core import REGISTRY
+from tilewright.core.locks import fork_safe_lock
 from tilewright.core.policy import Mode
 from tilewright.operators.unserved import WATCHED  # importing from the package fills the registry
 from tilewright.runtime import full_from_tensor, native
@@ -46,7 +46,7 @@ class _Scope:
 # The dispatcher is process-wide, and so is the switch: the innermost open scope decides for every thread.
 _scopes = [_Scope(None)]
 _installed: list[Override] = []
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 def enable(

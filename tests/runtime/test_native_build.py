@@ -41,8 +41,8 @@ def test_racing_builds_compile_once(tmp_path, monkeypatch):
         tmp_path, monkeypatch, f"open({str(log)!r}, 'a').write('x'); time.sleep(0.2); output.write_text('ok')"
     )
     with ThreadPoolExecutor(4) as threads:
-        libraries = list(threads.map(lambda _: native.build().read_text(), range(4)))
-    assert (libraries, log.read_text()) == (["ok"] * 4, "x")
+        libraries = list(threads.map(lambda _: native.build().read_bytes()[:2], range(4)))
+    assert (libraries, log.read_text()) == ([b"ok"] * 4, "x")
 
 
 def test_an_unusable_cache_folder_is_named(monkeypatch):

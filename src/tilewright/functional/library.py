@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +12,12 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from tilewright.core import Op
+from tilewright.core.locks import fork_safe_lock
 from tilewright.core.op import OWN_OPS, PlannerFunction
 from tilewright.runtime.override import override_for
 
 _library = torch.library.Library("tilewright", "FRAGMENT")
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[..., Any], **options: Any) -> OpOverload:

@@ -26,8 +26,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def require_writable(folder: Path) -> None:
-    """By trying, since permission bits do not show a read-only mount."""
+    """By trying, since permission bits show neither a read-only mount nor a full disk."""
     try:
-        tempfile.TemporaryFile(dir=folder).close()
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(4096))
     except OSError as error:
         raise ValueError(f"cannot write in {folder}: {error.strerror}") from error

@@ -10,6 +10,8 @@ import hashlib
 import json
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -50,18 +52,15 @@ class Store:
     def prepare(self, scope: Scope) -> Path:
         """Makes the folder for the scope's entries, and checks that it takes them."""
         folder = self._folder_of(scope)
-        try:
+        with self._explaining_faults():
             folder.mkdir(parents=True, exist_ok=True)
             files.require_writable(folder)
-        except (OSError, ValueError) as error:
-            raise RuntimeError(
-                f"cannot store winners: {error}. Set TILEWRIGHT_CACHE_DIR to a folder that you can write to."
-            ) from error
         return folder
 
     def write(self, entry: Entry) -> Path:
         path = self.prepare(entry.scope) / _file_name(entry)
-        files.write_atomically(path, _encode(entry))
+        with self._explaining_faults():
+            files.write_atomically(path, _encode(entry))
         return path
 
     def read(self, near: Scope | None = None) -> tuple[list[Entry], list[str]]:
@@ -79,6 +78,16 @@ class Store:
             except ValueError as error:
                 skipped.append(f"{path}: {error}")
         return [entry for _, entry in sorted(dated, key=lambda pair: pair[0])], skipped
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise RuntimeError(
+                f"cannot store winners in {self.folder}: {error}. "
+                "Set TILEWRIGHT_CACHE_DIR to a folder that you can write to."
+            ) from error
 
     def _folder_of(self, scope: Scope) -> Path:
         return self.folder / _KERNEL / _as_name(scope.target) / _as_name(f"triton-{scope.triton}")

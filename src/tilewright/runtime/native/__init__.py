@@ -11,7 +11,6 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +19,14 @@ import torch
 from filelock import FileLock
 
 from tilewright.core import Descriptor, Multiple, Number, Scalar, Spec
+from tilewright.core.locks import fork_safe_lock
 
 _SOURCES = Path(__file__).parent
 _MODULE = "tilewright_core"
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _core: Any = None
 
 
@@ -58,15 +59,17 @@ def library_path() -> Path:
 
 
 def build() -> Path:
-    """Processes that race share one build, and one that is killed leaves no library behind."""
+    """Processes that race share one build, one that is killed leaves no library, and a damaged library is rebuilt."""
     library = library_path()
-    if library.exists():
+    if _is_intact(library):
         return library
     command = _compile_command()
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
+            if not _is_intact(library):
+                for abandoned in library.parent.glob("tmp*"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
                 _compile(command, library)
     except OSError as error:
         raise RuntimeError(
@@ -74,6 +77,15 @@ def build() -> Path:
             "Set TILEWRIGHT_CACHE_DIR to a folder that you can write to."
         ) from error
     return library
+
+
+def _is_intact(library: Path) -> bool:
+    """It ends in its checksum, which the loader ignores. Loading one that was cut short would kill the process."""
+    try:
+        content = library.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
 def _compile_command() -> list[str]:
@@ -106,14 +118,17 @@ def _compile_command() -> list[str]:
 def _compile(command: list[str], library: Path) -> None:
     if sys.stderr is not None and sys.stderr.isatty():
         print("Tilewright is building its native core, once for this torch version...", file=sys.stderr)
-    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+    with tempfile.TemporaryDirectory(prefix="tmp", dir=library.parent) as folder:
         unfinished = Path(folder) / library.name
         result = subprocess.run([*command, "-o", str(unfinished)], capture_output=True, text=True, check=False)
         if result.returncode != 0:
             raise RuntimeError(
-                f"Tilewright's native core did not build with {command[0]}. It needs C++20 (g++ 11 or newer); "
-                f"set CXX to choose another compiler.\n{result.stderr[-4000:]}"
+                f"Tilewright's native core did not build with {command[0]}. It needs C++20 (g++ 11 or newer, which "
+                f"CXX chooses) and room in {cache_folder()} (which TILEWRIGHT_CACHE_DIR chooses).\n"
+                f"{result.stderr[-4000:]}"
             )
+        with unfinished.open("r+b") as file:
+            file.write(hashlib.sha256(file.read()).digest())
         unfinished.replace(library)
 
 
@@ -125,6 +140,7 @@ def _import(library: Path) -> Any:
         spec.loader.exec_module(module)
     except ImportError as error:
         raise RuntimeError(
-            f"Tilewright's native core does not load: {error}. Delete {library} to rebuild it."
+            f"Tilewright's native core does not load: {error}. Delete {library} to rebuild it, or if its file system "
+            "runs no code, set TILEWRIGHT_CACHE_DIR to another."
         ) from error
     return module

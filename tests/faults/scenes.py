@@ -1,0 +1,126 @@
+"""What the tests' children do."""
+
+import os
+import random
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from support import faults
+from triton.runtime.cache import FileCacheManager
+from typer.testing import CliRunner
+
+import tilewright as tw
+from tilewright.cli.main import app
+from tilewright.runtime import native
+
+
+def add(fault=None):
+    """What `x + x` gives after an attempt to switch on, the calls that were ours, and the attempt's error."""
+    error = None
+    if fault:
+        fault()
+    try:
+        tw.enable(include="add", device="cpu")
+    except RuntimeError as raised:
+        error = str(raised)
+    x = torch.tensor([1.0, 2.0])
+    return (x + x).tolist(), tw.report().ran, error
+
+
+def negate(fake_driver, fault=None, barrier=None):
+    """The binaries that `-x` launched, its result if it was PyTorch's, and the warnings."""
+    if barrier:
+        barrier.wait()
+    binaries = faults.compile_for_sm90(fake_driver)
+    if fault:
+        fault()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = -torch.tensor([1.0, 2.0])
+    return binaries, result.tolist() if tw.report().declined else None, [str(warning.message) for warning in caught]
+
+
+def die_before_storing(suffix):
+    replace = os.replace
+    os.replace = lambda source, target: faults.die() if str(target).endswith(suffix) else replace(source, target)
+
+
+def forbid_compiles():
+    FileCacheManager.put = None
+
+
+def tune(shapes, fault=None):
+    if fault:
+        fault()
+    result = CliRunner().invoke(app, ["tune", str(shapes), "--device", "cpu", "--candidates", "1"])
+    return result.exit_code, result.output
+
+
+def die_at_the_second_winner():
+    syncs = iter([os.fsync, faults.die])
+    os.fsync = lambda descriptor: next(syncs)(descriptor)
+
+
+def switch_during_backward(device, steps):
+    """Each of eight threads trains, and turns the switch on or off from inside its backward passes."""
+    names = ["mul", "add", "sum"]
+
+    def train(seed):
+        choices = random.Random(seed)
+
+        def flip(_):
+            with tw.enabled("all", include=choices.choice(names), device=device):
+                time.sleep(0)
+            tw.enable("all", include=names, device=device) if choices.random() < 0.5 else tw.disable()
+
+        for _ in range(steps):
+            x = torch.tensor([1.0, seed], device=device, requires_grad=True)
+            square = x * x
+            square.register_hook(flip)
+            (square * x + square).sum().backward()
+            assert x.grad.tolist() == [5, 3 * seed**2 + 2 * seed]
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(train, range(8)))
+    tw.disable()
+    ran = tw.report(reset=True).ran
+    torch.ones(2, device=device) * 2
+    assert "mul.Tensor" in ran and not tw.report().ran
+
+
+def fork_while_others_work(forks):
+    """The first fork comes while a thread is loading the native core. Returns the children's exit codes."""
+    loading, done, build = threading.Event(), threading.Event(), native.build
+
+    def slow_build():
+        loading.set()
+        time.sleep(0.2)
+        return build()
+
+    def switch():
+        while not done.is_set():
+            with tw.enabled(include=["add", "neg"], device="cpu"):
+                torch.ones(random.randrange(1, 100)).neg()
+
+    def route():
+        while not done.is_set():
+            tw.moe.route(torch.ones(random.randrange(1, 4), 4), 2)
+
+    def in_child():
+        tw.report(reset=True)
+        return add() == ([2, 4], {"add.Tensor": 1}, None) and tw.moe.route(torch.eye(2), 1)[1].tolist() == [[0], [1]]
+
+    native.build, codes = slow_build, []
+    with ThreadPoolExecutor(2) as threads:
+        work = [threads.submit(switch), threads.submit(route)]
+        loading.wait()
+        for _ in range(forks):
+            codes.append(faults.forked(in_child))
+            time.sleep(0.01)
+        done.set()
+        for future in work:
+            future.result()
+    return codes
