@@ -8,6 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tilewright import startup as _startup
 from tilewright.integrations import registration as _registration
 
 if TYPE_CHECKING:
@@ -66,3 +67,4 @@ def __dir__() -> list[str]:
 
 
 _registration.register_with_transformers()
+_startup.enable_if_asked()

@@ -7,10 +7,11 @@ from typing import Any
 
 from tilewright.functional.experts import experts
 from tilewright.functional.packed import MXFP4, BlockFP8
+from tilewright.functional.parallel_experts import parallel_experts
 from tilewright.functional.route import route
 from tilewright.functional.sort import Routing, sort
 
-__all__ = ["MXFP4", "BlockFP8", "Routing", "experts", "load_gpt_oss", "route", "sort"]
+__all__ = ["MXFP4", "BlockFP8", "Routing", "experts", "load_gpt_oss", "parallel_experts", "route", "sort"]
 
 
 def load_gpt_oss(name_or_path: str | PathLike[str], **options: Any) -> Any:

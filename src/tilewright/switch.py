@@ -120,7 +120,8 @@ def _device_type(device: str | torch.device | None) -> str | None:
     wanted = None if device is None else torch.device(device).type
     if wanted == "cpu":
         return wanted
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # `is_available` would start the CUDA driver, after which a worker could neither choose its GPU nor be forked.
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.device_count() else None
     if wanted is None and accelerator is None:
         warnings.warn(
             "Tilewright found no accelerator, so nothing changes. "

@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from tilewright import startup
+
 app = typer.Typer(
     help="PyTorch's operators, written once in Triton.",
     no_args_is_help=True,
@@ -67,6 +69,7 @@ def run(
         enable(mode.value, include or None, exclude, device=device)
         if record:
             record_until_exit(record)
+    startup.enable_in_workers(mode.value, include or [], exclude or [], device)
     run_script(script, args or [])
 
 
@@ -167,4 +170,5 @@ def bench(
 
 
 def main() -> None:
+    startup.forget()  # each command sets the switch itself, and some compare with stock PyTorch
     app(prog_name="tilewright")
