@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _VARIABLE = "TILEWRIGHT_ENABLE"
-_OFF = ([], ["0"], ["false"], ["no"], ["off"])
+_OFF = ("", "0", "false", "no", "off")
 _WORDS: dict[str, dict[str, Any]] = {
     **{word: {} for word in ("1", "true", "yes", "on")},
     "fast": {"mode": "fast"},
@@ -23,7 +23,7 @@ _WORDS: dict[str, dict[str, Any]] = {
 def enable_if_asked() -> None:
     """Only then does it import torch."""
     value = os.environ.get(_VARIABLE, "")
-    if value.lower().split() in _OFF:
+    if value.lower().strip() in _OFF:
         return
     try:
         arguments = _arguments(value)
@@ -36,7 +36,7 @@ def enable_if_asked() -> None:
 
 def forget() -> None:
     """Undoes the variable, here and for child processes."""
-    if os.environ.pop(_VARIABLE, "").lower().split() not in _OFF:
+    if os.environ.pop(_VARIABLE, "").lower().strip() not in _OFF:
         from tilewright.switch import disable
 
         disable()
