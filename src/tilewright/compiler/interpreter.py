@@ -20,7 +20,7 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tilewright.compiler import interpreter_fixes
+from tilewright.compiler import interpreter_fixes, interpreter_shortcuts
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
 
@@ -97,6 +97,7 @@ def _patches() -> list[Patch]:
         (JITFunction, "__call__", _call),
         (interpreter.InterpretedFunction, "__call__", _call),
         *interpreter_fixes.patches(),
+        *interpreter_shortcuts.patches(),
     ]:
         swaps[id(owner), name] = (owner, name, value)
     return list(swaps.values())

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,6 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from tilewright.compiler.variant import TRITON_DTYPES
 
 _cast = InterpreterBuilder.cast_impl
-_numpy_scalar_dtype = cache(interpreter._get_np_dtype)
 _binary = InterpreterBuilder.binary_op
 
 
@@ -54,10 +51,6 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     yield InterpreterBuilder, "create_maxnumf", lambda self, x, y: self.binary_op(x, y, np.fmax)
     yield InterpreterBuilder, "create_ashr", lambda self, x, y: self.binary_op(x, y, np.right_shift)
     yield InterpreterBuilder, "create_dot", _dot
-    # These two only save time. Overflow checks are off in our compiled kernels too.
-    yield interpreter, "_get_np_dtype", _numpy_dtype
-    builder = interpreter.interpreter_builder
-    yield builder, "options", replace(builder.options, sanitize_overflow=False)
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
     yield interpreter.ReduceOps, "generic_reduce", _reduce_by_halves
     yield tl, "device_assert", _device_assert
@@ -98,10 +91,6 @@ def _device_assert(condition: tl.tensor, message: str = "", mask: tl.tensor | No
     """The interpreter skips assertions."""
     if not np.all(condition.handle.data | (mask is not None and ~mask.handle.data)):
         raise RuntimeError(f"device-side assert triggered: {message}")
-
-
-def _numpy_dtype(dtype: tl.dtype) -> np.dtype[Any]:
-    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _numpy_scalar_dtype(dtype.scalar)
 
 
 def _cast_with_bfloat16(self: Any, source: TensorHandle, destination: tl.dtype) -> TensorHandle:
