@@ -1,14 +1,41 @@
+import gc
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 from support import ON_GPU
 
 import tilewright as tw
+from tilewright.runtime import native
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--every-sample", action="store_true", help="run every sample in every dtype, instead of a seeded share"
     )
+
+
+def pytest_configure(config):
+    """The tests and their children get an empty tuning store, and still share the built native core."""
+    built = native.cache_folder().absolute() / "native"
+    built.mkdir(parents=True, exist_ok=True)
+    cache = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
+    config.add_cleanup(cache.cleanup)
+    Path(cache.name, "native").symlink_to(built)
+    os.environ["TILEWRIGHT_CACHE_DIR"] = cache.name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of lasting objects, which the garbage collector would visit again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
