@@ -4,6 +4,7 @@ from tilewright.operators import (  # noqa: F401
     activations,
     advanced_indexing,
     arithmetic,
+    attention,
     bitwise,
     comparison,
     concatenation,

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 # Only a strided layout and the call's own device ever reach a planner.
 
 
-def fill(p: Planner, out: Spec, value: Spec | Number | int) -> Spec:
+def fill(p: Planner, out: Spec, value: Spec | Number | float) -> Spec:
     require_dtypes([out], CASTABLE)
     if isinstance(value, Spec):
         if value.shape:

@@ -13,7 +13,6 @@ from tilewright.core.op import is_composite
 _NAMES = (
     *("dot.default", "vdot.default", "addbmm.default", "_addmm_activation.default", "_scaled_mm_v2.default"),
     *("mm.dtype", "bmm.dtype", "addmm.dtype", "baddbmm.dtype", "convolution.default"),
-    *(f"_scaled_dot_product_{kind}_attention.default" for kind in ("cudnn", "flash", "efficient")),
 )
 
 

@@ -1,0 +1,176 @@
+"""`tw.nn.attention` against its formula in float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, standing_in, with_target
+from support.attention import assert_as_exact, heads, inputs, left_padded, reference, with_gradients
+from support.compare import in_float64
+
+import tilewright as tw
+from tilewright.targets import SM90, interpreting
+
+
+def check(*tensors, **options):
+    result = with_gradients(tw.nn.attention, *tensors, **options)
+    assert {"tilewright::attention", "tilewright::attention_backward"} <= set(tw.report(reset=True).ran)
+    exact = with_gradients(reference, *in_float64(tensors), **in_float64(options))
+    assert_as_exact(result, with_gradients(reference, *tensors, **options), exact)
+    return result
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        (70, 70, {}),
+        (150, 150, {"causal": True}),
+        (40, 200, {"causal": True, "window": 70}),
+        (90, 20, {"causal": True}),  # the first queries see nothing
+        (1, 300, {"scale": 0.3}),
+        (3, 300, {"causal": True, "window": 200}),
+        (40, 9, {"scale": -0.2}),
+    ],
+)
+def test_bands(queries, keys, options):
+    check(*inputs(queries, keys), **options)
+
+
+@pytest.mark.parametrize(
+    ("depth", "value_depth", "dtype"),
+    [(64, 64, torch.float16), (80, 48, torch.bfloat16), (256, 256, torch.bfloat16), (5, 5, torch.float32)],
+)
+@pytest.mark.parametrize("queries", [2, 23])
+def test_head_sizes_and_groups(depth, value_depth, dtype, queries):
+    check(*inputs(queries, 37, depth, count=6, key_heads=2, dtype=dtype, value_depth=value_depth), causal=True)
+
+
+def _additive(mask, low):
+    return torch.zeros(mask.shape, device=DEVICE, dtype=torch.bfloat16).masked_fill(~mask, low)
+
+
+MASKS = {
+    "left padding": lambda m, n: left_padded([n, 7], m, n),
+    "padding of keys": lambda m, n: left_padded([n - 70, 0], 1, n),
+    "holes": lambda m, n: torch.rand(m, n, device=DEVICE) < 0.3,
+    "transposed, for each head": lambda m, n: (torch.rand(2, n, m, device=DEVICE) < 0.05).mT,
+    "whole rows": lambda m, n: torch.tensor([True, False], device=DEVICE)[:, None, None],
+    "minus infinity": lambda m, n: _additive(left_padded([n - 3, 7], m, n), -torch.inf),
+    "lowest value": lambda m, n: _additive(left_padded([n, m + 2], m, n), torch.finfo(torch.bfloat16).min),
+    "bias": lambda m, n: randn(2, 1, m, n).masked_fill(torch.rand(m, n, device=DEVICE) < 0.2, -torch.inf),
+}
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("name", MASKS)
+def test_masks(name, queries):
+    check(*inputs(queries, 140, batch=2), MASKS[name](queries, 140), causal=name == "holes")
+
+
+def test_a_row_of_lowest_values_attends_evenly_as_in_pytorch():
+    q, k, v = inputs(2, 9, dtype=torch.float32)
+    mask = torch.full((2, 9), torch.finfo(torch.float32).min, device=DEVICE)
+    torch.testing.assert_close(tw.nn.attention(q, k, v, mask), v.mean(2, keepdim=True).expand(q.shape))
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_sinks(queries):
+    sinks = torch.tensor([2.0, -torch.inf, 30.0, -1.0], device=DEVICE).bfloat16()
+    check(*inputs(queries, 30, count=4, key_heads=2), causal=True, window=8, sinks=sinks)
+
+
+def test_any_strides():
+    q, k = heads(2, 2, 40, 64)[..., ::2], heads(1, 2, 41, 32).expand(2, -1, -1, -1)
+    check(q, k, randn(2, 2, 32, 41, dtype=q.dtype).mT, causal=True)
+    check(heads(1, 1, 70, 33)[..., 1:], heads(1, 1, 9, 33)[..., 1:], heads(1, 1, 9, 32))
+
+
+def test_a_gradient_of_stride_zero():
+    q, k, v = (x.requires_grad_() for x in inputs(40, 8, dtype=torch.float32))
+    tw.nn.attention(q, k, v).sum().backward()
+    assert q.grad.isfinite().all() and v.grad.sum().item() == pytest.approx(2 * 40 * 32)
+
+
+@pytest.mark.parametrize(("queries", "keys", "batch"), [(0, 5, 1), (5, 0, 1), (70, 0, 1), (5, 5, 0)])
+def test_empty(queries, keys, batch):
+    results = with_gradients(tw.nn.attention, *inputs(queries, keys, batch=batch), causal=True)
+    assert results[0].shape == (batch, 2, queries, 32) and not any(x.any() for x in results)
+
+
+def test_a_nan_stays_in_its_row():
+    q, k, v = inputs(40, 40)
+    q[0, 1, 3, 0] = torch.nan
+    assert tw.nn.attention(q, k, v, causal=True).isnan().any(-1).nonzero().tolist() == [[0, 1, 3]]
+
+
+def test_a_small_grid_loops():
+    target = current_device().target
+    with with_target(replace(target, max_grid=(3, 1, 1), has_tma=False)):
+        check(*inputs(70, 70, batch=2), left_padded([70, 30], 70, 70))
+        check(*inputs(1, 300, batch=2, count=4, key_heads=2))
+
+
+@pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.parametrize("decoding", [False, True])
+def test_a_sequence_has_the_same_bits_alone_and_padded(decoding, window):
+    keys, length = (1100, 600) if decoding else (150, 77)
+    queries = 1 if decoding else keys
+    q, k, v = inputs(queries, keys, 64, batch=2)
+    mask = left_padded([keys, length], queries, keys)
+    with ours(batch_invariant=True):
+        batched = tw.nn.attention(q, k, v, mask, causal=True, window=window)
+        alone = tw.nn.attention(*(x[1:, :, -length:] for x in (q, k, v)), causal=True, window=window)
+    assert torch.equal(batched[1:, :, -length:], alone) and tw.report().ran["tilewright::attention"] == 2
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_new_length_compiles_nothing(masked):
+    def call(queries, keys):
+        mask = torch.ones(2, 1, queries, keys, dtype=torch.bool, device=DEVICE) if masked else None
+        with_gradients(tw.nn.attention, *inputs(queries, keys, batch=2), mask, causal=True)
+
+    with standing_in(DryDevice(SM90 if ON_GPU else interpreting(SM90))) as device:
+        call(1, 100), call(100, 100)
+        warm = device.compiles
+        for length in (1, 2, 16, 33, 64, 129, 1000):
+            call(1, length), call(length, length), call(1, 10 * length)
+        assert device.compiles == warm > 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda q, k, v: ((q[0], k, v), {}), r"must be \[batch, heads"),
+        (lambda q, k, v: ((q.double(), k.double(), v.double()), {}), "must share a dtype.*q is float64"),
+        (lambda q, k, v: ((q, k, v[:, :, 1:]), {}), r"v's batch, heads and length.*v is bfloat16 \[1, 2, 4, 32\]"),
+        (lambda q, k, v: ((q[:, :3], k, v), {}), "multiple of k's"),
+        (lambda q, k, v: ((q, k, v, q[0, 0] > 0), {}), "must broadcast"),
+        (lambda q, k, v: ((q, k, v, q[..., :5].long()), {}), "bool or floating"),
+        (lambda q, k, v: ((q, k, v), {"window": 2}), "window needs causal"),
+        (lambda q, k, v: ((q, k, v), {"sinks": q[0, 0, 0]}), "each of the 4 heads"),
+        (lambda q, k, v: ((q, k, v, q[..., :5].requires_grad_()), {}), "no gradient for the mask"),
+    ],
+)
+def test_bad_input(change, message):
+    args, options = change(*inputs(5, 5, count=4, key_heads=2))
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        tw.nn.attention(*args, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [64, 128, 256])
+@pytest.mark.parametrize("masked", [False, True])
+def test_long_sequences_repeat_bit_for_bit(depth, masked):
+    tensors = [*inputs(1500, 1500, depth, 2, 8, 2), *([left_padded([1500, 901], 1500, 1500)] if masked else [])]
+    first = check(*tensors, causal=True)
+    for _ in range(20):
+        assert all(map(torch.equal, first, with_gradients(tw.nn.attention, *tensors, causal=True)))
+    check(*inputs(1, 9001, depth, 2, 8, 2), *([left_padded([9001, 901], 1, 9001)] if masked else []))
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits():
+    cache = torch.empty(3, 1, 2**23 + 8, 128, dtype=torch.bfloat16, device=DEVICE)[:, :, :100].normal_()
+    for queries in (1, 100):
+        check(heads(3, 2, queries, 128), cache, cache)
