@@ -104,7 +104,7 @@ def _plan_backward(p: Planner, grad: Spec, out: Spec, log_sums: Spec, *args: Any
     problem = _problem(*args)
     if not template.fits_backward(problem, grad, out, log_sums):
         raise ValueError(f"the gradient is {described(grad)}, and the result was {described(out)}")
-    gradients = tuple([p.empty(x.shape, x.dtype, template.heads_inside(x.shape)) for x in problem[:3]])  # type: ignore[union-attr]
+    gradients = tuple([p.empty(x.shape, x.dtype, template.heads_inside(x.shape)) for x in problem[:3]])
     return (*gradients, template.backward(p, problem, grad, out, log_sums, gradients))
 
 
