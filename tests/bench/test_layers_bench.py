@@ -1,0 +1,16 @@
+from support import DEVICE, ON_GPU
+from support.layers import own_calls
+
+from tilewright.bench import layers, runner, timing
+from tilewright.bench.workloads import Data
+
+
+def test_every_layer_checks_out_when_small(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(timing, "gpu_time", lambda call, repeats, spin_cycles: 1.0)
+        monkeypatch.setattr(runner, "peak_bytes", lambda call: 2**20)
+    monkeypatch.setattr(layers, "_TOKENS", (1, 2))
+    calls = own_calls()
+    rows = list(layers.measure(Data(DEVICE, shrink=128)))
+    assert len(rows) == 16 and all(row.speedup > 0 and row.ours_peak_bytes for row in rows)
+    assert own_calls() - calls >= len(rows)
