@@ -127,6 +127,7 @@ def test_glu_linear_saves_only_its_inputs():
         (lambda x: tw.nn.rms_norm(x, x[0], residual=x[0]), "residual must have the shape of x"),
         (lambda x: tw.nn.rms_norm(x, x[0], cast="late"), "not 'late'"),
         (lambda x: tw.nn.rms_norm(x, x[0].double()), "all must be"),
+        (lambda x: tw.nn.rms_norm(x, None), "weight must be a tensor, not None"),
         (lambda x: tw.nn.rms_norm(x.int(), x[0]), "x must be a float"),
         (lambda x: tw.nn.rope(x, x, x, x), r"q must be \[B, H, S, D\]"),
         (lambda x: tw.nn.rope(x[None, None], x[None, None], x, x), r"cos must be \[1 or 1, 2, 4 or 2\]"),

@@ -116,7 +116,7 @@ def _reduced(losses: Tensor, divisor: Tensor | None) -> Tensor:
 
 
 def _check_shapes(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
-    require_floats(x=x, weight=weight, bias=bias)
+    require_floats("bias", x=x, weight=weight, bias=bias)
     if weight.ndim != 2 or x.shape != (*target.shape, weight.shape[1]) or weight.shape[0] == 0:
         shapes = f"x {list(x.shape)}, weight {list(weight.shape)} and target {list(target.shape)}"
         raise ValueError(f"{shapes} must be [..., H], [V, H] and [...], with at least one class")

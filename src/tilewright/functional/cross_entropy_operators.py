@@ -121,7 +121,7 @@ def _plan_losses(
     p: Planner, logits: Spec, target: Spec, factors: Spec | None, ignored: int, cap: Any, smoothing: Any
 ) -> Spec:
     """Each row's loss. The logits are spoilt: given `factors`, they become each row's gradient times its factor."""
-    require_floats(logits=logits, factors=factors)
+    require_floats("factors", logits=logits, factors=factors)
     (tokens, classes), compute = logits.shape, compute_dtype(logits.dtype)
     if any([x.shape != (tokens,) for x in (target, factors) if x]):
         raise ValueError(f"the targets and factors must be one for each of {tokens} rows")

@@ -29,9 +29,14 @@ def refuse_second_derivative(layer: str) -> None:
         raise RuntimeError(f"tilewright.nn.{layer} has no second derivative, so no create_graph=True")
 
 
-def require_floats(**tensors: Any) -> None:
+def require_floats(optional: str = "", /, **tensors: Any) -> None:
+    """The one that is `optional` may be None."""
     for name, x in tensors.items():
-        if x is not None and x.dtype not in FLOATS:
+        if x is None and name == optional:
+            continue
+        if not isinstance(x, (Spec, Tensor)):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+        if x.dtype not in FLOATS:
             raise TypeError(f"{name} must be a float of 16 to 64 bits, not {short_name(x.dtype)}")
 
 

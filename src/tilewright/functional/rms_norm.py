@@ -132,7 +132,7 @@ _BACKWARD = RowOperator(squares_and_pull, states.add_pairs, add_rms_norm_backwar
 
 def _result_dtypes(x: Any, weight: Any, residual: Any, cast: str) -> list[torch.dtype]:
     """The normalised rows', and with a residual the sum's."""
-    require_floats(x=x, weight=weight, residual=residual)
+    require_floats("residual", x=x, weight=weight, residual=residual)
     require_same_shape(x=x, residual=residual)
     if len({compute_dtype(t.dtype) for t in (x, weight, residual) if t is not None}) > 1:
         raise TypeError("if one of x, weight and residual is float64, all must be")

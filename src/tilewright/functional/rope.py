@@ -77,41 +77,42 @@ def _halves(x: Spec, half: int) -> list[Spec]:
     return [x.narrow(3, start, half) for start in (0, x.shape[3] - half)]
 
 
+def _strides(x: Spec, width: int) -> tuple[Any, bool]:
+    """In the kernel's order, and whether they allow vectors. A dimension of one element is broadcast."""
+    plain = tuple([x.strides[dim] if x.shape[dim] > 1 else 0 for dim in _BY_TOKEN])
+    hinted = vector_strides(x, plain, (), width) if x.shape[3] % width == 0 else None
+    return (hinted[0], True) if hinted else (plain, False)
+
+
 def _launch(p: Planner, outputs: Sequence[Spec], inputs: Sequence[Spec], cos: Spec, sin: Spec, step: int) -> None:
     """A `step` of -1 swaps the halves of all but sin, which transposes the rotation."""
-    half = inputs[0].shape[3] // 2
-    cos, sin = (
-        x._replace(shape=(1, 1, *x.shape[1:]), strides=(x.strides[0] if x.shape[0] > 1 else 0, 0, *x.strides[1:]))
-        for x in (cos, sin)
+    half, tiling = inputs[0].shape[3] // 2, p.target.pointwise
+    cos, sin = (x._replace(shape=(x.shape[0], 1, *x.shape[1:]), strides=(x.strides[0], *x.strides)) for x in (cos, sin))
+    angles = [*_halves(cos, half)[::step], *_halves(sin, half)]
+    heads = [[*_halves(out, half)[::step], *_halves(x, half)[::step]] for out, x in zip(outputs, inputs)]
+    tensors = [*heads[0], *heads[1], *angles]
+    width, threads = (
+        p.target.vector_bytes // max([x.dtype.itemsize for x in tensors]),
+        tiling.warps * p.target.warp_size,
     )
-    groups = [
-        [*[part for x in (out, source, cos) for part in _halves(x, half)[::step]], *_halves(sin, half)]
-        for out, source in zip(outputs, inputs)
-    ]
-    tensors = groups[0] + groups[1]
-    plain = [tuple([x.strides[dim] for dim in _BY_TOKEN]) for x in tensors]
-    width = p.target.vector_bytes // max([x.dtype.itemsize for x in tensors])
-    hinted = [vector_strides(x, strides, (), width) for x, strides in zip(tensors, plain)]
-    if half % width or None in hinted:
-        width, strides = 1, plain
-    else:
-        strides = [pair[0] for pair in hinted if pair]
-    rows, warps = p.target.pointwise.fit(p.target.pointwise.warps * p.target.warp_size, width)
+    # The angles have no say: they stay in the cache, and gpt-oss has them transposed.
+    columns = width if all([_strides(x, width)[1] for x in heads[0] + heads[1]]) else 1
+    rows, warps = tiling.fit(threads if columns > 1 else threads * tiling.scalars_per_thread, columns)
 
     jobs, tiles = [], 0
-    for group, own in zip(groups, (strides[:8], strides[8:])):
-        count = -(-group[0].numel // (rows * width))
-        jobs.append((tuple(group), tuple(own), tuple([group[0].shape[dim] for dim in _BY_TOKEN]), tiles, count))
+    for own in heads:
+        operands, count = (*own, *angles), -(-own[0].numel // (rows * columns))
+        strides = tuple([_strides(x, width)[0] for x in operands])
+        jobs.append((operands, strides, tuple([own[0].shape[dim] for dim in _BY_TOKEN]), tiles, count))
         tiles += count
-    compute = torch.float64 if any([x.dtype is torch.float64 for x in tensors]) else torch.float32
     p.launch(
         tilewright_rope,
         (min(tiles, p.target.max_grid[0]),),
         tuple(jobs),
         tiles,
-        DTYPES=(compute,) * 8,
+        DTYPES=(torch.float64 if any([x.dtype is torch.float64 for x in tensors]) else torch.float32,) * 8,
         ROWS=rows,
-        COLUMNS=width,
+        COLUMNS=columns,
         INDEX=index_dtype(max([x.numel for x in outputs]), tensors),
         num_warps=warps,
     )
