@@ -1,5 +1,9 @@
 """Fused layers and attention, with their gradients."""
 
 from tilewright.functional.attention import attention
+from tilewright.functional.cross_entropy import linear_cross_entropy
+from tilewright.functional.glu import geglu, swiglu
+from tilewright.functional.rms_norm import rms_norm
+from tilewright.functional.rope import rope
 
-__all__ = ["attention"]
+__all__ = ["attention", "geglu", "linear_cross_entropy", "rms_norm", "rope", "swiglu"]

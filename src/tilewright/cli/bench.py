@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tilewright.bench import expert_peers, experts, output, overheads, products, runner
+from tilewright.bench import expert_peers, experts, layers, output, overheads, products, runner
+from tilewright.bench.workloads import Data
 from tilewright.cli.info import versions
 from tilewright.core.policy import Mode
 
@@ -22,7 +23,7 @@ def run_benchmarks(
     known = [*runner.GROUPS, *products.GROUPS, overheads.GROUP]
     groups = groups or [group for group in known if group not in ("widths", "products", "models")]
     groups = [part for group in groups for part in (experts.GROUPS if group == experts.ALL_GROUPS else [group])]
-    _check_request(groups, [*known, experts.ALL_GROUPS, *experts.GROUPS], peers, json, chart)
+    _check_request(groups, [*known, experts.ALL_GROUPS, *experts.GROUPS, layers.GROUP], peers, json, chart)
 
     console, card = Console(), torch.cuda.get_device_name()
     bandwidth, flops = runner.ceilings()
@@ -36,6 +37,8 @@ def run_benchmarks(
                 measured = list(products.GROUPS[group](group))
             elif group in experts.GROUPS:
                 measured = list(experts.measure(group, peers))
+            elif group == layers.GROUP:
+                measured = list(layers.measure(Data("cuda")))
             else:
                 rivals = [peer for peer in peers if peer in runner.PEERS]
                 measured = [runner.measure(group, workload, mode, rivals) for workload in runner.GROUPS[group][0]]

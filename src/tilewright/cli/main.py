@@ -151,7 +151,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
-            "products, models, "
+            "products, models, layers, "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
     ] = None,
