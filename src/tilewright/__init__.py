@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tilewright import gemm, moe, nn
     from tilewright.core import InapplicableConstraint
     from tilewright.crosscompile import compile
+    from tilewright.functional.kernel_op import kernel_op
     from tilewright.functional.matmul import matmul
     from tilewright.functional.pointwise import pointwise
     from tilewright.reporting import report
@@ -29,6 +30,7 @@ __all__ = [
     "enable",
     "enabled",
     "gemm",
+    "kernel_op",
     "matmul",
     "moe",
     "nn",
@@ -45,6 +47,7 @@ _HOMES = {
     "disable": "switch",
     "enable": "switch",
     "enabled": "switch",
+    "kernel_op": "functional.kernel_op",
     "matmul": "functional.matmul",
     "ops": "switch",
     "pointwise": "functional.pointwise",

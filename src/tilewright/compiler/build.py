@@ -14,6 +14,7 @@ from tilewright.compiler.dependent_launch import with_prologue
 from tilewright.compiler.fingerprint import fingerprint
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.repeated_waits import drop_repeated_waits
+from tilewright.compiler.target_info import answering_for
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
 from tilewright.targets import Target
 
@@ -27,7 +28,7 @@ class ExceedsSharedMemory(RuntimeError):
 
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     """Goes through Triton's disk cache."""
-    with LANGUAGE_LOCK:
+    with LANGUAGE_LOCK, answering_for(_triton_target(target)):
         options = _options(variant, target)
         kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
     if kernel.metadata.shared > target.shared_bytes:
@@ -35,7 +36,8 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
             f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
             f"and {target.name} has {target.shared_bytes}"
         )
-    if target.backend == "cuda" and variant.options:  # only a pipelined kernel waits for matrix instructions
+    # Only a pipelined kernel waits for matrix instructions.
+    if target.backend == "cuda" and variant.options and not variant.foreign:
         backend = make_backend(_triton_target(target))
         drop_repeated_waits(kernel, backend, backend.parse_options(options))
     return kernel
@@ -43,7 +45,7 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
 
 def run_front_end(variant: Variant, target: Target) -> None:
     """Checks the kernel's types and runs its compile-time code, in a few milliseconds."""
-    with LANGUAGE_LOCK:
+    with LANGUAGE_LOCK, answering_for(_triton_target(target)):
         backend = make_backend(_triton_target(target))
         options = backend.parse_options(dict(_OPTIONS))
         context = ir.context()
@@ -71,9 +73,8 @@ def load_variant(variant: Variant, target: Target, metadata: Path, binary: Path)
 
 def _options(variant: Variant, target: Target) -> dict[str, Any]:
     # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
-    options = {**_OPTIONS, **variant.options, "num_warps": variant.num_warps, "debug": bool(variant.kernel.debug)}
-    options["launch_pdl"] = target.dependent_launch
-    return options
+    options = {} if variant.foreign else {**_OPTIONS, "debug": bool(variant.kernel.debug)}
+    return {**options, **variant.options, "num_warps": variant.num_warps, "launch_pdl": target.dependent_launch}
 
 
 def _triton_target(target: Target) -> GPUTarget:

@@ -11,17 +11,27 @@ from typing import Any
 
 from triton.runtime.jit import JITFunction
 
-_WAIT = "tl.extra.cuda.gdc_wait()"
+_WAIT = "_dependent_launch.gdc_wait()"
 # Lets the next kernel's programs take their places early. Only our own kernels are known to wait as they must.
-_RELEASE = "tl.extra.cuda.gdc_launch_dependents()"
+_RELEASE = "_dependent_launch.gdc_launch_dependents()"
+
+
+class _Twin(JITFunction):
+    def get_capture_scope(self) -> dict[str, Any]:
+        """A user's module need not know `triton.language` by any name."""
+        from triton.language.extra import cuda
+
+        return {**super().get_capture_scope(), "_dependent_launch": cuda}
 
 
 @cache
 def with_prologue(kernel: Any, followed: bool) -> JITFunction:
-    """A twin of `kernel`, whose module must know `triton.language` as `tl`."""
-    twin = JITFunction(kernel.fn, debug=kernel.debug, repr=kernel._repr)
+    twin = _Twin(kernel.fn, debug=kernel.debug, repr=kernel._repr)
+    prologue = (f"{_WAIT}; {_RELEASE}" if followed else _WAIT).encode()
     first = kernel.parse().body[0].body[0]
-    lines = kernel.src.splitlines(keepends=True)
-    lines.insert(first.lineno - 1, " " * first.col_offset + (f"{_WAIT}; {_RELEASE}" if followed else _WAIT) + "\n")
-    twin._unsafe_update_src("".join(lines))
+    lines = kernel.src.encode().splitlines(keepends=True)  # a column counts bytes
+    before, rest = lines[first.lineno - 1][: first.col_offset], lines[first.lineno - 1][first.col_offset :]
+    on_the_def_line = bool(before.strip())
+    lines[first.lineno - 1] = before + prologue + (b"; " if on_the_def_line else b"\n" + before) + rest
+    twin._unsafe_update_src(b"".join(lines).decode())
     return twin

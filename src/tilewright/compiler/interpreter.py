@@ -6,11 +6,12 @@ length of one launch, so that the same kernel can be interpreted and compiled in
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from tilewright.compiler import interpreter_fixes, interpreter_shortcuts
 from tilewright.compiler.lock import LANGUAGE_LOCK
+from tilewright.compiler.target_info import answering_for
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
 
 _ABSENT = object()
@@ -33,10 +35,14 @@ def interpret(variant: Variant, grid: tuple[int, int, int], words: bytes) -> Non
     builder = interpreter.interpreter_builder
     with _interpreted_language(), np.errstate(all="ignore"), torch._C.DisableTorchFunction():
         parameters = variant.map(lambda argument: _parameter(argument, values), lambda constant: constant.value)
+        outer = dict(vars(builder))  # the interpreter calls torch, which may bring it back here
         builder.set_grid_dim(*grid)
-        for program in itertools.product(*map(range, grid)):
-            builder.set_grid_idx(*program)
-            variant.kernel(*parameters)
+        try:
+            for program in itertools.product(*map(range, grid)):
+                builder.set_grid_idx(*program)
+                variant.kernel(*parameters)
+        finally:
+            vars(builder).update(outer)
 
 
 def _parameter(argument: Argument, words: Iterator[Any]) -> Any:
@@ -71,9 +77,11 @@ def _interpreted_language() -> Iterator[None]:
     with LANGUAGE_LOCK:
         patches = _patches()
         originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in patches]
+        _swaps()  # while the language is still Triton's
         try:
             _apply(patches)
-            yield
+            with answering_for(None):
+                yield
         finally:
             _apply(originals)
 
@@ -103,6 +111,12 @@ def _patches() -> list[Patch]:
     return list(swaps.values())
 
 
+@cache
+def _swaps() -> dict[int, Any]:
+    """The interpreter's functions, by the id of those that they stand in for."""
+    return {id(vars(owner)[name]): value for owner, name, value in _patches() if callable(vars(owner).get(name))}
+
+
 def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
     return _rewritten(self.fn)(*args, **kwargs)
 
@@ -110,4 +124,12 @@ def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     """With the compiler's rule that an assigned number becomes a tensor."""
-    return interpreter.FunctionRewriter(function).rewrite_ast()
+    rewritten = interpreter.FunctionRewriter(function).rewrite_ast()
+    # Rewriting loses a closure, and the swaps miss a name that was imported from the language.
+    closure = inspect.getclosurevars(function).nonlocals
+    named = {name: function.__globals__.get(name) for name in function.__code__.co_names} | closure
+    swapped = {name: _swaps()[id(value)] for name, value in named.items() if id(value) in _swaps()}
+    if not closure and not swapped:
+        return rewritten
+    scope = function.__globals__ | closure | swapped
+    return FunctionType(rewritten.__code__, scope, argdefs=rewritten.__defaults__)

@@ -33,7 +33,14 @@ TRITON_DTYPES = {
 }
 
 # How each kind of argument lies in the low bytes of its 64-bit word.
-_WORD_FORMATS = {torch.bool: "?7x", torch.int32: "i4x", torch.int64: "q", torch.float32: "f4x", torch.float64: "d"}
+_WORD_FORMATS = {
+    torch.bool: "?7x",
+    **{torch.int8: "b7x", torch.int16: "h6x", torch.int32: "i4x", torch.int64: "q"},
+    **{torch.uint8: "B7x", torch.uint16: "H6x", torch.uint32: "I4x", torch.uint64: "Q"},
+    **{torch.float32: "f4x", torch.float64: "d"},
+}
+
+FOREIGN = "foreign"  # among a launch's options: the kernel is a user's, and is built with Triton's defaults
 
 Path = tuple[int, ...]
 
@@ -66,7 +73,8 @@ class Variant:
         self.kernel = launch.kernel
         self.num_warps = launch.num_warps
         self.options = dict(launch.options)
-        self.followed = launch.followed
+        self.foreign = self.options.pop(FOREIGN, False)
+        self.followed = launch.followed and not self.foreign
         given = dict(zip(self.kernel.arg_names, map(_describe, launch.args), strict=False))
         given |= {name: tl.constexpr(_in_triton_terms(value)) for name, value in launch.constants.items()}
         # In the kernel's order: an Argument, a constexpr, or a tuple of these.
@@ -93,6 +101,9 @@ class Variant:
         """The run-time arguments, from the words that the native core filled in. A pointer is its address."""
         return iter(self._words.unpack(words))
 
+    def pack(self, values: Iterator[Any]) -> bytes:
+        return self._words.pack(*values)
+
 
 def _describe(value: Any, divisor: int = 1) -> Any:
     match value:
@@ -102,6 +113,8 @@ def _describe(value: Any, divisor: int = 1) -> Any:
             return Argument(value.base.dtype, True, block=value.block)
         case Scalar():
             return Argument(value.dtype)
+        case Multiple(value=Scalar(dtype=dtype)):
+            return Argument(dtype, divisor=value.of)
         case Multiple():
             return _describe(value.value, value.of)
         case int():

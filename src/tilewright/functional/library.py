@@ -20,8 +20,18 @@ _library = torch.library.Library("tilewright", "FRAGMENT")
 _lock = fork_safe_lock()
 
 
-def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[..., Any], **options: Any) -> OpOverload:
-    """Defines an operator, numbered if `name` is taken. `fake` is its shape function for torch.compile."""
+def define(
+    name: str,
+    schema: str,
+    planner: PlannerFunction,
+    fake: Callable[..., Any],
+    declined: Callable[..., Any] | None = None,
+    **options: Any,
+) -> OpOverload:
+    """Defines an operator, numbered if `name` is taken.
+
+    `fake` is its shape function for torch.compile. `declined` takes the calls that have no plan, which otherwise raise.
+    """
     stem = re.sub(r"\W", "x", name, flags=re.ASCII).strip("_") or "op"
     with _lock:
         candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
@@ -30,16 +40,22 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
     overload = getattr(torch.ops.tilewright, name).default
     op = Op(overload, planner, **options)
     OWN_OPS[op.name] = op
+    installed: set[str] = set()
 
-    def first_call(*args: Any) -> Any:
+    def first_call(*args: Any, **kwargs: Any) -> Any:
         """The native core is built and installed when a device first needs it, not when a module is imported."""
-        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if any(x.layout is not torch.strided or x.is_nested or x.is_quantized for x in tensors):
             raise TypeError(f"{op.name} takes dense tensors, and not sparse, nested or quantised ones")
-        types = {x.device.type for x in tensors}
+        if not tensors:
+            raise TypeError(f"{op.name} needs a tensor, which tells the device to run on")
+        device_type = next((x.device.type for x in tensors if not x.is_cpu), "cpu")
+        if declined and device_type in installed:  # the native core falls back to the kernel that it replaced
+            return declined(*args, **kwargs)
         with _lock:
-            override_for(op, next(iter(types - {"cpu"}), "cpu"), fall_back=False).install()
-        return overload(*args)
+            override_for(op, device_type, fall_back=bool(declined)).install()
+            installed.add(device_type)
+        return overload(*args, **kwargs)
 
     _library.impl(name, first_call, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, fake, lib=_library)

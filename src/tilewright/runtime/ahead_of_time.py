@@ -41,7 +41,7 @@ def build(
 ) -> Build:
     require_back_end(target)
     amd.check_options(options, target)
-    distinct = list({repr(call): call for call in calls}.values())
+    distinct = list({id(call) if dry_run.launches_in(call) else repr(call): call for call in calls}.values())
     result = Build(target)
     compiled: dict[str, Kernel | Failure] = {}
     launched: dict[int, list[str]] = {}
@@ -64,7 +64,7 @@ def build(
                 variants |= {key: variant for key, variant in zip(launched[index], needed) if key not in compiled}
                 if outcome.rankings:
                     ranked.append(index)
-            elif attempt == 0 and call.op in OWN_OPS:  # PyTorch has no kernel to take it
+            elif attempt == 0 and call.op in OWN_OPS and not OWN_OPS[call.op].launch_code:  # nothing takes it
                 result.failures.append(f"{call.op}: {outcome.declined}")
             elif attempt == 0:
                 result.declined.append((call.op, str(outcome.declined)))
@@ -78,7 +78,10 @@ def build(
         attempt += 1
 
     for index in sorted(launched):
-        for key in launched[index]:
+        keys = launched[index]
+        if dry_run.launches_in(distinct[index]):  # an autotuner passes over the configs that do not fit
+            keys = [key for key in keys if not _is_oversized(compiled[key])] or keys
+        for key in keys:
             _record(result, distinct[index].op, key, compiled[key])
     result.oversized = sorted(key for key, kernel in compiled.items() if _is_oversized(kernel))
     result.failures = list(dict.fromkeys(result.failures))
@@ -88,7 +91,7 @@ def build(
 def _variant(launch: Launch, target: Target, options: Mapping[str, Any]) -> Variant:
     variant = Variant(launch)
     variant.options |= options
-    if target.backend == "hip":
+    if target.backend == "hip" and not variant.foreign:
         amd.check_variant(variant, target)
     return variant
 

@@ -14,7 +14,7 @@ from tilewright.compiler.build import compile_variant
 from tilewright.compiler.interpreter import interpret
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import Variant
-from tilewright.core import Launch
+from tilewright.core import Decline, Launch
 from tilewright.runtime import cuda, native
 from tilewright.runtime.bundle import Bundle
 from tilewright.targets import Target, for_interpreter
@@ -71,6 +71,8 @@ class Device:
         kernel = self._bundle.kernel(variant) if self._bundle else compile_variant(variant, self.target)
         if self._cuda_driver and cuda.can_launch(kernel):
             return self._cuda_driver.launcher(kernel, variant, self._index, self.target.warp_size)
+        if self._cuda_driver and variant.foreign:
+            raise Decline("a kernel needs scratch memory, a cluster or a cooperative grid")
         return native.load().python_launcher(driver.triton_launcher(variant, kernel))
 
 

@@ -17,7 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import tilewright.operators  # noqa: F401 (fills the registry)
-from tilewright.core import REGISTRY, Decline, Number, Op, Plan, Planner, Policy, Spec
+from tilewright.compiler.foreign import launch_of
+from tilewright.compiler.interception import Interceptor, Invocation
+from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy, Spec
 from tilewright.core.op import OWN_OPS
 from tilewright.core.spec import ALIGNMENT, SMALL_STORAGE_BYTES
 from tilewright.targets import Target
@@ -42,13 +44,15 @@ def calls_of(function: Callable[[], object], target: Target, policy: Policy | Ca
     A policy that the function may change is given as a function, and is asked for at each call.
     """
     fusions = nullcontext() if target.device_type == "cpu" else _AsOnAGpu()
-    with torch.device("meta"), torch.no_grad(), fusions, _Tracer(policy) as tracer:
+    with torch.device("meta"), torch.no_grad(), fusions, _Tracer(target, policy) as tracer:
         function()
     return tracer.calls
 
 
 def plan(call: Call, target: Target, winners: Winners | None = None, attempt: int = 0) -> Outcome:
     """Raises InapplicableConstraint as the call itself would. `attempt` is how far to step down a ranking."""
+    if launches_in(call):
+        return Outcome(Plan([], [], list(call.args), ()), None, [], [])
     op = _op_named(call.op)
     if op is None:
         if call.op.startswith("tilewright::"):
@@ -60,6 +64,11 @@ def plan(call: Call, target: Target, winners: Winners | None = None, attempt: in
         return Outcome(p.finish(op.planner(p, *call.args)), None, p.problems, p.decisions)
     except Decline as decline:
         return Outcome(None, str(decline), p.problems, p.decisions)
+
+
+def launches_in(call: Call) -> bool:
+    """Whether it is one launch of a user's kernel. Its arguments are then a Launch for each config of an autotuner."""
+    return bool(call.args) and type(call.args[0]) is Launch
 
 
 def spec_of(tensor: torch.Tensor, slot: int = 0) -> Spec:
@@ -76,6 +85,19 @@ def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
     twin = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return twin.detach().requires_grad_(tensor.requires_grad)
+
+
+def name_of(function: Any) -> str:
+    """Of what a TorchFunctionMode is given: a function, a method or a property."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name
+
+
+def where_it_is(question: str, device: torch.device) -> Any:
+    """What a tensor on `device` would answer, or None to any other question."""
+    if question in ("is_cpu", "is_cuda", "is_meta"):
+        return question == f"is_{device.type}"
+    return device if question == "device" else None
 
 
 def _op_named(name: str) -> Op | None:
@@ -120,9 +142,44 @@ class _FusedRmsNorm(torch.autograd.Function):
         return for_x, None, for_weight, None
 
 
-class _Tracer(TorchDispatchMode):
-    def __init__(self, policy: Policy | Callable[[], Policy]) -> None:
+class _AsOnDevice(TorchFunctionMode):
+    """Launch code asks whether its tensors are on a GPU. Their `device` stays meta, for it to allocate on."""
+
+    def __init__(self, device_type: str) -> None:
         super().__init__()
+        self._device = torch.device(device_type)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := name_of(function)) in ("is_cpu", "is_cuda"):
+            return where_it_is(name, self._device)
+        return function(*args, **kwargs or {})
+
+
+class _Launches(Interceptor):
+    """Tells of each launch, with all the configs that an autotuner would compile."""
+
+    def __init__(self, backend: str, tell: Callable[[tuple[Launch, ...]], None]) -> None:
+        self._backend = backend
+        self._tell = tell
+
+    def on_kernel(self, invocation: Invocation) -> None:
+        launch = launch_of(invocation, self._backend, spec_of)
+        if 0 not in launch.grid:
+            self._tell((launch,))
+
+    def on_autotuner(self, launch: Invocation) -> None:
+        configs: list[Launch] = []
+        with _Launches(self._backend, configs.extend):
+            for candidate in launch.candidates():
+                candidate.run()
+        if configs:
+            self._tell(tuple(configs))
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self, target: Target, policy: Policy | Callable[[], Policy]) -> None:
+        super().__init__()
+        self._target = target
         self.calls: list[Call] = []
         self._policy = policy if callable(policy) else lambda: policy
 
@@ -132,6 +189,10 @@ class _Tracer(TorchDispatchMode):
         if not moves_no_data and not name.startswith(("empty", "new_empty")):
             # The function may have captured real tensors, which must be neither computed on nor written.
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_meta else on_meta(x), (args, kwargs))
+            if name in OWN_OPS and (code := OWN_OPS[name].launch_code):
+                launches = _Launches(self._target.backend, lambda x: self.calls.append(Call(name, x, self._policy())))
+                with self, torch._C._EnableTorchFunction(), _AsOnDevice(self._target.device_type), launches:
+                    return code(*args, **kwargs or {})
             if name not in REGISTRY and (key := _forwarding_kernel(overload)):
                 before = len(self.calls)
                 with self, suppress(NotImplementedError):  # convolution's looks for a back end, and meta has none

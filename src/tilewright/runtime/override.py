@@ -73,6 +73,8 @@ class Override:
         except Decline as decline:
             return str(decline)
         except CompileFailure as failure:
+            if self.op.launch_code:  # Triton's own launcher takes the call, and tells of any fault in the kernel
+                return str(failure.__cause__) if isinstance(failure.__cause__, Decline) else "a kernel did not compile"
             return self._give_up("its kernel failed to compile", failure.__cause__)
         except Exception as error:
             return self._give_up("its planner failed", error)

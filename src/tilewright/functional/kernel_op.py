@@ -1,0 +1,162 @@
+"""`@tilewright.kernel_op`: a user's own launch code becomes a PyTorch operator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+import torch
+from torch._C import _any_requires_grad, _increment_version, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tilewright.functional.launch_operator import LaunchOperator, tensors_in
+from tilewright.functional.pointwise import has_tangent
+
+
+class KernelOp:
+    """Call it as the function that it was made from."""
+
+    def __init__(self, function: Callable[..., Any], mutates: str | Iterable[str]) -> None:
+        if not inspect.isfunction(function):
+            raise TypeError(f"kernel_op takes the function that launches a kernel, not {function!r}")
+        functools.update_wrapper(self, function)
+        self._name = function.__name__
+        self._operator = LaunchOperator(function, (mutates,) if isinstance(mutates, str) else tuple(mutates))
+        self._overload = self._operator.overload
+        self._dispatch = self._overload._op  # a Python call less
+        self._bindings = self._operator.bindings
+        self._written = self._operator.written
+        parameters = inspect.signature(function).parameters
+        self._names = list(parameters)
+        self._keyword_only = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
+        self._defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        self._backward: Callable[..., Any] | None = None
+        self._backward_takes_result = False
+
+    def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Attaches the backward: a function of torch operators, or another kernel_op.
+
+        It takes each result's gradient and then the forward's arguments, and returns each tensor argument's gradient.
+        If it has a parameter named `result`, that is given what the forward returned.
+        """
+        self._backward = function
+        self._backward_takes_result = "result" in inspect.signature(function).parameters.keys() - self._names
+        return function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._with_autograd(args, kwargs)
+        for namespace, name, value in self._bindings:
+            if namespace.get(name) is not value:
+                self._operator.stop_replaying(name)
+        if (is_grad_enabled() and _any_requires_grad(*args, **kwargs)) or forward_ad._current_level >= 0:
+            return self._with_autograd(args, kwargs)
+        return self._untracked(args, kwargs) if self._written else self._dispatch(*args, **kwargs)
+
+    def _untracked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():  # the compiled graph counts its own writes
+            return self._overload(*args, **kwargs)
+        result = self._dispatch(*args, **kwargs)
+        _increment_version(self._written_among(args, kwargs))
+        return result
+
+    def _written_among(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self._written])
+
+    def _with_autograd(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in([*args, *kwargs.values()])
+        if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
+            raise RuntimeError(f"{self._name} has no forward-mode derivative")
+        if not (torch.is_grad_enabled() and any([x.requires_grad for x in tensors])):
+            return self._untracked(args, kwargs)
+        if not self._operator.returns or any([x.requires_grad for x in self._written_among(args, kwargs)]):
+            raise RuntimeError(
+                f"what {self._name} writes in place has no gradient, but one of its tensors requires grad; "
+                "call it under torch.no_grad(), or return a new tensor"
+            )
+        values = self._in_order(args, kwargs)
+        results = _Differentiable.apply(self, _with_tensors(values, None), *tensors_in(values))
+        return self._as_returned(results)
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        rest, given = self._names[len(args) :], {**self._defaults, **kwargs}
+        too_many = len(args) > len(self._names) - len(self._keyword_only)
+        if too_many or any([name not in rest for name in kwargs]) or any([name not in given for name in rest]):
+            raise TypeError(
+                f"{self._name} takes ({', '.join(self._names)}), and got {len(args)} positional arguments "
+                f"and the keywords {list(kwargs)}"
+            )
+        return [*args, *[given[name] for name in rest]]
+
+    def _as_passed(self, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        count = len(values) - len(self._keyword_only)
+        return tuple(values[:count]), dict(zip(self._keyword_only, values[count:]))
+
+    def _as_returned(self, results: tuple[torch.Tensor, ...]) -> Any:
+        return list(results) if self._operator.returns_list else results[0] if len(results) == 1 else tuple(results)
+
+
+class _Gap:
+    """Where a tensor was."""
+
+
+def _with_tensors(values: Iterable[Any], tensors: list[torch.Tensor] | None) -> list[Any]:
+    """Takes the tensors out, or puts these back in. It empties the list."""
+    replaced = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            replaced.append(_with_tensors(value, tensors))
+        elif tensors is None:
+            replaced.append(_Gap if isinstance(value, torch.Tensor) else value)
+        else:
+            replaced.append(tensors.pop(0) if value is _Gap else value)
+    return replaced
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: KernelOp, others: list[Any], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = tensors_in([op._untracked(*op._as_passed(_with_tensors(others, list(tensors))))])
+        ctx.op, ctx.others, ctx.count = op, others, len(tensors)
+        ctx.save_for_backward(*tensors, *(results if op._backward_takes_result else ()))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        op, saved = ctx.op, ctx.saved_tensors
+        if op._backward is None:
+            raise RuntimeError(f"{op._name} has no backward; attach one with @{op._name}.backward")
+        args, kwargs = op._as_passed(_with_tensors(ctx.others, list(saved[: ctx.count])))
+        if op._backward_takes_result:
+            kwargs["result"] = op._as_returned(saved[ctx.count :])
+        returned = op._backward(*grads, *args, **kwargs)
+        gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
+        # An optional tensor that was left out may have a gradient of None, or none at all.
+        values = [*args, *kwargs.values()]
+        places = [values[place] for place in op._operator.tensor_places]
+        if len(gradients) == len(places):
+            gradients = _flat([gradient for gradient, value in zip(gradients, places) if value is not None])
+        if len(gradients) != ctx.count:
+            raise RuntimeError(f"the backward of {op._name} returned {len(gradients)} gradients for {ctx.count} tensors")
+        return (None, None, *gradients)
+
+
+def _flat(values: list[Any]) -> list[Any]:
+    return [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+@overload
+def kernel_op(function: Callable[..., Any], /, *, mutates: str | Iterable[str] = ()) -> KernelOp: ...
+@overload
+def kernel_op(*, mutates: str | Iterable[str] = ()) -> Callable[[Callable[..., Any]], KernelOp]: ...
+def kernel_op(function: Callable[..., Any] | None = None, /, *, mutates: str | Iterable[str] = ()) -> Any:
+    """Makes a PyTorch operator of an annotated function that launches Triton kernels.
+
+    mutates: the names of the arguments that it writes.
+    """
+    if function is None:
+        return functools.partial(kernel_op, mutates=mutates)
+    return KernelOp(function, mutates)
