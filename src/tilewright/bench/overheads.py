@@ -1,4 +1,4 @@
-"""What the switch costs where it does not win: a declined call, and a shape that it has not seen."""
+"""Host time beside the usual path: a declined call, a shape not seen before, and a user's own kernel."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+import triton
+import triton.language as tl
 
 from tilewright.bench.runner import Row, in_turns
 from tilewright.bench.timing import Call, host_time, wall_time
 from tilewright.bench.workloads import Data
 from tilewright.core.policy import Mode
+from tilewright.functional.kernel_op import kernel_op
 from tilewright.reporting import report
 from tilewright.runtime import native
 
@@ -31,6 +34,36 @@ def measure(mode: Mode) -> Iterator[Row]:
     for name, make in _NEW_SHAPES.items():
         calls = [make(new, n) for n in range(100, 400)]
         yield _row(name, partial(_without_plans, calls), mode, served=True)
+    yield from own_kernel(new(8, 1024), new(8, 1024))
+
+
+@triton.jit
+def _add_kernel(x: tl.tensor, y: tl.tensor, out: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
+
+
+def _vector_add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    n = x.numel()
+    _add_kernel[(triton.cdiv(n, 1024),)](x, y, out, n, BLOCK=1024)
+    return out
+
+
+def own_kernel(x: torch.Tensor, y: torch.Tensor, turns: int = 31) -> Iterator[Row]:
+    """A vector add through `kernel_op`, against its undecorated function and against the launch alone."""
+    op, out, n = kernel_op(_vector_add), torch.empty_like(x), x.numel()
+    grid = (triton.cdiv(n, 1024),)
+    baselines: dict[str, Call] = {
+        "kernel_op add, against its function": lambda: _vector_add(x, y),
+        "kernel_op add, against kernel[grid](...)": lambda: _add_kernel[grid](x, y, out, n, BLOCK=1024),
+    }
+    report(reset=True)
+    if not torch.equal(op(x, y), x + y) or not report().ran:
+        raise RuntimeError(f"the kernel_op was wrong, or was not replayed:\n{report()}")
+    for name, baseline in baselines.items():
+        pairs = [(host_time(baseline), host_time(lambda: op(x, y))) for _ in range(turns)]
+        yield Row(GROUP, name, *sorted(pairs, key=lambda pair: pair[0] / pair[1])[turns // 2])
 
 
 def _without_plans(calls: list[Call]) -> float:

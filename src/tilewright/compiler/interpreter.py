@@ -126,7 +126,7 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     """With the compiler's rule that an assigned number becomes a tensor."""
     rewritten = interpreter.FunctionRewriter(function).rewrite_ast()
     # Rewriting loses a closure, and the swaps miss a name that was imported from the language.
-    closure = inspect.getclosurevars(function).nonlocals
+    closure = dict(inspect.getclosurevars(function).nonlocals)
     named = {name: function.__globals__.get(name) for name in function.__code__.co_names} | closure
     swapped = {name: _swaps()[id(value)] for name, value in named.items() if id(value) in _swaps()}
     if not closure and not swapped:

@@ -28,7 +28,8 @@ class Op:
     elementwise: bool = False  # an output may be the very elements of an input
     accumulates: bool = False  # it sums floats, so PyTorch's kernel for it is not batch invariant
     multiplies_matrices: bool = False  # its plans depend on the TF32 setting and on pinned GEMM fields
-    launch_code: Callable[..., Any] | None = None  # a user's, which its planner traces and a declined call runs
+    launch_code: Callable[..., Any] | None = None  # a user's, which its planner traces
+    without_plan: Callable[..., Any] | None = None  # takes the declined calls of an op that is not ATen's
 
     @property
     def name(self) -> str:

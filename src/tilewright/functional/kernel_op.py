@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import torch
-from torch._C import _any_requires_grad, _increment_version, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.functional.launch_operator import LaunchOperator, tensors_in
 from tilewright.functional.pointwise import has_tangent
+from tilewright.runtime import native
 
 
 class KernelOp:
@@ -26,9 +26,8 @@ class KernelOp:
         self._name = function.__name__
         self._operator = LaunchOperator(function, (mutates,) if isinstance(mutates, str) else tuple(mutates))
         self._overload = self._operator.overload
-        self._dispatch = self._overload._op  # a Python call less
+        self._shortcut: Callable[..., Any] = self._find_shortcut
         self._bindings = self._operator.bindings
-        self._written = self._operator.written
         parameters = inspect.signature(function).parameters
         self._names = list(parameters)
         self._keyword_only = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
@@ -52,19 +51,20 @@ class KernelOp:
         for namespace, name, value in self._bindings:
             if namespace.get(name) is not value:
                 self._operator.stop_replaying(name)
-        if (is_grad_enabled() and _any_requires_grad(*args, **kwargs)) or forward_ad._current_level >= 0:
-            return self._with_autograd(args, kwargs)
-        return self._untracked(args, kwargs) if self._written else self._dispatch(*args, **kwargs)
+        if forward_ad._current_level < 0 and (result := self._shortcut(args, kwargs)) is not NotImplemented:
+            return result
+        return self._with_autograd(args, kwargs)
+
+    def _find_shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The native core is built by the first call on real tensors."""
+        if native.is_loaded():
+            self._shortcut = native.load().Shortcut(self._overload.name()).call
+        return NotImplemented
 
     def _untracked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_dynamo_compiling():  # the compiled graph counts its own writes
-            return self._overload(*args, **kwargs)
-        result = self._dispatch(*args, **kwargs)
-        _increment_version(self._written_among(args, kwargs))
-        return result
-
-    def _written_among(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self._written])
+        if not is_dynamo_compiling():  # a compiled graph counts its own writes
+            torch.autograd.graph.increment_version(self._operator.written(args, kwargs))
+        return self._overload(*args, **kwargs)
 
     def _with_autograd(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
@@ -72,7 +72,7 @@ class KernelOp:
             raise RuntimeError(f"{self._name} has no forward-mode derivative")
         if not (torch.is_grad_enabled() and any([x.requires_grad for x in tensors])):
             return self._untracked(args, kwargs)
-        if not self._operator.returns or any([x.requires_grad for x in self._written_among(args, kwargs)]):
+        if not self._operator.returns or any([x.requires_grad for x in self._operator.written(args, kwargs)]):
             raise RuntimeError(
                 f"what {self._name} writes in place has no gradient, but one of its tensors requires grad; "
                 "call it under torch.no_grad(), or return a new tensor"

@@ -27,7 +27,7 @@ class LaunchOperator:
         self._arguments, self.returns = schema.arguments, len(schema.returns)
         self.returns_list = any([isinstance(x.type, torch.ListType) for x in schema.returns])
         self.tensor_places = [place for place, x in enumerate(self._arguments) if "Tensor" in str(x.type)]
-        self.written = [(place, x.name) for place, x in enumerate(self._arguments) if x.name in mutates]
+        self._written = [(place, x.name) for place, x in enumerate(self._arguments) if x.name in mutates]
         if not self.tensor_places:
             raise TypeError(f"{self._name} needs a tensor argument, which tells the device to run on")
         if not self.returns and not mutates:
@@ -40,6 +40,9 @@ class LaunchOperator:
         self.overload = library.define(
             self._name, text, self._plan, self._fake, self._run, static=static, launch_code=function
         )
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self._written])
 
     def stop_replaying(self, changed: str) -> None:
         self._changed = f"{changed} has changed since the first call"
@@ -65,7 +68,7 @@ class LaunchOperator:
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
         device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
-        written = tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self.written])
+        written = self.written(args, kwargs)
         read_only = [x for x in tensors if not any(map(partial(torch._C._is_alias_of, x), written))]
         return self._checked(launch_code.run(partial(self._function, *args, **kwargs), device, read_only), tensors)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import dis
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -19,13 +19,15 @@ _LIBRARIES = ("torch", "triton", "math", "operator", "itertools", "functools")
 _IMMUTABLE = (type(None), int, float, str, bytes, range, torch.dtype, torch.memory_format, tl.dtype, tl.constexpr)
 # Their results follow from their arguments. A torch operator is judged when it is called.
 _PURE = (
-    *(triton.cdiv, triton.next_power_of_2, TensorDescriptor),
+    *(triton.cdiv, triton.next_power_of_2, tl.constexpr, TensorDescriptor),
     *(torch.Tensor, torch.Size, torch.finfo, torch.iinfo, torch.get_default_dtype),
     *(torch.cuda.device, torch.cuda.get_device_properties, torch.cuda.get_device_capability),
     *(abs, all, any, bool, dict, divmod, enumerate, filter, float, int, isinstance, len, list, map, max, min),
     *(next, pow, range, reversed, round, set, slice, sorted, str, sum, tuple, zip),
 )
+_PURE_MODULES = ("math", "operator", "_operator", "itertools", "_functools")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_SAME_OBJECT = "IS_OP on two variables"
 _MISSING = object()
 
 
@@ -60,6 +62,8 @@ class OutsideReads:
         for operation, name, attributes in _uses(function.__code__):
             if operation in ("STORE_GLOBAL", "IMPORT_NAME") or (operation == "STORE_DEREF" and name in cells):
                 self.obstacle = self.obstacle or f"it {'imports' if 'IMPORT' in operation else 'assigns to'} {name}"
+            elif operation == _SAME_OBJECT:  # no key says whether two arguments are one tensor
+                self.obstacle = self.obstacle or "it compares two variables by `is`"
             elif operation == "LOAD_GLOBAL":
                 self._follow(function.__globals__, name, attributes)
             elif operation == "LOAD_DEREF" and name in cells:
@@ -103,6 +107,8 @@ def _uses(code: CodeType) -> Iterator[tuple[str, str, list[str]]]:
     for instruction in dis.get_instructions(code):
         if instruction.opname in _ATTRIBUTE_LOADS:
             uses[-1][2].append(instruction.argval)
+        elif instruction.opname == "IS_OP" and _are_variables(uses[-2:]):
+            uses.append((_SAME_OBJECT, "", []))
         elif instruction.opname != "EXTENDED_ARG":
             uses.append((instruction.opname, instruction.argval, []))
     yield from uses
@@ -111,10 +117,15 @@ def _uses(code: CodeType) -> Iterator[tuple[str, str, list[str]]]:
             yield from _uses(constant)
 
 
+def _are_variables(last_two: list[tuple[str, Any, list[str]]]) -> bool:
+    loads = last_two[-1:] if isinstance(last_two[-1][1], tuple) else last_two  # Python 3.13 loads two at once
+    return all([operation.startswith(("LOAD_FAST", "LOAD_DEREF")) and not taken for operation, _, taken in loads])
+
+
 def _is_pure(value: Any) -> bool:
     if any([value is pure for pure in _PURE]) or (isinstance(value, type) and issubclass(value, Exception)):
         return True
-    if getattr(value, "__module__", None) in ("math", "_operator", "itertools", "_functools"):
+    if isinstance(value, type | BuiltinFunctionType) and value.__module__ in _PURE_MODULES:
         return True
     name = getattr(value, "__name__", None)
     return isinstance(name, str) and getattr(torch._C._VariableFunctions, name, _MISSING) is value

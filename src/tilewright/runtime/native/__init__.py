@@ -23,8 +23,9 @@ from tilewright.core.locks import fork_safe_lock
 
 _SOURCES = Path(__file__).parent
 _MODULE = "tilewright_core"
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# Without per-operator headers, PyTorch's Python bindings bring in the declaration of every operator.
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS", "-fPIC", "-shared", "-fvisibility=hidden")
 
 _lock = fork_safe_lock()
 _core: Any = None
@@ -111,7 +112,7 @@ def _compile_command() -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-isystem", str(torch_folder / "include"), "-isystem", str(python_headers)),
         str(_SOURCES / "module.cpp"),
-        *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu"),
+        *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
     ]
 
 

@@ -4,6 +4,7 @@
 
 #include "override.h"
 #include "redirect.h"
+#include "shortcut.h"
 #include "variant_key.h"
 
 namespace tilewright {
@@ -96,6 +97,8 @@ PYBIND11_MODULE(tilewright_core, module) {
       .def("install", &Override::install, py::arg("fall_back"))
       .def("remove", &Override::remove)
       .def("counts", &Override::counts);
+
+  py::class_<Shortcut>(module, "Shortcut").def(py::init<std::string>()).def("call", &Shortcut::call);
 
   module.def("bind_types", bind_types);
   module.def("variant_key", [](py::handle launch) { return VariantKey(launch, State::get().types).bytes(); });
