@@ -18,11 +18,11 @@ def xor_kernel(x, y, out, n, BLOCK: tl.constexpr):
     a, b = tl.load(x + i, i < n), tl.load(y + i, i < n)
     if target_info.is_cuda():
         bits = tl.inline_asm_elementwise(
-            '{\n\t// "a" ^ \'b\' \\ pure\n\txor.b32 $0, $1, $2;\n}', "=r,r,r", [a, b], tl.int32, is_pure=True, pack=1
+            "{\n\t// \"a\" ^ 'b' \\ pure\n\txor.b32 $0, $1, $2;\n}", "=r,r,r", [a, b], tl.int32, is_pure=True, pack=1
         )
     elif target_info.is_hip():
         bits = tl.inline_asm_elementwise(
-            '; "a" ^ \'b\' \\ pure\n\tv_xor_b32 $0, $1, $2', "=v,v,v", [a, b], tl.int32, is_pure=True, pack=1
+            "; \"a\" ^ 'b' \\ pure\n\tv_xor_b32 $0, $1, $2", "=v,v,v", [a, b], tl.int32, is_pure=True, pack=1
         )
     else:
         bits = a ^ b

@@ -38,7 +38,9 @@ _LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 def _device() -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else torch.device("cpu")
+    return (
+        torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else torch.device("cpu")
+    )
 
 
 def _chip() -> targets.Target | None:
@@ -117,7 +119,9 @@ def check(
                     assert_close(result, expected)
                 elif all(map(_is_unchanged, _tensors(theirs), _tensors(before))):
                     raise AssertionError("the op returned nothing, and the reference wrote nothing to compare with")
-                assert_close(_tensors(ours), _tensors(theirs), msg=lambda text: f"an argument differs afterwards: {text}")
+                assert_close(
+                    _tensors(ours), _tensors(theirs), msg=lambda text: f"an argument differs afterwards: {text}"
+                )
                 if isinstance(op, KernelOp):
                     _assert_writes_are_declared(op, ours, before)
         for chip in chips:

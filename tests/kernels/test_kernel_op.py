@@ -187,7 +187,9 @@ def test_a_result_has_the_strides_that_the_python_gives():
 
 
 @triton.jit(do_not_specialize=["loose"], do_not_specialize_on_alignment=["crooked"])
-def every_kind(x, odd, crooked, one, even, big, loose, wide: tl.int64, seed: tl.uint32, no, flag, f, g: tl.float64, pair):
+def every_kind(
+    x, odd, crooked, one, even, big, loose, wide: tl.int64, seed: tl.uint32, no, flag, f, g: tl.float64, pair
+):
     tl.store(x, 1)
 
 

@@ -140,7 +140,9 @@ class _Differentiable(torch.autograd.Function):
         if len(gradients) == len(places):
             gradients = _flat([gradient for gradient, value in zip(gradients, places) if value is not None])
         if len(gradients) != ctx.count:
-            raise RuntimeError(f"the backward of {op._name} returned {len(gradients)} gradients for {ctx.count} tensors")
+            raise RuntimeError(
+                f"the backward of {op._name} returned {len(gradients)} gradients for {ctx.count} tensors"
+            )
         return (None, None, *gradients)
 
 
