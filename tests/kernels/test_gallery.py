@@ -5,7 +5,6 @@ import torch
 from gallery import arguments, assembly, plain, product
 from gallery.cases import cases
 from support import DEVICE, ON_GPU, randn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_map_only
 
 import tilewright as tw
@@ -74,18 +73,17 @@ def test_each_target_gets_its_own_assembly(target, stage, pure, impure):
     assert pure in xor.stages[stage] and "\"a\" ^ 'b'" in xor.stages[stage] and impure in copy.stages[stage]
 
 
-def test_the_whole_gallery_is_one_graph_for_any_size():
+def test_compiled_results_are_eagers_from_one_graph_for_any_size(monkeypatch):
     def everything(examples):
         return {name: outcome(bound(case.op, case), case, examples[name]) for name, case in gallery.items()}
 
     gallery = cases(DEVICE)
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(everything, backend=counter, fullgraph=True, dynamic=True)
-    for rows, columns in [(3, 16), (5, 24)]:
+    monkeypatch.setattr("torch._dynamo.config.error_on_recompile", True)
+    compiled = torch.compile(everything, backend="inductor" if ON_GPU else "aot_eager", fullgraph=True, dynamic=True)
+    for rows, columns in [(150, 136), (67, 200)] if ON_GPU else [(3, 16), (5, 24)]:
         examples = {name: case.examples for name, case in cases(DEVICE, rows, columns).items()}
         first, second = (tree_map_only(torch.Tensor, torch.clone, examples) for _ in range(2))
         assert_same_bits(compiled(first), everything(second))
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -102,14 +100,11 @@ def test_gradients(compiled):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
-def test_eager_compiled_and_graph_replayed_results_agree(name):
+def test_graph_replayed_results_are_eagers(name):
     case, later = (cases(DEVICE, 150, 136)[name] for _ in range(2))
     op = bound(case.op, case)
     outcome(op, case)  # an autotuner settles
-    eager = outcome(op, case)
-    torch.compiler.reset()
-    assert_same_bits(outcome(torch.compile(op, fullgraph=True, dynamic=True), case), eager)
-
+    outcome(op, case)  # its plan is made
     static = tree_map_only(torch.Tensor, torch.clone, case.examples)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -23,7 +23,7 @@ from tilewright.compiler import build
 from tilewright.compiler.foreign import launch_of
 from tilewright.compiler.interception import Invocation
 from tilewright.compiler.variant import Variant
-from tilewright.runtime import launch_code
+from tilewright.runtime import launch_code, native
 from tilewright.runtime.dry_run import spec_of
 
 pytestmark = pytest.mark.quick
@@ -52,19 +52,16 @@ def path():
 
 
 def test_a_float_that_changes_needs_no_new_plan():
-    traces = []
-
     @tw.kernel_op
     def scale(x: Tensor, factor: float) -> Tensor:
         assert isinstance(factor, float) and x.is_cuda == ON_GPU
         return scaled(x, factor)
 
-    scale._operator._function = lambda **given: traces.append(1) or scale.__wrapped__(**given)
-    scale._operator._obstacle = None
     x = randn(8)
+    native.load().clear_plans()
     for factor in (0.5, -3.0, 2):
         assert torch.equal(scale(x, factor), x * factor)
-    assert (len(traces), path()) == (1, ["replayed"] * 3)
+    assert (native.load().plan_count(), path()) == (1, ["replayed"] * 3)
 
 
 def arithmetic(x: Tensor, f: float) -> Tensor:
@@ -253,9 +250,8 @@ def test_timing_an_autotuners_configs_repeats_no_write():
 def test_an_autotuner_is_replayed_once_settled_and_is_not_timed_in_a_capture():
     autotuned.double_kernel.cache.clear()
     x, graph = torch.ones(4099, device=DEVICE), torch.cuda.CUDAGraph()
-    autotuned.double_kernel.fn[(17,)](x, BLOCK=256, n=4099)  # Triton loads the first config outside the capture
-    plain.add(x, x)
-    path()
+    first = autotuned.double_kernel.configs[0].all_kwargs()
+    autotuned.double_kernel.fn[(17,)](x, n=4099, **first)  # Triton loads it outside the capture
     with torch.cuda.graph(graph):
         autotuned.double_in_place(x)
     graph.replay()
@@ -286,7 +282,7 @@ def test_python_launches_mix_with_the_switch():
     with ours():
         result = shifted(x)
     torch.testing.assert_close(result, 3 * x + 2)
-    assert {"add.Tensor", "tilewright::add"} <= tw.report().ran.keys()
+    assert {"add.Tensor", plain.add._overload.name()} <= tw.report().ran.keys()
 
 
 def test_modes_subclasses_and_export_see_the_operator():
@@ -303,7 +299,7 @@ def test_modes_subclasses_and_export_see_the_operator():
     with torch.inference_mode(), torch.device(DEVICE):
         assert torch.equal(plain.add(x, x), x + x)
     program = torch.export.export(Model(), (x,))
-    assert "tilewright.add" in str(program.graph) and torch.equal(program.module()(x), x + x)
+    assert "tilewright_user.add" in str(program.graph) and torch.equal(program.module()(x), x + x)
 
 
 def test_gradients_of_lists_and_optional_tensors():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gallery import arguments, descriptors
 from support import standing_in
 
 import tilewright as tw
@@ -130,3 +131,17 @@ def test_descriptors_are_encoded_for_each_calls_tensors(fake, dtype, code):
         parameters = re.findall(r"\.param \.\w+ .*_param_\d+(\[128\])?", fake.kernels[0].asm["ptx"])
         assert [word for word, is_map in zip(fake.record.words, parameters) if is_map] == [m.address for m in encoded]
     assert (fake.record.count, tw.report().compiles) == (2, 1)
+
+
+def test_a_users_launch_passes_what_triton_would(fake):
+    x = torch.empty(32)
+    result = arguments.affine(x, None, 0.5, negate=True)  # None and a stride of 1 are not parameters
+    count = ctypes.c_int.in_dll(fake, "word_count").value
+    assert fake.record.words[:count] == [x.data_ptr(), result.data_ptr(), 32, 0x3F000000, 1, 0, 0]
+
+    descriptors.negate_host_1d(x)
+    encoded = (TensorMap * 8).in_dll(fake, "maps")[0]
+    assert (encoded.address, encoded.rank, encoded.shape[0], encoded.box[0]) == (x.data_ptr(), 1, 32, 128)
+
+    descriptors.negate_device_1d(x)
+    assert fake.record.count == 2 and "needs scratch memory" in str(tw.report())

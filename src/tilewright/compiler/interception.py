@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
+from tilewright.core.locks import fork_safe_lock
+
 _HANDLERS = {JITFunction: "on_kernel", Autotuner: "on_autotuner", Heuristics: "on_heuristics"}
 
 
@@ -110,4 +112,4 @@ def _stand_in(kind: type, handler: str) -> Callable[..., Any]:
 _STAND_INS = {handler: _stand_in(kind, handler) for kind, handler in _HANDLERS.items()}
 _tritons: dict[Any, Callable[..., Any]] = {}  # the methods that were swapped out
 _open: dict[int, list[Interceptor]] = {}  # by thread, the innermost last
-_lock = threading.Lock()
+_lock = fork_safe_lock()

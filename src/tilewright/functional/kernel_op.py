@@ -105,7 +105,7 @@ class _Gap:
 
 def _with_tensors(values: Iterable[Any], tensors: list[torch.Tensor] | None) -> list[Any]:
     """Takes the tensors out, or puts these back in. It empties the list."""
-    replaced = []
+    replaced: list[Any] = []
     for value in values:
         if isinstance(value, list | tuple):
             replaced.append(_with_tensors(value, tensors))

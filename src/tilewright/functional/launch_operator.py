@@ -38,7 +38,7 @@ class LaunchOperator:
         self._changed: str | None = None
         static = [x.name for x in self._arguments if "float" not in str(x.type)]
         self.overload = library.define(
-            self._name, text, self._plan, self._fake, self._run, static=static, launch_code=function
+            self._name, text, self._plan, self._fake, static=static, launch_code=function, without_plan=self._run
         )
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -69,7 +69,7 @@ class LaunchOperator:
         tensors = tensors_in([*args, *kwargs.values()])
         device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
         written = self.written(args, kwargs)
-        read_only = [x for x in tensors if not any(map(partial(torch._C._is_alias_of, x), written))]
+        read_only = [x for x in tensors if not _shares_memory(x, written)]
         return self._checked(launch_code.run(partial(self._function, *args, **kwargs), device, read_only), tensors)
 
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,13 +79,17 @@ class LaunchOperator:
     def _checked(self, result: Any, known: list[torch.Tensor]) -> Any:
         """torch.compile takes every result to be new memory."""
         for tensor in tensors_in([result]):
-            if any([torch._C._is_alias_of(tensor, other) for other in known]):
+            if _shares_memory(tensor, known):
                 raise RuntimeError(
                     f"{self._name} returns memory that it shares with an argument or with another result; "
                     "return a clone, or return None and name what it writes in mutates=[...]"
                 )
             known.append(tensor)
         return result
+
+
+def _shares_memory(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
+    return any([torch._C._is_alias_of(tensor, other) for other in others])  # type: ignore[attr-defined]
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

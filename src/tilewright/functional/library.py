@@ -17,27 +17,20 @@ from tilewright.core.op import OWN_OPS, PlannerFunction
 from tilewright.runtime.override import override_for
 
 _library = torch.library.Library("tilewright", "FRAGMENT")
+_users_library = torch.library.Library("tilewright_user", "FRAGMENT")  # so that a user's `matmul` cannot take our name
 _lock = fork_safe_lock()
 
 
-def define(
-    name: str,
-    schema: str,
-    planner: PlannerFunction,
-    fake: Callable[..., Any],
-    declined: Callable[..., Any] | None = None,
-    **options: Any,
-) -> OpOverload:
-    """Defines an operator, numbered if `name` is taken.
-
-    `fake` is its shape function for torch.compile. `declined` takes the calls that have no plan, which otherwise raise.
-    """
+def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[..., Any], **options: Any) -> OpOverload:
+    """Defines an operator, numbered if `name` is taken. `fake` is its shape function for torch.compile."""
+    library = _users_library if "launch_code" in options else _library
+    namespace = getattr(torch.ops, library.ns)
     stem = re.sub(r"\W", "x", name, flags=re.ASCII).strip("_") or "op"
     with _lock:
         candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        name = next(c for c in candidates if not hasattr(torch.ops.tilewright, c))
-        _library.define(name + schema)
-    overload = getattr(torch.ops.tilewright, name).default
+        name = next(c for c in candidates if not hasattr(namespace, c))
+        library.define(name + schema)
+    overload = getattr(namespace, name).default
     op = Op(overload, planner, **options)
     OWN_OPS[op.name] = op
     installed: set[str] = set()
@@ -50,13 +43,13 @@ def define(
         if not tensors:
             raise TypeError(f"{op.name} needs a tensor, which tells the device to run on")
         device_type = next((x.device.type for x in tensors if not x.is_cpu), "cpu")
-        if declined and device_type in installed:  # the native core falls back to the kernel that it replaced
-            return declined(*args, **kwargs)
+        if op.without_plan and device_type in installed:  # the native core falls back to the kernel that it replaced
+            return op.without_plan(*args, **kwargs)
         with _lock:
-            override_for(op, device_type, fall_back=bool(declined)).install()
+            override_for(op, device_type, fall_back=bool(op.without_plan)).install()
             installed.add(device_type)
         return overload(*args, **kwargs)
 
-    _library.impl(name, first_call, "CompositeExplicitAutograd")
-    torch.library.register_fake(overload, fake, lib=_library)
+    library.impl(name, first_call, "CompositeExplicitAutograd")
+    torch.library.register_fake(overload, fake, lib=library)
     return overload

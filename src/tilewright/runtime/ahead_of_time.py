@@ -64,7 +64,7 @@ def build(
                 variants |= {key: variant for key, variant in zip(launched[index], needed) if key not in compiled}
                 if outcome.rankings:
                     ranked.append(index)
-            elif attempt == 0 and call.op in OWN_OPS and not OWN_OPS[call.op].launch_code:  # nothing takes it
+            elif attempt == 0 and call.op in OWN_OPS and not OWN_OPS[call.op].without_plan:  # nothing takes it
                 result.failures.append(f"{call.op}: {outcome.declined}")
             elif attempt == 0:
                 result.declined.append((call.op, str(outcome.declined)))

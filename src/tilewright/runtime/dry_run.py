@@ -55,7 +55,7 @@ def plan(call: Call, target: Target, winners: Winners | None = None, attempt: in
         return Outcome(Plan([], [], list(call.args), ()), None, [], [])
     op = _op_named(call.op)
     if op is None:
-        if call.op.startswith("tilewright::"):
+        if call.op.startswith(("tilewright::", "tilewright_user::")):
             return Outcome(None, "only the program that recorded it defines this operator", [], [])
         return Outcome(None, "Tilewright does not serve this overload", [], [])
     policy = call.policy if op.multiplies_matrices else replace(call.policy, tf32=False, pins=())

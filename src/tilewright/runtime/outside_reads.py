@@ -64,7 +64,7 @@ class OutsideReads:
                 self.obstacle = self.obstacle or f"it {'imports' if 'IMPORT' in operation else 'assigns to'} {name}"
             elif operation == _SAME_OBJECT:  # no key says whether two arguments are one tensor
                 self.obstacle = self.obstacle or "it compares two variables by `is`"
-            elif operation == "LOAD_GLOBAL":
+            elif operation == "LOAD_GLOBAL" and name.isidentifier():  # the others are pytest's, for a failed assert
                 self._follow(function.__globals__, name, attributes)
             elif operation == "LOAD_DEREF" and name in cells:
                 self._follow(_Cell(cells[name]), name, attributes)
