@@ -1,0 +1,78 @@
+"""Checks and times `tilewright.nn.attention` against `F.scaled_dot_product_attention`, on PyTorch's chosen kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.bench import runner, timing
+from tilewright.bench.runner import Row
+from tilewright.bench.workloads import Data
+from tilewright.functional.attention import attention
+
+GROUP = "attention"
+_TURNS, _REPEATS = 5, 5
+
+
+class _Shape(NamedTuple):
+    batch: int
+    heads: int
+    key_heads: int
+    length: int
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{self.batch}x{self.length}, {self.heads}/{self.key_heads} heads of {self.depth}"
+
+
+_TRAINING = [_Shape(2, 32, 8, 8192, 128), _Shape(2, 16, 16, 8192, 128), _Shape(4, 32, 8, 2048, 64)]
+_TRAINING += [_Shape(2, 8, 8, 4096, 256)]
+_DECODING = [_Shape(32, 32, 8, 8192, 128), _Shape(1, 32, 8, 8192, 128), _Shape(1, 32, 8, 160, 64)]
+
+
+def measure(new: Data) -> Iterator[Row]:
+    for shape in _TRAINING:
+        yield from _training(new, shape, padded=False)
+    yield from _training(new, _TRAINING[2], padded=True)
+    for shape in _DECODING:
+        q = new(shape.batch, shape.heads, 1, shape.depth)
+        k, v = (new(shape.batch, shape.key_heads, shape.length, shape.depth) for _ in range(2))
+        stock = partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True)
+        row = _row(f"decode, {shape}", stock, partial(attention, q, k, v))
+        row.ceiling_share = 2 * k.nbytes / runner.ceilings()[0] * 1e6 / row.ours_us
+        yield row
+
+
+def _training(new: Data, shape: _Shape, padded: bool) -> Iterator[Row]:
+    q, k, v, grad = (
+        new(shape.batch, shape.length, heads, shape.depth).transpose(1, 2)
+        for heads in (shape.heads, shape.key_heads, shape.key_heads, shape.heads)
+    )
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    mask = _right_padded(shape.batch, q.shape[2], q.device) if padded else None
+    stock = partial(F.scaled_dot_product_attention, *inputs, mask, is_causal=not padded, enable_gqa=True)
+    calls = stock, partial(attention, q, k, v, mask, causal=not padded)
+    name = f"{shape}{', padded' * padded}"
+    yield _row(f"forward, {name}", *calls)
+    yield _row(
+        f"backward, {name}", *[partial(torch.autograd.grad, call(), inputs, grad, retain_graph=True) for call in calls]
+    )
+
+
+def _right_padded(batch: int, length: int, device: torch.device) -> Tensor:
+    """Causal, for sequences of the whole length down to half of it."""
+    ends, position = torch.linspace(length, length // 2, batch, device=device), torch.arange(length, device=device)
+    return (position <= position[:, None]) & (position < ends[:, None, None, None])
+
+
+def _row(name: str, stock: Callable[[], object], ours: Callable[[], object]) -> Row:
+    """In turns, since the card slows as it reaches its power limit."""
+    runner.compare(name, ours(), stock())
+    turns = [[timing.gpu_time(call, _REPEATS) for call in (stock, ours)] for _ in range(_TURNS)]
+    return Row(GROUP, name, median(turn[0] for turn in turns), median(turn[1] for turn in turns))
