@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tilewright.functional.kernel_op import kernel_op
     from tilewright.functional.matmul import matmul
     from tilewright.functional.pointwise import pointwise
+    from tilewright.integrations.patching import patch
     from tilewright.reporting import report
     from tilewright.switch import disable, enable, enabled, ops
     from tilewright.targets.lookup import target
@@ -35,6 +36,7 @@ __all__ = [
     "moe",
     "nn",
     "ops",
+    "patch",
     "pointwise",
     "report",
     "target",
@@ -50,6 +52,7 @@ _HOMES = {
     "kernel_op": "functional.kernel_op",
     "matmul": "functional.matmul",
     "ops": "switch",
+    "patch": "integrations.patching",
     "pointwise": "functional.pointwise",
     "report": "reporting",
     "target": "targets.lookup",

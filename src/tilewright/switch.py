@@ -101,6 +101,11 @@ def ops() -> list[str]:
     return sorted(REGISTRY)
 
 
+def current_settings() -> _Settings | None:
+    """None while the switch is off."""
+    return _scopes[-1].settings
+
+
 def _settings(
     mode: Mode, include: Names, exclude: Names, batch_invariant: bool, device: str | torch.device | None
 ) -> _Settings | None:

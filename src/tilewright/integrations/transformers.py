@@ -31,6 +31,16 @@ _CLAMPED_SWIGLU_ALPHA_AND_LIMIT = (1.702, 7.0)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    result = run_experts(module, hidden_states, top_k_index, top_k_weights)
+    if not isinstance(result, str):
+        return result
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"{type(module).__name__} runs on transformers' grouped_mm, because {result}", stacklevel=1)
+    return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+
+
+def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | str:
+    """The result, or why our kernels cannot give it."""
     # Each is read once: a parametrised weight is computed whenever it is read.
     up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     up_bias = down_bias = None
@@ -38,9 +48,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         up_bias, down_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias, module.down_proj_bias
 
     if obstacle := _obstacle(module, up, (hidden_states, top_k_index, top_k_weights, up, down, up_bias, down_bias)):
-        if not torch.compiler.is_compiling():
-            warnings.warn(f"{type(module).__name__} runs on transformers' grouped_mm, because {obstacle}", stacklevel=1)
-        return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+        return obstacle
 
     dtype = product_dtype(hidden_states, up.dtype)
     activation, interleaved = activation_of(module)
@@ -68,11 +76,17 @@ def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
         return _name_of(module.act_fn) or module.act_fn, False
     gate = module._apply_gate
     definition = None if "_apply_gate" in module.__dict__ else _definition_of(type(module)._apply_gate)
-    if definition == _DEFAULT_GATE and (name := _name_of(module.act_fn)):
-        return _GATED[name], False
+    if definition == _DEFAULT_GATE and (name := gate_name(module.act_fn)):
+        return name, False
     if definition == _GPT_OSS_GATE and (module.alpha, module.limit) == _CLAMPED_SWIGLU_ALPHA_AND_LIMIT:
         return "clamped_swiglu", True
     return gate, False
+
+
+def gate_name(act_fn: Any) -> str | None:
+    """Our name for `act_fn(gate) * up`, if it is certain."""
+    name = _name_of(act_fn)
+    return name and _GATED[name]
 
 
 def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:

@@ -1,0 +1,72 @@
+"""Puts a forward on one module, and takes it off. No class and no config changes.
+
+The forward is a bound method in the module's `__dict__`. So a deep copy is bound to the copy, and a pickle, which
+holds a method by its name, loads as the stock model.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+# Takes the stock forward's arguments. Returns None, before it has changed anything, for a call that it cannot serve.
+Fused = Callable[..., Any]
+
+
+def obstacle(module: nn.Module) -> str | None:
+    forward = getattr(module, _slot(module))
+    is_stock = getattr(forward, "__func__", None) is type(module).forward
+    return None if is_stock or fused_behind(forward) else "its forward was replaced"
+
+
+def install(module: nn.Module, fused: Fused) -> None:
+    state = vars(module)
+    state[_slot(module)] = MethodType(_forward(type(module).forward, fused), module)
+    state["_replicate_for_data_parallel"] = MethodType(_replicate_for_data_parallel, module)
+    state["_tilewright_patched"] = True
+
+
+def remove(module: nn.Module) -> None:
+    """A forward that has been wrapped since stays where it is, and passes every call on."""
+    state, slot = vars(module), _slot(module)
+    state.pop("_tilewright_patched", None)
+    state.pop("_replicate_for_data_parallel", None)
+    if fused_behind(state.get(slot)):
+        del state[slot]
+        if slot != "forward":
+            state[slot] = MethodType(type(module).forward, module)
+
+
+def fused_behind(forward: Any) -> Fused | None:
+    """None unless this method is one of ours. `functools.wraps` copies attributes to a wrapper."""
+    function = getattr(forward, "__func__", None)
+    fused = getattr(function, "fused", None)
+    return fused if fused is not None and not hasattr(function, "__wrapped__") else None
+
+
+def _slot(module: nn.Module) -> str:
+    """accelerate wraps the forward to move tensors between devices, and ours goes inside its wrapper."""
+    return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
+
+
+@cache
+def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = fused(self, *args, **kwargs) if "_tilewright_patched" in self.__dict__ else None
+        return stock(self, *args, **kwargs) if result is None else result
+
+    # generate and Trainer choose their arguments by the signature.
+    vars(forward).update(fused=fused, __signature__=inspect.signature(stock))
+    return forward
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    """A replica shares the original's `__dict__` entries, and would call the original on the wrong GPU."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    remove(replica)
+    return replica
