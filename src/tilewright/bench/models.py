@@ -1,49 +1,26 @@
-"""Whole transformers models with random weights, as workloads."""
+"""The groups that time whole transformers models."""
 
 from __future__ import annotations
 
-from typing import Any
+import gc
+from collections.abc import Iterator
 
-import torch
+from tilewright.bench import model_decode, model_startup, model_training, runner
+from tilewright.bench.model_trials import Bench
+from tilewright.bench.runner import Failure, Row
 
-from tilewright.bench.workloads import Data, Workload
-
-_DECODED_TOKENS = 32
-
-
-def _llama(new: Data) -> Any:
-    """Llama-1B."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    config = LlamaConfig(
-        hidden_size=new.size(2048),
-        intermediate_size=new.size(8192),
-        num_hidden_layers=max(16 // new.shrink, 1),
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        vocab_size=new.size(128256),
-        tie_word_embeddings=True,
-    )
-    with torch.device(new.device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+ALL_GROUPS = "models"
+GROUPS = {
+    "models-training": model_training.step_trials,
+    "models-convergence": model_training.convergence_trials,
+    "models-resnet": model_training.resnet_trials,
+    "models-startup": model_startup.trials,
+    "models-decode": model_decode.trials,
+}
+PEERS = model_training.PEERS
 
 
-def _step(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    loss = model(tokens, labels=tokens).loss
-    loss.backward()
-    model.zero_grad()
-    return loss.detach()
-
-
-def _decode(model: Any, prompt: torch.Tensor) -> torch.Tensor:
-    """The first step's logits: with random weights, later tokens turn on rounding."""
-    count = {"max_new_tokens": _DECODED_TOKENS, "min_new_tokens": _DECODED_TOKENS}
-    return model.generate(
-        prompt, do_sample=False, pad_token_id=0, output_logits=True, return_dict_in_generate=True, **count
-    ).logits[0]
-
-
-MODELS = [
-    Workload("Llama-1B step", _step, lambda new: (_llama(new).train(), new.ids(4 * 2048, 128256).view(4, -1))),
-    Workload("Llama-1B, 32 tokens", _decode, lambda new: (_llama(new).eval(), new.ids(128, 128256).view(1, -1))),
-]
+def measure(bench: Bench) -> Iterator[Row | Failure]:
+    for name, trial in GROUPS[bench.group](bench):
+        gc.collect()  # an earlier model may still be held by a cycle, and would count in a peak
+        yield runner.attempt(bench.group, name, trial)

@@ -17,7 +17,7 @@ JSON_VERSION = 1
 
 
 def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Table:
-    peers = list(rows[0].peers_us)
+    peers = list(dict.fromkeys(peer for row in rows for peer in row.peers_us))
     result = Table("workload", title=title, title_justify="left", box=box.SIMPLE_HEAD)
     for heading in ("stock µs", "ours µs", "speedup", "of ceiling", *(f"{peer} µs" for peer in peers)):
         result.add_column(heading, justify="right")
@@ -28,12 +28,18 @@ def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Tabl
             f"{row.ours_us:,.1f}",
             f"{row.speedup:.2f}x" if row.served else "not served",
             "" if row.ceiling_share is None else f"{row.ceiling_share:.0%}",
-            *("failed" if us is None else f"{us:,.1f}" for us in row.peers_us.values()),
+            *(_peer_time(row, peer) for peer in peers),
         )
     speedups = [row.speedup for row in rows if row.served]
     if with_geomean and len(speedups) > 1:
         result.add_row(f"geomean of {len(speedups)} served", "", "", f"{geometric_mean(speedups):.2f}x", style="bold")
     return result
+
+
+def _peer_time(row: Row, peer: str) -> str:
+    if peer not in row.peers_us:
+        return ""
+    return "failed" if row.peers_us[peer] is None else f"{row.peers_us[peer]:,.1f}"
 
 
 def figures_table(rows: Sequence[Row]) -> Table:
@@ -42,7 +48,7 @@ def figures_table(rows: Sequence[Row]) -> Table:
         result.add_column(heading, justify="right")
     for row in rows:
         for name, (baseline, ours) in row.figures.items():
-            shown = [f"{figure:,.1f}" if figure >= 1 else f"{figure:.2g}" for figure in (baseline, ours)]
+            shown = [f"{figure:,.1f}" if figure >= 100 else f"{figure:.4g}" for figure in (baseline, ours)]
             result.add_row(row.name, name, *shown, f"{ours / baseline:.2f}" if baseline else "")
     return result
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tilewright.bench import models, timing, workloads
+from tilewright.bench import timing, workloads
 from tilewright.bench.timing import Call
 from tilewright.bench.workloads import Data, Workload
 from tilewright.core.policy import Mode
@@ -26,11 +27,10 @@ GROUPS: dict[str, tuple[list[Workload], Timer]] = {
     "backward": (workloads.BACKWARD, timing.gpu_time),
     "widths": (workloads.WIDTHS, timing.gpu_time),
     "host": (workloads.HOST, timing.host_time),
-    "models": (models.MODELS, timing.model_time),
 }
 
 
-_TURNS: dict[Timer, int] = {timing.gpu_time: 1, timing.host_time: 31, timing.model_time: 7}
+_TURNS: dict[Timer, int] = {timing.gpu_time: 1, timing.host_time: 31}
 
 
 class WrongResult(RuntimeError):
@@ -53,6 +53,21 @@ class Row:
     @property
     def speedup(self) -> float:
         return self.stock_us / self.ours_us
+
+
+@dataclass
+class Failure:
+    group: str
+    name: str
+    error: str
+
+
+def attempt(group: str, name: str, trial: Callable[[], Row]) -> Row | Failure:
+    """One row's failure must not cost the others their figures."""
+    try:
+        return trial()
+    except Exception:
+        return Failure(group, name, traceback.format_exc(-6))
 
 
 @contextmanager
@@ -93,6 +108,12 @@ def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence
 def in_turns(
     timer: Callable[[], float], mode: Mode, turns: int, device: str = "cuda", batch_invariant: bool = False
 ) -> tuple[float, float]:
+    return alternate(timer, partial(enabled, mode, batch_invariant=batch_invariant, device=device), turns)
+
+
+def alternate(
+    timer: Callable[[], float], ours: Callable[[], AbstractContextManager[Any]], turns: int
+) -> tuple[float, float]:
     """Stock's time and ours, from the turn with the median ratio.
 
     A shared host changes speed by half from one second to the next, so only neighbouring times compare.
@@ -100,7 +121,7 @@ def in_turns(
     pairs = []
     for _ in range(turns):
         stock = timer()
-        with enabled(mode, batch_invariant=batch_invariant, device=device):
+        with ours():
             pairs.append((stock, timer()))
     return sorted(pairs, key=lambda pair: pair[0] / pair[1])[turns // 2]
 

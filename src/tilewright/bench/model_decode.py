@@ -1,0 +1,96 @@
+"""Greedy decoding at batch 1. Times are for one token."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.bench import runner, timing
+from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, QWEN_MOE, generate, random_tokens
+from tilewright.bench.model_trials import Bench, Trials, Way, compare
+from tilewright.bench.runner import Row
+
+# Each run at new lengths takes its own range of them, so neither side profits from the other's.
+_unseen_lengths = itertools.count(2 * PROMPT_TOKENS, NEW_TOKENS + 1)
+
+
+def trials(bench: Bench) -> Trials:
+    ways: list[Way] = ["patch and enable", "batch-invariant"]
+    for subject in (QWEN_MOE, LLAMA):
+        model = subject.build(bench.device, bench.tiny).eval()
+        for way in ["enable", *ways] if subject is LLAMA else ways:
+            yield (name := f"{subject.name}, {way}"), partial(_generating, bench, name, model, way)
+    name = f"{LLAMA.name}, enable, new lengths"
+    yield name, partial(_generating, bench, name, model, "enable", new_lengths=True)
+    name = f"{LLAMA.name}, patch and enable, graph replay"  # last, since a failed capture can spoil the process
+    yield name, partial(_replaying, bench, name, model)
+
+
+def _generating(bench: Bench, name: str, model: Any, way: Way, new_lengths: bool = False) -> Row:
+    prompt, count = random_tokens(model, 1, bench.size(PROMPT_TOKENS, 4)), bench.size(NEW_TOKENS, 2)
+    ours = partial(bench.ours, model, way)
+    bench.check(name, partial(_prefill_and_decode, model, prompt), ours())
+
+    def timer(tokens: Tensor | None = None) -> float:
+        if tokens is None:
+            tokens = random_tokens(model, 1, bench.size(next(_unseen_lengths), 7)) if new_lengths else prompt
+        return timing.wall_time([partial(generate, model, tokens, count)]) / count
+
+    runner.alternate(partial(timer, prompt), ours, turns=1)  # compiles, and makes the prompt's lengths seen
+    return Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3 if new_lengths else 5, 1)))
+
+
+@torch.no_grad()
+def _prefill_and_decode(model: Any, prompt: Tensor) -> list[Tensor]:
+    """The last token is given, since with random weights a generated one would turn on rounding."""
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=model.config)
+    return [model(part, past_key_values=cache).logits for part in (prompt[:, :-1], prompt[:, -1:])]
+
+
+@torch.no_grad()
+def _replaying(bench: Bench, name: str, model: Any) -> Row:
+    """Stock replays a graph too."""
+    prompt, count = random_tokens(model, 1, bench.size(PROMPT_TOKENS, 4)), bench.size(NEW_TOKENS, 1)
+    expected = model(prompt).logits[:, -1:]
+
+    def timer() -> float:
+        step, token = captured_step(model, prompt[:, :-1], room=3 * count + 1)
+        token.copy_(prompt[:, -1:])
+        compare(name, step(), expected)
+        return sorted(timing.wall_time([step] * count) for _ in range(3))[1]
+
+    return Row(bench.group, name, *runner.alternate(timer, partial(bench.ours, model, "patch and enable"), turns=1))
+
+
+def captured_step(model: Any, prompt: Tensor, room: int) -> tuple[Callable[[], Tensor], Tensor]:
+    """A step after `prompt` that gives logits, and the tensor that it reads a token from and writes the next to."""
+    from transformers import StaticCache
+
+    cache = StaticCache(config=model.config, max_cache_len=-(-(prompt.shape[1] + room) // 64) * 64)
+    model(prompt[:, :-1], past_key_values=cache)
+    token = prompt[:, -1:].clone()
+
+    def step() -> Tensor:
+        logits = model(token, past_key_values=cache).logits
+        token.copy_(logits.argmax(-1))
+        return logits
+
+    step()  # the prompt's last token, which also compiles what the capture needs
+    if not token.is_cuda:
+        return step, token
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = step()
+
+    def replay(keep_alive: Any = cache) -> Tensor:
+        graph.replay()
+        return logits
+
+    return replay, token

@@ -1,0 +1,59 @@
+"""The models that are benchmarked, with random weights. Only torch and transformers are used here."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+PROMPT_TOKENS, NEW_TOKENS = 128, 32
+
+# For trying a benchmark out in the interpreter.
+_TINY = {
+    **{"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "vocab_size": 64, "head_dim": 16},
+    **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1},
+    **{"num_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+class Subject(NamedTuple):
+    name: str
+    model_type: str
+    sizes: dict[str, Any]
+
+    def build(self, device: str, tiny: bool = False, seed: int = 0) -> Any:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        sizes = {name: _TINY.get(name, size) if tiny else size for name, size in self.sizes.items()}
+        config = AutoConfig.for_model(self.model_type, **sizes, max_position_embeddings=8192, eos_token_id=None)
+        torch.manual_seed(seed)
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def _sizes(hidden: int, layers: int, heads: tuple[int, int, int], vocabulary: int, **others: Any) -> dict[str, Any]:
+    of_heads = dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads))
+    return {"hidden_size": hidden, "num_hidden_layers": layers, "vocab_size": vocabulary, **of_heads, **others}
+
+
+def _experts(count: int, chosen: int, width: int) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": width, "norm_topk_prob": True}
+
+
+LLAMA = Subject(
+    "Llama-1B", "llama", _sizes(2048, 16, (32, 8, 64), 128256, intermediate_size=8192, tie_word_embeddings=True)
+)
+QWEN_MOE = Subject("Qwen3-MoE", "qwen3_moe", _sizes(2048, 4, (32, 4, 128), 151936, **_experts(128, 8, 768)))
+SMALL_DENSE = Subject("small Llama", "llama", _sizes(256, 2, (4, 2, 64), 512, intermediate_size=512))
+SMALL_MOE = Subject("small Qwen3-MoE", "qwen3_moe", _sizes(256, 2, (4, 2, 64), 512, **_experts(8, 2, 128)))
+
+
+def random_tokens(model: Any, *shape: int) -> Tensor:
+    return torch.randint(model.config.vocab_size, shape).to(model.device)
+
+
+def generate(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -> Any:
+    """Greedy. The models have no end token, so the count is exact."""
+    mask = torch.ones_like(prompt)
+    return model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False, **options)

@@ -1,0 +1,171 @@
+"""Training: the time and memory of a forward and backward pass, and where 200 steps take the loss."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.bench import runner, timing
+from tilewright.bench.model_subjects import LLAMA, QWEN_MOE, SMALL_DENSE, SMALL_MOE, Subject, random_tokens
+from tilewright.bench.model_trials import Bench, Trials, Way, compare
+from tilewright.bench.runner import Row
+
+_GIB = 2**30
+_DEEPEST = "model.layers.0.self_attn.v_proj.weight"  # its gradient has been through every layer
+_STOCK_SEEDS = 3
+
+
+def step_trials(bench: Bench) -> Trials:
+    ways: list[Way] = ["patch and enable", "batch-invariant"]
+    for subject in (LLAMA, QWEN_MOE):
+        model = subject.build(bench.device, bench.tiny).train()
+        step = partial(_language_step, model, random_tokens(model, bench.size(4, 1), bench.size(2048, 8)))
+        for way in ["enable", *ways] if subject is LLAMA else ways:
+            yield (name := f"{subject.name}, {way}"), partial(_timed_step, bench, name, model, step, way)
+        del model, step  # or it would count in the next one's peak
+
+
+def resnet_trials(bench: Bench) -> Trials:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    sizes = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1]} if bench.tiny else {}  # the default is ResNet-50
+    with torch.device(bench.device):
+        model = ResNetForImageClassification(ResNetConfig(num_labels=1000, **sizes)).train()
+        batch, side = bench.size(64, 2), bench.size(224, 16)
+        images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
+
+    def step(images: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(bench.device, torch.bfloat16):
+            loss = model(images, labels=labels).loss
+        # At the start of training, batch norm makes the deeper gradients chaotic.
+        return _backward(model, loss, "classifier.1.weight")
+
+    for name, layout in (("channels first", torch.contiguous_format), ("channels last", torch.channels_last)):
+        name, model = f"ResNet-50, enable, {name}", model.to(memory_format=layout)
+        yield name, partial(_timed_step, bench, name, model, partial(step, images.to(memory_format=layout)), "enable")
+
+
+def _language_step(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    return _backward(model, model(tokens, labels=tokens, use_cache=False).loss, _DEEPEST)
+
+
+def _backward(model: Any, loss: Tensor, checked: str) -> tuple[Tensor, Tensor]:
+    loss.backward()
+    gradient = model.get_parameter(checked).grad
+    model.zero_grad()
+    return loss.detach(), gradient
+
+
+def _timed_step(bench: Bench, name: str, model: Any, step: Callable[[], Any], way: Way) -> Row:
+    ours = partial(bench.ours, model, way)
+    expected = bench.check(name, step, ours())
+    timer = partial(timing.model_time, step, bench.size(3, 1))
+    row = Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3, 1)))
+    peak = partial(_peak_gib, step, bench.device)
+    row.figures["peak GiB"] = stock_peak, _ = runner.alternate(peak, ours, turns=1)
+    for peer in [peer for peer in PEERS if peer in bench.peers and way == "patch and enable"]:
+        row.peers_us[peer] = None
+        try:
+            with PEERS[peer][1](model):
+                compare(peer, step(), expected)
+                row.peers_us[peer], row.figures[f"peak GiB, {peer} in our place"] = timer(), (stock_peak, peak())
+        except Exception as error:
+            model.zero_grad()
+            warnings.warn(f"{peer} failed on {name}: {error!r}", stacklevel=1)
+    return row
+
+
+def _peak_gib(step: Callable[[], Any], device: str) -> float:
+    """All that is allocated, weights included. PyTorch keeps no such count on a CPU."""
+    return float("nan") if device == "cpu" else (torch.cuda.memory_allocated() + runner.peak_bytes(step)) / _GIB
+
+
+@contextmanager
+def _restored(*owners: Any) -> Iterator[None]:
+    """Puts their attributes back afterwards."""
+    saved = [dict(vars(owner)) for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, attributes in zip(owners, saved):
+            for name in vars(owner).keys() - attributes.keys():
+                del vars(owner)[name]
+            vars(owner).update(attributes)
+
+
+@contextmanager
+def _compiled_by_layer(model: Any) -> Iterator[None]:
+    torch.compiler.reset()
+    with _restored(*model.model.layers):
+        for layer in model.model.layers:
+            layer.compile()
+        yield
+
+
+@contextmanager
+def _liger(model: Any) -> Iterator[None]:
+    os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # read on import; tuning takes minutes
+    from liger_kernel import transformers as liger
+
+    with _restored(inspect.getmodule(model), *model.modules()):
+        getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
+        yield
+
+
+# Each with the module that it needs.
+PEERS = {"compile": ("torch", _compiled_by_layer), "liger": ("liger_kernel", _liger)}
+
+
+def convergence_trials(bench: Bench) -> Trials:
+    for subject in (SMALL_DENSE, SMALL_MOE):
+        yield subject.name, partial(_converging, bench, subject)
+
+
+def _converging(bench: Bench, subject: Subject) -> Row:
+    """Ours repeats the first of stock's runs. A seed sets both the weights and the order of the data."""
+    model = subject.build(bench.device, bench.tiny).train()
+    step = partial(_language_step, model, _chains(bench, model, 1)[0])
+    bench.check(subject.name, step, bench.ours(model, "patch and enable"))
+
+    losses, times = zip(*(_train(bench, subject, seed, with_ours=False) for seed in range(_STOCK_SEEDS)))
+    loss, time = _train(bench, subject, 0, with_ours=True)
+    figures = {
+        "final loss": (losses[0], loss),
+        "stock's seed-to-seed spread, and our gap to stock": (max(losses) - min(losses), abs(loss - losses[0])),
+    }
+    return Row(bench.group, subject.name, times[-1], time, figures=figures)
+
+
+def _train(bench: Bench, subject: Subject, seed: int, with_ours: bool) -> tuple[float, float]:
+    """The mean loss of the last tenth of the steps, and the median time of a step."""
+    model, losses = subject.build(bench.device, bench.tiny, seed).train(), []
+    batches, optimizer = _chains(bench, model, bench.size(200, 2)), torch.optim.AdamW(model.parameters(), lr=2e-3)
+
+    def step(tokens: Tensor) -> None:
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+
+    with bench.ours(model, "patch and enable") if with_ours else nullcontext():
+        times = sorted(timing.wall_time([partial(step, tokens)]) for tokens in batches)
+    return torch.stack(losses[-max(len(losses) // 10, 1) :]).mean().item(), times[len(times) // 2]
+
+
+def _chains(bench: Bench, model: Any, batches: int) -> Tensor:
+    """Text in which each token has four successors, the same in every run. So the least loss is log 4, or 1.39."""
+    vocabulary, shape = model.config.vocab_size, (batches, bench.size(16, 1))
+    successors = torch.randint(vocabulary, (vocabulary, 4), generator=torch.Generator().manual_seed(0))
+    columns = [torch.randint(vocabulary, shape)]
+    for _ in range(bench.size(128, 8) - 1):
+        columns.append(successors[columns[-1], torch.randint(4, shape)])
+    return torch.stack(columns, -1).to(bench.device)
