@@ -50,3 +50,9 @@ def clean_slate():
     tw.report(reset=True)
     yield
     tw.disable()
+
+
+@pytest.fixture
+def slow(request):
+    if not (ON_GPU or request.config.getoption("--every-sample")):
+        pytest.skip("slow: runs on a GPU, or with --every-sample")

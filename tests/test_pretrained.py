@@ -1,12 +1,24 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
-from support import DEVICE, run_ours
+from support import DEVICE, ON_GPU, ours, run_ours
+from support.families import generated_logits, layers_that_ran
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import tilewright as tw
 from tilewright.cli.demo_models import SENTENCES
 
 transformers = pytest.importorskip("transformers")
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def download(kind, name, dtype):
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name), kind.from_pretrained(name, dtype=dtype).to(DEVICE)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
 
 
 class PointwiseCalls(TorchDispatchMode):
@@ -22,11 +34,7 @@ class PointwiseCalls(TorchDispatchMode):
 
 @torch.no_grad()
 def test_sentence_embeddings_agree_and_every_pointwise_call_is_ours():
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        model = transformers.AutoModel.from_pretrained(MODEL, dtype=torch.bfloat16).to(DEVICE).eval()
-    except OSError as error:
-        pytest.skip(f"cannot download {MODEL}: {error}")
+    tokenizer, model = download(transformers.AutoModel, MODEL, torch.bfloat16)
     batch = tokenizer(SENTENCES, padding=True, return_tensors="pt").to(DEVICE)
 
     def embed():
@@ -43,3 +51,16 @@ def test_sentence_embeddings_agree_and_every_pointwise_call_is_ours():
     exact = embed()
     assert (result - exact).abs().max() <= 2 * (stock - exact).abs().max()
     assert (torch.cosine_similarity(result, stock) > 0.9999).all()
+
+
+def test_a_patched_language_model_says_what_stock_says(slow):
+    tokenizer, model = download(transformers.AutoModelForCausalLM, CHAT_MODEL, torch.float32)
+    inputs = tokenizer("The capital of France is", return_tensors="pt").to(DEVICE)
+    expected = generated_logits(model, 3, **inputs)
+
+    assert set(tw.patch(model).left) == {"model", "model.embed_tokens", "model.rotary_emb"}
+    with ours() if ON_GPU else nullcontext():  # the interpreter would take minutes over the products
+        actual = generated_logits(model, 3, **inputs)
+    assert {"rms_norm", "rope", "attention"} <= layers_that_ran()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
+    assert tokenizer.decode(actual[0].argmax(-1)).startswith(" Paris")

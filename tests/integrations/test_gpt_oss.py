@@ -3,35 +3,25 @@ import json
 import pytest
 import torch
 from support import DEVICE
-from support.moe_models import logits_and_gradients, our_kernels_ran, tiny_model, tokens
+from support.moe_models import (
+    EXPERTS,
+    PACKING,
+    logits_and_gradients,
+    our_kernels_ran,
+    save_packed_gpt_oss,
+    tiny_model,
+    tokens,
+)
 
 import tilewright as tw
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
-EXPERTS = "model.layers.0.mlp.experts"
-PACKING = {
-    "modules_to_not_convert": [
-        "model.layers.*.self_attn",
-        "model.layers.*.mlp.router",
-        "model.embed_tokens",
-        "lm_head",
-    ],
-    "quant_method": "mxfp4",
-}
-
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    model = tiny_model("gpt_oss", intermediate_size=64).bfloat16().cpu()
-    tensors = model.state_dict()
-    for name in (f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"):
-        tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = tw.moe.MXFP4.quantize(tensors.pop(name).mT)
-    model.config.quantization_config = PACKING
-    model.config.save_pretrained(tmp_path)
-    safetensors.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    return tmp_path
+    return save_packed_gpt_oss(tmp_path)
 
 
 def unpacked(path):

@@ -1,0 +1,322 @@
+"""What a model could do before `tilewright.patch`, it can do after."""
+
+import copy
+import functools
+import inspect
+import pickle
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU, ours
+from support.families import (
+    assert_close,
+    assert_no_worse,
+    generated_logits,
+    layers_that_ran,
+    loss_and_gradients,
+    padded_batch,
+    stock_model,
+    twins,
+)
+from support.moe_models import tokens
+
+import tilewright as tw
+from tilewright.bench.model_decode import captured_step
+
+transformers = pytest.importorskip("transformers")
+LAYER = "model.layers.0"
+
+
+@torch.no_grad()
+def logits(model, **inputs):
+    return model(tokens(), **inputs).logits
+
+
+def test_undo_leaves_nothing_behind_even_after_two_patches():
+    model = stock_model("mixtral")
+    before, expected = [set(vars(module)) for module in model.modules()], logits(model)
+    first, second = tw.patch(model), tw.patch(model)
+    assert first.changed == second.changed
+    second.undo()
+    first.undo()
+    assert [set(vars(module)) for module in model.modules()] == before
+    assert torch.equal(logits(model), expected) and not layers_that_ran()
+
+
+def test_undo_reaches_a_forward_that_was_wrapped_since():
+    model = stock_model()
+    result = tw.patch(model)
+    model.forward = torch.autocast(DEVICE, enabled=False)(model.forward)  # as Trainer does for mixed precision
+    result.undo()
+    assert model(tokens(), labels=tokens()).logits.shape == (1, 5, 64) and not layers_that_ran()
+
+
+def test_a_model_that_shares_the_config_is_untouched():
+    model = stock_model("mixtral")
+    other, settings = type(model)(model.config).to(DEVICE), copy.deepcopy(vars(model.config))
+    tw.patch(model)
+    logits(other)
+    assert vars(model.config) == settings and not layers_that_ran()
+
+
+def test_saving(tmp_path):
+    model, stock = twins()
+    assert list(model.state_dict()) == list(stock.state_dict())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+    for name, each in (("ours", model), ("stock", stock)):
+        each.save_pretrained(tmp_path / name)
+    for path in (tmp_path / "stock").iterdir():
+        assert path.read_bytes() == (tmp_path / "ours" / path.name).read_bytes()
+
+
+def test_a_deep_copy_is_patched_and_a_pickle_is_stock():
+    model, stock = twins()
+    copied, pickled = copy.deepcopy(model), pickle.dumps(model)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    loaded = pickle.loads(pickled)
+    assert torch.equal(logits(loaded), logits(stock)) and not layers_that_ran()
+    assert b"tilewright." not in pickled
+    assert_close(logits(copied), logits(stock))
+    assert layers_that_ran()
+    assert tw.patch(loaded).changed == tw.patch(copied).changed
+
+
+def test_a_replica_for_data_parallel_does_not_call_the_original():
+    norm = twins()[0].model.norm
+    replica = norm._replicate_for_data_parallel()
+    assert replica.forward.__self__ is replica
+
+
+@pytest.mark.parametrize("names", [["", "self_attn", "mlp", "post_attention_layernorm", "input_layernorm"], None])
+def test_hooks_added_later_see_and_change_what_they_would(names):
+    def run(model):
+        seen, layer = {}, model.get_submodule(LAYER)
+
+        def halve(name, module, args, output):
+            seen[name] = output[0] if isinstance(output, tuple) else output
+            return (seen[name] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
+
+        for name, module in layer.named_modules():
+            if name in names if names else "_proj" in name or "act_fn" in name:
+                module.register_forward_hook(functools.partial(halve, name))
+        return logits(model), seen
+
+    model, stock = twins()
+    with ours(include="mm"):
+        actual = run(model)
+    assert "attention" in layers_that_ran()
+    assert_close(actual, run(stock))
+
+
+@torch.no_grad()
+def test_transformers_records_its_outputs():
+    model, stock = twins("gpt_oss")
+    for wanted, fused in (("hidden_states", True), ("attentions", False), ("router_logits", True)):
+        assert_close(*(m(tokens(), **{f"output_{wanted}": True})[wanted] for m in (model, stock)))
+        assert ("attention" in layers_that_ran()) == fused
+
+
+def test_a_hook_on_eager_attention_gets_the_weights():
+    model, seen = twins("gpt_oss")[0], []
+    model.get_submodule(f"{LAYER}.self_attn").register_forward_hook(lambda module, args, out: seen.append(out[1]))
+    logits(model)
+    assert seen[0].shape == (1, 2, 5, 5)
+
+
+@pytest.mark.parametrize(("changes", "inputs"), [({"attention_dropout": 0.5}, {}), ({}, {"something_new": 1})])
+def test_attention_that_we_cannot_serve_is_stock(changes, inputs):
+    results = []
+    for model in twins(**changes):
+        torch.manual_seed(1)
+        results.append(logits(model, **inputs))
+    assert_close(*results)
+    assert "attention" not in layers_that_ran()
+
+
+def test_float64_and_function_transforms_are_stock():
+    model, stock = twins()
+    x = torch.randn(3, 32, device=DEVICE)
+    assert torch.equal(*(torch.func.grad(lambda x, m=m: m.model.norm(x).sum())(x) for m in (model, stock)))
+    assert torch.equal(logits(model.double()), logits(stock.double())) and not layers_that_ran()
+
+
+def test_replaced_code_is_left(monkeypatch):
+    model = stock_model()
+    model.model.norm.forward = lambda x: x
+    monkeypatch.setattr(inspect.getmodule(model), "rotate_half", lambda x: x)
+    stock = type(model.get_submodule(f"{LAYER}.mlp")).forward
+    monkeypatch.setattr(inspect.getmodule(model).LlamaMLP, "forward", functools.wraps(stock)(lambda self, x: x))
+    left = tw.patch(model).left
+    assert all("was replaced" in left[name] for name in ("model.norm", f"{LAYER}.self_attn", f"{LAYER}.mlp"))
+
+
+def test_a_training_step_has_no_logits_and_says_so():
+    model, stock = twins()
+    inputs = {"labels": tokens(), "num_items_in_batch": torch.tensor(7), "return_dict": False}
+    (loss, missing, _), (expected, stock_logits, _) = model(tokens(), **inputs), stock(tokens(), **inputs)
+    assert_close(loss, expected)
+    for use in (lambda: missing.argmax(-1), lambda: missing[0], lambda: torch.softmax(missing, -1)):
+        with pytest.raises((AttributeError, RuntimeError), match="fuse_loss=False"):
+            use()
+    assert_close(model.eval()(tokens(), **inputs)[:2], (expected, stock_logits))
+    assert tw.patch(model.train(), fuse_loss=False).left[""] == "fuse_loss is off"
+    assert_close(model(tokens(), **inputs)[:2], (expected, stock_logits))
+
+
+def test_a_loss_of_the_users_own_gets_the_logits():
+    model = twins()[0]
+    model.loss_function = lambda logits, **unused: logits.shape[-1] + 0 * logits.sum()
+    assert model(tokens(), labels=tokens()).loss == 64
+
+
+def test_gradient_checkpointing():
+    model, stock = twins()
+    model.gradient_checkpointing_enable()
+    assert_close(loss_and_gradients(model), loss_and_gradients(stock))
+    assert tw.report().ran["tilewright::rope"] == 2
+
+
+@pytest.mark.parametrize("patched_first", [True, False])
+def test_adapters(patched_first):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(1)
+        targets = ["q_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+
+    stock = stock_model(tie_word_embeddings=False)
+    model = copy.deepcopy(stock)
+    if patched_first:
+        tw.patch(model)
+    model, stock = adapted(model), adapted(stock)
+    if not patched_first:
+        tw.patch(model)
+    assert_close(loss_and_gradients(model), loss_and_gradients(stock))
+    with ours(include="mm"):
+        actual = logits(model)
+    assert "attention" in layers_that_ran()
+    assert_close(actual, logits(stock))
+
+
+@pytest.mark.parametrize("patched_first", [True, False])
+def test_weights_that_accelerate_offloads(patched_first):
+    accelerate = pytest.importorskip("accelerate")
+    model = stock_model(tie_word_embeddings=False)
+    expected = logits(model)
+    if patched_first:
+        tw.patch(model)
+    accelerate.cpu_offload(model, execution_device=torch.device(DEVICE))
+    result = tw.patch(model)
+    with ours(include="mm"):
+        assert_close(logits(model), expected)
+    assert {"attention", "rms_norm", "glu"} <= layers_that_ran()
+    result.undo()
+    assert_close(logits(model), expected)
+    assert not layers_that_ran()
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_distributed_wrappers(wrapper, tmp_path, slow):
+    from torch.distributed.fsdp import fully_shard
+
+    model, stock = twins(tie_word_embeddings=False)
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("nccl" if ON_GPU else "gloo", store=store, rank=0, world_size=1)
+    try:
+        if wrapper == "ddp":
+            actual = loss_and_gradients(torch.nn.parallel.DistributedDataParallel(model))
+        else:
+            for module in (model.get_submodule(f"{LAYER}.mlp"), model.get_submodule(LAYER), model):
+                fully_shard(module)
+            actual = {name: x if name == "loss" else x.full_tensor() for name, x in loss_and_gradients(model).items()}
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close(list(actual.values()), list(loss_and_gradients(stock).values()))
+    assert {"attention", "glu", "cross_entropy"} <= layers_that_ran()
+
+
+def test_trainer_trains_and_evaluates(tmp_path):
+    pytest.importorskip("accelerate")
+    rows = [{"input_ids": ids, "labels": ids} for ids in padded_batch()["input_ids"].cpu() + 1]
+
+    def run(model):
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=1, per_device_train_batch_size=1, gradient_accumulation_steps=2, optim="sgd",
+            learning_rate=0.1, save_strategy="no", report_to=[], disable_tqdm=True, dataloader_pin_memory=False,
+        )  # fmt: skip
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=rows, compute_metrics=lambda result: {"top": result.predictions.max()}
+        )
+        loss, metrics = trainer.train().training_loss, trainer.evaluate(rows)
+        return loss, metrics["eval_loss"], metrics["eval_top"]
+
+    model, stock = twins()
+    assert run(model) == pytest.approx(run(stock), rel=1e-3)
+    assert "cross_entropy" in layers_that_ran()
+
+
+def test_a_training_step_compiles_as_one_graph():
+    model, stock = twins()
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend="inductor" if ON_GPU else "eager")
+    assert_close(loss_and_gradients(model), loss_and_gradients(stock))
+    assert {"rms_norm", "rope", "attention", "cross_entropy"} <= layers_that_ran()
+
+
+@pytest.mark.parametrize("patched_first", [True, False])
+def test_patched_and_stock_do_not_share_a_compiled_graph(patched_first, slow):
+    model, stock = twins()
+    torch.compiler.reset()
+    for each in (model, stock) if patched_first else (stock, model):
+        logits(torch.compile(each, fullgraph=True, backend="eager"))
+        assert bool(layers_that_ran()) == (each is model)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_generate_compiles_with_a_static_cache(family, slow):
+    model, stock = twins(family)
+    config = transformers.CompileConfig(fullgraph=True, **{} if ON_GPU else {"backend": "aot_eager", "mode": None})
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    actual = generated_logits(model, 4, **padded_batch(), cache_implementation="static", compile_config=config)
+    assert hasattr(model, "_compiled_call") and "attention" in layers_that_ran()
+    assert_close(actual, generated_logits(stock, 4, **padded_batch()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@torch.no_grad()
+def test_a_decode_step_replays_from_a_cuda_graph(family):
+    model, stock = (each.eval() for each in twins(family))
+    with ours():
+        step, token = captured_step(model, tokens()[:, :3], room=2)
+        for place in (3, 4):
+            token.copy_(tokens()[:, place : place + 1])
+            actual = step().clone()
+    assert {"project", "attention"} <= layers_that_ran()
+    assert_close(actual, logits(stock)[:, -1:])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@torch.no_grad()
+def test_a_decode_step_with_a_static_cache_reads_nothing_back(family):
+    model = twins(family)[0].eval()
+    cache = transformers.StaticCache(config=model.config, max_cache_len=8)
+    model(tokens()[:, :1], past_key_values=cache)
+    with ours(include="mm"), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(tokens()[:, 1:2], past_key_values=cache)
+    called = {event.name for event in profile.events()}
+    assert "tilewright::project" in called and not called & {"aten::_local_scalar_dense", "aten::nonzero"}
+
+
+@pytest.mark.gpu
+def test_a_long_training_step_in_bf16():
+    """Long enough for PyTorch's own attention to be asked."""
+    model, stock = (each.bfloat16() for each in twins(head_dim=64, initializer_range=0.05))
+    inputs = {"input_ids": torch.randint(1, 64, (2, 1024), device=DEVICE), "use_cache": False}
+    with ours(mode="fast"):
+        actual = loss_and_gradients(model, **inputs)
+    assert_no_worse(actual, loss_and_gradients(stock, **inputs), loss_and_gradients(stock.float(), **inputs))
