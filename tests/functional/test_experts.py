@@ -264,11 +264,10 @@ def test_a_wrong_hint_is_harmless():
     assert_matches(partial(experts, expected_tokens=10**6), plain_experts, layer())
 
 
-@pytest.mark.parametrize("activation", ["swiglu", halves_multiplied])
-def test_one_graph_serves_every_token_count(activation):
+def test_one_graph_serves_every_token_count_around_a_callable():
     torch.compiler.reset()
     compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend="aot_eager")
-    whole = layer(activation=activation, transposed=True)
+    whole = layer(activation=halves_multiplied, transposed=True)
     for tokens, stance in ((5, "default"), (7, "fail_on_recompile")):
         arguments, grad = some_tokens(whole, slice(tokens)), randn(tokens, H)
         with torch.compiler.set_stance(stance):
@@ -287,14 +286,6 @@ def test_the_pre_activations_go_before_the_last_gradient_unless_the_graph_is_ret
     kept.append(weakref.ref(y.grad_fn.saved_tensors[-1].untyped_storage()))
     first, second = (torch.autograd.grad(y.sum(), gate_up, retain_graph=retain)[0] for retain in (True, False))
     assert torch.equal(first, second) and alive == [True, False]
-
-
-def test_opcheck():
-    args = *layer(3).values(), None, None, "swiglu", False, False, 0
-    y, *saved = torch.ops.tilewright.experts(*args, True)
-    calls = {"experts": (*args, True), "experts_backward": (*args, y, saved, [True] * 5)}
-    for name, inputs in (calls | {"experts_gate_up_gradient": (*args, saved[0][None], saved[1:])}).items():
-        assert set(torch.library.opcheck(getattr(torch.ops.tilewright, name).default, inputs).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("activation", ["swiglu", halves_multiplied])

@@ -141,32 +141,6 @@ def test_pins_reach_the_kernel_and_the_plan():
         plan(scatter=2)
 
 
-def test_one_graph_serves_every_token_count():
-    torch.compiler.reset()
-    compiled = torch.compile(grouped, fullgraph=True, dynamic=True, backend="aot_eager")
-    whole = routed(True, scatter=True, activation="swiglu")
-    for tokens, stance in ((7, "default"), (9, "fail_on_recompile")):
-        arguments = whole | {name: whole[name][:tokens].clone() for name in ("x", "ids", "row_scale")}
-        grad = randn(tokens, N // 2)
-        with torch.compiler.set_stance(stance):
-            found = both_ways(compiled, arguments, grad)
-        assert all(map(torch.equal, found, both_ways(grouped, arguments, grad)))
-
-
-def test_opcheck():
-    given = routed(True, activation="swiglu")
-    tables = torch.ops.tilewright.sort_slots(given["ids"], E)
-    args = given["x"], given["w"], given["bias"], given["row_scale"], None, *tables
-    args += True, False, "swiglu", False, None, 0, None
-    y, kept = torch.ops.tilewright.grouped_matmul(*args, True)
-    for name, inputs in {
-        "sort_slots": (given["ids"], E),
-        "grouped_matmul": (*args, True),
-        "grouped_matmul_backward": (*args, y, kept, [True] * 4),
-    }.items():
-        assert set(torch.library.opcheck(getattr(torch.ops.tilewright, name).default, inputs).values()) == {"SUCCESS"}
-
-
 ERRORS = {
     r"needs a row for each token of ids": lambda: {"gather": True},
     rf"has {E} of depth 8": lambda: {"w": randn(E, 8, N, dtype=torch.bfloat16)},

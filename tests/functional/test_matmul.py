@@ -322,8 +322,8 @@ CONFIG = tw.gemm.GemmConfig(block_m=32, block_n=32, block_k=32)
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"activation": "swiglu", "scale": 0.5, "block_m": 32}, {"activation": sigmoid_gated, "config": CONFIG}],
-    ids=["plain", "pins", "config"],
+    [{"activation": "swiglu", "scale": 0.5, "block_m": 32}, {"activation": sigmoid_gated, "config": CONFIG}],
+    ids=["pins", "config"],
 )
 def test_torch_compile_makes_one_graph_for_every_size(backend, options):
     def fused(x, weight, bias):

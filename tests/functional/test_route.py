@@ -105,15 +105,6 @@ def test_a_token_gets_the_same_bits_in_any_batch_and_grid_with_no_new_compile():
         assert all(map(torch.equal, both_ways(tw.moe.route, logits, 3, grad, renormalize=False), whole))
 
 
-def test_one_graph_serves_every_token_count():
-    torch.compiler.reset()
-    compiled = torch.compile(tw.moe.route, fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens, stance in ((5, "default"), (9, "fail_on_recompile")):
-        logits, grad = randn(tokens, 8), randn(tokens, 2)
-        with torch.compiler.set_stance(stance):
-            assert all(map(torch.equal, both_ways(compiled, logits, 2, grad), both_ways(tw.moe.route, logits, 2, grad)))
-
-
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_it():
     logits, graph = randn(33, 128), torch.cuda.CUDAGraph()

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_exporting
 
 from tilewright.functional import experts_operators as operators
 from tilewright.functional.expert_weights import values_and_scales, weight_shape
+from tilewright.functional.exporting import exported
 from tilewright.functional.grouped import grouped_matmul
 from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
@@ -52,11 +54,18 @@ def experts(
     args = (*tensors, weights, ids, up_scales, down_scales, name, interleaved, transposed, expected_tokens or 0)
     if not name:
         return _around(activation, operators.Arguments(*args))  # type: ignore[arg-type]
+    return _exported(*args) if is_exporting() else _apply(*args)
+
+
+def _apply(*args: Any) -> Tensor:
     if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
         raise RuntimeError("tilewright.moe.experts has no forward-mode derivative")
     if torch.is_grad_enabled() and any_requires_grad(*args[:_TENSORS]):
         return _Differentiable.apply(*args)
     return operators.forward(*args, False)[0]
+
+
+_exported = exported("experts", f"({operators.SCHEMA}) -> Tensor", _apply)
 
 
 def _around(activation: Any, call: operators.Arguments) -> Tensor:

@@ -19,14 +19,14 @@ from tilewright.templates.experts import layer
 from tilewright.templates.experts.routing import Routing
 from tilewright.templates.gemm import activations
 
-_SCHEMA = (
+SCHEMA = (
     "Tensor x, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor weights, Tensor ids, "
     "Tensor? gate_up_scales, Tensor? down_scales, str activation, bool interleaved, bool transposed, SymInt expected"
 )
 
 
 class Arguments(NamedTuple):
-    """In _SCHEMA's order. A tensor is a Spec for the planner, and a fake tensor for torch.compile."""
+    """In SCHEMA's order. A tensor is a Spec for the planner, and a fake tensor for torch.compile."""
 
     x: Any
     gate_up: Any
@@ -128,18 +128,18 @@ def _fake_gate_up_gradient(*args: Any) -> torch.Tensor:
 
 
 forward = library.define(
-    "experts", f"({_SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **PRODUCT_TRAITS
+    "experts", f"({SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **PRODUCT_TRAITS
 )
 backward = library.define(
     "experts_backward",
-    f"({_SCHEMA}, Tensor grad, Tensor[] saved, bool[] wanted) -> Tensor[]",
+    f"({SCHEMA}, Tensor grad, Tensor[] saved, bool[] wanted) -> Tensor[]",
     _plan_backward,
     _fake_backward,
     **PRODUCT_TRAITS,
 )
 gate_up_gradient = library.define(
     "experts_gate_up_gradient",
-    f"({_SCHEMA}, Tensor pulled, Tensor[] routing) -> Tensor",
+    f"({SCHEMA}, Tensor pulled, Tensor[] routing) -> Tensor",
     _plan_gate_up_gradient,
     _fake_gate_up_gradient,
     **PRODUCT_TRAITS,

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_exporting
 
 from tilewright.functional import grouped_operators as operators
 from tilewright.functional.expert_weights import values_and_scales
+from tilewright.functional.exporting import exported
 from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
 from tilewright.functional.product_calls import any_requires_grad, autocast, in_places, pins_as_text, require_backward
@@ -50,7 +52,7 @@ def grouped_matmul(
         pins = fields_of(config, pins)
     name = None if activation is None else activation_name(activation)
     settings = gather, scatter, name, interleaved, out_dtype, expected_tokens or 0, pins_as_text(pins) if pins else None
-    return _apply(x, w, bias, row_scale, scales, *tables, *settings)
+    return (_exported if is_exporting() else _apply)(x, w, bias, row_scale, scales, *tables, *settings)
 
 
 def _apply(*args: Any) -> Tensor:
@@ -59,6 +61,9 @@ def _apply(*args: Any) -> Tensor:
     if torch.is_grad_enabled() and any_requires_grad(*args[:_WITH_GRADIENTS]):
         return _Differentiable.apply(*args)
     return operators.forward(*args, False)[0]
+
+
+_exported = exported("grouped_matmul", f"({operators.SCHEMA}) -> Tensor", _apply)
 
 
 class _Differentiable(torch.autograd.Function):

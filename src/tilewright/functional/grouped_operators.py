@@ -21,7 +21,7 @@ from tilewright.templates.experts import grouped
 from tilewright.templates.experts.routing import Routing
 from tilewright.templates.gemm import activations, as_pins
 
-_SCHEMA = (
+SCHEMA = (
     "Tensor x, Tensor w, Tensor? bias, Tensor? row_scale, Tensor? scales, Tensor ends, Tensor? tokens, Tensor? slots, "
     "Tensor? rows, bool gather, bool scatter, str? activation, bool interleaved, ScalarType? out_dtype, "
     "SymInt expected, str? pins"
@@ -30,7 +30,7 @@ Shape = tuple[Any, ...]
 
 
 class Arguments(NamedTuple):
-    """In _SCHEMA's order. A tensor is a Spec for the planner, and a fake tensor for torch.compile."""
+    """In SCHEMA's order. A tensor is a Spec for the planner, and a fake tensor for torch.compile."""
 
     x: Any
     w: Any
@@ -157,11 +157,11 @@ def _fake_backward(*args: Any) -> list[Tensor]:
 
 
 forward = library.define(
-    "grouped_matmul", f"({_SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **PRODUCT_TRAITS
+    "grouped_matmul", f"({SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **PRODUCT_TRAITS
 )
 backward = library.define(
     "grouped_matmul_backward",
-    f"({_SCHEMA}, Tensor grad, Tensor? kept, bool[] wanted) -> Tensor[]",
+    f"({SCHEMA}, Tensor grad, Tensor? kept, bool[] wanted) -> Tensor[]",
     _plan_backward,
     _fake_backward,
     **PRODUCT_TRAITS,

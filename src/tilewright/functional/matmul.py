@@ -7,17 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_exporting
 
 from tilewright.core.dtypes import FP8
 from tilewright.functional import matmul_operators as operators
+from tilewright.functional.exporting import exported
 from tilewright.functional.grouped import KEYWORDS, grouped_matmul
-from tilewright.functional.matmul_arguments import Arguments
+from tilewright.functional.matmul_arguments import SCHEMA, Arguments
 from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
 from tilewright.functional.product_calls import any_requires_grad, autocast, pins_as_text, require_backward
 from tilewright.functional.sort import Routing
 from tilewright.templates.gemm import GemmConfig
 from tilewright.templates.gemm.config import fields_of
+
+_TENSORS = 5  # the first of the operators' arguments
 
 
 def matmul(
@@ -70,14 +74,21 @@ def matmul(
     args = (x, w, bias, x_scale, w_scale, scale, name, interleaved, out_dtype, pins_as_text(pins) if pins else None)
     if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
         raise RuntimeError("tilewright.matmul has no forward-mode derivative")
-    if torch.is_grad_enabled() and any_requires_grad(x, w, bias, x_scale, w_scale, out):
-        if out is not None:
-            raise RuntimeError("tilewright.matmul(out=...) has no gradient, but one of its tensors requires grad")
-        return _Differentiable.apply(*args)
     if out is None:
-        return operators.new(*args, False)[0]
+        return _exported(*args) if is_exporting() else _apply(*args)
+    if torch.is_grad_enabled() and any_requires_grad(x, w, bias, x_scale, w_scale, out):
+        raise RuntimeError("tilewright.matmul(out=...) has no gradient, but one of its tensors requires grad")
     operators.into(*args, [out])
     return out
+
+
+def _apply(*args: Any) -> Tensor:
+    if torch.is_grad_enabled() and any_requires_grad(*args[:_TENSORS]):
+        return _Differentiable.apply(*args)
+    return operators.new(*args, False)[0]
+
+
+_exported = exported("matmul", f"({SCHEMA}) -> Tensor", _apply)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -122,7 +133,4 @@ def _for_weights(ctx: Any, grad: Tensor, x: Tensor) -> Tensor:
 
 def _product(x: Tensor, w: Tensor, scale: float | None) -> Tensor:
     """Free of autocast, which may be on around a backward pass."""
-    args = (x, w, None, None, None, scale, None, False, None, None)
-    if torch.is_grad_enabled() and any_requires_grad(x, w):
-        return _Differentiable.apply(*args)
-    return operators.new(*args, False)[0]
+    return _apply(x, w, None, None, None, scale, None, False, None, None)

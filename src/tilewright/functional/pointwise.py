@@ -11,9 +11,12 @@ from typing import Any, overload
 import torch
 import triton
 from torch.autograd import forward_ad
+from torch.compiler import is_exporting
 
 from tilewright.core import dtypes
+from tilewright.functional.exporting import exported
 from tilewright.functional.fused import FusedOperator
+from tilewright.functional.product_calls import any_requires_grad
 from tilewright.templates.gemm import activations
 from tilewright.templates.gemm.activations import Activation
 
@@ -42,6 +45,9 @@ class PointwiseFunction:
         self._jit = triton.jit(function)
         operator = FusedOperator(self._jit, out_dtype)
         self._new, self._into = operator.new, operator.into
+        # Each argument has a place as a tensor and one as a number, because torch.export cannot save a list of numbers.
+        places = ", ".join(f"Tensor? tensor{i}, Scalar? number{i}" for i in range(len(parameters)))
+        self._exported = exported(f"pointwise_{self._new._opname}", f"({places}) -> Tensor[]", self._apply_to_places)
         self._backward: PointwiseFunction | None = None
         self._fits_an_epilogue = len(parameters) in (1, 2) and not any(static) and out_dtype is None
         self._activation = activations.register(Activation(self._jit, None)) if self._fits_an_epilogue else None
@@ -62,16 +68,30 @@ class PointwiseFunction:
             args = self._bind(args, kwargs)
         if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
             raise RuntimeError(f"{self._name} has no forward-mode derivative")
-        tracked = torch.is_grad_enabled() and any([isinstance(x, torch.Tensor) and x.requires_grad for x in args])
         if out is None:
-            results = _Differentiable.apply(self, *args) if tracked else self._new(*self._sort(args))
+            results = self._export(args) if is_exporting() else self._apply(args)
             return results[0] if len(results) == 1 else tuple(results)
 
         outputs = [out] if isinstance(out, torch.Tensor) else list(out)
-        if tracked or (torch.is_grad_enabled() and any([x.requires_grad for x in outputs])):
+        if torch.is_grad_enabled() and any_requires_grad(*args, *outputs):
             raise RuntimeError(f"{self._name}(out=...) has no gradient, but one of its tensors requires grad")
-        self._into(*self._sort(args), outputs)
+        if is_exporting():
+            for output, result in zip(outputs, self._export(args), strict=True):
+                output.copy_(result)
+        else:
+            self._into(*self._sort(args), outputs)
         return out
+
+    def _apply(self, args: tuple[Any, ...]) -> Sequence[torch.Tensor]:
+        if torch.is_grad_enabled() and any_requires_grad(*args):
+            return _Differentiable.apply(self, *args)
+        return self._new(*self._sort(args))
+
+    def _export(self, args: tuple[Any, ...]) -> list[torch.Tensor]:
+        return self._exported(*[p for x in args for p in ((x, None) if isinstance(x, torch.Tensor) else (None, x))])
+
+    def _apply_to_places(self, *places: Any) -> list[torch.Tensor]:
+        return list(self._apply(tuple([x for x in places if x is not None])))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(args) :]

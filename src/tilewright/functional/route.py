@@ -11,9 +11,11 @@ from torch.autograd import forward_ad
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.functional import library
+from tilewright.functional.exporting import exportable
 from tilewright.templates import routing
 
 
+@exportable
 def route(
     logits: Tensor,
     k: int,

@@ -1,0 +1,184 @@
+"""Every public function of tensors, and every operator behind one, under opcheck, torch.compile and torch.export."""
+
+import inspect
+import io
+from functools import cache, partial
+from typing import NamedTuple
+
+import pytest
+import torch
+from support import DEVICE, ours, randn
+from support.experts import random_ids
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import tilewright as tw
+from tilewright.core.op import OWN_OPS
+
+H, E = 16, 4
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)]
+
+
+@tw.pointwise
+def scaled_product(x, y, scale):
+    return x * y * scale
+
+
+@scaled_product.backward
+def scaled_product_backward(grad, x, y, scale):
+    return grad * y * scale, grad * x * scale
+
+
+class Sample(NamedTuple):
+    function: object  # of the tensors below, in order
+    by_token: object  # from a number of tokens to the tensors whose first size it is
+    weights: object = tuple
+
+
+def rows(*widths):
+    return lambda tokens: [randn(tokens, width) for width in widths]
+
+
+def routed(tokens):
+    return [randn(tokens, H), random_ids(tokens, 2, E), randn(tokens, 2)]
+
+
+def grouped(x, ids, scale, w, bias):
+    groups = tw.moe.sort(ids, E)
+    return tw.matmul(x, w, bias, groups=groups, gather=True, scatter=True, row_scale=scale, activation="swiglu")
+
+
+def into(function, x, *others):
+    return function(x.detach(), *tree_map_only(torch.Tensor, torch.detach, others), out=torch.empty_like(x)) * x
+
+
+# A name starts with the public function's.
+SAMPLES = {
+    "pointwise": Sample(lambda x, y: scaled_product(x, y, 0.5), rows(H), lambda: [randn(H)]),
+    "pointwise, out": Sample(lambda x: into(scaled_product, x, x, 2), rows(H)),
+    "matmul": Sample(partial(tw.matmul, activation="swiglu"), rows(H), lambda: [randn(H, 24), randn(24)]),
+    "matmul, out": Sample(lambda x, w: into(tw.matmul, x, w) + w[0], rows(H), lambda: [randn(H, H)]),
+    "moe.route": Sample(lambda logits: tw.moe.route(logits, 2, renormalize=False), rows(E)),
+    "moe.sort, and a grouped matmul": Sample(grouped, routed, lambda: [randn(E, H, 24), randn(E, 24)]),
+    "moe.experts": Sample(
+        lambda x, ids, weights, gate_up, down: tw.moe.experts(x, gate_up, down, ids, weights),
+        routed,
+        lambda: [randn(E, 24, H), randn(E, H, 12)],
+    ),
+}
+NOT_OF_TENSORS = {"compile", "disable", "enable", "enabled", "ops", "report", "target", "moe.load_gpt_oss"}
+every_sample = pytest.mark.parametrize("name", SAMPLES)
+
+
+def tensors_of(name, tokens):
+    return [*SAMPLES[name].by_token(tokens), *SAMPLES[name].weights()]
+
+
+def both_ways(function, tensors):
+    """The results, and the gradient of each float tensor."""
+    tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+    results = tree_leaves(function(*tensors))
+    loss = sum(y.sin().sum() for y in results if y.is_floating_point())
+    return [*results, *torch.autograd.grad(loss, [x for x in tensors if x.requires_grad], allow_unused=True)]
+
+
+class OwnCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
+        if overload.name() in OWN_OPS:
+            self.arguments[overload] = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), args)
+        return overload(*args, **kwargs or {})
+
+
+@cache
+def own_calls(name):
+    with OwnCalls() as calls:
+        both_ways(SAMPLES[name].function, tensors_of(name, 5))
+    return calls.arguments
+
+
+def test_nothing_lacks_a_sample():
+    public = {
+        prefix + name
+        for prefix, module in {"": tw, "moe.": tw.moe, "nn.": tw.nn}.items()
+        for name in getattr(module, "__all__", ())
+        if inspect.isfunction(getattr(module, name))
+    }
+    assert public - NOT_OF_TENSORS == {name.partition(",")[0] for name in SAMPLES}
+    # A user's operators, such as those of other tests, have methods for planners.
+    built_in = {name for name, op in OWN_OPS.items() if inspect.isfunction(op.planner)}
+    assert built_in <= {overload.name() for name in SAMPLES for overload in own_calls(name)}
+
+
+@every_sample
+def test_opcheck(name):
+    assert own_calls(name)
+    for overload, args in own_calls(name).items():
+        assert set(torch.library.opcheck(overload, args).values()) == {"SUCCESS"}
+
+
+@every_sample
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_graph_serves_every_token_count(name, backend):
+    torch.compiler.reset()
+    function = SAMPLES[name].function
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for tokens, stance in ((5, "default"), (9, "fail_on_recompile")):
+        tensors = tensors_of(name, tokens)
+        with torch.compiler.set_stance(stance):
+            found = both_ways(compiled, tensors)
+        torch.testing.assert_close(found, both_ways(function, tensors), atol=1e-4, rtol=1e-4)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def export(name, *, strict=False, training=False):
+    sample, tokens = SAMPLES[name], torch.export.Dim.DYNAMIC
+    shapes = [{0: tokens} for _ in sample.by_token(5)] + [None for _ in sample.weights()]
+    examples = tuple(x.requires_grad_(training and x.is_floating_point()) for x in tensors_of(name, 5))
+    return torch.export.export(Calling(sample.function), examples, dynamic_shapes=(tuple(shapes),), strict=strict)
+
+
+def assert_as_eager(program, name):
+    tensors = tensors_of(name, 7)
+    torch.testing.assert_close(both_ways(program.module(), tensors), both_ways(SAMPLES[name].function, tensors))
+
+
+@every_sample
+def test_a_saved_program_keeps_its_results_and_gradients(name):
+    file = io.BytesIO()
+    torch.export.save(export(name), file)
+    file.seek(0)
+    assert_as_eager(torch.export.load(file), name)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "matmul", "moe.route"])
+def test_so_does_a_strict_one_that_is_decomposed(name):
+    assert_as_eager(export(name, strict=True, training=True).run_decompositions(), name)
+
+
+@pytest.mark.parametrize("how", [*BACKENDS, "export"])
+def test_a_model_with_the_switch_on(how):
+    layers = torch.nn.Linear(H, 24), torch.nn.LayerNorm(24), torch.nn.GELU(), torch.nn.Linear(24, 8)
+    model, x = torch.nn.Sequential(*layers).to(DEVICE), randn(9, H)
+    expected = both_ways(model, [x])
+    torch.compiler.reset()
+    with ours():
+        if how == "export":
+            traced = torch.export.export(model, (randn(5, H),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]).module()
+        else:
+            traced = torch.compile(model, fullgraph=True, dynamic=True, backend=how)
+        tw.report(reset=True)
+        found = both_ways(traced, [x])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert {"mm", "mm.out"} & set(tw.report().ran)
