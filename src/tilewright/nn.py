@@ -2,8 +2,16 @@
 
 from tilewright.functional.attention import attention
 from tilewright.functional.cross_entropy import linear_cross_entropy
+from tilewright.functional.exporting import exportable
 from tilewright.functional.glu import geglu, swiglu
 from tilewright.functional.rms_norm import rms_norm
 from tilewright.functional.rope import rope
 
 __all__ = ["attention", "geglu", "linear_cross_entropy", "rms_norm", "rope", "swiglu"]
+
+attention = exportable(attention)
+geglu = exportable(geglu)
+linear_cross_entropy = exportable(linear_cross_entropy)
+rms_norm = exportable(rms_norm)
+rope = exportable(rope)
+swiglu = exportable(swiglu)

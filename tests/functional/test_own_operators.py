@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilewright as tw
+from tilewright import functional
 from tilewright.core.op import OWN_OPS
 
 H, E = 16, 4
@@ -48,6 +49,14 @@ def grouped(x, ids, scale, w, bias):
     return tw.matmul(x, w, bias, groups=groups, gather=True, scatter=True, row_scale=scale, activation="swiglu")
 
 
+def as_heads(x):
+    return x.view(1, x.shape[0], -1, H).transpose(1, 2)
+
+
+def rotated(q, k, angles):
+    return tw.nn.rope(as_heads(q), as_heads(k), angles.detach().cos()[None], angles.detach().sin()[None])
+
+
 def into(function, x, *others):
     return function(x.detach(), *tree_map_only(torch.Tensor, torch.detach, others), out=torch.empty_like(x)) * x
 
@@ -65,8 +74,24 @@ SAMPLES = {
         routed,
         lambda: [randn(E, 24, H), randn(E, H, 12)],
     ),
+    "nn.attention": Sample(
+        lambda q, k, v, sinks: tw.nn.attention(*map(as_heads, (q, k, v)), causal=True, sinks=sinks),
+        rows(2 * H, H, H),
+        lambda: [randn(2)],
+    ),
+    "nn.geglu": Sample(partial(tw.nn.geglu, approximate="tanh"), rows(H, H)),
+    "nn.linear_cross_entropy": Sample(
+        lambda x, target, weight: tw.nn.linear_cross_entropy(x, weight, target, num_items=(target > 0).sum() + 1),
+        lambda tokens: [randn(tokens, H), torch.randint(24, (tokens,), device=DEVICE)],
+        lambda: [randn(24, H)],
+    ),
+    "nn.rms_norm": Sample(lambda x, y, w: tw.nn.rms_norm(x, w, residual=y), rows(H, H), lambda: [randn(H)]),
+    "nn.rope": Sample(rotated, rows(2 * H, H, H)),
+    "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
 }
-NOT_OF_TENSORS = {"compile", "disable", "enable", "enabled", "ops", "report", "target", "moe.load_gpt_oss"}
+# These take no tensors, but for `parallel_experts`, whose exchanges depend on the data and stay outside any graph.
+UNSAMPLED = {"compile", "disable", "enable", "enabled", "ops", "report", "target"}
+UNSAMPLED |= {"moe.load_gpt_oss", "moe.parallel_experts"}
 every_sample = pytest.mark.parametrize("name", SAMPLES)
 
 
@@ -104,12 +129,14 @@ def test_nothing_lacks_a_sample():
     public = {
         prefix + name
         for prefix, module in {"": tw, "moe.": tw.moe, "nn.": tw.nn}.items()
-        for name in getattr(module, "__all__", ())
+        for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
-    assert public - NOT_OF_TENSORS == {name.partition(",")[0] for name in SAMPLES}
-    # A user's operators, such as those of other tests, have methods for planners.
-    built_in = {name for name, op in OWN_OPS.items() if inspect.isfunction(op.planner)}
+    assert public - UNSAMPLED == {name.partition(",")[0] for name in SAMPLES}
+    functional.define_operators()
+    # The planner of a user's operator is a method.
+    planners = {name: op.planner for name, op in OWN_OPS.items() if inspect.isfunction(op.planner)}
+    built_in = {name for name, planner in planners.items() if planner.__module__.startswith("tilewright.functional")}
     assert built_in <= {overload.name() for name in SAMPLES for overload in own_calls(name)}
 
 

@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from tilewright import targets
+from tilewright import functional, targets
 from tilewright.cli import demo_models, typed_call
 from tilewright.compiler import amd
 from tilewright.core.policy import Mode
@@ -26,8 +25,6 @@ from tilewright.runtime.device import tuned_winners
 from tilewright.targets import Target
 from tilewright.tuning import files, workload
 from tilewright.tuning.workload import Call
-
-_DEFINE_OUR_OPERATORS = ("tilewright.functional.matmul", "tilewright.moe")
 
 
 def compile_source(
@@ -105,8 +102,7 @@ def _calls(source: str, target: Target, mode: Mode | None) -> list[Call]:
         calls = workload.parse(files.read_text(Path(source), workload.MOST_BYTES))
     except ValueError as error:
         raise ValueError(f"{source} is not a workload: {error}") from error
-    for module in _DEFINE_OUR_OPERATORS:
-        import_module(module)
+    functional.define_operators()
     return [
         call._replace(policy=replace(call.policy, mode=mode)) if mode and not call.policy.batch_invariant else call
         for call in calls

@@ -1,1 +1,10 @@
 """Functions that users call on tensors, with their autograd and torch.compile rules."""
+
+import pkgutil
+from importlib import import_module
+
+
+def define_operators() -> None:
+    """All of our own, which are otherwise defined as their functions are first used."""
+    for module in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}")

@@ -47,14 +47,22 @@ def exportable(function: _Function) -> _Function:
     parameters = inspect.signature(function, eval_str=True).parameters.values()
     positional = [_declared(p) for p in parameters if p.kind is not p.KEYWORD_ONLY]
     keywords = [_declared(p) for p in parameters if p.kind is p.KEYWORD_ONLY]
+    # No type of a schema is both a number and a tensor, so such a keyword has a twin for the tensor.
+    twins = {p.name: f"{p.name}_tensor" for p in parameters if Tensor in get_args(p.annotation)[1:]}
+    keywords += [f"Tensor? {twin}=None" for twin in twins.values()]
     schema = f"({', '.join(positional + ['*'] * bool(keywords) + keywords)}) -> Tensor[]"
-    operator = exported(function.__name__, schema, lambda *args, **kwargs: tree_leaves(function(*args, **kwargs)))
+
+    def listed(*args: Any, **kwargs: Any) -> list[Tensor]:
+        tensors = {name: kwargs.pop(twin) for name, twin in twins.items() if twin in kwargs}
+        return tree_leaves(function(*args, **kwargs | tensors))
+
+    operator = exported(function.__name__, schema, listed)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_exporting():
             return function(*args, **kwargs)
-        results = operator(*args, **kwargs)
+        results = operator(*args, **{twins.get(k, k) if isinstance(x, Tensor) else k: x for k, x in kwargs.items()})
         return results[0] if len(results) == 1 else tuple(results)
 
     return cast(_Function, call)
