@@ -28,7 +28,7 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection():
+def pytest_collection(session):
     """Imports make millions of lasting objects, which the garbage collector would visit again and again."""
     gc.disable()
     try:
@@ -36,6 +36,7 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        session.config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at exit
 
 
 def pytest_collection_modifyitems(items):

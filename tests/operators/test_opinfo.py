@@ -3,10 +3,12 @@
 import random
 import warnings
 from collections import Counter
+from functools import partial
+from typing import NamedTuple
 
 import pytest
 import torch
-from support import DEVICE, run_ours
+from support import DEVICE, ours, run_ours
 from support.calls import copy_of, outcome
 from support.compare import assert_agrees, in_float64
 from support.opinfo import OPINFOS
@@ -18,9 +20,17 @@ DTYPES = [torch.float32, torch.bfloat16, torch.int64]
 SHARE = dict(zip(DTYPES, (2, 1, 1)))  # samples of each OpInfo, without --every-sample
 
 
-def _call(function, sample, convert=lambda x: x):
+def _unchanged(values):
+    return values
+
+
+def _bound(function, sample, convert=_unchanged):
     first, args, kwargs = convert((sample.input, sample.args, sample.kwargs))
-    return function(first, *args, **kwargs)
+    return partial(function, first, *args, **kwargs)
+
+
+def _call(*trial):
+    return _bound(*trial)()
 
 
 def _copies(values):
@@ -72,45 +82,62 @@ def _without_tie_order(function):
     return call
 
 
-def _compare(function, sample, convert=lambda x: x):
-    """The report of the call, or None if it raises as PyTorch does."""
+class _Trial(NamedTuple):
+    function: object
+    sample: object
+    convert: object = _unchanged
+
+
+def _trials(info, sample):
+    function = _without_tie_order(info.op) if info.name in ("sort", "topk") else info.op
+    yield _Trial(_with_gradients(function), sample)
+    yield _Trial(_with_gradients(function), sample.noncontiguous())
+    yield _Trial(_with_gradients(function, expanded=True), sample, _expanded)
+    if info.inplace_variant:
+        yield _Trial(info.inplace_variant, sample, _copies)
+    if info.supports_out:
+        yield _Trial(function, sample, _with_out(_call(info.op, sample, _copies)))
+
+
+def _run_ours(trials):
+    """Each one's outcome and report. They share one block, because switching costs more than most calls."""
+    calls = [_bound(*trial) for trial in trials]
+    tw.report(reset=True)
+    with ours():
+        return [(outcome(call), tw.report(reset=True)) for call in calls]
+
+
+def _compare(function, sample, convert, result):
     stock = outcome(lambda: _call(function, sample, convert))
-    first, args, kwargs = convert((sample.input, sample.args, sample.kwargs))
-    result, report = run_ours(outcome, lambda: function(first, *args, **kwargs))
     if isinstance(stock, Exception) or isinstance(result, Exception):
         assert type(result) is type(stock), f"we give {result}, and PyTorch {stock}"
-        return None
+        return
     exact = outcome(lambda: _call(function, sample, lambda values: in_float64(convert(values))))
     inputs = [x.detach() for x in _tensors((sample.input, sample.args, stock)) if x.numel()]
     scale = max((x.double().nan_to_num(0, 0, 0).abs().max().item() for x in inputs), default=0)
     assert_agrees(
         result, stock, None if isinstance(exact, Exception) else exact, scale=scale, overall=True, inputs=inputs
     )
-    return report
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("info", OPINFOS, ids=lambda info: info.full_name)
 def test_samples(info, request):
-    function = _without_tie_order(info.op) if info.name in ("sort", "topk") else info.op
-    reports = []
+    trials = []
     for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, DEVICE)):
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
         samples = list(info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point))
         if not request.config.getoption("--every-sample"):
             samples = random.Random(f"{info.full_name} {dtype}").sample(samples, min(SHARE[dtype], len(samples)))
-        for sample in samples:
-            try:
-                reports.append(_compare(_with_gradients(function), sample))
-                reports.append(_compare(_with_gradients(function), sample.noncontiguous()))
-                _compare(_with_gradients(function, expanded=True), sample, _expanded)
-                if info.inplace_variant:
-                    _compare(info.inplace_variant, sample, _copies)
-                if info.supports_out:
-                    _compare(function, sample, _with_out(_call(info.op, sample, _copies)))
-            except AssertionError as error:
-                raise AssertionError(f"{dtype}: {error}\n{sample.summary()}") from None
-    reached = [report for report in reports if report is not None and (report.ran or report.declined)]
+        trials += [trial for sample in samples for trial in _trials(info, sample)]
+    reached = []
+    for trial, (result, report) in zip(trials, _run_ours(trials)):
+        try:
+            _compare(*trial, result)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{trial.sample.summary()}") from None
+        if trial.convert is _unchanged and not isinstance(result, Exception) and (report.ran or report.declined):
+            reached.append(report)
     ours_alone = sum(not report.declined for report in reached)
     request.node.user_properties += [("samples", len(reached)), ("ours alone", ours_alone)]
     reasons = Counter(reason for report in reached for why in report.reasons.values() for reason in why)
