@@ -13,13 +13,16 @@ _FP8_FNUZ = frozenset({torch.float8_e4m3fnuz, torch.float8_e5m2fnuz})
 
 
 def nvidia(arch: int, cores: int, shared_bytes: int) -> Target:
-    hopper = arch == 90
+    hopper, asynchronous = arch == 90, 90 <= arch < 120
     units = MatrixUnits(
-        instruction_rows=64 if 90 <= arch < 120 else 16,
+        instruction_rows=64 if asynchronous else 16,
         has_tf32=arch >= 80,
         fp8_dtypes=_FP8 if arch >= 89 else frozenset(),
         tiles_agree=hopper,
         measured=hopper,
+        largest_tile=128 * 256 if asynchronous else 128 * 128,
+        roomy_accumulators=None if asynchronous else 64,
+        prefers_tma=arch < 120,  # Triton 3.6 makes each TMA load a function call on sm120
         compiler_options={"maxnreg": range(24, 256)},
     )
     grid = (2**31 - 1, 65_535, 65_535)

@@ -80,7 +80,9 @@ class MatrixUnits:
     tiles_agree: bool = False  # every tile was seen to give the same bits for 16-bit operands
     measured: bool = False  # the ranking was fitted to this architecture
     chiplets: int = 1
-    largest_tile: int = 128 * 256  # elements
+    largest_tile: int = 128 * 256  # elements, unless pinned
+    roomy_accumulators: int | None = None  # of a thread, where the operands need its registers too. More get more warps
+    prefers_tma: bool = True  # where the target has it. A pin may ask for it anyway
     compiler_options: Mapping[str, Sequence[int]] = field(default_factory=dict)  # each one's values, the default first
 
 

@@ -7,7 +7,7 @@ from math import log2
 
 from tilewright.targets import Target
 from tilewright.templates.gemm.config import GemmConfig
-from tilewright.templates.gemm.problem import Problem
+from tilewright.templates.gemm.problem import Packing, Problem
 from tilewright.templates.gemm.resources import step_count, tile_count
 from tilewright.templates.hints import power_of_two
 
@@ -18,11 +18,12 @@ _THIN = 32  # rows of a tile that reads each weight about once, so that caching 
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
     defaults = tuple(sorted((name, values[0]) for name, values in target.gemm.compiler_options.items()))
+    shallow = problem.packing is not Packing.NONE and target.warp_size == 32
     return [
         GemmConfig(
             block_m=rows,
             block_n=columns,
-            block_k=128 // problem.dtype.itemsize,
+            block_k=32 if shallow else 128 // problem.dtype.itemsize,
             # Enough for each to have a matrix instruction, and then to keep the sums in registers.
             num_warps=2 if rows * columns <= 1024 else 4 if rows * columns <= 4096 else 8,
             num_stages=2,
@@ -32,8 +33,15 @@ def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
             compiler_options=defaults,
         )
         for rows, columns in product((16, *_SIDES), _SIDES)
-        if rows * columns <= target.gemm.largest_tile
+        if _leaves_registers(rows, columns, problem, target)
     ]
+
+
+def _leaves_registers(rows: int, columns: int, problem: Problem, target: Target) -> bool:
+    """For decoding packed weights, for a gate or for groups. Larger tiles than these compile with spills."""
+    if problem.packing is not Packing.NONE:
+        return rows <= 2 * target.warp_size and columns <= 128
+    return rows * columns <= 128 * 256 or not (problem.gated or problem.groups)
 
 
 def middling(tiles: list[GemmConfig]) -> GemmConfig:

@@ -71,6 +71,7 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
     tiles = model.tiles(
         problem._replace(m=64, n=4096, batch=1, grouping=Grouping.NONE) if one_tile else problem, target
     )
+    tiles = [tile for tile in tiles if tile.block_m * tile.block_n <= target.gemm.largest_tile]
     if one_tile:
         tiles = [model.middling(tiles)]
     elif batch_invariant:
@@ -166,15 +167,15 @@ def _variations(
     tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, may_split: bool
 ) -> Iterator[GemmConfig]:
     """The tile with each split worth a look, and with its free fields adjusted until it fits."""
-    takes_tma = target.has_tma and problem.k and problem.packing is Packing.NONE
+    wants_tma = target.has_tma and pinned.get("is_persistent", target.gemm.prefers_tma)
+    takes_tma = wants_tma and problem.k and problem.packing is Packing.NONE
     if tile.is_persistent and not (takes_tma and (problem.aligned or pinned.get("realign", True))):
         tile = replace(tile, is_persistent=False)
     if tile.is_persistent and not problem.aligned:
         tile = replace(tile, realign=True)
     if "num_warps" not in pinned:
-        while (
-            accumulator_registers(problem, tile, target) > _MOST_ACCUMULATORS[tile.is_persistent] and tile.num_warps < 8
-        ):
+        most = target.gemm.roomy_accumulators or _MOST_ACCUMULATORS[tile.is_persistent]
+        while accumulator_registers(problem, tile, target) > most and tile.num_warps < 8:
             tile = replace(tile, num_warps=2 * tile.num_warps)
         if tile.num_warps > target.max_warps:
             tile = replace(tile, num_warps=target.max_warps)
