@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from support import DEVICE, DryDevice, ours, standing_in
+from support import DEVICE, DryDevice, standing_in
 from support.experts import both_ways
 from support.products import empty
 
 import tilewright as tw
 from tilewright.compiler.build import compile_variant
 from tilewright.compiler.variant import Variant
-from tilewright.targets import GFX942, SM90, named
+from tilewright.targets import GFX942, SM90
 
 
 def layer(tokens, hidden=256, inner=128, experts=8):
@@ -38,13 +38,6 @@ def test_every_kernel_cross_compiles(target):
         both_ways(tw.matmul, product, given["x"], frozen=["x", "w"])
     assert len(device.launches) >= 15
     assert all(kernel.asm["cubin" if target is SM90 else "hsaco"].startswith(b"\x7fELF") for kernel in compiled(device))
-
-
-def test_a_card_with_little_shared_memory_and_no_timings_gets_tiles_that_fit():
-    target = named("a40")
-    with standing_in(DryDevice(target)) as device, ours(mode="fast"):
-        tw.moe.experts(**layer(4096, 2048, 1024))
-    assert max(kernel.metadata.shared for kernel in compiled(device)) <= target.shared_bytes == 101_376
 
 
 def test_many_token_counts_share_a_few_binaries():

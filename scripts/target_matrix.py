@@ -1,0 +1,226 @@
+"""Compiles every kernel family for every NVIDIA and AMD architecture, with no GPU, and prints one table.
+
+Every kernel must compile and fit the chip. The planners' own choices for PRODUCTS must also use the matrix
+instruction and not spill. The exit status is 1 if one does not, or if no case launches some kernel of the package.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+from itertools import product
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+from rich.console import Console
+from rich.progress import track
+from triton.runtime.jit import JITFunction
+
+import tilewright as tw
+from tilewright.crosscompile import trace
+from tilewright.runtime import ahead_of_time, dry_run
+from tilewright.targets import NAMED, Target
+from tilewright.tuning.workload import Call
+
+TARGETS = {target.name: target for target in NAMED.values()}
+# These hold no kernel that an operator launches.
+_OTHER_PACKAGES = ("__main__", "bench", "cli", "integrations", "testing")
+_HIDDEN, _INNER, _EXPERTS, _CHOSEN = 2048, 1024, 32, 4
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def ids(*shape: int) -> torch.Tensor:
+    return empty(*shape, dtype=torch.int64)
+
+
+def train(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
+    with torch.enable_grad():
+        result = function(*[x.requires_grad_() for x in inputs])
+        torch.autograd.grad(result, inputs, torch.empty_like(result))
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return F.rms_norm(x, weight.shape, weight)
+
+
+def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> None:
+    tw.matmul(empty(m, k, dtype=dtype), empty(n, k, dtype=dtype).t(), **options)
+
+
+def experts(tokens: int, *weights: Any, **options: Any) -> torch.Tensor:
+    x, gate_up, down = weights or (empty(tokens, _HIDDEN), *plain_weights())
+    return tw.moe.experts(x, gate_up, down, ids(tokens, _CHOSEN), empty(tokens, _CHOSEN), **options)
+
+
+def plain_weights() -> list[torch.Tensor]:
+    return [empty(_EXPERTS, 2 * _INNER, _HIDDEN), empty(_EXPERTS, _HIDDEN, _INNER)]
+
+
+def packed_experts(tokens: int, packing: Any) -> None:
+    experts(tokens, empty(tokens, _HIDDEN), *map(packing, plain_weights()))
+
+
+def mxfp4(w: torch.Tensor) -> tw.moe.MXFP4:
+    blocks = (*w.shape[:2], w.shape[2] // 32)
+    return tw.moe.MXFP4(empty(*blocks, 16, dtype=torch.uint8), empty(*blocks, dtype=torch.uint8))
+
+
+def block_fp8(w: torch.Tensor) -> tw.moe.BlockFP8:
+    scales = empty(_EXPERTS, w.shape[1] // 128, w.shape[2] // 128, dtype=torch.float32)
+    return tw.moe.BlockFP8(empty(*w.shape, dtype=torch.float8_e4m3fn), scales)
+
+
+def fused_layers() -> None:
+    heads, angles = empty(2, 8, 512, 128), empty(1, 512, 128)
+    tw.nn.rope(heads, heads, angles, angles)
+    train(tw.nn.swiglu, empty(512, 4096), empty(512, 4096))
+    train(lambda x, weight: tw.nn.rms_norm(x, weight, residual=x)[0], empty(4096, 4096), empty(4096))
+
+
+def grouped_bias() -> None:
+    x, w, ends = empty(64, 64), empty(4, 64, 64), empty(4, dtype=torch.int32)
+    train(lambda bias: tw.matmul(x, w, bias, groups=ends), empty(4, 64))
+
+
+KERNELS: dict[str, Callable[[Target], object]] = {
+    "pointwise": lambda _: (F.gelu(empty(4096, 4096)), empty(2, 512, 512).mT.contiguous()),
+    "reductions": lambda _: (empty(2**22 + 1).sum(), empty(4096, 64).mean(0)),
+    "rows": lambda _: (empty(4096, 2**14).softmax(1), train(rms_norm, empty(2**14, 4096), empty(4096))),
+    "foreach": lambda _: (torch._foreach_neg([empty(9)]), torch._foreach_norm([empty(9)])),
+    "nll_loss": lambda _: train(lambda x: F.nll_loss(x, ids(8), reduction="none"), empty(8, 5)),
+    "rearranging": lambda _: (torch.cat([empty(9, 64)] * 2, 1), empty(9, 64).flip(0), empty(9, 64).tril()),
+    "indexing": lambda _: (
+        train(lambda table: F.embedding(ids(20), table), empty(320, 2048)),
+        empty(9, 64).index_add_(0, ids(3), empty(3, 64)),
+    ),
+    "scans": lambda _: empty(2**20).cumsum(0),
+    "sort": lambda _: empty(4, 4096).sort(),
+    "topk": lambda _: (empty(64, 32).topk(2), empty(4, 2**15).topk(8)),
+    "route": lambda _: train(lambda logits: tw.moe.route(logits, 4)[0], empty(4096, 32)),
+    "fused layers": lambda _: fused_layers(),
+    "linear loss": lambda _: train(partial(tw.nn.linear_cross_entropy, target=ids(8)), empty(8, 64), empty(2**17, 64)),
+    "attention": lambda _: train(partial(tw.nn.attention, causal=True), *[empty(2, h, 2048, 128) for h in (32, 8, 8)]),
+    "attention, decode": lambda _: tw.nn.attention(
+        empty(2, 32, 1, 128), *[empty(2, 8, 8192, 128)] * 2, empty(2, 1, 1, 8192, dtype=torch.bool)
+    ),
+    "one row": lambda _: linear(1, 4096, 4096),
+    "float32": lambda _: linear(4096, 4096, 4096, torch.float32),
+    "groups' bias": lambda _: grouped_bias(),
+}
+PRODUCTS: dict[str, Callable[[Target], object]] = {
+    "256 cubed": lambda _: linear(256, 256, 256),
+    "4096 cubed": lambda _: linear(4096, 4096, 4096),
+    "16 rows": lambda _: linear(16, 4096, 4096),
+    "split K": lambda _: linear(64, 64, 2**15),
+    "swiglu": lambda _: linear(4096, 8192, 4096, activation="swiglu"),
+    "fp8": lambda target: [linear(4096, 4096, 4096, dtype) for dtype in sorted(target.gemm.fp8_dtypes, key=str)[:1]],
+    "experts, decode": lambda _: experts(16),
+    "experts, training": lambda _: train(lambda *given: experts(4096, *given), empty(4096, _HIDDEN), *plain_weights()),
+    "experts, MXFP4": lambda _: [packed_experts(tokens, mxfp4) for tokens in (16, 4096)],
+    "experts, block fp8": lambda _: packed_experts(4096, block_fp8),
+}
+CASES = KERNELS | PRODUCTS
+
+
+class Cell(NamedTuple):
+    kernels: int
+    failures: list[str]
+    limit: str | None = None  # of the compiler, which no plan avoids
+
+    def __str__(self) -> str:
+        return "FAIL" if self.failures else "limit" if self.limit else str(self.kernels or "-")
+
+
+def calls_of(case: str, target: Target) -> list[Call]:
+    return trace(CASES[case], (target,), target, "all")
+
+
+def check(case: str, target_name: str) -> Cell:
+    target = TARGETS[target_name]
+    # There a large tile is unrolled into scalar arithmetic, which takes half a minute to compile and spills.
+    limited = target_name == "gfx1250" and triton.__version__.startswith("3.6.")
+    with tw.gemm.constraints(block_m=16, block_n=32, block_k=32) if limited else nullcontext():
+        calls = calls_of(case, target)
+    build = ahead_of_time.build(calls, target, None, {}, jobs=1)
+    failures = build.failures + [f"{op} is declined: {reason}" for op, reason in build.declined]
+    if limited and case in PRODUCTS:
+        return Cell(len(build.kernels), failures, "Triton 3.6 has no WMMA for gfx1250, so a small tile was pinned")
+    for kernel in build.kernels.values() if case in PRODUCTS else ():
+        if kernel.spills:
+            failures.append(f"{kernel.name} spills {kernel.spills} words")
+        if "tt.dot" in kernel.stages["ttir"] and not kernel.matrix_instruction:
+            failures.append(f"{kernel.name} has no matrix instruction")
+    return Cell(len(build.kernels), failures)
+
+
+def missing_kernels() -> list[str]:
+    """The package's entry points that no case launches on sm90."""
+    target = TARGETS["sm90"]
+    plans = [dry_run.plan(call, target).plan for case in CASES for call in calls_of(case, target)]
+    launched = {launch.kernel.fn for plan in plans if plan for launch in plan.launches}
+    return sorted(f"{function.__module__}.{function.__name__}" for function in entry_points() - launched)
+
+
+def entry_points() -> set[Any]:
+    """The jit functions that no other calls, and that ask which program they are or call one that does."""
+    names = [module.name for module in pkgutil.walk_packages(tw.__path__, "tilewright.")]
+    modules = [import_module(name) for name in names if name.split(".")[1] not in _OTHER_PACKAGES]
+    functions = {value.fn for module in modules for value in vars(module).values() if isinstance(value, JITFunction)}
+
+    def is_placed(function: Any) -> bool:
+        return "program_id" in function.__code__.co_names or any(map(is_placed, set(_callees(function)) - {function}))
+
+    return set(filter(is_placed, functions)).difference(*map(_callees, functions))
+
+
+def _callees(function: Any) -> Iterator[Any]:
+    names = function.__code__.co_names
+    modules = [value for value in map(function.__globals__.get, names) if isinstance(value, ModuleType)]
+    for scope, name in product([function.__globals__, *map(vars, modules)], names):
+        if isinstance(scope.get(name), JITFunction):
+            yield scope[name].fn
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS), metavar="ARCH")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="default: one for each core")
+    given = parser.parse_args()
+
+    # This also has the workers inherit the imports that tracing needs.
+    missing = missing_kernels()
+    places = list(product(given.cases, given.targets))
+    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("fork")) as pool:
+        results = pool.map(check, *zip(*places))
+        cells = dict(zip(places, track(results, "Compiling", len(places), console=Console(stderr=True))))
+
+    print(f"Kernels that Triton {triton.__version__} compiled, and that fit")
+    rows = {"": given.targets} | {case: [str(cells[case, name]) for name in given.targets] for case in given.cases}
+    for label, row in rows.items():
+        print(label.ljust(max(map(len, rows))), *[text.rjust(7) for text in row])
+    for limit in sorted({cell.limit for cell in cells.values() if cell.limit}):
+        print(f"limit: {limit}")
+    failures = [f"{name}, {case}: {text}" for (case, name), cell in cells.items() for text in cell.failures]
+    failures += [f"no case launches {kernel}" for kernel in missing]
+    for failure in failures:
+        print(f"FAIL: {failure}")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

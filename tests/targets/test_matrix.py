@@ -1,0 +1,49 @@
+"""A share of scripts/target_matrix.py, and that it notices what it should."""
+
+import random
+import sys
+from dataclasses import replace
+
+import pytest
+import target_matrix as matrix
+
+from tilewright.compiler import parallel
+
+# Other tests compile every kernel for sm90 and gfx942.
+OTHER_TARGETS = [name for name in matrix.TARGETS if name not in ("sm90", "gfx942")]
+SHARE = [
+    *[("4096 cubed", name) for name in matrix.TARGETS],
+    *zip(random.Random(0).sample(list(matrix.KERNELS), len(OTHER_TARGETS)), OTHER_TARGETS),
+    ("256 cubed", "sm120"),
+    ("swiglu", "sm89"),
+    ("fp8", "gfx950"),
+    ("fp8", "sm89"),
+    ("experts, training", "sm86"),
+    ("experts, block fp8", "gfx1100"),
+]
+
+
+@pytest.mark.parametrize(("case", "target"), SHARE)
+def test_a_share(case, target):
+    cell = matrix.check(case, target)
+    assert cell.kernels and not cell.failures
+
+
+def test_no_kernel_is_left_out(monkeypatch):
+    assert not matrix.missing_kernels()
+    monkeypatch.setattr(matrix, "CASES", {"sort": matrix.CASES["sort"]})
+    missing = {name.rpartition(".")[2] for name in matrix.missing_kernels()}
+    assert {"gemm", "tilewright_gather", "scan_segments"} <= missing and not {"sort_runs", "locate"} & missing
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_command_fails_for_a_spill_or_a_missing_instruction(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["target_matrix.py", "--targets", "gfx942", "--cases", "4096 cubed", "--jobs=1"])
+    monkeypatch.setattr(matrix, "missing_kernels", list)
+    assert matrix.main() == 0
+    assert "4096 cubed       1" in capsys.readouterr().out
+    describe = parallel.describe
+    monkeypatch.setattr(parallel, "describe", lambda *args: replace(describe(*args), spills=3, matrix_instruction=None))
+    assert matrix.main() == 1
+    table = capsys.readouterr().out
+    assert "4096 cubed    FAIL" in table and "spills 3 words" in table and "has no matrix instruction" in table
