@@ -89,9 +89,11 @@ SAMPLES = {
     "nn.rope": Sample(rotated, rows(2 * H, H, H)),
     "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
 }
-# These take no tensors, but for `parallel_experts`, whose exchanges depend on the data and stay outside any graph.
-UNSAMPLED = {"compile", "disable", "enable", "enabled", "ops", "report", "target"}
-UNSAMPLED |= {"moe.load_gpt_oss", "moe.parallel_experts"}
+UNSAMPLED = {
+    *("compile", "disable", "enable", "enabled", "ops", "report", "target", "moe.load_gpt_oss"),  # take no tensors
+    "kernel_op",  # the gallery is its table
+    "moe.parallel_experts",  # its exchanges depend on the data, and stay outside any graph
+}
 every_sample = pytest.mark.parametrize("name", SAMPLES)
 
 
@@ -125,6 +127,12 @@ def own_calls(name):
     return calls.arguments
 
 
+def is_built_in(name):
+    """Other tests, and a benchmark, define operators too. The planner of a user's formula is a method."""
+    op = OWN_OPS[name]
+    return not op.launch_code and inspect.isfunction(op.planner) and ".functional." in op.planner.__module__
+
+
 def test_nothing_lacks_a_sample():
     public = {
         prefix + name
@@ -134,9 +142,7 @@ def test_nothing_lacks_a_sample():
     }
     assert public - UNSAMPLED == {name.partition(",")[0] for name in SAMPLES}
     functional.define_operators()
-    # The planner of a user's operator is a method.
-    planners = {name: op.planner for name, op in OWN_OPS.items() if inspect.isfunction(op.planner)}
-    built_in = {name for name, planner in planners.items() if planner.__module__.startswith("tilewright.functional")}
+    built_in = set(filter(is_built_in, OWN_OPS))
     assert built_in <= {overload.name() for name in SAMPLES for overload in own_calls(name)}
 
 
