@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tilewright.reporting import report
     from tilewright.switch import disable, enable, enabled, ops
     from tilewright.targets.lookup import target
+    from tilewright.verification import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "pointwise",
     "report",
     "target",
+    "verify",
 ]
 
 # Loaded on first use, so that importing the package costs nothing and touches no GPU.
@@ -56,6 +58,7 @@ _HOMES = {
     "pointwise": "functional.pointwise",
     "report": "reporting",
     "target": "targets.lookup",
+    "verify": "verification",
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +26,11 @@ class Mode(StrEnum):
 
 
 ModeOption = Annotated[Mode, typer.Option(help="fast leaves PyTorch the calls where it is quicker; all takes them.")]
+Script = Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
+ScriptArguments = Annotated[list[str] | None, typer.Argument(help="Passed to the script.")]
+IncludeOption = Annotated[list[str] | None, typer.Option(help="Serve only this operator. Repeatable.")]
+ExcludeOption = Annotated[list[str] | None, typer.Option(help="Leave this operator to PyTorch. Repeatable.")]
+DeviceOption = Annotated[str | None, typer.Option(help="cpu uses Triton's interpreter.")]
 
 
 @contextmanager
@@ -53,12 +58,12 @@ def demo(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
-    args: Annotated[list[str] | None, typer.Argument(help="Passed to the script.")] = None,
+    script: Script,
+    args: ScriptArguments = None,
     mode: ModeOption = Mode.fast,
-    include: Annotated[list[str] | None, typer.Option(help="Serve only this operator. Repeatable.")] = None,
-    exclude: Annotated[list[str] | None, typer.Option(help="Leave this operator to PyTorch. Repeatable.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu uses Triton's interpreter.")] = None,
+    include: IncludeOption = None,
+    exclude: ExcludeOption = None,
+    device: DeviceOption = None,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the distinct calls as a workload.")] = None,
 ) -> None:
     """Run a script unchanged with Tilewright on, then print the report."""
@@ -71,6 +76,25 @@ def run(
             record_until_exit(record)
     startup.enable_in_workers(mode.value, include or [], exclude or [], device)
     run_script(script, args or [])
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def verify(
+    script: Script,
+    args: ScriptArguments = None,
+    mode: ModeOption = Mode.fast,
+    include: IncludeOption = None,
+    exclude: ExcludeOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Run a script, repeat each served call on PyTorch's kernel, and name the first that disagrees."""
+    from tilewright.cli.run import verify_script
+    from tilewright.verification import verify
+
+    with ExitStack() as stack:
+        with _plain_errors():
+            verification = stack.enter_context(verify(mode.value, include or None, exclude, device=device))
+        verify_script(script, args or [], verification)
 
 
 # Unknown options are kept, because a dimension of -1 looks like one.
@@ -151,7 +175,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
-            "products, layers, models (or one part: models-decode, -training, -startup, -convergence, -resnet), "
+            "products, layers, endurance, "
+            "models (or one part: models-decode, -training, -startup, -convergence, -resnet), "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
     ] = None,

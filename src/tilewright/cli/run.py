@@ -1,22 +1,43 @@
-"""`tilewright run`."""
+"""`tilewright run` and `tilewright verify`."""
 
 from __future__ import annotations
 
 import atexit
 import runpy
 import sys
+import threading
 import traceback
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tilewright.reporting import report
 from tilewright.runtime.recording import RECORDERS, Recorder
 
+if TYPE_CHECKING:
+    from tilewright.verification import Verification
+
 
 def run_script(script: Path, args: list[str]) -> None:
-    """As `python script args` would. The report goes to stderr, however the script ends."""
+    """The report goes to stderr, however the script ends."""
+    atexit.register(lambda: _print_last(report()))  # which runs after the script's threads have ended
+    _execute(script, args)
+
+
+def verify_script(script: Path, args: list[str], verification: Verification) -> None:
+    """A mismatch is a failure even if the script catches it, or meets it in a thread."""
+    try:
+        _execute(script, args)
+    finally:
+        threading._shutdown()  # type: ignore[attr-defined]  # waits for its threads, as Python does on the way out
+        _print_last(verification)
+        if verification.mismatch:
+            sys.exit(1)
+
+
+def _execute(script: Path, args: list[str]) -> None:
+    """As `python script args` would."""
     sys.argv = [str(script), *args]
     sys.path[0] = str(script.resolve().parent)
-    atexit.register(_print_report)  # which runs after the script's threads have ended
     try:
         runpy.run_path(str(script), run_name="__main__")
     except Exception:  # the command line's framework would swallow some, such as EOFError
@@ -43,6 +64,6 @@ def _finish_recording(recorder: Recorder) -> None:
         print("Later calls were left out, because the workload reached its size limit.", file=sys.stderr)
 
 
-def _print_report() -> None:
+def _print_last(summary: object) -> None:
     sys.stdout.flush()
-    print(report(), file=sys.stderr)
+    print(summary, file=sys.stderr)

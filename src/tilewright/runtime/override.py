@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -22,6 +22,15 @@ _LAYOUTS = {0: torch.strided}
 _MEMORY_FORMATS = dict(
     enumerate([torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d])
 )
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def hide_from_dynamo(function: _Function) -> _Function:
+    """For what the native core calls. torch.compile would trace it when an eager op runs inside a compiled region."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 class Override:
@@ -60,12 +69,13 @@ class Override:
         """The calls that ran, and those declined by reason."""
         return self._native.counts(reset)
 
+    @hide_from_dynamo
     def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> tuple[Any, ...] | str:
         """A plan in the native core's terms, or the reason to decline."""
         try:
             device = device_for(self._device_type, ambient[0])
             plan, launchers = self._plan(
-                device, policy_of(ambient), tensor_count, self._with_enums(args) if self._enums else args
+                device, policy_of(ambient), tensor_count, self.with_enums(args) if self._enums else args
             )
             return plan, launchers, self.op.elementwise
         except InapplicableConstraint:
@@ -95,7 +105,7 @@ class Override:
                 return self._plan(device, policy, tensor_count, args, attempt + 1)
             raise
 
-    def _with_enums(self, args: tuple[Any, ...]) -> list[Any]:
+    def with_enums(self, args: Sequence[Any]) -> list[Any]:
         values = list(args)
         for position, by_code in self._enums:
             if (code := values[position]) is not None:
@@ -113,11 +123,6 @@ class Override:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return reason
 
-
-# torch.compile would otherwise trace the planners when an eager op misses inside a compiled region.
-eval_frame.set_code_exec_strategy(
-    Override._answer.__code__, eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-)
 
 # All that were ever made, by overload name and device type: each holds its counts.
 OVERRIDES: dict[tuple[str, str], Override] = {}

@@ -109,6 +109,8 @@ PYBIND11_MODULE(tilewright_core, module) {
   });
   module.def("set_scope", Scope::set);
   module.def("scope", [] { return py::reinterpret_borrow<py::object>(Scope::get()); });
+  module.def("set_observer", [](py::object callable) { State::get().observer.set(std::move(callable)); });
+  module.def("is_wrapped_number", [](const at::Tensor& x) { return x.unsafeGetTensorImpl()->is_wrapped_number(); });
   module.def("plan_count", [] { return State::get().plans.size(); });
   module.def("clear_plans", [] { State::get().plans.clear(); });
   module.attr("plan_capacity") = 2 * PlanCache::kGeneration;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
 
 #include <map>
 #include <optional>
@@ -9,6 +10,7 @@
 #include "ambient.h"
 #include "cache.h"
 #include "convert.h"
+#include "observer.h"
 
 namespace tilewright {
 
@@ -18,6 +20,7 @@ class Override;
 struct State {
   PlanCache plans;
   PythonTypes types;
+  Observer observer;
   std::atomic<int8_t> switch_position{0};
   std::atomic<bool> batch_invariant{false};
   std::mutex mutex;  // guards each override's original kernel
@@ -166,8 +169,29 @@ class Override {
       state.plans.insert(plan);
     }
     if (plan->declined) return plan->declined;
-    const Plan::Outcome outcome = plan->replay(call, stack, parameters_.size());
+    const Plan::Outcome outcome = state.observer.present() ? replay_observed(*plan, call, ambient, stack)
+                                                           : plan->replay(call, stack, parameters_.size());
     return outcome == Plan::Outcome::Ran ? nullptr : outcome == Plan::Outcome::Overlap ? &overlap_ : &out_of_bounds_;
+  }
+
+  [[gnu::cold]] Plan::Outcome replay_observed(const Plan& plan, const Call& call, const Ambient& ambient,
+                                              torch::jit::Stack& stack) {
+    const py::gil_scoped_acquire gil;
+    const auto arguments = torch::jit::last(stack, parameters_.size());
+    const py::object finish =
+        State::get().observer.before(c10::toString(op_.operator_name()), device_type_, settings(ambient), arguments);
+    const Plan::Outcome outcome = [&] {
+      const py::gil_scoped_release no_gil;
+      return plan.replay(call, stack, parameters_.size());
+    }();
+    if (outcome == Plan::Outcome::Ran) Observer::after(finish, torch::jit::last(stack, plan.results.size()));
+    return outcome;
+  }
+
+  static py::tuple settings(const Ambient& ambient) {
+    return py::make_tuple(ambient.device_index, ambient.switch_position,
+                          field(State::get().types.dtypes, static_cast<int>(ambient.default_dtype)),
+                          ambient.deterministic != 0, ambient.tf32 != 0, py::handle(ambient.scope));
   }
 
   PlanCache::Entry ask_planner(const Call& call, const Ambient& ambient) {
@@ -177,10 +201,7 @@ class Override {
     KeyReader reader(call.key.data() + kPrefix, types);
     py::tuple arguments(parameters_.size());
     for (size_t i = 0; i < parameters_.size(); ++i) arguments[i] = reader.read();
-    const py::tuple settings = py::make_tuple(ambient.device_index, ambient.switch_position,
-                                              field(types.dtypes, static_cast<int>(ambient.default_dtype)),
-                                              ambient.deterministic != 0, ambient.tf32 != 0, py::handle(ambient.scope));
-    const py::object answer = planner_(settings, call.operands.size(), arguments);
+    const py::object answer = planner_(settings(ambient), call.operands.size(), arguments);
 
     auto plan = std::make_shared<Plan>();
     plan->key = call.bytes();

@@ -1,0 +1,82 @@
+"""A call with its tensors, which can be copied and run again."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tilewright.core import Op, Policy
+from tilewright.core.spec import ALIGNMENT
+from tilewright.runtime import native
+
+Outcome = dict[str, Any]  # all that a call leaves behind, by name: its results first, and then its arguments
+
+
+class Call(NamedTuple):
+    op: Op
+    arguments: dict[str, Any]  # in the schema's order
+    policy: Policy
+    device_type: str
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        named = by_name(self.arguments).items()
+        return {name: x for name, x in named if isinstance(x, torch.Tensor) and not is_number(x)}
+
+    @property
+    def is_attention(self) -> bool:
+        return self.op.family.startswith("_scaled_dot_product_")
+
+    def copy(self) -> Call:
+        """With new memory, and the same strides, alignment and aliasing."""
+        sharing = defaultdict(list)
+        for x in self.tensors.values():
+            sharing[x.untyped_storage()._cdata if x.numel() else id(x), x.dtype].append(x)
+        copies = {id(x): copy for views in sharing.values() for x, copy in zip(views, _copies(views))}
+        return self._replace(arguments=tree_map(lambda x: copies.get(id(x), x), self.arguments))
+
+    def run(self) -> Outcome:
+        """Inside an observer this is PyTorch's kernel. It changes neither this call's tensors nor the RNG."""
+        overload = self.op.overload
+        call = self.copy() if overload._schema.is_mutable else self
+        if torch.Tag.nondeterministic_seeded in overload.tags:
+            devices = {x.device for x in self.tensors.values() if not x.is_cpu}
+            with torch.random.fork_rng(devices, device_type=self.device_type):
+                return call.outcome(overload(**call.arguments))
+        return call.outcome(overload(**call.arguments))
+
+    def outcome(self, results: Any) -> Outcome:
+        schema = self.op.overload._schema
+        leaves = tree_leaves(results) if schema.returns else []
+        named = {f"result {number}" if leaves[1:] else "the result": x for number, x in enumerate(leaves)}
+        returned = {argument.name for argument in schema.arguments if argument.is_write and schema.returns}
+        return named | {name: x for name, x in self.tensors.items() if name not in returned}
+
+
+def by_name(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With the items of lists apart."""
+    named: dict[str, Any] = {}
+    for name, value in arguments.items():
+        named |= {f"{name}[{i}]": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
+    return named
+
+
+def is_number(x: torch.Tensor) -> bool:
+    """Whether it is a Python number that PyTorch has wrapped."""
+    return native.load().is_wrapped_number(x)
+
+
+def _copies(views: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Of views of one storage. Only the part that they span is copied, since it may be a model's flat buffer."""
+    first = min(views, key=lambda x: int(x.storage_offset()))
+    if not first.numel():
+        return [x.new_empty_strided(x.shape, x.stride()) for x in views]
+    start, lead = first.storage_offset(), first.data_ptr() % ALIGNMENT // first.itemsize
+    end = max(x.storage_offset() + 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride())) for x in views)
+    memory = first.new_empty(lead + end - start)
+    memory[lead:].copy_(first.as_strided((end - start,), (1,)))
+    return [memory.as_strided(x.shape, x.stride(), lead + x.storage_offset() - start) for x in views]

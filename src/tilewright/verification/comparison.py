@@ -1,0 +1,70 @@
+"""Compares what a call left behind with what PyTorch's kernel leaves."""
+
+from __future__ import annotations
+
+import torch
+
+from tilewright.core.tolerance import agreeing, layout_difference
+from tilewright.templates.pointwise.copying import SAME_WIDTH_INTEGER
+from tilewright.verification.call import Call, Outcome
+from tilewright.verification.open_results import settled, without_unused
+from tilewright.verification.rounding import exact_outcome, scales, sums
+
+
+class Unchecked(Exception):
+    """The reason why a call cannot be compared."""
+
+
+def difference(call: Call, ours: Outcome) -> str | None:
+    """`call` has its tensors as they were before it ran. The cheap tests come first, and settle most calls."""
+    try:
+        ours, stock = without_unused(call, ours), without_unused(call, call.run())
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        if call.policy.deterministic and "deterministic" in str(error):
+            raise Unchecked("PyTorch has no deterministic kernel for them") from None
+        return f"PyTorch raises {type(error).__name__}: {error}"
+    if found := next(filter(None, (_other_layout(name, ours[name], stock[name]) for name in ours)), None):
+        return found
+    if not _with_other_bits(ours, stock):
+        return None
+
+    ours, stock = settled(call, ours), settled(call, stock)
+    names = [name for name in _with_other_bits(ours, stock) if not agreeing(ours[name], *[stock[name]] * 2).all()]
+    if not names:
+        return None
+    exact = exact_outcome(call)
+    sizes = scales(call, stock, exact)
+    for name in names:
+        reference = (exact or stock)[name]
+        wrong = ~agreeing(ours[name], stock[name], reference, sizes.get(name, 0.0), overall=sums(call))
+        if wrong.any():
+            index = tuple(map(int, torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)))
+            return (
+                f"{name} differs in {wrong.sum().item():,} of {wrong.numel():,} elements. "
+                f"At {list(index)} it is {ours[name][index].item()}, and PyTorch's is {stock[name][index].item()}"
+                + (f" ({reference[index].item()} in float64)" if exact and reference.is_floating_point() else "")
+            )
+    return None
+
+
+def _other_layout(name: str, actual: object, expected: object) -> str | None:
+    if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
+        found = layout_difference(actual, expected)
+        return found and f"{name} has {found}"
+    same = type(actual) is type(expected) and actual == expected
+    return None if same else f"{name} is {actual}, and PyTorch's is {expected}"
+
+
+def _with_other_bits(ours: Outcome, stock: Outcome) -> list[str]:
+    """It waits for the device once."""
+    flags = {name: (_bits(x) != _bits(stock[name])).any() for name, x in ours.items() if isinstance(x, torch.Tensor)}
+    on_device = {name: flag for name, flag in flags.items() if not flag.is_cpu}
+    if on_device:
+        flags |= zip(on_device, torch.stack(list(on_device.values())).tolist())
+    return [name for name, differs in flags.items() if differs]
+
+
+def _bits(x: torch.Tensor) -> torch.Tensor:
+    return x.view(SAME_WIDTH_INTEGER.get(x.itemsize, x.dtype))

@@ -1,0 +1,94 @@
+"""What a user is told of a call that disagrees."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from tilewright.core.dtypes import short_name
+from tilewright.verification.call import Call, is_number
+
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_MOST_TENSORS = 12  # an optimizer's call has hundreds
+
+
+def describe(call: Call, difference: str) -> str:
+    lines = [f"Tilewright's {call.op.name} disagrees with PyTorch: {difference}"]
+    for name, x in list(call.tensors.items())[:_MOST_TENSORS]:
+        lines.append(f"  {name}: {short_name(x.dtype)}, shape {list(x.shape)}, strides {list(x.stride())}, {x.device}")
+    lines += _origin()
+    try:
+        lines += ["To reproduce it:", *(f"    {line}" for line in _reproduction(call, _save(call)))]
+    except (OSError, RuntimeError) as error:
+        lines.append(f"Its tensors could not be saved: {error}")
+    excluded = call.op.name if "." in call.op.name else f"{call.op.name}.default"
+    return "\n".join([*lines, f"To leave it to PyTorch, pass exclude={excluded!r}."])
+
+
+def _origin() -> list[str]:
+    node = torch._C._current_autograd_node()
+    frame = _calling_line(sys._getframe())
+    if node and not frame:  # autograd's own threads have no Python frames, so ask the thread that waits for them
+        waiting = [x for x in sys._current_frames().values() if x.f_code.co_name == "_engine_run_backward"]
+        frame = _calling_line(waiting[0]) if len(waiting) == 1 else None
+    inside = f" by {node.name()}, in the backward pass" if node else ""
+    if not frame:
+        return [f"Called{inside or ' from outside Python'}"]
+    return [f"Called{inside} at {frame.filename}:{frame.lineno}", *([f"  {frame.line}"] if frame.line else [])]
+
+
+def _calling_line(frame: FrameType) -> traceback.FrameSummary | None:
+    return next((x for x in reversed(traceback.extract_stack(frame)) if not x.filename.startswith(_LIBRARIES)), None)
+
+
+def _save(call: Call) -> str:
+    descriptor, path = tempfile.mkstemp(prefix="tilewright-verify-", suffix=".pt")
+    try:
+        with open(descriptor, "wb") as file:
+            torch.save(call.tensors, file)
+    except BaseException:
+        os.unlink(path)
+        raise
+    return path
+
+
+def _reproduction(call: Call, path: str) -> list[str]:
+    policy, overload = call.policy, call.op.overload
+    lines = ["import torch, tilewright as tw", f"saved = torch.load({path!r})"]
+    if policy.default_dtype is not torch.float32:
+        lines.append(f"torch.set_default_dtype({policy.default_dtype})")
+    if policy.deterministic:
+        lines.append("torch.use_deterministic_algorithms(True, warn_only=True)")
+    if policy.tf32:
+        lines.append("torch.backends.cuda.matmul.fp32_precision = 'tf32'")
+    switch = "batch_invariant=True" if policy.batch_invariant else f"mode={policy.mode!r}"
+    pins = ", ".join(f"{name}={value!r}" for name, value in policy.pins)
+    lines.append(f"with tw.verify({switch}, device={call.device_type!r}){pins and f', tw.gemm.constraints({pins})'}:")
+
+    # Few overloads take a number for a tensor from Python. The packet finds the one that wraps it.
+    wraps = any(isinstance(x, torch.Tensor) and is_number(x) for x in call.arguments.values())
+    words = [
+        f"{f'{argument.name}=' * argument.kwarg_only}{_source(argument.name, value)}"
+        for argument, value in zip(overload._schema.arguments, call.arguments.values())
+    ]
+    return [*lines, f"    torch.ops.{overload.overloadpacket if wraps else overload}({', '.join(words)})"]
+
+
+def _source(name: str, value: Any) -> str:
+    match value:
+        case torch.Tensor():
+            return _source(name, value.item()) if is_number(value) else f"saved[{name!r}]"
+        case list():
+            return f"[{', '.join(_source(f'{name}[{i}]', item) for i, item in enumerate(value))}]"
+        case torch.device():
+            return repr(str(value))
+        case float() if value - value:
+            return f"float('{value}')"
+    return repr(value)

@@ -1,0 +1,117 @@
+"""How far rounding alone can move a call's results, measured by running it in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tilewright.core.tolerance import FLOAT32_EPS, in_float64
+from tilewright.verification.call import Call, Outcome, is_number
+from tilewright.verification.open_results import settled
+
+_NUDGE = 2.0**-16  # where a result jumps, as floor's does, this forgives a few hundredths of the jump
+_TRIALS = 3  # the nudges of a sum's terms can cancel by chance
+_TF32_EPS = 2.0**-10
+_FINEST_EPS = 2.0**-15  # leaves room for a float32 sum to drift
+
+# These round each partial sum to the result's dtype, in an order that changes from run to run.
+_ATOMIC = {"scatter_add", "index_add", "index_put", "_index_put_impl", "embedding_dense_backward"}
+# These take nearly 1 from 1 inside their formula, and multiply their first argument by what is left.
+_CANCELLING = {"gelu", "gelu_backward", "silu_backward", "mish_backward", "glu_backward"}
+
+
+def sums(call: Call) -> bool:
+    return call.op.accumulates or call.op.family in _ATOMIC
+
+
+def exact_outcome(call: Call) -> Outcome | None:
+    """None if PyTorch has no such kernel. For attention only a CPU has, and every device is held to one rule."""
+    if call.is_attention:
+        return None
+    try:
+        return settled(call, _widened(call).run())
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError):
+        return None
+
+
+def scales(call: Call, stock: Outcome, exact: Outcome | None) -> dict[str, Any]:
+    """For each float, the size of the terms that make it: the `scale` of `core.tolerance.agreeing`."""
+    floats = {name: x for name, x in stock.items() if _is_float(x) and x.numel()}
+    if exact is None:
+        return _from_results(call, floats)
+
+    terms = {name: torch.zeros_like(exact[name]) for name in floats}
+    for nudged in _nudged_outcomes(call):
+        for name in floats:
+            terms[name] += (nudged[name] - exact[name]).abs().nan_to_num(0, 0, 0) / _NUDGE
+    inputs = list(filter(_is_float, call.tensors.values()))
+    if call.op.family in _CANCELLING:
+        return {name: x + _largest(inputs[0]) for name, x in terms.items()}
+    if not inputs:  # as in arange, whose terms are numbers
+        return {name: _largest(exact[name]) for name in floats}
+    if not sums(call):
+        return terms
+    # A long run of additions drifts by the root of its length.
+    growth = 2 + math.sqrt(max(max(x.shape, default=1) for x in inputs)) / 8
+    return {
+        name: (_largest(terms[name]) + _largest(exact[name])) * max(growth, _eps_of_terms(call, x) / FLOAT32_EPS)
+        for name, x in floats.items()
+    }
+
+
+def _from_results(call: Call, floats: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """With no float64 kernel, a result's size stands in for its terms', which are rounded to the narrowest dtype."""
+    sizes = {name: _largest(x) for name, x in floats.items() if name not in call.tensors}
+    if call.op.family.endswith("_backward"):  # one gradient may cancel to nothing, but seldom all
+        sizes = dict.fromkeys(sizes, max(sizes.values(), default=0))
+    eps = max((torch.finfo(x.dtype).eps for x in floats.values()), default=0)
+    eps = min(max(eps, _TF32_EPS if call.policy.tf32 else _FINEST_EPS), torch.finfo(torch.bfloat16).eps)
+    return {name: size * eps / FLOAT32_EPS for name, size in sizes.items()}
+
+
+def _eps_of_terms(call: Call, result: torch.Tensor) -> float:
+    if call.op.family in _ATOMIC:
+        return torch.finfo(result.dtype).eps
+    return _TF32_EPS if call.policy.tf32 and result.dtype is torch.float32 else FLOAT32_EPS
+
+
+def _nudged_outcomes(call: Call) -> Iterator[Outcome]:
+    """With each float argument in turn moved by a share of itself. A result then moves by that share of its terms."""
+    wide = _widened(call)
+    generator = torch.Generator(next(iter(call.tensors.values())).device).manual_seed(0) if call.tensors else None
+
+    def nudge(x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point() or generator is None:
+            return x
+        noise = torch.empty(x.shape, dtype=x.dtype, device=generator.device).uniform_(-1, 1, generator=generator)
+        return x.clone().mul_(1 + _NUDGE * (noise + noise.sign()).to(x.device))
+
+    names = {name.partition("[")[0] for name, x in call.tensors.items() if x.is_floating_point()}
+    for argument in call.op.overload._schema.arguments:
+        if argument.name in names and not argument.is_out:
+            for _ in range(_TRIALS if sums(call) else 1):
+                nudged = tree_map_only(torch.Tensor, nudge, wide.arguments[argument.name])
+                yield settled(call, wide._replace(arguments=wide.arguments | {argument.name: nudged}).run())
+
+
+def _widened(call: Call) -> Call:
+    arguments = {
+        name: x if isinstance(x, torch.Tensor) and is_number(x) else in_float64(x) for name, x in call.arguments.items()
+    }
+    if "half_to_float" in arguments:
+        arguments["half_to_float"] = False
+    return call._replace(arguments=arguments)
+
+
+def _is_float(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def _largest(x: torch.Tensor) -> Any:
+    return x.double().abs().nan_to_num(0, 0, 0).max() if x.numel() else 0.0

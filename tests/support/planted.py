@@ -1,0 +1,29 @@
+"""Wrong kernels, for the tests of the tools that must find them."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+
+from tilewright.core import REGISTRY, dtypes
+from tilewright.runtime import native
+from tilewright.templates.pointwise import Promote, Value
+from tilewright.templates.pointwise.formula import formula
+
+
+@formula(dtypes.FLOATS, Promote.NONE)
+def wrong_above_two(x: Value, y: Value) -> Value:
+    """A product, which is a thousandth too large where x is over two."""
+    return x * y * (1 + 0.001 * (x > 2))
+
+
+@contextmanager
+def planted(name, planner):
+    op = REGISTRY[name]
+    right = op.planner
+    object.__setattr__(op, "planner", planner)
+    native.load().clear_plans()
+    try:
+        yield
+    finally:
+        object.__setattr__(op, "planner", right)
+        native.load().clear_plans()
