@@ -4,7 +4,7 @@ import ctypes
 import re
 import struct
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ from gallery import arguments, descriptors
 from support import standing_in
 
 import tilewright as tw
+from tilewright.runtime import native
 from tilewright.runtime.cuda import CudaDriver
 from tilewright.runtime.device import Device
 from tilewright.targets import SM90
@@ -145,3 +146,28 @@ def test_a_users_launch_passes_what_triton_would(fake):
 
     descriptors.negate_device_1d(x)
     assert fake.record.count == 2 and "needs scratch memory" in str(tw.report())
+
+
+def test_threads_launch_while_plans_are_dropped_and_the_switch_turns(fake):
+    """Hits, misses, declines and errors all at once. scripts/sanitize_native.py looks for races in this."""
+    x, z = torch.empty(4096), torch.ones(2, dtype=torch.complex64)
+    x * 2
+    ctypes.c_int.in_dll(fake, "word_count").value = 0
+    tw.report(reset=True)
+    ran = 0
+
+    def work(first):
+        for step in range(200):
+            assert (x[: 64 + (first + step) % 50] * 2).shape == (64 + (first + step) % 50,)
+            assert (z * z).tolist() == [1, 1]
+            with pytest.raises(RuntimeError, match="must match"):
+                x * x[:3]
+
+    with ThreadPoolExecutor(4) as threads:
+        results = [threads.submit(work, first) for first in range(4)]
+        while wait(results, timeout=0.002).not_done:
+            native.load().clear_plans()
+            with tw.enabled("all", include=["mul", "neg"], device="cpu"):
+                ran += tw.report(reset=True).ran.get("mul.Tensor", 0)
+    assert [result.result() for result in results] == [None] * 4
+    assert ran + tw.report().ran.get("mul.Tensor", 0) == 4 * 200
