@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tilewright.bench import expert_peers, experts, layers, models, output, overheads, products, runner
+from tilewright.bench import endurance, expert_peers, experts, layers, models, output, overheads, products, runner
 from tilewright.bench.model_trials import Bench
 from tilewright.bench.runner import Failure, Row
 from tilewright.bench.workloads import Data
@@ -31,7 +31,7 @@ def run_benchmarks(
     groups = groups or [group for group in known if group not in ("widths", "products")]
     groups = [part for group in groups for part in _FAMILIES.get(group, [group])]
     known += [name for family, parts in _FAMILIES.items() for name in (family, *parts)]
-    _check_request(groups, [*known, layers.GROUP], peers, json, chart)
+    _check_request(groups, [*known, layers.GROUP, endurance.GROUP], peers, json, chart)
 
     console, card = Console(), torch.cuda.get_device_name()
     bandwidth, flops = runner.ceilings()
@@ -62,7 +62,9 @@ def _run_group(console: Console, group: str, mode: Mode, peers: Sequence[str]) -
     rows = [result for result in results if isinstance(result, Row)]
     failures = [result for result in results if isinstance(result, Failure)]
     if rows:
-        console.print(output.table(group, rows, with_geomean=group not in (overheads.GROUP, *models.GROUPS)))
+        console.print(
+            output.table(group, rows, with_geomean=group not in (overheads.GROUP, endurance.GROUP, *models.GROUPS))
+        )
     if any(row.figures for row in rows):
         console.print(output.figures_table(rows))
     for failure in failures:
@@ -73,6 +75,8 @@ def _run_group(console: Console, group: str, mode: Mode, peers: Sequence[str]) -
 def _measure(group: str, mode: Mode, peers: Sequence[str]) -> Iterable[Row | Failure]:
     if group == overheads.GROUP:
         return overheads.measure(mode)
+    if group == endurance.GROUP:
+        return endurance.measure(mode)
     if group in products.GROUPS:
         return products.GROUPS[group](group)
     if group in experts.GROUPS:
