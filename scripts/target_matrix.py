@@ -11,12 +11,12 @@ import multiprocessing
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from itertools import product
+from multiprocessing.connection import wait
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ import torch.nn.functional as F
 import triton
 from rich.console import Console
 from rich.progress import track
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
 import tilewright as tw
@@ -36,6 +37,7 @@ from tilewright.tuning.workload import Call
 TARGETS = {target.name: target for target in NAMED.values()}
 # These hold no kernel that an operator launches.
 _OTHER_PACKAGES = ("__main__", "bench", "cli", "integrations", "testing")
+_LIMIT = "for gfx1250, Triton 3.6 has no WMMA and cannot link a kernel of many arguments"
 _HIDDEN, _INNER, _EXPERTS, _CHOSEN = 2048, 1024, 32, 4
 
 
@@ -47,18 +49,18 @@ def ids(*shape: int) -> torch.Tensor:
     return empty(*shape, dtype=torch.int64)
 
 
-def train(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
+def train(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> object:
     with torch.enable_grad():
         result = function(*[x.requires_grad_() for x in inputs])
-        torch.autograd.grad(result, inputs, torch.empty_like(result))
+        return torch.autograd.grad(result, inputs, torch.empty_like(result))
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return F.rms_norm(x, weight.shape, weight)
 
 
-def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> None:
-    tw.matmul(empty(m, k, dtype=dtype), empty(n, k, dtype=dtype).t(), **options)
+def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> object:
+    return tw.matmul(empty(m, k, dtype=dtype), empty(n, k, dtype=dtype).t(), **options)
 
 
 def experts(tokens: int, *weights: Any, **options: Any) -> torch.Tensor:
@@ -70,8 +72,8 @@ def plain_weights() -> list[torch.Tensor]:
     return [empty(_EXPERTS, 2 * _INNER, _HIDDEN), empty(_EXPERTS, _HIDDEN, _INNER)]
 
 
-def packed_experts(tokens: int, packing: Any) -> None:
-    experts(tokens, empty(tokens, _HIDDEN), *map(packing, plain_weights()))
+def packed_experts(tokens: int, packing: Any) -> object:
+    return experts(tokens, empty(tokens, _HIDDEN), *map(packing, plain_weights()))
 
 
 def mxfp4(w: torch.Tensor) -> tw.moe.MXFP4:
@@ -115,7 +117,7 @@ KERNELS: dict[str, Callable[[Target], object]] = {
     "linear loss": lambda _: train(partial(tw.nn.linear_cross_entropy, target=ids(8)), empty(8, 64), empty(2**17, 64)),
     "attention": lambda _: train(partial(tw.nn.attention, causal=True), *[empty(2, h, 2048, 128) for h in (32, 8, 8)]),
     "attention, decode": lambda _: tw.nn.attention(
-        empty(2, 32, 1, 128), *[empty(2, 8, 8192, 128)] * 2, empty(2, 1, 1, 8192, dtype=torch.bool)
+        empty(2, 32, 1, 128), empty(2, 8, 8192, 128), empty(2, 8, 8192, 128), empty(2, 1, 1, 8192, dtype=torch.bool)
     ),
     "one row": lambda _: linear(1, 4096, 4096),
     "float32": lambda _: linear(4096, 4096, 4096, torch.float32),
@@ -135,6 +137,8 @@ PRODUCTS: dict[str, Callable[[Target], object]] = {
 }
 CASES = KERNELS | PRODUCTS
 
+Place = tuple[str, str]  # a case and a target
+
 
 class Cell(NamedTuple):
     kernels: int
@@ -145,26 +149,52 @@ class Cell(NamedTuple):
         return "FAIL" if self.failures else "limit" if self.limit else str(self.kernels or "-")
 
 
+def is_limited(target: Target) -> bool:
+    return target.name == "gfx1250" and triton.__version__.startswith("3.6.")
+
+
 def calls_of(case: str, target: Target) -> list[Call]:
-    return trace(CASES[case], (target,), target, "all")
+    # With no matrix instruction, a large tile takes half a minute to compile.
+    with tw.gemm.constraints(block_m=16, block_n=32, block_k=32) if is_limited(target) else nullcontext():
+        return trace(CASES[case], (target,), target, "all")
 
 
-def check(case: str, target_name: str) -> Cell:
-    target = TARGETS[target_name]
-    # There a large tile is unrolled into scalar arithmetic, which takes half a minute to compile and spills.
-    limited = target_name == "gfx1250" and triton.__version__.startswith("3.6.")
-    with tw.gemm.constraints(block_m=16, block_n=32, block_k=32) if limited else nullcontext():
-        calls = calls_of(case, target)
+def check(case: str, target: Target, calls: list[Call]) -> Cell:
     build = ahead_of_time.build(calls, target, None, {}, jobs=1)
     failures = build.failures + [f"{op} is declined: {reason}" for op, reason in build.declined]
-    if limited and case in PRODUCTS:
-        return Cell(len(build.kernels), failures, "Triton 3.6 has no WMMA for gfx1250, so a small tile was pinned")
+    if is_limited(target) and (case in PRODUCTS or failures):
+        return Cell(len(build.kernels), [text for text in failures if "LLD failed to link" not in text], _LIMIT)
     for kernel in build.kernels.values() if case in PRODUCTS else ():
         if kernel.spills:
             failures.append(f"{kernel.name} spills {kernel.spills} words")
-        if "tt.dot" in kernel.stages["ttir"] and not kernel.matrix_instruction:
+        if not kernel.matrix_instruction and "tt.dot" in str(kernel.stages["ttir"]):
             failures.append(f"{kernel.name} has no matrix instruction")
     return Cell(len(build.kernels), failures)
+
+
+def check_all(places: Sequence[Place], jobs: int) -> Iterator[tuple[Place, Cell]]:
+    """As they finish. Each has a process of its own, because a failed assertion in LLVM ends it."""
+    triton_key()  # it hashes all of Triton, which each process would otherwise repeat
+    forking, waiting = multiprocessing.get_context("fork"), list(reversed(places))
+    running: dict[Any, tuple[Place, Any]] = {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            case, name = place = waiting.pop()
+            reader, writer = forking.Pipe(duplex=False)
+            # Traced here, because autograd may not work after a fork.
+            arguments = writer, case, TARGETS[name], calls_of(case, TARGETS[name])
+            process = forking.Process(target=lambda pipe, *given: pipe.send(check(*given)), args=arguments)
+            process.start()
+            writer.close()
+            running[reader] = place, process
+        finished: Any = wait(running)[0]
+        place, process = running.pop(finished)
+        with finished:
+            try:
+                yield place, finished.recv()
+            except EOFError:
+                yield place, Cell(0, ["its process died, for the reason printed above"])
+        process.join()
 
 
 def missing_kernels() -> list[str]:
@@ -201,13 +231,12 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="default: one for each core")
     given = parser.parse_args()
+    if given.jobs < 1:
+        parser.error("--jobs must be at least 1")
 
-    # This also has the workers inherit the imports that tracing needs.
-    missing = missing_kernels()
     places = list(product(given.cases, given.targets))
-    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("fork")) as pool:
-        results = pool.map(check, *zip(*places))
-        cells = dict(zip(places, track(results, "Compiling", len(places), console=Console(stderr=True))))
+    results = check_all(places, given.jobs)
+    cells = dict(track(results, "Compiling", total=len(places), auto_refresh=False, console=Console(stderr=True)))
 
     print(f"Kernels that Triton {triton.__version__} compiled, and that fit")
     rows = {"": given.targets} | {case: [str(cells[case, name]) for name in given.targets] for case in given.cases}
@@ -216,7 +245,7 @@ def main() -> int:
     for limit in sorted({cell.limit for cell in cells.values() if cell.limit}):
         print(f"limit: {limit}")
     failures = [f"{name}, {case}: {text}" for (case, name), cell in cells.items() for text in cell.failures]
-    failures += [f"no case launches {kernel}" for kernel in missing]
+    failures += [f"no case launches {kernel}" for kernel in missing_kernels()]
     for failure in failures:
         print(f"FAIL: {failure}")
     return 1 if failures else 0

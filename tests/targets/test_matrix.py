@@ -1,5 +1,6 @@
 """A share of scripts/target_matrix.py, and that it notices what it should."""
 
+import os
 import random
 import sys
 from dataclasses import replace
@@ -25,8 +26,8 @@ SHARE = [
 
 @pytest.mark.parametrize(("case", "target"), SHARE)
 def test_a_share(case, target):
-    cell = matrix.check(case, target)
-    assert cell.kernels and not cell.failures
+    ((_, cell),) = matrix.check_all([(case, target)], jobs=1)
+    assert (cell.kernels or cell.limit) and not cell.failures
 
 
 def test_no_kernel_is_left_out(monkeypatch):
@@ -36,8 +37,7 @@ def test_no_kernel_is_left_out(monkeypatch):
     assert {"gemm", "tilewright_gather", "scan_segments"} <= missing and not {"sort_runs", "locate"} & missing
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_the_command_fails_for_a_spill_or_a_missing_instruction(monkeypatch, capsys):
+def test_the_command_fails_for_a_spill_a_missing_instruction_or_a_crash(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["target_matrix.py", "--targets", "gfx942", "--cases", "4096 cubed", "--jobs=1"])
     monkeypatch.setattr(matrix, "missing_kernels", list)
     assert matrix.main() == 0
@@ -47,3 +47,5 @@ def test_the_command_fails_for_a_spill_or_a_missing_instruction(monkeypatch, cap
     assert matrix.main() == 1
     table = capsys.readouterr().out
     assert "4096 cubed    FAIL" in table and "spills 3 words" in table and "has no matrix instruction" in table
+    monkeypatch.setattr(parallel, "describe", lambda *args: os._exit(1))
+    assert matrix.main() == 1 and "its process died" in capsys.readouterr().out
