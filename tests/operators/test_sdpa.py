@@ -87,6 +87,17 @@ def _declined(target, mode, length, **options):
     return dry_run.plan(call, target).declined
 
 
+@pytest.mark.parametrize(
+    ("target", "masked", "kernel"), [("h100", True, "cudnn"), ("a100", False, "flash"), ("a100", True, "efficient")]
+)
+def test_a_dry_run_reaches_the_gpus_kernel(target, masked, kernel):
+    def call():
+        q = torch.empty(1, 2, 40, 64, dtype=torch.bfloat16)
+        F.scaled_dot_product_attention(q, q, q, torch.empty(40, 40, dtype=torch.bool) if masked else None)
+
+    assert dry_run.calls_of(call, tw.target(target), Policy())[-1].op == f"{PREFIX}{kernel}_attention"
+
+
 def test_what_stays_with_pytorch():
     assert _declined(SM90, "fast", 128) is _declined(SM90, "all", 2048) is None
     assert "quicker" in _declined(SM90, "fast", 2048)

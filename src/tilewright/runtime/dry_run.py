@@ -10,7 +10,6 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,12 +21,12 @@ from tilewright.compiler.interception import Interceptor, Invocation
 from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy, Spec
 from tilewright.core.op import OWN_OPS
 from tilewright.core.spec import ALIGNMENT, SMALL_STORAGE_BYTES
+from tilewright.runtime.gpu_fusions import AsOnAGpu
 from tilewright.targets import Target
 from tilewright.templates.gemm import Problem, Ranking
 from tilewright.tuning.store import Winners
 from tilewright.tuning.workload import Call
 
-aten = torch.ops.aten
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -43,7 +42,7 @@ def calls_of(function: Callable[[], object], target: Target, policy: Policy | Ca
 
     A policy that the function may change is given as a function, and is asked for at each call.
     """
-    fusions = nullcontext() if target.device_type == "cpu" else _AsOnAGpu()
+    fusions = nullcontext() if target.device_type == "cpu" else AsOnAGpu(target)
     with torch.device("meta"), torch.no_grad(), fusions, _Tracer(target, policy) as tracer:
         function()
     return tracer.calls
@@ -106,40 +105,6 @@ def _op_named(name: str) -> Op | None:
 
 def _tensor_count(value: Any) -> int:
     return sum(map(_tensor_count, value)) if type(value) is tuple else type(value) is Spec
-
-
-class _AsOnAGpu(TorchFunctionMode):
-    """PyTorch fuses rms_norm on a GPU, and takes it apart on meta tensors."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (F.rms_norm, torch.rms_norm):
-            return _rms_norm(*args, **kwargs or {})
-        # Below autograd, the overload reaches a dispatch mode whole.
-        fused = function in (torch._fused_rms_norm, aten._fused_rms_norm, aten._fused_rms_norm.default)
-        with torch._C._AutoDispatchBelowAutograd() if fused else nullcontext():
-            return function(*args, **kwargs or {})
-
-
-def _rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> torch.Tensor:
-    if isinstance(weight, torch.Tensor) and weight.dtype is not input.dtype:
-        return torch.rms_norm(input, normalized_shape, weight, eps)
-    return _FusedRmsNorm.apply(input, normalized_shape, weight, eps)
-
-
-class _FusedRmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, shape: Any, weight: Any, eps: Any) -> torch.Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            result, rstd = torch._fused_rms_norm(x, shape, weight, eps)
-        ctx.save_for_backward(x, rstd, weight)
-        ctx.shape = shape
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, rstd, weight = ctx.saved_tensors
-        for_x, for_weight = aten._fused_rms_norm_backward(grad, x, ctx.shape, rstd, weight, ctx.needs_input_grad[::2])
-        return for_x, None, for_weight, None
 
 
 class _AsOnDevice(TorchFunctionMode):

@@ -1,0 +1,80 @@
+"""The functions that PyTorch fuses on a GPU and takes apart on meta tensors, so that a dry run sees the GPU's calls."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from tilewright.core.dtypes import HALVES
+from tilewright.targets import Target
+
+aten = torch.ops.aten
+
+
+class AsOnAGpu(TorchFunctionMode):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._prefers_cudnn = target.backend == "cuda" and target.arch in (90, 100)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (F.rms_norm, torch.rms_norm):
+            return _rms_norm(*args, **kwargs or {})
+        if function is F.scaled_dot_product_attention:
+            return _attention(self._prefers_cudnn, *args, **kwargs or {})
+        # Below autograd, the overload reaches a dispatch mode whole.
+        fused = function in (torch._fused_rms_norm, aten._fused_rms_norm, aten._fused_rms_norm.default)
+        with torch._C._AutoDispatchBelowAutograd() if fused else nullcontext():
+            return function(*args, **kwargs or {})
+
+
+def _rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> torch.Tensor:
+    if isinstance(weight, torch.Tensor) and weight.dtype is not input.dtype:
+        return torch.rms_norm(input, normalized_shape, weight, eps)
+    return _FusedRmsNorm.apply(input, normalized_shape, weight, eps)
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, shape: Any, weight: Any, eps: Any) -> torch.Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            result, rstd = torch._fused_rms_norm(x, shape, weight, eps)
+        ctx.save_for_backward(x, rstd, weight)
+        ctx.shape = shape
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, rstd, weight = ctx.saved_tensors
+        for_x, for_weight = aten._fused_rms_norm_backward(grad, x, ctx.shape, rstd, weight, ctx.needs_input_grad[::2])
+        return for_x, None, for_weight, None
+
+
+def _attention(
+    prefers_cudnn: bool,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """PyTorch's choice of kernel for usual inputs. For rare ones it has more rules, which follow its version."""
+    inputs, mask, options = (query, key, value), attn_mask, (dropout_p, is_causal)
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
+    keep = torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
+    if all([x.ndim == 4 and x.stride(3) == 1 and x.shape[3] % 8 == 0 for x in inputs]):
+        if query.dtype in HALVES and prefers_cudnn and query.shape[3] <= 128 and key.shape[2] > 1:
+            return aten._scaled_dot_product_cudnn_attention(*inputs, mask, keep, *options, scale=scale)[0]
+        if query.dtype in HALVES and mask is None and (not is_causal or query.shape[2] == key.shape[2]):
+            return aten._scaled_dot_product_flash_attention(*inputs, *options, scale=scale)[0]
+        if query.dtype is not torch.float64 and query.shape[1] == key.shape[1]:
+            return aten._scaled_dot_product_efficient_attention(*inputs, mask, keep, *options, scale=scale)[0]
+    return F.scaled_dot_product_attention(*inputs, attn_mask, *options, scale=scale, enable_gqa=enable_gqa)
