@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from gallery import autotuned, plain
+from gallery import autotuned, plain, product
 from gallery.plain import add_kernel
 from support import DEVICE, ON_GPU, ours, randn
 from torch import Tensor
@@ -260,6 +260,23 @@ def test_an_autotuner_is_replayed_once_settled_and_is_not_timed_in_a_capture():
     assert (x == 8).all() and path() == ["an autotuner has yet to time its configs"]
     autotuned.double_in_place(x)
     assert (x == 16).all() and path() == ["replayed"]
+
+
+def test_compiling_passes_over_a_config_that_does_not_fit():
+    configs = [triton.Config({"SIDE": 16, "DEPTH": 16}), triton.Config({"SIDE": 32, "DEPTH": 32})]
+    kernel = triton.autotune(configs, [])(product.matmul_kernel)
+
+    @tw.kernel_op(mutates="out")
+    def square(x: Tensor, out: Tensor) -> None:
+        kernel[(1, 1)](x, x, out, 16, 16, 16, x.stride(), x.stride())
+
+    x = torch.empty(16, 16, dtype=torch.float16)
+    small, large = tw.compile(square, x, x, target="sm90")
+    assert small.shared_bytes < large.shared_bytes
+    (kept,) = tw.compile(square, x, x, target=tw.target("sm90").changed(shared_bytes=small.shared_bytes))
+    assert kept.binary == small.binary
+    with pytest.raises(RuntimeError, match="bytes of shared memory"):
+        tw.compile(square, x, x, target=tw.target("sm90").changed(shared_bytes=1))
 
 
 def test_other_threads_launches_are_left_alone():

@@ -23,6 +23,8 @@ from tilewright.compiler.variant import FOREIGN
 from tilewright.core import Descriptor, Launch, Multiple, Number, Scalar, Spec
 from tilewright.core.spec import ALIGNMENT
 
+SpecOf = Callable[[torch.Tensor], Spec]
+
 _DECLARED_WIDTHS = {
     "u1": torch.bool,
     "fp32": torch.float32,
@@ -44,7 +46,7 @@ class RunTimeFloat:
         self.number = number
 
 
-def launch_of(invocation: Invocation, backend: str, spec_of: Callable[[torch.Tensor], Spec]) -> Launch:
+def launch_of(invocation: Invocation, backend: str, spec_of: SpecOf) -> Launch:
     kernel, grid, args, kwargs = invocation
     if kernel.is_gluon():
         raise Unsupported("it launches a Gluon kernel")
@@ -87,7 +89,7 @@ def scratch_memory_on(device: torch.device) -> Iterator[None]:
         _allocation._allocator.reset(token)
 
 
-def _argument(value: Any, parameter: KernelParam, declared: str, spec_of: Callable[[torch.Tensor], Spec]) -> Any:
+def _argument(value: Any, parameter: KernelParam, declared: str, spec_of: SpecOf) -> Any:
     if parameter.is_constexpr or value is None or isinstance(value, tl.constexpr | JITCallable):
         return tl.constexpr(_constant(value))
     by_value = not parameter.do_not_specialize

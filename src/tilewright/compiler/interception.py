@@ -41,7 +41,8 @@ class Invocation(NamedTuple):
     def candidates(self) -> Iterator[Invocation]:
         """For an autotuner: a launch with each config that it would time."""
         tuner = self._with_tuner(nargs=dict(zip(self.kernel.arg_names, self.args))).kernel
-        for config in tuner.prune_configs(self.kwargs) if len(tuner.configs) > 1 else tuner.configs:
+        keywords = {**self.kwargs, "grid": self.grid, "warmup": False}
+        for config in tuner.prune_configs(keywords) if len(tuner.configs) > 1 else tuner.configs:
             yield self._with_tuner(configs=[config])
 
     def _with_tuner(self, **changes: Any) -> Invocation:

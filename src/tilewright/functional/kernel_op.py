@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.functional.launch_operator import LaunchOperator, tensors_in
+from tilewright.functional.parameters import Parameters
 from tilewright.functional.pointwise import has_tangent
 from tilewright.runtime import native
 
@@ -28,10 +29,7 @@ class KernelOp:
         self._overload = self._operator.overload
         self._shortcut: Callable[..., Any] = self._find_shortcut
         self._bindings = self._operator.bindings
-        parameters = inspect.signature(function).parameters
-        self._names = list(parameters)
-        self._keyword_only = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
-        self._defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        self._parameters = Parameters(function)
         self._backward: Callable[..., Any] | None = None
         self._backward_takes_result = False
 
@@ -42,7 +40,7 @@ class KernelOp:
         If it has a parameter named `result`, that is given what the forward returned.
         """
         self._backward = function
-        self._backward_takes_result = "result" in inspect.signature(function).parameters.keys() - self._names
+        self._backward_takes_result = "result" in inspect.signature(function).parameters.keys() - self._parameters.names
         return function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,49 +75,31 @@ class KernelOp:
                 f"what {self._name} writes in place has no gradient, but one of its tensors requires grad; "
                 "call it under torch.no_grad(), or return a new tensor"
             )
-        values = self._in_order(args, kwargs)
+        values = self._parameters.in_order(args, kwargs)
         results = _Differentiable.apply(self, _with_tensors(values, None), *tensors_in(values))
         return self._as_returned(results)
-
-    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        rest, given = self._names[len(args) :], {**self._defaults, **kwargs}
-        too_many = len(args) > len(self._names) - len(self._keyword_only)
-        if too_many or any([name not in rest for name in kwargs]) or any([name not in given for name in rest]):
-            raise TypeError(
-                f"{self._name} takes ({', '.join(self._names)}), and got {len(args)} positional arguments "
-                f"and the keywords {list(kwargs)}"
-            )
-        return [*args, *[given[name] for name in rest]]
-
-    def _as_passed(self, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        count = len(values) - len(self._keyword_only)
-        return tuple(values[:count]), dict(zip(self._keyword_only, values[count:]))
 
     def _as_returned(self, results: tuple[torch.Tensor, ...]) -> Any:
         return list(results) if self._operator.returns_list else results[0] if len(results) == 1 else tuple(results)
 
 
-class _Gap:
-    """Where a tensor was."""
-
-
 def _with_tensors(values: Iterable[Any], tensors: list[torch.Tensor] | None) -> list[Any]:
-    """Takes the tensors out, or puts these back in. It empties the list."""
+    """Puts `...` in the place of each tensor or, given tensors, moves them back to those places."""
     replaced: list[Any] = []
     for value in values:
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             replaced.append(_with_tensors(value, tensors))
         elif tensors is None:
-            replaced.append(_Gap if isinstance(value, torch.Tensor) else value)
+            replaced.append(... if isinstance(value, torch.Tensor) else value)
         else:
-            replaced.append(tensors.pop(0) if value is _Gap else value)
+            replaced.append(tensors.pop(0) if value is ... else value)
     return replaced
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: KernelOp, others: list[Any], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = tensors_in([op._untracked(*op._as_passed(_with_tensors(others, list(tensors))))])
+        results = tensors_in([op._untracked(*op._parameters.as_passed(_with_tensors(others, list(tensors))))])
         ctx.op, ctx.others, ctx.count = op, others, len(tensors)
         ctx.save_for_backward(*tensors, *(results if op._backward_takes_result else ()))
         return tuple(results)
@@ -129,11 +109,11 @@ class _Differentiable(torch.autograd.Function):
         op, saved = ctx.op, ctx.saved_tensors
         if op._backward is None:
             raise RuntimeError(f"{op._name} has no backward; attach one with @{op._name}.backward")
-        args, kwargs = op._as_passed(_with_tensors(ctx.others, list(saved[: ctx.count])))
+        args, kwargs = op._parameters.as_passed(_with_tensors(ctx.others, list(saved[: ctx.count])))
         if op._backward_takes_result:
             kwargs["result"] = op._as_returned(saved[ctx.count :])
         returned = op._backward(*grads, *args, **kwargs)
-        gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
+        gradients = list(returned) if isinstance(returned, (list, tuple)) else [returned]
         # An optional tensor that was left out may have a gradient of None, or none at all.
         values = [*args, *kwargs.values()]
         places = [values[place] for place in op._operator.tensor_places]
@@ -147,7 +127,7 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _flat(values: list[Any]) -> list[Any]:
-    return [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for value in values for item in (value if isinstance(value, (list, tuple)) else [value])]
 
 
 @overload

@@ -16,12 +16,12 @@ from torch.compiler import is_exporting
 from tilewright.core import dtypes
 from tilewright.functional.exporting import exported
 from tilewright.functional.fused import FusedOperator
+from tilewright.functional.parameters import Parameters
 from tilewright.functional.product_calls import any_requires_grad
 from tilewright.templates.gemm import activations
 from tilewright.templates.gemm.activations import Activation
 
 _ARGUMENT_TYPES = (torch.Tensor, int, float, Real, torch.SymInt, torch.SymFloat, torch.SymBool)
-_REQUIRED = inspect.Parameter.empty
 
 
 class PointwiseFunction:
@@ -39,8 +39,8 @@ class PointwiseFunction:
         static = ["constexpr" in str(parameter.annotation) for parameter in parameters]
         if static != sorted(static) or any(p.kind != p.POSITIONAL_OR_KEYWORD or p.name == "out" for p in parameters):
             raise TypeError(f"{self._name} must have plain parameters, none named out, with any tl.constexpr ones last")
-        self._names = [parameter.name for parameter in parameters]
-        self._defaults = {p.name: p.default for p in parameters if p.default is not _REQUIRED}
+        self._parameters = Parameters(function)
+        self._names = self._parameters.names
         self._input_count = static.count(False)
         self._jit = triton.jit(function)
         operator = FusedOperator(self._jit, out_dtype)
@@ -65,7 +65,7 @@ class PointwiseFunction:
 
     def __call__(self, *args: Any, out: torch.Tensor | Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._names):
-            args = self._bind(args, kwargs)
+            args = self._parameters.in_order(args, kwargs)
         if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
             raise RuntimeError(f"{self._name} has no forward-mode derivative")
         if out is None:
@@ -92,16 +92,6 @@ class PointwiseFunction:
 
     def _apply_to_places(self, *places: Any) -> list[torch.Tensor]:
         return list(self._apply(tuple([x for x in places if x is not None])))
-
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        rest = self._names[len(args) :]
-        given = {**self._defaults, **kwargs}
-        if len(args) > len(self._names) or any([k not in rest for k in kwargs]) or any([k not in given for k in rest]):
-            raise TypeError(
-                f"{self._name} takes ({', '.join(self._names)}), and got {len(args)} positional arguments "
-                f"and the keywords {list(kwargs)}"
-            )
-        return (*args, *[given[name] for name in rest])
 
     def _sort(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
         inputs = args[: self._input_count]

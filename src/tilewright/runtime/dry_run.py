@@ -11,16 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import tilewright.operators  # noqa: F401 (fills the registry)
-from tilewright.compiler.foreign import launch_of
-from tilewright.compiler.interception import Interceptor, Invocation
 from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy, Spec
 from tilewright.core.op import OWN_OPS
 from tilewright.core.spec import ALIGNMENT, SMALL_STORAGE_BYTES
+from tilewright.runtime.dry_launches import following_launches
 from tilewright.runtime.gpu_fusions import AsOnAGpu
 from tilewright.targets import Target
 from tilewright.templates.gemm import Problem, Ranking
@@ -86,59 +84,12 @@ def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return twin.detach().requires_grad_(tensor.requires_grad)
 
 
-def name_of(function: Any) -> str:
-    """Of what a TorchFunctionMode is given: a function, a method or a property."""
-    name = getattr(function, "__name__", "")
-    return function.__self__.__name__ if name == "__get__" else name
-
-
-def where_it_is(question: str, device: torch.device) -> Any:
-    """What a tensor on `device` would answer, or None to any other question."""
-    if question in ("is_cpu", "is_cuda", "is_meta"):
-        return question == f"is_{device.type}"
-    return device if question == "device" else None
-
-
 def _op_named(name: str) -> Op | None:
     return REGISTRY.get(name) or OWN_OPS.get(name)
 
 
 def _tensor_count(value: Any) -> int:
     return sum(map(_tensor_count, value)) if type(value) is tuple else type(value) is Spec
-
-
-class _AsOnDevice(TorchFunctionMode):
-    """Launch code asks whether its tensors are on a GPU. Their `device` stays meta, for it to allocate on."""
-
-    def __init__(self, device_type: str) -> None:
-        super().__init__()
-        self._device = torch.device(device_type)
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := name_of(function)) in ("is_cpu", "is_cuda"):
-            return where_it_is(name, self._device)
-        return function(*args, **kwargs or {})
-
-
-class _Launches(Interceptor):
-    """Tells of each launch, with all the configs that an autotuner would compile."""
-
-    def __init__(self, backend: str, tell: Callable[[tuple[Launch, ...]], None]) -> None:
-        self._backend = backend
-        self._tell = tell
-
-    def on_kernel(self, invocation: Invocation) -> None:
-        launch = launch_of(invocation, self._backend, spec_of)
-        if 0 not in launch.grid:
-            self._tell((launch,))
-
-    def on_autotuner(self, launch: Invocation) -> None:
-        configs: list[Launch] = []
-        with _Launches(self._backend, configs.extend):
-            for candidate in launch.candidates():
-                candidate.run()
-        if configs:
-            self._tell(tuple(configs))
 
 
 class _Tracer(TorchDispatchMode):
@@ -148,6 +99,9 @@ class _Tracer(TorchDispatchMode):
         self.calls: list[Call] = []
         self._policy = policy if callable(policy) else lambda: policy
 
+    def _add(self, name: str, args: tuple[Any, ...]) -> None:
+        self.calls.append(Call(name, args, self._policy()))
+
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = overload.name().removeprefix("aten::")
         moves_no_data = overload.is_view or torch.Tag.inplace_view in overload.tags or name == "_unsafe_view"
@@ -155,15 +109,14 @@ class _Tracer(TorchDispatchMode):
             # The function may have captured real tensors, which must be neither computed on nor written.
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_meta else on_meta(x), (args, kwargs))
             if name in OWN_OPS and (code := OWN_OPS[name].launch_code):
-                launches = _Launches(self._target.backend, lambda x: self.calls.append(Call(name, x, self._policy())))
-                with self, torch._C._EnableTorchFunction(), _AsOnDevice(self._target.device_type), launches:
+                with self, following_launches(self._target, spec_of, partial(self._add, name)):
                     return code(*args, **kwargs or {})
             if name not in REGISTRY and (key := _forwarding_kernel(overload)):
                 before = len(self.calls)
                 with self, suppress(NotImplementedError):  # convolution's looks for a back end, and meta has none
                     return overload._op_dk(key, *args, **kwargs or {})
                 del self.calls[before:]
-            self.calls.append(Call(name, _arguments(name, overload, args, kwargs or {}), self._policy()))
+            self._add(name, _arguments(name, overload, args, kwargs or {}))
         return overload(*args, **kwargs or {})
 
 

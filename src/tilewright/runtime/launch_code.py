@@ -1,4 +1,4 @@
-"""A user's launch code, run as Python: for real, for its shapes alone, or for the kernels that it would compile."""
+"""A user's launch code, run as Python: for real, or for its shapes alone."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from tilewright.compiler.variant import Variant
 from tilewright.core import Descriptor, Multiple, Scalar, Spec
 from tilewright.runtime import native
 from tilewright.runtime.device import device_for
-from tilewright.runtime.dry_run import name_of, spec_of
+from tilewright.runtime.dry_launches import name_of
+from tilewright.runtime.dry_run import spec_of
 from tilewright.runtime.launch_trace import extent
 
 

@@ -13,7 +13,8 @@ from tilewright.compiler.foreign import RunTimeFloat, Unsupported, launch_of
 from tilewright.compiler.interception import Interceptor, Invocation
 from tilewright.core import Decline, Descriptor, Launch, Number, Planner, Spec
 from tilewright.core.spec import ALIGNMENT
-from tilewright.runtime.dry_run import name_of, spec_of, where_it_is
+from tilewright.runtime.dry_launches import name_of, where_it_is
+from tilewright.runtime.dry_run import spec_of
 
 # The rule for meta tensors is in Python. It is slow, and gives other strides to dimensions of size 1.
 _empty_like = partial(torch.ops.aten.empty_like.default._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
