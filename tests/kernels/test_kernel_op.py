@@ -316,7 +316,8 @@ def test_modes_subclasses_and_export_see_the_operator():
     with torch.inference_mode(), torch.device(DEVICE):
         assert torch.equal(plain.add(x, x), x + x)
     program = torch.export.export(Model(), (x,))
-    assert "tilewright_user.add" in str(program.graph) and torch.equal(program.module()(x), x + x)
+    assert "user_add" in str(program.graph) and torch.equal(program.module()(x), x + x)
+    assert (torch.autograd.grad(program.module()(x.requires_grad_()).sum(), x)[0] == 2).all()
 
 
 def test_gradients_of_lists_and_optional_tensors():

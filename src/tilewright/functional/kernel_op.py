@@ -9,8 +9,9 @@ from typing import Any, overload
 
 import torch
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
+from tilewright.functional.exporting import exported
 from tilewright.functional.launch_operator import LaunchOperator, tensors_in
 from tilewright.functional.parameters import Parameters
 from tilewright.functional.pointwise import has_tangent
@@ -32,6 +33,7 @@ class KernelOp:
         self._parameters = Parameters(function)
         self._backward: Callable[..., Any] | None = None
         self._backward_takes_result = False
+        self._exported: Callable[..., Any] | None = None
 
     def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Attaches the backward: a function of torch operators, or another kernel_op.
@@ -41,16 +43,24 @@ class KernelOp:
         """
         self._backward = function
         self._backward_takes_result = "result" in inspect.signature(function).parameters.keys() - self._parameters.names
+        self._exported = self._exported or exported(
+            f"user_{self._overload._opname}", self._operator.schema, lambda *a, **k: self._with_autograd(a, k)
+        )
         return function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._with_autograd(args, kwargs)
+            return self._the_long_way(args, kwargs)
         for namespace, name, value in self._bindings:
             if namespace.get(name) is not value:
                 self._operator.stop_replaying(name)
         if forward_ad._current_level < 0 and (result := self._shortcut(args, kwargs)) is not NotImplemented:
             return result
+        return self._the_long_way(args, kwargs)
+
+    def _the_long_way(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._exported is not None and is_exporting():
+            return self._exported(*args, **kwargs)
         return self._with_autograd(args, kwargs)
 
     def _find_shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -37,6 +37,7 @@ class LaunchOperator:
         self.bindings: list[tuple[Any, str, Any]] = []  # to check before each call
         self._changed: str | None = None
         static = [x.name for x in self._arguments if "float" not in str(x.type)]
+        self.schema = text
         self.overload = library.define(
             self._name, text, self._plan, self._fake, static=static, launch_code=function, without_plan=self._run
         )
