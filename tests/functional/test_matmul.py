@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton.language as tl
-from support import DEVICE, ours, randn
+from support import DEVICE, ON_GPU, ours, randn
 from support.compare import in_float64
 from support.products import FLOATS, LAYOUTS, K, M, N, assert_product, fp8_dtype, watching
 
@@ -116,7 +116,10 @@ def test_every_built_in_activation_has_a_reference():
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("activation", [*PLAIN, *GATED], ids=_label)
-def test_activations(activation, dtype):
+def test_activations(activation, dtype, request):
+    in_share = ([*PLAIN, *GATED].index(activation) + FLOATS.index(dtype) // 2) % 2 == 0
+    if not (in_share or ON_GPU or request.config.getoption("--every-sample")):
+        pytest.skip("the interpreter takes half of the dtypes")
     check(*layer(dtype), activation=activation, interleaved=activation in GATED and dtype in FLOATS[1::2])
 
 
