@@ -11,7 +11,18 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tilewright.bench import endurance, expert_peers, experts, layers, models, output, overheads, products, runner
+from tilewright.bench import (
+    attention,
+    endurance,
+    expert_peers,
+    experts,
+    layers,
+    models,
+    output,
+    overheads,
+    products,
+    runner,
+)
 from tilewright.bench.model_trials import Bench
 from tilewright.bench.runner import Failure, Row
 from tilewright.bench.workloads import Data
@@ -31,7 +42,7 @@ def run_benchmarks(
     groups = groups or [group for group in known if group not in ("widths", "products")]
     groups = [part for group in groups for part in _FAMILIES.get(group, [group])]
     known += [name for family, parts in _FAMILIES.items() for name in (family, *parts)]
-    _check_request(groups, [*known, layers.GROUP, endurance.GROUP], peers, json, chart)
+    _check_request(groups, [*known, attention.GROUP, layers.GROUP, endurance.GROUP], peers, json, chart)
 
     console, card = Console(), torch.cuda.get_device_name()
     bandwidth, flops = runner.ceilings()
@@ -81,6 +92,8 @@ def _measure(group: str, mode: Mode, peers: Sequence[str]) -> Iterable[Row | Fai
         return products.GROUPS[group](group)
     if group in experts.GROUPS:
         return experts.measure(group, peers)
+    if group == attention.GROUP:
+        return attention.measure(Data("cuda"))
     if group == layers.GROUP:
         return layers.measure(Data("cuda"))
     if group in models.GROUPS:

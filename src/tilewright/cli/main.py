@@ -175,7 +175,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
-            "products, layers, endurance, "
+            "products, attention, layers, endurance, "
             "models (or one part: models-decode, -training, -startup, -convergence, -resnet), "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
