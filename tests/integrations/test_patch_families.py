@@ -125,6 +125,11 @@ def test_the_result_prints_a_table():
     ]
 
 
+def test_a_model_with_nothing_to_change_says_so():
+    result = tw.patch(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    assert (result.changed, result.left) == ({}, {"0": "there is no fused form of it"})
+
+
 def test_what_is_not_a_model_is_refused():
     with pytest.raises(TypeError, match=r"takes a loaded model.*not str"):
         tw.patch("meta-llama/Llama-3.2-1B")

@@ -43,10 +43,12 @@ def test_undo_leaves_nothing_behind_even_after_two_patches():
     assert torch.equal(logits(model), expected) and not layers_that_ran()
 
 
-def test_undo_reaches_a_forward_that_was_wrapped_since():
+def test_patch_and_undo_reach_a_forward_that_was_wrapped_since():
     model = stock_model()
+    tw.patch(model)
+    model.forward = wrapper = torch.autocast(DEVICE, enabled=False)(model.forward)  # as Trainer does
     result = tw.patch(model)
-    model.forward = torch.autocast(DEVICE, enabled=False)(model.forward)  # as Trainer does for mixed precision
+    assert "" in result.changed and model.forward is wrapper
     result.undo()
     assert model(tokens(), labels=tokens()).logits.shape == (1, 5, 64) and not layers_that_ran()
 
@@ -132,6 +134,18 @@ def test_attention_that_we_cannot_serve_is_stock(changes, inputs):
         torch.manual_seed(1)
         results.append(logits(model, **inputs))
     assert_close(*results)
+    assert "attention" not in layers_that_ran()
+
+
+@pytest.mark.parametrize("place", ["transformers", "torch"])
+def test_an_attention_function_that_someone_swapped_in_is_called(place, monkeypatch):
+    model, stock = twins()
+    if place == "torch":
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *args, **kwargs: q)
+    else:
+        functions = transformers.AttentionInterface._global_mapping
+        monkeypatch.setitem(functions, "sdpa", lambda module, q, *args, **kwargs: (q.transpose(1, 2), None))
+    assert_close(logits(model), logits(stock))
     assert "attention" not in layers_that_ran()
 
 

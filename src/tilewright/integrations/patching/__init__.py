@@ -61,18 +61,23 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
     inner_parts: set[nn.Module] = set()
     for name, module in modules.items():
         kind = verdicts[type(module)]
-        if kind is LOSS and not fuse_loss:
-            installation.remove(module)
-            left[name] = "fuse_loss is off"
-        elif isinstance(kind, Kind) and (obstacle := installation.obstacle(module) or kind.obstacle(module)):
+        if isinstance(kind, str):
+            if module not in inner_parts and not isinstance(module, _CONTAINERS):
+                left[name] = kind
+        elif obstacle := _obstacle(module, kind, fuse_loss):
+            installation.remove(module)  # an earlier patch may have changed it
             left[name] = obstacle
-        elif isinstance(kind, Kind):
+        else:
             installation.install(module, kind.fused)
             changed[name] = kind.description
             inner_parts.update(part for child in kind.parts for part in _subtree(module, child))
-        elif module not in inner_parts and not isinstance(module, _CONTAINERS):
-            left[name] = kind
     return Patch(modules, changed, left)
+
+
+def _obstacle(module: nn.Module, kind: Kind, fuse_loss: bool) -> str | None:
+    if kind is LOSS and not fuse_loss:
+        return "fuse_loss is off"
+    return installation.obstacle(module) or kind.obstacle(module)
 
 
 def _subtree(module: nn.Module, name: str) -> Iterator[nn.Module]:

@@ -8,13 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.functional.attention import attention
 from tilewright.functional.rope import rope
 from tilewright.integrations.patching.linears import batch_invariant, is_decoding, linear, projected, served
 from tilewright.templates.attention.problem import LARGEST_DEPTH
 
-_IMPLEMENTATIONS = ("sdpa", "eager")
+_IMPLEMENTATIONS = {"sdpa": sdpa_attention_forward, "eager": None}  # and what transformers registers for each
 _MANY_QUERIES = 1024  # from here PyTorch's attention may be the faster, and under `enable` the planner decides
 # What a call may bring. A keyword that is not here may change the answer, and sends the call to the stock code.
 _UNDERSTOOD = frozenset(
@@ -60,7 +62,7 @@ def self_attention(
 
     causal = False
     if mask is None and implementation == "sdpa" and q.size(2) > 1:
-        causal = self.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
+        causal = getattr(self, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     attended = _attend(q, k, v, mask, causal, sinks, self.scaling)
     return linear(parts["o_proj"], attended.transpose(1, 2).flatten(2), decoding), None
 
@@ -77,6 +79,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, sinks: Ten
 
 def _can_serve(self: Any, x: Any, mask: Any, sinks: Any, cache: Any, implementation: str, kwargs: Any) -> bool:
     if implementation not in _IMPLEMENTATIONS or (self.training and self.attention_dropout):
+        return False
+    # Context and sequence parallelism put their own function in one of these two places.
+    if ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None) is not _IMPLEMENTATIONS[implementation]:
+        return False
+    if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
         return False
     if not _UNDERSTOOD.issuperset(kwargs) or kwargs.get("output_attentions"):
         return False

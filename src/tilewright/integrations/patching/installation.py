@@ -21,12 +21,13 @@ Fused = Callable[..., Any]
 def obstacle(module: nn.Module) -> str | None:
     forward = getattr(module, _slot(module))
     is_stock = getattr(forward, "__func__", None) is type(module).forward
-    return None if is_stock or fused_behind(forward) else "its forward was replaced"
+    return None if is_stock or _holds_ours(forward) else "its forward was replaced"
 
 
 def install(module: nn.Module, fused: Fused) -> None:
-    state = vars(module)
-    state[_slot(module)] = MethodType(_forward(type(module).forward, fused), module)
+    state, slot = vars(module), _slot(module)
+    if not _holds_ours(state.get(slot)):
+        state[slot] = MethodType(_forward(type(module).forward, fused), module)
     state["_replicate_for_data_parallel"] = MethodType(_replicate_for_data_parallel, module)
     state["_tilewright_patched"] = True
 
@@ -47,6 +48,11 @@ def fused_behind(forward: Any) -> Fused | None:
     function = getattr(forward, "__func__", None)
     fused = getattr(function, "fused", None)
     return fused if fused is not None and not hasattr(function, "__wrapped__") else None
+
+
+def _holds_ours(forward: Any) -> bool:
+    """Whether it is ours, or a wrapper around ours, such as Trainer's for mixed precision."""
+    return hasattr(inspect.unwrap(forward), "fused")
 
 
 def _slot(module: nn.Module) -> str:

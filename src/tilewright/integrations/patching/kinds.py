@@ -74,8 +74,10 @@ _NOTHING_TO_FUSE = "there is no fused form of it"
 def kind_of(cls: Any) -> Kind | str:
     """Its kind, or why it has none."""
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    if _is_on_experts_interface(cls.forward):
+    if _is_on_experts_interface(vars(owner)["forward"]):
         return _EXPERTS
+    if owner.__module__.startswith("tilewright."):
+        return "it already runs on Tilewright's kernels"
     if found := _WRITTEN_FOR.get((owner.__module__, owner.__name__)):
         return found[1] if _is_unreplaced(cls) else "its forward, or a function that this calls, was replaced"
     if owner.__module__ in _FAMILY_MODULES or owner.__module__.startswith("torch."):

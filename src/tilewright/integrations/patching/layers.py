@@ -95,7 +95,7 @@ def experts(self: Any, *args: Tensor, **kwargs: Any) -> Tensor | None:
 def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, mlp_gives_pair: bool = False, **kwargs: Any) -> Any:
     """Each residual add joins its neighbour: the first the norm after it, and the second the MLP before it."""
     # Some versions of transformers checkpoint inside the stock forward.
-    if args or "attention_mask" not in kwargs or (self.training and self.gradient_checkpointing):
+    if args or "attention_mask" not in kwargs or (self.training and getattr(self, "gradient_checkpointing", False)):
         return None
     if not served(hidden_states):
         return None
