@@ -53,14 +53,15 @@ def test_sentence_embeddings_agree_and_every_pointwise_call_is_ours():
     assert (torch.cosine_similarity(result, stock) > 0.9999).all()
 
 
-def test_a_patched_language_model_says_what_stock_says(slow):
+def test_a_patched_language_model_says_what_stock_says(request):
+    count = 4 if ON_GPU or request.config.getoption("--every-sample") else 1
     tokenizer, model = download(transformers.AutoModelForCausalLM, CHAT_MODEL, torch.float32)
     inputs = tokenizer("The capital of France is", return_tensors="pt").to(DEVICE)
-    expected = generated_logits(model, 3, **inputs)
+    expected = generated_logits(model, count, **inputs)
 
     assert set(tw.patch(model).left) == {"model", "model.embed_tokens", "model.rotary_emb"}
     with ours() if ON_GPU else nullcontext():  # the interpreter would take minutes over the products
-        actual = generated_logits(model, 3, **inputs)
+        actual = generated_logits(model, count, **inputs)
     assert {"rms_norm", "rope", "attention"} <= layers_that_ran()
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
     assert tokenizer.decode(actual[0].argmax(-1)).startswith(" Paris")
