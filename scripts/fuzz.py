@@ -26,7 +26,7 @@ from tilewright.bench.timing import synchronize
 from tilewright.core import REGISTRY
 from tilewright.runtime import native
 
-_PATIENCE = 4  # pairs in a row that PyTorch refuses or we decline, before a family moves to another theme
+_PATIENCE = 4  # a family leaves a theme whose pairs outnumber its served calls by this many
 _SHOWN_IN_FULL = 2  # mismatches of one family
 
 
@@ -42,8 +42,9 @@ class Progress(ctypes.Structure):
 def work(families: list[str], device: str, seed: int, calls: int, deadline: float, progress: Progress) -> None:
     """Goes round its families. On a GPU each keeps to one theme, and so to a few binaries."""
     themes = dict.fromkeys(families, seed * 10**6 + progress.pairs)
+    patience = dict.fromkeys(families, _PATIENCE)
     ran: Counter[str] = Counter()
-    idle, faults = ran.copy(), ran.copy()
+    faults: Counter[str] = Counter()
     for family in itertools.cycle(families):
         if progress.ran >= calls or time.time() > deadline:
             break
@@ -53,9 +54,9 @@ def work(families: list[str], device: str, seed: int, calls: int, deadline: floa
         result = run_pair(pair, device)
         progress.ran += result.ran
         ran[family] += result.ran
-        idle[family] = 0 if result.ran else idle[family] + 1
-        if device == "cpu" or idle[family] >= _PATIENCE:
-            themes[family], idle[family] = themes[family] + 1, 0
+        patience[family] += result.ran - 1
+        if device == "cpu" or not patience[family]:
+            themes[family], patience[family] = themes[family] + 1, _PATIENCE
         if result.fault:
             progress.mismatches += 1
             faults[family] += 1

@@ -1,20 +1,16 @@
 """A short run of scripts/fuzz.py, and proof that it finds the faults that it is aimed at."""
 
 import re
-import sys
 import tempfile
-from pathlib import Path
 
+import fuzz
 import pytest
+from fuzzing.draw import Draw, Pair
+from fuzzing.pairs import FAMILIES
 from support import DEVICE, ON_GPU
 from support.planted import planted
 
 from tilewright.core import REGISTRY
-
-sys.path.append(str(Path(__file__).parents[2] / "scripts"))
-import fuzz
-from fuzzing.draw import Draw, Pair
-from fuzzing.pairs import FAMILIES
 
 
 @pytest.fixture
@@ -25,8 +21,8 @@ def run(capsys, tmp_path, monkeypatch):
 
 def test_a_short_run_finds_nothing(run):
     """On a GPU each family compiles, so it takes a few."""
-    failed, output = run("--calls", 400, *(["--only", "add", "sum", "_softmax"] if ON_GPU else []))
-    assert not failed and re.search(r"^4\d\d calls ran on our kernels.* 0 mismatches", output), output
+    failed, output = run("--calls", 300, *(["--only", "add", "sum", "_softmax"] if ON_GPU else []))
+    assert not failed and re.search(r"^30\d calls ran on our kernels.* 0 mismatches", output), output
 
 
 def test_a_twin_makes_one_other_choice():

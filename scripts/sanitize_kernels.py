@@ -1,0 +1,145 @@
+"""Runs each kernel family once at small, awkward sizes, for `compute-sanitizer --tool memcheck` or `racecheck`.
+
+It fails if a call is declined, or if some kernel of the package is never launched.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from target_matrix import entry_points
+
+import tilewright as tw
+from tilewright.bench.timing import synchronize
+from tilewright.runtime.device import DEVICES
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_HIDDEN, _INNER, _EXPERTS, _CHOSEN = 96, 160, 5, 2
+
+
+def new(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """Made on the host, so that only our kernels run on the GPU."""
+    return torch.rand(shape).to(dtype).to(DEVICE)
+
+
+def ids(below: int, *shape: int) -> torch.Tensor:
+    return torch.randint(below, shape).to(DEVICE)
+
+
+def train(function: Callable[..., Any], *inputs: torch.Tensor) -> None:
+    results = function(*[x.requires_grad_() for x in inputs])
+    results = results if isinstance(results, tuple) else (results,)
+    torch.autograd.grad(results, inputs, [new(*x.shape, dtype=x.dtype) for x in results])
+
+
+def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> None:
+    tw.matmul(new(m, k, dtype=dtype), new(n, k, dtype=dtype).t(), **options)
+
+
+def experts(tokens: int, *given: Any) -> torch.Tensor:
+    x, gate_up, down = given or (new(tokens, _HIDDEN), *plain_weights())
+    return tw.moe.experts(x, gate_up, down, ids(_EXPERTS + 1, tokens, _CHOSEN), new(tokens, _CHOSEN))
+
+
+def plain_weights() -> list[torch.Tensor]:
+    return [new(_EXPERTS, 2 * _INNER, _HIDDEN), new(_EXPERTS, _HIDDEN, _INNER)]
+
+
+def mxfp4(w: torch.Tensor) -> tw.moe.MXFP4:
+    blocks = (*w.shape[:2], w.shape[2] // 32)
+    return tw.moe.MXFP4(new(*blocks, 16, dtype=torch.uint8), new(*blocks, dtype=torch.uint8))
+
+
+def grouped_bias() -> None:
+    x, w, ends = new(37, 24), new(3, 24, 40), torch.tensor([5, 5, 33], dtype=torch.int32).to(DEVICE)
+    train(lambda bias: tw.matmul(x, w, bias, groups=ends), new(3, 40))
+
+
+def heads(queries: int, keys: int) -> list[torch.Tensor]:
+    return [new(2, length, count, 64).transpose(1, 2) for length, count in ((queries, 4), (keys, 2), (keys, 2))]
+
+
+CASES: dict[str, Callable[[], object]] = {
+    "pointwise": lambda: (F.gelu(new(4099)), new(37, 131)[:, 1::2] + new(65), new(263, 517).t().contiguous()),
+    "reductions": lambda: (new(300_007).sum(), new(1031, 67).mean(0), new(37, 131).max(1), new(5, 1031).var(1)),
+    "softmax": lambda: [train(lambda x: x.softmax(1), new(*shape)) for shape in ((37, 131), (2, 70_001), (263, 9001))],
+    "layer_norm": lambda: train(lambda x, w, b: F.layer_norm(x, (1000,), w, b), new(1031, 1000), new(1000), new(1000)),
+    "group_norm": lambda: train(lambda x, w: F.group_norm(x, 3, w), new(2, 9, 37), new(9)),
+    "foreach": lambda: (torch._foreach_neg([new(9), new(4099)]), torch._foreach_norm([new(9), new(70_001)])),
+    "nll_loss": lambda: train(lambda x: F.nll_loss(x, ids(5, 37)), new(37, 5)),
+    "rearranging": lambda: (torch.cat([new(9, 67), new(9, 5)], 1), new(9, 67).flip(0), new(9, 67).tril()),
+    "embedding": lambda: train(lambda table: F.embedding(ids(37, 131), table), new(37, 67)),
+    "indexing": lambda: (new(9, 67).index_add_(0, ids(9, 5), new(5, 67)), new(9, 67).gather(1, ids(67, 9, 5))),
+    "scans": lambda: (new(70_001).cumsum(0), new(37, 131).cumsum(0), new(37, 131).cumsum(1)),
+    "sort": lambda: (new(5, 37).sort(), new(2, 4099).sort()),
+    "topk": lambda: (new(37, 31).topk(2), new(3, 20_001).topk(7)),
+    "route": lambda: train(lambda logits: tw.moe.route(logits, 3)[0], new(131, 11)),
+    "pointer product": lambda: (linear(67, 131, 37, is_persistent=False), linear(67, 35, 37, torch.float32)),
+    "persistent product": lambda: linear(263, 272, 136, is_persistent=True, activation="swiglu"),
+    "split product": lambda: (linear(37, 40, 4104, split_k=3), linear(1, 131, 1032)),
+    "fp8 product": lambda: linear(67, 144, 208, torch.float8_e4m3fn),
+    "groups' bias": grouped_bias,
+    "experts": lambda: (experts(3), train(partial(experts, 2053), new(2053, _HIDDEN), *plain_weights())),
+    "packed experts": lambda: experts(37, new(37, _HIDDEN), *map(mxfp4, plain_weights())),
+    "attention": lambda: train(partial(tw.nn.attention, causal=True), *heads(131, 157)),
+    "masked attention": lambda: tw.nn.attention(*heads(37, 67), new(2, 1, 37, 67), sinks=new(4)),
+    "decoding": lambda: tw.nn.attention(*heads(1, 4099)),
+    "rms_norm": lambda: train(lambda x, w, r: tw.nn.rms_norm(x, w, residual=r), new(37, 136), new(136), new(37, 136)),
+    "rope": lambda: train(partial(tw.nn.rope, cos=new(1, 37, 64), sin=new(1, 37, 64)), *heads(37, 37)[:2]),
+    "swiglu": lambda: train(tw.nn.swiglu, new(37, 131), new(37, 131)),
+    "cross-entropy": lambda: train(
+        partial(tw.nn.linear_cross_entropy, target=ids(1031, 37)), new(37, 72), new(1031, 72)
+    ),
+}
+
+
+def run(case: str) -> tuple[list[str], set[str]]:
+    """What was declined, and the kernels that this process has launched."""
+    torch.manual_seed(0)
+    with tw.enabled("all", device=DEVICE):
+        CASES[case]()
+    synchronize()
+    report = tw.report(reset=True)
+    print(f"{case}: {sum(report.ran.values())} calls, {report.compiles} kernels", flush=True)
+    uploads = ("_to_copy", "copy_")
+    declined = [
+        f"{case}: {op} is declined: {', '.join(why)}" for op, why in report.reasons.items() if op not in uploads
+    ]
+    return declined, {_name(launch.kernel.fn) for device in DEVICES.values() for launch in device._keyed}
+
+
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}"
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, metavar="CASE")
+    parser.add_argument("--jobs", type=int, default=1, help="processes, to fill Triton's cache before a sanitized run")
+    given = parser.parse_args(argv)
+    if given.jobs > 1:
+        with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
+            results = list(pool.map(run, given.cases or reversed(CASES)))  # the slow compiles first
+    else:
+        results = list(map(run, given.cases or CASES))
+    failures = [failure for declined, _ in results for failure in declined]
+    if not given.cases:
+        missing = set(map(_name, entry_points())).difference(*[launched for _, launched in results])
+        failures += [f"no case launches {name}" for name in sorted(missing)]
+    print("\n".join(f"FAIL: {failure}" for failure in failures) or "Every case ran on our kernels")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    # The allocator's large blocks would hide an access past a tensor's end. It reads this when it first allocates.
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    sys.exit(main())
