@@ -27,6 +27,7 @@ from tilewright.core import REGISTRY
 from tilewright.runtime import native
 
 _PATIENCE = 4  # a family leaves a theme whose pairs outnumber its served calls by this many
+_HANG_SECONDS = 20  # past the deadline, which a compile may overrun
 _SHOWN_IN_FULL = 2  # mismatches of one family
 
 
@@ -70,7 +71,7 @@ def _show(pair: str, fault: str) -> None:
 
 
 def _supervise(shares: list[list[str]], device: str, seed: int, calls: int, deadline: float) -> list[Progress]:
-    """A worker that dies is a mismatch, and another takes up its share, less that family."""
+    """A worker that dies or hangs is a mismatch, and another takes up its share, less that family."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # PyTorch warns of many odd calls
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     context = multiprocessing.get_context("forkserver")
@@ -87,7 +88,10 @@ def _supervise(shares: list[list[str]], device: str, seed: int, calls: int, dead
     for share, progress in zip(shares, progresses):
         start(share, progress, -(-calls * len(share) // sum(map(len, shares))))
     while running:
-        for sentinel in wait(running):
+        if not (ended := wait(running, _HANG_SECONDS)):
+            for process, *_ in running.values() if time.time() > deadline + _HANG_SECONDS else ():
+                process.kill()
+        for sentinel in ended:
             process, share, progress, quota = running.pop(sentinel)
             process.join()
             if process.exitcode:
@@ -113,8 +117,9 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes, which share out the operators")
     parser.add_argument("--only", nargs="+", choices=FAMILIES, metavar="FAMILY", help="such as add or _softmax")
     parser.add_argument("--replay", type=_pair, metavar="PAIR", help="run one pair that was printed")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(argv)
-    device, start = "cuda" if torch.cuda.is_available() else "cpu", time.time()
+    device, start = options.device, time.time()
     if options.replay:
         ran, fault = run_pair(options.replay, device)
         print(fault or f"{ran} calls ran on our kernels, and agreed")

@@ -35,14 +35,14 @@ def ids(below: int, *shape: int) -> torch.Tensor:
     return torch.randint(below, shape).to(DEVICE)
 
 
-def train(function: Callable[..., Any], *inputs: torch.Tensor) -> None:
+def train(function: Callable[..., Any], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
     results = function(*[x.requires_grad_() for x in inputs])
     results = results if isinstance(results, tuple) else (results,)
-    torch.autograd.grad(results, inputs, [new(*x.shape, dtype=x.dtype) for x in results])
+    return torch.autograd.grad(results, inputs, [new(*x.shape, dtype=x.dtype) for x in results])
 
 
-def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> None:
-    tw.matmul(new(m, k, dtype=dtype), new(n, k, dtype=dtype).t(), **options)
+def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> torch.Tensor:
+    return tw.matmul(new(m, k, dtype=dtype), new(n, k, dtype=dtype).t(), **options)
 
 
 def experts(tokens: int, *given: Any) -> torch.Tensor:
@@ -64,8 +64,9 @@ def grouped_bias() -> None:
     train(lambda bias: tw.matmul(x, w, bias, groups=ends), new(3, 40))
 
 
-def heads(queries: int, keys: int) -> list[torch.Tensor]:
-    return [new(2, length, count, 64).transpose(1, 2) for length, count in ((queries, 4), (keys, 2), (keys, 2))]
+def heads(queries: int, keys: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    q, k, v = (new(2, length, count, 64).transpose(1, 2) for length, count in ((queries, 4), (keys, 2), (keys, 2)))
+    return q, k, v
 
 
 CASES: dict[str, Callable[[], object]] = {
@@ -110,10 +111,8 @@ def run(case: str) -> tuple[list[str], set[str]]:
     synchronize()
     report = tw.report(reset=True)
     print(f"{case}: {sum(report.ran.values())} calls, {report.compiles} kernels", flush=True)
-    uploads = ("_to_copy", "copy_")
-    declined = [
-        f"{case}: {op} is declined: {', '.join(why)}" for op, why in report.reasons.items() if op not in uploads
-    ]
+    reasons = {op: ", ".join(why) for op, why in report.reasons.items() if op not in ("_to_copy", "copy_")}  # uploads
+    declined = [f"{case}: {op} is declined: {why}" for op, why in reasons.items()]
     return declined, {_name(launch.kernel.fn) for device in DEVICES.values() for launch in device._keyed}
 
 

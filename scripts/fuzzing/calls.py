@@ -44,10 +44,12 @@ def arguments_for(d: Draw, op: Op) -> Arguments:
             arguments[name] = d.tensor(name, value) if isinstance(value, torch.Size) else value
     if outs := [parameter.name for parameter in parameters if parameter.is_out]:
         for name, x in zip(outs, tree_leaves(op.overload.overloadpacket(**arguments))):
-            empty = d.pick(f"{name}.empty", (False, True), usually=0.6)
-            arguments[name] = (
-                torch.empty(0, dtype=x.dtype, device=d.device) if empty else d.tensor(name, x.shape, x.dtype)
-            )
+            if d.pick(f"{name}.empty", (False, True), usually=0.6):
+                arguments[name] = torch.empty(0, dtype=x.dtype, device=d.device)
+            elif "softmax" in op.family or op.family == "_scaled_mm":  # PyTorch's kernels ignore out's strides
+                arguments[name] = torch.empty_like(x)
+            else:
+                arguments[name] = d.tensor(name, x.shape, x.dtype)
     return arguments
 
 

@@ -123,7 +123,7 @@ class Draw:
             return x.long().to(dtype)
         if kind == "edges":
             x = (x / (x.abs() < 5)).where(x.abs() > 0.2, x / x.sign().sub(1) * 0)  # infinities, zeros and NaN
-        return (x.round() if kind == "ties" else x).to(dtype)
+        return (x.round() + 0 if kind == "ties" else x).to(dtype)
 
     def _layout(self, name: str, shape: Sequence[int]) -> tuple[Sequence[int], int, int]:
         """Strides, an offset, and the length of the memory."""

@@ -50,10 +50,10 @@ def _scaled_product(d: Draw) -> Arguments:
 @rule("_grouped_mm")
 def _grouped_product(d: Draw) -> Arguments:
     groups = d.size("groups", 8, least=1)
-    m, n, k = (16 * d.size(name, 3 if d.device == "cpu" else 16, least=1) for name in "mnk")
-    ragged = d.pick("ragged", (0, 1, 2), costly=True)
+    ragged, most = d.pick("ragged", (0, 1, 2), costly=True), 3 if d.device == "cpu" else 16
+    m, n, k = (32 * groups if name == "mnk"[ragged] else 16 * d.size(name, most, least=1) for name in "mnk")
     # PyTorch's kernel asserts that each group starts on a 16-byte boundary.
-    ends = d.indices("ends", (groups,), 1, (m, n, k)[ragged] // 16 + 1).sort()[0].int() * 16
+    ends = d.indices("lengths", (groups,), 1, 3).cumsum(0).int() * 16
     x, w = Size([groups] * (ragged == 1) + [m, k]), Size([groups] * (ragged == 0) + [k, n])
     return {"self": x, "mat2": w, "offs": ends, "bias": None, "out_dtype": None}
 

@@ -173,10 +173,22 @@ def test_rounding_is_no_alarm(dtype):
     with verifying() as verification:
         balanced.sum(), balanced[:1] @ torch.ones_like(balanced[:1]).t(), balanced.cumsum(1)
         torch.add(x * -0.3, x, alpha=0.3), torch.lerp(x, x * -9, 0.1), F.gelu(tails), F.gelu(tails, approximate="tanh")
+        torch.ops.aten.gelu_backward(torch.ones_like(tails), tails, approximate="tanh")
+        torch.exp(places, out=torch.empty(200, dtype=torch.float64, device=DEVICE))  # computed in float32
         F.layer_norm(narrow, (2,)).backward(torch.ones_like(narrow))
         x[0, :3].clone().index_add_(0, places, x[1]), x[0, :3].scatter(0, places, x[1])
         x[0, :3].index_put((places,), x[1])
     assert {"mm", "cumsum", "gelu", "native_layer_norm_backward", "scatter.src"} <= set(verification.agreed)
+
+
+def test_attention_agrees_both_ways_and_a_wrong_scale_is_found():
+    q, k, v = (randn(1, 2, 24, 64, dtype=torch.bfloat16).requires_grad_() for _ in range(3))
+    with verifying() as verification:
+        F.scaled_dot_product_attention(q, k, v, is_causal=True).backward(q.detach())
+    forward, _ = sorted(name for name in verification.agreed if "attention" in name)
+    right = REGISTRY[forward].planner
+    with planted(forward, lambda p, *args: right(p, *args[:-1], 0.1)):
+        assert "result 0 differs" in mismatch(F.scaled_dot_product_attention, q, k, v)
 
 
 def test_what_cannot_be_checked_is_counted_and_blocks_nest():

@@ -8,7 +8,7 @@ from tilewright.core.tolerance import agreeing, layout_difference
 from tilewright.templates.pointwise.copying import SAME_WIDTH_INTEGER
 from tilewright.verification.call import Call, Outcome
 from tilewright.verification.open_results import settled, without_unused
-from tilewright.verification.rounding import exact_outcome, scales, sums
+from tilewright.verification.rounding import as_computed, exact_outcome, scales, sums
 
 
 class Unchecked(Exception):
@@ -30,7 +30,7 @@ def difference(call: Call, ours: Outcome) -> str | None:
     if not _with_other_bits(ours, stock):
         return None
 
-    ours, stock = settled(call, ours), settled(call, stock)
+    ours, stock = as_computed(call, settled(call, ours), settled(call, stock))
     names = [name for name in _with_other_bits(ours, stock) if not agreeing(ours[name], *[stock[name]] * 2).all()]
     if not names:
         return None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tilewright.core.dtypes import FLOATS
 from tilewright.core.tolerance import FLOAT32_EPS, in_float64
 from tilewright.verification.call import Call, Outcome, is_number
 from tilewright.verification.open_results import settled
@@ -20,12 +21,25 @@ _FINEST_EPS = 2.0**-15  # leaves room for a float32 sum to drift
 
 # These round each partial sum to the result's dtype, in an order that changes from run to run.
 _ATOMIC = {"scatter_add", "index_add", "index_put", "_index_put_impl", "embedding_dense_backward"}
-# These take nearly 1 from 1 inside their formula, and multiply their first argument by what is left.
-_CANCELLING = {"gelu", "gelu_backward", "silu_backward", "mish_backward", "glu_backward"}
+# These take nearly 1 from 1 inside their formula, and multiply what is left by their first argument and a factor.
+_CANCELLING = {"gelu": 1, "gelu_backward": 16, "silu_backward": 16, "mish_backward": 16, "glu_backward": 16}
 
 
 def sums(call: Call) -> bool:
     return call.op.accumulates or call.op.family in _ATOMIC
+
+
+def as_computed(call: Call, ours: Outcome, stock: Outcome) -> tuple[Outcome, Outcome]:
+    """A result that was rounded to an input's dtype, and only then cast to a wider `out=`, has that dtype's error."""
+    name, arguments = "the result", call.op.overload._schema.arguments
+    if not (arguments[-1].is_out and _is_float(stock.get(name))):
+        return ours, stock
+    given = {x.dtype if x.is_floating_point() else call.policy.default_dtype for x in call.tensors.values()}
+    for dtype in sorted(given & FLOATS, key=lambda dtype: -torch.finfo(dtype).eps):
+        both = ours[name], stock[name]
+        if dtype.itemsize < stock[name].itemsize and all(((x.to(dtype) == x) | x.isnan()).all() for x in both):
+            return ours | {name: ours[name].to(dtype)}, stock | {name: stock[name].to(dtype)}
+    return ours, stock
 
 
 def exact_outcome(call: Call) -> Outcome | None:
@@ -51,8 +65,8 @@ def scales(call: Call, stock: Outcome, exact: Outcome | None) -> dict[str, Any]:
         for name in floats:
             terms[name] += (nudged[name] - exact[name]).abs().nan_to_num(0, 0, 0) / _NUDGE
     inputs = list(filter(_is_float, call.tensors.values()))
-    if call.op.family in _CANCELLING:
-        return {name: x + _largest(inputs[0]) for name, x in terms.items()}
+    if factor := _CANCELLING.get(call.op.family):
+        return {name: x + factor * _largest(inputs[0]) for name, x in terms.items()}
     if not inputs:  # as in arange, whose terms are numbers
         return {name: _largest(exact[name]) for name in floats}
     if not sums(call):
