@@ -90,7 +90,8 @@ SAMPLES = {
     "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
 }
 UNSAMPLED = {
-    *("compile", "disable", "enable", "enabled", "ops", "report", "target", "moe.load_gpt_oss"),  # take no tensors
+    # These are not functions of tensors.
+    *("compile", "disable", "enable", "enabled", "moe.load_gpt_oss", "ops", "patch", "report", "target", "verify"),
     "kernel_op",  # the gallery is its table
     "moe.parallel_experts",  # its exchanges depend on the data, and stay outside any graph
 }
