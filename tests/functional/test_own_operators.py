@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tilewright as tw
 from tilewright import functional
 from tilewright.core.op import OWN_OPS
+from tilewright.functional.projections import project
 
 H, E = 16, 4
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)]
@@ -89,6 +90,8 @@ SAMPLES = {
     "nn.rope": Sample(rotated, rows(2 * H, H, H)),
     "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
 }
+# Calls of the operators that no public function reaches, and that no graph holds.
+PRIVATE = {"project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], [randn(24), None], None, 8)}
 UNSAMPLED = {
     # These are not functions of tensors.
     *("compile", "disable", "enable", "enabled", "moe.load_gpt_oss", "ops", "patch", "report", "target", "verify"),
@@ -124,7 +127,7 @@ class OwnCalls(TorchDispatchMode):
 @cache
 def own_calls(name):
     with OwnCalls() as calls:
-        both_ways(SAMPLES[name].function, tensors_of(name, 5))
+        PRIVATE[name]() if name in PRIVATE else both_ways(SAMPLES[name].function, tensors_of(name, 5))
     return calls.arguments
 
 
@@ -144,10 +147,10 @@ def test_nothing_lacks_a_sample():
     assert public - UNSAMPLED == {name.partition(",")[0] for name in SAMPLES}
     functional.define_operators()
     built_in = set(filter(is_built_in, OWN_OPS))
-    assert built_in <= {overload.name() for name in SAMPLES for overload in own_calls(name)}
+    assert built_in <= {overload.name() for name in SAMPLES | PRIVATE for overload in own_calls(name)}
 
 
-@every_sample
+@pytest.mark.parametrize("name", SAMPLES | PRIVATE)
 def test_opcheck(name):
     assert own_calls(name)
     for overload, args in own_calls(name).items():
