@@ -114,6 +114,28 @@ def test_a_killed_compile_is_done_again(kernels, fake_driver):
     _launched(Child(scenes.negate, fake_driver).result())
 
 
+@pytest.mark.parametrize("fault", [faults.obey_permissions, faults.fill_the_disk], ids=["read-only", "full"])
+def test_a_kernel_that_cannot_be_written_is_left_to_pytorch(kernels, fake_driver, fault):
+    if fault is faults.obey_permissions:
+        _make_read_only(kernels)
+    binaries, result, (warning,) = Child(scenes.negate, fake_driver, fault).result()
+    assert (binaries, result) == ([], [-1, -2]) and str(kernels) in warning and "TRITON_CACHE_DIR" in warning
+
+
+def test_a_damaged_kernel_is_compiled_again(kernels, fake_driver):
+    size = len(_launched(Child(scenes.negate, fake_driver).result()))
+    for pattern, damage in [
+        ("*.cubin", DAMAGE["zeroed inside"]),
+        ("[!_]*.json", lambda content: content.replace(b'"num_warps": ', b'"num_warps": 1')),
+        ("__grp__*.json", DAMAGE["cut short"]),
+    ]:
+        (path,) = kernels.rglob(pattern)
+        path.write_bytes(damaged := damage(path.read_bytes()))
+        assert len(binary := _launched(Child(scenes.negate, fake_driver).result())) == size
+        assert damaged not in (binary, path.read_bytes())
+    _launched(Child(scenes.negate, fake_driver, scenes.forbid_compiles).result())
+
+
 def test_a_killed_tune_keeps_its_winners_and_carries_on(shapes):
     assert Child(scenes.tune, shapes, scenes.die_at_the_second_winner).exit_code() == -9
     code, output = Child(scenes.tune, shapes).result()

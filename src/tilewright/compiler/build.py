@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from tilewright.compiler.dependent_launch import with_prologue
+from tilewright.compiler.disk_cache import checked_cache
 from tilewright.compiler.fingerprint import fingerprint
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.repeated_waits import drop_repeated_waits
@@ -28,7 +29,7 @@ class ExceedsSharedMemory(RuntimeError):
 
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     """Goes through Triton's disk cache."""
-    with LANGUAGE_LOCK, answering_for(_triton_target(target)):
+    with LANGUAGE_LOCK, answering_for(_triton_target(target)), checked_cache():
         options = _options(variant, target)
         kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
     if kernel.metadata.shared > target.shared_bytes:
@@ -39,7 +40,8 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     # Only a pipelined kernel waits for matrix instructions.
     if target.backend == "cuda" and variant.options and not variant.foreign:
         backend = make_backend(_triton_target(target))
-        drop_repeated_waits(kernel, backend, backend.parse_options(options))
+        with LANGUAGE_LOCK, checked_cache():
+            drop_repeated_waits(kernel, backend, backend.parse_options(options))
     return kernel
 
 

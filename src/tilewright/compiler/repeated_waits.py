@@ -25,7 +25,9 @@ def drop_repeated_waits(kernel: Any, backend: Any, options: Any) -> None:
     if ptx == kernel.asm["ptx"]:
         return
     cache = get_cache_manager(kernel.hash)
-    path = cache.get_file(_FILE) or cache.put(backend.make_cubin(ptx, {}, options, backend.target.arch), _FILE)
-    with open(path, "rb") as file:
+    if not (group := cache.get_group(_FILE)):  # a group of one, since groups have checksums
+        group = {_FILE: cache.put(backend.make_cubin(ptx, {}, options, backend.target.arch), _FILE)}
+        cache.put_group(_FILE, group)
+    with open(group[_FILE], "rb") as file:
         kernel.kernel = kernel.asm["cubin"] = file.read()
     kernel.asm["ptx"] = ptx
