@@ -5,6 +5,7 @@ They are loaded by pointer. By TMA, Triton 3.6's pipeline gave a wrong result in
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from tilewright.lang import fp8
 from tilewright.targets import Target
 from tilewright.templates.gemm.problem import Packing
 
-_E4M3 = tl.constexpr(fp8.describe(torch.float8_e4m3fn))
+# Decoding ignores `overflow`. It follows torch's version, which would then be in every product's key in a bundle.
+_E4M3 = tl.constexpr(replace(fp8.describe(torch.float8_e4m3fn), overflow=0))
 
 
 class Packed(NamedTuple):
