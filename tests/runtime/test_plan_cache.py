@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -72,6 +73,22 @@ def test_a_kernel_that_fails_to_compile_is_a_decline_with_one_warning():
     assert len(warnings) == 1
     assert report.reasons == {"cosh": {"its kernel failed to compile": 3}}
     assert torch.equal(results[0], x.cosh())
+
+
+@pytest.mark.filterwarnings("ignore:Tilewright")
+def test_a_failed_compile_keeps_no_tensor_alive():
+    class Broken(Device):
+        def _load(self, variant):
+            raise RuntimeError("ptxas fell over")
+
+    def step():
+        x = randn(6)
+        x.sinh()
+        return weakref.ref(x)
+
+    with standing_in(Broken(SM90)):
+        tensor, report = run_ours(step)
+        assert report.declined == {"sinh": 1} and tensor() is None
 
 
 def test_a_dtype_that_the_target_lacks_is_declined():

@@ -60,7 +60,7 @@ class Device:
                     if not (self._bundle and self._bundle.holds(variant)):
                         self.compiles += 1
                 except Exception as error:
-                    self._failures[key] = error
+                    self._failures[key] = _without_frames(error)
         if key in self._failures:
             raise CompileFailure from self._failures[key]
         return self._launchers[key]
@@ -74,6 +74,15 @@ class Device:
         if self._cuda_driver and variant.foreign:
             raise Decline("a kernel needs scratch memory, a cluster or a cooperative grid")
         return native.load().python_launcher(driver.triton_launcher(variant, kernel))
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A traceback holds every frame of the call that first needed the kernel, and so its tensors and its model."""
+    link: BaseException | None = error
+    while link:
+        link.__traceback__, link.__context__ = None, None
+        link = link.__cause__
+    return error
 
 
 def tuning_store() -> Store:
