@@ -26,6 +26,8 @@ _MODULE = "tilewright_core"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Without per-operator headers, PyTorch's Python bindings bring in the declaration of every operator.
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS", "-fPIC", "-shared", "-fvisibility=hidden")
+# These only shorten the build: GCC then optimises on every core, and collects no garbage while it parses.
+_GCC_FLAGS = ("-flto=auto", "--param=lto-min-partition=4000", "--param=ggc-min-heapsize=1500000")
 
 _lock = fork_safe_lock()
 _core: Any = None
@@ -109,11 +111,18 @@ def _compile_command() -> list[str]:
     return [
         *compiler,
         *_FLAGS,
+        *(_GCC_FLAGS if _is_gcc(compiler[0]) else ()),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-isystem", str(torch_folder / "include"), "-isystem", str(python_headers)),
         str(_SOURCES / "module.cpp"),
         *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
     ]
+
+
+def _is_gcc(program: str) -> bool:
+    """`c++` is a link to one compiler or another."""
+    name = Path(shutil.which(program) or program).resolve().name
+    return "g++" in name and "clang" not in name
 
 
 def _compile(command: list[str], library: Path) -> None:
