@@ -56,13 +56,11 @@ def _training(new: Data, shape: _Shape, padded: bool) -> Iterator[Row]:
     )
     inputs = [x.requires_grad_() for x in (q, k, v)]
     mask = _right_padded(shape.batch, q.shape[2], q.device) if padded else None
-    stock = partial(F.scaled_dot_product_attention, *inputs, mask, is_causal=not padded, enable_gqa=True)
-    calls = stock, partial(attention, q, k, v, mask, causal=not padded)
-    name = f"{shape}{', padded' * padded}"
-    yield _row(f"forward, {name}", *calls)
-    yield _row(
-        f"backward, {name}", *[partial(torch.autograd.grad, call(), inputs, grad, retain_graph=True) for call in calls]
-    )
+    stock = partial(F.scaled_dot_product_attention, q, k, v, mask, is_causal=not padded, enable_gqa=True)
+    ours, name = partial(attention, q, k, v, mask, causal=not padded), f"{shape}{', padded' * padded}"
+    yield _row(f"forward, {name}", stock, ours)
+    backward = partial(torch.autograd.grad, inputs=inputs, grad_outputs=grad, retain_graph=True)
+    yield _row(f"backward, {name}", partial(backward, stock()), partial(backward, ours()))
 
 
 def _right_padded(batch: int, length: int, device: torch.device) -> Tensor:

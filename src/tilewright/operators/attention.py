@@ -18,8 +18,9 @@ from tilewright.templates.attention import Problem, heads_inside
 aten = torch.ops.aten
 _TRAITS: dict[str, Any] = {"static": ["dropout_p", "scale"], "accumulates": True}
 _TRAITS["host_scalars"] = ["philox_seed", "philox_offset"]  # which some of PyTorch's kernels leave on the CPU
-# Up to here a call of cuDNN's costs the host more than our kernel costs the GPU. Past it, cuDNN's kernel is quicker.
-_HOST_BOUND_FLOPS = 8e9
+# Past this cuDNN's kernel is the quicker, by more than its call costs the host. Ours gains most on a causal one.
+_MOST_FLOPS, _MOST_CAUSAL_FLOPS = 3e9, 8e9
+_DECODING_QUERIES = 8  # these are bound by memory, and bring a new length each time, which costs cuDNN 60 ms
 _EFFICIENT_ROWS = 32  # the memory-efficient kernel pads its log sums to a multiple, with infinity
 
 
@@ -38,11 +39,11 @@ def _problem(
     if not (q.numel and k.numel):
         raise Decline("a sequence is empty")
     problem = Problem(q, k, v, mask, scale, 0 if causal else None)
-    if p.policy.mode == "fast" and not p.target.interpreted and not attention.is_decoding(p, problem):
+    if p.policy.mode == "fast" and not p.target.interpreted and q.shape[2] > _DECODING_QUERIES:
         if not p.target.gemm.measured or q.dtype is torch.float32:
             raise Decline("our attention has not been tuned for this architecture and dtype")
-        if (cudnn or mask) and problem.flops > _HOST_BOUND_FLOPS:
-            raise Decline("PyTorch's kernel is quicker on attention this large")
+        if cudnn and problem.flops > (_MOST_CAUSAL_FLOPS if causal else _MOST_FLOPS):
+            raise Decline("cuDNN is quicker on attention this large")
     return problem
 
 

@@ -34,12 +34,6 @@ def load_rows(x: tl.tuple, place: tl.tuple, DEPTH: tl.constexpr, INDEX: tl.const
 
 
 @triton.jit
-def held_in_registers(tile: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The compiler puts a left operand in shared memory if it comes straight from a load."""
-    return tl.where(live[:, None], tile, tl.zeros_like(tile))
-
-
-@triton.jit
 def store_rows(
     x: tl.tuple, place: tl.tuple, live: tl.tensor, tile: tl.tensor, DEPTH: tl.constexpr, INDEX: tl.constexpr
 ) -> None:

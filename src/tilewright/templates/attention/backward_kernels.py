@@ -11,7 +11,6 @@ import triton.language as tl
 
 from tilewright.templates.attention.access import (
     address,
-    held_in_registers,
     load_lines,
     load_rows,
     padded,
@@ -41,8 +40,6 @@ def for_queries(
     rows, keys = sizes[2] * sizes[3], sizes[4]
     row, place, outer, view = query_tile(lane, rank, sizes, sight, TILE.rows, INDEX)
     queries, grads = load_rows(q, place, FORM.depth, INDEX), load_rows(grad, place, FORM.value_depth, INDEX)
-    if TILE.in_registers:
-        queries = held_in_registers(queries, row < rows)
     pull = tl.sum(load_rows(out, place, FORM.value_depth, INDEX).to(tl.float32) * grads.to(tl.float32), 1)
     level = tl.load(address(log_sums, place, INDEX))
     level = tl.where(level == float("-inf"), 0.0, level)  # another kernel's mark of a row that saw nothing

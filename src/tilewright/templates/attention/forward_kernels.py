@@ -11,7 +11,6 @@ import triton.language as tl
 
 from tilewright.templates.attention.access import (
     address,
-    held_in_registers,
     load_lines,
     load_rows,
     padded,
@@ -56,8 +55,6 @@ def forward(
         end = tl.minimum(end, begin + share)
 
     queries = load_rows(q, place, FORM.depth, INDEX)
-    if TILE.in_registers:
-        queries = held_in_registers(queries, row < rows)
     top = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, padded(FORM.value_depth)), tl.float32)

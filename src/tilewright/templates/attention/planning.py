@@ -41,17 +41,20 @@ class Form:
 _form = cache(Form)  # constants are told apart by identity
 
 
-def is_decoding(p: Planner, problem: Problem) -> bool:
-    """A prompt must take one path however long its batch's padding makes it."""
-    _, _, group, queries, _ = problem.sizes
-    return queries == 1 or (group * queries <= _MOST_DECODING_ROWS and not p.policy.batch_invariant)
+def _splits_keys(p: Planner, problem: Problem) -> bool:
+    """Whether there are too few rows to fill the chip. Under batch invariance no size but one query may decide."""
+    batch, key_heads, group, queries, _ = problem.sizes
+    if p.policy.batch_invariant:
+        return queries == 1
+    has_few_rows = queries == 1 or group * queries <= _MOST_DECODING_ROWS
+    return has_few_rows and batch * key_heads < _DECODING_PROGRAMS_PER_CORE * p.target.cores
 
 
 def forward(p: Planner, problem: Problem, out: Spec, log_sums: Spec | None, sinks: Spec | None = None) -> None:
     """`log_sums` is float32 [batch, heads, queries]."""
     if not out.numel:
         return
-    decoding = is_decoding(p, problem)
+    decoding = _splits_keys(p, problem)
     call = _Call(p, problem, [out], decoding)
     batch, key_heads, group, queries, keys = problem.sizes
     tile = call.tile(Pass.DECODE if decoding else Pass.FORWARD)
@@ -135,7 +138,6 @@ class _Call:
         anchored = invariant and kernel is forward_kernels.forward and not self._decoding
         streamed = problem.sizes[2] * q.shape[2] if kernel is for_keys else k.shape[2]
         team = max(_TEAM_BYTES // max(streamed * (k.shape[3] + v.shape[3]) * k.dtype.itemsize, 1), 1)
-        capped = (("maxnreg", tile.registers),) if tile.registers else ()
         p.launch(
             schedule.attention,
             (programs,),
@@ -147,7 +149,7 @@ class _Call:
             FORM=_form(q.shape[3], v.shape[3], folded, anchored, programs < lanes * tiles),
             INDEX=self.index(),
             num_warps=tile.warps,
-            options=(("num_stages", tile.stages), *(_FLUSHED if p.target.backend == "cuda" else ()), *capped),
+            options=(("num_stages", tile.stages), *(_FLUSHED if p.target.backend == "cuda" else ())),
         )
 
     def _survey(self, mask: Spec) -> tuple[Any, ...]:

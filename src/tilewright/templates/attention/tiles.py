@@ -23,8 +23,6 @@ class Tile:
     warps: int
     stages: int
     by_tma: bool = True  # where the target has it
-    in_registers: bool = False  # the queries, which leaves shared memory's bandwidth to the keys
-    registers: int | None = None  # a cap, for more programs on each core
 
 
 # For 16-bit data, by the largest head size that each serves. Timed on an H100.
