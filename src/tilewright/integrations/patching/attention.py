@@ -13,7 +13,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.functional.attention import attention
 from tilewright.functional.rope import rope
-from tilewright.integrations.patching.linears import batch_invariant, is_decoding, linear, projected, served
+from tilewright.integrations.patching.linears import (
+    batch_invariant,
+    each_linear,
+    is_decoding,
+    linear,
+    projected,
+    served,
+)
 from tilewright.templates.attention.problem import LARGEST_DEPTH
 
 _IMPLEMENTATIONS = {"sdpa": sdpa_attention_forward, "eager": None}  # and what transformers registers for each
@@ -50,7 +57,7 @@ def self_attention(
     parts, decoding = self._modules, is_decoding(x)
     projections = parts["q_proj"], parts["k_proj"], parts["v_proj"]
     heads = projected(x, projections, head_size=self.head_dim) if decoding else None
-    q, k, v = heads or [projection(x).unflatten(-1, (-1, self.head_dim)) for projection in projections]
+    q, k, v = heads or [flat.unflatten(-1, (-1, self.head_dim)) for flat in each_linear(x, projections)]
     if not (heads or served(q)):
         return None
     if has_norms:

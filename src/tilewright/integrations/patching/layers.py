@@ -14,6 +14,7 @@ from tilewright.functional.route import route
 from tilewright.integrations.patching.installation import Fused, fused_behind
 from tilewright.integrations.patching.linears import (
     added,
+    each_linear,
     is_decoding,
     linear,
     plain_linear,
@@ -54,7 +55,7 @@ def gated_mlp(self: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | 
     if is_decoding(x) and (hidden := projected(x, (gate_proj, up_proj), gate=name)):
         return linear(down_proj, hidden[0], True, residual)
 
-    gate, up = gate_proj(x), up_proj(x)
+    gate, up = each_linear(x, (gate_proj, up_proj))
     if not (served(gate) and served(up)):
         return added(residual, down_proj(act_fn(gate) * up))
     if torch.is_grad_enabled() and (down := plain_linear(down_proj)):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 
+from tilewright.functional.joint_linears import joint_linears
 from tilewright.functional.projections import project
 from tilewright.switch import current_settings
 
@@ -81,6 +82,15 @@ def projected(x: Tensor, modules: Sequence[Any], gate: str | None = None, head_s
         weights.append(found[0])
         biases.append(found[1])
     return project(x, weights, biases, gate, head_size)
+
+
+def each_linear(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
+    """`module(x)` for each."""
+    if x.requires_grad and x.ndim > 1 and not torch.compiler.is_compiling():
+        layers = [layer for module in modules if (layer := plain_linear(module))]
+        if len(layers) == len(modules):
+            return joint_linears(x, layers)
+    return [module(x) for module in modules]
 
 
 def linear(module: Any, x: Tensor, decoding: bool, residual: Tensor | None = None) -> Tensor:
