@@ -9,7 +9,7 @@ import tilewright as tw
 DOCS = Path(__file__).parent.parent / "docs"
 EXAMPLES = {
     f"{page}-{number}": example
-    for page in ("usage", "gemm", "experts", "layers", "models", "compiling", "kernels", "distributed")
+    for page in ("usage", "gemm", "experts", "attention", "layers", "models", "compiling", "kernels", "distributed")
     for number, example in enumerate(re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL))
 }
 

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_exporting
 
 from tilewright.functional import experts_operators as operators
 from tilewright.functional.expert_weights import values_and_scales, weight_shape
-from tilewright.functional.exporting import exported
+from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.grouped import grouped_matmul
 from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent

@@ -1,7 +1,7 @@
 """Keeps a function's gradient in an exported program.
 
 torch.export records what an autograd.Function's forward calls, and drops its backward. So while
-`torch.compiler.is_exporting()`, a function calls an operator in `torch.ops.tilewright_exported` that stands for the
+it runs, a function calls an operator in `torch.ops.tilewright_exported` that stands for the
 whole of it. Other calls do not, because an autograd kernel in Python costs microseconds.
 """
 
@@ -16,13 +16,17 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.compiler import is_exporting
 from torch.utils._pytree import tree_leaves
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SCHEMA_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
 
 _library = torch.library.Library("tilewright_exported", "FRAGMENT")
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
+    return torch.compiler._is_exporting_flag
 
 
 def exported(name: str, schema: str, function: Callable[..., Any]) -> OpOverload:

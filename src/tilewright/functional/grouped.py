@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_exporting
 
 from tilewright.functional import grouped_operators as operators
 from tilewright.functional.expert_weights import values_and_scales
-from tilewright.functional.exporting import exported
+from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
 from tilewright.functional.product_calls import any_requires_grad, autocast, in_places, pins_as_text, require_backward

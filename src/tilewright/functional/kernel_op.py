@@ -9,9 +9,9 @@ from typing import Any, overload
 
 import torch
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
-from tilewright.functional.exporting import exported
+from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.launch_operator import LaunchOperator, tensors_in
 from tilewright.functional.parameters import Parameters
 from tilewright.functional.pointwise import has_tangent

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_exporting
 
 from tilewright.core.dtypes import FP8
 from tilewright.functional import matmul_operators as operators
-from tilewright.functional.exporting import exported
+from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.grouped import KEYWORDS, grouped_matmul
 from tilewright.functional.matmul_arguments import SCHEMA, Arguments
 from tilewright.functional.packed import Weights

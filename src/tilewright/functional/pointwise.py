@@ -11,10 +11,9 @@ from typing import Any, overload
 import torch
 import triton
 from torch.autograd import forward_ad
-from torch.compiler import is_exporting
 
 from tilewright.core import dtypes
-from tilewright.functional.exporting import exported
+from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.fused import FusedOperator
 from tilewright.functional.parameters import Parameters
 from tilewright.functional.product_calls import any_requires_grad
