@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import threading
 import time
 import warnings
@@ -14,7 +15,9 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.cli.main import app
-from tilewright.runtime import native
+from tilewright.crosscompile import trace
+from tilewright.runtime import ahead_of_time, native
+from tilewright.targets import SM90
 
 
 def add(fault=None):
@@ -46,6 +49,19 @@ def negate(fake_driver, fault=None, barrier=None):
 def die_before_storing(suffix):
     replace = os.replace
     os.replace = lambda source, target: faults.die() if str(target).endswith(suffix) else replace(source, target)
+
+
+def die_while_workers_compile():
+    parent, put = os.getpid(), FileCacheManager.put
+
+    def kill_and_carry_on(*args, **kwargs):
+        if os.getppid() == parent:
+            os.kill(parent, signal.SIGKILL)
+        return put(*args, **kwargs)
+
+    FileCacheManager.put = kill_and_carry_on
+    x = torch.empty(8)
+    ahead_of_time.build(trace(lambda: (x.neg(), x.abs()), (), SM90, "all"), SM90, None, {}, jobs=2)
 
 
 def forbid_compiles():

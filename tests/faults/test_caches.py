@@ -122,6 +122,10 @@ def test_a_kernel_that_cannot_be_written_is_left_to_pytorch(kernels, fake_driver
     assert (binaries, result) == ([], [-1, -2]) and str(kernels) in warning and "TRITON_CACHE_DIR" in warning
 
 
+def test_a_killed_cross_compile_leaves_no_workers(kernels):
+    assert Child(scenes.die_while_workers_compile).exit_code() == -9
+
+
 def test_a_damaged_kernel_is_compiled_again(kernels, fake_driver):
     size = len(_launched(Child(scenes.negate, fake_driver).result()))
     for pattern, damage in [

@@ -50,6 +50,7 @@ class Child:
     def exit_code(self):
         self._process.join(PATIENCE)
         self._process.kill()
+        assert self._results.poll(PATIENCE), "it hung, or a process that it forked lives on and holds its pipe"
         return self._process.exitcode
 
 

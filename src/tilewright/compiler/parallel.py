@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import NamedTuple
@@ -57,6 +58,14 @@ def compile_all(
 
 def _inherit(variants: Mapping[str, Variant], target: Target) -> None:
     _inherited.update({key: (variant, target) for key, variant in variants.items()})
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """If it is killed, the pool's workers would wait for their next job for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _compile_inherited(key: str) -> Kernel | Failure:
