@@ -73,6 +73,13 @@ def test_the_printed_lines_reproduce_it_until_the_kernel_is_mended():
     assert saved.tolist() == [7.5] * 5 and saved.data_ptr() % 16 == 4 and saved.untyped_storage().nbytes() < 100
 
 
+def test_an_empty_out_is_reproduced():
+    x = tensor([3.0])
+    with planted("mul.out", lambda p, x, y, out: wrong_above_two(p, x, y, out=out)):
+        message = mismatch(lambda: torch.mul(x, x, out=tensor([])))
+        assert "mul.out" in mismatch(exec, reproduction(message), {})
+
+
 def test_a_product_is_reproduced_with_its_pins_and_precision():
     right = REGISTRY["addmm"].planner
 
@@ -175,6 +182,7 @@ def test_rounding_is_no_alarm(dtype):
         torch.add(x * -0.3, x, alpha=0.3), torch.lerp(x, x * -9, 0.1), F.gelu(tails), F.gelu(tails, approximate="tanh")
         torch.ops.aten.gelu_backward(torch.ones_like(tails), tails, approximate="tanh")
         torch.exp(places, out=torch.empty(200, dtype=torch.float64, device=DEVICE))  # computed in float32
+        x[0, :8, None].expand(8, 255).cumsum(1)
         F.layer_norm(narrow, (2,)).backward(torch.ones_like(narrow))
         x[0, :3].clone().index_add_(0, places, x[1]), x[0, :3].scatter(0, places, x[1])
         x[0, :3].index_put((places,), x[1])

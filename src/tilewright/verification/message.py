@@ -83,8 +83,12 @@ def _reproduction(call: Call, path: str) -> list[str]:
 
 def _source(name: str, value: Any) -> str:
     match value:
+        case torch.Tensor() if is_number(value):
+            return _source(name, value.item())
+        case torch.Tensor() if not value.numel():  # loaded memory cannot grow, as an empty `out=` must
+            return f"saved[{name!r}].new_empty_strided({list(value.shape)}, {list(value.stride())})"
         case torch.Tensor():
-            return _source(name, value.item()) if is_number(value) else f"saved[{name!r}]"
+            return f"saved[{name!r}]"
         case list():
             return f"[{', '.join(_source(f'{name}[{i}]', item) for i, item in enumerate(value))}]"
         case torch.device():

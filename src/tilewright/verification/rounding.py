@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ from tilewright.verification.open_results import settled
 
 _NUDGE = 2.0**-16  # where a result jumps, as floor's does, this forgives a few hundredths of the jump
 _TRIALS = 3  # the nudges of a sum's terms can cancel by chance
+_LONGEST_RUN = 4096  # a longer sum is split, or its drift is worth reporting
 _TF32_EPS = 2.0**-10
 _FINEST_EPS = 2.0**-15  # leaves room for a float32 sum to drift
 
@@ -71,8 +71,8 @@ def scales(call: Call, stock: Outcome, exact: Outcome | None) -> dict[str, Any]:
         return {name: _largest(exact[name]) for name in floats}
     if not sums(call):
         return terms
-    # A long run of additions drifts by the root of its length.
-    growth = 2 + math.sqrt(max(max(x.shape, default=1) for x in inputs)) / 8
+    # Equal terms all round the same way, so a run of additions can drift in proportion to its length.
+    growth = 2 + min(max(max(x.shape, default=1) for x in inputs), _LONGEST_RUN) / 32
     return {
         name: (_largest(terms[name]) + _largest(exact[name])) * max(growth, _eps_of_terms(call, x) / FLOAT32_EPS)
         for name, x in floats.items()
