@@ -62,7 +62,11 @@ def test_out_of_memory_is_catchable_and_leaks_nothing():
     """Nothing large is ever allocated: each call asks for more than any card has."""
     line = torch.ones(2**20, 1, device="cuda", dtype=torch.bfloat16)
     x = line[:4]
-    calls = [lambda: line + line.T, lambda: tw.matmul(line.expand(-1, 16), line.T.expand(16, -1))]
+    calls = [
+        lambda: line.new_zeros(2**40),
+        lambda: line + line.T,
+        lambda: tw.matmul(line.expand(-1, 16), line.T.expand(16, -1)),
+    ]
     with ours():
         before = torch.cuda.memory_allocated()
         for call in calls * 2:  # planned, and then replayed

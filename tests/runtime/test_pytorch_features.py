@@ -168,12 +168,6 @@ def test_copies_between_host_and_device_are_pytorchs():
     assert result.tolist() == [1, 2, 3, 4] and not report.ran
 
 
-@pytest.mark.gpu
-def test_out_of_memory_stays_pytorchs_error():
-    with ours(), pytest.raises(torch.OutOfMemoryError):
-        torch.zeros(2**40, device="cuda")
-
-
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_tensor_on_a_device_that_is_not_current():
     x = torch.ones(1000, device="cuda:1")
