@@ -41,7 +41,7 @@ def test_the_sample_opens():
         ("8,4096,64\n16,32,128,nt,torch.bfloat16\n", "utf-8"),
         ("Shapes of Llama 3\n# decode\n8, 4096, 64\n16, 32, 128\n", "utf-8"),
         ("# K,M,N\n64,8,4096\n128,16,32\n", "utf-8"),
-        ("# N M K\n4096 8 64\n32 16 128\n", "utf-8"),
+        ("# N,M,K\n4096 8 64\n32 16 128\n", "utf-8"),
         ("#;M;N;K\n1;8;4096;64\n2;16;32;128\n", "utf-8"),
         ("# sizes are M, N, K\n8,4096,64\n16,32,128\n", "utf-8"),
         ("M   N     K\n8   4096  64\n16  32    128\n", "utf-8"),

@@ -41,8 +41,7 @@ def parse(text: str, default_dtype: str) -> ShapeList:
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it is over the limit of {MOST_CHARACTERS // 1024:,} KiB for a list of shapes")
     header, rows = _split_header(_rows(text))
-    if not header:
-        header, rows = _split_header(_rows(_with_header_uncommented(text)))
+    header = header or _commented_header(text)
     if not rows:
         raise ValueError("it holds no shapes; each row needs M, N and K")
     if len(rows) > MOST_ROWS:
@@ -62,16 +61,13 @@ def parse(text: str, default_dtype: str) -> ShapeList:
 _Rows = list[tuple[int, list[str]]]
 
 
-def _with_header_uncommented(text: str) -> str:
+def _commented_header(text: str) -> list[str]:
     """NumPy writes its header as a comment, and a first column may be titled "#". Either says which size is which."""
-    lines = text.split("\n")
-    for index, line in enumerate(lines):
-        if line.lstrip().startswith("#"):
-            titles = re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else " ", line)
-            if set(_SIZES) <= set(map(_column, titles)):
-                lines[index] = line.lstrip("# ")
-                break
-    return "\n".join(lines)
+    for comment in re.findall(r"^ *#(.*)", text, re.MULTILINE):
+        titles = re.split(r"[,;\t]", comment) if re.search(r"[,;\t]", comment) else comment.split()
+        if sorted(column for column in map(_column, titles) if column in _SIZES) == sorted(_SIZES):
+            return [title.strip() for title in titles]
+    return []
 
 
 def _rows(text: str) -> _Rows:
