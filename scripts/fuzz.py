@@ -114,7 +114,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--calls", type=int, default=1000, help="stop when this many have run on our kernels")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="or when this time has passed")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes, which share out the operators")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="workers; 0 runs it in this process")
     parser.add_argument("--only", nargs="+", choices=FAMILIES, metavar="FAMILY", help="such as add or _softmax")
     parser.add_argument("--replay", type=_pair, metavar="PAIR", help="run one pair that was printed")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
@@ -127,19 +127,18 @@ def main(argv: list[str] | None = None) -> int:
 
     ops = {family: REGISTRY[names[0]] for family, names in FAMILIES.items()}
     families = [family for family in options.only or FAMILIES if ops[family].runs_on(device)]
-    if not families or options.jobs < 1:
-        parser.error(f"it takes at least one job, and one family that runs on {device}")
+    if not families or options.jobs < 0:
+        parser.error(f"--jobs must not be negative, and some family must run on {device}")
     Random(options.seed).shuffle(families)
     # Dealt out in this order, each worker gets as many of the slow compiles as the others.
     families.sort(key=lambda name: (ops[name].multiplies_matrices or "attention" in name, ops[name].elementwise))
-    shares = [families[job :: options.jobs] for job in range(min(options.jobs, len(families)))]
     native.build()
     limits = (device, options.seed, options.calls, start + options.seconds)
-    if len(shares) == 1:
+    if jobs := min(options.jobs, len(families)):
+        progresses = _supervise([families[job::jobs] for job in range(jobs)], *limits)
+    else:
         progresses = [Progress()]
         work(families, *limits, progresses[0])
-    else:
-        progresses = _supervise(shares, *limits)
     ran, mismatches, compiles, reached = (
         sum(getattr(progress, name) for progress in progresses)
         for name in ("ran", "mismatches", "compiles", "families")

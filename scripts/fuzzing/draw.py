@@ -136,7 +136,8 @@ class Draw:
         room = [max(size, 1) + 8 * (layout == "padded" and dim == len(shape) - 1) for dim, size in enumerate(shape)]
         strides = [step * (1 + (layout == "stepped")) for step in strides_in_order(tuple(room), order)]
         if layout == "expanded" and shape:
-            strides[self.pick(f"{name}.expanded", (0, -1), costly=True)] = 0
+            dim = self.pick(f"{name}.expanded", (0, -1), costly=True)
+            strides[dim] *= shape[dim] < 2  # PyTorch's cat divides by the stride of an `out=` whose size there is 1
         offset = _MARGIN + self.pick(f"{name}.offset", (0, 1), costly=True, usually=0.8)
         return strides, offset, offset + math.prod(room) * (1 + (layout == "stepped")) + _MARGIN
 

@@ -29,7 +29,8 @@ def _product(d: Draw) -> Arguments:
     batch = [d.size("batch", 5)] if "bmm" in family else []
     m, k, n = d.size("m"), d.size("k"), [] if "mv" in family else [d.size("n")]
     x, w, result = Size([*batch, m, k]), Size([*batch, k, *n]), Size([*batch, m, *n])
-    first = d.pick("addend", (result, result[-1:], Size([])), costly=True) if "add" in family else x
+    addends = (result, result[-1:], Size([])) if k else (result,)  # with no K, PyTorch's addmv does not broadcast
+    first = d.pick("addend", addends, costly=True) if "add" in family else x
     factors = {
         name: d.pick(name, (1, 0, 0.5), costly=True, usually=0.5) for name in ("alpha", "beta") if "add" in family
     }
@@ -40,7 +41,7 @@ def _product(d: Draw) -> Arguments:
 def _scaled_product(d: Draw) -> Arguments:
     m, n, k = d.size("m", least=1), 16 * d.size("n", 8, least=1), 16 * d.size("k", 16, least=1)
     x, w = (d.random(name, (rows, k), torch.float8_e4m3fn) for name, rows in (("x", m), ("w", n)))
-    shapes = d.pick("scales", [((), ()), ((m, 1), (1, n))], costly=True)
+    shapes = d.pick("scales", [((), ()), ((m, 1), (1, n))][: 1 + (d.device != "cpu")], costly=True)
     a, b = (d.random(name, shape, torch.float32) / 8 for name, shape in zip("ab", shapes))
     bias = d.random("bias", (n,), torch.bfloat16) if d.pick("biased", (False, True), costly=True) else None
     given = {"self": x, "mat2": w.t(), "scale_a": a, "scale_b": b, "bias": bias}

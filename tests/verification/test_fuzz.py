@@ -17,7 +17,7 @@ from tilewright.core.layout import contiguous_strides
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    return lambda *args: (fuzz.main(["--jobs", "1", "--device", "cpu", *map(str, args)]), capsys.readouterr().out)
+    return lambda *args: (fuzz.main(["--jobs", "0", "--device", "cpu", *map(str, args)]), capsys.readouterr().out)
 
 
 def test_a_short_run_finds_nothing(run):
