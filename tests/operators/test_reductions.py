@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import DEVICE, DryDevice, current_device, ours, randn, served, standing_in, tensor, with_target
+from support.bounds import bounds_checked
 from support.compare import assert_agrees
 
 import tilewright as tw
@@ -120,3 +121,15 @@ def test_an_out_that_is_the_input_reaches_pytorch_unresized():
     with ours():
         assert torch.sum(x, 0, out=x).shape == (3,)  # on a GPU, PyTorch leaves the values unwritten
     assert "sum.IntList_out" in tw.report().declined
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "var_mean"])
+@pytest.mark.parametrize("strides", [(1003, 1), (8, 1), (1, 1), (0, 1)])
+def test_ragged_rows_read_nothing_past_the_tensors_end(name, strides):
+    x = torch.randn(4 * strides[0] + 1003).bfloat16()
+    x[-1] = 9
+    x = x.as_strided((5, 1003), strides)
+    with bounds_checked(SM90), tw.enabled("all", device="cpu"):
+        result = FUNCTIONS[name](x, (1,))
+    assert tw.report().ran
+    assert_agrees(result, FUNCTIONS[name](x, (1,)), FUNCTIONS[name](x.double(), (1,)), overall=True)

@@ -51,20 +51,30 @@ def reduce(
         state = broadcast_each(start, TILE)
 
         for step in range(split, steps, splits):
-            values, position, valid = _read(
-                tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED
-            )
-            lifted = LIFT(values, position, params)
-            padded = ()  # type: tl.tuple
-            for i in tl.static_range(len(start)):
-                padded = padded + (tl.where(valid, lifted[i].to(start[i].dtype), start[i]),)
-            state = STEP(*state, *padded)
+            read = _read(tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED)
+            state = _advance(state, read, start, params, LIFT, STEP)
+        if RAGGED:  # noqa: SIM102 (only this test is made at compile time)
+            if program == tiles - 1:
+                read = _read_tail(inputs[0], row, in_rows, kept, reduced[0][0], DTYPES[0], TILE)
+                state = _advance(state, read, start, params, LIFT, STEP)
 
         state = fold(fold(state, 2, COMBINE), 1, COMBINE) if INNER else fold(state, 0, COMBINE)
         results = FINISH(state, params)
         for i in tl.static_range(len(outputs)):
             target = outputs[i] + offset_of(row + (split,), output_strides[i])
             tl.store(tl.broadcast_to(target, results[i].shape), cast(results[i], target.dtype.element_ty), in_rows)
+
+
+@triton.jit
+def _advance(
+    state: tl.tuple, read: tl.tuple, start: tl.tuple, params: tl.tuple, LIFT: tl.constexpr, STEP: tl.constexpr
+) -> tl.tuple:
+    values, position, valid = read
+    lifted = LIFT(values, position, params)
+    padded = ()  # type: tl.tuple
+    for i in tl.static_range(len(start)):
+        padded = padded + (tl.where(valid, lifted[i].to(start[i].dtype), start[i]),)
+    return STEP(*state, *padded)
 
 
 @triton.jit
@@ -99,11 +109,13 @@ def _read(
     """The inputs' values at one step, their positions among the reduced elements, and which of them count."""
     position, column, in_columns = _place(step, reduced[0], INNER, TILE)
     if RAGGED:
-        # Whole aligned vectors are read, which cannot cross into another page, and the neighbours are dropped.
+        # Whole aligned vectors are read, and the neighbours are dropped. `_read_tail` takes what ends the tensor.
         offset = offset_of(row, kept[1][0])
         skipped = offset % TILE[2]
         first_lane = (step * TILE[1] + tl.arange(0, TILE[1])[None, :, None]) * TILE[2]
-        readable = in_rows & (first_lane < reduced[0][0] + skipped)
+        whole_end = _end(row, kept, reduced[0][0]) // TILE[2] * TILE[2]
+        stop = tl.minimum(reduced[0][0], whole_end - offset)
+        readable = in_rows & (first_lane < stop + skipped)
         values = (
             round_to(
                 tl.load(inputs[0] + offset // TILE[2] * TILE[2] + position, readable, eviction_policy=LAST_USE),
@@ -111,7 +123,7 @@ def _read(
             ),
         )  # type: tl.tuple
         position = position - skipped
-        valid = (position >= 0) & (position < reduced[0][0])
+        valid = (position >= 0) & (position < stop)
     else:
         valid = in_rows & in_columns
         values = ()
@@ -121,6 +133,34 @@ def _read(
                 round_to(tl.load(tl.broadcast(value, valid)[0], valid, eviction_policy=LAST_USE), DTYPES[i]),
             )
     return values, position, tl.broadcast_to(valid, TILE)
+
+
+@triton.jit
+def _read_tail(
+    x: tl.tensor,
+    row: tl.tuple,
+    in_rows: tl.tensor,
+    kept: tl.tuple,
+    length: tl.tensor,
+    DTYPE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """As `_read`, for the tensor's last elements, which are less than a vector and all in its last row."""
+    end = _end(row, kept, length)
+    offset = end // TILE[2] * TILE[2] + tl.arange(0, TILE[2])[None, None, :]
+    position = offset - offset_of(row, kept[1][0])
+    valid = in_rows & (offset < end) & (position < length) & (tl.arange(0, TILE[1])[None, :, None] == 0)
+    value = round_to(tl.load(x + offset, offset < end), DTYPE)
+    return (tl.broadcast_to(value, TILE),), tl.broadcast_to(position, TILE), valid
+
+
+@triton.jit
+def _end(row: tl.tuple, kept: tl.tuple, length: tl.tensor) -> tl.tensor:
+    """One past the furthest element of a ragged tensor."""
+    end = length.to(row[0].dtype)
+    for dim in tl.static_range(len(row)):
+        end += (kept[0][dim] - 1).to(end.dtype) * kept[1][0][dim]
+    return end
 
 
 @triton.jit

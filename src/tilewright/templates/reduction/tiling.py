@@ -203,7 +203,9 @@ def _vectorise(
             fast_strides, slow_strides = zip(*hinted)
             return width, False, fast_strides, slow_strides
     if may_be_ragged and count == 1 and plain[0] == ((1,),) and inputs[0].aligned and fast.sizes[0] >= 8 * width:
-        return width, True, *plain
+        only_one_row_ends_it = slow.sizes == [1] or min(slow.strides[0]) >= width
+        if only_one_row_ends_it:
+            return width, True, *plain
     return 1, False, *plain
 
 
