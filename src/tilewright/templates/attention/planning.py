@@ -23,7 +23,7 @@ _MOST_DECODING_ROWS = 64  # queries, times the heads that share their keys
 _DECODING_PROGRAMS_PER_CORE = 2
 _LEAST_STEPS_IN_A_SPLIT = 2
 _INVARIANT_KEYS_IN_A_SPLIT = 512
-_TEAM_BYTES = 24 * 2**20  # of the L2 cache
+_TEAM_BYTES = 16 * 2**20  # of the L2 cache
 _FLUSHED = (("enable_reflect_ftz", True),)  # to keep a subnormal weight, exp2 takes four instructions for one
 
 
