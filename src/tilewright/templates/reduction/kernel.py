@@ -53,12 +53,13 @@ def reduce(
         for step in range(split, steps, splits):
             read = _read(tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED)
             state = _advance(state, read, start, params, LIFT, STEP)
-        if RAGGED:  # noqa: SIM102 (only this test is made at compile time)
-            if program == tiles - 1:
-                read = _read_tail(inputs[0], row, in_rows, kept, reduced[0][0], DTYPES[0], TILE)
-                state = _advance(state, read, start, params, LIFT, STEP)
 
         state = fold(fold(state, 2, COMBINE), 1, COMBINE) if INNER else fold(state, 0, COMBINE)
+        if RAGGED:  # noqa: SIM102 (only this test is made at compile time)
+            if program == tiles - 1:
+                read = _read_tail(inputs[0], row, in_rows, kept, reduced[0][0], DTYPES[0], TILE[2])
+                tail = _advance(broadcast_each(start, read[2].shape), read, start, params, LIFT, STEP)
+                state = COMBINE(*state, *fold(tail, 2, COMBINE))
         results = FINISH(state, params)
         for i in tl.static_range(len(outputs)):
             target = outputs[i] + offset_of(row + (split,), output_strides[i])
@@ -143,15 +144,15 @@ def _read_tail(
     kept: tl.tuple,
     length: tl.tensor,
     DTYPE: tl.constexpr,
-    TILE: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> tl.tuple:
     """As `_read`, for the tensor's last elements, which are less than a vector and all in its last row."""
     end = _end(row, kept, length)
-    offset = end // TILE[2] * TILE[2] + tl.arange(0, TILE[2])[None, None, :]
+    offset = end // LANES * LANES + tl.arange(0, LANES)[None, None, :]
     position = offset - offset_of(row, kept[1][0])
-    valid = in_rows & (offset < end) & (position < length) & (tl.arange(0, TILE[1])[None, :, None] == 0)
+    valid = in_rows & (offset < end) & (position < length)
     value = round_to(tl.load(x + offset, offset < end), DTYPE)
-    return (tl.broadcast_to(value, TILE),), tl.broadcast_to(position, TILE), valid
+    return (tl.broadcast_to(value, valid.shape),), tl.broadcast_to(position, valid.shape), valid
 
 
 @triton.jit
