@@ -64,3 +64,13 @@ def test_row_scales_gradient_compiles_when_the_result_has_another_width(dtype, o
     with standing_in(DryDevice(SM90)) as device:
         both_ways(tw.matmul, given | {"out_dtype": out_dtype}, given["x"], frozen=["x", "w"])
     assert compiled(device)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inner", "tile_by_tile"), [(8192, 4096, True), (8192, 256, False), (64, 4096, False)]
+)
+def test_a_long_product_of_many_tiles_gets_a_program_for_each(tokens, inner, tile_by_tile):
+    with standing_in(DryDevice(SM90)) as device:
+        tw.moe.experts(**layer(tokens, 2048, inner))
+    down = [launch for launch in device.launches if "TILING" in launch.constants][-1]
+    assert (down.grid[0] > 8 * SM90.cores) == tile_by_tile

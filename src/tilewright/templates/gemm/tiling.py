@@ -26,6 +26,9 @@ from tilewright.templates.hints import INT32_REACH, index_dtype, power_of_two
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
 _MOST_SHUFFLED_ROWS = 32  # of x, which pays for the shuffle with a trip through registers
+_DRIFTING_WAVES = 8
+_SHARING_ROWS = 128  # a tile of fewer only streams its weights
+_STEPS_WORTH_A_PROGRAM = 16
 _SUM_TILE = (4, 128)
 _FEWEST_BINS, _MOST_GROUPS = 32, 4096
 
@@ -173,6 +176,15 @@ def _finish(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], ep
     )
 
 
+def _would_drift(problem: Problem, config: GemmConfig, waves: float) -> bool:
+    """Programs that stay on the chip drift apart over many tiles of groups, and stop sharing operands in L2.
+
+    A program for each tile keeps them in order. It costs each tile a pipeline's fill, and a gate its hidden epilogue.
+    """
+    long_enough = step_count(problem, config) >= _STEPS_WORTH_A_PROGRAM * (4 if problem.gated else 1)
+    return problem.has_ragged_rows and config.block_m >= _SHARING_ROWS and waves >= _DRIFTING_WAVES and long_enough
+
+
 def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
     problem, config, _, weights, _ = product
     row_tiles, column_tiles = most_row_tiles(problem, config.block_m), -(-problem.n // config.block_n)
@@ -185,7 +197,8 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
     columns, block = config.block_n // (1 if paired else len(weights)), None
     if config.is_persistent:
         together = 1 if config.idle_sms else programs_per_core(problem, config, p.target)
-        programs = (p.target.cores - config.idle_sms) * together
+        if config.idle_sms or not _would_drift(problem, config, tiles / p.target.cores):
+            programs = (p.target.cores - config.idle_sms) * together
         block = (config.block_m, config.block_n // (1 + problem.gated) // config.epilogue_subtile)
     programs = min(programs, tiles, p.target.max_grid[0])
 
