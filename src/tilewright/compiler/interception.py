@@ -32,10 +32,12 @@ class Invocation(NamedTuple):
 
     def run_if_settled(self) -> bool:
         """For an autotuner. It does nothing where it would have to time its configs."""
+        launch = self._with_tuner(prune_configs=_refuse_to_tune)
         try:
-            self._with_tuner(prune_configs=_refuse_to_tune).run()
+            launch.run()
         except _Unsettled:
             return False
+        self.kernel.best_config = launch.kernel.best_config  # launch code reads it to size its next launch
         return True
 
     def candidates(self) -> Iterator[Invocation]:
@@ -43,6 +45,7 @@ class Invocation(NamedTuple):
         tuner = self._with_tuner(nargs=dict(zip(self.kernel.arg_names, self.args))).kernel
         keywords = {**self.kwargs, "grid": self.grid, "warmup": False}
         for config in tuner.prune_configs(keywords) if len(tuner.configs) > 1 else tuner.configs:
+            self.kernel.best_config = config
             yield self._with_tuner(configs=[config])
 
     def _with_tuner(self, **changes: Any) -> Invocation:

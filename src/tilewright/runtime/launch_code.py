@@ -112,7 +112,10 @@ class _Skipped(Interceptor):
     def on_kernel(self, launch: Invocation) -> None:
         pass
 
-    on_autotuner = on_heuristics = on_kernel
+    def on_autotuner(self, launch: Invocation) -> None:
+        vars(launch.kernel).setdefault("best_config", launch.kernel.configs[0])
+
+    on_heuristics = on_kernel
 
 
 class _NoAddresses(TorchFunctionMode):

@@ -26,9 +26,11 @@ _PURE = (
     *(next, pow, range, reversed, round, set, slice, sorted, str, sum, tuple, zip),
 )
 _PURE_MODULES = ("math", "operator", "_operator", "itertools", "_functools")
+_SETTING = (type(None), int, str)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SAME_OBJECT = "IS_OP on two variables"
 _MISSING = object()
+_Use = tuple[str, Any, list[str]]  # an instruction, its name, and the attributes that are then taken of it
 
 
 class OutsideReads:
@@ -75,8 +77,8 @@ class OutsideReads:
             self._check(name, getattr(builtins, name, _MISSING))
         elif isinstance(value, ModuleType) and _in_a_library(value.__name__):
             while attributes and isinstance(value, ModuleType):
-                name, value = f"{name}.{attributes[0]}", getattr(value, attributes.pop(0), _MISSING)
-            if name.startswith("torch.") and not name.startswith("torch.version") and isinstance(value, int | str):
+                name, value = f"{value.__name__}.{attributes[0]}", getattr(value, attributes.pop(0), _MISSING)
+            if name.startswith("torch.") and not name.startswith("torch.version") and isinstance(value, _SETTING):
                 value = _MISSING  # a setting, such as torch.backends.cudnn.allow_tf32
             self._check(name, value)
         else:
@@ -101,13 +103,13 @@ class _Cell:
             return default
 
 
-def _uses(code: CodeType) -> Iterator[tuple[str, str, list[str]]]:
-    """Each instruction and its name, with the attributes that are then taken of it. Nested functions are included."""
-    uses: list[tuple[str, str, list[str]]] = []
+def _uses(code: CodeType) -> Iterator[_Use]:
+    """Nested functions are included."""
+    uses: list[_Use] = []
     for instruction in dis.get_instructions(code):
         if instruction.opname in _ATTRIBUTE_LOADS:
             uses[-1][2].append(instruction.argval)
-        elif instruction.opname == "IS_OP" and _are_variables(uses[-2:]):
+        elif instruction.opname == "IS_OP" and _may_be_tensors(*uses[-2:]):
             uses.append((_SAME_OBJECT, "", []))
         elif instruction.opname != "EXTENDED_ARG":
             uses.append((instruction.opname, instruction.argval, []))
@@ -117,9 +119,11 @@ def _uses(code: CodeType) -> Iterator[tuple[str, str, list[str]]]:
             yield from _uses(constant)
 
 
-def _are_variables(last_two: list[tuple[str, Any, list[str]]]) -> bool:
-    loads = last_two[-1:] if isinstance(last_two[-1][1], tuple) else last_two  # Python 3.13 loads two at once
-    return all([operation.startswith(("LOAD_FAST", "LOAD_DEREF")) and not taken for operation, _, taken in loads])
+def _may_be_tensors(before: _Use, last: _Use) -> bool:
+    """The two sides of an `is`. They are not where one is a constant, a global, or an attribute such as a dtype."""
+    is_one_variable = last[0].startswith("LOAD_") and isinstance(last[1], str)  # Python 3.13 loads two at once
+    sides = [before, last] if is_one_variable else [last]
+    return not any([taken or operation in ("LOAD_CONST", "LOAD_GLOBAL") for operation, _, taken in sides])
 
 
 def _is_pure(value: Any) -> bool:
