@@ -18,7 +18,7 @@ import tilewright.operators  # noqa: F401 (fills the registry)
 from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy, Spec
 from tilewright.core.op import OWN_OPS
 from tilewright.core.spec import ALIGNMENT, SMALL_STORAGE_BYTES
-from tilewright.runtime.dry_launches import following_launches
+from tilewright.runtime.dry_launches import AsOnDevice, DryLaunches
 from tilewright.runtime.gpu_fusions import AsOnAGpu
 from tilewright.targets import Target
 from tilewright.templates.gemm import Problem, Ranking
@@ -41,7 +41,8 @@ def calls_of(function: Callable[[], object], target: Target, policy: Policy | Ca
     A policy that the function may change is given as a function, and is asked for at each call.
     """
     fusions = nullcontext() if target.device_type == "cpu" else AsOnAGpu(target)
-    with torch.device("meta"), torch.no_grad(), fusions, _Tracer(target, policy) as tracer:
+    tracer = _Tracer(target, policy)
+    with torch.device("meta"), torch.no_grad(), fusions, tracer, tracer.launches_for("a direct launch"):
         function()
     return tracer.calls
 
@@ -99,6 +100,9 @@ class _Tracer(TorchDispatchMode):
         self.calls: list[Call] = []
         self._policy = policy if callable(policy) else lambda: policy
 
+    def launches_for(self, name: str) -> DryLaunches:
+        return DryLaunches(self._target.backend, spec_of, partial(self._add, name))
+
     def _add(self, name: str, args: tuple[Any, ...]) -> None:
         self.calls.append(Call(name, args, self._policy()))
 
@@ -109,7 +113,12 @@ class _Tracer(TorchDispatchMode):
             # The function may have captured real tensors, which must be neither computed on nor written.
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_meta else on_meta(x), (args, kwargs))
             if name in OWN_OPS and (code := OWN_OPS[name].launch_code):
-                with self, following_launches(self._target, spec_of, partial(self._add, name)):
+                with (
+                    self,
+                    torch._C._EnableTorchFunction(),
+                    AsOnDevice(self._target.device_type),
+                    self.launches_for(name),
+                ):
                     return code(*args, **kwargs or {})
             if name not in REGISTRY and (key := _forwarding_kernel(overload)):
                 before = len(self.calls)

@@ -13,7 +13,7 @@ from tilewright.compiler.foreign import RunTimeFloat, Unsupported, launch_of
 from tilewright.compiler.interception import Interceptor, Invocation
 from tilewright.core import Decline, Descriptor, Launch, Number, Planner, Spec
 from tilewright.core.spec import ALIGNMENT
-from tilewright.runtime.dry_launches import name_of, where_it_is
+from tilewright.runtime.dry_launches import name_of
 from tilewright.runtime.dry_run import spec_of
 
 # The rule for meta tensors is in Python. It is slow, and gives other strides to dimensions of size 1.
@@ -145,8 +145,10 @@ class _Trace(TorchFunctionMode):
             return self._allocate(name, function, args, kwargs)
         if name == "data_ptr":
             return _Address(self.spec_of(args[0]).aligned)
-        if (answer := where_it_is(name, self._device)) is not None:
-            return answer
+        if name == "device":
+            return self._device
+        if name in ("is_cpu", "is_cuda", "is_meta"):
+            return name == f"is_{self._device.type}"
         if name not in _VIEWS:
             raise _NotPlain(f"it calls {name}")
         result = function(*args, **kwargs)
