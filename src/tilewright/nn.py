@@ -15,3 +15,6 @@ linear_cross_entropy = exportable(linear_cross_entropy)
 rms_norm = exportable(rms_norm)
 rope = exportable(rope)
 swiglu = exportable(swiglu)
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # where pickle will find the wrapper

@@ -2,12 +2,13 @@
 
 import inspect
 import io
+import pickle
 from functools import cache, partial
 from typing import NamedTuple
 
 import pytest
 import torch
-from support import DEVICE, ours, randn
+from support import DEVICE, Calling, ours, randn
 from support.experts import random_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -170,13 +171,25 @@ def test_one_graph_serves_every_token_count(name, backend):
         torch.testing.assert_close(found, both_ways(function, tensors), atol=1e-4, rtol=1e-4)
 
 
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
+def test_one_tensor_may_fill_several_arguments():
+    def function(x):
+        normed, _ = tw.nn.rms_norm(x, x[0], residual=x)
+        return tw.nn.swiglu(x, x), tw.matmul(x, x), scaled_product(x, x, 0.5), normed
 
-    def forward(self, *tensors):
-        return self.function(*tensors)
+    x = randn(H, H)
+    compiled = torch.compile(function, fullgraph=True, backend="eager")
+    torch.testing.assert_close(both_ways(compiled, [x]), both_ways(function, [x]))
+
+
+def test_vmap_raises_where_it_would_lose_the_gradient():
+    x = randn(2, 3, H).requires_grad_()
+    with pytest.raises(RuntimeError, match="does not work under torch"):
+        torch.vmap(tw.nn.swiglu)(x, x)
+
+
+def test_functions_are_pickled_by_name():
+    functions = [scaled_product, tw.moe.route, *[getattr(tw.nn, name) for name in tw.nn.__all__]]
+    assert pickle.loads(pickle.dumps(functions)) == functions
 
 
 def export(name, *, strict=False, training=False):

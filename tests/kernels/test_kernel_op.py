@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import pickle
 import re
 import threading
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +14,9 @@ import triton
 import triton.language as tl
 from gallery import autotuned, plain, product
 from gallery.plain import add_kernel
-from support import DEVICE, ON_GPU, ours, randn
+from support import DEVICE, ON_GPU, Calling, ours, randn
 from torch import Tensor
+from torch.backends import cudnn
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime import jit
@@ -55,7 +58,7 @@ def test_a_float_that_changes_needs_no_new_plan():
     @tw.kernel_op
     def scale(x: Tensor, factor: float) -> Tensor:
         assert isinstance(factor, float) and x.is_cuda == ON_GPU
-        return scaled(x, factor)
+        return scaled(x, factor if x.dtype is torch.float32 and factor is not None else 0)
 
     x = randn(8)
     native.load().clear_plans()
@@ -107,6 +110,15 @@ def ambient(x: Tensor, f: float) -> Tensor:
     return scaled(x, 2 if torch.is_autocast_enabled() else 3)
 
 
+def renamed(x: Tensor, f: float) -> Tensor:
+    return scaled(x, 2 if cudnn.benchmark else 3)
+
+
+def one_tensor(x: Tensor, f: float) -> Tensor:
+    xs = [x, x]
+    return scaled(x, 2 if xs[0] is xs[1] else 3)
+
+
 @pytest.mark.parametrize(
     ("function", "expected", "reason"),
     [
@@ -120,6 +132,8 @@ def ambient(x: Tensor, f: float) -> Tensor:
         (part, lambda x, f: x[1:] * f, "it returns part of a tensor"),
         (setting, lambda x, f: x * 2, "it uses SETTINGS, which a replay would not follow"),
         (ambient, lambda x, f: x * 3, "it uses torch.is_autocast_enabled, which a replay would not follow"),
+        (renamed, lambda x, f: x * 3, "it uses torch.backends.cudnn.benchmark, which a replay would not follow"),
+        (one_tensor, lambda x, f: x * 2, "it compares two variables by `is`"),
     ],
 )
 def test_what_is_not_plain_runs_as_python(function, expected, reason):
@@ -232,10 +246,11 @@ def test_a_write_is_counted_for_autograd_on_every_path():
     assert path() == ["replayed"] * 2 + ["an output overlaps another argument in memory"]
 
 
-def test_timing_an_autotuners_configs_repeats_no_write():
-    class Interpreting(launch_code.OnDevice):
-        on_kernel = launch_code._Interpreted.on_kernel
+class Interpreting(launch_code.OnDevice):
+    on_kernel = launch_code._Interpreted.on_kernel
 
+
+def test_timing_an_autotuners_configs_repeats_no_write():
     timed = []
     configs = [triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16})]
     kernel = triton.autotune(configs, ["n"], do_bench=lambda run, quantiles: timed.append(run()) or [1.0])(add_kernel)
@@ -244,6 +259,24 @@ def test_timing_an_autotuners_configs_repeats_no_write():
         with Interpreting("cuda", [y]):
             kernel[(1,)](x, y, x, 8)
         assert (x.tolist(), len(timed)) == ([calls] * 8, 2)
+
+
+def test_launch_code_sees_the_config_of_its_own_launch():
+    configs = [triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16})]
+    prune = {"early_config_prune": lambda configs, args, **_: [c for c in configs if c.kwargs["BLOCK"] == args["n"]]}
+    kernel = triton.autotune(configs, ["n"], prune, do_bench=lambda run, quantiles: [1.0])(scale_kernel)
+
+    @tw.kernel_op
+    def by_block(x: Tensor) -> Tensor:
+        kernel[(1,)](x, torch.empty_like(x), x.numel(), 1)
+        return scaled(x, kernel.best_config.kwargs["BLOCK"])
+
+    assert torch.export.export(Calling(by_block), (randn(8),))
+    assert [by_block(torch.ones(n, device=DEVICE))[0].item() for n in (8, 16, 8)] == [8, 16, 8]
+    with Interpreting("cuda", []):
+        for n in (8, 16, 8):
+            kernel[(1,)](torch.ones(n), torch.ones(n), n, 1)
+            assert kernel.best_config.kwargs["BLOCK"] == n
 
 
 @pytest.mark.gpu
@@ -303,10 +336,6 @@ def test_python_launches_mix_with_the_switch():
 
 
 def test_modes_subclasses_and_export_see_the_operator():
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return plain.add(x, x)
-
     class Marked(Tensor):
         pass
 
@@ -315,9 +344,50 @@ def test_modes_subclasses_and_export_see_the_operator():
     assert type(plain.add(x.as_subclass(Marked), x)) is Marked
     with torch.inference_mode(), torch.device(DEVICE):
         assert torch.equal(plain.add(x, x), x + x)
-    program = torch.export.export(Model(), (x,))
+    program = torch.export.export(Calling(lambda x: plain.add(x, x)), (x,))
     assert "user_add" in str(program.graph) and torch.equal(program.module()(x), x + x)
     assert (torch.autograd.grad(program.module()(x.requires_grad_()).sum(), x)[0] == 2).all()
+
+
+def test_an_exported_program_loses_no_gradient_in_silence():
+    @tw.kernel_op
+    def double(x: Tensor) -> Tensor:
+        return scaled(x, 2)
+
+    def added(x):
+        plain.add_in_place(total := torch.zeros_like(x), x)
+        return total
+
+    for function, message in [(double, "double has no backward"), (added, "has no gradient")]:
+        module, x = torch.export.export(Calling(function), (randn(4),)).module(), randn(4)
+        assert torch.equal(module(x), function(x))
+        with pytest.raises(RuntimeError, match=message):
+            (module(x.requires_grad_()) + x).sum().backward()
+
+
+def test_autocast_is_off_inside_as_in_a_compiled_graph():
+    @tw.kernel_op
+    def square(x: Tensor) -> Tensor:
+        return scaled(x @ x, 1)
+
+    with torch.autocast(DEVICE):
+        assert square(randn(2, 2)).dtype == torch.float32
+
+
+def test_a_module_that_holds_one_is_copied_and_pickled():
+    module = Calling(plain.add)
+    assert deepcopy(module).function is pickle.loads(pickle.dumps(module)).function is plain.add
+
+
+def test_one_tensor_given_twice_compiles_in_one_graph():
+    x = randn(4).requires_grad_()
+    torch.compile(lambda x: plain.add(x, x), fullgraph=True, backend="eager")(x).sum().backward()
+    assert (x.grad == 2).all()
+
+
+def test_a_launch_outside_any_operator_is_compiled_and_not_run():
+    (kernel,) = tw.compile(scaled, randn(4), 2.0, target="gfx942")
+    assert kernel.name == "scale_kernel"
 
 
 def test_gradients_of_lists_and_optional_tensors():
@@ -331,6 +401,9 @@ def test_gradients_of_lists_and_optional_tensors():
     total.backward(lambda grad, xs, bias, factor: ([grad * factor] * 2, None if bias is None else grad * factor))
     (total([a, b], factor=2.0) + total([b, b], c)).sum().backward()
     assert [x.grad[0].item() for x in (a, b, c)] == [2, 4, 1]
+    total.backward(lambda grad, xs, bias, factor: (grad, grad))
+    with pytest.raises(RuntimeError, match="a gradient for a tensor that is None"):
+        total([a, b]).sum().backward()
 
 
 def test_misuse_is_named():
@@ -349,6 +422,9 @@ def test_misuse_is_named():
     def identity(x: Tensor) -> Tensor:
         return x[:]
 
+    def forgetful(x: Tensor) -> Tensor:
+        scaled(x, 1)
+
     def misspelt(x: Tensor) -> None:
         scale_kernel[(1,)](x, x, 1, 1, num_wraps=4)
 
@@ -361,6 +437,8 @@ def test_misuse_is_named():
         (lambda: tw.kernel_op(number), TypeError, "must return None, a tensor"),
         (lambda: tw.kernel_op(scale_kernel), TypeError, "takes the function that launches a kernel"),
         (lambda: tw.kernel_op(identity)(x), RuntimeError, "returns memory that it shares with an argument"),
+        (lambda: tw.kernel_op(forgetful)(x), TypeError, "returned NoneType, but is annotated -> Tensor"),
+        (lambda: torch.vmap(plain.add)(x[None], x[None]), RuntimeError, "does not work under torch.vmap"),
         (lambda: tw.kernel_op(mutates="x")(misspelt)(x), (TypeError, KeyError), "num_wraps"),
         (lambda: plain.add_in_place(x[::2], x[:2].clone()), ValueError, "x must be contiguous"),
         (lambda: plain.add_in_place(x, x.clone().requires_grad_()), RuntimeError, "has no gradient"),

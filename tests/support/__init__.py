@@ -41,6 +41,15 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
 def current_device():
     return device_for(DEVICE, INDEX)
 

@@ -117,6 +117,53 @@ def test_twelve_programs_of_one_warp_do_the_work_of_more(name):
     assert launches and report.ran and not report.declined, report
 
 
+# Functions of [20, 16, 16] that take no int64, with their gradients.
+LAYERS = {
+    "attention": lambda x: tw.nn.attention(x[None, :14], x[None, :7], x[None, 7:14], causal=True),
+    "rms_norm": lambda x: tw.nn.rms_norm(x, x[0, 0]),
+    "rope": lambda x: tw.nn.rope(x[None], x[None, :4], x[:1].detach().cos(), x[:1].detach().sin())[0],
+    "swiglu": lambda x: tw.nn.swiglu(x, x.flip(0)),
+}
+
+
+def assert_layer_is_right(target, name):
+    x = torch.randn(20, 16, 16, requires_grad=True)
+
+    def both_ways():
+        return (y := LAYERS[name](x)), torch.autograd.grad(y, x, y.detach())
+
+    expected = both_ways()
+    with standing_in(WatchedDevice(target), ("cpu", -1)) as device:
+        torch.testing.assert_close(both_ways(), expected, rtol=1e-3, atol=1e-3)
+    assert device.launches
+    for launch in device.launches:
+        assert_within(target, launch)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layers_under_the_tightest_profile(name):
+    assert_layer_is_right(TIGHT, name)
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_the_layers_under_each_vendor(vendor, request):
+    if not request.config.getoption("--every-sample"):
+        pytest.skip("slow: runs with --every-sample")
+    for name in LAYERS:
+        assert_layer_is_right(VENDORS[vendor], name)
+
+
+def test_a_layer_that_needs_a_missing_dtype_names_it():
+    x = torch.randn(4, 16)
+    for call in [
+        lambda: tw.nn.linear_cross_entropy(x, x, torch.arange(4)),
+        lambda: tw.nn.attention(*[x[None, None]] * 3, x[:, :4] > 0),
+        lambda: tw.moe.route(x, 2),
+    ]:
+        with standing_in(WatchedDevice(TIGHT), ("cpu", -1)), pytest.raises(ValueError, match="acme-1 has no int64"):
+            call()
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [

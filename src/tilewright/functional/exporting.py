@@ -16,7 +16,10 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
+
+from tilewright.functional.library import distinct
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SCHEMA_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
@@ -65,6 +68,9 @@ def exportable(function: _Function) -> _Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_exporting():
+            if is_dynamo_compiling():
+                values = distinct(*args, *kwargs.values())
+                return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
             return function(*args, **kwargs)
         results = operator(*args, **{twins.get(k, k) if isinstance(x, Tensor) else k: x for k, x in kwargs.items()})
         return results[0] if len(results) == 1 else tuple(results)

@@ -11,6 +11,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from tilewright.functional import library
 from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.launch_operator import LaunchOperator, tensors_in
 from tilewright.functional.parameters import Parameters
@@ -18,7 +19,7 @@ from tilewright.functional.pointwise import has_tangent
 from tilewright.runtime import native
 
 
-class KernelOp:
+class KernelOp(library.Decorated):
     """Call it as the function that it was made from."""
 
     def __init__(self, function: Callable[..., Any], mutates: str | Iterable[str]) -> None:
@@ -33,7 +34,9 @@ class KernelOp:
         self._parameters = Parameters(function)
         self._backward: Callable[..., Any] | None = None
         self._backward_takes_result = False
-        self._exported: Callable[..., Any] | None = None
+        self._exported = exported(
+            f"user_{self._overload._opname}", self._operator.schema, lambda *a, **k: self._with_autograd(a, k)
+        )
 
     def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Attaches the backward: a function of torch operators, or another kernel_op.
@@ -43,9 +46,6 @@ class KernelOp:
         """
         self._backward = function
         self._backward_takes_result = "result" in inspect.signature(function).parameters.keys() - self._parameters.names
-        self._exported = self._exported or exported(
-            f"user_{self._overload._opname}", self._operator.schema, lambda *a, **k: self._with_autograd(a, k)
-        )
         return function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +59,7 @@ class KernelOp:
         return self._the_long_way(args, kwargs)
 
     def _the_long_way(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._exported is not None and is_exporting():
+        if is_exporting():
             return self._exported(*args, **kwargs)
         return self._with_autograd(args, kwargs)
 
@@ -86,7 +86,7 @@ class KernelOp:
                 "call it under torch.no_grad(), or return a new tensor"
             )
         values = self._parameters.in_order(args, kwargs)
-        results = _Differentiable.apply(self, _with_tensors(values, None), *tensors_in(values))
+        results = _Differentiable.apply(self, _with_tensors(values, None), *library.distinct(*tensors_in(values)))
         return self._as_returned(results)
 
     def _as_returned(self, results: tuple[torch.Tensor, ...]) -> Any:
@@ -128,6 +128,11 @@ class _Differentiable(torch.autograd.Function):
         values = [*args, *kwargs.values()]
         places = [values[place] for place in op._operator.tensor_places]
         if len(gradients) == len(places):
+            if any([value is None and gradient is not None for gradient, value in zip(gradients, places)]):
+                raise RuntimeError(
+                    f"the backward of {op._name} returned a gradient for a tensor that is None; "
+                    "return one value for each tensor argument, and none for the other arguments"
+                )
             gradients = _flat([gradient for gradient, value in zip(gradients, places) if value is not None])
         if len(gradients) != ctx.count:
             raise RuntimeError(

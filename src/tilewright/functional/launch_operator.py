@@ -39,7 +39,7 @@ class LaunchOperator:
         static = [x.name for x in self._arguments if "float" not in str(x.type)]
         self.schema = text
         self.overload = library.define(
-            self._name, text, self._plan, self._fake, static=static, launch_code=function, without_plan=self._run
+            self._name, text, self._plan, self._fake, static=static, launch_code=self._call, without_plan=self._run
         )
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -64,17 +64,30 @@ class LaunchOperator:
         if reason := self._changed or self._obstacle:
             raise Decline(reason)
         names = [x.name for x in self._arguments]
-        return launch_trace.plan(p, lambda *values: self._function(**dict(zip(names, values))), args)
+        return launch_trace.plan(p, lambda *values: self._call(**dict(zip(names, values))), args)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._DisableAutocast():  # a compiled graph runs without it, and must get the dtypes that it traced
+            result = self._function(*args, **kwargs)
+        if isinstance(result, list | tuple):
+            if self.returns_list:
+                return list(result)
+            if len(result) == self.returns:
+                return result[0] if self.returns == 1 else tuple(result)
+        elif not self.returns_list and self.returns == len(tensors_in([result])):
+            return result
+        got = f"{len(result)} values" if isinstance(result, list | tuple) else type(result).__name__
+        raise TypeError(f"{self._name} returned {got}, but is annotated {self.schema[self.schema.rindex('->') :]}")
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
         device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
         written = self.written(args, kwargs)
         read_only = [x for x in tensors if not _shares_memory(x, written)]
-        return self._checked(launch_code.run(partial(self._function, *args, **kwargs), device, read_only), tensors)
+        return self._checked(launch_code.run(partial(self._call, *args, **kwargs), device, read_only), tensors)
 
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
-        result = launch_code.shapes_of(partial(self._function, *args, **kwargs))
+        result = launch_code.shapes_of(partial(self._call, *args, **kwargs))
         return self._checked(result, tensors_in([*args, *kwargs.values()]))
 
     def _checked(self, result: Any, known: list[torch.Tensor]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._ops import OpOverload
@@ -50,6 +50,30 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
             installed.add(device_type)
         return overload(*args, **kwargs)
 
+    def under_vmap(*args: Any, **kwargs: Any) -> NoReturn:
+        """A mapped tensor hides that it requires grad, so PyTorch's loop over the batch would lose the gradient."""
+        raise RuntimeError(f"{op.name} does not work under torch.vmap; give it the whole batch, or loop over it")
+
     library.impl(name, first_call, "CompositeExplicitAutograd")
+    library.impl(name, under_vmap, "FuncTorchBatched")
     torch.library.register_fake(overload, fake, lib=library)
     return overload
+
+
+class Decorated:
+    """Stands for a user's function. Like one, it is pickled by name, and a copy of a module holds the same one."""
+
+    __qualname__: str
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+
+def distinct(*values: Any) -> list[Any]:
+    """For an autograd.Function, which torch.compile cannot give one tensor twice. A repeat becomes a view."""
+    if not torch.compiler.is_dynamo_compiling():
+        return list(values)
+    return [
+        x.view_as(x) if isinstance(x, torch.Tensor) and any([x is earlier for earlier in values[:place]]) else x
+        for place, x in enumerate(values)
+    ]

@@ -12,6 +12,7 @@ from tilewright.core.dtypes import FP8
 from tilewright.functional import matmul_operators as operators
 from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.grouped import KEYWORDS, grouped_matmul
+from tilewright.functional.library import distinct
 from tilewright.functional.matmul_arguments import SCHEMA, Arguments
 from tilewright.functional.packed import Weights
 from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
@@ -83,7 +84,7 @@ def matmul(
 
 def _apply(*args: Any) -> Tensor:
     if torch.is_grad_enabled() and any_requires_grad(*args[:_TENSORS]):
-        return _Differentiable.apply(*args)
+        return _Differentiable.apply(*distinct(*args))
     return operators.new(*args, False)[0]
 
 

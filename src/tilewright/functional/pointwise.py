@@ -13,6 +13,7 @@ import triton
 from torch.autograd import forward_ad
 
 from tilewright.core import dtypes
+from tilewright.functional import library
 from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.fused import FusedOperator
 from tilewright.functional.parameters import Parameters
@@ -23,7 +24,7 @@ from tilewright.templates.gemm.activations import Activation
 _ARGUMENT_TYPES = (torch.Tensor, int, float, Real, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class PointwiseFunction:
+class PointwiseFunction(library.Decorated):
     """Call it with tensors and numbers, and optionally `out=`."""
 
     def __init__(self, function: Any, out_dtype: torch.dtype | None) -> None:
@@ -83,7 +84,7 @@ class PointwiseFunction:
 
     def _apply(self, args: tuple[Any, ...]) -> Sequence[torch.Tensor]:
         if torch.is_grad_enabled() and any_requires_grad(*args):
-            return _Differentiable.apply(self, *args)
+            return _Differentiable.apply(self, *library.distinct(*args))
         return self._new(*self._sort(args))
 
     def _export(self, args: tuple[Any, ...]) -> list[torch.Tensor]:
