@@ -365,6 +365,17 @@ def test_an_exported_program_loses_no_gradient_in_silence():
             (module(x.requires_grad_()) + x).sum().backward()
 
 
+def test_a_result_that_is_a_view_can_be_written_in_place():
+    @tw.kernel_op
+    def column(x: Tensor) -> Tensor:
+        return scaled(x.clone(), 2).view(-1, 1)
+
+    column.backward(lambda grad, x: 2 * grad[:, 0])
+    x = randn(4).requires_grad_()
+    column(x).relu_().sum().backward()
+    assert torch.equal(x.grad, 2.0 * (x > 0)) and path() == ["it calls clone"]
+
+
 def test_autocast_is_off_inside_as_in_a_compiled_graph():
     @tw.kernel_op
     def square(x: Tensor) -> Tensor:

@@ -67,7 +67,8 @@ class LaunchOperator:
         return launch_trace.plan(p, lambda *values: self._call(**dict(zip(names, values))), args)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        with torch._C._DisableAutocast():  # a compiled graph runs without it, and must get the dtypes that it traced
+        # A compiled graph runs without autocast, and a replay's results are no views that autograd knows of.
+        with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
             result = self._function(*args, **kwargs)
         if isinstance(result, list | tuple):
             if self.returns_list:
