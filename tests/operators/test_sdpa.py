@@ -78,6 +78,15 @@ def test_decoding_is_served_in_fast_mode():
     assert any(name.startswith(PREFIX) for name in tw.report().ran)
 
 
+@pytest.mark.skipif(ON_GPU, reason="the rule is the same for every kernel")
+def test_a_causal_query_that_sees_only_padding_gets_pytorchs_answer():
+    tensors, mask = inputs(5, 5, key_heads=2), torch.tensor([[-1e9, -1e9, 0, 0, 0]])
+    stock = F.scaled_dot_product_attention(*tensors, mask, is_causal=True)
+    with ours(include=[PREFIX + kernel for kernel in KERNELS]):
+        assert torch.equal(F.scaled_dot_product_attention(*tensors, mask, is_causal=True), stock)
+    assert "together with is_causal" in repr(tw.report())
+
+
 def _declined(target, mode, length, **options):
     def call():
         q = torch.empty(4, 32, length, 64, dtype=torch.bfloat16)

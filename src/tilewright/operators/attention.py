@@ -36,6 +36,8 @@ def _problem(
         raise Decline(fault)
     if mask and (len(mask.shape) not in (2, 4) or mask.dtype not in (q.dtype, torch.float32)):
         raise Decline("the mask is not an additive one of two or four dimensions")
+    if mask and causal:  # a low bias hides a key only beside a plain one, which `causal` may hide in turn
+        raise Decline("a mask comes together with is_causal")
     if not (q.numel and k.numel):
         raise Decline("a sequence is empty")
     problem = Problem(q, k, v, mask, scale, 0 if causal else None)
