@@ -138,6 +138,15 @@ def test_a_new_length_compiles_nothing(masked):
         assert device.compiles == warm > 0
 
 
+def test_one_graph_serves_every_length_and_window():
+    torch.compiler.reset()
+    compiled = torch.compile(tw.nn.attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    for queries, keys, window, stance in ((5, 9, 3, "default"), (7, 12, 6, "fail_on_recompile")):
+        tensors, options = inputs(queries, keys), {"causal": True, "window": window, "scale": 0.3}
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(*(with_gradients(f, *tensors, **options) for f in (compiled, tw.nn.attention)))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -150,6 +159,7 @@ def test_a_new_length_compiles_nothing(masked):
         (lambda q, k, v: ((q, k, v), {"window": 2}), "window needs causal"),
         (lambda q, k, v: ((q, k, v), {"sinks": q[0, 0, 0]}), "each of the 4 heads"),
         (lambda q, k, v: ((q, k, v, q[..., :5].requires_grad_()), {}), "no gradient for the mask"),
+        (lambda q, k, v: ((q, k, v), {"scale": torch.ones((), requires_grad=True)}), "scale gets no gradient"),
     ],
 )
 def test_bad_input(change, message):

@@ -101,6 +101,19 @@ def test_derivatives_that_it_lacks_are_refused(name):
         torch.autograd.grad(tree_leaves(layer(name)(**given))[0].sum(), first, create_graph=True)
 
 
+@pytest.mark.parametrize(("name", "number"), [("rms_norm", "eps"), ("linear_cross_entropy", "softcap")])
+def test_a_number_that_is_being_learnt_is_refused(name, number):
+    with pytest.raises(RuntimeError, match=f"{number} gets no gradient"):
+        layer(name)(**arguments(name, 2) | {number: torch.ones((), requires_grad=True)})
+
+
+def test_a_weight_that_was_never_loaded_is_refused():
+    x, weight = randn(2, 32), torch.empty(32, device="meta")
+    with pytest.raises(RuntimeError, match=f"on meta and {DEVICE}"):
+        layer("rms_norm")(x, weight)
+    assert layer("rms_norm")(x.to("meta"), weight).is_meta
+
+
 @pytest.mark.gpu
 @every_layer
 def test_a_cuda_graph_replays_it(name):

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS
 from tilewright.functional import library
-from tilewright.functional.pointwise import has_tangent
+from tilewright.functional.layer_calls import constant, needs_gradient, refuse_second_derivative
 from tilewright.functional.product_calls import any_requires_grad, autocast, described
 from tilewright.templates import attention as template
 
@@ -39,12 +38,10 @@ def attention(
     """
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    if forward_ad._current_level >= 0 and any(map(has_tangent, (q, k, v, mask, sinks))):
-        raise RuntimeError("tilewright.nn.attention has no forward-mode derivative")
-    if torch.is_grad_enabled() and any_requires_grad(q, k, v, mask, sinks):
+    if needs_gradient("attention", q, k, v, mask, sinks, scale):
         if any_requires_grad(mask):
             raise RuntimeError("tilewright.nn.attention has no gradient for the mask; detach it")
-        return _Differentiable.apply(q, k, v, mask, sinks, causal, window, scale and scale * 1.0)
+        return _Differentiable.apply(q, k, v, mask, sinks, causal, window, constant("scale", scale))
     return _forward(q, k, v, mask, sinks, causal, window, scale, False)[0]
 
 
@@ -58,8 +55,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("tilewright.nn.attention has no second derivative, so no create_graph=True")
+        refuse_second_derivative("attention")
         out, log_sums, q, k, v, mask, sinks = ctx.saved_tensors
         for_q, for_k, for_v, pulls = _backward(grad, out, log_sums, q, k, v, mask, *ctx.options)
         for_sinks = None
@@ -116,7 +112,7 @@ def _new_like(x: Tensor, shape: Any) -> Tensor:
     return x.new_empty_strided(shape, template.heads_inside(shape))
 
 
-_INPUTS, _OPTIONS = "Tensor q, Tensor k, Tensor v, Tensor? mask", "bool causal, int? window, float? scale"
+_INPUTS, _OPTIONS = "Tensor q, Tensor k, Tensor v, Tensor? mask", "bool causal, SymInt? window, float? scale"
 _forward = library.define(
     "attention",
     f"({_INPUTS}, Tensor? sinks, {_OPTIONS}, bool keep) -> Tensor[]",

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright.core.dtypes import compute_dtype
 from tilewright.functional.cross_entropy_chunks import losses_and_gradients
 from tilewright.functional.cross_entropy_operators import scaled
-from tilewright.functional.layer_calls import needs_gradient, refuse_second_derivative, require_floats
+from tilewright.functional.layer_calls import constant, needs_gradient, refuse_second_derivative, require_floats
 from tilewright.functional.product_calls import autocast, described, in_places
 
 _NO_GRADIENTS = (False, False, False)
@@ -37,8 +37,7 @@ def linear_cross_entropy(
     _check_options(label_smoothing, softcap, reduction, num_items)
     x, target, shape = x.unsqueeze(0).flatten(0, -2), target.flatten(), target.shape
     divisor = _divisor(x, target, ignore_index, reduction, num_items)
-    # torch.compile fails on a symbolic float that is first used inside an autograd.Function.
-    cap, smoothing = None if softcap is None else softcap * 1.0, label_smoothing * 1.0 if label_smoothing else None
+    cap, smoothing = constant("softcap", softcap), constant("label_smoothing", label_smoothing or None)
     if needs_gradient("linear_cross_entropy", x, weight, bias):
         loss = _Differentiable.apply(x, weight, bias, target, divisor, ignore_index, cap, smoothing)
     else:

@@ -15,6 +15,7 @@ from tilewright.core.dtypes import compute_dtype
 from tilewright.functional import library
 from tilewright.functional.layer_calls import (
     empty_like,
+    linear_result,
     needs_gradient,
     refuse_second_derivative,
     require_floats,
@@ -57,7 +58,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.save_for_backward(gate, up, weight)
         ctx.activation = activation
         hidden = _forward(gate, up, activation)
-        return hidden if weight is None else F.linear(hidden, weight, bias)
+        return hidden if weight is None else linear_result(hidden, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

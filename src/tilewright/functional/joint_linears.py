@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright.functional.layer_calls import linear_result
 from tilewright.functional.product_calls import autocast
 
 
@@ -23,7 +23,7 @@ class _Differentiable(torch.autograd.Function):
         weights, biases = parameters[::2], parameters[1::2]
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
         ctx.shape = x.shape
-        return tuple([F.linear(x, weight, bias) for weight, bias in zip(weights, biases)])
+        return tuple([linear_result(x, weight, bias) for weight, bias in zip(weights, biases)])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -32,8 +32,8 @@ class _Differentiable(torch.autograd.Function):
         for_x, for_parameters = None, []
         for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[::2], needs[1::2]):
             grad = grad.flatten(0, -2)
-            if needs_x:
-                for_x = grad @ weight if for_x is None else for_x.addmm_(grad, weight)
+            if needs_x:  # autocast around the backward narrows the first product, and not those in place
+                for_x = (grad @ weight).to(grad.dtype) if for_x is None else for_x.addmm_(grad, weight)
             for_parameters += [
                 grad.mT @ x.flatten(0, -2) if needs_weight else None,
                 grad.sum(0) if needs_bias else None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
@@ -14,19 +15,32 @@ from tilewright.core.layout import like_strides
 from tilewright.functional.pointwise import has_tangent
 
 
-def needs_gradient(layer: str, *tensors: Tensor | None) -> bool:
-    if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
+def needs_gradient(layer: str, *arguments: Any) -> bool:
+    if forward_ad._current_level >= 0 and any(map(has_tangent, arguments)):
         raise RuntimeError(f"tilewright.nn.{layer} has no forward-mode derivative")
     if torch.is_grad_enabled():
-        for x in tensors:
-            if getattr(x, "requires_grad", False):
+        for x in arguments:
+            if isinstance(x, Tensor) and x.requires_grad:
                 return True
     return False
+
+
+def constant(name: str, number: Any) -> Any:
+    """A number, or None, on its way into an autograd.Function."""
+    if isinstance(number, Tensor) and number.requires_grad:
+        raise RuntimeError(f"{name} gets no gradient, and this one requires grad; pass a Python number")
+    # torch.compile fails on a symbolic float that is first used inside the Function.
+    return None if number is None else number * 1.0
 
 
 def refuse_second_derivative(layer: str) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(f"tilewright.nn.{layer} has no second derivative, so no create_graph=True")
+
+
+def linear_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for an autograd.Function to return. With a bias it gives a view, which no hook could then change."""
+    return F.linear(x, weight) if bias is None else F.linear(x, weight, bias).detach()
 
 
 def require_floats(optional: str = "", /, **tensors: Any) -> None:

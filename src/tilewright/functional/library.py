@@ -37,7 +37,7 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
 
     def first_call(*args: Any, **kwargs: Any) -> Any:
         """The native core is built and installed when a device first needs it, not when a module is imported."""
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = _tensors_in(args, kwargs)
         if any(x.layout is not torch.strided or x.is_nested or x.is_quantized for x in tensors):
             raise TypeError(f"{op.name} takes dense tensors, and not sparse, nested or quantised ones")
         if not tensors:
@@ -50,14 +50,26 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
             installed.add(device_type)
         return overload(*args, **kwargs)
 
+    def shapes(*args: Any, **kwargs: Any) -> Any:
+        """One meta tensor, such as a weight that was never loaded, brings a call here. Its result would be garbage."""
+        tensors = _tensors_in(args, kwargs)
+        others = [x.device for x in tensors if x.device.type != "meta" and x.ndim]
+        if others and any([x.device.type == "meta" for x in tensors]):
+            raise RuntimeError(f"{op.name} needs its tensors on one device, and they are on meta and {others[0]}")
+        return fake(*args, **kwargs)
+
     def under_vmap(*args: Any, **kwargs: Any) -> NoReturn:
         """A mapped tensor hides that it requires grad, so PyTorch's loop over the batch would lose the gradient."""
         raise RuntimeError(f"{op.name} does not work under torch.vmap; give it the whole batch, or loop over it")
 
     library.impl(name, first_call, "CompositeExplicitAutograd")
     library.impl(name, under_vmap, "FuncTorchBatched")
-    torch.library.register_fake(overload, fake, lib=library)
+    torch.library.register_fake(overload, shapes, lib=library)
     return overload
+
+
+def _tensors_in(*arguments: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 
 
 class Decorated:

@@ -14,6 +14,7 @@ from tilewright.core import Number, Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.functional import library
 from tilewright.functional.layer_calls import (
+    constant,
     empty_like,
     needs_gradient,
     refuse_second_derivative,
@@ -53,9 +54,8 @@ def rms_norm(
     cast: when to round to x's dtype. Llama does "before_weight", so that a wider weight widens the result.
         Gemma and gpt-oss do "after_weight".
     """
-    if needs_gradient("rms_norm", x, weight, residual):
-        # torch.compile fails on a symbolic float that is first used inside an autograd.Function.
-        results = _Differentiable.apply(x, weight, residual, eps * 1.0, offset * 1.0, cast)
+    if needs_gradient("rms_norm", x, weight, residual, eps, offset):
+        results = _Differentiable.apply(x, weight, residual, constant("eps", eps), constant("offset", offset), cast)
     else:
         results = _forward(x, weight, residual, eps, offset, cast)
     return results[0] if residual is None else tuple(results)
