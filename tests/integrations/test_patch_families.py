@@ -69,6 +69,18 @@ def test_autocast():
     assert_no_worse(actual, expected, loss_and_gradients(stock))
 
 
+def test_autocast_around_the_backward_alone():
+    def gradients(model, enabled=True):
+        model.zero_grad()
+        loss = model(tokens(), labels=tokens()).loss
+        with torch.autocast(DEVICE, torch.bfloat16, enabled):
+            loss.backward()
+        return {name: x.grad for name, x in model.named_parameters()}
+
+    model, stock = twins("mistral")
+    assert_no_worse(gradients(model), gradients(stock), gradients(stock, enabled=False))
+
+
 @pytest.mark.parametrize(
     ("family", "inputs"),
     [
@@ -83,6 +95,12 @@ def test_other_masks(family, inputs):
     model, stock, inputs = *twins(family), inputs()
     assert_close(model(tokens(), **inputs).logits, stock(tokens(), **inputs).logits)
     assert "attention" in layers_that_ran()
+
+
+@torch.no_grad()
+def test_one_position_for_every_token():
+    position = torch.tensor([[3]], device=DEVICE)
+    assert_close(*(model(tokens(), position_ids=position).logits for model in twins()))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -112,6 +112,22 @@ def test_hooks_added_later_see_and_change_what_they_would(names):
     assert_close(actual, run(stock))
 
 
+def test_hooks_that_work_in_place_or_on_gradients():
+    def run(model):
+        layer = model.get_submodule(LAYER)
+        layer.mlp.register_forward_hook(lambda module, args, output: output.mul_(2))
+        layer.self_attn.k_norm.register_forward_pre_hook(lambda module, args: args[0].add_(1))
+        steered = loss_and_gradients(model)
+        layer.mlp.act_fn.register_full_backward_hook(lambda module, for_inputs, for_outputs: (for_inputs[0] / 2,))
+        return steered, loss_and_gradients(model)
+
+    model, stock = twins("qwen3", attention_bias=True)
+    for each in (model, stock):
+        each.get_submodule(f"{LAYER}.mlp.down_proj").bias = torch.nn.Parameter(torch.ones(32, device=DEVICE))
+    assert_close(run(model), run(stock))
+    assert {"attention", "glu"} <= layers_that_ran()
+
+
 @torch.no_grad()
 def test_transformers_records_its_outputs():
     model, stock = twins("gpt_oss")
@@ -156,6 +172,14 @@ def test_float64_and_function_transforms_are_stock():
     assert torch.equal(logits(model.double()), logits(stock.double())) and not layers_that_ran()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_trace_is_stock():
+    mlp, x = twins()[0].get_submodule(f"{LAYER}.mlp"), torch.randn(3, 32, device=DEVICE)
+    traced = torch.jit.trace(mlp, x, check_trace=False)
+    assert not layers_that_ran()
+    assert_close(traced(x), mlp(x))
+
+
 def test_replaced_code_is_left(monkeypatch):
     model = stock_model()
     model.model.norm.forward = lambda x: x
@@ -164,6 +188,13 @@ def test_replaced_code_is_left(monkeypatch):
     monkeypatch.setattr(inspect.getmodule(model).LlamaMLP, "forward", functools.wraps(stock)(lambda self, x: x))
     left = tw.patch(model).left
     assert all("was replaced" in left[name] for name in ("model.norm", f"{LAYER}.self_attn", f"{LAYER}.mlp"))
+
+
+def test_code_that_is_replaced_after_the_patch_runs(monkeypatch):
+    model, stock = twins()
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x / 2)
+    assert_close(logits(model), logits(stock))
+    assert layers_that_ran() == {"rope", "attention", "glu"}
 
 
 def test_a_training_step_has_no_logits_and_says_so():

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 from transformers import activations
 from transformers.integrations.moe import grouped_mm_experts_forward
 
@@ -89,6 +90,19 @@ def gate_name(act_fn: Any) -> str | None:
     return name and _GATED[name]
 
 
+def unhooked(module: nn.Module) -> bool:
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
 def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(hidden_states.device.type):
         return torch.get_autocast_dtype(hidden_states.device.type)
@@ -121,6 +135,4 @@ def _name_of(act_fn: Any) -> str | None:
     if act_fn is nn.functional.silu:
         return "silu"
     name = _ACTIVATIONS.get(type(act_fn))
-    if name is None or act_fn._forward_hooks or act_fn._forward_pre_hooks or "forward" in act_fn.__dict__:
-        return None
-    return name
+    return name if name and unhooked(act_fn) and "forward" not in act_fn.__dict__ else None

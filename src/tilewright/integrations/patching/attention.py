@@ -51,7 +51,7 @@ def self_attention(
     if args or position_embeddings is None or not _can_serve(self, x, mask, sinks, cache, implementation, kwargs):
         return None
     cos, sin = position_embeddings
-    if not served(cos) or cos.requires_grad or cos.ndim != 3:
+    if not served(cos) or cos.requires_grad or cos.ndim != 3 or cos.size(1) != x.size(1):
         return None
 
     parts, decoding = self._modules, is_decoding(x)

@@ -37,17 +37,22 @@ def remove(module: nn.Module) -> None:
     state, slot = vars(module), _slot(module)
     state.pop("_tilewright_patched", None)
     state.pop("_replicate_for_data_parallel", None)
-    if fused_behind(state.get(slot)):
+    if _is_ours(state.get(slot)):
         del state[slot]
         if slot != "forward":
             state[slot] = MethodType(type(module).forward, module)
 
 
-def fused_behind(forward: Any) -> Fused | None:
-    """None unless this method is one of ours. `functools.wraps` copies attributes to a wrapper."""
+def fused_forward(module: nn.Module) -> Fused | None:
+    """What the module's forward would try first, if that is ours and nothing has wrapped or replaced it since."""
+    forward: Any = module.forward
+    return forward.fused if _is_ours(forward) and forward.stock is type(module).forward else None
+
+
+def _is_ours(forward: Any) -> bool:
+    """`functools.wraps` copies attributes to a wrapper."""
     function = getattr(forward, "__func__", None)
-    fused = getattr(function, "fused", None)
-    return fused if fused is not None and not hasattr(function, "__wrapped__") else None
+    return hasattr(function, "fused") and not hasattr(function, "__wrapped__")
 
 
 def _holds_ours(forward: Any) -> bool:
@@ -63,11 +68,12 @@ def _slot(module: nn.Module) -> str:
 @cache
 def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = fused(self, *args, **kwargs) if "_tilewright_patched" in self.__dict__ else None
-        return stock(self, *args, **kwargs) if result is None else result
+        current = type(self).forward  # another library may have replaced it since
+        result = fused(self, *args, **kwargs) if current is stock and "_tilewright_patched" in self.__dict__ else None
+        return current(self, *args, **kwargs) if result is None else result
 
     # generate and Trainer choose their arguments by the signature.
-    vars(forward).update(fused=fused, __signature__=inspect.signature(stock))
+    vars(forward).update(fused=fused, stock=stock, __signature__=inspect.signature(stock))
     return forward
 
 

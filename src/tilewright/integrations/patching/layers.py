@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.functional.glu import geglu, glu_linear, swiglu
 from tilewright.functional.rms_norm import rms_norm
 from tilewright.functional.route import route
-from tilewright.integrations.patching.installation import Fused, fused_behind
+from tilewright.integrations.patching.installation import Fused, fused_forward
 from tilewright.integrations.patching.linears import (
     added,
     each_linear,
@@ -20,9 +20,8 @@ from tilewright.integrations.patching.linears import (
     plain_linear,
     projected,
     served,
-    unhooked,
 )
-from tilewright.integrations.transformers import gate_name, run_experts
+from tilewright.integrations.transformers import gate_name, run_experts, unhooked
 
 _GATES = ("swiglu", "geglu", "geglu_tanh")
 
@@ -116,4 +115,4 @@ def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, mlp_gives_pair: 
 
 def _alone(module: Any) -> Fused | None:
     """The fused forward, if calling the module would run nothing else."""
-    return fused_behind(module.forward) if unhooked(module) and not torch.compiler.is_compiling() else None
+    return fused_forward(module) if unhooked(module) and not torch.compiler.is_compiling() else None

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.modules import module as every_module
 
 from tilewright.functional.joint_linears import joint_linears
 from tilewright.functional.projections import project
+from tilewright.integrations.transformers import unhooked
 from tilewright.switch import current_settings
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -23,24 +23,14 @@ _FEW_ROWS = 32  # up to here a product only streams its weights, as fast by our 
 
 
 def served(x: Any) -> bool:
-    """Not a subclass such as DTensor, nor under a transform that our gradients have no rule for."""
+    """Not a subclass such as DTensor, nor under a transform or a tracer that our operators have no rule for."""
     if type(x) not in _PLAIN_TYPES or x.dtype not in _DTYPES:
         return False
     return torch.compiler.is_compiling() or not (
-        x.is_nested or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    )
-
-
-def unhooked(module: nn.Module) -> bool:
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
+        x.is_nested
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
     )
 
 
