@@ -158,7 +158,7 @@ class _Call:
         shape = tuple([size if stride else 1 for size, stride in zip(self._problem.q.shape[:3], strides)])
         spans = p.empty((*shape, 3), torch.int32)
         self.tensors.append(spans)
-        source = mask.reinterpret(torch.uint8) if mask.dtype is torch.bool else mask
+        source = mask.reinterpret(torch.int8) if mask.dtype is torch.bool else mask
         # Rows are as long as the sequence, so a binary that knew them to be aligned would serve one length in 16.
         operand = (source._replace(aligned=False), (*strides[:3], ONE if strides[3] == 1 or keys == 1 else strides[3]))
         rows, columns = (1, 2048) if self._decoding else (4, 512)

@@ -46,6 +46,8 @@ def tile_for(kind: Pass, target: Target, depth: int, itemsize: int, masked: bool
     """`depth` is the wider of the padded head sizes."""
     if itemsize == 2 and (target.gemm.measured or target.interpreted):
         tile = _MEASURED[kind][max(depth, 64)]
+        if masked and kind is Pass.FOR_KEYS and depth > 128:  # its scores pass through shared memory too
+            tile = replace(tile, rows=32)
     else:
         tile = replace(_MODEST[kind], by_tma=False)
         if depth * itemsize > 256:
