@@ -40,6 +40,7 @@ def reduce(
     INNER: tl.constexpr,
     TILE: tl.constexpr,
     RAGGED: tl.constexpr,  # rows start and end anywhere inside a vector
+    TAIL: tl.constexpr,  # and so does the tensor. Allowing for that slows the loads by a tenth
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
 ) -> None:
@@ -51,11 +52,11 @@ def reduce(
         state = broadcast_each(start, TILE)
 
         for step in range(split, steps, splits):
-            read = _read(tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED)
+            read = _read(tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED, TAIL)
             state = _advance(state, read, start, params, LIFT, STEP)
 
         state = fold(fold(state, 2, COMBINE), 1, COMBINE) if INNER else fold(state, 0, COMBINE)
-        if RAGGED:  # noqa: SIM102 (only this test is made at compile time)
+        if TAIL:  # noqa: SIM102 (only this test is made at compile time)
             if program == tiles - 1:
                 read = _read_tail(inputs[0], row, in_rows, kept, reduced[0][0], DTYPES[0], TILE[2])
                 tail = _advance(broadcast_each(start, read[2].shape), read, start, params, LIFT, STEP)
@@ -106,6 +107,7 @@ def _read(
     INNER: tl.constexpr,
     TILE: tl.constexpr,
     RAGGED: tl.constexpr,
+    TAIL: tl.constexpr,
 ) -> tl.tuple:
     """The inputs' values at one step, their positions among the reduced elements, and which of them count."""
     position, column, in_columns = _place(step, reduced[0], INNER, TILE)
@@ -114,8 +116,9 @@ def _read(
         offset = offset_of(row, kept[1][0])
         skipped = offset % TILE[2]
         first_lane = (step * TILE[1] + tl.arange(0, TILE[1])[None, :, None]) * TILE[2]
-        whole_end = _end(row, kept, reduced[0][0]) // TILE[2] * TILE[2]
-        stop = tl.minimum(reduced[0][0], whole_end - offset)
+        stop = reduced[0][0]
+        if TAIL:
+            stop = tl.minimum(stop, _end(row, kept, stop) // TILE[2] * TILE[2] - offset)
         readable = in_rows & (first_lane < stop + skipped)
         values = (
             round_to(

@@ -177,6 +177,7 @@ def _plan(
         INNER=inner,
         TILE=tile,
         RAGGED=ragged,
+        TAIL=ragged and (length + sum([(n - 1) * s for n, s in zip(kept.sizes, kept.strides[0])])) % width != 0,
         INDEX=index_dtype(max(rows, length), inputs + written),
         LOOP=programs < tiles * splits,
         num_warps=p.target.reduction.warps,
