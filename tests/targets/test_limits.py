@@ -120,6 +120,7 @@ def test_twelve_programs_of_one_warp_do_the_work_of_more(name):
 # Functions of [20, 16, 16] that take no int64, with their gradients.
 LAYERS = {
     "attention": lambda x: tw.nn.attention(x[None, :14], x[None, :7], x[None, 7:14], causal=True),
+    "masked attention": lambda x: tw.nn.attention(x[None, :2], x[None, 2:4], x[None, 4:6], x[6] > 0),
     "rms_norm": lambda x: tw.nn.rms_norm(x, x[0, 0]),
     "rope": lambda x: tw.nn.rope(x[None], x[None, :4], x[:1].detach().cos(), x[:1].detach().sin())[0],
     "swiglu": lambda x: tw.nn.swiglu(x, x.flip(0)),
@@ -157,7 +158,6 @@ def test_a_layer_that_needs_a_missing_dtype_names_it():
     x = torch.randn(4, 16)
     for call in [
         lambda: tw.nn.linear_cross_entropy(x, x, torch.arange(4)),
-        lambda: tw.nn.attention(*[x[None, None]] * 3, x[:, :4] > 0),
         lambda: tw.moe.route(x, 2),
     ]:
         with standing_in(WatchedDevice(TIGHT), ("cpu", -1)), pytest.raises(ValueError, match="acme-1 has no int64"):
