@@ -10,7 +10,8 @@ from torch import Tensor
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS
 from tilewright.functional import library
-from tilewright.functional.layer_calls import constant, needs_gradient, refuse_second_derivative
+from tilewright.functional.derivatives import refuse_second_derivative
+from tilewright.functional.layer_calls import constant, needs_gradient
 from tilewright.functional.product_calls import any_requires_grad, autocast, described
 from tilewright.templates import attention as template
 
@@ -55,7 +56,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("attention")
+        refuse_second_derivative("tilewright.nn.attention")
         out, log_sums, q, k, v, mask, sinks = ctx.saved_tensors
         for_q, for_k, for_v, pulls = _backward(grad, out, log_sums, q, k, v, mask, *ctx.options)
         for_sinks = None

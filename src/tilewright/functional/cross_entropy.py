@@ -10,7 +10,8 @@ from torch import Tensor
 from tilewright.core.dtypes import compute_dtype
 from tilewright.functional.cross_entropy_chunks import losses_and_gradients
 from tilewright.functional.cross_entropy_operators import scaled
-from tilewright.functional.layer_calls import constant, needs_gradient, refuse_second_derivative, require_floats
+from tilewright.functional.derivatives import refuse_second_derivative
+from tilewright.functional.layer_calls import constant, needs_gradient, require_floats
 from tilewright.functional.product_calls import autocast, described, in_places
 
 _NO_GRADIENTS = (False, False, False)
@@ -81,7 +82,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("linear_cross_entropy")
+        refuse_second_derivative("tilewright.nn.linear_cross_entropy")
         if ctx.options is None:
             found = [scaled(gradient, grad, dtype) for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes)]
         else:

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilewright.functional import experts_operators as operators
+from tilewright.functional.derivatives import refuse_tangents
 from tilewright.functional.expert_weights import values_and_scales, weight_shape
 from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.grouped import grouped_matmul
 from tilewright.functional.packed import Weights
-from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
+from tilewright.functional.pointwise import PointwiseFunction, activation_name
 from tilewright.functional.product_calls import any_requires_grad, autocast, in_places, require_backward
 from tilewright.functional.sort import sort
 
@@ -57,8 +57,7 @@ def experts(
 
 
 def _apply(*args: Any) -> Tensor:
-    if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
-        raise RuntimeError("tilewright.moe.experts has no forward-mode derivative")
+    refuse_tangents("tilewright.moe.experts", args)
     if torch.is_grad_enabled() and any_requires_grad(*args[:_TENSORS]):
         return _Differentiable.apply(*args)
     return operators.forward(*args, False)[0]

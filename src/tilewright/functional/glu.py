@@ -13,11 +13,11 @@ from torch import Tensor
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.functional import library
+from tilewright.functional.derivatives import refuse_second_derivative
 from tilewright.functional.layer_calls import (
     empty_like,
     linear_result,
     needs_gradient,
-    refuse_second_derivative,
     require_floats,
     require_same_shape,
 )
@@ -62,7 +62,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative(ctx.activation)
+        refuse_second_derivative(f"tilewright.nn.{ctx.activation}")
         gate, up, weight = ctx.saved_tensors
         if weight is None:
             return *_backward(grad, gate, up, ctx.activation, False), None, None, None

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilewright.functional import grouped_operators as operators
+from tilewright.functional.derivatives import refuse_second_derivative, refuse_tangents
 from tilewright.functional.expert_weights import values_and_scales
 from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.packed import Weights
-from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
+from tilewright.functional.pointwise import PointwiseFunction, activation_name
 from tilewright.functional.product_calls import any_requires_grad, autocast, in_places, pins_as_text, require_backward
 from tilewright.functional.sort import Routing
 from tilewright.templates.gemm.config import GemmConfig, fields_of
@@ -55,8 +55,7 @@ def grouped_matmul(
 
 
 def _apply(*args: Any) -> Tensor:
-    if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
-        raise RuntimeError("tilewright.matmul has no forward-mode derivative")
+    refuse_tangents("tilewright.matmul", args)
     if torch.is_grad_enabled() and any_requires_grad(*args[:_WITH_GRADIENTS]):
         return _Differentiable.apply(*args)
     return operators.forward(*args, False)[0]
@@ -76,8 +75,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("tilewright.matmul with groups has no second derivative, so no create_graph=True")
+        refuse_second_derivative("tilewright.matmul with groups")
         tensors, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:_WITH_GRADIENTS])
         call = operators.Arguments(*tensors[:_TENSORS], *ctx.settings)
         grad = grad.to(call.x.dtype)

@@ -12,10 +12,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.functional import library
+from tilewright.functional.derivatives import refuse_tangents
 from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.launch_operator import LaunchOperator, tensors_in
 from tilewright.functional.parameters import Parameters
-from tilewright.functional.pointwise import has_tangent
 from tilewright.runtime import native
 
 
@@ -76,8 +76,7 @@ class KernelOp(library.Decorated):
 
     def _with_autograd(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
-        if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
-            raise RuntimeError(f"{self._name} has no forward-mode derivative")
+        refuse_tangents(self._name, tensors)
         if not (torch.is_grad_enabled() and any([x.requires_grad for x in tensors])):
             return self._untracked(args, kwargs)
         if not self._operator.returns or any([x.requires_grad for x in self._operator.written(args, kwargs)]):

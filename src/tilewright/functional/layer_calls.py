@@ -7,17 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.core.layout import like_strides
-from tilewright.functional.pointwise import has_tangent
+from tilewright.functional.derivatives import refuse_tangents
 
 
 def needs_gradient(layer: str, *arguments: Any) -> bool:
-    if forward_ad._current_level >= 0 and any(map(has_tangent, arguments)):
-        raise RuntimeError(f"tilewright.nn.{layer} has no forward-mode derivative")
+    refuse_tangents(f"tilewright.nn.{layer}", arguments)
     if torch.is_grad_enabled():
         for x in arguments:
             if isinstance(x, Tensor) and x.requires_grad:
@@ -31,11 +29,6 @@ def constant(name: str, number: Any) -> Any:
         raise RuntimeError(f"{name} gets no gradient, and this one requires grad; pass a Python number")
     # torch.compile fails on a symbolic float that is first used inside the Function.
     return None if number is None else number * 1.0
-
-
-def refuse_second_derivative(layer: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"tilewright.nn.{layer} has no second derivative, so no create_graph=True")
 
 
 def linear_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

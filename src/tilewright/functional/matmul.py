@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilewright.core.dtypes import FP8
 from tilewright.functional import matmul_operators as operators
+from tilewright.functional.derivatives import refuse_tangents
 from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.grouped import KEYWORDS, grouped_matmul
 from tilewright.functional.library import distinct
 from tilewright.functional.matmul_arguments import SCHEMA, Arguments
 from tilewright.functional.packed import Weights
-from tilewright.functional.pointwise import PointwiseFunction, activation_name, has_tangent
+from tilewright.functional.pointwise import PointwiseFunction, activation_name
 from tilewright.functional.product_calls import any_requires_grad, autocast, pins_as_text, require_backward
 from tilewright.functional.sort import Routing
 from tilewright.templates.gemm import GemmConfig
@@ -72,8 +72,7 @@ def matmul(
         scale = scale * 1.0  # torch.compile fails on a symbolic float that is first used inside an autograd.Function
     name = None if activation is None else activation_name(activation)
     args = (x, w, bias, x_scale, w_scale, scale, name, interleaved, out_dtype, pins_as_text(pins) if pins else None)
-    if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
-        raise RuntimeError("tilewright.matmul has no forward-mode derivative")
+    refuse_tangents("tilewright.matmul", args)
     if out is None:
         return _exported(*args) if is_exporting() else _apply(*args)
     if torch.is_grad_enabled() and any_requires_grad(x, w, bias, x_scale, w_scale, out):

@@ -10,10 +10,10 @@ from typing import Any, overload
 
 import torch
 import triton
-from torch.autograd import forward_ad
 
 from tilewright.core import dtypes
 from tilewright.functional import library
+from tilewright.functional.derivatives import refuse_tangents
 from tilewright.functional.exporting import exported, is_exporting
 from tilewright.functional.fused import FusedOperator
 from tilewright.functional.parameters import Parameters
@@ -66,8 +66,7 @@ class PointwiseFunction(library.Decorated):
     def __call__(self, *args: Any, out: torch.Tensor | Sequence[torch.Tensor] | None = None, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._names):
             args = self._parameters.in_order(args, kwargs)
-        if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
-            raise RuntimeError(f"{self._name} has no forward-mode derivative")
+        refuse_tangents(self._name, args)
         if out is None:
             results = self._export(args) if is_exporting() else self._apply(args)
             return results[0] if len(results) == 1 else tuple(results)
@@ -114,10 +113,6 @@ def activation_name(activation: str | PointwiseFunction) -> str:
             f"and no out_dtype, not {getattr(activation, '__name__', activation)!r}"
         )
     return activation._activation
-
-
-def has_tangent(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 class _Differentiable(torch.autograd.Function):

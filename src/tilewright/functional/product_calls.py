@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core.dtypes import short_name
+from tilewright.functional.derivatives import refuse_second_derivative
 from tilewright.templates.gemm import activations
 
 PRODUCT_TRAITS = {"accumulates": True, "multiplies_matrices": True}
@@ -61,8 +62,7 @@ def autocast(x: Tensor) -> Tensor:
 
 
 def require_backward(owner: str, activation: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{owner} with an activation has no second derivative, so no create_graph=True")
+    refuse_second_derivative(f"{owner} with an activation")
     if activations.named(activation).backward is None:
         name = activation.partition("(")[0]
         raise RuntimeError(f"{name} has no backward formula; attach one with @{name}.backward")

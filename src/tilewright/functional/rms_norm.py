@@ -13,11 +13,11 @@ from triton.language.extra import libdevice
 from tilewright.core import Number, Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.functional import library
+from tilewright.functional.derivatives import refuse_second_derivative
 from tilewright.functional.layer_calls import (
     constant,
     empty_like,
     needs_gradient,
-    refuse_second_derivative,
     require_floats,
     require_same_shape,
 )
@@ -77,7 +77,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, for_sum: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("rms_norm")
+        refuse_second_derivative("tilewright.nn.rms_norm")
         needs_x, needs_weight, needs_residual = ctx.needs_input_grad[:3]
         for_weight = None
         if grad is not None:

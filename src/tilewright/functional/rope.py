@@ -13,7 +13,8 @@ from torch import Tensor
 from tilewright.core import Planner, Spec
 from tilewright.core.layout import strides_in_order
 from tilewright.functional import library
-from tilewright.functional.layer_calls import empty_like, needs_gradient, refuse_second_derivative, require_floats
+from tilewright.functional.derivatives import refuse_second_derivative
+from tilewright.functional.layer_calls import empty_like, needs_gradient, require_floats
 from tilewright.templates.hints import index_dtype, vector_strides
 from tilewright.templates.pointwise.kernel import by_vectors, evaluate
 
@@ -44,7 +45,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, for_q: Tensor, for_k: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("rope")
+        refuse_second_derivative("tilewright.nn.rope")
         return *_backward(for_q, for_k, *ctx.saved_tensors, *ctx.dtypes, ctx.by_token), None, None
 
 

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.functional import library
+from tilewright.functional.derivatives import refuse_second_derivative, refuse_tangents
 from tilewright.functional.exporting import exportable
 from tilewright.templates import routing
 
@@ -40,8 +40,7 @@ def route(
         rows = logits.unsqueeze(0).flatten(0, -2)
         weights, ids = route(rows, k, scores=scores, renormalize=renormalize, out_dtype=out_dtype)
         return weights.view(*logits.shape[:-1], k), ids.view(*logits.shape[:-1], k)
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(logits).tangent is not None:
-        raise RuntimeError("tilewright.moe.route has no forward-mode derivative")
+    refuse_tangents("tilewright.moe.route", (logits,))
     if logits.requires_grad and torch.is_grad_enabled():
         return _Differentiable.apply(logits, k, scores, renormalize, out_dtype)
     return _forward(logits, k, scores, renormalize, out_dtype)
@@ -62,8 +61,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, for_ids: None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("tilewright.moe.route has no second derivative, so no create_graph=True")
+        refuse_second_derivative("tilewright.moe.route")
         for_logits = None if grad is None else _backward(grad, ctx.saved_tensors[0], ctx.scores, ctx.renormalize)
         return for_logits, None, None, None, None
 
