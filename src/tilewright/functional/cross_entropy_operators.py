@@ -14,10 +14,11 @@ from triton.language.extra import libdevice
 from tilewright.core import Planner, Scalar, Spec
 from tilewright.core.dtypes import HALVES, compute_dtype
 from tilewright.functional import library
-from tilewright.functional.layer_calls import empty_like, require_floats
+from tilewright.functional.layer_calls import require_floats
 from tilewright.lang import math as tm
 from tilewright.lang import states
 from tilewright.lang.casts import cast, widen
+from tilewright.operators.copies import empty_like
 from tilewright.operators.softmax import exponentials, peak_and_total
 from tilewright.templates import rows
 from tilewright.templates.pointwise import tiling as pointwise

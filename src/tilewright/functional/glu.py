@@ -15,13 +15,13 @@ from tilewright.core.dtypes import compute_dtype
 from tilewright.functional import library
 from tilewright.functional.derivatives import refuse_second_derivative
 from tilewright.functional.layer_calls import (
-    empty_like,
     linear_result,
     needs_gradient,
     require_floats,
     require_same_shape,
 )
 from tilewright.functional.product_calls import autocast
+from tilewright.operators.copies import empty_like
 from tilewright.templates.gemm import activations
 from tilewright.templates.pointwise import tiling as pointwise
 

@@ -14,7 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from tilewright.functional import library
 from tilewright.functional.derivatives import refuse_tangents
 from tilewright.functional.exporting import exported, is_exporting
-from tilewright.functional.launch_operator import LaunchOperator, tensors_in
+from tilewright.functional.launch_operator import LaunchOperator
+from tilewright.functional.library import tensors_in
 from tilewright.functional.parameters import Parameters
 from tilewright.runtime import native
 

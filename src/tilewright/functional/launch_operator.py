@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from tilewright.core import Decline, Planner
 from tilewright.functional import library
+from tilewright.functional.library import tensors_in
 from tilewright.runtime import launch_code, launch_trace, native
 from tilewright.runtime.outside_reads import OutsideReads
 
@@ -105,13 +106,3 @@ class LaunchOperator:
 
 def _shares_memory(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
     return any([torch._C._is_alias_of(tensor, other) for other in others])  # type: ignore[attr-defined]
-
-
-def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    tensors = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-        elif isinstance(value, (list, tuple)):
-            tensors += tensors_in(value)
-    return tensors

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core import Planner, Spec
+from tilewright.core import Spec
 from tilewright.core.dtypes import FLOATS, short_name
-from tilewright.core.layout import like_strides
 from tilewright.functional.derivatives import refuse_tangents
 
 
@@ -52,7 +51,3 @@ def require_same_shape(**tensors: Any) -> None:
     for name, x in others:
         if x is not None and x.shape != model.shape:
             raise ValueError(f"{name} must have the shape of {first}, {list(model.shape)}, not {list(x.shape)}")
-
-
-def empty_like(p: Planner, x: Spec, dtype: torch.dtype) -> Spec:
-    return p.empty(x.shape, dtype, like_strides(x))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from tilewright.core import Op
 from tilewright.core.locks import fork_safe_lock
@@ -37,7 +36,7 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
 
     def first_call(*args: Any, **kwargs: Any) -> Any:
         """The native core is built and installed when a device first needs it, not when a module is imported."""
-        tensors = _tensors_in(args, kwargs)
+        tensors = tensors_in([*args, *kwargs.values()])
         if any(x.layout is not torch.strided or x.is_nested or x.is_quantized for x in tensors):
             raise TypeError(f"{op.name} takes dense tensors, and not sparse, nested or quantised ones")
         if not tensors:
@@ -52,7 +51,7 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
 
     def shapes(*args: Any, **kwargs: Any) -> Any:
         """One meta tensor, such as a weight that was never loaded, brings a call here. Its result would be garbage."""
-        tensors = _tensors_in(args, kwargs)
+        tensors = tensors_in([*args, *kwargs.values()])
         others = [x.device for x in tensors if x.device.type != "meta" and x.ndim]
         if others and any([x.device.type == "meta" for x in tensors]):
             raise RuntimeError(f"{op.name} needs its tensors on one device, and they are on meta and {others[0]}")
@@ -68,8 +67,14 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
     return overload
 
 
-def _tensors_in(*arguments: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += tensors_in(value)
+    return tensors
 
 
 class Decorated:

@@ -16,7 +16,6 @@ from tilewright.functional import library
 from tilewright.functional.derivatives import refuse_second_derivative
 from tilewright.functional.layer_calls import (
     constant,
-    empty_like,
     needs_gradient,
     require_floats,
     require_same_shape,
@@ -24,6 +23,7 @@ from tilewright.functional.layer_calls import (
 from tilewright.lang import math as tm
 from tilewright.lang import states
 from tilewright.lang.casts import round_to
+from tilewright.operators.copies import empty_like
 from tilewright.operators.norms import AFFINE_GRADIENTS
 from tilewright.templates import reduction, rows
 from tilewright.templates.rows import RowOperator

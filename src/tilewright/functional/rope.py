@@ -14,7 +14,8 @@ from tilewright.core import Planner, Spec
 from tilewright.core.layout import strides_in_order
 from tilewright.functional import library
 from tilewright.functional.derivatives import refuse_second_derivative
-from tilewright.functional.layer_calls import empty_like, needs_gradient, require_floats
+from tilewright.functional.layer_calls import needs_gradient, require_floats
+from tilewright.operators.copies import empty_like
 from tilewright.templates.hints import index_dtype, vector_strides
 from tilewright.templates.pointwise.kernel import by_vectors, evaluate
 

@@ -46,7 +46,9 @@ def convert(p: Planner, out: Spec, source: Spec | Scalar) -> Spec:
     return out
 
 
-def empty_like(p: Planner, x: Spec, dtype: torch.dtype | None, memory_format: torch.memory_format | None) -> Spec:
+def empty_like(
+    p: Planner, x: Spec, dtype: torch.dtype | None, memory_format: torch.memory_format | None = None
+) -> Spec:
     strides = like_strides(x, memory_format)
     if strides is None:
         raise Decline("the memory format does not suit the tensor's rank")

@@ -15,6 +15,7 @@ from tilewright.core import Decline, Descriptor, Launch, Number, Planner, Spec
 from tilewright.core.spec import ALIGNMENT
 from tilewright.runtime.dry_launches import name_of
 from tilewright.runtime.dry_run import spec_of
+from tilewright.templates.hints import reach
 
 # The rule for meta tensors is in Python. It is slow, and gives other strides to dimensions of size 1.
 _empty_like = partial(torch.ops.aten.empty_like.default._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
@@ -187,8 +188,7 @@ class _Launches(Interceptor):
 
 def extent(x: Spec) -> int:
     """The bytes from its first element to the end of its last."""
-    last = sum([(size - 1) * stride for size, stride in zip(x.shape, x.strides)])
-    return (last + 1) * x.dtype.itemsize if x.numel else 0
+    return (reach(x) + 1) * x.dtype.itemsize if x.numel else 0
 
 
 def _has_descriptor(value: Any) -> bool:
