@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from tilewright.bench.workloads import Data
 from tilewright.functional.attention import attention
 
 GROUP = "attention"
-_TURNS, _REPEATS = 5, 5
+_TURNS = 5
 
 
 class _Shape(NamedTuple):
@@ -70,7 +69,6 @@ def _right_padded(batch: int, length: int, device: torch.device) -> Tensor:
 
 
 def _row(name: str, stock: Callable[[], object], ours: Callable[[], object]) -> Row:
-    """In turns, since the card slows as it reaches its power limit."""
     runner.compare(name, ours(), stock())
-    turns = [[timing.gpu_time(call, _REPEATS) for call in (stock, ours)] for _ in range(_TURNS)]
-    return Row(GROUP, name, median(turn[0] for turn in turns), median(turn[1] for turn in turns))
+    stock_us, ours_us = timing.gpu_times_in_turns([stock, ours], _TURNS)
+    return Row(GROUP, name, stock_us, ours_us)

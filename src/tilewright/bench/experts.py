@@ -28,10 +28,7 @@ def gpu_time(call: Call) -> float:
     return timing.gpu_time(call, spin_cycles=_SPIN_CYCLES)
 
 
-def _in_turns(calls: Sequence[Call]) -> list[float]:
-    """Long calls run at the power limit, where whichever is timed first would find the card coolest."""
-    turns = [[timing.gpu_time(call, 5, _SPIN_CYCLES) for call in calls] for _ in range(_GPU_TURNS)]
-    return list(map(median, zip(*turns)))
+_in_turns = partial(timing.gpu_times_in_turns, turns=_GPU_TURNS, spin_cycles=_SPIN_CYCLES)
 
 
 def measure(group: str, peers: Sequence[str] = (), device: str = "cuda") -> Iterator[Row]:

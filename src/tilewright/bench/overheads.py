@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.bench.runner import Row, in_turns
+from tilewright.bench.runner import Row, in_turns, median_turn
 from tilewright.bench.timing import Call, host_time, wall_time
 from tilewright.bench.workloads import Data
 from tilewright.core.policy import Mode
@@ -63,7 +63,7 @@ def own_kernel(x: torch.Tensor, y: torch.Tensor, turns: int = 31) -> Iterator[Ro
         raise RuntimeError(f"the kernel_op was wrong, or was not replayed:\n{report()}")
     for name, baseline in baselines.items():
         pairs = [(host_time(baseline), host_time(lambda: op(x, y))) for _ in range(turns)]
-        yield Row(GROUP, name, *sorted(pairs, key=lambda pair: pair[0] / pair[1])[turns // 2])
+        yield Row(GROUP, name, *median_turn(pairs))
 
 
 def _without_plans(calls: list[Call]) -> float:

@@ -123,7 +123,11 @@ def alternate(
         stock = timer()
         with ours():
             pairs.append((stock, timer()))
-    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[turns // 2]
+    return median_turn(pairs)
+
+
+def median_turn(pairs: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
 
 
 def check(name: str, call: Call, mode: Mode, device: str) -> tuple[Any, bool]:

@@ -29,6 +29,12 @@ def gpu_time(call: Call, repeats: int = 25, spin_cycles: int = _SPIN_CYCLES) -> 
     return statistics.median(start.elapsed_time(end) for start, end in pairs) * 1e3
 
 
+def gpu_times_in_turns(calls: Sequence[Call], turns: int, spin_cycles: int = _SPIN_CYCLES) -> list[float]:
+    """Long calls run at the power limit, where whichever is timed first would find the card coolest."""
+    times = [[gpu_time(call, 5, spin_cycles) for call in calls] for _ in range(turns)]
+    return list(map(statistics.median, zip(*times)))
+
+
 def host_time(call: Call) -> float:
     """The median of five runs of 300 calls and one sync."""
     call()
