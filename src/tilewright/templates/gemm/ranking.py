@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -77,21 +76,22 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
     elif batch_invariant:
         tiles = [tile for tile in tiles if tile.block_m > 1]
 
-    candidates, rejected = {}, {}
+    # With ragged rows the choice would follow `expected`, a hint that must not change the result.
+    may_split = "split_k" not in pinned and not batch_invariant and problem.grouping is not Grouping.ROWS
+    kind = problem._replace(m=1, n=1, k=min(problem.k, 1), batch=1, expected=0)
+    objections: dict[GemmConfig, str | None] = {}
     for tile in tiles:
-        # With ragged rows the choice would follow `expected`, a hint that must not change the result.
-        may_split = "split_k" not in pinned and not batch_invariant and problem.grouping is not Grouping.ROWS
-        may_split = may_split and model.may_split(problem, tile)
-        for config in _variations(replace(tile, **pinned), pinned, problem, target, may_split):
-            if reason := _against_config(config, problem, target):
-                rejected[config] = reason
-            elif config not in candidates:
-                candidates[config] = Candidate(config, model.cost(problem, config, target))
+        objections |= _variations(tile, None, kind, target, pins)
+        if may_split and model.may_split(problem, tile):
+            for splits in _splits(problem, replace(tile, **pinned) if pinned else tile, target):
+                objections |= _variations(tile, splits, kind, target, pins)
+    rejected = {config: reason for config, reason in objections.items() if reason}
+    candidates = [Candidate(c, model.cost(problem, c, target)) for c, reason in objections.items() if not reason]
     if not candidates:
         given = ", ".join(f"{name}={value!r}" for name, value in pins) or "no pins"
         nearest = min(rejected, key=lambda config: shared_bytes(problem, config, target))
         raise InapplicableConstraint(f"with {given}, no tile fits {target.name}: {nearest} {rejected[nearest]}")
-    return Ranking(problem, tuple(sorted(candidates.values(), key=lambda c: c.total)), tuple(rejected.items()))
+    return Ranking(problem, tuple(sorted(candidates, key=lambda c: c.total)), tuple(rejected.items()))
 
 
 def led_by(winner: Winner, ranking: Ranking, target: Target, pins: Pins, batch_invariant: bool) -> Ranking:
@@ -163,10 +163,36 @@ def _against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batc
     return None
 
 
+def _splits(problem: Problem, tile: GemmConfig, target: Target) -> list[int]:
+    """Those worth a look."""
+    tiles, steps = tile_count(problem, tile), step_count(problem, tile)
+    if not 0 < tiles < 2 * target.cores:
+        return []
+    wanted = {*_SPLITS, target.cores // tiles, 2 * target.cores // tiles}
+    most = min(steps // 2, 4 * target.cores // tiles)
+    return sorted({-(-steps // -(-steps // n)) for n in wanted if 1 < n <= most})
+
+
+@lru_cache(maxsize=8192)
 def _variations(
-    tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target, may_split: bool
-) -> Iterator[GemmConfig]:
-    """The tile with each split worth a look, and with its free fields adjusted until it fits."""
+    tile: GemmConfig, splits: int | None, kind: Problem, target: Target, pins: Pins
+) -> dict[GemmConfig, str | None]:
+    """A tile's configs, each with any reason against it. No size has a say, so one `kind` of problem stands for all."""
+    pinned = _with_consequences(dict(pins))
+    tile = _adapted(replace(tile, **pinned), pinned, kind, target)
+    if splits:
+        configs = [_fitted(replace(tile, split_k=splits), pinned, kind, target)]
+    else:
+        whole = _fitted(tile, pinned, kind, target)
+        # A scatter that has nothing to sum needs no second kernel.
+        configs = [replace(whole, fused_scatter=pinned.get("fused_scatter", kind.scattered == tile.split_k == 1))]
+        if whole.is_persistent and kind.gathered and kind.grouping is Grouping.ROWS and "realign" not in pinned:
+            configs.append(replace(whole, realign=True))
+    return {config: _against_config(config, kind, target) for config in configs}
+
+
+def _adapted(tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
+    """With loads that suit the operands, and warps enough for its sums."""
     wants_tma = target.has_tma and pinned.get("is_persistent", target.gemm.prefers_tma)
     takes_tma = wants_tma and problem.k and problem.packing is Packing.NONE
     if tile.is_persistent and not (takes_tma and (problem.aligned or pinned.get("realign", True))):
@@ -181,21 +207,11 @@ def _variations(
             tile = replace(tile, num_warps=target.max_warps)
     if "epilogue_subtile" not in pinned and not tile.is_persistent:
         tile = replace(tile, epilogue_subtile=1)
-
-    whole = _fitted(tile, pinned, problem, target)
-    # A scatter that has nothing to sum needs no second kernel.
-    yield replace(whole, fused_scatter=pinned.get("fused_scatter", problem.scattered == tile.split_k == 1))
-    if whole.is_persistent and problem.gathered and problem.grouping is Grouping.ROWS and "realign" not in pinned:
-        yield replace(whole, realign=True)
-    tiles, steps = tile_count(problem, tile), step_count(problem, tile)
-    if may_split and 0 < tiles < 2 * target.cores:
-        wanted = {*_SPLITS, target.cores // tiles, 2 * target.cores // tiles}
-        even = {-(-steps // -(-steps // n)) for n in wanted if 1 < n <= min(steps // 2, 4 * target.cores // tiles)}
-        split = _fitted(replace(tile, split_k=2), pinned, problem, target)
-        yield from (replace(split, split_k=n) for n in sorted(even))
+    return tile
 
 
 def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
+    """With its free fields adjusted until it fits shared memory, if it can."""
     while shared_bytes(problem, config, target) > target.shared_bytes:
         if (
             config.is_persistent
