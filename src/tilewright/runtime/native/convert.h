@@ -3,7 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include <set>
+#include <span>
 
 #include "plan.h"
 
@@ -18,19 +18,25 @@ struct PythonTypes {
   py::object descriptor;
   py::tuple dtypes;  // by ScalarType
   py::dict scalar_types;
+  py::object value_name;  // "value", interned, for reading a tl.constexpr
 
   c10::ScalarType scalar_type(py::handle dtype) const {
     return static_cast<c10::ScalarType>(scalar_types[dtype].cast<int>());
   }
 };
 
-inline py::handle field(py::handle record, Py_ssize_t index) {
-  PyObject* item = PyTuple_GetItem(record.ptr(), index);
-  if (!item) throw py::error_already_set();
-  return item;
+// Borrowed from a tuple or a list. Python's iterators would cost more than all that is done with the items.
+inline std::span<PyObject* const> items(py::handle sequence) {
+  PyObject* object = sequence.ptr();
+  if (!PyTuple_Check(object) && !PyList_Check(object)) throw py::type_error("a plan's record is not a tuple or a list");
+  return {PySequence_Fast_ITEMS(object), static_cast<size_t>(Py_SIZE(object))};
 }
 
-inline py::tuple items(py::handle tuple) { return py::reinterpret_borrow<py::object>(tuple); }
+inline py::handle field(py::handle record, size_t index) {
+  const auto fields = items(record);
+  if (index >= fields.size()) throw py::index_error("a plan's record lacks a field");
+  return fields[index];
+}
 
 inline bool is_a(py::handle value, py::handle type) { return py::type::handle_of(value).is(type); }
 
@@ -102,23 +108,24 @@ class PlanReader {
   // `answer` is (Plan, a launcher for each of its launches, whether the op is elementwise).
   void read(py::handle answer, Plan& plan) {
     const py::handle source = field(answer, 0);
-    for (const py::handle spec : field(source, 0)) plan.buffers.push_back(buffer(spec));
-    for (const py::handle bound : field(source, 1)) {
+    for (const py::handle spec : items(field(source, 0))) plan.buffers.push_back(buffer(spec));
+    for (const py::handle bound : items(field(source, 1))) {
       plan.bounds.push_back({number_slot(field(bound, 0)), field(bound, 1).cast<double>(),
                              field(bound, 2).cast<double>(), field(bound, 3).cast<bool>()});
     }
-    const py::list launchers = py::reinterpret_borrow<py::object>(field(answer, 1));
-    for (const py::handle item : field(source, 2))
-      plan.launches.push_back(launch(item, launchers[plan.launches.size()]));
-    for (const py::handle item : field(source, 3)) plan.results.push_back(result(item));
+    for (const py::handle item : items(field(source, 2)))
+      plan.launches.push_back(launch(item, field(field(answer, 1), plan.launches.size())));
+    for (const py::handle item : items(field(source, 3))) plan.results.push_back(result(item));
     plan.elementwise = field(answer, 2).cast<bool>();
   }
 
  private:
+  using Arguments = c10::SmallVector<Argument, 64>;
+
   const Call& call_;
   const PythonTypes& types_;
   size_t slots_;
-  std::set<size_t> returned_;
+  c10::SmallVector<size_t, 8> returned_;
 
   static uint32_t slot(py::handle record, size_t count) {
     const auto index = field(record, 0).cast<uint32_t>();
@@ -136,16 +143,17 @@ class PlanReader {
     return buffer;
   }
 
-  Launch launch(py::handle item, const py::object& launcher) const {
-    Launch launch{launcher.cast<std::shared_ptr<Launcher>>(), {1, 1, 1}, {}};
+  Launch launch(py::handle item, py::handle launcher) const {
+    Grid grid{1, 1, 1};
     size_t axis = 0;
-    for (const py::handle programs : items(field(item, 1))) launch.grid.at(axis++) = programs.cast<uint32_t>();
-    flatten(field(item, 2), launch.arguments);
-    return launch;
+    for (const py::handle programs : items(field(item, 1))) grid.at(axis++) = programs.cast<uint32_t>();
+    Arguments arguments;
+    flatten(field(item, 2), arguments);
+    return {launcher.cast<std::shared_ptr<Launcher>>(), grid, {arguments.begin(), arguments.end()}};
   }
 
   // Whatever is none of these is a constexpr, and is in the binary already.
-  void flatten(py::handle value, std::vector<Argument>& arguments) const {
+  void flatten(py::handle value, Arguments& arguments) const {
     if (PyTuple_CheckExact(value.ptr())) {
       for (const py::handle item : items(value)) flatten(item, arguments);
     } else if (PyLong_Check(value.ptr())) {
@@ -174,8 +182,8 @@ class PlanReader {
   // A replay moves each result out, whole.
   size_t result_slot(py::handle spec) {
     const size_t slot = tensor_slot(spec);
-    TORCH_CHECK(returned_.insert(slot).second, "a Tilewright plan returns one tensor twice");
-    return slot;
+    TORCH_CHECK(std::ranges::count(returned_, slot) == 0, "a Tilewright plan returns one tensor twice");
+    return returned_.emplace_back(slot);
   }
 
   Result result(py::handle item) {
@@ -183,7 +191,7 @@ class PlanReader {
     if (PyLong_Check(item.ptr())) return {{}, false, item.cast<int64_t>()};
     if (is_a(item, types_.spec)) return {{result_slot(item)}, false};
     Result list{{}, true};
-    for (const py::handle spec : item) list.slots.push_back(result_slot(spec));
+    for (const py::handle spec : items(item)) list.slots.push_back(result_slot(spec));
     return list;
   }
 };

@@ -69,7 +69,8 @@ py::tuple bind_types(py::object spec, py::object number, py::object scalar, py::
                         std::move(multiple),
                         std::move(descriptor),
                         py::tuple(dtypes),
-                        codes};
+                        codes,
+                        py::module_::import("sys").attr("intern")("value")};
   return State::get().types.dtypes;
 }
 

@@ -1,8 +1,6 @@
 // The key of a launch's binary: all that compiler/variant.py specialises it on, and no run-time value.
 #pragma once
 
-#include <string>
-
 #include "convert.h"
 
 namespace tilewright {
@@ -21,21 +19,22 @@ class VariantKey {
     add_constant(field(launch, 6));
   }
 
-  py::bytes bytes() const { return key_; }
+  py::bytes bytes() const { return {key_.data(), key_.size()}; }
 
  private:
   const PythonTypes& types_;
-  std::string key_;
+  c10::SmallVector<char, 2048> key_;
 
   template <typename Value>
   void add(char kind, Value value) {
+    const auto* bytes = reinterpret_cast<const char*>(&value);
     key_.push_back(kind);
-    key_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    key_.append(bytes, bytes + sizeof value);
   }
 
   void add_argument(py::handle value) {
     if (PyTuple_CheckExact(value.ptr())) {
-      add('(', py::len(value));
+      add('(', items(value).size());
       for (const py::handle item : items(value)) add_argument(item);
     } else if (PyLong_Check(value.ptr())) {
       const auto integer = value.cast<int64_t>();
@@ -53,7 +52,7 @@ class VariantKey {
       add('d', field(field(value, 0), 1).ptr());
       add_constant(field(value, 3));
     } else {
-      add_constant(value.attr("value"));  // of a tl.constexpr
+      add_constant(value.attr(types_.value_name));
     }
   }
 
@@ -65,9 +64,9 @@ class VariantKey {
     } else if (PyUnicode_CheckExact(value.ptr())) {
       const auto text = value.cast<std::string_view>();
       add('S', text.size());
-      key_.append(text);
+      key_.append(text.begin(), text.end());
     } else if (PyTuple_CheckExact(value.ptr())) {
-      add('T', py::len(value));
+      add('T', items(value).size());
       for (const py::handle item : items(value)) add_constant(item);
     } else {
       add('@', value.ptr());
