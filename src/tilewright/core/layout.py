@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import lt
 
 import torch
 
@@ -13,12 +14,10 @@ _CHANNELS_LAST = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1,
 
 
 def contiguous_strides(shape: Shape) -> Shape:
-    step = 1
-    strides = [1]
+    strides: Shape = (1,) if shape else ()
     for size in shape[:0:-1]:
-        step *= size or 1
-        strides.append(step)
-    return tuple(strides[::-1]) if shape else ()
+        strides = (strides[0] * (size or 1),) + strides
+    return strides
 
 
 def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
@@ -61,10 +60,10 @@ def broadcast_shape(specs: Sequence[Spec]) -> Shape | None:
     shape = specs[0].shape
     for spec in specs:
         other = spec.shape
-        if other == shape:
-            continue
         if len(other) > len(shape):
             shape, other = other, shape
+        if other == shape or other == shape[len(shape) - len(other) :]:
+            continue
         merged = list(shape)
         for dim, size in enumerate(other, len(shape) - len(other)):
             if merged[dim] == 1:
@@ -104,7 +103,7 @@ def result_strides(shape: Shape, specs: Sequence[Spec], *, beside_numbers: bool 
                 return channels_last
         if all([spec.strides == specs[0].strides for spec in specs]) and is_dense(specs[0]):
             return specs[0].strides
-    order = _fastest_first(shape, [broadcast_strides(spec, shape) for spec in specs])
+    order = _fastest_first(shape, specs)
     return contiguous if order == sorted(order, reverse=True) else strides_in_order(shape, order)
 
 
@@ -117,7 +116,7 @@ def like_strides(spec: Spec, memory_format: torch.memory_format | None = None) -
         return strides_in_order(spec.shape, order) if len(order) == len(spec.shape) else None
     if is_dense(spec):
         return spec.strides
-    return strides_in_order(spec.shape, _fastest_first(spec.shape, [spec.strides]))
+    return strides_in_order(spec.shape, _fastest_first(spec.shape, [spec]))
 
 
 def merge_dimensions(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[Shape]]:
@@ -146,7 +145,12 @@ def _matches(spec: Spec, strides: Shape) -> bool:
     return all([a == b or size == 1 for a, b, size in zip(spec.strides, strides, spec.shape)])
 
 
-def _fastest_first(shape: Shape, strides: Sequence[Shape]) -> list[int]:
+def _fastest_first(shape: Shape, specs: Sequence[Spec]) -> list[int]:
+    first = broadcast_strides(specs[0], shape)
+    rising = sorted(first)
+    if all(map(lt, [0, *rising], rising)):  # no zero and no tie, so the other operands have no say
+        return list(map(first.index, rising))
+    strides = [broadcast_strides(spec, shape) for spec in specs]
     # Broadcast dimensions make the comparison partial, so only PyTorch's own insertion order gives its result.
     order = list(range(len(shape) - 1, -1, -1))
     for start in range(1, len(order)):

@@ -16,6 +16,9 @@ from tilewright.core.policy import Policy
 from tilewright.core.spec import SMALL_STORAGE_BYTES, Number, Shape, Spec
 from tilewright.targets import Target
 
+# A NamedTuple's own constructor is a Python call, and every new shape makes these records.
+_record = tuple.__new__
+
 
 class Decline(Exception):
     """Leaves the call to PyTorch, which also raises its own error if the input is bad.
@@ -66,7 +69,7 @@ class Planner:
             raise Decline("the result's size overflows")
         if strides is None:
             strides = contiguous_strides(shape)
-        buffer = Spec(self._next_slot, dtype, shape, strides, True, size <= SMALL_STORAGE_BYTES)
+        buffer = _record(Spec, (self._next_slot, dtype, shape, strides, True, size <= SMALL_STORAGE_BYTES, 0))
         self._next_slot += 1
         self._buffers.append(buffer)
         return buffer
@@ -89,6 +92,7 @@ class Planner:
         self,
         kernel: Any,
         grid: tuple[int, ...],
+        /,
         *args: Any,
         num_warps: int = 4,
         options: tuple[tuple[str, int], ...] = (),
@@ -96,8 +100,7 @@ class Planner:
     ) -> None:
         """A kernel that loops over its tiles comes with a grid that fits. `finish` declines any other that does not."""
         if 0 not in grid:
-            # A NamedTuple's own constructor is a Python call, and this runs for every new shape.
-            self._launches.append(tuple.__new__(Launch, (kernel, grid, args, constants, num_warps, options, False)))
+            self._launches.append(_record(Launch, (kernel, grid, args, constants, num_warps, options, False)))
 
     def computes_in(self, *dtypes: torch.dtype) -> None:
         """Declines if the target lacks one. A planner names those that its launch's arguments do not show."""
@@ -117,16 +120,16 @@ class Planner:
 
     def finish(self, result: Result | tuple[Result, ...]) -> Plan:
         """Every plan passes here, so this is where the target's limits are held."""
-        target = self.target
-        for index, launch in enumerate(self._launches):
+        target, launches = self.target, self._launches
+        for index, launch in enumerate(launches):
             grid = launch.grid
             if grid[0] > target.max_grid[0] or (len(grid) > 1 and any(map(gt, grid, target.max_grid))):
                 raise Decline("the grid would pass the target's limit")
             if target.missing_dtypes:
                 self.computes_in(*dtypes_in((launch.args, tuple(launch.constants.values()))))
             if launch.num_warps > target.max_warps:  # no kernel is written for one number of warps
-                self._launches[index] = launch._replace(num_warps=target.max_warps)
+                launches[index] = launch._replace(num_warps=target.max_warps)
+            if index:
+                launches[index - 1] = _record(Launch, (*launches[index - 1][:-1], True))  # followed
         results = () if result is None else (result,) if isinstance(result, (Spec, list, int)) else result
-        if len(self._launches) > 1:
-            self._launches[:-1] = [Launch(*launch[:6], followed=True) for launch in self._launches[:-1]]
-        return Plan(self._buffers, self._bounds, self._launches, results)
+        return _record(Plan, (self._buffers, self._bounds, launches, results))

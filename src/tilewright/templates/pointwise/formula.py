@@ -121,7 +121,8 @@ class Formula:
                 must_fit.append((position, common))
         results = tuple(dtype or common for dtype in self._returns)
         statics = (tl.constexpr(common),) if self._takes_dtype else ()
-        return Typing(results, tuple(rounded_to), tuple(must_fit), statics)
+        may_overflow = [(at, dtype) for at, dtype in must_fit if not dtypes.always_fits(inputs[at].dtype, dtype)]
+        return Typing(results, tuple(rounded_to), tuple(may_overflow), statics)
 
     def _promoted(self, values: Sequence[Spec | Number], default_dtype: torch.dtype) -> torch.dtype:
         common = dtypes.promote(values, default_dtype)

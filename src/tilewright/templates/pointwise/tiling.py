@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache, lru_cache
+from itertools import repeat
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -13,7 +15,7 @@ from tilewright.core import Multiple, Planner, Scalar, Spec
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.spec import Shape
 from tilewright.targets import Target
-from tilewright.templates.hints import INT32_REACH, ONE, ZERO, reach
+from tilewright.templates.hints import INT32_REACH, ONE, ZERO, is_wide
 from tilewright.templates.pointwise.kernel import by_blocks, by_vectors, pointwise
 
 # An input whose value is each element's position in a 1-D output: the kernel adds the offset to this zero.
@@ -22,14 +24,8 @@ POSITION = 0
 _FEWEST_BLOCKS = 16  # below this the cache hides a transposed read, and a kernel of its own is not worth compiling
 
 
-class Tiling(NamedTuple):
-    walk: Any
-    sizes: tuple[int | Multiple, ...]
-    strides: list[Any]  # of each tensor
-    tiles: int
-    rows: int
-    columns: int
-    warps: int
+# The walk, its sizes, each tensor's strides, the number of tiles, and a tile's rows, columns and warps.
+_Tiling = tuple[Any, tuple[Any, ...], list[Any], int, int, int, int]
 
 
 def launch(
@@ -48,86 +44,94 @@ def launch(
     numel = prod(shape)
     if numel == 0:
         return
-    # This runs for every new shape, so it gathers what it needs in one pass.
     operands = (*outputs, *inputs)
-    contiguous = contiguous_strides(shape)
-    tensors, places = [], []
-    strides: list[Any] = []
-    flat, widest, wide = True, 1, numel > INT32_REACH
-    for x in operands:
+    tensors, unwalked = [], []
+    for place, x in enumerate(operands):
         # An input of one element is read once, like a number, so it has no say in the walk.
         if type(x) is Spec and (x.shape == shape or x.numel > 1 or numel == 1):
             tensors.append(x)
-            places.append(len(strides))
-            flat = flat and x.strides == contiguous and x.shape == shape
-            widest = x.dtype.itemsize if x.dtype.itemsize > widest else widest
-            wide = wide or (not x.small_storage and reach(x) > INT32_REACH)
-        strides.append((1,) if type(x) is int else ())
+        else:
+            unwalked.append(place)
 
-    if flat:
-        sizes, steps = [numel], [(1,) * len(tensors)]
-    else:
+    _, stored, shapes, layouts, aligned, small, _ = zip(*tensors)
+    count = len(tensors)
+    if shapes.count(shape) < count:
         sizes, steps = merge_dimensions(shape, [broadcast_strides(x, shape) for x in tensors])
+    elif layouts.count(contiguous_strides(shape)) < count:
+        sizes, steps = merge_dimensions(shape, layouts)
+    else:
+        sizes, steps = [numel], [(1,) * count]
+
+    target = p.target
     # The widest dtype sets the vector, so that each thread holds the same elements of every tensor.
-    width = p.target.vector_bytes // widest
-    tiling = _blocks(p.target, tensors, sizes, steps, width) or _vectors(p.target, tensors, sizes, steps, width)
-    for place, tensor_strides in zip(places, tiling.strides):
-        strides[place] = tensor_strides
-    programs = min(tiling.tiles, p.target.max_grid[0])
+    width = target.vector_bytes // _widest(stored)
+    tiling = _blocks(target, aligned, sizes, steps, width) or _vectors(target, aligned, sizes, steps, width)
+    walk, hinted_sizes, strides, tiles, rows, columns, warps = tiling
+    for place in unwalked:
+        strides.insert(place, (1,) if type(operands[place]) is int else ())
+    wide = numel > INT32_REACH or (not all(small) and is_wide(*tensors))
+    programs = min(tiles, target.max_grid[0])
     p.launch(
         pointwise,
         (programs,),
         operands,
         tuple(strides),
-        tiling.sizes,
-        tiling.tiles,
+        hinted_sizes,
+        tiles,
         statics,
         FORMULA=formula,
         DTYPES=dtypes,
         OUTPUTS=len(outputs),
-        WALK=tiling.walk,
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
+        WALK=walk,
+        ROWS=rows,
+        COLUMNS=columns,
         INDEX=torch.int64 if wide else torch.int32,
-        LOOP=programs < tiling.tiles,
-        num_warps=tiling.warps,
+        LOOP=programs < tiles,
+        num_warps=warps,
     )
 
 
-def _vectors(target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape], width: int) -> Tiling:
+@cache
+def _widest(dtypes: tuple[torch.dtype, ...]) -> int:
+    return max(dtype.itemsize for dtype in dtypes)
+
+
+def _vectors(target: Target, aligned: Sequence[bool], sizes: list[int], steps: list[Shape], width: int) -> _Tiling:
     """Follows the output's memory order, in vectors if every tensor allows them."""
     tiles = target.pointwise
-    by_tensor = list(zip(*steps))
-    strides: list[Any] = []
-    if len(sizes) == 1 or sizes[0] % width == 0:
-        for tensor, own in zip(tensors, by_tensor):
-            inner, outer = own[0], own[1:]
-            if inner == 0:
-                strides.append((ZERO,) + outer)
-            elif inner != 1 or not tensor.aligned:
-                break
-            elif not outer:
-                strides.append((ONE,))
-            elif gcd(*outer) % width == 0:
-                strides.append(Multiple((ONE,) + outer, width))
-    rows = tiles.warps * target.warp_size
+    strides = list(map(_in_vectors, zip(*steps), aligned, repeat(width)))
+    rows, warps = tiles.warps * target.warp_size, tiles.warps
     numel = prod(sizes)
-    if len(strides) < len(tensors):
-        width, rows, strides = 1, rows * tiles.scalars_per_thread, by_tensor
+    if not all(strides) or (len(sizes) > 1 and sizes[0] % width):
+        width, rows, strides = 1, rows * tiles.scalars_per_thread, list(zip(*steps))
     elif numel > target.cores * tiles.resident_programs * rows * width:
         rows *= tiles.vectors_per_thread
-    warps = tiles.warps
     if tiles.max_tile or tiles.tile_warps:  # a foreach call comes here for each tensor, so the call is worth saving
         rows, warps = tiles.fit(rows, width)
     vectors, rest = divmod(numel, width)
-    return Tiling(by_vectors, tuple(sizes), strides, -(-vectors // rows) + (rest > 0), rows, width, warps)
+    return by_vectors, tuple(sizes), strides, -(-vectors // rows) + (rest > 0), rows, width, warps
 
 
-def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[Shape], width: int) -> Tiling | None:
+@lru_cache(maxsize=256)  # operands share their merged strides, and a new length often leaves them as they were
+def _in_vectors(strides: Shape, aligned: bool, width: int) -> Any:
+    """A tensor's strides with their hints, or None if it cannot be read in vectors."""
+    inner, outer = strides[0], strides[1:]
+    if inner == 0:
+        return (ZERO,) + outer
+    if inner != 1 or not aligned or gcd(*outer) % width:
+        return None
+    return Multiple((ONE,) + outer, width) if outer else (ONE,)
+
+
+def _blocks(
+    target: Target, aligned: Sequence[bool], sizes: list[int], steps: list[Shape], width: int
+) -> _Tiling | None:
     """A 2-D tile, if an input's fast dimension is not the output's."""
+    if len(sizes) == 1 or max(steps[0]) < 2:
+        return None
     side = target.pointwise.transpose_side
     area = side * side
-    if len(sizes) == 1 or max(steps[0]) < 2 or prod(sizes) < _FEWEST_BLOCKS * area:
+    if prod(sizes) < _FEWEST_BLOCKS * area:
         return None
     across = next((d for d in range(1, len(sizes)) for a, b in zip(steps[0], steps[d]) if a > 1 == b), 0)
     if not across or sizes[0] * sizes[across] < area // 4 or not target.pointwise.transposes:
@@ -141,10 +145,10 @@ def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[S
     columns, rows = (narrow, area // narrow) if sizes[0] == short else (area // narrow, narrow)
 
     by_tensor = list(zip(*steps))
-    for tensor, (first, second, *outer) in zip(tensors, by_tensor):
+    for is_aligned, (first, second, *outer) in zip(aligned, by_tensor):
         if first == 1 or second == 1:
             run, other = (sizes[0], second) if first == 1 else (sizes[1], first)
-            if not tensor.aligned or gcd(width, run, other, *outer) < width:
+            if not is_aligned or gcd(width, run, other, *outer) < width:
                 width = 1
 
     def hint(value: int) -> Any:
@@ -154,4 +158,4 @@ def _blocks(target: Target, tensors: list[Spec], sizes: list[int], steps: list[S
     tiles = -(-sizes[0] // columns) * -(-sizes[1] // rows) * prod(sizes[2:])
     hinted = (hint(sizes[0]), hint(sizes[1]), *sizes[2:])
     warps = target.pointwise.fit(rows, columns)[1] if target.pointwise.tile_warps else target.pointwise.transpose_warps
-    return Tiling(by_blocks, hinted, strides, tiles, rows, columns, warps)
+    return by_blocks, hinted, strides, tiles, rows, columns, warps
