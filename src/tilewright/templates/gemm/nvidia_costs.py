@@ -178,11 +178,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     shortest, each = steps * alone + epilogue, steps * busy + storing
     cores = rounds * max(shortest, together * each) + (max(shortest, rest * each) if rest else 0)
 
-    moved = (
-        batch * m * (k * size + c.write_share * n * problem.out_dtype.itemsize)
-        + weight_matrices(problem) * n * k * problem.weight_bytes
-    )
-    kernel = _norm(c.overlap, cores, moved / c.memory_rate, tiles * steps * work / c.chip_rate)
+    kernel = _norm(c.overlap, cores, _memory_time(problem), tiles * steps * work / c.chip_rate)
     useful = min(batch * m * n * k / (rows * columns * config.block_k) * busy / target.cores, cores)
     costs = {
         "launch": c.launch + fit.start,
@@ -200,6 +196,19 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
             copies * c.second_launch + copied / c.copy_rate + problem.gathered * m * k * size / c.memory_rate
         )
     return costs
+
+
+def least_cost(problem: Problem) -> float:
+    """No config of a product without groups costs less: this is the launch, and the chip's own limits."""
+    c, (m, n, k) = CONSTANTS, problem[:3]
+    work = problem.batch * m * n * k * problem.dtype.itemsize * (_slowdown(problem) if m > 1 else 1)
+    return c.launch + _norm(c.overlap, _memory_time(problem), work / c.chip_rate)
+
+
+def _memory_time(problem: Problem) -> float:
+    c, m, n, k = CONSTANTS, problem.m, problem.n, depth_of_one(problem)
+    rows = problem.batch * m * (k * problem.dtype.itemsize + c.write_share * n * problem.out_dtype.itemsize)
+    return (rows + weight_matrices(problem) * n * k * problem.weight_bytes) / c.memory_rate
 
 
 _UNFITTED = Fit(1.2, 1.0)
