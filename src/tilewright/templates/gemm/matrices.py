@@ -7,6 +7,7 @@ that has a run-time value as its sibling.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from tilewright.templates.pointwise.copying import copy_bits
 
 LINES, K = 1, 2
 
+_remembered = lru_cache(maxsize=128)  # the weights are the same for every length of x
+
 
 class Indexed(NamedTuple):
     """A tensor whose rows are reached through an index: row i is `places[i]`, or `i // places` for an int."""
@@ -30,6 +33,7 @@ class Indexed(NamedTuple):
     places: Spec | int  # contiguous
 
 
+@_remembered
 def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
     """Groups start anywhere, so a matrix that runs along its `ragged` axis is unaligned."""
     if isinstance(matrix, Packed):
@@ -43,9 +47,10 @@ def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
     return Layout.UNALIGNED
 
 
-def moving_strides(x: Spec) -> list[int]:
+def moving_strides(x: Spec) -> tuple[int, int, int]:
     """With 0 where there is nowhere to go, since PyTorch leaves such a stride arbitrary."""
-    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)]
+    (batches, rows, columns), (batch, row, column) = x.shape, x.strides
+    return batch if batches > 1 else 0, row if rows > 1 else 0, column if columns > 1 else 0
 
 
 def _fast_axis(matrix: Spec) -> int:
@@ -58,9 +63,14 @@ def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> tuple[Any, ...]:
         return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(p.target)
     if isinstance(matrix, Indexed):
         return *by_pointer(p, matrix.tensor), matrix.places
+    return _by_pointer(matrix)
+
+
+@_remembered
+def _by_pointer(matrix: Spec) -> tuple[Any, ...]:
     fast = _fast_axis(matrix)
     vector = 1 if layout_of(matrix) is Layout.UNALIGNED else ALIGNMENT // matrix.dtype.itemsize
-    strides: list[Any] = moving_strides(matrix)
+    strides: list[Any] = list(moving_strides(matrix))
     sizes: list[Any] = list(matrix.shape)
     if strides[fast] == 1:
         strides[fast], sizes[fast] = ONE, Multiple(sizes[fast], vector)
@@ -82,6 +92,7 @@ def padded_like(p: Planner, x: Spec) -> Spec:
     return p.empty((batch, rows, -(-width // vector) * vector), x.dtype).narrow(2, 0, width)
 
 
+@_remembered
 def by_descriptor(matrix: Spec, lines: int, depth: int, ragged: int | None) -> tuple[Any, ...]:
     k_major = matrix.strides[K] == 1 and (matrix.shape[K] > 1 or matrix.strides[LINES] != 1)
     stored, block = _as_stored(matrix, k_major), (lines, depth) if k_major else (depth, lines)
