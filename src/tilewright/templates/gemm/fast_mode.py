@@ -5,8 +5,12 @@ On an H200, large aligned products are level with cuBLAS at best, and mid-sized 
 
 from __future__ import annotations
 
+from functools import lru_cache
+from math import inf
+
 from tilewright.core.dtypes import HALVES
 from tilewright.targets import Target
+from tilewright.templates.gemm.nvidia_costs import least_cost
 from tilewright.templates.gemm.problem import Layout, Problem
 from tilewright.templates.gemm.ranking import Ranking
 
@@ -15,6 +19,8 @@ _DECODING_ROWS = 64
 _HOST_BOUND = 14
 _TINY = 7.5  # with more rows or another dtype, our kernel is the slower one sooner
 _LONG = 20
+
+_least_cost = lru_cache(maxsize=2048)(least_cost)
 
 
 def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
@@ -27,12 +33,18 @@ def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
         return "products have not been timed on this architecture; `tilewright tune` does that"
     if problem.groups:
         return None if problem.aligned and problem.out_aligned else "PyTorch's grouped product needs no copy here"
-    time, half = ranking.candidates[0].total, problem.dtype in HALVES
-    if time <= (_HOST_BOUND if half and problem.m <= _DECODING_ROWS else _TINY):
-        return None
-    if half and (_is_good_for_one_row(problem, time) or _slows_cublas(problem, time)):
+    # Ours wins below one time or above another, so these two extremes often save ranking the configs.
+    may_win = _wins(problem, _least_cost(ranking.problem)) or _wins(problem, inf)
+    if may_win and _wins(problem, ranking.candidates[0].total):
         return None
     return "cuBLAS is at least as quick on this class of product"
+
+
+def _wins(problem: Problem, time: float) -> bool:
+    half = problem.dtype in HALVES
+    if time <= (_HOST_BOUND if half and problem.m <= _DECODING_ROWS else _TINY):
+        return True
+    return half and (_is_good_for_one_row(problem, time) or _slows_cublas(problem, time))
 
 
 def _is_good_for_one_row(problem: Problem, time: float) -> bool:
