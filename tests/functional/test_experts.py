@@ -9,9 +9,7 @@ import torch
 import triton.language as tl
 from support import DEVICE, ON_GPU, current_device, ours, randn, tensor, with_target
 from support.experts import (
-    GATED,
     PATHS,
-    UNGATED,
     assert_matches,
     both_ways,
     matrices,
@@ -24,6 +22,7 @@ from support.products import LAYOUTS, watching
 import tilewright as tw
 from tilewright.functional import experts_operators
 from tilewright.moe import MXFP4, BlockFP8, experts
+from tilewright.verification.formulas import GATED, UNGATED
 
 T, H, INNER, E = (333, 320, 192, 8) if ON_GPU else (9, 32, 32, 3)
 BY_TOKEN = ("x", "ids", "weights")

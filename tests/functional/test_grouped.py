@@ -5,10 +5,11 @@ from functools import partial
 import pytest
 import torch
 from support import DEVICE, ON_GPU, randn, tensor
-from support.experts import activate, assert_matches, both_ways, matrices, on_path, random_ids
+from support.experts import assert_matches, both_ways, matrices, on_path, random_ids
 from support.products import watching
 
 import tilewright as tw
+from tilewright.verification import formulas
 
 E = 3
 T, K, N = (300, 272, 352) if ON_GPU else (11, 48, 32)
@@ -30,20 +31,15 @@ def plain(
     activation=None,
     interleaved=False,
 ):
-    slots = torch.arange(len(x), device=DEVICE)
+    tokens = slots = None
     if ids is not None:
-        keys, slots = ids.flatten().masked_fill(ids.flatten() < 0, E).sort(stable=True)
-        ends, tokens = keys.bincount(minlength=E)[:E].cumsum(0), slots // ids.shape[1]
-    spans = list(map(slice, [0, *ends.tolist()], ends.tolist()))
-    if w.ndim == 2:
-        return torch.stack([x[:, span] @ w[span] for span in spans])
+        ends, tokens, slots, _ = formulas.sort_slots(ids, E)
     x = x[tokens] if gather else x
-    rows = torch.cat([x[span] @ w[e] + (0 if bias is None else bias[e]) for e, span in enumerate(spans)])
-    rows = activate(rows, activation, interleaved)
-    if row_scale is not None:
-        rows = (rows * row_scale.flatten()[slots[: len(rows)], None]).to(x.dtype)
-    rows = torch.cat([rows, rows.new_zeros(len(x) - len(rows), rows.shape[1])])
-    return rows.new_zeros(len(ids), rows.shape[1]).index_add(0, tokens, rows) if scatter else rows
+    rows = formulas.grouped(x, w, bias, ends)
+    if w.ndim == 2:
+        return rows
+    rows = formulas.activate(rows, activation, interleaved)
+    return formulas.placed(rows, row_scale, slots, tokens if scatter else None, len(ids if scatter else x))
 
 
 check = partial(assert_matches, grouped, plain, operator="grouped_matmul")

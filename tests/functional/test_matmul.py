@@ -16,6 +16,7 @@ from tilewright.core import Planner, Policy, Spec
 from tilewright.functional import matmul_operators
 from tilewright.targets import SM90
 from tilewright.templates.gemm.activations import BUILT_IN
+from tilewright.verification import formulas
 
 OP = "tilewright::matmul"
 
@@ -51,27 +52,8 @@ def of_three(a, b, c):
     return a + b + c
 
 
-def _clamped_swiglu(gate, up):
-    gate = gate.clamp(max=7)
-    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
-
-
-PLAIN = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    squared: torch.square,
-}
-GATED = {
-    "reglu": lambda gate, up: F.relu(gate) * up,
-    "geglu": lambda gate, up: F.gelu(gate) * up,
-    "geglu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
-    "swiglu": lambda gate, up: F.silu(gate) * up,
-    "clamped_swiglu": _clamped_swiglu,
-    sigmoid_gated: lambda gate, up: gate.sigmoid() * up,
-}
+PLAIN = {None: lambda x: x, **formulas.UNGATED, squared: torch.square}
+GATED = {**formulas.GATED, sigmoid_gated: lambda gate, up: gate.sigmoid() * up}
 
 
 def unfused(x, w, bias=None, *, activation=None, interleaved=False, scale=1, **pins):

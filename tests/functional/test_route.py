@@ -9,17 +9,11 @@ import tilewright as tw
 from tilewright.compiler.build import compile_variant
 from tilewright.compiler.variant import Variant
 from tilewright.targets import GFX942, SM90
+from tilewright.verification.formulas import route as plain_route
 
 INF, NAN = float("inf"), float("nan")
 FORMS = [{"scores": scores, "renormalize": flag} for scores in ("softmax", "sigmoid") for flag in (True, False)]
 forms = pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form['scores']}-{form['renormalize']}")
-
-
-def plain_route(logits, k, scores="softmax", renormalize=True):
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    ids = wide.sort(dim=-1, descending=True, stable=True).indices[..., :k].contiguous()
-    weights = (wide.softmax(-1) if scores == "softmax" else wide.sigmoid()).gather(-1, ids)
-    return (weights / weights.sum(-1, keepdim=True) if renormalize else weights).to(logits.dtype), ids
 
 
 def both_ways(route, logits, k, grad, **form):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, ON_GPU, ours
-from support.attention import assert_as_exact, inputs, left_padded, reference, with_gradients
+from support.attention import assert_as_exact, inputs, left_padded, with_gradients
 from support.compare import assert_same_layout, in_float64
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright.core import Policy
 from tilewright.runtime import dry_run
 from tilewright.targets import GFX942, SM90
+from tilewright.verification.formulas import attention as reference
 
 aten = torch.ops.aten
 PREFIX = "_scaled_dot_product_"

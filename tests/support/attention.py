@@ -1,26 +1,8 @@
-"""Attention as its formula, and inputs for it."""
+"""Inputs for attention, and its comparison with the formula."""
 
 import torch
 
 from support import DEVICE, randn
-
-
-def reference(q, k, v, mask=None, *, causal=False, window=None, sinks=None, scale=None):
-    """Scores in at least float32, and weights rounded to the inputs' dtype, as in PyTorch's kernels."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = q.to(wide) @ k.to(wide).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else scores + mask.to(wide)
-    if causal:
-        queries, keys = scores.shape[-2:]
-        behind = torch.arange(keys - queries, keys, device=DEVICE)[:, None] - torch.arange(keys, device=DEVICE)
-        scores = scores.masked_fill((behind < 0) | (behind >= (window or keys + queries)), -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.to(wide)[:, None, None].expand(*scores.shape[:3], 1)], -1)
-    blind = (scores == -torch.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return weights[..., : k.shape[2]].to(v.dtype) @ v
 
 
 def heads(batch, count, length, depth, dtype=torch.bfloat16):

@@ -1,4 +1,4 @@
-"""Plain PyTorch twins of the grouped product and the experts layer, and their comparison with ours."""
+"""The experts layer with no sort, an expert at a time, and the comparison of such a twin with ours."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import tilewright as tw
 from support import DEVICE, current_device, randn
 from support.compare import in_float64
 from support.products import assert_product
+from tilewright.verification.formulas import activate
 
 PATHS = {
     "pointer": {"is_persistent": False, "split_k": 1, "fused_scatter": False},
@@ -22,24 +23,6 @@ def on_path(name):
     if name in ("persistent", "realigned") and not current_device().target.has_tma:
         pytest.skip("needs TMA")
     return tw.gemm.constraints(**PATHS[name])
-
-
-def _clamped_swiglu(gate, up):
-    gate = gate.clamp(max=7)
-    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
-
-
-UNGATED = {"relu": F.relu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu}
-GATED = {
-    name: lambda gate, up, opening=UNGATED[plain]: opening(gate) * up
-    for name, plain in {"reglu": "relu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "swiglu": "silu"}.items()
-} | {"clamped_swiglu": _clamped_swiglu}
-
-
-def activate(x, activation, interleaved=False):
-    if activation in GATED:
-        return GATED[activation](*((x[:, 0::2], x[:, 1::2]) if interleaved else x.chunk(2, -1)))
-    return UNGATED.get(activation, activation)(x) if activation else x
 
 
 def random_ids(tokens, per_token, experts):

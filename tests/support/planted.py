@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import contextmanager
 
 from tilewright.core import REGISTRY, dtypes
+from tilewright.core.op import OWN_OPS
 from tilewright.runtime import native
 from tilewright.templates.pointwise import Promote, Value
 from tilewright.templates.pointwise.formula import formula
@@ -18,7 +19,7 @@ def wrong_above_two(x: Value, y: Value) -> Value:
 
 @contextmanager
 def planted(name, planner):
-    op = REGISTRY[name]
+    op = (REGISTRY | OWN_OPS)[name]
     right = op.planner
     object.__setattr__(op, "planner", planner)
     native.load().clear_plans()

@@ -183,6 +183,7 @@ def test_rounding_is_no_alarm(dtype):
         torch.ops.aten.gelu_backward(torch.ones_like(tails), tails, approximate="tanh")
         torch.exp(places, out=torch.empty(200, dtype=torch.float64, device=DEVICE))  # computed in float32
         x[0, :8, None].expand(8, 255).cumsum(1)
+        F.layer_norm(x.index_fill(1, places[:1], torch.inf), (200,))
         F.layer_norm(narrow, (2,)).backward(torch.ones_like(narrow))
         x[0, :3].clone().index_add_(0, places, x[1]), x[0, :3].scatter(0, places, x[1])
         x[0, :3].index_put((places,), x[1])
@@ -199,16 +200,18 @@ def test_attention_agrees_both_ways_and_a_wrong_scale_is_found():
         assert "result 0 differs" in mismatch(F.scaled_dot_product_attention, q, k, v)
 
 
-def test_what_cannot_be_checked_is_counted_and_blocks_nest():
+def test_blocks_nest_and_one_that_checked_nothing_says_so():
     x = randn(16, 16)
     with verifying() as outer:
         with verifying(include="neg") as inner:
             x.neg()
-        tw.matmul(x.abs(), x)
+        with verifying(include="neg") as idle:
+            x.abs()
+        x.abs()
     with ours():
         x.neg()
     assert (inner.agreed, outer.agreed) == ({"neg": 1}, {"abs": 1})
-    assert "1 were not checked: PyTorch has no kernel for Tilewright's own" in str(outer)
+    assert "Nothing was checked" in str(idle) and "Nothing" not in str(outer)
 
 
 def test_a_mismatch_is_still_named_when_its_tensors_cannot_be_saved(wrong_mul, monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""`tilewright.verify`: each served call also runs on PyTorch's kernel."""
+"""`tilewright.verify`: each served call also runs on PyTorch's kernel, or as a formula in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -10,15 +10,19 @@ from typing import Any
 
 import torch
 
-from tilewright.core import REGISTRY
+from tilewright.core import REGISTRY, Op
 from tilewright.core.policy import Mode
 from tilewright.runtime import native
 from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.override import OVERRIDES, hide_from_dynamo
 from tilewright.switch import Names, enabled
+from tilewright.templates.gemm.activations import BUILT_IN
+from tilewright.verification import layer_twins, product_twins
 from tilewright.verification.call import Call
 from tilewright.verification.comparison import Unchecked, difference
 from tilewright.verification.message import describe
+
+_TWINS = layer_twins.TWINS | product_twins.TWINS
 
 
 class Verification:
@@ -29,7 +33,9 @@ class Verification:
 
     def __repr__(self) -> str:
         lines = [f"Tilewright: {self.agreed.total():,} calls of {len(self.agreed):,} overloads agreed with PyTorch"]
-        lines += [f"{count:,} were not checked: {reason}" for reason, count in self.unchecked.items()]
+        lines += [f"{count:,} not checked: {reason}" for reason, count in self.unchecked.items()]
+        if not (self.agreed or self.unchecked or self.mismatch):
+            lines.append("Nothing was checked, because no call in this process ran on Tilewright's kernels")
         return "\n".join([*lines, *filter(None, [self.mismatch])])
 
     @hide_from_dynamo
@@ -41,12 +47,11 @@ class Verification:
             return None
         override = OVERRIDES[overload, device_type]
         with self._attempt():
-            if override.op.name not in REGISTRY:
-                raise Unchecked("PyTorch has no kernel for Tilewright's own operators")
             if device_type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise Unchecked("a CUDA graph was being captured")
-            names = [argument.name for argument in override.op.overload._schema.arguments]
-            call = Call(override.op, dict(zip(names, override.with_enums(args))), policy_of(ambient), device_type)
+            op = override.op
+            arguments = dict(zip([x.name for x in op.overload._schema.arguments], override.with_enums(args)))
+            call = Call(op, arguments, policy_of(ambient), device_type, _twin(op, arguments))
             return partial(self._after, call, call.copy())
         return None
 
@@ -69,6 +74,16 @@ class Verification:
             self.unchecked[str(reason)] += 1
         except torch.OutOfMemoryError:
             self.unchecked["there was no memory for the copies"] += 1
+
+
+def _twin(op: Op, arguments: dict[str, Any]) -> Callable[..., Any] | None:
+    if op.name in REGISTRY:
+        return None
+    if op.overload not in _TWINS:
+        raise Unchecked(f"{op.name} is your own kernel, so there is nothing to compare it with")
+    if (activation := arguments.get("activation")) and activation not in BUILT_IN:
+        raise Unchecked(f"{op.name} was given your own activation, {activation.partition('(')[0]}")
+    return _TWINS[op.overload]
 
 
 _open: list[Verification] = []  # as with the switch, the innermost block decides for every thread

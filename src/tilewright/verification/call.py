@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ class Call(NamedTuple):
     arguments: dict[str, Any]  # in the schema's order
     policy: Policy
     device_type: str
+    twin: Callable[..., Any] | None = None  # stands for the kernel that PyTorch lacks, if the operator is our own
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -28,8 +29,14 @@ class Call(NamedTuple):
         return {name: x for name, x in named if isinstance(x, torch.Tensor) and not is_number(x)}
 
     @property
+    def written(self) -> set[str]:
+        """The names of the tensors that it may write."""
+        arguments = {argument.name for argument in self.op.overload._schema.arguments if argument.is_write}
+        return {name for name in self.tensors if name.partition("[")[0] in arguments}
+
+    @property
     def is_attention(self) -> bool:
-        return self.op.family.startswith("_scaled_dot_product_")
+        return self.op.family.startswith(("_scaled_dot_product_", "tilewright::attention"))
 
     def copy(self) -> Call:
         """With new memory, and the same strides, alignment and aliasing."""
@@ -43,6 +50,8 @@ class Call(NamedTuple):
         """Inside an observer this is PyTorch's kernel. It changes neither this call's tensors nor the RNG."""
         overload = self.op.overload
         call = self.copy() if overload._schema.is_mutable else self
+        if self.twin:
+            return call.outcome(self.twin(*call.arguments.values()))
         if torch.Tag.nondeterministic_seeded in overload.tags:
             devices = {x.device for x in self.tensors.values() if not x.is_cpu}
             with torch.random.fork_rng(devices, device_type=self.device_type):
@@ -53,7 +62,7 @@ class Call(NamedTuple):
         schema = self.op.overload._schema
         leaves = tree_leaves(results) if schema.returns else []
         named = {f"result {number}" if leaves[1:] else "the result": x for number, x in enumerate(leaves)}
-        returned = {argument.name for argument in schema.arguments if argument.is_write and schema.returns}
+        returned = self.written if any(result.alias_info for result in schema.returns) else ()
         return named | {name: x for name, x in self.tensors.items() if name not in returned}
 
 

@@ -28,6 +28,8 @@ def describe(call: Call, difference: str) -> str:
         lines += ["To reproduce it:", *(f"    {line}" for line in _reproduction(call, _save(call)))]
     except (OSError, RuntimeError) as error:
         lines.append(f"Its tensors could not be saved: {error}")
+    if call.twin:
+        return "\n".join([*lines, "It runs whatever the switch says. In a model, undo() takes back tilewright.patch."])
     excluded = call.op.name if "." in call.op.name else f"{call.op.name}.default"
     return "\n".join([*lines, f"To leave it to PyTorch, pass exclude={excluded!r}."])
 

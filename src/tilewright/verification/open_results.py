@@ -10,7 +10,7 @@ import torch
 from tilewright.verification.call import Call, Outcome
 
 aten = torch.ops.aten
-_MASKED = 1e4  # a score this far below zero comes from a mask
+MASKED = 1e4  # a score this far below zero comes from a mask
 
 
 def without_unused(call: Call, outcome: Outcome) -> Outcome:
@@ -27,7 +27,7 @@ def settled(call: Call, outcome: Outcome) -> Outcome:
 
 
 def _saves_log_sums(call: Call) -> bool:
-    return call.is_attention and not call.op.family.endswith("_backward")
+    return call.is_attention and not call.twin and not call.op.family.endswith("_backward")
 
 
 def _blind_rows(outcome: Outcome, query: torch.Tensor, **_: Any) -> Outcome:
@@ -35,7 +35,7 @@ def _blind_rows(outcome: Outcome, query: torch.Tensor, **_: Any) -> Outcome:
     if "result 1" not in outcome:
         return {}
     log_sums = outcome["result 1"][:, :, : query.shape[2]]
-    return {"result 1": log_sums.where(log_sums.abs() < _MASKED, 0)}
+    return {"result 1": log_sums.where(log_sums.abs() < MASKED, 0)}
 
 
 def _order_of_ties(outcome: Outcome, self: torch.Tensor, dim: int, stable: bool | None = None, **given: Any) -> Outcome:
@@ -73,6 +73,11 @@ def _past_the_last_group(outcome: Outcome, self: torch.Tensor, mat2: torch.Tenso
     return _without(outcome, torch.arange(mat2.shape[1], device=self.device) >= offs[-1])
 
 
+def _mean_of_infinities(outcome: Outcome, **_: Any) -> Outcome:
+    """The row's results are all NaN, and its saved mean is NaN or infinite by the order of the sum."""
+    return {"result 1": outcome["result 1"].nan_to_num(torch.nan, torch.nan, torch.nan)}
+
+
 def _without(outcome: Outcome, mask: torch.Tensor) -> Outcome:
     return {"the result": torch.where(mask, outcome["the result"].new_zeros(()), outcome["the result"])}
 
@@ -83,5 +88,7 @@ _RULES: dict[str, Callable[..., Outcome]] = {
     "scatter": _scattered_twice,
     "index_put": _put_twice,
     "_index_put_impl": _put_twice,
+    "native_layer_norm": _mean_of_infinities,
+    "native_group_norm": _mean_of_infinities,
     "_grouped_mm": _past_the_last_group,
 }

@@ -19,10 +19,19 @@ _LONGEST_RUN = 4096  # a longer sum is split, or its drift is worth reporting
 _TF32_EPS = 2.0**-10
 _FINEST_EPS = 2.0**-15  # leaves room for a float32 sum to drift
 
+# These can be -1e9, where a nudge changes which key attention sees.
+_NOT_TERMS = {"mask", "log_sums"}
 # These round each partial sum to the result's dtype, in an order that changes from run to run.
 _ATOMIC = {"scatter_add", "index_add", "index_put", "_index_put_impl", "embedding_dense_backward"}
 # These take nearly 1 from 1 inside their formula, and multiply what is left by their first argument and a factor.
 _CANCELLING = {"gelu": 1, "gelu_backward": 16, "silu_backward": 16, "mish_backward": 16, "glu_backward": 16}
+# So do these results of our own operators, with the argument that is named.
+_CANCELLING_TWINS = {
+    ("tilewright::route_backward", "the result"): "grad",
+    ("tilewright::cross_entropy", "the result"): "logits",
+    ("tilewright::cross_entropy", "logits"): "factors",
+}
+_HUGE = 2.0**60  # sums of its squares overflow float32
 
 
 def sums(call: Call) -> bool:
@@ -47,7 +56,7 @@ def exact_outcome(call: Call) -> Outcome | None:
     if call.is_attention:
         return None
     try:
-        return settled(call, _widened(call).run())
+        return settled(call, widened(call).run())
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError):
@@ -84,9 +93,38 @@ def _from_results(call: Call, floats: dict[str, torch.Tensor]) -> dict[str, Any]
     sizes = {name: _largest(x) for name, x in floats.items() if name not in call.tensors}
     if call.op.family.endswith("_backward"):  # one gradient may cancel to nothing, but seldom all
         sizes = dict.fromkeys(sizes, max(sizes.values(), default=0))
-    eps = max((torch.finfo(x.dtype).eps for x in floats.values()), default=0)
-    eps = min(max(eps, _TF32_EPS if call.policy.tf32 else _FINEST_EPS), torch.finfo(torch.bfloat16).eps)
-    return {name: size * eps / FLOAT32_EPS for name, size in sizes.items()}
+    return {name: size * _coarsest_eps(call, floats) / FLOAT32_EPS for name, size in sizes.items()}
+
+
+def twin_scales(call: Call, ours: Outcome, exact: Outcome, cancelling: bool) -> dict[str, Any]:
+    """As `scales`, for our own operators. `cancelling` adds the terms' sizes, which costs several runs of the twin."""
+    eps, sizes = _coarsest_eps(call, ours), {}
+    for name, x in exact.items():
+        if _is_float(x):
+            # Below its smallest normal number a dtype loses places, and float16's gradients often lie there.
+            largest = _largest(x) + 16 * torch.finfo(ours[name].dtype).tiny
+            is_product = call.op.multiplies_matrices or call.is_attention
+            sizes[name] = (largest * eps if is_product else x.abs() * eps / 2 + largest * _FINEST_EPS) / FLOAT32_EPS
+            if (term := call.tensors.get(_CANCELLING_TWINS.get((call.op.name, name), ""))) is not None:
+                sizes[name] = sizes[name] + _largest(term)
+    # Attention rounds each weight and its gradient before it sums them.
+    factor = eps / FLOAT32_EPS / 32 if call.is_attention else 1
+    for nudged in _nudged_outcomes(call) if cancelling else ():
+        sizes = {name: x + _largest(nudged[name] - exact[name]) / _NUDGE * factor for name, x in sizes.items()}
+    return sizes
+
+
+def may_overflow(call: Call, wrong: torch.Tensor) -> bool:
+    """Whether a twin's wider range could be why these values of ours are not its own."""
+    floats = [x for name, x in call.tensors.items() if _is_float(x) and name not in (*_NOT_TERMS, "out[0]")]
+    if any(x.dtype is torch.float16 for x in floats) and not wrong.isfinite().any():
+        return True
+    return any((x.float().nan_to_num(torch.inf, neginf=0).abs() > _HUGE).any() for x in floats)
+
+
+def _coarsest_eps(call: Call, outcome: Outcome) -> float:
+    eps = max((torch.finfo(x.dtype).eps for x in filter(_is_float, outcome.values())), default=0)
+    return min(max(eps, _TF32_EPS if call.policy.tf32 else _FINEST_EPS), torch.finfo(torch.bfloat16).eps)
 
 
 def _eps_of_terms(call: Call, result: torch.Tensor) -> float:
@@ -97,7 +135,7 @@ def _eps_of_terms(call: Call, result: torch.Tensor) -> float:
 
 def _nudged_outcomes(call: Call) -> Iterator[Outcome]:
     """With each float argument in turn moved by a share of itself. A result then moves by that share of its terms."""
-    wide = _widened(call)
+    wide = widened(call)
     generator = torch.Generator(next(iter(call.tensors.values())).device).manual_seed(0) if call.tensors else None
 
     def nudge(x: torch.Tensor) -> torch.Tensor:
@@ -108,13 +146,13 @@ def _nudged_outcomes(call: Call) -> Iterator[Outcome]:
 
     names = {name.partition("[")[0] for name, x in call.tensors.items() if x.is_floating_point()}
     for argument in call.op.overload._schema.arguments:
-        if argument.name in names and not argument.is_out:
+        if argument.name in names - _NOT_TERMS and not argument.is_out:
             for _ in range(_TRIALS if sums(call) else 1):
                 nudged = tree_map_only(torch.Tensor, nudge, wide.arguments[argument.name])
                 yield settled(call, wide._replace(arguments=wide.arguments | {argument.name: nudged}).run())
 
 
-def _widened(call: Call) -> Call:
+def widened(call: Call) -> Call:
     arguments = {
         name: x if isinstance(x, torch.Tensor) and is_number(x) else in_float64(x) for name, x in call.arguments.items()
     }

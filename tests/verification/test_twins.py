@@ -1,0 +1,154 @@
+"""`verify` on Tilewright's own operators, which it compares with formulas."""
+
+import tempfile
+import textwrap
+
+import pytest
+import torch
+from support import DEVICE, randn, tensor
+from support.attention import inputs, left_padded
+from support.experts import matrices, random_ids
+from support.families import generated_logits, loss_and_gradients, padded_batch, twins
+from support.planted import planted
+
+import tilewright as tw
+from tilewright import verification
+from tilewright.core.op import OWN_OPS
+from tilewright.verification.comparison import Unchecked, difference
+
+
+def verifying(include=()):
+    return tw.verify(mode="all", include=include, device=DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def saved_tensors(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+@pytest.fixture
+def outcomes(monkeypatch):
+    """Each checked call, with a copy of what it left."""
+    seen = []
+
+    def recording(call, ours):
+        seen.append((call, {name: x.clone() for name, x in ours.items()}))
+        return difference(call, ours)
+
+    monkeypatch.setattr(verification, "difference", recording)
+    return seen
+
+
+def leaf(*shape):
+    return randn(*shape, dtype=torch.bfloat16).requires_grad_()
+
+
+def train(*results):
+    torch.autograd.backward(results, [torch.randn_like(x) for x in results])
+
+
+def every_operator():
+    x, ids = leaf(6, 32), random_ids(6, 2, 3)
+    gated = {"activation": "swiglu", "interleaved": True}
+    train(*tw.nn.rms_norm(x, leaf(32), residual=leaf(6, 32)), tw.nn.geglu(x, leaf(6, 32)))
+    train(*tw.nn.rope(leaf(1, 2, 3, 8), leaf(1, 1, 3, 8), randn(1, 3, 4), randn(1, 3, 4)))
+    train(tw.nn.attention(leaf(1, 2, 5, 16), leaf(1, 1, 7, 16), leaf(1, 1, 7, 16), causal=True, sinks=leaf(2)))
+    train(tw.nn.attention(*[leaf(1, 1, 5, 16) for _ in "qkv"], ~left_padded([2], 5, 5) * -1e9))
+    train(tw.nn.linear_cross_entropy(x, leaf(9, 32), ids[:, 0], softcap=5.0, label_smoothing=0.1))
+    train(tw.moe.route(x, 2)[0], tw.matmul(x, leaf(32, 16), leaf(16), scale=0.5, **gated))
+    routed = {"groups": tw.moe.sort(ids, 3), "gather": True, "scatter": True, "row_scale": leaf(6, 2)}
+    train(tw.matmul(x, leaf(3, 32, 16), leaf(3, 16), **routed, **gated))
+    biases = {"gate_up_bias": leaf(3, 32), "down_bias": leaf(3, 32)}
+    train(tw.moe.experts(x, leaf(3, 32, 32), leaf(3, 32, 16), ids, leaf(6, 2), **biases, **gated))
+    with torch.no_grad():
+        tw.matmul(x, x.mT, out=x.new_empty(6, 6))
+        torch.ops.tilewright.project(x, [leaf(16, 32)], [leaf(16)], None, 8)
+
+
+def test_every_operator_agrees_and_each_of_its_tensors_is_checked(outcomes):
+    with verifying() as verified:
+        every_operator()
+    ours = {name for name, op in OWN_OPS.items() if op.planner.__module__.startswith("tilewright.functional.")}
+    of_users = {name for name, op in OWN_OPS.items() if hasattr(op.planner, "__self__")}
+    assert set(verified.agreed) == ours - of_users and not verified.unchecked
+    for call, outcome in outcomes:
+        for name, x in outcome.items():
+            wrong = x.contiguous().flatten().clone()
+            wrong[(wrong.abs() * (wrong > -1e4)).argmax()] *= -1  # the largest, but for the log sums of padding
+            assert name in (difference(call, outcome | {name: wrong.view(x.shape)}) or ""), (call.op.name, name)
+
+
+def test_a_wrong_layer_in_a_patched_model_is_named_and_reproduced():
+    model, _ = twins("gemma")
+    right = OWN_OPS["tilewright::glu"].planner
+    with planted("tilewright::glu", lambda p, gate, up, activation: right(p, gate, up, "swiglu")):
+        with pytest.raises(AssertionError, match="tilewright::glu disagrees") as caught, verifying():
+            model(**padded_batch())
+        lines = [line for line in str(caught.value).splitlines() if line.startswith("    ")]
+        with pytest.raises(AssertionError, match="tilewright::glu disagrees"):
+            exec(textwrap.dedent("\n".join(lines)), {})
+    assert "modeling_gemma.py" in str(caught.value) and "exclude=" not in str(caught.value)
+
+
+def test_a_patched_model_trains_and_generates_as_without():
+    """The twins use autograd, inside a checkpoint and inside a backward pass."""
+    model = twins("gpt_oss", num_hidden_layers=1)[0].train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.autocast(DEVICE, torch.bfloat16):
+        expected = loss_and_gradients(model)
+        with verifying() as verified:
+            actual = loss_and_gradients(model)
+    assert all(torch.equal(actual[name], x) for name, x in expected.items())
+    with verifying("mm") as generating, torch.inference_mode():
+        generated_logits(model, 1, **padded_batch())
+    assert not verified.unchecked and not generating.unchecked
+    assert "tilewright::experts_backward" in verified.agreed and "tilewright::project" in generating.agreed
+
+
+def test_rounding_is_no_alarm():
+    """Gradients that cancel, softmaxes that are sure, and empty slots beside a kink."""
+    x, ids = randn(4, 32).requires_grad_(), tensor([[0, -1], [1, 0], [2, 2], [1, 0]])
+    weights = [(matrices(2, 32, size, torch.bfloat16) * 8).requires_grad_() for size in (32, 16)]
+    with verifying() as verified:
+        tw.nn.rms_norm(x, torch.ones(32, device=DEVICE), 0.0).square().sum().backward()
+        tw.moe.route(x, 3)[0].sum().backward()
+        sure = (x.detach().argsort(1) * 40.0).requires_grad_()
+        train(tw.moe.route(sure, 2)[0], tw.nn.linear_cross_entropy(sure, torch.eye(32, device=DEVICE), sure.argmax(1)))
+        tw.matmul(torch.cat([x, -x], 1)[:1], torch.ones(64, 1, device=DEVICE))
+        train(tw.nn.attention(*[x.requires_grad_() for x in inputs(3, 1)]))
+        train(tw.moe.experts(leaf(4, 32), *weights, ids, leaf(4, 2), activation="clamped_swiglu"))
+    assert verified.agreed.total() == 14 and not verified.unchecked
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_nan_from_nowhere_is_a_mismatch_unless_float16_may_have_overflowed(outcomes, dtype):
+    with verifying():
+        tw.nn.swiglu(*randn(2, 4, dtype=dtype))
+    ((call, outcome),) = outcomes
+    outcome["the result"][1] = torch.nan
+    if dtype is torch.float16:
+        with pytest.raises(Unchecked, match="float16"):
+            difference(call, outcome)
+    else:
+        assert "At [1] it is nan" in difference(call, outcome)
+
+
+def test_squares_that_overflow_float32_are_no_alarm():
+    with verifying() as verified:
+        tw.nn.rms_norm(randn(2, 8) * 1e25, randn(8))
+    assert "1 not checked: a NaN or a huge number came in" in str(verified)
+
+
+@tw.pointwise
+def doubled(x):
+    return x + x
+
+
+def test_a_users_own_code_is_named_as_unchecked():
+    x = randn(16, 16)
+    with verifying() as verified:
+        tw.matmul(doubled(x), x, activation=doubled)
+    assert str(verified).splitlines()[1:] == [
+        "1 not checked: tilewright::doubled is your own kernel, so there is nothing to compare it with",
+        "1 not checked: tilewright::matmul was given your own activation, doubled",
+    ]
