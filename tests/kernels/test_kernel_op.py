@@ -167,3 +167,19 @@ def test_misuse_is_named():
     ] * 2:
         with pytest.raises(kind, match=message):
             attempt()
+
+
+def test_a_negated_view_is_read_and_written():
+    """PyTorch's own fallback takes the first result for the written argument, even if there is none."""
+
+    @tw.kernel_op(mutates=["x", "y"])
+    def double_both(x: Tensor, y: Tensor) -> Tensor:
+        plain.add_in_place(x, x), plain.add_in_place(y, y)
+        return scaled(x, 5)
+
+    z = torch.full((2, 4), 1j, device=DEVICE)
+    x, y = z.conj().imag
+    assert x.is_neg() and double_both(x, y).tolist() == [-10] * 4 and (z == 2j).all()
+    plain.add_in_place(x, y)
+    tw.matmul(x[None], torch.eye(4, device=DEVICE) * 2, out=y[None])
+    assert z[:, 0].tolist() == [4j, 8j]

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
 from tilewright.core import Op
 from tilewright.core.locks import fork_safe_lock
@@ -61,6 +62,19 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
         """A mapped tensor hides that it requires grad, so PyTorch's loop over the batch would lose the gradient."""
         raise RuntimeError(f"{op.name} does not work under torch.vmap; give it the whole batch, or loop over it")
 
+    def resolved(*args: Any, **kwargs: Any) -> Any:
+        """For negated and conjugated views. PyTorch's fallback expects an operator to return what it writes."""
+        given = dict(zip([x.name for x in overload._schema.arguments], args)) | kwargs
+        plain = tree_map_only(torch.Tensor, lambda x: x.resolve_conj().resolve_neg(), given)
+        result = overload(**plain)
+        for written in [x.name for x in overload._schema.arguments if x.is_write and x.name in given]:
+            for view, copy in zip(tensors_in([given[written]]), tensors_in([plain[written]])):
+                if view.is_neg() or view.is_conj():
+                    view.copy_(copy)
+        return result
+
+    library.impl(name, resolved, "Negative")
+    library.impl(name, resolved, "Conjugate")
     library.impl(name, first_call, "CompositeExplicitAutograd")
     library.impl(name, under_vmap, "FuncTorchBatched")
     torch.library.register_fake(overload, shapes, lib=library)
