@@ -12,8 +12,9 @@ def _invoke(*args):
     return CliRunner().invoke(app, args)
 
 
-def _in_a_process(*args):
-    return subprocess.run([sys.executable, "-m", "tilewright", *args], capture_output=True, text=True, check=False)
+def _in_a_process(*args, folder):
+    command = [sys.executable, "-m", "tilewright", *args]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
 
 def test_demo():
@@ -30,27 +31,33 @@ def test_demo_with_a_folder_that_holds_no_model(tmp_path):
     assert result.exit_code == 1 and str(tmp_path) in result.output and "Traceback" not in result.output
 
 
-def test_run_passes_arguments_and_the_exit_code_and_prints_the_report(tmp_path):
-    (tmp_path / "beside.py").write_text("STEP = 2")
-    script = tmp_path / "train.py"
-    script.write_text(
-        "import sys, torch, beside\n"
+def test_run_passes_a_module_its_arguments_and_the_exit_code_and_prints_the_report(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/beside.py").write_text("STEP = 2")
+    (tmp_path / "project/train.py").write_text(
+        "import sys, torch\nfrom . import beside\n"
         f"print(__name__, sys.argv[1:], (torch.ones(1, device='{DEVICE}') + beside.STEP).item())\n"
         "sys.exit(3)"
     )
-    result = _in_a_process("run", "--device", DEVICE, "--exclude", "add", str(script), "--mode", "x", "--help")
+    ours, theirs = ["--device", DEVICE, "--exclude", "add", "-m"], ["--mode", "x", "--help"]
+    result = _in_a_process("run", *ours, "project.train", *theirs, folder=tmp_path)
     assert (result.returncode, result.stdout) == (3, "__main__ ['--mode', 'x', '--help'] 3.0\n")
     assert "ones" in result.stderr and "add" not in result.stderr
 
 
-def test_run_shows_a_scripts_error_and_waits_for_its_threads(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(
-        "import threading, torch\n"
+def test_run_treats_a_failing_script_and_its_threads_as_python_does(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/beside.py").touch()
+    (script := tmp_path / "project/train.py").write_text(
+        "import atexit, pickle, sys, threading, torch, beside\n"
+        "class Checkpoint: step: int\n"
+        "atexit.register(lambda: print(bool(pickle.dumps(Checkpoint())), Checkpoint.__annotations__['step']))\n"
+        "sys.excepthook = lambda *error: (print(__file__), sys.__excepthook__(*error))\n"
         f"threading.Timer(0.2, lambda: torch.zeros(1, device='{DEVICE}')).start()\n"
         "raise EOFError('Ran out of input')"
     )
-    result = _in_a_process("run", "--device", DEVICE, str(script))
+    result = _in_a_process("run", "--device", DEVICE, "project/train.py", folder=tmp_path)
+    assert result.stdout.splitlines() == [str(script), "True <class 'int'>"] and result.stderr.count("  File ") == 1
     assert result.returncode == 1 and "EOFError: Ran out of input" in result.stderr and "1 calls ran" in result.stderr
 
 
@@ -59,6 +66,11 @@ def test_run_refuses_a_misspelt_operator_before_the_script_starts(tmp_path):
     script.write_text("print('started')")
     result = _invoke("run", "--include", "gellu", str(script))
     assert result.exit_code == 1 and "Did you mean 'gelu'" in result.output and "started" not in result.output
+
+
+def test_a_missing_script_is_named():
+    result = _invoke("verify", "project.train")
+    assert result.exit_code == 2 and "there is no file project.train" in result.output
 
 
 def test_info():

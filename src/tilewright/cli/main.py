@@ -26,7 +26,8 @@ class Mode(StrEnum):
 
 
 ModeOption = Annotated[Mode, typer.Option(help="fast leaves PyTorch the calls where it is quicker; all takes them.")]
-Script = Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
+Script = Annotated[str, typer.Argument(help="A Python file or, with -m, a module.")]
+ModuleOption = Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")]
 ScriptArguments = Annotated[list[str] | None, typer.Argument(help="Passed to the script.")]
 IncludeOption = Annotated[list[str] | None, typer.Option(help="Serve only this operator. Repeatable.")]
 ExcludeOption = Annotated[list[str] | None, typer.Option(help="Leave this operator to PyTorch. Repeatable.")]
@@ -41,6 +42,11 @@ def _plain_errors() -> Iterator[None]:
     except (ValueError, RuntimeError, OSError, ImportError) as error:
         typer.echo(f"tilewright: {error}", err=True)
         raise typer.Exit(1) from error
+
+
+def _require_script(script: str, is_module: bool) -> None:
+    if not is_module and (Path(script).is_dir() or not Path(script).exists()):
+        raise typer.BadParameter(f"there is no file {script}; to run a module, pass -m")
 
 
 @app.command()
@@ -60,6 +66,7 @@ def demo(
 def run(
     script: Script,
     args: ScriptArguments = None,
+    is_module: ModuleOption = False,
     mode: ModeOption = Mode.fast,
     include: IncludeOption = None,
     exclude: ExcludeOption = None,
@@ -67,6 +74,7 @@ def run(
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the distinct calls as a workload.")] = None,
 ) -> None:
     """Run a script unchanged with Tilewright on, then print the report."""
+    _require_script(script, is_module)
     from tilewright.cli.run import record_until_exit, run_script
     from tilewright.switch import enable
 
@@ -75,26 +83,28 @@ def run(
         if record:
             record_until_exit(record)
     startup.enable_in_workers(mode.value, include or [], exclude or [], device)
-    run_script(script, args or [])
+    run_script(script, is_module, args or [])
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def verify(
     script: Script,
     args: ScriptArguments = None,
+    is_module: ModuleOption = False,
     mode: ModeOption = Mode.fast,
     include: IncludeOption = None,
     exclude: ExcludeOption = None,
     device: DeviceOption = None,
 ) -> None:
     """Run a script, repeat each served call on PyTorch's kernel, and name the first that disagrees."""
+    _require_script(script, is_module)
     from tilewright.cli.run import verify_script
     from tilewright.verification import verify
 
     with ExitStack() as stack:
         with _plain_errors():
             verification = stack.enter_context(verify(mode.value, include or None, exclude, device=device))
-        verify_script(script, args or [], verification)
+        verify_script(script, is_module, args or [], verification)
 
 
 # Unknown options are kept, because a dimension of -1 looks like one.

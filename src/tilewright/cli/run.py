@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import builtins
+import os
 import runpy
 import sys
 import threading
-import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tilewright.reporting import report
@@ -17,16 +19,16 @@ if TYPE_CHECKING:
     from tilewright.verification import Verification
 
 
-def run_script(script: Path, args: list[str]) -> None:
+def run_script(script: str, is_module: bool, args: list[str]) -> None:
     """The report goes to stderr, however the script ends."""
     atexit.register(lambda: _print_last(report()))  # which runs after the script's threads have ended
-    _execute(script, args)
+    _execute(script, is_module, args)
 
 
-def verify_script(script: Path, args: list[str], verification: Verification) -> None:
+def verify_script(script: str, is_module: bool, args: list[str], verification: Verification) -> None:
     """A mismatch is a failure even if the script catches it, or meets it in a thread."""
     try:
-        _execute(script, args)
+        _execute(script, is_module, args)
     finally:
         threading._shutdown()  # type: ignore[attr-defined]  # waits for its threads, as Python does on the way out
         _print_last(verification)
@@ -34,14 +36,22 @@ def verify_script(script: Path, args: list[str], verification: Verification) -> 
             sys.exit(1)
 
 
-def _execute(script: Path, args: list[str]) -> None:
-    """As `python script args` would."""
-    sys.argv = [str(script), *args]
-    sys.path[0] = str(script.resolve().parent)
+def _execute(script: str, is_module: bool, args: list[str]) -> None:
+    """As `python script args` would. `runpy.run_path` takes `__main__` back too soon for threads and exit handlers."""
+    sys.argv = [script, *args]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
     try:
-        runpy.run_path(str(script), run_name="__main__")
-    except Exception:  # the command line's framework would swallow some, such as EOFError
-        traceback.print_exc()
+        if is_module:
+            runpy._run_module_as_main(script)  # type: ignore[attr-defined]  # which is what `python -m` calls
+        else:
+            main.__file__ = os.path.abspath(script)
+            exec(compile(Path(script).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
+    except Exception as error:  # the command line's framework would swallow some, such as EOFError
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
 
 
