@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,8 @@ _TOTALS = ("total", "totals", "grand total", "subtotal", "sum")
 _DELIMITERS = "\t;, "  # a comma may also group digits, so it loses a tie
 # Spreadsheets may add ".0", or group the digits. "4.096" could be either, and is refused.
 _WHOLE_NUMBER = re.compile(r"(\d{1,18}|\d{1,3}(?:[,\s']\d{3}){1,5})(?:[.,]00?)?")
+# What a person may have meant as a size, such as -1, 4k, 4.10E+03 or 8x16x32. A row of these is no title.
+_LIKE_A_SIZE = re.compile(r"[-+]?\d[\d.,\s']*(?:k|e[-+]?\d+|(?:[x*]\d+)+)?", re.IGNORECASE)
 
 
 class ShapeList(NamedTuple):
@@ -74,7 +77,8 @@ def _rows(text: str) -> _Rows:
     lines = ["" if line.lstrip().startswith("#") else line + "\n" for line in text.split("\n")]
     sample = [line for line in lines if line.strip()][:100]
     # Any label may hold spaces, so they separate cells only where nothing else does.
-    scores = {mark: sum([line.count(mark) >= 2 for line in sample]) for mark in _DELIMITERS[:-1]}
+    shapes = [line for line in sample if len(re.findall(r"\d+", line)) >= len(_SIZES)]
+    scores = {mark: sum([line.count(mark) >= 2 for line in shapes]) for mark in _DELIMITERS[:-1]}
     if any(scores.values()):
         delimiter = max(scores, key=lambda mark: scores[mark])
     else:
@@ -99,8 +103,11 @@ def _column(title: str) -> str | None:
 
 
 def _split_header(rows: _Rows) -> tuple[list[str], _Rows]:
-    """What stands above the header, or above the first shape, is a title unless it holds a number."""
-    for index, (line, cells) in enumerate(rows):
+    """What stands above the header, or above the first shape, is a title unless it holds sizes."""
+    # Above a whole header, only a whole shape is no title.
+    above = takewhile(lambda row: _count_sizes(row[1]) < len(_SIZES), rows)
+    start = next((index for index, row in enumerate(above) if set(_SIZES) <= set(map(_column, row[1]))), 0)
+    for index, (line, cells) in enumerate(rows[start:], start):
         columns = [column for column in map(_column, cells) if column]
         if len(set(columns) & set(_SIZES)) >= 2:
             for name in (*_SIZES, *columns):
@@ -108,13 +115,13 @@ def _split_header(rows: _Rows) -> tuple[list[str], _Rows]:
                     fault = "more than one" if name in columns else "no"
                     raise ValueError(f"line {line}: the header has {fault} column for {name.upper()}")
             return cells, rows[index + 1 :]
-        if _WHOLE_NUMBER.fullmatch(next(filter(None, cells))) or sum(map(_is_number, cells)) >= 2:
+        if _LIKE_A_SIZE.fullmatch(next(filter(None, cells))) or _count_sizes(cells) >= 2:
             return [], rows[index:]
     return [], []
 
 
-def _is_number(cell: str) -> bool:
-    return _WHOLE_NUMBER.fullmatch(cell) is not None
+def _count_sizes(cells: list[str]) -> int:
+    return sum([_LIKE_A_SIZE.fullmatch(cell) is not None for cell in cells])
 
 
 def _by_header(columns: list[str | None], cells: list[str]) -> dict[str, str]:
