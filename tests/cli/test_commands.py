@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 
 import pytest
 from support import DEVICE, ON_GPU
@@ -66,6 +67,16 @@ def test_run_refuses_a_misspelt_operator_before_the_script_starts(tmp_path):
     script.write_text("print('started')")
     result = _invoke("run", "--include", "gellu", str(script))
     assert result.exit_code == 1 and "Did you mean 'gelu'" in result.output and "started" not in result.output
+
+
+def test_an_interrupted_script_shows_where_it_was(tmp_path, monkeypatch):
+    for name in ("argv", "path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(threading, "_shutdown", lambda: None)
+    (script := tmp_path / "train.py").write_text("raise KeyboardInterrupt")
+    result = _invoke("verify", "--device", DEVICE, str(script))
+    assert result.exit_code == 130 and f'File "{script}", line 1' in result.output
 
 
 def test_a_missing_script_is_named():

@@ -140,15 +140,15 @@ def test_squares_that_overflow_float32_are_no_alarm():
 
 
 @tw.pointwise
-def doubled(x):
+def twofold(x):
     return x + x
 
 
 def test_a_users_own_code_is_named_as_unchecked():
     x = randn(16, 16)
     with verifying() as verified:
-        tw.matmul(doubled(x), x, activation=doubled)
+        tw.matmul(twofold(x), x, activation=twofold)
     assert str(verified).splitlines()[1:] == [
-        "1 not checked: tilewright::doubled is your own kernel, so there is nothing to compare it with",
-        "1 not checked: tilewright::matmul was given your own activation, doubled",
+        "1 not checked: tilewright::twofold is your own kernel, so there is nothing to compare it with",
+        "1 not checked: tilewright::matmul was given your own activation, twofold",
     ]

@@ -6,6 +6,7 @@ import atexit
 import builtins
 import os
 import runpy
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -49,10 +50,10 @@ def _execute(script: str, is_module: bool, args: list[str]) -> None:
         else:
             main.__file__ = os.path.abspath(script)
             exec(compile(Path(script).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
-    except Exception as error:  # the command line's framework would swallow some, such as EOFError
+    except (Exception, KeyboardInterrupt) as error:  # the command line's framework would swallow that, and EOFError
         frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        sys.exit(1)
+        sys.exit(1 if isinstance(error, Exception) else 128 + signal.SIGINT)
 
 
 def record_until_exit(path: Path) -> None:
