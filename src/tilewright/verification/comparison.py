@@ -78,8 +78,9 @@ def _difference_from_twin(call: Call, ours: Outcome) -> str | None:
             name: ~(agreeing(ours[name], x.to(ours[name].dtype), x, sizes.get(name, 0.0)) | x.isnan())
             for name, x in exact.items()
         }
-        if (name := next((name for name, wrong in masks.items() if wrong.any()), "")) == "":
+        if not (failed := [name for name, wrong in masks.items() if wrong.any()]):
             return None
+    name = failed[0]
     if may_overflow(call, ours[name][masks[name]]):
         raise Unchecked("a NaN or a huge number came in, or float16 may have overflowed on the way")
     return _first_of(name, masks[name], ours[name], exact[name].to(ours[name].dtype), exact[name])
