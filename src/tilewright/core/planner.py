@@ -129,7 +129,7 @@ class Planner:
                 self.computes_in(*dtypes_in((launch.args, tuple(launch.constants.values()))))
             if launch.num_warps > target.max_warps:  # no kernel is written for one number of warps
                 launches[index] = launch._replace(num_warps=target.max_warps)
-            if index:
-                launches[index - 1] = _record(Launch, (*launches[index - 1][:-1], True))  # followed
         results = () if result is None else (result,) if isinstance(result, (Spec, list, int)) else result
+        if len(launches) > 1:
+            launches[:-1] = [Launch(*launch[:6], followed=True) for launch in launches[:-1]]
         return _record(Plan, (self._buffers, self._bounds, launches, results))

@@ -23,7 +23,6 @@ POSITION = 0
 
 _FEWEST_BLOCKS = 16  # below this the cache hides a transposed read, and a kernel of its own is not worth compiling
 
-
 # The walk, its sizes, each tensor's strides, the number of tiles, and a tile's rows, columns and warps.
 _Tiling = tuple[Any, tuple[Any, ...], list[Any], int, int, int, int]
 
