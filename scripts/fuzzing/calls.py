@@ -129,4 +129,4 @@ def _integers(d: Draw, name: str, listed: bool) -> Any:
             return [d.pick(f"repeats {dim}", (1, 2), costly=True) for dim in range(len(shape) + 1)]
         case "size":
             return list(shape)
-    raise NotImplementedError(f"the fuzzer cannot make the argument {name!r}; add a rule to fuzzing/shapes.py")
+    raise LookupError(f"the fuzzer cannot make the argument {name!r}; add a rule to fuzzing/shapes.py")

@@ -23,6 +23,8 @@ _SIZES = (
     *((4099, 8191), (12288, 16384), (20001, 32767), (98304, 131072), (70001, 131071)),
 )
 _NUMBERS = {float: (0.5, -1.5, 2.0, 0.1, 1.0, 3.75), int: (2, 3, 1, -2, 7), bool: (True,)}
+MOST_ELEMENTS = 2**20
+_SPREAD = 3  # the standard deviation of a tensor's values
 _COSTLY_TWISTS = 2
 _MARGIN = 64  # elements on either side of each tensor, which no call may write
 
@@ -39,12 +41,16 @@ class Pair(NamedTuple):
 
 
 class Draw:
-    def __init__(self, pair: Pair, device: str, twist: str | None = None) -> None:
-        self.pair, self.device, self.twist = pair, device, twist
+    def __init__(self, pair: Pair, device: str, twist: str | None = None, sample: int = 0) -> None:
+        """Another `sample` makes the same choices, and fills the tensors with other values."""
+        self.pair, self.device, self.twist, self._sample = pair, device, twist, sample
         self.choices: dict[str, Any] = {}
         self.values: Sequence[str] = ("normal", "ties")  # the kinds that the operator is defined on
+        self.dtypes: Sequence[torch.dtype] = DTYPES
+        limits = (2**6, 2**8, 2**8, 2**11) if device == "cpu" else (2**10, 2**16, MOST_ELEMENTS, MOST_ELEMENTS)
+        self.elements = self._random("elements", True).choice(limits)  # about the most in a tensor
         self._costly: dict[str, bool] = {}  # of the choices that could have gone another way
-        self._shareable: list[torch.Tensor] = []
+        self._shareable: list[tuple[torch.Tensor, float]] = []  # with the spread of its values
 
     def pick(self, name: str, options: Sequence[T], *, costly: bool = False, usually: float = 0) -> T:
         """`usually` is the chance of taking the first option without looking at the others."""
@@ -64,18 +70,18 @@ class Draw:
         return Draw(self.pair, self.device, random.choice(random.choice([free, costly[:_COSTLY_TWISTS] or free])))
 
     def dtype(self) -> torch.dtype:
-        return self.pick("dtype", DTYPES, costly=True)
+        return self.pick("dtype", self.dtypes, costly=True)
 
     def number(self, name: str, *, costly: bool = False) -> Any:
         kinds = (float, int) if self.dtype().is_floating_point else (int, float, bool)
         kind = self.pick(f"{name}.type", kinds, costly=not self.dtype().is_floating_point, usually=0.7)
         return self.pick(name, _NUMBERS[kind], costly=costly)
 
-    def size(self, name: str, most: float | None = None, *, least: int = 0) -> int:
+    def size(self, name: str, most: float | None = None, *, least: int = 0, costly: bool = True) -> int:
         """By default, a side of a matrix."""
-        most = most or math.sqrt(self._elements())
+        most = most or math.sqrt(self.elements)
         classes = [sizes for sizes in _SIZES if least <= sizes[0] and sizes[-1] <= max(most, 2 * least)]
-        sizes = self.pick(f"{name}.class", classes[len(classes) // 2 :] + classes, costly=True)
+        sizes = self.pick(f"{name}.class", classes[len(classes) // 2 :] + classes, costly=costly)
         return self.pick(name, sizes) * (least > 0 or self.pick(f"{name}.filled", (1, 0), usually=0.96))
 
     def shape(self, least_rank: int = 0, least: int = 0) -> torch.Size:
@@ -83,9 +89,9 @@ class Draw:
         rank = self.pick("rank", [r for r in (2, 2, 2, 1, 1, 3, 3, 4, 0) if r >= least_rank], costly=True)
         long = self.pick("long dimension", [None, *range(rank)], costly=True)
         if long is None:
-            limits = [self._elements() ** (1 / rank) for _ in range(rank)]
+            limits = [self.elements ** (1 / rank) for _ in range(rank)]
         else:
-            limits = [max(self._elements() / 4 ** (rank - 1), 4) if dim == long else 5 for dim in range(rank)]
+            limits = [max(self.elements / 4 ** (rank - 1), 4) if dim == long else 5 for dim in range(rank)]
         return torch.Size(self.size(f"size {dim}", most, least=least) for dim, most in enumerate(limits))
 
     def dim(self, shape: Sequence[int]) -> int:
@@ -93,15 +99,30 @@ class Draw:
         return dim - (len(shape) or 1) * self.pick("dim is negative", (0, 1))
 
     def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype | None = None, like: str = "") -> torch.Tensor:
-        """It may share memory with an earlier one. The items of a list have their layout `like` one another."""
+        """Now and then it has another dtype. The items of a list have their layout `like` one another."""
         dtype = self.pick(f"{like or name}.dtype", (dtype or self.dtype(), *DTYPES), costly=True, usually=0.95)
-        alike = [x for x in self._shareable if (x.shape, x.dtype) == (tuple(shape), dtype)]
+        return self.view(name, shape, dtype, spread=_SPREAD, like=like)
+
+    def view(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype | None = None,
+        *,
+        spread: float = 1,
+        like: str = "",
+        shared: bool = True,
+    ) -> torch.Tensor:
+        """In any layout. If `shared`, its memory may be an earlier one's."""
+        dtype = dtype or self.dtype()
+        alike = [x for x, its in self._shareable if shared and (x.shape, x.dtype, its) == (tuple(shape), dtype, spread)]
         shift = self.pick(f"{name}.alias", (None, 0, ALIGNMENT // dtype.itemsize), usually=0.85) if alike else None
         if shift is not None:
             return alike[0].as_strided(shape, alike[0].stride(), alike[0].storage_offset() + shift)
         strides, offset, length = self._layout(like or name, shape)
-        self._shareable.append(self.random(name, (length,), dtype).as_strided(shape, strides, offset))
-        return self._shareable[-1]
+        x = self.random(name, (length,), dtype, spread).as_strided(shape, strides, offset)
+        self._shareable.append((x, spread))
+        return x
 
     def indices(self, name: str, shape: Sequence[int], low: int, high: int, *, narrow: bool = True) -> torch.Tensor:
         """In range, and in memory of their own: a bad one would trip a device-side assertion."""
@@ -110,7 +131,7 @@ class Draw:
         memory = torch.randint(low, high, (length,), dtype=dtype, device=self.device, generator=self._generator(name))
         return memory.as_strided(shape, strides, offset)
 
-    def random(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def random(self, name: str, shape: Sequence[int], dtype: torch.dtype, spread: float = _SPREAD) -> torch.Tensor:
         """Contiguous."""
         kind, wide = self.pick("values", self.values), torch.float64 if dtype is torch.float64 else torch.float32
         x = torch.randn(tuple(shape), dtype=wide, device=self.device, generator=self._generator(name))
@@ -118,12 +139,13 @@ class Draw:
             return x > (-1e9 if kind == "nonzero" else 0)
         if kind == "near one":
             return (1 + x / 64 if dtype.is_floating_point else x.sign()).to(dtype)
-        x = x * 3 + x.sign() if kind == "nonzero" else x * 3
+        x = x * _SPREAD + x.sign() if kind == "nonzero" else x * _SPREAD
         if not dtype.is_floating_point:
             return x.long().to(dtype)
         if kind == "edges":
             x = (x / (x.abs() < 5)).where(x.abs() > 0.2, x / x.sign().sub(1) * 0)  # infinities, zeros and NaN
-        return (x.round() + 0 if kind == "ties" else x).to(dtype)
+        x = x.round() + 0 if kind == "ties" else x
+        return (x if spread == _SPREAD else x * (spread / _SPREAD)).to(dtype)
 
     def _layout(self, name: str, shape: Sequence[int]) -> tuple[Sequence[int], int, int]:
         """Strides, an offset, and the length of the memory."""
@@ -141,12 +163,9 @@ class Draw:
         offset = _MARGIN + self.pick(f"{name}.offset", (0, 1), costly=True, usually=0.8)
         return strides, offset, offset + math.prod(room) * (1 + (layout == "stepped")) + _MARGIN
 
-    def _elements(self) -> int:
-        sizes = (2**6, 2**8, 2**8, 2**11) if self.device == "cpu" else (2**10, 2**16, 2**20, 2**20)
-        return self._random("elements", True).choice(sizes)
-
     def _generator(self, name: str) -> torch.Generator:
-        return torch.Generator(self.device).manual_seed(self._random(f"{name}.data", False).getrandbits(48))
+        seed = self._random(f"{name}.data", False).getrandbits(48) + self._sample
+        return torch.Generator(self.device).manual_seed(seed)
 
     def _random(self, name: str, costly: bool) -> Random:
         return Random(f"{self.pair[: 3 - costly]} {name}")

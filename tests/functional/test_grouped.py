@@ -5,11 +5,10 @@ from functools import partial
 import pytest
 import torch
 from support import DEVICE, ON_GPU, randn, tensor
-from support.experts import assert_matches, both_ways, matrices, on_path, random_ids
+from support.experts import assert_matches, both_ways, matrices, on_path, plain_grouped, random_ids
 from support.products import watching
 
 import tilewright as tw
-from tilewright.verification import formulas
 
 E = 3
 T, K, N = (300, 272, 352) if ON_GPU else (11, 48, 32)
@@ -19,30 +18,7 @@ def grouped(x, w, ids=None, ends=None, **options):
     return tw.matmul(x, w, groups=ends if ids is None else tw.moe.sort(ids, E), **options)
 
 
-def plain(
-    x,
-    w,
-    ids=None,
-    ends=None,
-    bias=None,
-    row_scale=None,
-    gather=False,
-    scatter=False,
-    activation=None,
-    interleaved=False,
-):
-    tokens = slots = None
-    if ids is not None:
-        ends, tokens, slots, _ = formulas.sort_slots(ids, E)
-    x = x[tokens] if gather else x
-    rows = formulas.grouped(x, w, bias, ends)
-    if w.ndim == 2:
-        return rows
-    rows = formulas.activate(rows, activation, interleaved)
-    return formulas.placed(rows, row_scale, slots, tokens if scatter else None, len(ids if scatter else x))
-
-
-check = partial(assert_matches, grouped, plain, operator="grouped_matmul")
+check = partial(assert_matches, grouped, plain_grouped, operator="grouped_matmul")
 
 
 def routed(gather=False, per_token=2, dtype=torch.bfloat16, scaled=True, **options):
@@ -99,7 +75,7 @@ def test_ragged_depth(path):
 @pytest.mark.parametrize(("ends", "meaning"), [([9, 2, 5], [9, 9, 9]), ([-4, 3, 2**40], [0, 3, T]), ([0] * 3, [0] * 3)])
 def test_bad_ends_are_clamped_and_never_go_backwards(ends, meaning):
     x, w = randn(T, K), matrices(E, K, N, torch.float32)
-    torch.testing.assert_close(grouped(x, w, ends=tensor(ends)), plain(x, w, ends=tensor(meaning)))
+    torch.testing.assert_close(grouped(x, w, ends=tensor(ends)), plain_grouped(x, w, ends=tensor(meaning)))
 
 
 @pytest.mark.parametrize(("rows", "k", "n"), [(0, 8, 8), (5, 0, 8), (5, 8, 0)])
@@ -112,7 +88,7 @@ def test_packed_weights():
     arguments, packed = routed(True, scatter=True), tw.moe.MXFP4.quantize(matrices(E, N, 64, torch.float32))
     arguments |= {"x": randn(T, 64, dtype=torch.bfloat16), "w": packed.dequantize().mT}
     ours = lambda w, **rest: grouped(w=packed, **rest)  # noqa: E731
-    assert_matches(ours, plain, arguments, frozen=["w"], operator="grouped_matmul")
+    assert_matches(ours, plain_grouped, arguments, frozen=["w"], operator="grouped_matmul")
 
 
 def test_autocast_and_out_dtype():
@@ -120,7 +96,7 @@ def test_autocast_and_out_dtype():
     with torch.autocast(DEVICE, torch.bfloat16):
         assert grouped(**arguments).dtype is torch.bfloat16
         found = both_ways(partial(grouped, out_dtype=torch.float32), arguments, grad := randn(2 * T, N // 2))
-    for ours, stock in zip(found, both_ways(plain, arguments, grad), strict=True):
+    for ours, stock in zip(found, both_ways(plain_grouped, arguments, grad), strict=True):
         torch.testing.assert_close(ours, stock, atol=0.03 * stock.abs().max().item(), rtol=0)
 
 

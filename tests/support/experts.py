@@ -1,4 +1,4 @@
-"""The experts layer with no sort, an expert at a time, and the comparison of such a twin with ours."""
+"""Plain twins of the grouped product and of the experts layer, and their comparison with ours."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ import tilewright as tw
 from support import DEVICE, current_device, randn
 from support.compare import in_float64
 from support.products import assert_product
-from tilewright.verification.formulas import activate
+from tilewright.verification import formulas
 
 PATHS = {
     "pointer": {"is_persistent": False, "split_k": 1, "fused_scatter": False},
@@ -33,6 +33,29 @@ def matrices(experts, rows, columns, dtype):
     return (randn(experts, rows, columns) / max(columns, 1) ** 0.5).to(dtype)
 
 
+def plain_grouped(
+    x,
+    w,
+    ids=None,
+    ends=None,
+    bias=None,
+    row_scale=None,
+    gather=False,
+    scatter=False,
+    activation=None,
+    interleaved=False,
+):
+    tokens = slots = None
+    if ids is not None:
+        ends, tokens, slots, _ = formulas.sort_slots(ids, len(w))
+    x = x[tokens] if gather else x
+    rows = formulas.grouped(x, w, bias, ends)
+    if w.ndim == 2:
+        return rows
+    rows = formulas.activate(rows, activation, interleaved)
+    return formulas.placed(rows, row_scale, slots, tokens if scatter else None, len(ids if scatter else x))
+
+
 def plain_experts(
     x,
     gate_up,
@@ -50,7 +73,7 @@ def plain_experts(
         tokens, choices = torch.where(ids == expert)
         before = F.linear(x[tokens], first, None if gate_up_bias is None else gate_up_bias[expert])
         rows = F.linear(
-            activate(before, activation, interleaved), second, None if down_bias is None else down_bias[expert]
+            formulas.activate(before, activation, interleaved), second, None if down_bias is None else down_bias[expert]
         )
         total = total.index_add(0, tokens, (rows * weights[tokens, choices, None]).to(x.dtype))
     return total

@@ -2,16 +2,20 @@
 
 import re
 import tempfile
+from contextlib import suppress
 
 import fuzz
 import pytest
+from fuzzing.calls import arguments_for
 from fuzzing.draw import Draw, Pair
+from fuzzing.own_calls import FUNCTIONS
 from fuzzing.pairs import FAMILIES
 from support import DEVICE, ON_GPU
 from support.planted import planted
 
 from tilewright.core import REGISTRY
 from tilewright.core.layout import contiguous_strides
+from tilewright.core.op import OWN_OPS
 
 
 @pytest.fixture
@@ -22,8 +26,20 @@ def run(capsys, tmp_path, monkeypatch):
 
 def test_a_short_run_finds_nothing(run):
     """On a GPU each family compiles, so it takes a few."""
-    failed, output = run("--calls", 300, "--device", DEVICE, *(["--only", "add", "sum", "_softmax"] if ON_GPU else []))
+    families = ["--only", "add", "sum", "_softmax"] if ON_GPU else ["--own", 0]
+    failed, output = run("--calls", 300, "--device", DEVICE, *families)
     assert not failed and re.search(r"^30\d calls ran on our kernels.* 0 mismatches", output), output
+
+
+def test_a_short_run_of_our_own_functions_finds_nothing(run):
+    failed, output = run("--calls", 110, "--only", "tw")
+    assert not failed and f"in {len(FUNCTIONS)} of {len(FUNCTIONS)} families, with 0 mismatches" in output, output
+
+
+def test_every_overload_has_a_rule_for_its_arguments():
+    for op in filter(lambda op: op.runs_on("cpu"), REGISTRY.values()):
+        with suppress(RuntimeError, ValueError, IndexError, TypeError):
+            assert arguments_for(Draw(Pair(op.family, 0, 0), "cpu"), op)
 
 
 def test_a_twin_makes_one_other_choice():
@@ -47,6 +63,24 @@ def test_a_plan_that_is_blind_to_strides_is_found_by_a_twin_and_replayed(run, mo
         assert failed and pairs and re.search(r"^15\d calls ran", output, re.MULTILINE), output
         assert run("--replay", pairs[0])[0]
     assert run("--replay", pairs[0]) == (False, "3 calls ran on our kernels, and agreed\n")
+
+
+def test_a_gradient_that_is_blind_to_strides_is_found_and_replayed(run):
+    name = "tilewright::glu_backward"
+    right = OWN_OPS[name].planner
+    with planted(name, lambda p, grad, *rest: right(p, grad._replace(strides=contiguous_strides(grad.shape)), *rest)):
+        failed, output = run("--only", "tw.swiglu", "--calls", 60)
+        pairs = re.findall(r"--replay (\S+)\n(?:The twin.*\n)?tw.swiglu: gate's gradient differs", output)
+        assert failed and pairs and run("--replay", pairs[0])[0], output
+    assert not run("--replay", pairs[0])[0]
+
+
+def test_a_key_that_is_blind_to_a_number_is_found_by_a_twin(run):
+    name, scales = "tilewright::attention", {}
+    right = OWN_OPS[name].planner
+    with planted(name, lambda p, *args: right(p, *args[:-2], scales.setdefault(args[:-2], args[-2]), args[-1])):
+        failed, output = run("--only", "tw.decode", "--calls", 90)
+    assert failed and re.search(r"was right: scale is .*\ntw.decode: result 0 differs", output), output
 
 
 def test_a_write_past_the_output_is_found(run):
