@@ -1,3 +1,5 @@
+"""The docs' examples run, and their links lead somewhere. A `python` block stands alone, and a `py` block cannot."""
+
 import inspect
 import re
 import runpy
@@ -5,17 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.docs import PAGES, ROOT, fragment, fragments
 from support.families import stock_model, twins
-from support.moe_models import tokens
+from support.moe_models import our_kernels_ran, save_packed_gpt_oss, tokens
 
 import tilewright as tw
 from tilewright.operators import piecewise_activations
+from tilewright.tuning import shape_list
 
-DOCS = Path(__file__).parent.parent / "docs"
 EXAMPLES = {
-    f"{page}-{number}": example
-    for page in ("usage", "gemm", "experts", "attention", "layers", "models", "compiling", "kernels", "distributed")
-    for number, example in enumerate(re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL))
+    f"{Path(page).stem}-{number}": example
+    for page in sorted(PAGES.keys() - {"README.md", "targets.md"})
+    for number, example in enumerate(fragments(page, "python"))
 }
 
 
@@ -27,16 +30,14 @@ def test_the_manuals_examples_run(example, tmp_path):
     assert names["kernel"].binary if "tw.compile(" in example else tw.report().ran
 
 
-def fragment(page, fence):
-    """One that needs names from the text around it."""
-    (found,) = re.findall(rf"```{fence}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    return found
+def test_each_page_that_has_a_fragment_has_a_test_of_it_below():
+    assert {page for page in PAGES if fragments(page, "py")} == {"adding-an-operator.md", "experts.md", "models.md"}
 
 
 @pytest.mark.filterwarnings("ignore:Tilewright found no accelerator")
 def test_the_readmes_three_lines_run():
     model = stock_model()
-    exec(fragment("../README.md", "python"), {"model": model})
+    exec(fragment("README.md", "python"), {"model": model})
     model(tokens())
     assert "tilewright::attention" in tw.report().ran
 
@@ -47,6 +48,32 @@ def test_the_targets_page_names_a_target():
 
 def test_the_sample_operator_is_the_real_one():
     assert fragment("adding-an-operator.md", "py") in inspect.getsource(piecewise_activations)
+
+
+def test_gpt_oss_loads_trains_and_saves(tmp_path, monkeypatch):
+    """A folder with the model's name stands in for the Hub."""
+    monkeypatch.chdir(tmp_path)
+    save_packed_gpt_oss(Path("openai/gpt-oss-20b"))
+    exec(fragment("experts.md", "py"), names := {"tw": tw, "input_ids": tokens()})
+    assert our_kernels_ran() and names["model"].lm_head.weight.grad.any()
+    assert Path("tuned/model.safetensors").exists()
+
+
+def test_the_sample_shape_list_is_read():
+    assert len(shape_list.parse(fragment("tuning.md", "csv"), "bf16").calls) == 2
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_paths_lead_somewhere(page):
+    folder = ROOT if page == "README.md" else ROOT / "docs"
+    for file, heading in re.findall(r"\]\((?!\.\.\.)([\w./-]*)#?([\w-]*)\)", PAGES[page]):
+        path = folder / (file or page)
+        assert path.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    for name in re.findall(r"`((?:\w+/)+\w+\.(?:py|sh))`", PAGES[page]):
+        assert (ROOT / name).exists() or (ROOT / "src/tilewright" / name).exists()
 
 
 @pytest.mark.gpu
