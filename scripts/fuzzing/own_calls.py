@@ -11,8 +11,7 @@ from support.experts import plain_experts, plain_grouped
 import tilewright as tw
 from fuzzing.draw import Draw
 from fuzzing.shapes import Arguments
-from tilewright.bench import eager_layers
-from tilewright.verification import formulas
+from tilewright.verification import eager_layers, formulas
 
 _WITHOUT_KINK = {"relu": "silu", "reglu": "swiglu", "clamped_swiglu": "swiglu"}
 

@@ -9,8 +9,8 @@ from support.layers import assert_as_eager
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-from tilewright.bench import eager_layers
 from tilewright.functional import cross_entropy_chunks
+from tilewright.verification import eager_layers
 
 
 def problem(shape=(2, 3), classes=37, dtype=torch.float32, width=16, ignored=-100):

@@ -6,7 +6,7 @@ from support import DEVICE, randn
 from support.layers import assert_as_eager, layer
 
 import tilewright as tw
-from tilewright.bench import eager_layers
+from tilewright.verification import eager_layers
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 

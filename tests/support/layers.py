@@ -5,9 +5,9 @@ from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
 from support.compare import assert_agrees, in_float64
-from tilewright.bench import eager_layers
 from tilewright.functional.glu import glu_linear
 from tilewright.runtime.override import OVERRIDES
+from tilewright.verification import eager_layers
 
 
 def layer(name):

@@ -13,9 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.bench import eager_layers
 from tilewright.functional import attention, cross_entropy_operators, glu, rms_norm, rope, route
-from tilewright.verification import formulas
+from tilewright.verification import eager_layers, formulas
 from tilewright.verification.gradients import gradients
 from tilewright.verification.open_results import MASKED
 
