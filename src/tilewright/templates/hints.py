@@ -1,4 +1,4 @@
-"""What the templates share in shaping a launch: stride hints and index widths."""
+"""What the templates share in shaping a launch: stride hints, index widths and registers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import triton.language as tl
 
 from tilewright.core import Multiple, Spec
 from tilewright.core.spec import Shape
+from tilewright.targets import Target
 
 ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
 # Data that is not needed again leaves the cache first, and so does not push out what is.
@@ -36,6 +37,12 @@ def index_dtype(count: int, tensors: Iterable[Spec]) -> torch.dtype:
 def power_of_two(n: int) -> int:
     """The least that is not below `n`."""
     return 1 << (n - 1).bit_length()
+
+
+def register_budget(target: Target, registers: int) -> tuple[tuple[str, int], ...]:
+    """A launch's options, if its compiler can be told how many registers a thread has. It uses them, and no more."""
+    allowed = target.gemm.compiler_options.get("maxnreg")
+    return (("maxnreg", min(registers, allowed[-1])),) if allowed else ()
 
 
 def vector_strides(tensor: Spec, along: Shape, across: Shape, width: int) -> tuple[Any, Any] | None:

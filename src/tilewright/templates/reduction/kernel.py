@@ -40,7 +40,7 @@ def reduce(
     INNER: tl.constexpr,
     TILE: tl.constexpr,
     RAGGED: tl.constexpr,  # rows start and end anywhere inside a vector
-    TAIL: tl.constexpr,  # and so does the tensor. Allowing for that slows the loads by a tenth
+    TAIL: tl.constexpr,  # and so does the tensor
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
 ) -> None:
@@ -53,13 +53,13 @@ def reduce(
 
         for step in range(split, steps, splits):
             read = _read(tl.cast(step, INDEX), inputs, row, in_rows, kept, reduced, DTYPES, INNER, TILE, RAGGED, TAIL)
-            state = _advance(state, read, start, params, LIFT, STEP)
+            state = _advance(state, read, params, LIFT, STEP)
 
         state = fold(fold(state, 2, COMBINE), 1, COMBINE) if INNER else fold(state, 0, COMBINE)
         if TAIL:  # noqa: SIM102 (only this test is made at compile time)
             if program == tiles - 1:
                 read = _read_tail(inputs[0], row, in_rows, kept, reduced[0][0], DTYPES[0], TILE[2])
-                tail = _advance(broadcast_each(start, read[2].shape), read, start, params, LIFT, STEP)
+                tail = _advance(broadcast_each(start, read[2].shape), read, params, LIFT, STEP)
                 state = COMBINE(*state, *fold(tail, 2, COMBINE))
         results = FINISH(state, params)
         for i in tl.static_range(len(outputs)):
@@ -68,15 +68,17 @@ def reduce(
 
 
 @triton.jit
-def _advance(
-    state: tl.tuple, read: tl.tuple, start: tl.tuple, params: tl.tuple, LIFT: tl.constexpr, STEP: tl.constexpr
-) -> tl.tuple:
+def _advance(state: tl.tuple, read: tl.tuple, params: tl.tuple, LIFT: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+    """A lane with no element keeps its state. That is only a predicate, where padding its input is an instruction."""
     values, position, valid = read
     lifted = LIFT(values, position, params)
-    padded = ()  # type: tl.tuple
-    for i in tl.static_range(len(start)):
-        padded = padded + (tl.where(valid, lifted[i].to(start[i].dtype), start[i]),)
-    return STEP(*state, *padded)
+    element, advanced = (), ()  # type: tl.tuple, tl.tuple
+    for i in tl.static_range(len(state)):
+        element = element + (tl.broadcast_to(lifted[i].to(state[i].dtype), valid.shape),)
+    stepped = STEP(*state, *element)
+    for i in tl.static_range(len(state)):
+        advanced = advanced + (tl.where(valid, stepped[i], state[i]),)
+    return advanced
 
 
 @triton.jit

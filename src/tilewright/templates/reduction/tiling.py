@@ -13,10 +13,11 @@ from tilewright.core import Planner, Scalar, Spec
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.spec import Shape
 from tilewright.lang.states import moments, symmetric_moments
-from tilewright.templates.hints import index_dtype, vector_strides
+from tilewright.templates.hints import index_dtype, power_of_two, register_budget, vector_strides
 from tilewright.templates.packing import MANY_ROWS, Packing, needs_packing, packing_for
 from tilewright.templates.reduction.kernel import as_read, as_reduced, reduce
 
+_MERGING_REGISTERS = 32  # for each value of a state, however few lanes a thread has
 _STEPS_WORTH_A_SPLIT = 6  # a second launch costs about as much as this many steps of one program
 # A batch-invariant schedule serves one row and many alike.
 _INVARIANT_STEPS_PER_SPLIT = 8  # over which a program spreads the cost of merging its lanes
@@ -181,6 +182,7 @@ def _plan(
         INDEX=index_dtype(max(rows, length), inputs + written),
         LOOP=programs < tiles * splits,
         num_warps=p.target.reduction.warps,
+        options=_register_budget(p, tile, start),
     )
     if splits > 1:
         kept = _Axes(kept.sizes, [dense] * len(start) + kept.strides[len(inputs) :])
@@ -188,6 +190,13 @@ def _plan(
         states = tuple([value.dtype for value in start])
         gather = Reduction(reduction.combine, finish=reduction.finish)
         _plan(p, gather, outputs, written, kept, reduced, states, start, params, may_split=False, invariant=invariant)
+
+
+def _register_budget(p: Planner, tile: tuple[int, int, int], start: tuple[Scalar, ...]) -> tuple[tuple[str, int], ...]:
+    """Left to itself, ptxas saves a few registers by waiting for each load before it issues the next."""
+    lanes = prod(tile) // (p.target.reduction.warps * p.target.warp_size)
+    state = lanes * sum([max(value.dtype.itemsize // 4, 1) for value in start])
+    return register_budget(p.target, power_of_two(max(2 * state, _MERGING_REGISTERS * max(len(start), 2))))
 
 
 def _vectorise(
