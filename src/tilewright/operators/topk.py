@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 MOST_ROUNDS = 16
 LONGEST_LINE_BY_ROUNDS = 1024
-ROUNDS_TILE = 512  # elements
+ROUNDS_TILE = 256  # elements. With more, a core lacks the registers for all the programs that it could hold
 ROUNDS_WARPS = 1  # more would share a long line, and meet at a barrier in every round
 LONGEST_LINE_SORTED_WHOLE = 128
 SELECT_BLOCKS = (512, 8192)  # the least and the most keys that one program searches
