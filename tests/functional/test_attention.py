@@ -125,6 +125,16 @@ def test_a_sequence_has_the_same_bits_alone_and_padded(decoding, window):
     assert torch.equal(batched[1:, :, -length:], alone) and tw.report().ran["tilewright::attention"] == 2
 
 
+@pytest.mark.parametrize("cores", [8, 200])
+def test_decoding_merges_few_splits_and_many(cores):
+    q, k, v = inputs(1, 4500, 16, batch=1)
+    q, k, v = q[:, :2], k[:, :1], v[:, :1]
+    with with_target(replace(current_device().target, cores=cores)):
+        actual = tw.nn.attention(q, k, v)
+    assert_as_exact([actual], [reference(q, k, v)], [reference(*in_float64((q, k, v)))])
+    assert tw.report().ran["tilewright::attention"] == 1
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_new_length_compiles_nothing(masked):
     def call(queries, keys):

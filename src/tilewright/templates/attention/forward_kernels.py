@@ -28,8 +28,6 @@ from tilewright.templates.attention.visibility import (
     weights_of,
 )
 
-_SPLITS_AT_ONCE = tl.constexpr(16)
-
 
 @triton.jit
 def forward(
@@ -126,15 +124,21 @@ def hide_keys(
 
 @triton.jit(repr=lambda _: "tilewright_attention_merge")
 def merge(
-    states: tl.tuple, results: tl.tuple, sizes: tl.tuple, splits: tl.tensor, DEPTH: tl.constexpr, INDEX: tl.constexpr
+    states: tl.tuple,
+    results: tl.tuple,
+    sizes: tl.tuple,
+    splits: tl.tensor,
+    AT_ONCE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> None:
     """A program takes one row. An empty split changes no bit of it."""
     rows = sizes[2] * sizes[3]
     for number in range(tl.program_id(0), sizes[0] * sizes[1] * rows, tl.num_programs(0)):
         top = tl.full((1,), float("-inf"), tl.float32)
         total, mixed = tl.zeros((1,), tl.float32), tl.zeros((1, padded(DEPTH)), tl.float32)
-        for start in range(0, splits, _SPLITS_AT_ONCE):
-            split = start + tl.arange(0, _SPLITS_AT_ONCE)
+        for start in range(0, splits, AT_ONCE):
+            split = start + tl.arange(0, AT_ONCE)
             at_top, at_total, at_mixed = _state_at(states, tl.cast(number, INDEX) * splits + split, padded(DEPTH))
             tops, totals = tl.load(at_top, split < splits, float("-inf")), tl.load(at_total, split < splits, 0.0)
             parts = tl.load(at_mixed, (split < splits)[:, None], 0.0)

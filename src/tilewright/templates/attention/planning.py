@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import Any
 
 import torch
@@ -20,8 +20,9 @@ from tilewright.templates.attention.visibility import tilewright_attention_surve
 from tilewright.templates.hints import ONE, index_dtype
 
 _MOST_DECODING_ROWS = 64  # queries, times the heads that share their keys
-_DECODING_PROGRAMS_PER_CORE = 2
-_LEAST_STEPS_IN_A_SPLIT = 2
+_MOST_DECODING_LANES = 2  # for each core
+_ENOUGH_CORES = 15 / 16
+_SPLITS_FOR_A_WARP, _MOST_MERGING_WARPS = 16, 4
 _INVARIANT_KEYS_IN_A_SPLIT = 512
 _TEAM_BYTES = 16 * 2**20  # of the L2 cache
 _FLUSHED = (("enable_reflect_ftz", True),)  # to keep a subnormal weight, exp2 takes four instructions for one
@@ -47,7 +48,7 @@ def _splits_keys(p: Planner, problem: Problem) -> bool:
     if p.policy.batch_invariant:
         return queries == 1
     has_few_rows = queries == 1 or group * queries <= _MOST_DECODING_ROWS
-    return has_few_rows and batch * key_heads < _DECODING_PROGRAMS_PER_CORE * p.target.cores
+    return has_few_rows and batch * key_heads < _MOST_DECODING_LANES * p.target.cores
 
 
 def forward(p: Planner, problem: Problem, out: Spec, log_sums: Spec | None, sinks: Spec | None = None) -> None:
@@ -67,20 +68,27 @@ def forward(p: Planner, problem: Problem, out: Spec, log_sums: Spec | None, sink
 
     # Even one split is merged, so that a growing sequence never needs another binary.
     steps = -(-min(keys, queries + (problem.window or keys)) // tile.keys)
-    share = _INVARIANT_KEYS_IN_A_SPLIT // tile.keys if p.policy.batch_invariant else 0
-    if share:
+    if p.policy.batch_invariant:
+        share, merging_warps = _INVARIANT_KEYS_IN_A_SPLIT // tile.keys, 1
         splits = max(-(-keys // _INVARIANT_KEYS_IN_A_SPLIT), 1)
-    else:
-        wanted = _DECODING_PROGRAMS_PER_CORE * p.target.cores // (lanes * tiles)
-        splits = max(min(wanted, steps // _LEAST_STEPS_IN_A_SPLIT), 1)
+    else:  # one program on each core keeps the memory busy, and leaves the least to merge
+        filling = ceil(_ENOUGH_CORES * p.target.cores / (lanes * tiles))
+        share, merging_warps = 0, 1 if filling <= _SPLITS_FOR_A_WARP else _MOST_MERGING_WARPS
+        splits = max(min(filling, steps), 1)
     rows, width = prod(out.shape[:3]), padded(out.shape[3])
     scratch = p.empty((rows * splits * (width + 2),), torch.float32)  # one allocation, since host time counts
     states = (scratch.narrow(0, rows * splits * width, 2 * rows * splits)._replace(aligned=False), scratch)
     call.tensors.append(scratch)
     call.launch(forward_kernels.forward, tile, lanes * splits, tiles, (*inputs, (), (splits, share, states)))
-    merged = (states, results, problem.sizes, splits)
-    grid = (min(rows, p.target.max_grid[0]),)
-    p.launch(forward_kernels.merge, grid, *merged, DEPTH=out.shape[3], INDEX=call.index(), num_warps=1)
+    p.launch(
+        forward_kernels.merge,
+        (min(rows, p.target.max_grid[0]),),
+        *(states, results, problem.sizes, splits),
+        AT_ONCE=_SPLITS_FOR_A_WARP * merging_warps,
+        DEPTH=out.shape[3],
+        INDEX=call.index(),
+        num_warps=merging_warps,
+    )
 
 
 def backward(p: Planner, problem: Problem, grad: Spec, out: Spec, log_sums: Spec, gradients: tuple[Spec, ...]) -> Spec:

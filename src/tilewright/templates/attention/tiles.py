@@ -28,7 +28,8 @@ class Tile:
 # For 16-bit data, by the largest head size that each serves. Timed on an H100.
 _MEASURED = {
     Pass.FORWARD: {64: Tile(64, 64, 4, 2), 128: Tile(64, 64, 4, 3), 256: Tile(128, 64, 8, 2)},
-    Pass.DECODE: {64: Tile(16, 64, 4, 3), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)},
+    # A short kernel waits longer for its descriptors than TMA saves it.
+    Pass.DECODE: {64: Tile(16, 64, 4, 3, False), 128: Tile(16, 64, 4, 3, False), 256: Tile(16, 32, 4, 3, False)},
     Pass.FOR_QUERIES: {64: Tile(64, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3)},
     Pass.FOR_KEYS: {64: Tile(64, 64, 4, 3), 128: Tile(32, 64, 4, 3), 256: Tile(64, 64, 8, 2)},
 }
