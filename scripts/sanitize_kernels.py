@@ -59,6 +59,11 @@ def mxfp4(w: torch.Tensor) -> tw.moe.MXFP4:
     return tw.moe.MXFP4(new(*blocks, 16, dtype=torch.uint8), new(*blocks, dtype=torch.uint8))
 
 
+def one_packed_row() -> None:
+    with tw.gemm.constraints(block_m=1, block_n=4, block_k=1024, num_warps=1, num_stages=1):
+        experts(1, new(1, _HIDDEN), *map(mxfp4, plain_weights()))
+
+
 def grouped_bias() -> None:
     x, w, ends = new(37, 24), new(3, 24, 40), torch.tensor([5, 5, 33], dtype=torch.int32).to(DEVICE)
     train(lambda bias: tw.matmul(x, w, bias, groups=ends), new(3, 40))
@@ -91,6 +96,7 @@ CASES: dict[str, Callable[[], object]] = {
     "groups' bias": grouped_bias,
     "experts": lambda: (experts(3), train(partial(experts, 2053), new(2053, _HIDDEN), *plain_weights())),
     "packed experts": lambda: experts(37, new(37, _HIDDEN), *map(mxfp4, plain_weights())),
+    "one packed row": one_packed_row,
     "attention": lambda: train(partial(tw.nn.attention, causal=True), *heads(131, 157)),
     "masked attention": lambda: tw.nn.attention(*heads(37, 67), new(2, 1, 37, 67), sinks=new(4)),
     "decoding": lambda: tw.nn.attention(*heads(1, 4099)),

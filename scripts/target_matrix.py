@@ -132,8 +132,8 @@ PRODUCTS: dict[str, Callable[[Target], object]] = {
     "fp8": lambda target: [linear(4096, 4096, 4096, dtype) for dtype in sorted(target.gemm.fp8_dtypes, key=str)[:1]],
     "experts, decode": lambda _: experts(16),
     "experts, training": lambda _: train(lambda *given: experts(4096, *given), empty(4096, _HIDDEN), *plain_weights()),
-    "experts, MXFP4": lambda _: [packed_experts(tokens, mxfp4) for tokens in (16, 4096)],
-    "experts, block fp8": lambda _: packed_experts(4096, block_fp8),
+    "experts, MXFP4": lambda _: [packed_experts(tokens, mxfp4) for tokens in (1, 16, 4096)],
+    "experts, block fp8": lambda _: [packed_experts(tokens, block_fp8) for tokens in (1, 4096)],
 }
 CASES = KERNELS | PRODUCTS
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton.language as tl
 from support import DEVICE, ON_GPU, current_device, ours, randn, tensor, with_target
+from support.compare import in_float64
 from support.experts import (
     PATHS,
     assert_matches,
@@ -17,7 +18,7 @@ from support.experts import (
     plain_experts,
     random_ids,
 )
-from support.products import LAYOUTS, watching
+from support.products import LAYOUTS, assert_product, watching
 
 import tilewright as tw
 from tilewright.functional import experts_operators
@@ -233,9 +234,37 @@ def test_packed_weights_match_the_dequantised_ones(packing, options):
     )
 
 
-def test_mxfp4_bytes():
+@pytest.mark.parametrize("packing", [MXFP4, BlockFP8])
+@pytest.mark.parametrize(
+    ("dtype", "offset", "depth", "in_runs"),
+    [
+        pytest.param(torch.bfloat16, 0, 1024, True, marks=pytest.mark.quick),
+        (torch.float16, 0, 128, True),
+        (torch.bfloat16, 0, 32, False),
+        (torch.bfloat16, 1, 256, False),
+        (torch.float32, 0, 256, False),
+    ],
+)
+def test_packed_weights_for_one_token(packing, dtype, offset, depth, in_runs):
+    arguments = layer(1, dtype=dtype, hidden=160, inner=32)
+    arguments["ids"][0, 0] = -1
+    weights = {name: packing.quantize(arguments[name]) for name in ("gate_up", "down")}
+    arguments |= {name: w.dequantize(dtype) for name, w in weights.items()}
+    values, scales = weights["gate_up"]
+    moved = values.new_empty(values.numel() + offset)[offset:].view(values.shape).copy_(values)
+    weights["gate_up"] = packing(moved, scales)
+
+    with watching() as device, tw.gemm.constraints(block_m=1, block_n=4 if ON_GPU else 64, block_k=depth, split_k=1):
+        actual = experts(**arguments | weights)
+    assert_product(actual, plain_experts(**arguments), plain_experts(**in_float64(arguments)))
+    assert (device.products[0].constants["TILING"].run > 1) == in_runs
+
+
+@pytest.mark.parametrize("pins", [{}, {"block_m": 1, "block_n": 2, "block_k": 256}], ids=str)
+def test_mxfp4_bytes(pins):
     blocks, scales = tensor([[[[0xF1] * 16]] * 2], torch.uint8), tensor([[[128], [255]]], torch.uint8)
-    y = tw.matmul(torch.eye(2, 32, device=DEVICE, dtype=torch.bfloat16), MXFP4(blocks, scales), groups=tensor([2]))
+    x = torch.eye(2, 32, device=DEVICE, dtype=torch.bfloat16)
+    y = tw.matmul(x, MXFP4(blocks, scales), groups=tensor([2]), **pins)
     assert y[:, 0].tolist() == [1, -12] and y[:, 1].isnan().all()
 
 

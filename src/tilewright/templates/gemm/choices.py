@@ -134,7 +134,7 @@ def _variations(tile: GemmConfig, splits: int | None, kind: Problem, target: Tar
 
 def _adapted(tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
     """With loads that suit the operands, and warps enough for its sums."""
-    wants_tma = target.has_tma and pinned.get("is_persistent", target.gemm.prefers_tma)
+    wants_tma = target.has_tma and pinned.get("is_persistent", target.gemm.prefers_tma and tile.block_m > 1)
     takes_tma = wants_tma and problem.k and problem.packing is Packing.NONE
     if tile.is_persistent and not (takes_tma and (problem.aligned or pinned.get("realign", True))):
         tile = replace(tile, is_persistent=False)

@@ -13,7 +13,7 @@ from tilewright.core.policy import Pins
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
-    block_m: int  # 1 takes a row at a time, with no matrix instruction
+    block_m: int  # 1 takes a row at a time, straight from memory to registers
     block_n: int  # a gate's two halves both count
     block_k: int
     num_warps: int = 4

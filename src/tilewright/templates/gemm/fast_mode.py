@@ -19,6 +19,7 @@ _DECODING_ROWS = 64
 _HOST_BOUND = 14
 _TINY = 7.5  # with more rows or another dtype, our kernel is the slower one sooner
 _LONG = 20
+_STREAMED_DEPTH = 768  # a K that fills most of the loads of the tiles for a single row
 
 _least_cost = lru_cache(maxsize=2048)(least_cost)
 
@@ -48,8 +49,8 @@ def _wins(problem: Problem, time: float) -> bool:
 
 
 def _is_good_for_one_row(problem: Problem, time: float) -> bool:
-    """A long K makes cuBLAS split it and launch twice."""
-    return problem.m == problem.batch == 1 and problem.w is Layout.K_MAJOR and (time <= _LONG or problem.k >= problem.n)
+    streams = time <= _LONG or problem.k >= _STREAMED_DEPTH
+    return problem.m == problem.batch == 1 and problem.w is Layout.K_MAJOR and streams
 
 
 def _slows_cublas(problem: Problem, time: float) -> bool:

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 
 from tilewright.templates.gemm.epilogue import finish
-from tilewright.templates.gemm.loads import aim, load, oriented
+from tilewright.templates.gemm.loads import PACKED, aim, load, oriented
+from tilewright.templates.gemm.one_row import accumulate_one_packed_row, accumulate_one_row
 from tilewright.templates.gemm.packed import shuffle
 from tilewright.templates.gemm.schedule import locate, survey
 
@@ -28,10 +29,10 @@ class Tiling:
     rows: int
     columns: int  # of each accumulator
     depth: int
-    stages: int
     persistent: bool  # a program loads for its next tile during this one's epilogue
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
     shuffled: bool  # K is taken in the order in which MXFP4 is quickest to decode
+    run: int  # see resources.run_of
     subtiles: int
     w_cache_modifier: str
     interleaved: bool  # even columns are a gate for the odd ones
@@ -69,8 +70,10 @@ def gemm(
         cursors = (aim(x, batch, row, row_span, depth_span, TILING.rows, INDEX),)  # type: tl.tuple
         for i in tl.static_range(len(weights)):
             cursors = cursors + (aim(weights[i], batch, column, (), depth_span, TILING.columns, INDEX),)
-        if TILING.rows == 1:
-            products = _accumulate_one_row(x, weights, cursors, split * steps, steps, TILING, DTYPE)
+        if TILING.run > 1 and weights[0][0] == PACKED:
+            products = accumulate_one_packed_row(x, weights, cursors, split * steps, steps, TILING, DTYPE)
+        elif TILING.rows == 1:
+            products = accumulate_one_row(x, weights, cursors, split * steps, steps, TILING, DTYPE)
         else:
             products = _accumulate(x, weights, cursors, split * steps, steps, TILING, DTYPE)
 
@@ -109,10 +112,10 @@ def _accumulate(
     for step in range(steps):
         k = (first_step + step) * TILING.depth
         # Loads that come before the first use of any share one barrier.
-        blocks = (load(x, cursors[0], k, TILING.rows, TILING, SWAPPED, DTYPE, ""),)  # type: tl.tuple
+        blocks = (load(x, cursors[0], k, TILING.rows, TILING, SWAPPED, DTYPE, "", ""),)  # type: tl.tuple
         for i in tl.static_range(len(weights)):
             blocks = blocks + (
-                load(weights[i], cursors[1 + i], k, TILING.columns, TILING, not SWAPPED, DTYPE, W_CACHE),
+                load(weights[i], cursors[1 + i], k, TILING.columns, TILING, not SWAPPED, DTYPE, W_CACHE, ""),
             )
         a = oriented(x, blocks[0], SWAPPED)
         if TILING.shuffled:
@@ -126,38 +129,6 @@ def _accumulate(
     products = ()  # type: tl.tuple
     for i in tl.static_range(len(weights)):
         products = products + (tl.trans(totals[i]) if SWAPPED else totals[i],)
-    return products
-
-
-@triton.jit
-def _accumulate_one_row(
-    x: tl.tuple,
-    weights: tl.tuple,
-    cursors: tl.tuple,
-    first_step: tl.tensor,
-    steps: tl.tensor,
-    TILING: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tuple:
-    """Straight from memory to registers, with no matrix instruction and no pipeline to fill."""
-    ACCUMULATOR: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
-    W_CACHE: tl.constexpr = TILING.w_cache_modifier
-    totals = ()  # type: tl.tuple
-    for _ in tl.static_range(len(weights)):
-        totals = totals + (tl.full((TILING.columns, TILING.depth), 0, ACCUMULATOR),)
-
-    for step in tl.range(steps, num_stages=TILING.stages):
-        k = (first_step + step) * TILING.depth
-        a = load(x, cursors[0], k, 1, TILING, False, DTYPE, "").to(ACCUMULATOR)
-        added = ()  # type: tl.tuple
-        for i in tl.static_range(len(weights)):
-            b = load(weights[i], cursors[1 + i], k, TILING.columns, TILING, False, DTYPE, W_CACHE)
-            added = added + (totals[i] + a * oriented(weights[i], b, False).to(ACCUMULATOR),)
-        totals = added
-
-    products = ()  # type: tl.tuple
-    for i in tl.static_range(len(weights)):
-        products = products + (tl.sum(totals[i], 1)[None, :],)
     return products
 
 

@@ -73,23 +73,19 @@ def load(
     K_FIRST: tl.constexpr,
     DTYPE: tl.constexpr,
     CACHE: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> tl.tensor:
     """One step's tile, for `oriented`. What lies outside the matrix or the span is zero."""
     DEPTH: tl.constexpr = TILING.depth
     if matrix[0] == PACKED:
         if matrix[1]:
-            tile = decode(matrix[2:], cursor[0], cursor[1], k, LINES, DEPTH, TILING.shuffled, DTYPE, CACHE)
+            tile = decode(matrix[2:], cursor + (k,), LINES, DEPTH, TILING.shuffled, DTYPE, CACHE)
         else:
-            tile = decode(matrix[2:], cursor[0], k, cursor[1], DEPTH, LINES, False, DTYPE, CACHE)
+            tile = decode(matrix[2:], (cursor[0], k, cursor[1]), DEPTH, LINES, False, DTYPE, CACHE)
     elif matrix[0] == POINTER:
         ALONG: tl.constexpr = 0 if K_FIRST else 1
         depths = (k.to(cursor[0].dtype) + tl.arange(0, DEPTH)).expand_dims(1 - ALONG)
-        inside = cursor[2].expand_dims(ALONG) & (depths < (cursor[4] if len(cursor) > 3 else matrix[6]))
-        if len(cursor) > 3:
-            depths = depths + cursor[3]
-        # Strides are applied here: a persistent loop forgets the alignment of what it carries, and loads nothing ahead.
-        offsets = (cursor[0] * matrix[2] + cursor[1] * matrix[3]).expand_dims(ALONG) + depths * matrix[4]
-        tile = tl.load(matrix[1] + offsets, inside, other=0.0, cache_modifier=CACHE)
+        tile = by_pointer(matrix, cursor, depths, ALONG, CACHE, EVICTION)
     else:
         if len(cursor) == 4:
             block = matrix[2].load([cursor[0], cursor[1], cursor[2] + k, cursor[3]])
@@ -101,6 +97,23 @@ def load(
             block = matrix[2].load([cursor[0], cursor[1], k] if matrix[1] else [cursor[0], k, cursor[1]])
         tile = block.reshape(LINES, DEPTH) if matrix[1] else block.reshape(DEPTH, LINES)
     return tile
+
+
+@triton.jit
+def by_pointer(
+    matrix: tl.tuple,
+    cursor: tl.tuple,
+    depths: tl.tensor,
+    ALONG: tl.constexpr,  # the axis of K
+    CACHE: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> tl.tensor:
+    inside = cursor[2].expand_dims(ALONG) & (depths < (cursor[4] if len(cursor) > 3 else matrix[6]))
+    if len(cursor) > 3:
+        depths = depths + cursor[3]
+    # Strides are applied here: a persistent loop forgets the alignment of what it carries, and loads nothing ahead.
+    offsets = (cursor[0] * matrix[2] + cursor[1] * matrix[3]).expand_dims(ALONG) + depths * matrix[4]
+    return tl.load(matrix[1] + offsets, inside, other=0.0, cache_modifier=CACHE, eviction_policy=EVICTION)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ class Indexed(NamedTuple):
 def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
     """Groups start anywhere, so a matrix that runs along its `ragged` axis is unaligned."""
     if isinstance(matrix, Packed):
-        return Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
+        return Layout.UNALIGNED if not matrix.aligned else Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
     fast, strides = _fast_axis(matrix), moving_strides(matrix)
     slow, vector = LINES + K - fast, ALIGNMENT // matrix.dtype.itemsize
     in_vectors = gcd(strides[0], strides[slow], matrix.shape[fast]) % vector == 0

@@ -15,7 +15,14 @@ import torch
 from tilewright.targets import Target
 from tilewright.templates.gemm.config import GemmConfig
 from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
-from tilewright.templates.gemm.resources import depth_of_one, programs_per_core, step_count, tile_count, weight_matrices
+from tilewright.templates.gemm.resources import (
+    depth_of_one,
+    programs_per_core,
+    run_of,
+    step_count,
+    tile_count,
+    weight_matrices,
+)
 
 
 class Tile(NamedTuple):
@@ -50,8 +57,8 @@ FITS = {
     Tile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
     Tile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
     Tile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),
-    Tile(1, 8, 1024, 4, 4, False): Fit(1.4, 1.61),
-    Tile(1, 4, 2048, 4, 3, False): Fit(0.151, 1.41),
+    Tile(1, 4, 4096, 4, 1, False): Fit(1.5, 0.75),
+    Tile(1, 2, 2048, 1, 1, False): Fit(0.1, 0.75),
 }
 # Likewise each tile that is also split along K.
 _SPLIT = {(128, 256, 128), (64, 64, 256), (16, 64, 256), (64, 64, 128), (16, 32, 256)}
@@ -61,7 +68,7 @@ _WIDE_TILES = [
     Tile(64, 64, 128, 4, 3, False),
     Tile(32, 32, 128, 4, 3, False),
     Tile(16, 32, 256, 4, 3, False),
-    Tile(1, 4, 2048, 4, 3, False),
+    Tile(1, 4, 4096, 4, 1, False),
 ]
 _PACKED_TILES = [
     Tile(128, 128, 128, 4, 3, False),
@@ -70,8 +77,10 @@ _PACKED_TILES = [
     Tile(32, 128, 256, 4, 3, False),
     Tile(16, 128, 256, 4, 3, False),
     Tile(16, 64, 256, 4, 4, False),
+    Tile(1, 4, 2048, 1, 1, False),
 ]
 _FOUR_TO_A_CORE = (("maxnreg", 128),)  # decoding waits at every step, which a fourth program hides
+_LOADS_TOGETHER = (("maxnreg", 128),)  # to use fewer registers, ptxas would wait for some loads before the rest
 
 
 @dataclass
@@ -105,13 +114,14 @@ CONSTANTS = Constants()
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
     packed, single = problem.packing is not Packing.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
-    one_row = single and problem.w is not Layout.LINE_MAJOR and problem.dtype.itemsize > 1 and not packed
     tallest = 16 if problem.grouping is Grouping.CHOSEN else 256  # each of its tiles holds a single row
-    configs = [c for c in _configs(problem.dtype, packed) if (1 if one_row else 16) <= c.block_m <= tallest]
+    configs = [c for c in _configs(problem.dtype, packed) if c.block_m <= tallest]
     by_words = problem.packing is Packing.MXFP4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
     if by_words and problem.dtype is torch.bfloat16:
-        return [replace(c, compiler_options=_FOUR_TO_A_CORE) if c.block_m == 16 else c for c in configs]
-    return configs
+        configs = [replace(c, compiler_options=_FOUR_TO_A_CORE) if c.block_m == 16 else c for c in configs]
+    if not single or problem.w is Layout.LINE_MAJOR or problem.dtype.itemsize == 1:
+        return [c for c in configs if c.block_m > 1]
+    return [c for c in configs if c.block_m > 1 or not packed or run_of(problem, c) > 1]
 
 
 @cache
@@ -124,6 +134,7 @@ def _configs(dtype: torch.dtype, packed: bool) -> list[GemmConfig]:
             num_warps=tile.warps,
             num_stages=tile.stages,
             is_persistent=tile.persistent,
+            compiler_options=_LOADS_TOGETHER if tile.rows == tile.warps == 1 else (),
         )
         for tile in (_WIDE_TILES if dtype.itemsize > 2 else _PACKED_TILES if packed else FITS)
     ]
@@ -153,7 +164,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     scalars = 0 if config.realign else (unaligned_x * rows + unaligned_w * columns) * config.block_k
     busy = fit.step * (_norm(2, work / c.core_rate, (rows + columns) * depth / c.feed_rate) + c.barrier)
     if problem.packing is not Packing.NONE:
-        busy += columns * config.block_k / _DECODE_RATE
+        busy += columns * config.block_k / (_DECODE_RATE if rows > 1 else _ONE_ROW_DECODE_RATE)
     elif problem.gathered and config.is_persistent and not config.realign:
         busy *= _GATHERING
     if scalars:  # which no pipeline loads ahead
@@ -213,6 +224,7 @@ def _memory_time(problem: Problem) -> float:
 
 _UNFITTED = Fit(1.2, 1.0)
 _DECODE_RATE = 5e4  # packed weights a microsecond, on one core
+_ONE_ROW_DECODE_RATE = 1e5  # which meets no barrier
 _GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
 
 

@@ -17,6 +17,7 @@ from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.lang import fp8
 from tilewright.targets import Target
 from tilewright.templates.gemm.problem import Packing
+from tilewright.templates.hints import LAST_USE, ONE
 
 # Decoding ignores `overflow`. It follows torch's version, which would then be in every product's key in a bundle.
 _E4M3 = tl.constexpr(replace(fp8.describe(torch.float8_e4m3fn), overflow=0))
@@ -54,7 +55,15 @@ class Packed(NamedTuple):
         )
         sizes = [Multiple(size, vector) for size in (*self.values.strides[:2], self.values.shape[2])]
         rows = self.values.shape[1]
-        return source, *sizes, rows // 2 if self.paired else 0, rows, self.scales, *self.scales.strides
+        return (
+            source,
+            *sizes,
+            rows // 2 if self.paired else 0,
+            rows,
+            self.scales,
+            *self.scales.strides[:2],
+            ONE if self.scales.strides[2] == 1 else self.scales.strides[2],
+        )
 
 
 def can_shuffle(w: Spec | Packed) -> bool:
@@ -62,51 +71,72 @@ def can_shuffle(w: Spec | Packed) -> bool:
 
 
 @triton.jit
+def fetch(
+    packed: tl.tuple,
+    corner: tl.tuple,  # (batch, first row, first column)
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
+    BY_WORDS: tl.constexpr,  # for MXFP4 whose rows are aligned
+    PIPELINED: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> tl.tuple:
+    """A tile as it is stored, and a scale for each RUN of its columns. What lies outside the matrix is zero."""
+    values, batch_stride, row_stride, width, half, row_count, scales = packed[:7]
+    batch, first_row, first_column = corner
+    NIBBLES: tl.constexpr = scales.dtype.element_ty == tl.uint8
+    PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
+    BLOCK: tl.constexpr = 32 if NIBBLES else 128
+
+    rows = first_row + tl.arange(0, ROWS)[:, None]
+    in_rows, rows = rows < row_count, tl.where(half > 0, (rows >> 1) + (rows & 1) * half, rows).to(batch.dtype)
+    source = values + (batch * batch_stride + rows * row_stride)
+    if BY_WORDS:
+        source, width_read = source.to(tl.pointer_type(tl.uint32)), width // 4
+    else:
+        width_read = width
+    READ: tl.constexpr = COLUMNS // (8 if BY_WORDS else PER_BYTE)
+    places = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
+    inside = in_rows & (places < width_read)
+    stored = tl.load(source + places, inside, 0.0, cache_modifier=CACHE, eviction_policy="" if PIPELINED else LAST_USE)
+
+    blocks = first_column // BLOCK + tl.arange(0, COLUMNS // RUN)[None, :] // (BLOCK // RUN)
+    source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
+    inside = in_rows & (blocks * (BLOCK // PER_BYTE) < width)
+    return stored, _load_bytes(source, inside) if NIBBLES and PIPELINED else tl.load(source, inside, other=0)
+
+
+@triton.jit
 def decode(
     packed: tl.tuple,
-    batch: tl.tensor,
-    first_row: tl.tensor,
-    first_column: tl.tensor,
+    corner: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SHUFFLED: tl.constexpr,
     DTYPE: tl.constexpr,
     CACHE: tl.constexpr,
 ) -> tl.tensor:
-    """A tile as it is stored, or with its columns shuffled. What lies outside the matrix is zero."""
-    values, batch_stride, row_stride, width, half, row_count, scales = packed[:7]
-    NIBBLES: tl.constexpr = scales.dtype.element_ty == tl.uint8
-    PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
-    BLOCK: tl.constexpr = 32 if NIBBLES else 128
-    SHARING: tl.constexpr = min(BLOCK, COLUMNS)  # columns of the tile that have one scale
+    """A tile in the order in which it is stored, or in that of `shuffle`."""
+    RUN: tl.constexpr = min(32 if packed[6].dtype.element_ty == tl.uint8 else 128, COLUMNS)
+    stored, scales = fetch(packed, corner, ROWS, COLUMNS, RUN, SHUFFLED, True, CACHE)
+    tile = scaled(stored, scales, DTYPE)
+    return deal(tile, 2) if SHUFFLED else tile
 
-    rows = first_row + tl.arange(0, ROWS)[:, None]
-    in_rows, rows = rows < row_count, tl.where(half > 0, (rows >> 1) + (rows & 1) * half, rows).to(batch.dtype)
-    source = values + (batch * batch_stride + rows * row_stride)
-    if SHUFFLED:
-        source, width_read = source.to(tl.pointer_type(tl.uint32)), width // 4
-    else:
-        width_read = width
-    READ: tl.constexpr = COLUMNS // (8 if SHUFFLED else PER_BYTE)
-    places = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
-    stored = tl.load(source + places, in_rows & (places < width_read), other=0.0, cache_modifier=CACHE)
 
-    blocks = first_column // BLOCK + tl.arange(0, COLUMNS // SHARING)[None, :]
-    source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
-    inside = in_rows & (blocks * (BLOCK // PER_BYTE) < width)
-    factors = _load_bytes(source, inside) if NIBBLES else tl.load(source, inside, other=0)
-    if NIBBLES:
-        tile = (_from_words(stored) if SHUFFLED else _from_bytes(stored)) * tl.full((), 2.0**126, tl.bfloat16)
+@triton.jit
+def scaled(stored: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The weights that `fetch`'s results stand for. Those of words come in the order of `pair_up`."""
+    if scales.dtype.is_int():
+        tile = _from_words(stored) if stored.dtype == tl.uint32 else _from_bytes(stored)
+        tile *= tl.full((), 2.0**126, tl.bfloat16)
         # 255 stands for NaN. Its bits would be infinity, which times zero is what makes it so.
-        powers = (factors.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
-        factors = powers * tl.zeros((), tl.bfloat16) + powers
+        powers = (scales.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
+        scales = powers * tl.zeros((), tl.bfloat16) + powers
     else:
         FORMAT: tl.constexpr = _E4M3.value
         tile = fp8.decode(stored, FORMAT) if stored.dtype == tl.uint8 else stored.to(tl.float32)
-    factors = tl.broadcast_to(factors[:, :, None], (ROWS, COLUMNS // SHARING, SHARING)).reshape(ROWS, COLUMNS)
-    if SHUFFLED:
-        factors = tl.trans(shuffle(tl.trans(factors)))
-    return (tile * factors).to(DTYPE)
+    RUNS: tl.constexpr = (tile.shape[0], scales.shape[1], tile.shape[1] // scales.shape[1])
+    return (tile * tl.broadcast_to(scales[:, :, None], RUNS).reshape(tile.shape)).to(DTYPE)
 
 
 @triton.jit
@@ -135,21 +165,29 @@ def _from_bytes(pairs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _from_words(words: tl.tensor) -> tl.tensor:
-    """A third less work than byte by byte, and the columns come out in `shuffle`'s order."""
-    ROWS: tl.constexpr = words.shape[0]
-    EACH: tl.constexpr = words.shape[1] // 4
+    """A third less work than byte by byte."""
     low, high = words, words >> 8
     even = tl.join(_as_bfloat16(low, 0), _as_bfloat16(high, 0))
     odd = tl.join(_as_bfloat16(low, 4), _as_bfloat16(high, 4))
-    nibbles = tl.join(even, odd).reshape(ROWS, 4, EACH, 2, 4)
-    return nibbles.permute(0, 2, 4, 1, 3).reshape(ROWS, 32 * EACH)
+    return tl.join(even, odd).permute(0, 1, 3, 4, 2).reshape(words.shape[0], 8 * words.shape[1])
+
+
+# These reorder the K of a [lines, K] tile. A sum does not mind, if both of its operands agree.
+
+
+@triton.jit
+def pair_up(x: tl.tensor) -> tl.tensor:
+    """Of every eight, the two that lie at the same place in a word's halves become neighbours."""
+    return x.reshape(x.shape[0], x.shape[1] // 8, 2, 4).permute(0, 1, 3, 2).reshape(x.shape)
+
+
+@triton.jit
+def deal(x: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
+    """Four lanes of a matrix instruction share a line, and take EACH of it in turn. This leaves each one a quarter."""
+    return x.reshape(x.shape[0], 4, x.shape[1] // (4 * EACH), EACH).permute(0, 2, 1, 3).reshape(x.shape)
 
 
 @triton.jit
 def shuffle(x: tl.tensor) -> tl.tensor:
-    """Reorders the K of a [K, lines] tile. A sum does not mind, if both of its operands agree.
-
-    Four lanes of a matrix instruction share a row, and take its pairs in turn. In this order each lane's pairs
-    come from one quarter of the row, and each pair from one word's two halves.
-    """
-    return x.reshape(4, x.shape[0] // 32, 2, 4, x.shape[1]).permute(1, 3, 0, 2, 4).reshape(x.shape)
+    """A [K, lines] tile in the order in which a warp group decodes MXFP4 with no exchange between lanes."""
+    return tl.trans(deal(pair_up(tl.trans(x)), 2))

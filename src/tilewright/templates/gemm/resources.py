@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from math import ceil, exp, sqrt, tanh
 
+from tilewright.core.spec import ALIGNMENT
 from tilewright.targets import Target
 from tilewright.templates.gemm.config import GemmConfig
-from tilewright.templates.gemm.problem import Grouping, Packing, Problem
+from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
 
 _SCRATCH_BYTES = 2304  # barriers, and a bias on its way to the accumulators' layout
 _REGISTERS_PER_CORE = 65_536
+_MOST_WARPS = 32  # on a core, as the costs were fitted
 _OTHER_REGISTERS = 48  # of a thread, beside its accumulators
 
 
@@ -57,10 +59,20 @@ def is_swapped(problem: Problem, config: GemmConfig, narrowest: int, target: Tar
     return wanted and config.block_m > 1 and 16 < target.gemm.instruction_rows <= narrowest
 
 
+def run_of(problem: Problem, config: GemmConfig) -> int:
+    """The weights along K that one thread of a product with a single row loads together. Otherwise 1."""
+    if config.block_m > 1 or problem.w is not Layout.K_MAJOR:
+        return 1
+    if problem.packing is Packing.NONE:
+        return ALIGNMENT // problem.dtype.itemsize
+    run = ALIGNMENT * (2 if problem.packing is Packing.MXFP4 else 1)
+    return run if problem.dtype.itemsize == 2 and config.block_k >= 4 * run else 1
+
+
 def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
-    stage = int((config.block_m * problem.dtype.itemsize + config.block_n * problem.weight_bytes) * config.block_k)
     if config.block_m == 1:
-        return (config.num_stages - 1) * stage
+        return 0
+    stage = int((config.block_m * problem.dtype.itemsize + config.block_n * problem.weight_bytes) * config.block_k)
     # An asynchronous matrix instruction still reads one stage while the others load.
     asynchronous = target.has_tma and max(config.block_m, config.block_n) >= target.gemm.instruction_rows
     buffers = config.num_stages if asynchronous else max(config.num_stages - 1, 1)
@@ -75,7 +87,7 @@ def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
 def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) -> int:
     """Of one thread. Exact fp8 sums need a second set, for the matrix unit's own partial sums."""
     words = problem.accumulator.itemsize // 4 * (2 if problem.dtype.itemsize == 1 and not problem.low_precision else 1)
-    lanes = config.block_k if config.block_m == 1 else config.block_m
+    lanes = config.block_k // run_of(problem, config) if config.block_m == 1 else config.block_m
     return lanes * config.block_n * words // (config.num_warps * target.warp_size)
 
 
@@ -85,4 +97,4 @@ def programs_per_core(problem: Problem, config: GemmConfig, target: Target) -> i
     registers = (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * threads + decoded
     # The driver keeps 1 KiB of shared memory for each program.
     by_memory = (target.shared_bytes + 1024) // (shared_bytes(problem, config, target) + 1024)
-    return max(min(by_memory, _REGISTERS_PER_CORE // registers, 8), 1)
+    return max(min(by_memory, _REGISTERS_PER_CORE // registers, _MOST_WARPS // config.num_warps), 1)

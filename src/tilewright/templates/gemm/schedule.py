@@ -77,7 +77,9 @@ def locate(number: tl.tensor, surveyed: tl.tuple, schedule: tl.tuple, groups: tl
         column, matrix = unravel(column, (row_tiles * column_tiles, tiles))
     if WALK.split:
         split, matrix = unravel(matrix, (splits, tiles))
-    if not WALK.one_row:
+    if WALK.grouping == "chosen":  # rows share no operand but by chance
+        row, column = unravel(column, (row_tiles, column_tiles))
+    elif not WALK.one_row:
         row, column = _in_bands(column, row_tiles, column_tiles, group_m)
 
     row_span, depth_span = (), ()  # type: tl.tuple, tl.tuple

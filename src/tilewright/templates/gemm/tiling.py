@@ -19,7 +19,7 @@ from tilewright.templates.gemm.matrices import LINES, Indexed, K
 from tilewright.templates.gemm.packed import Packed
 from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
 from tilewright.templates.gemm.ranking import led_by, rank
-from tilewright.templates.gemm.resources import is_swapped, most_row_tiles, programs_per_core, step_count
+from tilewright.templates.gemm.resources import is_swapped, most_row_tiles, programs_per_core, run_of, step_count
 from tilewright.templates.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
 from tilewright.templates.gemm.schedule import Groups, Walk
 from tilewright.templates.hints import INT32_REACH, index_dtype, power_of_two
@@ -232,10 +232,10 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
             rows=config.block_m,
             columns=columns,
             depth=config.block_k,
-            stages=config.num_stages,
             persistent=config.is_persistent,
             swapped=swapped,
             shuffled=swapped and config.block_m <= _MOST_SHUFFLED_ROWS and all(map(packed.can_shuffle, weights)),
+            run=run_of(problem, config),
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",
             interleaved=problem.gated and len(right) == 1,
