@@ -43,9 +43,7 @@ def measure(new: Data) -> Iterator[Row]:
         q = new(shape.batch, shape.heads, 1, shape.depth)
         k, v = (new(shape.batch, shape.key_heads, shape.length, shape.depth) for _ in range(2))
         stock = partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True)
-        row = _row(f"decode, {shape}", stock, partial(attention, q, k, v))
-        row.ceiling_share = 2 * k.nbytes / runner.ceilings()[0] * 1e6 / row.ours_us
-        yield row
+        yield _row(f"decode, {shape}", stock, partial(attention, q, k, v), runner.floor_us(k.nbytes + v.nbytes))
 
 
 def _training(new: Data, shape: _Shape, padded: bool) -> Iterator[Row]:
@@ -57,9 +55,11 @@ def _training(new: Data, shape: _Shape, padded: bool) -> Iterator[Row]:
     mask = _right_padded(shape.batch, q.shape[2], q.device) if padded else None
     stock = partial(F.scaled_dot_product_attention, q, k, v, mask, is_causal=not padded, enable_gqa=True)
     ours, name = partial(attention, q, k, v, mask, causal=not padded), f"{shape}{', padded' * padded}"
-    yield _row(f"forward, {name}", stock, ours)
+    pairs = mask.sum().item() if mask is not None else shape.batch * q.shape[2] ** 2 / 2
+    product_us = runner.floor_us(0, 2 * pairs * shape.heads * shape.depth)
+    yield _row(f"forward, {name}", stock, ours, 2 * product_us)
     backward = partial(torch.autograd.grad, inputs=inputs, grad_outputs=grad, retain_graph=True)
-    yield _row(f"backward, {name}", partial(backward, stock()), partial(backward, ours()))
+    yield _row(f"backward, {name}", partial(backward, stock()), partial(backward, ours()), 5 * product_us)
 
 
 def _right_padded(batch: int, length: int, device: torch.device) -> Tensor:
@@ -68,7 +68,7 @@ def _right_padded(batch: int, length: int, device: torch.device) -> Tensor:
     return (position <= position[:, None]) & (position < ends[:, None, None, None])
 
 
-def _row(name: str, stock: Callable[[], object], ours: Callable[[], object]) -> Row:
+def _row(name: str, stock: Callable[[], object], ours: Callable[[], object], floor_us: float) -> Row:
     runner.compare(name, ours(), stock())
     stock_us, ours_us = timing.gpu_times_in_turns([stock, ours], _TURNS)
-    return Row(GROUP, name, stock_us, ours_us)
+    return Row(GROUP, name, stock_us, ours_us, ceiling_share=floor_us / ours_us)

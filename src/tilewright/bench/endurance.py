@@ -5,13 +5,13 @@ from __future__ import annotations
 import gc
 import itertools
 import resource
-import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
+from statistics import median
 
 import torch
 
@@ -29,6 +29,7 @@ _Shape = tuple[_Function, int, int]
 _FUNCTIONS: tuple[_Function, ...] = (lambda x, w: x + x, lambda x, w: x.sum(1), lambda x, w: x.softmax(1), torch.mm)
 _WIDTHS = range(272, 1072, 16)
 _PASSES, _REPEATS, _SLICES = 2, 5, 100  # a shape's plan has been dropped by the time that the next pass comes to it
+_CONTROL_CALLS = 2000
 
 _TIME_IMPORTS = """
 from time import perf_counter
@@ -53,25 +54,31 @@ def long_run(mode: Mode, device: str, rows: int = 500) -> Row:
     memory = torch.zeros(max(rows, 256) * _WIDTHS[-1], dtype=torch.bfloat16, device=device)
     stock_us = min(_time(slices[0], memory) for _ in range(2))
 
-    times, grown = [], []
+    times, paces, grown = [], [], []
+    control = [partial(memory.view, -1)] * _CONTROL_CALLS
     with enabled(mode, device=device):
         _time([(function, 1, _WIDTHS[0]) for function in _FUNCTIONS], memory)  # loads Triton's compiler
         report(reset=True)
         host_before, device_before = _host_bytes(), torch.cuda.memory_allocated()
         for part in slices:
+            before = wall_time(control)
             times.append(_time(part, memory))
+            paces.append(before + wall_time(control))
             grown.append((_host_bytes() - host_before) / 1e6)
     gc.collect()
+    # A shared host changes speed by half, and a view, which is never ours, shows by how much.
+    steady = [time * median(paces) / pace for time, pace in zip(times, paces)]
     # The first tenth compiles, and fills the caches.
     tenth = len(times) // 10
-    early, late = statistics.median(times[tenth : 2 * tenth]), statistics.median(times[-tenth:])
+    early, late = slice(tenth, 2 * tenth), slice(-tenth, None)
     figures = {
         "host MB grown: halfway, and at the end": (grown[len(grown) // 2 - 1], grown[-1]),
         "GPU bytes allocated: before, and after": (float(device_before), float(torch.cuda.memory_allocated())),
-        "µs a call: second tenth, and last": (early, late),
+        "µs a call: second tenth, and last": (median(times[early]), median(times[late])),
+        "the same, at the host's usual speed": (median(steady[early]), median(steady[late])),
     }
     name = f"{len(shapes) * _PASSES * _REPEATS:,} calls over {len(shapes):,} shapes"
-    return Row(GROUP, name, stock_us, statistics.median(times), bool(report().ran), figures=figures)
+    return Row(GROUP, name, stock_us, median(times), bool(report().ran), figures=figures)
 
 
 def import_time() -> Row:

@@ -94,6 +94,7 @@ def _packed(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) -> I
         stock_us, plain_us, ours_us = _in_turns([partial(stock, *unpacked), partial(experts, *unpacked), call])
         row = Row(group, name, stock_us, ours_us)
         sizes = gate_up.nbytes + down.nbytes, sum(part.nbytes for part in (*first, *second))
+        row.ceiling_share = _floor_us(layer, inputs, sizes[1]) / ours_us
         row.figures["µs, against our bf16"] = plain_us, ours_us
         row.figures["MiB of weights"] = sizes[0] / _MIB, sizes[1] / _MIB
         row.figures["error"] = _errors(expected, actual, exact(*unpacked))
@@ -129,11 +130,10 @@ def _held_bytes(function: Function, inputs: Inputs) -> int:
     return torch.cuda.memory_allocated() - before - result.nbytes
 
 
-def _floor_us(layer: Layer, inputs: Inputs) -> float:
-    """The arithmetic, or one read of the experts that have tokens, whichever takes longer."""
-    touched = len(inputs.ids.unique()) * (inputs.gate_up[0].nbytes + inputs.down[0].nbytes)
-    bytes_per_second, flops_per_second = runner.ceilings()
-    return max(touched / bytes_per_second, layer.flops / flops_per_second) * 1e6
+def _floor_us(layer: Layer, inputs: Inputs, weight_bytes: int = 0) -> float:
+    """Only the experts that have tokens are read."""
+    weight_bytes = weight_bytes or inputs.gate_up.nbytes + inputs.down.nbytes
+    return runner.floor_us(weight_bytes * len(inputs.ids.unique()) / layer.experts, layer.flops)
 
 
 ALL_GROUPS = "experts"

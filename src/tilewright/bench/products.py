@@ -38,6 +38,8 @@ def _against_cublas(products: Sequence[Product], group: str) -> Iterator[Row]:
         gpu = partial(runner.in_turns, partial(timing.gpu_time, call, 9), turns=_TURNS)
         served = runner.check(str(product), call, "all", "cuda")[1]
         row = Row(group, str(product), *gpu("all"), served)
+        x, w, out = *call.args, call()
+        row.ceiling_share = runner.floor_us(x.nbytes + w.nbytes + out.nbytes, 2 * out.numel() * product.k) / row.ours_us
         row.figures["batch invariant, µs"] = gpu("all", batch_invariant=True)
         served = runner.check(row.name, call, "fast", "cuda")[1]
         name = f"fast mode ({'ours' if served else 'declined'})"

@@ -173,7 +173,13 @@ def _floor_us(workload: Workload, inputs: tuple[Any, ...], result: Any) -> float
     moved = sum(x.nbytes for x in tree_leaves((inputs, result)) if isinstance(x, torch.Tensor))
     if workload.function is torch.nn.functional.embedding:  # it reads only the rows that it returns
         moved += result.nbytes - inputs[1].nbytes
-    return moved / ceilings()[0] * 1e6
+    return floor_us(moved)
+
+
+def floor_us(moved_bytes: float, flops: float = 0) -> float:
+    """The memory's time or the arithmetic's, whichever is longer."""
+    bytes_per_second, flops_per_second = ceilings()
+    return max(moved_bytes / bytes_per_second, flops / flops_per_second) * 1e6
 
 
 @cache
