@@ -53,7 +53,7 @@ def show_plans(
             print(textwrap.indent(str(outcome.plan), "  "))
         for problem, ranking in zip(outcome.problems, outcome.rankings):
             lines = [
-                *_stored(problem, ranking, target, winners, policy),
+                *_stored(problem, ranking, winners),
                 *_ranked(ranking, target),
                 *_rejected(ranking),
             ]
@@ -89,10 +89,10 @@ def _pins(words: Sequence[str]) -> Pins:
     return decode_pins(fields)
 
 
-def _stored(problem: Problem, ranking: Ranking, target: Target, winners: Winners, policy: Policy) -> Iterator[str]:
+def _stored(problem: Problem, ranking: Ranking, winners: Winners) -> Iterator[str]:
     if winner := winners.get(problem):
         yield f"Tuned for {winners.scope}: {winner.config}: {winner.times()}"
-        if reason := against_winner(winner.config, ranking, target, policy.pins, policy.batch_invariant):
+        if reason := against_winner(winner.config, ranking):
             yield f"  Not used: {reason}"
 
 

@@ -85,19 +85,16 @@ def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -
     return ranking
 
 
-def led_by(winner: Winner, ranking: Ranking, target: Target, pins: Pins, batch_invariant: bool) -> Ranking:
+def led_by(winner: Winner, ranking: Ranking) -> Ranking:
     """The ranking with a stored winner first, if it applies."""
-    applies = not against_winner(winner.config, ranking, target, pins, batch_invariant)
-    return replace(ranking, winner=winner) if applies else ranking
+    return ranking if against_winner(winner.config, ranking) else replace(ranking, winner=winner)
 
 
-def against_winner(
-    config: GemmConfig, ranking: Ranking, target: Target, pins: Pins, batch_invariant: bool
-) -> str | None:
-    for name, value in pins:
+def against_winner(config: GemmConfig, ranking: Ranking) -> str | None:
+    problem, target, invariant = ranking.problem, ranking.target, ranking.batch_invariant
+    for name, value in ranking.pins:
         if getattr(config, name) != value:
             return f"does not have the pinned {name}={value!r}"
-    if batch_invariant and config not in [candidate.config for candidate in ranking.candidates]:
+    if invariant and config not in [candidate.config for candidate in ranking.candidates]:
         return "is not among the configs that keep rows batch invariant"
-    problem = ranking.problem
-    return against_pins(vars(config), problem, target, batch_invariant) or against_config(config, problem, target)
+    return against_pins(vars(config), problem, target, invariant) or against_config(config, problem, target)

@@ -22,7 +22,7 @@ from tilewright.templates.gemm.ranking import led_by, rank
 from tilewright.templates.gemm.resources import is_swapped, most_row_tiles, programs_per_core, run_of, step_count
 from tilewright.templates.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
 from tilewright.templates.gemm.schedule import Groups, Walk
-from tilewright.templates.hints import INT32_REACH, index_dtype, power_of_two
+from tilewright.templates.hints import INT32_REACH, is_wide, power_of_two
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
 _MOST_SHUFFLED_ROWS = 32  # of x, which pays for the shuffle with a trip through registers
@@ -139,7 +139,7 @@ def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
             raise
         raise Decline(f"no tile of a product fits {p.target.name}") from None
     if winner := p.winner_for(problem):
-        ranking = led_by(winner, ranking, p.target, pins, p.policy.batch_invariant)
+        ranking = led_by(winner, ranking)
     p.decisions.append(ranking)
     # Whoever pins a field wants to see our kernel.
     if p.policy.mode == "fast" and not pins and (reason := fast_mode.why_not(problem, ranking, p.target)):
@@ -285,9 +285,10 @@ def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[t
 
 
 def _index_dtype(operands: Sequence[Any]) -> torch.dtype:
-    def tensors(value: Any) -> list[Spec]:
-        if isinstance(value, Spec):
-            return [value]
-        return [x for item in value for x in tensors(item)] if isinstance(value, list | tuple) else []
+    return torch.int64 if _any_is_wide(operands) else torch.int32
 
-    return index_dtype(0, tensors(operands))
+
+def _any_is_wide(value: Any) -> bool:
+    if isinstance(value, Spec):
+        return not value.small_storage and is_wide(value)
+    return isinstance(value, (list, tuple)) and any(map(_any_is_wide, value))
