@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 MOST_ROUNDS = 16
 LONGEST_LINE_BY_ROUNDS = 1024
-ROUNDS_TILE = 256  # elements. With more, a core lacks the registers for all the programs that it could hold
+ROUNDS_TILE = 512  # elements
 ROUNDS_WARPS = 1  # more would share a long line, and meet at a barrier in every round
 LONGEST_LINE_SORTED_WHOLE = 128
 SELECT_BLOCKS = (512, 8192)  # the least and the most keys that one program searches
@@ -32,7 +32,7 @@ _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 def _launch_rounds(p: Planner, lines: Lines, x: Operand, out: Results, length: int, k: int, largest: bool) -> None:
     block = max(power_of_two(length), 16)
-    count = max(ROUNDS_TILE // block, 1)
+    count, vector = max(ROUNDS_TILE // block, 1), p.target.vector_bytes // x[0].dtype.itemsize
     p.launch(
         topk_by_rounds,
         (lines.tiles(count),),
@@ -40,6 +40,7 @@ def _launch_rounds(p: Planner, lines: Lines, x: Operand, out: Results, length: i
         LARGEST=largest,
         LINES=count,
         BLOCK=block,
+        RUN=min(p.target.warp_size * vector // count, block),
         SLOTS=power_of_two(k),
         INDEX=lines.index_dtype,
         num_warps=ROUNDS_WARPS,

@@ -21,15 +21,17 @@ def topk_by_rounds(
     LARGEST: tl.constexpr,
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
     SLOTS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One warp holds whole lines, and takes one more element from each in every round."""
     lines, exists = locate(tl.program_id(0).to(INDEX), sizes, LINES)
-    position = tl.arange(0, BLOCK)[None, :]
-    mask = exists & (position < length)
-    values = tl.load(address(x, lines, position), mask)
-    keys = sort_key(values, mask, LARGEST)
+    # Read in runs, the lines lie side by side in the warp, and one instruction serves a round of them all.
+    position = tl.arange(0, BLOCK // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
+    mask = exists[:, :, None] & (position < length)
+    values = tl.load(address(x, (lines[0][:, :, None],) + lines[1:], position), mask)
+    keys = sort_key(values, mask, LARGEST).reshape(LINES, BLOCK)
     if values.dtype.primitive_bitwidth <= 16:
         chosen, _ = _packed_rounds(keys * BLOCK, SLOTS)
     elif values.dtype == tl.float32:
