@@ -28,6 +28,7 @@ from tilewright.core import REGISTRY
 from tilewright.runtime import native
 
 _PATIENCE = 4  # a family leaves a theme whose pairs outnumber its served calls by this many
+_FRUITLESS_ROUNDS = 50  # in a row end a worker, which would never reach its calls
 _HANG_SECONDS = 120  # for one pair, with its compiles
 _SHOWN_IN_FULL = 2  # mismatches of one family
 
@@ -44,11 +45,13 @@ class Progress(ctypes.Structure):
 
 def work(share: list[Pair], device: str, calls: int, deadline: float, job: int, progresses: list[Progress]) -> None:
     """Goes round its families. On a GPU each keeps to one theme, and so to a few binaries."""
-    progress, reached = progresses[job], set()
+    progress, reached, fruitless = progresses[job], set(), 0
     themes, patience = [first.theme for first in share], [_PATIENCE] * len(share)
     faults: Counter[str] = Counter()
     for turn, (family, *_) in itertools.cycle(enumerate(share)):
         if sum(each.ran for each in progresses) >= calls or time.time() > deadline:
+            break
+        if fruitless == _FRUITLESS_ROUNDS * len(share):
             break
         progress.pairs += 1
         pair = Pair(family, themes[turn], progress.pairs)
@@ -56,6 +59,7 @@ def work(share: list[Pair], device: str, calls: int, deadline: float, job: int, 
         result = run_pair(pair, device)
         progress.ran += result.ran
         progress.own += result.ran * (family in FUNCTIONS)
+        fruitless = 0 if result.ran else fruitless + 1
         if result.ran:
             reached.add(turn)
         patience[turn] += result.ran - 1

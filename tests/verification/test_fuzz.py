@@ -13,7 +13,7 @@ from fuzzing.pairs import FAMILIES
 from support import DEVICE, ON_GPU
 from support.planted import planted
 
-from tilewright.core import REGISTRY
+from tilewright.core import REGISTRY, Decline
 from tilewright.core.layout import contiguous_strides
 from tilewright.core.op import OWN_OPS
 
@@ -81,6 +81,16 @@ def test_a_key_that_is_blind_to_a_number_is_found_by_a_twin(run):
     with planted(name, lambda p, *args: right(p, *args[:-2], scales.setdefault(args[:-2], args[-2]), args[-1])):
         failed, output = run("--only", "tw.decode", "--calls", 90)
     assert failed and re.search(r"was right: scale is .*\ntw.decode: result 0 differs", output), output
+
+
+def test_a_run_in_which_no_call_is_served_ends_and_fails(run, monkeypatch):
+    def decline(*args):
+        raise Decline("never")
+
+    monkeypatch.setitem(FAMILIES, "neg", ["neg"])
+    with planted("neg", decline):
+        failed, output = run("--only", "neg")
+    assert failed and output.startswith("No call ran of neg\n0 calls ran")
 
 
 def test_a_write_past_the_output_is_found(run):
