@@ -50,6 +50,11 @@ def test_the_sample_operator_is_the_real_one():
     assert fragment("adding-an-operator.md", "py") in inspect.getsource(piecewise_activations)
 
 
+def test_the_table_of_changes_is_the_one_that_is_printed():
+    exec(fragment("models.md", "python").partition("patched =")[0], names := {})
+    assert f"```\n{names['changes']}\n```" in PAGES["models.md"]
+
+
 def test_gpt_oss_loads_trains_and_saves(tmp_path, monkeypatch):
     """A folder with the model's name stands in for the Hub."""
     monkeypatch.chdir(tmp_path)

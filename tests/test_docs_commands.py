@@ -21,13 +21,14 @@ from tilewright.cli.main import app
 ONLY_PARSED = {
     "needs a GPU": r"tilewright (bench|tune)|TILEWRIGHT_BUNDLE|compute-sanitizer|python scripts/sanitize_kernels",
     "needs eight GPUs": r".*torchrun",
-    "takes minutes": r"python scripts/(fuzz|target_matrix|sanitize_native)",
+    "takes long": r"python scripts/(fuzz|target_matrix|sanitize_native)|TILEWRIGHT_TARGET",
     "writes to the checkout": r"\./dev|python scripts/op_table",
 }
 FILES = {
     "model.py": "import torch\ndef step(): torch.empty(64).neg()",
     "train.py": f"import torch, tilewright as tw\nx = torch.ones(16, 16, device='{DEVICE}')\ntw.matmul(x, x)",
     "launch.py": "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'], check=True)",
+    "acme.toml": fragments("adding-a-target.md", "toml")[0],
     "calls.json": fragment("tuning.md", "json").replace('"fast"', '"all"'),
 }
 SUBCOMMANDS = typer.main.get_command(app).commands

@@ -1,11 +1,11 @@
 """Targets by name, by file, by entry point and by detection."""
 
-import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from support.docs import PAGES, fragments
 
 import tilewright as tw
 from tilewright.compiler import driver
@@ -61,13 +61,11 @@ def test_vendors(name, tile, programs, warps, warps_by_tile, key, lacks):
 
 
 def test_the_docs_list_every_target():
-    page = (Path(__file__).parents[2] / "docs" / "targets.md").read_text()
-    assert not [name for name in NAMED | VENDORS if f"`{name}`" not in page]
+    assert not [name for name in NAMED | VENDORS if f"`{name}`" not in PAGES["targets.md"]]
 
 
 def test_the_docs_profile_loads(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "targets.md").read_text()
-    assert tw.target(written(tmp_path, re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])).max_warps == 4
+    assert tw.target(written(tmp_path, fragments("adding-a-target.md", "toml")[0])).max_warps == 4
 
 
 def test_the_sample_of_version_1():
