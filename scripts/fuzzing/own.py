@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from support.layers import own_calls
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilewright as tw
 from fuzzing.conditions import Margins, Result, policy
@@ -72,6 +72,8 @@ def _outcome(d: Draw, function: Callable[..., Any], arguments: Arguments, leaves
 def _references(d: Draw, arguments: Arguments, leaves: list[str]) -> tuple[Outcome, Outcome, Outcome]:
     """The formula's outcome, that in float64, and the error that each of our tensors may have."""
     plain = FUNCTIONS[d.pair.family].plain
+    # PyTorch's own handling of odd layouts is not on trial.
+    arguments = tree_map_only(torch.Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), arguments)
     wide = {name: x if isinstance(x, tuple) else in_float64(x) for name, x in arguments.items()}  # but packed weights
     stock, exact = (_outcome(d, plain, given, leaves) for given in (arguments, wide))
     dtypes = {x.dtype for x in (*arguments.values(), *stock.values()) if _is_float(x)}
