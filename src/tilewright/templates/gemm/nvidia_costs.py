@@ -57,8 +57,8 @@ FITS = {
     Tile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
     Tile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
     Tile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),
-    Tile(1, 4, 4096, 4, 1, False): Fit(1.5, 0.75),
-    Tile(1, 2, 2048, 1, 1, False): Fit(0.1, 0.75),
+    Tile(1, 4, 4096, 4, 1, False): Fit(1.0, 0.75),
+    Tile(1, 2, 2048, 1, 1, False): Fit(0.75, 0.75),
 }
 # Likewise each tile that is also split along K.
 _SPLIT = {(128, 256, 128), (64, 64, 256), (16, 64, 256), (64, 64, 128), (16, 32, 256)}
@@ -157,6 +157,8 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     m, n, k, batch, splits = problem.m, problem.n, depth_of_one(problem), problem.batch, config.split_k
     rows, columns, depth = config.block_m, config.block_n, config.block_k * size
     fit = FITS.get((rows, columns, depth, config.num_warps, config.num_stages, config.is_persistent), _UNFITTED)  # type: ignore[call-overload]
+    if rows == 1 and problem.packing is not Packing.NONE:
+        fit = _ONE_PACKED_ROW
     unaligned_x, unaligned_w = problem.x is Layout.UNALIGNED, problem.w is Layout.UNALIGNED
 
     # One step of one program: how long it keeps a core busy, and how long it takes with the core to itself.
@@ -222,7 +224,7 @@ def _memory_time(problem: Problem) -> float:
     return (rows + weight_matrices(problem) * n * k * problem.weight_bytes) / c.memory_rate
 
 
-_UNFITTED = Fit(1.2, 1.0)
+_UNFITTED, _ONE_PACKED_ROW = Fit(1.2, 1.0), Fit(0.1, 0.0)
 _DECODE_RATE = 5e4  # packed weights a microsecond, on one core
 _ONE_ROW_DECODE_RATE = 1e5  # which meets no barrier
 _GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA

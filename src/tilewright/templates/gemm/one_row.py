@@ -69,10 +69,10 @@ def accumulate_one_packed_row(
 
     for step in range(steps):
         k = (first_step + step) * TILING.depth
-        corner = cursors[1] + (k,)
-        stored, scales = packed.fetch(weights[0][2:], corner, TILING.columns, TILING.depth, RUN, NIBBLES, False, CACHE)
         starts = k.to(cursors[0][0].dtype) + tl.arange(0, 4 * PIECES)[:, None] * RUN
         pieces = _in_runs(x, cursors[0], starts, RUN).reshape(PIECES, 4 * RUN)
+        corner = cursors[1] + (k,)
+        stored, scales = packed.fetch(weights[0][2:], corner, TILING.columns, TILING.depth, RUN, NIBBLES, False, CACHE)
         if NIBBLES:
             pieces = packed.pair_up(pieces)
         tile = packed.scaled(stored.reshape(LINES, stored.shape[1] // PIECES), scales.reshape(LINES, 4), DTYPE)
