@@ -210,11 +210,10 @@ def entry_points() -> set[Any]:
     names = [module.name for module in pkgutil.walk_packages(tw.__path__, "tilewright.")]
     modules = [import_module(name) for name in names if name.split(".")[1] not in _OTHER_PACKAGES]
     functions = {value.fn for module in modules for value in vars(module).values() if isinstance(value, JITFunction)}
-
-    def is_placed(function: Any) -> bool:
-        return "program_id" in function.__code__.co_names or any(map(is_placed, set(_callees(function)) - {function}))
-
-    return set(filter(is_placed, functions)).difference(*map(_callees, functions))
+    placed = {function for function in functions if "program_id" in function.__code__.co_names}
+    while callers := {function for function in functions - placed if placed.intersection(_callees(function))}:
+        placed |= callers
+    return placed.difference(*map(_callees, functions))
 
 
 def _callees(function: Any) -> Iterator[Any]:
