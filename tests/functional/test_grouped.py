@@ -91,6 +91,17 @@ def test_packed_weights():
     assert_matches(ours, plain_grouped, arguments, frozen=["w"], operator="grouped_matmul")
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_mxfp4_compiles_for_an_x_that_is_stored_by_columns(batch_invariant):
+    def product(x, blocks, scales, ends):
+        return tw.matmul(x.t(), tw.moe.MXFP4(blocks, scales), groups=ends)
+
+    x, w = randn(256, 8, dtype=torch.bfloat16), tw.moe.MXFP4.quantize(randn(2, 128, 256))
+    kernels = tw.compile(product, x, *w, tensor([3, 8]), target="sm90", batch_invariant=batch_invariant)
+    assert any("gemm" in kernel.name for kernel in kernels)
+
+
 def test_autocast_and_out_dtype():
     arguments = routed(True, dtype=torch.float32, activation="swiglu")
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -206,6 +206,8 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
     groups, walk = _grouped(problem, product.groups, row_tiles)
     steps = -(-step_count(problem, config) // config.split_k)
     swapped = is_swapped(problem, config, columns, p.target)
+    # Triton cannot compile the shuffle of an x that is stored by columns.
+    may_shuffle = config.block_m <= _MOST_SHUFFLED_ROWS and problem.x is Layout.K_MAJOR
     exact_fp8 = problem.dtype.itemsize == 1 and not problem.low_precision
     p.launch(
         gemm,
@@ -234,7 +236,7 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
             depth=config.block_k,
             persistent=config.is_persistent,
             swapped=swapped,
-            shuffled=swapped and config.block_m <= _MOST_SHUFFLED_ROWS and all(map(packed.can_shuffle, weights)),
+            shuffled=swapped and may_shuffle and all(map(packed.can_shuffle, weights)),
             run=run_of(problem, config),
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",
