@@ -11,6 +11,7 @@ from support.calls import copy_of
 from support.compare import assert_agrees
 
 from tilewright.targets import SM90, PointwiseTiles
+from tilewright.templates.pointwise.formula import Formula, Value
 from tilewright.templates.pointwise.kernel import by_blocks, by_vectors
 
 pytestmark = pytest.mark.quick
@@ -136,3 +137,11 @@ def test_a_write_does_not_reach_a_lazy_clone():
     twin = torch._lazy_clone(x)
     served(x.add_, 1)
     assert (x.tolist(), twin.tolist()) == ([2] * 8, [1] * 8)
+
+
+def test_a_formula_whose_annotations_are_not_text_says_so():
+    def doubled(x: Value):
+        return x + x
+
+    with pytest.raises(TypeError, match="doubled needs annotations, in a file with `from __future__"):
+        Formula(doubled, {torch.float32})

@@ -76,6 +76,10 @@ class Formula:
         self._casts_out = casts_out and promote is not Promote.NONE
         parameters = inspect.signature(function).parameters
         self._roles = [p.annotation for p in parameters.values() if p.annotation != "tl.constexpr"]
+        if not all([isinstance(role, str) for role in self._roles]):
+            raise TypeError(
+                f"{function.__name__} needs annotations, in a file with `from __future__ import annotations`"
+            )
         self._takes_dtype = "DTYPE" in parameters
         self._typings: dict[tuple[Any, ...], Typing] = {}
 
