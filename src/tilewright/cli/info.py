@@ -37,7 +37,10 @@ def show_target(name: str) -> None:
         "back end": f"{target.backend}, in Triton {triton.__version__}",
         "cores": target.cores,
         "warp size": target.warp_size,
+        "most warps": target.max_warps,
+        "largest grid": " x ".join(f"{side:,}" for side in target.max_grid),
         "shared memory": f"{target.shared_bytes:,} bytes",
+        "missing dtypes": ", ".join(sorted(map(short_name, target.missing_dtypes))) or "none",
         "fp8 products": ", ".join(sorted(map(short_name, target.gemm.fp8_dtypes))) or "none",
     }
     if target.vendor == "amd":
