@@ -171,4 +171,4 @@ def test_kernels_compile(target):
     kernels = [compile_variant(Variant(launch), target) for launch in launches]
     assert len({kernel.name for kernel in kernels}) == 5
     if target is SM90:
-        assert "redux.sync.min.u32" in kernels[0].asm["ptx"] and "ld.global.v4" in kernels[0].asm["ptx"]
+        assert kernels[0].asm["ptx"].count("ld.global.v4") == 4

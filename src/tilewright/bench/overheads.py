@@ -18,6 +18,7 @@ from tilewright.reporting import report
 from tilewright.runtime import native
 
 GROUP = "overheads"
+_TURNS = 31
 
 _NEW_SHAPES: dict[str, Callable[[Data, int], Call]] = {
     "new length, x + y": lambda new, n: partial(torch.add, new(n), new(n)),
@@ -50,7 +51,7 @@ def _vector_add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def own_kernel(x: torch.Tensor, y: torch.Tensor, turns: int = 31) -> Iterator[Row]:
+def own_kernel(x: torch.Tensor, y: torch.Tensor) -> Iterator[Row]:
     """A vector add through `kernel_op`, against its undecorated function and against the launch alone."""
     op, out, n = kernel_op(_vector_add), torch.empty_like(x), x.numel()
     grid = (triton.cdiv(n, 1024),)
@@ -62,7 +63,7 @@ def own_kernel(x: torch.Tensor, y: torch.Tensor, turns: int = 31) -> Iterator[Ro
     if not torch.equal(op(x, y), x + y) or not report().ran:
         raise RuntimeError(f"the kernel_op was wrong, or was not replayed:\n{report()}")
     for name, baseline in baselines.items():
-        pairs = [(host_time(baseline), host_time(lambda: op(x, y))) for _ in range(turns)]
+        pairs = [(host_time(baseline), host_time(lambda: op(x, y))) for _ in range(_TURNS)]
         yield Row(GROUP, name, *median_turn(pairs))
 
 
@@ -74,7 +75,7 @@ def _without_plans(calls: list[Call]) -> float:
 
 def _row(name: str, timer: Callable[[], float], mode: Mode, *, served: bool) -> Row:
     report(reset=True)
-    times = in_turns(timer, mode, turns=31)
+    times = in_turns(timer, mode, turns=_TURNS)
     if bool(report().ran) != served:
         raise RuntimeError(f"{name} did not take the path that it is meant to time:\n{report()}")
     return Row(GROUP, name, *times)
