@@ -15,6 +15,7 @@ from tilewright.targets import Target
 
 ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
 # Data that is not needed again leaves the cache first, and so does not push out what is.
+# ptxas refuses this on a load that has a cache modifier.
 LAST_USE = tl.constexpr("evict_first")
 INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
 

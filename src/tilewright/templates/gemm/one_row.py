@@ -26,6 +26,7 @@ def accumulate_one_row(
     ACCUMULATOR: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
     RUNS: tl.constexpr = (TILING.columns, TILING.depth // TILING.run, TILING.run)
     CACHE: tl.constexpr = TILING.w_cache_modifier
+    EVICTION: tl.constexpr = LAST_USE if CACHE == "" else ""
     totals, products = (), ()  # type: tl.tuple, tl.tuple
     for _ in tl.static_range(len(weights)):
         totals = totals + (tl.full(RUNS[:2], 0, ACCUMULATOR),)
@@ -35,7 +36,7 @@ def accumulate_one_row(
         row = load(x, cursors[0], k, 1, TILING, False, DTYPE, "", "").to(ACCUMULATOR)
         added = ()  # type: tl.tuple
         for i in tl.static_range(len(weights)):
-            tile = load(weights[i], cursors[1 + i], k, TILING.columns, TILING, False, DTYPE, CACHE, LAST_USE)
+            tile = load(weights[i], cursors[1 + i], k, TILING.columns, TILING, False, DTYPE, CACHE, EVICTION)
             terms = row * oriented(weights[i], tile, False).to(ACCUMULATOR)
             added = added + (totals[i] + tl.sum(terms.reshape(RUNS), 2),)
         totals = added

@@ -87,6 +87,7 @@ def fetch(
     NIBBLES: tl.constexpr = scales.dtype.element_ty == tl.uint8
     PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
     BLOCK: tl.constexpr = 32 if NIBBLES else 128
+    EVICTION: tl.constexpr = LAST_USE if CACHE == "" and not PIPELINED else ""
 
     rows = first_row + tl.arange(0, ROWS)[:, None]
     in_rows, rows = rows < row_count, tl.where(half > 0, (rows >> 1) + (rows & 1) * half, rows).to(batch.dtype)
@@ -98,7 +99,7 @@ def fetch(
     READ: tl.constexpr = COLUMNS // (8 if BY_WORDS else PER_BYTE)
     places = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
     inside = in_rows & (places < width_read)
-    stored = tl.load(source + places, inside, 0.0, cache_modifier=CACHE, eviction_policy="" if PIPELINED else LAST_USE)
+    stored = tl.load(source + places, inside, 0.0, cache_modifier=CACHE, eviction_policy=EVICTION)
 
     blocks = first_column // BLOCK + tl.arange(0, COLUMNS // RUN)[None, :] // (BLOCK // RUN)
     source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
