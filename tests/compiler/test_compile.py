@@ -52,6 +52,29 @@ def test_a_kernel_of_our_own_operator(target, last_stages, instruction):
     assert not tw.report().ran
 
 
+def _one_row(packed, **pins):
+    def multiply(x, ends, *w):
+        return tw.matmul(x, tw.moe.MXFP4(*w) if packed else w[0].mT, groups=ends, **pins)
+
+    w = [meta(2, 64, 32, *rest, dtype=torch.uint8) for rest in ([16], [])] if packed else [meta(2, 64, 1024)]
+    return tw.compile(multiply, meta(1, 1024), meta(2, dtype=torch.int32), *w, target="sm90")[-1]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_single_row_takes_a_cache_modifier(packed):
+    assert "ld.global.cg" in _one_row(packed, block_m=1, w_cache_modifier=".cg").stages["ptx"]
+
+
+def test_a_register_budget_shrinks_to_what_a_core_has_for_the_warps():
+    kernel = _one_row(True, block_m=16, block_n=64, num_warps=32, split_k=1)
+    assert ".maxnreg 64" in kernel.stages["ptx"] and kernel.registers <= 64
+
+
+def test_a_reductions_register_budget_follows_the_warps_that_it_gets():
+    (kernel,) = tw.compile(lambda x: x.argmax(1), meta(4096, 4096), target=SM90.changed(max_warps=1), mode="all")
+    assert kernel.spills == 0
+
+
 def test_a_modules_training_step_needs_the_kernels_that_a_real_one_launches():
     class Model(torch.nn.Linear):
         def forward(self, x):

@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 
-from tilewright.targets import GFX942, SM90
+from tilewright.targets import GFX942, INTERPRETER, SM90
 from tilewright.templates.gemm import Problem, fast_mode, nvidia_costs, rank
 from tilewright.templates.gemm.choices import against_config
 from tilewright.templates.gemm.problem import Grouping, Layout, Packing
+from tilewright.templates.gemm.ranking import against_winner
 
 pytestmark = pytest.mark.quick
 
@@ -48,6 +49,13 @@ def test_a_large_product_is_declined_without_being_ranked(target, reason):
     ranking = rank(problem, target)
     assert reason in fast_mode.why_not(problem, ranking, target)
     assert "candidates" not in vars(ranking)
+
+
+@pytest.mark.parametrize("target", [SM90, GFX942, INTERPRETER], ids=lambda target: target.name)
+def test_every_candidate_may_be_stored_as_the_winner(target):
+    for problem in _problems(60):
+        ranking = rank(problem, target)
+        assert not any(against_winner(candidate.config, ranking) for candidate in ranking.candidates), problem
 
 
 @pytest.mark.parametrize("target", [SM90, GFX942], ids=lambda target: target.name)

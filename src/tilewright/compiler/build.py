@@ -18,6 +18,7 @@ from tilewright.compiler.repeated_waits import drop_repeated_waits
 from tilewright.compiler.target_info import answering_for
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
 from tilewright.targets import Target
+from tilewright.targets.target import REGISTERS_PER_CORE
 
 # Each back end takes those that it knows. PyTorch's kernels fuse multiply-adds and keep subnormals.
 _OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False, "sanitize_overflow": False}
@@ -75,8 +76,11 @@ def load_variant(variant: Variant, target: Target, metadata: Path, binary: Path)
 
 def _options(variant: Variant, target: Target) -> dict[str, Any]:
     # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
-    options = {} if variant.foreign else {**_OPTIONS, "debug": bool(variant.kernel.debug)}
-    return {**options, **variant.options, "num_warps": variant.num_warps, "launch_pdl": target.dependent_launch}
+    options: dict[str, Any] = {} if variant.foreign else {**_OPTIONS, "debug": bool(variant.kernel.debug)}
+    options |= {**variant.options, "num_warps": variant.num_warps, "launch_pdl": target.dependent_launch}
+    if "maxnreg" in options and not variant.foreign:  # ptxas would obey it even if the program could then not start
+        options["maxnreg"] = min(options["maxnreg"], REGISTERS_PER_CORE // (variant.num_warps * target.warp_size))
+    return options
 
 
 def _triton_target(target: Target) -> GPUTarget:

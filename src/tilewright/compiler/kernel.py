@@ -13,12 +13,12 @@ from typing import Any
 import triton
 
 from tilewright.targets import Target
+from tilewright.targets.target import REGISTERS_PER_CORE
 
 _STAGES = ("ttir", "ttgir", "llir", "ptx", "cubin", "amdgcn", "hsaco")
 _MATRIX_INSTRUCTION = re.compile(
     r"^\s*(?:@\S+\s+)?((?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma)[\w.:]*)", re.MULTILINE
 )
-_NVIDIA_REGISTERS = 65_536  # of one core
 _NVIDIA_RESERVED_SHARED_BYTES = 1024  # for each program
 _NVIDIA_RESIDENT = {80: (64, 32), 86: (48, 16), 90: (64, 32), 100: (64, 32)}  # warps and programs on one core
 _NVIDIA_USUAL_RESIDENT = (48, 24)
@@ -69,7 +69,7 @@ def _nvidia_usage(compiled: Any, target: Target) -> tuple[int, int, float]:
     programs = min(
         program_slots,
         warp_slots // warps,
-        _NVIDIA_REGISTERS // (allotted * target.warp_size * warps),
+        REGISTERS_PER_CORE // (allotted * target.warp_size * warps),
         (target.shared_bytes + reserved) // (compiled.metadata.shared + reserved),
     )
     return registers, _number_after("STACK:", usage) // 4, programs * warps / warp_slots

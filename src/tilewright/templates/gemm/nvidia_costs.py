@@ -7,7 +7,7 @@ reuse them, with their own cores, shared memory and element sizes.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from tilewright.templates.gemm.resources import (
     tile_count,
     weight_matrices,
 )
+from tilewright.templates.hints import register_budget
 
 
 class Tile(NamedTuple):
@@ -79,8 +80,9 @@ _PACKED_TILES = [
     Tile(16, 64, 256, 4, 4, False),
     Tile(1, 4, 2048, 1, 1, False),
 ]
-_FOUR_TO_A_CORE = (("maxnreg", 128),)  # decoding waits at every step, which a fourth program hides
-_LOADS_TOGETHER = (("maxnreg", 128),)  # to use fewer registers, ptxas would wait for some loads before the rest
+# Budgets of registers.
+_FOUR_TO_A_CORE = 128  # decoding waits at every step, which a fourth program hides
+_LOADS_TOGETHER = 128  # to use fewer, ptxas would wait for some loads before the rest
 
 
 @dataclass
@@ -115,17 +117,18 @@ CONSTANTS = Constants()
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
     packed, single = problem.packing is not Packing.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
     tallest = 16 if problem.grouping is Grouping.CHOSEN else 256  # each of its tiles holds a single row
-    configs = [c for c in _configs(problem.dtype, packed) if c.block_m <= tallest]
+    configs = [c for c in _configs(problem.dtype, packed, target) if c.block_m <= tallest]
     by_words = problem.packing is Packing.MXFP4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
     if by_words and problem.dtype is torch.bfloat16:
-        configs = [replace(c, compiler_options=_FOUR_TO_A_CORE) if c.block_m == 16 else c for c in configs]
+        budget = register_budget(target, _FOUR_TO_A_CORE)
+        configs = [replace(c, compiler_options=budget) if c.block_m == 16 else c for c in configs]
     if not single or problem.w is Layout.LINE_MAJOR or problem.dtype.itemsize == 1:
         return [c for c in configs if c.block_m > 1]
     return [c for c in configs if c.block_m > 1 or not packed or run_of(problem, c) > 1]
 
 
-@cache
-def _configs(dtype: torch.dtype, packed: bool) -> list[GemmConfig]:
+@lru_cache(maxsize=64)
+def _configs(dtype: torch.dtype, packed: bool, target: Target) -> list[GemmConfig]:
     return [
         GemmConfig(
             block_m=tile.rows,
@@ -134,7 +137,7 @@ def _configs(dtype: torch.dtype, packed: bool) -> list[GemmConfig]:
             num_warps=tile.warps,
             num_stages=tile.stages,
             is_persistent=tile.persistent,
-            compiler_options=_LOADS_TOGETHER if tile.rows == tile.warps == 1 else (),
+            compiler_options=register_budget(target, _LOADS_TOGETHER) if tile.rows == tile.warps == 1 else (),
         )
         for tile in (_WIDE_TILES if dtype.itemsize > 2 else _PACKED_TILES if packed else FITS)
     ]

@@ -6,11 +6,11 @@ from math import ceil, exp, sqrt, tanh
 
 from tilewright.core.spec import ALIGNMENT
 from tilewright.targets import Target
+from tilewright.targets.target import REGISTERS_PER_CORE
 from tilewright.templates.gemm.config import GemmConfig
 from tilewright.templates.gemm.problem import Grouping, Layout, Packing, Problem
 
 _SCRATCH_BYTES = 2304  # barriers, and a bias on its way to the accumulators' layout
-_REGISTERS_PER_CORE = 65_536
 _MOST_WARPS = 32  # on a core, as the costs were fitted
 _OTHER_REGISTERS = 48  # of a thread, beside its accumulators
 
@@ -97,4 +97,4 @@ def programs_per_core(problem: Problem, config: GemmConfig, target: Target) -> i
     registers = (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * threads + decoded
     # The driver keeps 1 KiB of shared memory for each program.
     by_memory = (target.shared_bytes + 1024) // (shared_bytes(problem, config, target) + 1024)
-    return max(min(by_memory, _REGISTERS_PER_CORE // registers, _MOST_WARPS // config.num_warps), 1)
+    return max(min(by_memory, REGISTERS_PER_CORE // registers, _MOST_WARPS // config.num_warps), 1)

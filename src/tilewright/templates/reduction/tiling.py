@@ -194,7 +194,7 @@ def _plan(
 
 def _register_budget(p: Planner, tile: tuple[int, int, int], start: tuple[Scalar, ...]) -> tuple[tuple[str, int], ...]:
     """Left to itself, ptxas saves a few registers by waiting for each load before it issues the next."""
-    lanes = prod(tile) // (p.target.reduction.warps * p.target.warp_size)
+    lanes = prod(tile) // (min(p.target.reduction.warps, p.target.max_warps) * p.target.warp_size)
     state = lanes * sum([max(value.dtype.itemsize // 4, 1) for value in start])
     return register_budget(p.target, power_of_two(max(2 * state, _MERGING_REGISTERS * max(len(start), 2))))
 
