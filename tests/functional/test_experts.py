@@ -240,6 +240,7 @@ def test_packed_weights_match_the_dequantised_ones(packing, options):
     [
         pytest.param(torch.bfloat16, 0, 1024, True, marks=pytest.mark.quick),
         (torch.float16, 0, 128, True),
+        (torch.bfloat16, 0, 256, True),
         (torch.bfloat16, 0, 32, False),
         (torch.bfloat16, 1, 256, False),
         (torch.float32, 0, 256, False),
@@ -254,7 +255,10 @@ def test_packed_weights_for_one_token(packing, dtype, offset, depth, in_runs):
     moved = values.new_empty(values.numel() + offset)[offset:].view(values.shape).copy_(values)
     weights["gate_up"] = packing(moved, scales)
 
-    with watching() as device, tw.gemm.constraints(block_m=1, block_n=4 if ON_GPU else 64, block_k=depth, split_k=1):
+    with (
+        watching() as device,
+        tw.gemm.constraints(block_m=1, block_n=4 if ON_GPU and not offset else 64, block_k=depth, split_k=1),
+    ):
         actual = experts(**arguments | weights)
     assert_product(actual, plain_experts(**arguments), plain_experts(**in_float64(arguments)))
     assert (device.products[0].constants["TILING"].run > 1) == in_runs

@@ -15,6 +15,7 @@ from tilewright.compiler.disk_cache import checked_cache
 from tilewright.compiler.fingerprint import fingerprint
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.repeated_waits import drop_repeated_waits
+from tilewright.compiler.scattered_lanes import refuse_scattered_lanes
 from tilewright.compiler.target_info import answering_for
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
 from tilewright.targets import Target
@@ -38,6 +39,8 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
             f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
             f"and {target.name} has {target.shared_bytes}"
         )
+    if not variant.foreign:
+        refuse_scattered_lanes(kernel.name, kernel.asm.get("ttgir", ""))
     # Only a pipelined kernel waits for matrix instructions.
     if target.backend == "cuda" and variant.options and not variant.foreign:
         backend = make_backend(_triton_target(target))

@@ -80,7 +80,9 @@ def accumulate_one_packed_row(
         totals = tl.dot(packed.deal(tile, EACH), tl.trans(packed.deal(pieces, EACH)), totals)
 
     own = tl.arange(0, LINES)[:, None] % PIECES == tl.arange(0, PIECES)[None, :]
-    return (tl.sum(tl.where(own, totals, 0).reshape(TILING.columns, PIECES * PIECES), 1)[None, :],)
+    # One sum over both axes can span lanes that are not neighbours, which Triton 3.6 adds wrongly.
+    by_piece = tl.sum(tl.where(own, totals, 0), 1)
+    return (tl.sum(by_piece.reshape(TILING.columns, PIECES), 1)[None, :],)
 
 
 @triton.jit
