@@ -1,5 +1,6 @@
 """Every path of the reduction template, at sizes and values that OpInfo's samples do not reach."""
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -133,3 +134,11 @@ def test_ragged_rows_read_nothing_past_the_tensors_end(name, strides):
         result = FUNCTIONS[name](x, (1,))
     assert tw.report().ran
     assert_agrees(result, FUNCTIONS[name](x, (1,)), FUNCTIONS[name](x.double(), (1,)), overall=True)
+
+
+def test_outputs_whose_strides_differ_are_left_to_pytorch():
+    """Its GPU kernel refuses them."""
+    x, values = randn(3, 5), randn(6)[::2]
+    with ours(), contextlib.suppress(RuntimeError):
+        torch.max(x, 1, out=(values, values.new_empty(3, dtype=torch.int64)))
+    assert tw.report().reasons["max.dim_max"] == {"the two outputs' strides differ": 1}

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Planner, Scalar, Spec, op
+from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import ALL, FLOATS, NUMERIC, compute_dtype
 from tilewright.lang import states
 from tilewright.templates import reduction
@@ -108,6 +108,8 @@ def _value_and_position(
     dims = reduced_dims(x, dim)
     shape = reduced_shape(x, dims, keepdim)
     values, indices = result(p, values, shape, x.dtype), result(p, indices, shape, torch.int64)
+    if values.strides != indices.strides:
+        raise Decline("the two outputs' strides differ")
     _locate(largest, p, x, dims, [indices, values])
     return values, indices
 
