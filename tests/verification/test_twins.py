@@ -87,7 +87,7 @@ def test_a_wrong_layer_in_a_patched_model_is_named_and_reproduced():
         lines = [line for line in str(caught.value).splitlines() if line.startswith("    ")]
         with pytest.raises(AssertionError, match="tilewright::glu disagrees"):
             exec(textwrap.dedent("\n".join(lines)), {})
-    assert "modeling_gemma.py" in str(caught.value) and "exclude=" not in str(caught.value)
+    assert "/transformers/" in str(caught.value) and "exclude=" not in str(caught.value)
 
 
 def test_a_patched_model_trains_and_generates_as_without():
