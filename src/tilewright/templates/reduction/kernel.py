@@ -129,7 +129,8 @@ def _read(
             ),
         )  # type: tl.tuple
         position = position - skipped
-        valid = (position >= 0) & (position < stop)
+        UNSIGNED: tl.constexpr = tl.uint32 if position.dtype == tl.int32 else tl.uint64  # one test for both ends
+        valid = position.to(UNSIGNED) < stop.to(UNSIGNED)
     else:
         valid = in_rows & in_columns
         values = ()
