@@ -184,3 +184,8 @@ def test_amds_published_rules_without_their_weak_spots(target):
     assert planned(1024, 1024, 1024)[0].split_k == 1, "smaller tiles fill the chip"
     assert planned(16, 64, 8192)[0].split_k > 1 == planned(16, 64, 8192, batch=1024)[0].split_k, "the batch counts"
     assert planned(16, 4096, 4096, batch_invariant=True)[1] >= 64
+
+
+def test_a_tile_that_only_streams_is_not_stacked():
+    few, more = (tw.gemm.plan(m, n, 14336, torch.bfloat16, target="h200") for m, n in ((32, 14336), (128, 4096)))
+    assert (few.block_m, few.block_n) == (32, 128) and (more.block_m, more.block_n) == (64, 64)

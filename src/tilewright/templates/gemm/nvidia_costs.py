@@ -63,6 +63,8 @@ FITS = {
 }
 # Likewise each tile that is also split along K.
 _SPLIT = {(128, 256, 128), (64, 64, 256), (16, 64, 256), (64, 64, 128), (16, 32, 256)}
+# Its fit holds while memory bounds it. Stacked along M, it is a quarter slower than that and than 64 x 64.
+_STREAMING = (32, 128, True)
 # float32 and float64 pass through registers, and need smaller tiles.
 _WIDE_TILES = [
     Tile(128, 128, 64, 8, 3, False),
@@ -118,6 +120,8 @@ def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
     packed, single = problem.packing is not Packing.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
     tallest = 16 if problem.grouping is Grouping.CHOSEN else 256  # each of its tiles holds a single row
     configs = [c for c in _configs(problem.dtype, packed, target) if c.block_m <= tallest]
+    if not problem.groups and problem.m > _STREAMING[0]:
+        configs = [c for c in configs if (c.block_m, c.block_n, c.is_persistent) != _STREAMING]
     by_words = problem.packing is Packing.MXFP4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
     if by_words and problem.dtype is torch.bfloat16:
         budget = register_budget(target, _FOUR_TO_A_CORE)
