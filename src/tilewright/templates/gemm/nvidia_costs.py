@@ -58,6 +58,7 @@ FITS = {
     Tile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
     Tile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
     Tile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),
+    # These two were fitted apart, to 13 single-row products and experts layers.
     Tile(1, 4, 4096, 4, 1, False): Fit(1.0, 0.75),
     Tile(1, 2, 2048, 1, 1, False): Fit(0.75, 0.75),
 }
