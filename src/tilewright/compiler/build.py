@@ -42,7 +42,7 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     if not variant.foreign:
         refuse_scattered_lanes(kernel.name, kernel.asm.get("ttgir", ""))
     # Only a pipelined kernel waits for matrix instructions.
-    if target.backend == "cuda" and variant.options and not variant.foreign:
+    if target.backend == "cuda" and "num_stages" in variant.options and not variant.foreign:
         backend = make_backend(_triton_target(target))
         with LANGUAGE_LOCK, checked_cache():
             drop_repeated_waits(kernel, backend, backend.parse_options(options))
