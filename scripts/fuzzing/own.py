@@ -17,7 +17,7 @@ from fuzzing.conditions import Margins, Result, policy
 from fuzzing.draw import MOST_ELEMENTS, Draw
 from fuzzing.own_calls import FUNCTIONS, WITHOUT_GRADIENTS, for_training
 from fuzzing.shapes import Arguments
-from tilewright.core.tolerance import in_float64
+from tilewright.core.tolerance import in_float64, is_float
 
 Outcome = dict[str, torch.Tensor]
 
@@ -54,7 +54,7 @@ def _arguments(d: Draw) -> tuple[Arguments, list[str]]:
     if d.pair.family in WITHOUT_GRADIENTS or not d.pick("gradients", (True, False)):
         return arguments, []
     arguments = for_training(arguments)
-    names = [name for name, x in arguments.items() if _is_float(x) and name not in _CONSTANTS]
+    names = [name for name, x in arguments.items() if is_float(x) and name not in _CONSTANTS]
     frozen = d.pick("frozen", [None, *names[1:]], costly=True, usually=0.6)
     return arguments, [name for name in names if name != frozen]
 
@@ -76,7 +76,7 @@ def _references(d: Draw, arguments: Arguments, leaves: list[str]) -> tuple[Outco
     arguments = tree_map_only(torch.Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), arguments)
     wide = {name: x if isinstance(x, tuple) else in_float64(x) for name, x in arguments.items()}  # but packed weights
     stock, exact = (_outcome(d, plain, given, leaves) for given in (arguments, wide))
-    dtypes = {x.dtype for x in (*arguments.values(), *stock.values()) if _is_float(x)}
+    dtypes = {x.dtype for x in (*arguments.values(), *stock.values()) if is_float(x)}
     share = max(_SHARES.get(dtype, 0) for dtype in dtypes)
     if torch.backends.cuda.matmul.fp32_precision == "tf32" and d.dtype() is torch.float32:
         share = max(share, _TF32_SHARE)
@@ -112,10 +112,6 @@ def _difference(d: Draw, ours: Outcome, arguments: Arguments, leaves: list[str])
                 f"At {places[0].tolist()} it is {got}, and the formula's is {baseline} ({reference} in float64)"
             )
     return None
-
-
-def _is_float(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and x.is_floating_point()
 
 
 def _largest(x: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import tilewright as tw
 from support import DEVICE, current_device, randn
 from support.compare import in_float64
 from support.products import assert_product
+from tilewright.core.tolerance import is_float
 from tilewright.verification import formulas
 
 PATHS = {
@@ -77,10 +78,6 @@ def plain_experts(
         )
         total = total.index_add(0, tokens, (rows * weights[tokens, choices, None]).to(x.dtype))
     return total
-
-
-def is_float(x):
-    return isinstance(x, torch.Tensor) and x.is_floating_point()
 
 
 def both_ways(function, arguments, grad, frozen=()):

@@ -11,9 +11,13 @@ _ULPS = 4
 FLOAT32_EPS = 2.0**-23
 
 
+def is_float(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
 def in_float64(values: Any) -> Any:
     def widen(x: Any) -> Any:
-        if isinstance(x, torch.Tensor) and x.is_floating_point():
+        if is_float(x):
             return x.detach().double().requires_grad_(x.requires_grad)
         return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core.dtypes import compute_dtype
+from tilewright.verification.formulas import GATED
 
 
 def rms_norm(
@@ -50,8 +51,7 @@ def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
 
 
 def glu_linear(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    approximate = "tanh" if activation == "geglu_tanh" else "none"
-    return F.linear(swiglu(gate, up) if activation == "swiglu" else geglu(gate, up, approximate), weight, bias)
+    return F.linear(GATED[activation](gate, up), weight, bias)
 
 
 def linear_cross_entropy(

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tilewright.core.dtypes import FLOATS
-from tilewright.core.tolerance import FLOAT32_EPS, in_float64
+from tilewright.core.tolerance import FLOAT32_EPS, in_float64, is_float
 from tilewright.verification.call import Call, Outcome, is_number
 from tilewright.verification.open_results import settled
 
@@ -41,7 +41,7 @@ def sums(call: Call) -> bool:
 def as_computed(call: Call, ours: Outcome, stock: Outcome) -> tuple[Outcome, Outcome]:
     """A result that was rounded to an input's dtype, and only then cast to a wider `out=`, has that dtype's error."""
     name, arguments = "the result", call.op.overload._schema.arguments
-    if not (arguments[-1].is_out and _is_float(stock.get(name))):
+    if not (arguments[-1].is_out and is_float(stock.get(name))):
         return ours, stock
     given = {x.dtype if x.is_floating_point() else call.policy.default_dtype for x in call.tensors.values()}
     for dtype in sorted(given & FLOATS, key=lambda dtype: -torch.finfo(dtype).eps):
@@ -65,7 +65,7 @@ def exact_outcome(call: Call) -> Outcome | None:
 
 def scales(call: Call, stock: Outcome, exact: Outcome | None) -> dict[str, Any]:
     """For each float, the size of the terms that make it: the `scale` of `core.tolerance.agreeing`."""
-    floats = {name: x for name, x in stock.items() if _is_float(x) and x.numel()}
+    floats = {name: x for name, x in stock.items() if is_float(x) and x.numel()}
     if exact is None:
         return _from_results(call, floats)
 
@@ -73,7 +73,7 @@ def scales(call: Call, stock: Outcome, exact: Outcome | None) -> dict[str, Any]:
     for nudged in _nudged_outcomes(call):
         for name in floats:
             terms[name] += (nudged[name] - exact[name]).abs().nan_to_num(0, 0, 0) / _NUDGE
-    inputs = list(filter(_is_float, call.tensors.values()))
+    inputs = list(filter(is_float, call.tensors.values()))
     if factor := _CANCELLING.get(call.op.family):
         return {name: x + factor * _largest(inputs[0]) for name, x in terms.items()}
     if not inputs:  # as in arange, whose terms are numbers
@@ -93,14 +93,15 @@ def _from_results(call: Call, floats: dict[str, torch.Tensor]) -> dict[str, Any]
     sizes = {name: _largest(x) for name, x in floats.items() if name not in call.tensors}
     if call.op.family.endswith("_backward"):  # one gradient may cancel to nothing, but seldom all
         sizes = dict.fromkeys(sizes, max(sizes.values(), default=0))
-    return {name: size * _coarsest_eps(call, floats) / FLOAT32_EPS for name, size in sizes.items()}
+    eps = _coarsest_eps(call, floats)
+    return {name: size * eps / FLOAT32_EPS for name, size in sizes.items()}
 
 
 def twin_scales(call: Call, ours: Outcome, exact: Outcome, cancelling: bool) -> dict[str, Any]:
     """As `scales`, for our own operators. `cancelling` adds the terms' sizes, which costs several runs of the twin."""
     eps, sizes = _coarsest_eps(call, ours), {}
     for name, x in exact.items():
-        if _is_float(x):
+        if is_float(x):
             # Below its smallest normal number a dtype loses places, and float16's gradients often lie there.
             largest = _largest(x) + 16 * torch.finfo(ours[name].dtype).tiny
             is_product = call.op.multiplies_matrices or call.is_attention
@@ -116,14 +117,14 @@ def twin_scales(call: Call, ours: Outcome, exact: Outcome, cancelling: bool) -> 
 
 def may_overflow(call: Call, wrong: torch.Tensor) -> bool:
     """Whether a twin's wider range could be why these values of ours are not its own."""
-    floats = [x for name, x in call.tensors.items() if _is_float(x) and name not in (*_NOT_TERMS, "out[0]")]
+    floats = [x for name, x in call.tensors.items() if is_float(x) and name not in (*_NOT_TERMS, "out[0]")]
     if any(x.dtype is torch.float16 for x in floats) and not wrong.isfinite().any():
         return True
     return any((x.float().nan_to_num(torch.inf, neginf=0).abs() > _HUGE).any() for x in floats)
 
 
 def _coarsest_eps(call: Call, outcome: Outcome) -> float:
-    eps = max((torch.finfo(x.dtype).eps for x in filter(_is_float, outcome.values())), default=0)
+    eps = max((torch.finfo(x.dtype).eps for x in filter(is_float, outcome.values())), default=0)
     return min(max(eps, _TF32_EPS if call.policy.tf32 else _FINEST_EPS), torch.finfo(torch.bfloat16).eps)
 
 
@@ -159,10 +160,6 @@ def widened(call: Call) -> Call:
     if "half_to_float" in arguments:
         arguments["half_to_float"] = False
     return call._replace(arguments=arguments)
-
-
-def _is_float(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and x.is_floating_point()
 
 
 def _largest(x: torch.Tensor) -> Any:
