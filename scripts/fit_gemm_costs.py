@@ -1,4 +1,4 @@
-"""Measures GEMM configs on this machine's GPU, and fits templates/gemm/nvidia_costs.py to such measurements.
+"""Measures GEMM configs on this machine's GPU, and fits kernels/gemm/heuristics/nvidia_costs.py to such measurements.
 
     python scripts/fit_gemm_costs.py measure times.json --seed 1    # a GPU; about a minute once compiled
     python scripts/fit_gemm_costs.py fit times.json                 # needs scipy; prints the constants to paste
@@ -21,16 +21,16 @@ import torch
 import typer
 
 import tilewright as tw
-import tilewright.operators
-from tilewright.bench import timing
+import tilewright.aten
 from tilewright.bench.model_products import Product, products
 from tilewright.bench.workloads import Data
 from tilewright.core import REGISTRY, InapplicableConstraint, Planner, Policy, Spec
+from tilewright.kernels.gemm import GemmConfig, Problem, as_pins, rank
+from tilewright.kernels.gemm.heuristics import nvidia_costs as model
 from tilewright.runtime.ambient import pinned
+from tilewright.runtime.formats import records
 from tilewright.targets import SM90
-from tilewright.templates.gemm import GemmConfig, Problem, as_pins, rank
-from tilewright.templates.gemm import nvidia_costs as model
-from tilewright.tuning import records
+from tilewright.tuning import timing
 
 app = typer.Typer(add_completion=False)
 

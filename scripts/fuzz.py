@@ -23,9 +23,9 @@ from fuzzing.own_calls import FUNCTIONS
 from fuzzing.pairs import FAMILIES, run_pair
 
 import tilewright as tw
-from tilewright.bench.timing import synchronize
 from tilewright.core import REGISTRY
 from tilewright.runtime import native
+from tilewright.tuning.timing import synchronize
 
 _PATIENCE = 4  # a family leaves a theme whose pairs outnumber its served calls by this many
 _FRUITLESS_ROUNDS = 50  # in a row end a worker, which would never reach its calls

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-import tilewright.operators  # noqa: F401 (fills the registry)
+import tilewright.aten  # noqa: F401 (fills the registry)
 from tilewright.core import REGISTRY
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"

@@ -19,8 +19,8 @@ import torch.nn.functional as F
 from target_matrix import entry_points
 
 import tilewright as tw
-from tilewright.bench.timing import synchronize
 from tilewright.runtime.device import DEVICES
+from tilewright.tuning.timing import synchronize
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _HIDDEN, _INNER, _EXPERTS, _CHOSEN = 96, 160, 5, 2

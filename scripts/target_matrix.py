@@ -29,14 +29,15 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
 import tilewright as tw
-from tilewright.crosscompile import trace
-from tilewright.runtime import ahead_of_time, dry_run
+from tilewright.aot import dry_run
+from tilewright.aot.build import build_kernels
+from tilewright.aot.crosscompile import trace
+from tilewright.runtime.formats.workload import Call
 from tilewright.targets import NAMED, Target
-from tilewright.tuning.workload import Call
 
 TARGETS = {target.name: target for target in NAMED.values()}
 # These hold no kernel that an operator launches.
-_OTHER_PACKAGES = ("__main__", "bench", "cli", "integrations", "testing")
+_OTHER_PACKAGES = ("__main__", "bench", "cli", "models", "testing")
 _LIMIT = "for gfx1250, Triton 3.6 has no WMMA and cannot link a kernel of many arguments"
 _HIDDEN, _INNER, _EXPERTS, _CHOSEN = 2048, 1024, 32, 4
 
@@ -160,7 +161,7 @@ def calls_of(case: str, target: Target) -> list[Call]:
 
 
 def check(case: str, target: Target, calls: list[Call]) -> Cell:
-    build = ahead_of_time.build(calls, target, None, {}, jobs=1)
+    build = build_kernels(calls, target, None, {}, jobs=1)
     failures = build.failures + [f"{op} is declined: {reason}" for op, reason in build.declined]
     if is_limited(target) and (case in PRODUCTS or failures):
         return Cell(len(build.kernels), [text for text in failures if "LLD failed to link" not in text], _LIMIT)

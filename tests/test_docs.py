@@ -12,7 +12,7 @@ from support.families import stock_model, twins
 from support.moe_models import our_kernels_ran, save_packed_gpt_oss, tokens
 
 import tilewright as tw
-from tilewright.operators import piecewise_activations
+from tilewright.aten import piecewise_activations
 from tilewright.tuning import shape_list
 
 EXAMPLES = {

@@ -8,7 +8,8 @@ import pytest
 from support import DEVICE, randn
 
 import tilewright as tw
-from tilewright import startup, switch
+from tilewright import startup
+from tilewright.runtime import switch
 
 
 @pytest.fixture(autouse=True)

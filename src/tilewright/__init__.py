@@ -9,18 +9,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tilewright import startup as _startup
-from tilewright.integrations import registration as _registration
+from tilewright.models import registration as _registration
 
 if TYPE_CHECKING:
     from tilewright import gemm, moe, nn
+    from tilewright.aot.crosscompile import compile
     from tilewright.core import InapplicableConstraint
-    from tilewright.crosscompile import compile
-    from tilewright.functional.kernel_op import kernel_op
-    from tilewright.functional.matmul import matmul
-    from tilewright.functional.pointwise import pointwise
-    from tilewright.integrations.patching import patch
-    from tilewright.reporting import report
-    from tilewright.switch import disable, enable, enabled, ops
+    from tilewright.custom.kernel_op.decorator import kernel_op
+    from tilewright.custom.pointwise import pointwise
+    from tilewright.models.patch import patch
+    from tilewright.operators.matmul import matmul
+    from tilewright.runtime.report import report
+    from tilewright.runtime.switch import disable, enable, enabled, ops
     from tilewright.targets.lookup import target
     from tilewright.verification import verify
 
@@ -47,16 +47,16 @@ __all__ = [
 # Loaded on first use, so that importing the package costs nothing and touches no GPU.
 _HOMES = {
     "InapplicableConstraint": "core",
-    "compile": "crosscompile",
-    "disable": "switch",
-    "enable": "switch",
-    "enabled": "switch",
-    "kernel_op": "functional.kernel_op",
-    "matmul": "functional.matmul",
-    "ops": "switch",
-    "patch": "integrations.patching",
-    "pointwise": "functional.pointwise",
-    "report": "reporting",
+    "compile": "aot.crosscompile",
+    "disable": "runtime.switch",
+    "enable": "runtime.switch",
+    "enabled": "runtime.switch",
+    "kernel_op": "custom.kernel_op.decorator",
+    "matmul": "operators.matmul",
+    "ops": "runtime.switch",
+    "patch": "models.patch",
+    "pointwise": "custom.pointwise",
+    "report": "runtime.report",
     "target": "targets.lookup",
     "verify": "verification",
 }

@@ -12,13 +12,13 @@ from tilewright import targets
 from tilewright.core import InapplicableConstraint, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.core.policy import Pins
+from tilewright.kernels.gemm import GemmConfig, Grouping, Layout, Problem, as_pins, rank
+from tilewright.kernels.gemm.config import merged
+from tilewright.kernels.gemm.epilogue import in_vectors
+from tilewright.kernels.gemm.matrices import LINES, layout_of, transposed
+from tilewright.kernels.gemm.problem import default_out_dtype
 from tilewright.runtime.ambient import current_pins, pinned
 from tilewright.runtime.device import device_for
-from tilewright.templates.gemm import GemmConfig, Grouping, Layout, Problem, as_pins, rank
-from tilewright.templates.gemm.config import merged
-from tilewright.templates.gemm.epilogue import in_vectors
-from tilewright.templates.gemm.matrices import LINES, layout_of, transposed
-from tilewright.templates.gemm.problem import default_out_dtype
 
 __all__ = ["GemmConfig", "InapplicableConstraint", "constraints", "plan"]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from os import PathLike
 from typing import Any
 
-from tilewright.functional.experts import experts
-from tilewright.functional.packed import MXFP4, BlockFP8
-from tilewright.functional.parallel_experts import parallel_experts
-from tilewright.functional.route import route
-from tilewright.functional.sort import Routing, sort
+from tilewright.operators.moe.experts import experts
+from tilewright.operators.moe.packed import MXFP4, BlockFP8
+from tilewright.operators.moe.parallel_experts import parallel_experts
+from tilewright.operators.moe.route import route
+from tilewright.operators.moe.sort import Routing, sort
 
 __all__ = ["MXFP4", "BlockFP8", "Routing", "experts", "load_gpt_oss", "parallel_experts", "route", "sort"]
 
@@ -19,6 +19,6 @@ def load_gpt_oss(name_or_path: str | PathLike[str], **options: Any) -> Any:
 
     options: those of `from_pretrained`, such as `dtype` and `device_map`.
     """
-    from tilewright.integrations.gpt_oss import load  # transformers is optional
+    from tilewright.models.checkpoints.gpt_oss import load  # transformers is optional
 
     return load(name_or_path, **options)

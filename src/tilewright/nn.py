@@ -1,11 +1,11 @@
 """Fused layers and attention, with their gradients."""
 
-from tilewright.functional.attention import attention
-from tilewright.functional.cross_entropy import linear_cross_entropy
-from tilewright.functional.exporting import exportable
-from tilewright.functional.glu import geglu, swiglu
-from tilewright.functional.rms_norm import rms_norm
-from tilewright.functional.rope import rope
+from tilewright.operators.attention import attention
+from tilewright.operators.cross_entropy import linear_cross_entropy
+from tilewright.operators.exporting import exportable
+from tilewright.operators.glu import geglu, swiglu
+from tilewright.operators.rms_norm import rms_norm
+from tilewright.operators.rope import rope
 
 __all__ = ["attention", "geglu", "linear_cross_entropy", "rms_norm", "rope", "swiglu"]
 

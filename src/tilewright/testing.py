@@ -12,9 +12,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright import crosscompile, targets
+from tilewright import targets
+from tilewright.aot import crosscompile
 from tilewright.core.spec import ALIGNMENT
-from tilewright.functional.kernel_op import KernelOp
+from tilewright.custom.kernel_op.decorator import KernelOp
 from tilewright.runtime.device import device_for
 
 __all__ = ["check", "descriptor", "device", "needs_capability", "needs_gpu", "needs_vendor"]

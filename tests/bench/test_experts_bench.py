@@ -4,7 +4,8 @@ from rich.console import Console
 from support import DEVICE, ON_GPU
 
 import tilewright as tw
-from tilewright.bench import expert_layers, experts, output, runner, timing
+from tilewright.bench import expert_layers, experts, output, runner
+from tilewright.tuning import timing
 
 SMALL = expert_layers.Layer("small", 64, 32, 4, 2, tokens=9)
 

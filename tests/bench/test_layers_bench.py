@@ -1,8 +1,9 @@
 from support import DEVICE, ON_GPU
 from support.layers import own_calls
 
-from tilewright.bench import layers, runner, timing
+from tilewright.bench import layers, runner
 from tilewright.bench.workloads import Data
+from tilewright.tuning import timing
 
 
 def test_every_layer_checks_out_when_small(monkeypatch):

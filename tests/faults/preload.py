@@ -6,6 +6,6 @@ from triton.runtime.cache import triton_key
 import tilewright.cli.main
 import tilewright.cli.tune
 import tilewright.moe
-import tilewright.switch  # noqa: F401
+import tilewright.runtime.switch  # noqa: F401
 
 triton_key()

@@ -14,9 +14,10 @@ from triton.runtime.cache import FileCacheManager
 from typer.testing import CliRunner
 
 import tilewright as tw
+from tilewright.aot.build import build_kernels
+from tilewright.aot.crosscompile import trace
 from tilewright.cli.main import app
-from tilewright.crosscompile import trace
-from tilewright.runtime import ahead_of_time, native
+from tilewright.runtime import native
 from tilewright.targets import SM90
 
 
@@ -61,7 +62,7 @@ def die_while_workers_compile():
 
     FileCacheManager.put = kill_and_carry_on
     x = torch.empty(8)
-    ahead_of_time.build(trace(lambda: (x.neg(), x.abs()), (), SM90, "all"), SM90, None, {}, jobs=2)
+    build_kernels(trace(lambda: (x.neg(), x.abs()), (), SM90, "all"), SM90, None, {}, jobs=2)
 
 
 def forbid_compiles():

@@ -10,7 +10,7 @@ from support import faults
 from support.faults import Child
 
 from tilewright.runtime import native
-from tilewright.tuning.store import Store
+from tilewright.runtime.formats.store import Store
 
 SERVED = ([2, 4], {"add.Tensor": 1}, None)
 DAMAGE = {

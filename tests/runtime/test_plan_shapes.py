@@ -8,7 +8,7 @@ from support import tensor
 
 import tilewright as tw
 from tilewright.core import Scalar
-from tilewright.functional import library
+from tilewright.operators import library
 
 pytestmark = pytest.mark.quick
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 
 import tilewright as tw
-import tilewright.operators
+import tilewright.aten
 from tilewright.runtime import native
 from tilewright.runtime.device import DEVICES, Device, device_for
 

@@ -7,13 +7,13 @@ import numpy as np
 from triton.runtime import interpreter
 
 from support import standing_in
-from tilewright.compiler.interpreter import interpret
+from tilewright.compiler.interpreter.run import interpret
 from tilewright.compiler.variant import Variant
 from tilewright.core import Descriptor, Multiple, Scalar, Spec
+from tilewright.kernels.hints import reach
 from tilewright.runtime import native
 from tilewright.runtime.device import Device
 from tilewright.targets import interpreting
-from tilewright.templates.hints import reach
 
 
 def _words(value):

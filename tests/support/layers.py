@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
 from support.compare import assert_agrees, in_float64
-from tilewright.functional.glu import glu_linear
+from tilewright.operators.glu import glu_linear
 from tilewright.runtime.override import OVERRIDES
 from tilewright.verification import eager_layers
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from tilewright.core import REGISTRY, dtypes
 from tilewright.core.op import OWN_OPS
+from tilewright.kernels.pointwise import Promote, Value
+from tilewright.kernels.pointwise.formula import formula
 from tilewright.runtime import native
-from tilewright.templates.pointwise import Promote, Value
-from tilewright.templates.pointwise.formula import formula
 
 
 @formula(dtypes.FLOATS, Promote.NONE)

@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 from support import DEVICE, INDEX, ON_GPU, current_device, randn, standing_in
 from support.compare import assert_agrees
+from tilewright.kernels.gemm.kernel import gemm
 from tilewright.runtime.device import Device
-from tilewright.templates.gemm.kernel import gemm
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 # Aligned in every dtype, and no multiple of a tile.

@@ -8,7 +8,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 import tilewright as tw
 from tilewright.compiler import driver
-from tilewright.compiler.interpreter import interpret
+from tilewright.compiler.interpreter.run import interpret
 from tilewright.runtime import device, native
 
 _setup_privateuseone_for_python_backend("gcu")

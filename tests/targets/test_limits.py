@@ -13,9 +13,9 @@ from support import standing_in
 from support.calls import POINTWISE, calls, invoke, out_count, outcome, tensor_arguments
 
 import tilewright as tw
+from tilewright.aot import dry_run
 from tilewright.compiler.variant import Variant
 from tilewright.core import Decline, Planner, Policy
-from tilewright.runtime import dry_run
 from tilewright.runtime.device import Device
 from tilewright.targets import NAMED, VENDORS, interpreting
 

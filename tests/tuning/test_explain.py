@@ -3,11 +3,11 @@ import torch
 from support import ON_GPU
 from support.commands import fails, succeeds
 
+from tilewright.kernels.gemm import GemmConfig, Problem, rank
+from tilewright.kernels.gemm.heuristics.ranking import Winner
 from tilewright.runtime.device import Device
+from tilewright.runtime.formats.store import Entry, Scope
 from tilewright.targets import GFX942
-from tilewright.templates.gemm import GemmConfig, Problem, rank
-from tilewright.templates.gemm.ranking import Winner
-from tilewright.tuning.store import Entry, Scope
 
 PROBLEM = Problem(4096, 4096, 4096, torch.bfloat16, torch.bfloat16)
 LINEAR = "linear 4096x4096 4096x4096 --mode all"

@@ -11,12 +11,14 @@ import torch
 from support.commands import fails
 
 import tilewright as tw
+from tilewright.aot import bundling
+from tilewright.aot.build import Build, dry_run
 from tilewright.core import Policy, Spec
-from tilewright.functional import library
-from tilewright.runtime import ahead_of_time, bundle, dry_run
+from tilewright.files import read_text
+from tilewright.operators import library
+from tilewright.runtime.formats import bundle, workload
 from tilewright.targets import SM90
-from tilewright.text import read_text
-from tilewright.tuning import shape_list, workload
+from tilewright.tuning import shape_list
 
 SAMPLES = Path(__file__).parent / "samples"
 PROFILE = SAMPLES.parent.parent / "targets/samples/profile-v1.toml"
@@ -24,7 +26,7 @@ PROFILE = SAMPLES.parent.parent / "targets/samples/profile-v1.toml"
 
 @pytest.fixture
 def manifest(tmp_path):
-    bundle.write(tmp_path / "bundle", ahead_of_time.Build(SM90, oversized=["abc"]))
+    bundling.write(tmp_path / "bundle", Build(SM90, oversized=["abc"]))
     return tmp_path / "bundle/bundle.json"
 
 

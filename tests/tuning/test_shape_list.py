@@ -4,10 +4,11 @@ import pytest
 import torch
 from support.commands import fails
 
-from tilewright.runtime import dry_run
+from tilewright import files
+from tilewright.aot import dry_run
+from tilewright.kernels.gemm import Layout, Problem
 from tilewright.targets import SM90
-from tilewright.templates.gemm import Layout, Problem
-from tilewright.tuning import files, shape_list
+from tilewright.tuning import shape_list
 
 BF16 = (torch.bfloat16, torch.bfloat16)
 

@@ -11,15 +11,15 @@ import pytest
 import torch
 from support.commands import succeeds
 
+from tilewright.aot import dry_run
 from tilewright.core import Policy, Spec
-from tilewright.runtime import dry_run
+from tilewright.kernels.gemm import GemmConfig, Layout, Problem, rank
+from tilewright.kernels.gemm.heuristics.ranking import Winner
+from tilewright.runtime.formats import records
+from tilewright.runtime.formats import store as store_module
+from tilewright.runtime.formats.store import Entry, Scope, Store, Winners
+from tilewright.runtime.formats.workload import Call
 from tilewright.targets import SM90
-from tilewright.templates.gemm import GemmConfig, Layout, Problem, rank
-from tilewright.templates.gemm.ranking import Winner
-from tilewright.tuning import records
-from tilewright.tuning import store as store_module
-from tilewright.tuning.store import Entry, Scope, Store, Winners
-from tilewright.tuning.workload import Call
 
 SAMPLE = Path(__file__).parent / "samples/entry-v1.json"
 SCOPE = Scope("sm90", "NVIDIA H200")

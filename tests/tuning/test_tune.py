@@ -6,10 +6,10 @@ import torch
 from support import DEVICE, INDEX, ON_GPU, DryDevice, current_device, ours, randn, standing_in
 from support.commands import fails, succeeds
 
-from tilewright.bench import timing
-from tilewright.bench.scratch_product import ScratchProduct
+from tilewright.kernels.gemm import GemmConfig, Layout, Problem, as_pins, rank
 from tilewright.runtime.ambient import current_pins, pinned
-from tilewright.templates.gemm import GemmConfig, Layout, Problem, as_pins, rank
+from tilewright.tuning import timing
+from tilewright.tuning.scratch_product import ScratchProduct
 
 PROBLEM = Problem(8, 32, 64, torch.bfloat16, torch.bfloat16)
 TUNE = ("--device", DEVICE, "--candidates", 2)

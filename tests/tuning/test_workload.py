@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from support import DEVICE, current_device, ours, randn
 from support.commands import fails
 
+from tilewright.aot import dry_run
 from tilewright.core import Decline, Number, Policy, Spec
-from tilewright.runtime import dry_run, override
+from tilewright.kernels.gemm import Problem, tiling
+from tilewright.runtime import override
 from tilewright.runtime.ambient import pinned
+from tilewright.runtime.formats import workload
 from tilewright.runtime.recording import Recorder
 from tilewright.targets import SM90
-from tilewright.templates.gemm import Problem, tiling
-from tilewright.tuning import workload
 
 SAMPLE = Path(__file__).parent / "samples/workload-v1.json"
 

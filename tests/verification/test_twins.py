@@ -68,7 +68,7 @@ def every_operator():
 def test_every_operator_agrees_and_each_of_its_tensors_is_checked(outcomes):
     with verifying() as verified:
         every_operator()
-    ours = {name for name, op in OWN_OPS.items() if op.planner.__module__.startswith("tilewright.functional.")}
+    ours = {name for name, op in OWN_OPS.items() if op.planner.__module__.startswith("tilewright.operators.")}
     of_users = {name for name, op in OWN_OPS.items() if hasattr(op.planner, "__self__")}
     assert set(verified.agreed) == ours - of_users and not verified.unchecked
     for call, outcome in outcomes:

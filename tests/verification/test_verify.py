@@ -15,7 +15,7 @@ from support.products import float32_precision
 
 import tilewright as tw
 from tilewright.core import REGISTRY
-from tilewright.templates.pointwise import InPlace
+from tilewright.kernels.pointwise import InPlace
 
 
 def verifying(**settings):

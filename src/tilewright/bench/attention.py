@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.bench import runner, timing
+from tilewright.bench import runner
 from tilewright.bench.runner import Row
 from tilewright.bench.workloads import Data
-from tilewright.functional.attention import attention
+from tilewright.operators.attention import attention
+from tilewright.tuning import timing
 
 GROUP = "attention"
 _TURNS = 5

@@ -16,10 +16,10 @@ from statistics import median
 import torch
 
 from tilewright.bench.runner import Row
-from tilewright.bench.timing import wall_time
 from tilewright.core.policy import Mode
-from tilewright.reporting import report
-from tilewright.switch import enabled
+from tilewright.runtime.report import report
+from tilewright.runtime.switch import enabled
+from tilewright.tuning.timing import wall_time
 
 GROUP = "endurance"
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from tilewright.bench.expert_layers import Inputs
-from tilewright.bench.timing import Call
+from tilewright.tuning.timing import Call
 
 
 def _flag_gems(inputs: Inputs) -> Call:

@@ -9,12 +9,13 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from tilewright.bench import runner, timing
+from tilewright.bench import runner
 from tilewright.bench.expert_layers import GPT_OSS, LAYERS, Inputs, Layer, exact, stock
 from tilewright.bench.expert_peers import PEERS
 from tilewright.bench.runner import Row
-from tilewright.bench.timing import Call
 from tilewright.moe import MXFP4, BlockFP8, experts
+from tilewright.tuning import timing
+from tilewright.tuning.timing import Call
 
 Function = Callable[..., Tensor]
 

@@ -11,7 +11,7 @@ import time
 
 import tilewright
 from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, generate, random_tokens
-from tilewright.bench.timing import synchronize
+from tilewright.tuning.timing import synchronize
 
 
 def main(device: str, tiny: bool, mode: str | None) -> None:

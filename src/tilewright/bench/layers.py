@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tilewright import nn
-from tilewright.bench import runner, timing
+from tilewright.bench import runner
 from tilewright.bench.runner import Row
 from tilewright.bench.workloads import Data
-from tilewright.functional.glu import glu_linear
+from tilewright.operators.glu import glu_linear
+from tilewright.tuning import timing
 from tilewright.verification import eager_layers
 
 GROUP = "layers"

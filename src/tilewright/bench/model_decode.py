@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.bench import runner, timing
+from tilewright.bench import runner
 from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, QWEN_MOE, generate, random_tokens
 from tilewright.bench.model_trials import Bench, Trials, Way, compare
 from tilewright.bench.runner import Row
+from tilewright.tuning import timing
 
 # Each run at new lengths takes its own range of them, so neither side profits from the other's.
 _unseen_lengths = itertools.count(2 * PROMPT_TOKENS, NEW_TOKENS + 1)

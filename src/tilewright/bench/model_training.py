@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.bench import runner, timing
+from tilewright.bench import runner
 from tilewright.bench.model_subjects import LLAMA, QWEN_MOE, SMALL_DENSE, SMALL_MOE, Subject, random_tokens
 from tilewright.bench.model_trials import Bench, Trials, Way, compare
 from tilewright.bench.runner import Row
+from tilewright.tuning import timing
 
 _GIB = 2**30
 _DEEPEST = "model.layers.0.self_attn.v_proj.weight"  # its gradient has been through every layer

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from tilewright.bench import runner
 from tilewright.bench.runner import Row
 from tilewright.core.policy import Mode
-from tilewright.reporting import report
-from tilewright.switch import enabled
+from tilewright.runtime.report import report
+from tilewright.runtime.switch import enabled
 
 Way = Literal["enable", "patch and enable", "batch-invariant"]
 # Each row's name, and what measures it. A row is measured before the next is asked for.
@@ -37,7 +37,7 @@ class Bench:
 
     @contextmanager
     def ours(self, model: Any, way: Way) -> Iterator[None]:
-        from tilewright.integrations.patching import patch  # transformers is optional
+        from tilewright.models.patch import patch  # transformers is optional
 
         changes = None if way == "enable" else patch(model)
         try:

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from tilewright.bench.runner import Row, in_turns, median_turn
-from tilewright.bench.timing import Call, host_time, wall_time
 from tilewright.bench.workloads import Data
 from tilewright.core.policy import Mode
-from tilewright.functional.kernel_op import kernel_op
-from tilewright.reporting import report
+from tilewright.custom.kernel_op.decorator import kernel_op
 from tilewright.runtime import native
+from tilewright.runtime.report import report
+from tilewright.tuning.timing import Call, host_time, wall_time
 
 GROUP = "overheads"
 _TURNS = 31

@@ -8,12 +8,13 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from tilewright.bench import runner, timing
+from tilewright.bench import runner
 from tilewright.bench.model_products import BENCHMARKED, Product
 from tilewright.bench.runner import Row
-from tilewright.bench.timing import Call
 from tilewright.bench.workloads import Data
-from tilewright.functional.matmul import matmul
+from tilewright.operators.matmul import matmul
+from tilewright.tuning import timing
+from tilewright.tuning.timing import Call
 
 _LINEARS = [
     Product(*sizes, "nt")

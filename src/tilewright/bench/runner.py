@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tilewright.bench import timing, workloads
-from tilewright.bench.timing import Call
+from tilewright.bench import workloads
 from tilewright.bench.workloads import Data, Workload
 from tilewright.core.policy import Mode
-from tilewright.reporting import report
-from tilewright.switch import enabled
+from tilewright.runtime.report import report
+from tilewright.runtime.switch import enabled
+from tilewright.tuning import timing
+from tilewright.tuning.timing import Call
 
 Timer = Callable[[Call], float]
 

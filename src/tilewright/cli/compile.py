@@ -14,17 +14,17 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from tilewright import functional, targets
+from tilewright import files, operators, targets
+from tilewright.aot import bundling
+from tilewright.aot.build import Build, build_kernels
+from tilewright.aot.crosscompile import trace
 from tilewright.cli import demo_models, typed_call
 from tilewright.compiler import amd
 from tilewright.core.policy import Mode
-from tilewright.crosscompile import trace
-from tilewright.runtime import ahead_of_time, bundle
-from tilewright.runtime.ahead_of_time import Build
 from tilewright.runtime.device import tuned_winners
+from tilewright.runtime.formats import workload
+from tilewright.runtime.formats.workload import Call
 from tilewright.targets import Target
-from tilewright.tuning import files, workload
-from tilewright.tuning.workload import Call
 
 
 def compile_source(
@@ -43,7 +43,7 @@ def compile_source(
             raise ValueError("--option does not go with --bundle, because no real call would ask for those kernels")
         if stages_folder and stages_folder.resolve().is_relative_to(bundle_folder.resolve()):
             raise ValueError("--stages needs a folder outside the bundle")
-        bundle.require_replaceable(bundle_folder)
+        bundling.require_replaceable(bundle_folder)
     calls = _calls(source, target, mode)
     if stages_folder:
         stages_folder.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def compile_source(
         def show(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total, refresh=True)
 
-        build = ahead_of_time.build(calls, target, tuned_winners(target, target_name), options, jobs, show)
+        build = build_kernels(calls, target, tuned_winners(target, target_name), options, jobs, show)
 
     _show(build)
     if stages_folder:
@@ -71,7 +71,7 @@ def compile_source(
     if build.failures:
         raise RuntimeError("\n".join([*build.failures, *["No bundle was written."] * bool(bundle_folder)]))
     if bundle_folder:
-        bundle.write(bundle_folder, build)
+        bundling.write(bundle_folder, build)
         print(f"Wrote the bundle. Use it with TILEWRIGHT_BUNDLE={bundle_folder}")
 
 
@@ -102,7 +102,7 @@ def _calls(source: str, target: Target, mode: Mode | None) -> list[Call]:
         calls = workload.parse(files.read_text(Path(source), workload.MOST_BYTES))
     except ValueError as error:
         raise ValueError(f"{source} is not a workload: {error}") from error
-    functional.define_operators()
+    operators.define_operators()
     return [
         call._replace(policy=replace(call.policy, mode=mode)) if mode and not call.policy.batch_invariant else call
         for call in calls

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from tilewright.bench.runner import in_turns
-from tilewright.bench.timing import wall_time
 from tilewright.cli import demo_models
-from tilewright.reporting import report
-from tilewright.switch import enabled
+from tilewright.runtime.report import report
+from tilewright.runtime.switch import enabled
+from tilewright.tuning.timing import wall_time
 
 
 @torch.inference_mode()

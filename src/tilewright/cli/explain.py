@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from tilewright import targets
+from tilewright.aot import dry_run
 from tilewright.cli import typed_call
 from tilewright.core import Policy
+from tilewright.core.dtype_names import dtype_named, means_tf32
 from tilewright.core.policy import Mode, Pins
-from tilewright.runtime import dry_run
+from tilewright.kernels.gemm import GemmConfig, Problem, Ranking
+from tilewright.kernels.gemm.heuristics.ranking import Candidate, against_winner
 from tilewright.runtime.device import device_for, tuned_winners
+from tilewright.runtime.formats.records import decode_pins
+from tilewright.runtime.formats.store import Winners
 from tilewright.targets import Target
-from tilewright.templates.gemm import GemmConfig, Problem, Ranking
-from tilewright.templates.gemm.ranking import Candidate, against_winner
-from tilewright.tuning.dtype_names import dtype_named, means_tf32
-from tilewright.tuning.records import decode_pins
-from tilewright.tuning.store import Winners
 
 _RUNNERS_UP = 5
 

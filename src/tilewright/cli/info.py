@@ -13,7 +13,7 @@ from tilewright.compiler import amd
 from tilewright.core.dtypes import short_name
 from tilewright.runtime import native
 from tilewright.runtime.device import device_for, tuning_store
-from tilewright.switch import ops
+from tilewright.runtime.switch import ops
 
 
 def show_info() -> None:

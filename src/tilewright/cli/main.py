@@ -76,7 +76,7 @@ def run(
     """Run a script unchanged with Tilewright on, then print the report."""
     _require_script(script, is_module)
     from tilewright.cli.run import record_until_exit, run_script
-    from tilewright.switch import enable
+    from tilewright.runtime.switch import enable
 
     with _plain_errors():
         enable(mode.value, include or None, exclude, device=device)

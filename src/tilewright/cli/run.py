@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tilewright.reporting import report
 from tilewright.runtime.recording import RECORDERS, Recorder
+from tilewright.runtime.report import report
 
 if TYPE_CHECKING:
     from tilewright.verification import Verification

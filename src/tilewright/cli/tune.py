@@ -10,14 +10,15 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from tilewright.bench import tuner
-from tilewright.runtime import dry_run
+from tilewright import files
+from tilewright.aot import dry_run
+from tilewright.core.dtype_names import dtype_named
+from tilewright.kernels.gemm import Problem, rank
 from tilewright.runtime.device import Device, device_for
+from tilewright.runtime.formats import workload
+from tilewright.runtime.formats.store import Entry
 from tilewright.targets import Target
-from tilewright.templates.gemm import Problem, rank
-from tilewright.tuning import files, shape_list, workload
-from tilewright.tuning.dtype_names import dtype_named
-from tilewright.tuning.store import Entry
+from tilewright.tuning import shape_list, tuner
 
 
 def tune_file(path: Path, default_dtype: str, candidates: int, again: bool, device_name: str | None) -> None:

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tilewright.aot import dry_run
 from tilewright.core import REGISTRY, Policy
+from tilewright.core.dtype_names import dtype_named, find_dtype
 from tilewright.core.dtypes import short_name
-from tilewright.runtime import dry_run
+from tilewright.runtime.formats.workload import Call
 from tilewright.targets import Target
-from tilewright.tuning.dtype_names import dtype_named, find_dtype
-from tilewright.tuning.workload import Call
 
 _MOST_READINGS = 256
 _PREFIX = re.compile(r"^(torch\.)?(ops\.)?(aten(\.|::)|nn\.functional\.|f\.|tensor\.)?")

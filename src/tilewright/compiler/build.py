@@ -11,13 +11,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from tilewright.compiler.dependent_launch import with_prologue
-from tilewright.compiler.disk_cache import checked_cache
 from tilewright.compiler.fingerprint import fingerprint
 from tilewright.compiler.lock import LANGUAGE_LOCK
-from tilewright.compiler.repeated_waits import drop_repeated_waits
-from tilewright.compiler.scattered_lanes import refuse_scattered_lanes
-from tilewright.compiler.target_info import answering_for
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
+from tilewright.compiler.workarounds.disk_cache import checked_cache
+from tilewright.compiler.workarounds.repeated_waits import drop_repeated_waits
+from tilewright.compiler.workarounds.scattered_lanes import refuse_scattered_lanes
+from tilewright.compiler.workarounds.target_info import answering_for
 from tilewright.targets import Target
 from tilewright.targets.target import REGISTERS_PER_CORE
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright.compiler.build import run_front_end
-from tilewright.compiler.interpreter import interpret
+from tilewright.compiler.interpreter.run import interpret
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import TRITON_DTYPES, Variant
 from tilewright.core import Launch

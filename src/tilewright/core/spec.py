@@ -51,3 +51,10 @@ class Number(NamedTuple):
     dtype: torch.dtype  # bool, int64 or float64 for a Python number
     wrapped: bool = True  # a Python number, which ranks below 0-d tensors in type promotion
     inverted: bool = False  # stands for the number's reciprocal, taken in float64
+
+
+def spec_of(tensor: torch.Tensor, slot: int = 0) -> Spec:
+    """Its storage is taken to start on an aligned address, as PyTorch's allocators make it."""
+    aligned = tensor.storage_offset() * tensor.itemsize % ALIGNMENT == 0
+    small = tensor.untyped_storage().nbytes() <= SMALL_STORAGE_BYTES
+    return Spec(slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned, small)

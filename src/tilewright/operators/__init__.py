@@ -1,35 +1,10 @@
-"""The ATen operators that we serve. Importing this package fills the registry."""
+"""Functions that users call on tensors, with their autograd and torch.compile rules."""
 
-from tilewright.operators import (  # noqa: F401
-    activations,
-    advanced_indexing,
-    arithmetic,
-    attention,
-    bitwise,
-    comparison,
-    concatenation,
-    copies,
-    division,
-    embedding,
-    extremes,
-    fills,
-    foreach,
-    group_norm,
-    grouped_products,
-    indexing,
-    losses,
-    norms,
-    piecewise_activations,
-    power,
-    products,
-    rearrangement,
-    rounding,
-    scans,
-    selection,
-    softmax,
-    sorting,
-    statistics,
-    sums,
-    topk,
-    transcendental,
-)
+import pkgutil
+from importlib import import_module
+
+
+def define_operators() -> None:
+    """All of our own, which are otherwise defined as their functions are first used."""
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        import_module(module.name)

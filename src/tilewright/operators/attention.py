@@ -1,153 +1,130 @@
-"""The kernels that `F.scaled_dot_product_attention` chooses among.
-
-Either direction may be PyTorch's, so the saved log sums have the shape and the layout that its own kernel gives them.
-"""
+"""`tilewright.nn.attention`, and the two operators behind it."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tilewright.core import Decline, Planner, Spec, op
-from tilewright.core.layout import like_strides, strides_in_order
-from tilewright.operators.fills import fill
-from tilewright.templates import attention
-from tilewright.templates.attention import Problem, heads_inside
-
-aten = torch.ops.aten
-_TRAITS: dict[str, Any] = {"static": ["dropout_p", "scale"], "accumulates": True}
-_TRAITS["host_scalars"] = ["philox_seed", "philox_offset"]  # which some of PyTorch's kernels leave on the CPU
-# Past this cuDNN's kernel is the quicker, by more than its call costs the host. Ours gains most on a causal one.
-_MOST_FLOPS, _MOST_CAUSAL_FLOPS = 3e9, 8e9
-_DECODING_QUERIES = 8  # these are bound by memory, and bring a new length each time, which costs cuDNN 60 ms
-_EFFICIENT_ROWS = 32  # the memory-efficient kernel pads its log sums to a multiple, with infinity
+from tilewright.core import Planner, Spec
+from tilewright.core.dtypes import FLOATS
+from tilewright.kernels import attention as template
+from tilewright.operators import library
+from tilewright.operators.derivatives import refuse_second_derivative
+from tilewright.operators.layer_calls import constant, needs_gradient
+from tilewright.operators.product_calls import any_requires_grad, autocast, described
 
 
-def _problem(
-    p: Planner, inputs: tuple[Any, ...], dropout_p: float, causal: bool, scale: float | None, *, cudnn: bool = False
-) -> Problem:
-    q, k, v, mask = inputs
-    if p.target.device_type != "cpu" and p.target.vendor != "nvidia":
-        raise Decline("what this vendor's kernel saves for backward is not known")
-    if dropout_p:
-        raise Decline("dropout needs PyTorch's random numbers")
-    if fault := attention.fault_in(q, k, v, mask):
-        raise Decline(fault)
-    if mask and (len(mask.shape) not in (2, 4) or mask.dtype not in (q.dtype, torch.float32)):
-        raise Decline("the mask is not an additive one of two or four dimensions")
-    if mask and causal:  # a low bias hides a key only beside a plain one, which `causal` may hide in turn
-        raise Decline("a mask comes together with is_causal")
-    if not (q.numel and k.numel):
-        raise Decline("a sequence is empty")
-    problem = Problem(q, k, v, mask, scale, 0 if causal else None)
-    if p.policy.mode == "fast" and not p.target.interpreted and q.shape[2] > _DECODING_QUERIES:
-        if not p.target.gemm.measured or q.dtype is torch.float32:
-            raise Decline("our attention has not been tuned for this architecture and dtype")
-        if cudnn and problem.flops > (_MOST_CAUSAL_FLOPS if causal else _MOST_FLOPS):
-            raise Decline("cuDNN is quicker on attention this large")
-    return problem
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT + mask) @ v`, for q [B, H, M, D], k [B, G, N, D] and v [B, G, N, Dv].
+
+    G divides H. The result is [B, H, M, Dv], and lies in memory as [B, M, H, Dv]. A query that sees no key gives zeros.
+
+    mask: broadcasts to [B, H, M, N]. True shows a key; a float is added to its score.
+    causal: the last query sees the last key, and each one before it sees one key fewer.
+    window: with `causal`, a query sees only so many keys, its own included.
+    sinks: [H], a score for each head that takes part in the softmax and has no value.
+    scale: None is 1 / sqrt(D).
+    """
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    if needs_gradient("attention", q, k, v, mask, sinks, scale):
+        if any_requires_grad(mask):
+            raise RuntimeError("tilewright.nn.attention has no gradient for the mask; detach it")
+        return _Differentiable.apply(q, k, v, mask, sinks, causal, window, constant("scale", scale))
+    return _forward(q, k, v, mask, sinks, causal, window, scale, False)[0]
 
 
-def _like(p: Planner, q: Spec, depth: int) -> Spec:
-    shape = (*q.shape[:3], depth)
-    slowest_first = sorted(range(4), key=lambda dim: -q.strides[dim])
-    return p.empty(
-        shape, q.dtype, like_strides(q) if shape == q.shape else strides_in_order(shape, slowest_first[::-1])
-    )
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        out, log_sums = _forward(*args, True)
+        ctx.save_for_backward(out, log_sums, *args[:5])
+        ctx.options = args[5:]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("tilewright.nn.attention")
+        out, log_sums, q, k, v, mask, sinks = ctx.saved_tensors
+        for_q, for_k, for_v, pulls = _backward(grad, out, log_sums, q, k, v, mask, *ctx.options)
+        for_sinks = None
+        if ctx.needs_input_grad[4]:
+            for_sinks = -((sinks.float()[:, None] - log_sums).exp() * pulls).sum((0, 2)).to(sinks.dtype)
+        return for_q, for_k, for_v, None, for_sinks, None, None, None
 
 
-def _by_token(p: Planner, x: Spec, depth: int) -> Spec:
-    shape = (*x.shape[:3], depth)
-    return p.empty(shape, x.dtype, heads_inside(shape))
+def _problem(q: Any, k: Any, v: Any, mask: Any, causal: bool, window: int | None, scale: Any) -> template.Problem:
+    if fault := template.fault_in(q, k, v, mask):
+        tensors = {"q": q, "k": k, "v": v, "mask": mask}
+        given = [f"{name} is {described(x)}" for name, x in tensors.items() if x is not None]
+        raise ValueError(f"{fault}; {', '.join(given)}")
+    if window is not None and (not causal or window < 1):
+        raise ValueError(f"window needs causal=True and at least one key; it is {window}, and causal is {causal}")
+    return template.Problem(q, k, v, mask, scale, k.shape[2] - q.shape[2] if causal else None, window)
 
 
-def _rows_of(log_sums: Spec, queries: int) -> Spec:
-    """Without cuDNN's last dimension of one, or the memory-efficient kernel's padding."""
-    if len(log_sums.shape) < 3 or log_sums.shape[2] < queries:
-        raise Decline("the log sums do not match the inputs")
-    return log_sums._replace(shape=(*log_sums.shape[:2], queries), strides=log_sums.strides[:3])
+def _check_sinks(sinks: Any, q: Any) -> None:
+    if sinks is not None and (tuple(sinks.shape) != (q.shape[1],) or sinks.dtype not in FLOATS):
+        raise ValueError(f"sinks must hold a float for each of the {q.shape[1]} heads, and it is {described(sinks)}")
 
 
-def _gradients(p: Planner, problem: Problem, grad: Spec, out: Spec, log_sums: Spec, new: Any) -> tuple[Spec, ...]:
-    log_sums = _rows_of(log_sums, problem.q.shape[2])
-    if not attention.fits_backward(problem, grad, out, log_sums):
-        raise Decline("the gradient or what was saved does not match the inputs")
-    gradients = tuple([new(p, x, x.shape[3]) for x in (problem.q, problem.k, problem.v)])
-    attention.backward(p, problem, grad, out, log_sums, gradients)
-    return gradients
+def _plan_forward(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, sinks: Spec | None, *options: Any) -> Any:
+    problem = _problem(q, k, v, mask, *options[:-1])
+    _check_sinks(sinks, q)
+    shape = (*q.shape[:3], v.shape[3])
+    out = p.empty(shape, q.dtype, template.heads_inside(shape))
+    log_sums = p.empty(q.shape[:3], torch.float32) if options[-1] else None
+    template.forward(p, problem, out, log_sums, sinks)
+    return [out, log_sums] if log_sums else [out]
 
 
-def _unused_seeds(p: Planner) -> tuple[Spec, Spec]:
-    return p.empty((), torch.int64), p.empty((), torch.int64)
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Any, *options: Any) -> list[Tensor]:
+    _problem(q, k, v, mask, *options[:-1])
+    _check_sinks(sinks, q)
+    out = _new_like(q, (*q.shape[:3], v.shape[3]))
+    return [out, q.new_empty(q.shape[:3], dtype=torch.float32)] if options[-1] else [out]
 
 
-@op(aten._scaled_dot_product_cudnn_attention.default, **_TRAITS)
-def cudnn(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bool, *options: Any) -> tuple[Any, ...]:
-    dropout_p, causal, debug, scale = options
-    problem = _problem(p, (q, k, v, mask), dropout_p or debug, causal, scale, cudnn=True)
-    out, log_sums = _like(p, q, v.shape[3]), p.empty((*q.shape[:3], 1), torch.float32) if keep else None
-    attention.forward(p, problem, out, log_sums and _rows_of(log_sums, q.shape[2]))
-    return out, log_sums, None, None, q.shape[2], k.shape[2], *_unused_seeds(p), None
+def _plan_backward(p: Planner, grad: Spec, out: Spec, log_sums: Spec, *args: Any) -> tuple[Spec, ...]:
+    problem = _problem(*args)
+    if not template.fits_backward(problem, grad, out, log_sums):
+        raise ValueError(f"the gradient is {described(grad)}, and the result was {described(out)}")
+    gradients = tuple([p.empty(x.shape, x.dtype, template.heads_inside(x.shape)) for x in problem[:3]])
+    return (*gradients, template.backward(p, problem, grad, out, log_sums, gradients))
 
 
-@op(aten._scaled_dot_product_cudnn_attention_backward.default, **_TRAITS)
-def cudnn_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, out: Spec, log_sums: Spec, *rest: Any) -> Any:
-    return _gradients(p, _problem(p, (q, k, v, rest[2]), *rest[-3:], cudnn=True), grad, out, log_sums, _like)
+def _fake_backward(grad: Tensor, out: Tensor, log_sums: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    return (*[_new_like(x, x.shape) for x in args[:3]], log_sums.new_empty(log_sums.shape))
 
 
-def _flash_problem(p: Planner, q: Spec, k: Spec, v: Spec, dropout_p: float, causal: bool, scale: Any) -> Problem:
-    problem = _problem(p, (q, k, v, None), dropout_p, causal, scale)
-    # Unlike the others, it lets the last query see the last key.
-    return problem._replace(ahead=k.shape[2] - q.shape[2]) if causal else problem
+def _new_like(x: Tensor, shape: Any) -> Tensor:
+    return x.new_empty_strided(shape, template.heads_inside(shape))
 
 
-@op(aten._scaled_dot_product_flash_attention.default, **_TRAITS)
-def flash(p: Planner, q: Spec, k: Spec, v: Spec, dropout_p: float, causal: bool, debug: bool, scale: Any) -> Any:
-    problem = _flash_problem(p, q, k, v, dropout_p or debug, causal, scale)
-    out, log_sums = _like(p, q, v.shape[3]), p.empty(q.shape[:3], torch.float32)
-    attention.forward(p, problem, out, log_sums)
-    unused = p.empty((2,), torch.uint64), p.empty((), torch.uint64), p.empty((0,), q.dtype)
-    return out, log_sums, None, None, q.shape[2], k.shape[2], *unused
-
-
-@op(aten._scaled_dot_product_flash_attention_backward.default, **_TRAITS)
-def flash_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, out: Spec, log_sums: Spec, *rest: Any) -> Any:
-    dropout_p, causal, _, _, scale = rest[-5:]
-    return _gradients(p, _flash_problem(p, q, k, v, dropout_p, causal, scale), grad, out, log_sums, _like)
-
-
-@op(aten._scaled_dot_product_efficient_attention.default, **_TRAITS)
-def efficient(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bool, *options: Any) -> tuple[Any, ...]:
-    problem, queries = _problem(p, (q, k, v, mask), *options), q.shape[2]
-    out = _by_token(p, q, v.shape[3])
-    log_sums = p.empty((*q.shape[:2], -(-queries // _EFFICIENT_ROWS) * _EFFICIENT_ROWS if keep else 0), torch.float32)
-    if keep:
-        fill(p, log_sums, float("inf"))
-    attention.forward(p, problem, out, _rows_of(log_sums, queries) if keep else None)
-    return out, log_sums, *_unused_seeds(p)
-
-
-@op(aten._scaled_dot_product_efficient_attention_backward.default, **_TRAITS)
-def efficient_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, mask: Spec | None, *rest: Any) -> Any:
-    out, log_sums, _, _, dropout_p, wanted, causal, scale = rest
-    if mask and wanted[3]:
-        raise Decline("the mask's gradient is asked for")
-    return *_gradients(p, _problem(p, (q, k, v, mask), dropout_p, causal, scale), grad, out, log_sums, _by_token), None
-
-
-@op(aten._scaled_dot_product_flash_attention_for_cpu.default, **_TRAITS)
-def for_cpu(p: Planner, q: Spec, k: Spec, v: Spec, dropout_p: float, causal: bool, mask: Any, scale: Any) -> Any:
-    problem = _problem(p, (q, k, v, mask), dropout_p, causal, scale)
-    out, log_sums = (
-        _like(p, q, v.shape[3]),
-        p.empty(q.shape[:3], torch.float32, strides_in_order(q.shape[:3], (1, 2, 0))),
-    )
-    attention.forward(p, problem, out, log_sums)
-    return out, log_sums
-
-
-@op(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, **_TRAITS)
-def for_cpu_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, out: Spec, log_sums: Spec, *rest: Any) -> Any:
-    dropout_p, causal, mask, scale = rest
-    return _gradients(p, _problem(p, (q, k, v, mask), dropout_p, causal, scale), grad, out, log_sums, _by_token)
+_INPUTS, _OPTIONS = "Tensor q, Tensor k, Tensor v, Tensor? mask", "bool causal, SymInt? window, float? scale"
+_forward = library.define(
+    "attention",
+    f"({_INPUTS}, Tensor? sinks, {_OPTIONS}, bool keep) -> Tensor[]",
+    _plan_forward,
+    _fake_forward,
+    static=["scale"],
+)
+_backward = library.define(
+    "attention_backward",
+    f"(Tensor grad, Tensor out, Tensor log_sums, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _plan_backward,
+    _fake_backward,
+    static=["scale"],
+)

@@ -11,14 +11,14 @@ import torch
 
 from tilewright.compiler import driver
 from tilewright.compiler.build import compile_variant
-from tilewright.compiler.interpreter import interpret
+from tilewright.compiler.interpreter.run import interpret
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import Variant
 from tilewright.core import Decline, Launch
 from tilewright.runtime import cuda, native
-from tilewright.runtime.bundle import Bundle
+from tilewright.runtime.formats.bundle import Bundle
+from tilewright.runtime.formats.store import Scope, Store, Winners
 from tilewright.targets import Target, for_interpreter
-from tilewright.tuning.store import Scope, Store, Winners
 
 
 class CompileFailure(Exception):

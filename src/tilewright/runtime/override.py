@@ -14,8 +14,8 @@ from tilewright.core import Decline, InapplicableConstraint, Op, Plan, Planner, 
 from tilewright.runtime import native
 from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.device import CompileFailure, Device, device_for
+from tilewright.runtime.formats.workload import Call
 from tilewright.runtime.recording import RECORDERS
-from tilewright.tuning.workload import Call
 
 # The dispatcher holds these enums as integers.
 _LAYOUTS = {0: torch.strided}

@@ -7,7 +7,8 @@ import os
 import threading
 from pathlib import Path
 
-from tilewright.tuning import files, workload
+from tilewright import files
+from tilewright.runtime.formats import workload
 
 _SECONDS_BETWEEN_SAVES = 1.0  # the most that is lost if the process dies without running its exit handlers
 _HEADER_BYTES = 1024

@@ -27,7 +27,7 @@ def enable_if_asked() -> None:
         return
     try:
         arguments = _arguments(value)
-        from tilewright.switch import enable
+        from tilewright.runtime.switch import enable
 
         enable(**arguments)
     except (ValueError, RuntimeError) as error:
@@ -37,7 +37,7 @@ def enable_if_asked() -> None:
 def forget() -> None:
     """Undoes the variable, here and for child processes."""
     if os.environ.pop(_VARIABLE, "").lower().strip() not in _OFF:
-        from tilewright.switch import disable
+        from tilewright.runtime.switch import disable
 
         disable()
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.files import read_text
 from tilewright.targets.profiles import NAMED
 from tilewright.targets.target import Target
 from tilewright.targets.vendors import UNKNOWN, VENDORS
-from tilewright.text import read_text
 
 _FORMAT, _VERSION = "tilewright target", 1
 _MOST_BYTES = 64 * 1024

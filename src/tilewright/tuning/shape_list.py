@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 
 from tilewright.core import Policy, Spec
+from tilewright.core.dtype_names import dtype_named, find_dtype, means_tf32
 from tilewright.core.dtypes import FLOATS, FP8, short_name
 from tilewright.core.spec import SMALL_STORAGE_BYTES
-from tilewright.templates.hints import INT32_REACH
-from tilewright.tuning.dtype_names import dtype_named, find_dtype, means_tf32
-from tilewright.tuning.workload import Call
+from tilewright.kernels.hints import INT32_REACH
+from tilewright.runtime.formats.workload import Call
 
 MOST_CHARACTERS = 2**20
 MOST_ROWS = 10_000

@@ -12,11 +12,11 @@ import torch
 
 from tilewright.core import REGISTRY, Op
 from tilewright.core.policy import Mode
+from tilewright.kernels.gemm.activations import BUILT_IN
 from tilewright.runtime import native
 from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.override import OVERRIDES, hide_from_dynamo
-from tilewright.switch import Names, enabled
-from tilewright.templates.gemm.activations import BUILT_IN
+from tilewright.runtime.switch import Names, enabled
 from tilewright.verification import layer_twins, product_twins
 from tilewright.verification.call import Call
 from tilewright.verification.comparison import Unchecked, difference

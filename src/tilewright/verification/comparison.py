@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core.tolerance import agreeing, layout_difference
-from tilewright.templates.pointwise.copying import SAME_WIDTH_INTEGER
+from tilewright.kernels.pointwise.copying import SAME_WIDTH_INTEGER
 from tilewright.verification.call import Call, Outcome
 from tilewright.verification.open_results import settled, without_unused
 from tilewright.verification.rounding import (

@@ -95,7 +95,7 @@ def route(logits: Tensor, k: int, scores: str = "softmax", renormalize: bool = T
 
 
 def sort_slots(ids: Tensor, experts: int) -> list[Tensor]:
-    """As templates.experts.routing.Routing."""
+    """As kernels.experts.sort.Routing."""
     keys, slots = ids.flatten().long().masked_fill(ids.flatten() < 0, experts).clamp(max=experts).sort(stable=True)
     ends = torch.searchsorted(keys, torch.arange(experts, device=ids.device), right=True)
     return [ends, slots // max(ids.shape[1], 1), slots, slots.argsort().view(ids.shape)]

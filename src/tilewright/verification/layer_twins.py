@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.functional import attention, cross_entropy_operators, glu, rms_norm, rope, route
+from tilewright.operators import attention, cross_entropy_operators, glu, rms_norm, rope
+from tilewright.operators.moe import route
 from tilewright.verification import eager_layers, formulas
 from tilewright.verification.gradients import gradients
 from tilewright.verification.open_results import MASKED

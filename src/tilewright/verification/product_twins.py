@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.functional import experts_operators, grouped_operators, matmul_operators, projections, sort
-from tilewright.functional.matmul_arguments import Arguments
-from tilewright.functional.packed import MXFP4, BlockFP8
+from tilewright.operators import matmul_operators, projections
+from tilewright.operators.matmul_arguments import Arguments
+from tilewright.operators.moe import experts_operators, grouped_operators, sort
+from tilewright.operators.moe.packed import MXFP4, BlockFP8
 from tilewright.verification.formulas import GATED, activate, gates_first, grouped, padded, placed, sort_slots
 from tilewright.verification.gradients import gradients
 

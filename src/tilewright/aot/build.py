@@ -1,0 +1,109 @@
+"""From calls to their kernels, for any target: plans and compiles as a device would, and runs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.aot import dry_run
+from tilewright.compiler import amd
+from tilewright.compiler.build import binary_key
+from tilewright.compiler.kernel import Kernel
+from tilewright.compiler.parallel import Failure, compile_all, require_back_end
+from tilewright.compiler.variant import Variant
+from tilewright.core import InapplicableConstraint, Launch
+from tilewright.core.op import OWN_OPS
+from tilewright.runtime.formats.store import Winners
+from tilewright.runtime.formats.workload import Call
+from tilewright.targets import Target
+
+
+@dataclass
+class Build:
+    """Kernels are by `binary_key`."""
+
+    target: Target
+    kernels: dict[str, Kernel] = field(default_factory=dict)  # in the order of the calls that first launch them
+    callers: dict[str, list[str]] = field(default_factory=dict)  # the overloads that launch each kernel
+    oversized: list[str] = field(default_factory=list)  # tried on the way down a ranking
+    declined: list[tuple[str, str]] = field(default_factory=list)  # overloads and reasons
+    failures: list[str] = field(default_factory=list)
+
+
+def build_kernels(
+    calls: Iterable[Call],
+    target: Target,
+    winners: Winners | None,
+    options: Mapping[str, Any],
+    jobs: int | None = None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Build:
+    require_back_end(target)
+    amd.check_options(options, target)
+    distinct = list({id(call) if dry_run.launches_in(call) else repr(call): call for call in calls}.values())
+    result = Build(target)
+    compiled: dict[str, Kernel | Failure] = {}
+    launched: dict[int, list[str]] = {}
+    waiting, attempt = list(range(len(distinct))), 0
+    while waiting:
+        variants: dict[str, Variant] = {}
+        ranked = []
+        for index in waiting:
+            call = distinct[index]
+            try:
+                outcome = dry_run.plan(call, target, winners, attempt)
+            except InapplicableConstraint:
+                raise
+            except Exception as error:  # a workload may have been edited, or recorded by another release
+                result.failures.append(f"{call.op} cannot be planned: {type(error).__name__}: {error}")
+                continue
+            if outcome.plan:
+                needed = [_variant(launch, target, options) for launch in outcome.plan.launches]
+                launched[index] = [binary_key(variant, target) for variant in needed]
+                variants |= {key: variant for key, variant in zip(launched[index], needed) if key not in compiled}
+                if outcome.rankings:
+                    ranked.append(index)
+            elif attempt == 0 and call.op in OWN_OPS and not OWN_OPS[call.op].without_plan:  # nothing takes it
+                result.failures.append(f"{call.op}: {outcome.declined}")
+            elif attempt == 0:
+                result.declined.append((call.op, str(outcome.declined)))
+            # Otherwise the ranking has run out, and the last attempt's failure stands.
+        total = len(compiled) + len(variants)
+        on_progress(len(compiled), total)
+        for key, kernel in compile_all(variants, target, jobs):
+            compiled[key] = kernel
+            on_progress(len(compiled), total)
+        waiting = [index for index in ranked if any([_is_oversized(compiled[key]) for key in launched[index]])]
+        attempt += 1
+
+    for index in sorted(launched):
+        keys = launched[index]
+        if dry_run.launches_in(distinct[index]):  # an autotuner passes over the configs that do not fit
+            keys = [key for key in keys if not _is_oversized(compiled[key])] or keys
+        for key in keys:
+            _record(result, distinct[index].op, key, compiled[key])
+    result.oversized = sorted(key for key, kernel in compiled.items() if _is_oversized(kernel))
+    result.failures = list(dict.fromkeys(result.failures))
+    return result
+
+
+def _variant(launch: Launch, target: Target, options: Mapping[str, Any]) -> Variant:
+    variant = Variant(launch)
+    variant.options |= options
+    if target.backend == "hip" and not variant.foreign:
+        amd.check_variant(variant, target)
+    return variant
+
+
+def _is_oversized(kernel: Kernel | Failure) -> bool:
+    return isinstance(kernel, Failure) and kernel.exceeds_shared_memory
+
+
+def _record(result: Build, op: str, key: str, kernel: Kernel | Failure) -> None:
+    if isinstance(kernel, Failure):
+        result.failures.append(f"{op}: {kernel.message}")
+        return
+    result.kernels[key] = kernel
+    if op not in result.callers.setdefault(key, []):
+        result.callers[key].append(op)

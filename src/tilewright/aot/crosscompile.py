@@ -1,0 +1,86 @@
+"""`tilewright.compile`: the kernels that a function would launch, for any target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tilewright import targets
+from tilewright.aot import dry_run
+from tilewright.aot.build import build_kernels
+from tilewright.compiler.amd import AmdOptions
+from tilewright.compiler.kernel import Kernel
+from tilewright.core import Policy
+from tilewright.core.policy import Mode
+from tilewright.runtime.ambient import MODES, current_pins
+from tilewright.runtime.device import tuned_winners
+from tilewright.runtime.formats.workload import Call
+from tilewright.targets import Target
+
+
+def compile(
+    fn: Callable[..., Any],
+    *examples: Any,
+    target: str | Target,
+    mode: Mode = "fast",
+    batch_invariant: bool = False,
+    options: AmdOptions | None = None,
+) -> list[Kernel]:
+    """The distinct kernels that `fn(*examples)` would launch on `target`. It needs no GPU, and runs none of them.
+
+    fn: a function or a module. Tensors may be on any device, "meta" included, and only their layouts are read.
+    mode, batch_invariant: as for `enable`. A call that would be left to PyTorch has no kernel here.
+    options: for Triton's AMD back end, such as {"waves_per_eu": 2}. They apply to every kernel.
+
+    Raises RuntimeError if a kernel does not compile, or does not fit the chip.
+    """
+    if not callable(fn):
+        raise TypeError(f"compile takes a function or a module, not a {type(fn).__name__}")
+    if not isinstance(target, str | Target):
+        raise TypeError(f"target must be a name such as 'gfx942' or 'h100', not {target!r}")
+    chip = targets.named(target) if isinstance(target, str) else target
+    calls = trace(fn, examples, chip, mode, batch_invariant)
+    winners = tuned_winners(chip, target if isinstance(target, str) else chip.name)
+    build = build_kernels(calls, chip, winners, options or {})
+    if build.failures:
+        raise RuntimeError("\n".join(build.failures))
+    return list(build.kernels.values())
+
+
+def trace(
+    fn: Callable[..., Any], examples: tuple[Any, ...], target: Target, mode: Mode, batch_invariant: bool = False
+) -> list[Call]:
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'fast' or 'all', not {mode!r}")
+    args = tree_map_only(torch.Tensor, dry_run.on_meta, examples)
+    tensors = chain(fn.named_parameters(), fn.named_buffers()) if isinstance(fn, torch.nn.Module) else ()
+    state = {name: dry_run.on_meta(tensor) for name, tensor in tensors}
+    tracks_gradients = torch.is_grad_enabled()
+
+    def run() -> object:
+        with torch.set_grad_enabled(tracks_gradients):
+            return torch.func.functional_call(fn, state, args) if isinstance(fn, torch.nn.Module) else fn(*args)
+
+    def policy() -> Policy:
+        return Policy(
+            mode="all" if batch_invariant else mode,
+            default_dtype=torch.get_default_dtype(),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            batch_invariant=batch_invariant,
+            tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
+            pins=current_pins(),
+        )
+
+    try:
+        return dry_run.calls_of(run, target, policy)
+    except RuntimeError as error:
+        if "meta" not in str(error).lower():
+            raise
+        raise RuntimeError(
+            f"cannot follow the function on tensors that have no values: {error}\n"
+            "Record it with `tilewright run --record FILE`, and give that file to `tilewright compile`."
+        ) from error

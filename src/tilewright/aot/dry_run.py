@@ -1,0 +1,154 @@
+"""Plans calls for any target without running them: no GPU, no compile and no native core."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import tilewright.aten  # noqa: F401 (fills the registry)
+from tilewright.aot.gpu_fusions import AsOnAGpu
+from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy, Spec
+from tilewright.core.op import OWN_OPS
+from tilewright.core.spec import spec_of
+from tilewright.custom.kernel_op.dry_launches import AsOnDevice, DryLaunches
+from tilewright.kernels.gemm import Problem, Ranking
+from tilewright.runtime.formats.store import Winners
+from tilewright.runtime.formats.workload import Call
+from tilewright.targets import Target
+
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class Outcome(NamedTuple):
+    plan: Plan | None
+    declined: str | None  # the reason, where there is no plan
+    problems: list[Problem]
+    rankings: list[Ranking]
+
+
+def calls_of(function: Callable[[], object], target: Target, policy: Policy | Callable[[], Policy]) -> list[Call]:
+    """The overloads that a function of meta tensors reaches, served or not. Views and allocations are left out.
+
+    A policy that the function may change is given as a function, and is asked for at each call.
+    """
+    fusions = nullcontext() if target.device_type == "cpu" else AsOnAGpu(target)
+    tracer = _Tracer(target, policy)
+    with torch.device("meta"), torch.no_grad(), fusions, tracer, tracer.launches_for("a direct launch"):
+        function()
+    return tracer.calls
+
+
+def plan(call: Call, target: Target, winners: Winners | None = None, attempt: int = 0) -> Outcome:
+    """Raises InapplicableConstraint as the call itself would. `attempt` is how far to step down a ranking."""
+    if launches_in(call):
+        return Outcome(Plan([], [], list(call.args), ()), None, [], [])
+    op = _op_named(call.op)
+    if op is None:
+        if call.op.startswith(("tilewright::", "tilewright_user::")):
+            return Outcome(None, "only the program that recorded it defines this operator", [], [])
+        return Outcome(None, "Tilewright does not serve this overload", [], [])
+    policy = call.policy if op.multiplies_matrices else replace(call.policy, tf32=False, pins=())
+    p = Planner(target, policy, _tensor_count(call.args), attempt, winners.get if winners else lambda problem: None)
+    try:
+        return Outcome(p.finish(op.planner(p, *call.args)), None, p.problems, p.decisions)
+    except Decline as decline:
+        return Outcome(None, str(decline), p.problems, p.decisions)
+
+
+def launches_in(call: Call) -> bool:
+    """Whether it is one launch of a user's kernel. Its arguments are then a Launch for each config of an autotuner."""
+    return bool(call.args) and type(call.args[0]) is Launch
+
+
+def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    """A twin with no data. It keeps the offset and the size of the storage, since binaries are specialised on both."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("only dense tensors can be planned for, and not sparse, nested or quantised ones")
+    storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
+    twin = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return twin.detach().requires_grad_(tensor.requires_grad)
+
+
+def _op_named(name: str) -> Op | None:
+    return REGISTRY.get(name) or OWN_OPS.get(name)
+
+
+def _tensor_count(value: Any) -> int:
+    return sum(map(_tensor_count, value)) if type(value) is tuple else type(value) is Spec
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self, target: Target, policy: Policy | Callable[[], Policy]) -> None:
+        super().__init__()
+        self._target = target
+        self.calls: list[Call] = []
+        self._policy = policy if callable(policy) else lambda: policy
+
+    def launches_for(self, name: str) -> DryLaunches:
+        return DryLaunches(self._target.backend, spec_of, partial(self._add, name))
+
+    def _add(self, name: str, args: tuple[Any, ...]) -> None:
+        self.calls.append(Call(name, args, self._policy()))
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = overload.name().removeprefix("aten::")
+        moves_no_data = overload.is_view or torch.Tag.inplace_view in overload.tags or name == "_unsafe_view"
+        if not moves_no_data and not name.startswith(("empty", "new_empty")):
+            # The function may have captured real tensors, which must be neither computed on nor written.
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_meta else on_meta(x), (args, kwargs))
+            if name in OWN_OPS and (code := OWN_OPS[name].launch_code):
+                with (
+                    self,
+                    torch._C._EnableTorchFunction(),
+                    AsOnDevice(self._target.device_type),
+                    self.launches_for(name),
+                ):
+                    return code(*args, **kwargs or {})
+            if name not in REGISTRY and (key := _forwarding_kernel(overload)):
+                before = len(self.calls)
+                with self, suppress(NotImplementedError):  # convolution's looks for a back end, and meta has none
+                    return overload._op_dk(key, *args, **kwargs or {})
+                del self.calls[before:]
+            self._add(name, _arguments(name, overload, args, kwargs or {}))
+        return overload(*args, **kwargs or {})
+
+
+def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:
+    """Where an ATen overload only calls others, which may be served: `sort` calls `sort.stable`."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    if overload.namespace != "aten" or has_kernel("CPU"):
+        return None
+    keys = (torch.DispatchKey.CompositeExplicitAutograd, torch.DispatchKey.CompositeImplicitAutograd)
+    return next(filter(has_kernel, keys), None)
+
+
+def _arguments(name: str, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """What the native core would hand the planner (native/call.h)."""
+    run_time = op.run_time_arguments if (op := _op_named(name)) else ()
+    parameters = overload._schema.arguments
+    given = dict(zip([parameter.name for parameter in parameters], args)) | kwargs
+    tensor_slots, number_slots = count(), count()
+    described = []
+    for parameter in parameters:
+        value = given.get(parameter.name, parameter.default_value)
+        described.append(_describe(value, tensor_slots, number_slots if parameter.name in run_time else None))
+    return tuple(described)
+
+
+def _describe(value: Any, tensor_slots: Iterator[int], number_slots: Iterator[int] | None) -> Any:
+    if isinstance(value, torch.Tensor):
+        return spec_of(value, next(tensor_slots))
+    if isinstance(value, list | tuple):
+        return tuple([_describe(item, tensor_slots, number_slots) for item in value])
+    if number_slots and type(value) in _NUMBER_DTYPES:
+        return Number(next(number_slots), _NUMBER_DTYPES[type(value)])
+    return None if isinstance(value, torch.device) else value

@@ -1,0 +1,106 @@
+"""Quotients and remainders."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tilewright.core import Decline, Number, Planner, Spec
+from tilewright.core.dtypes import FLOATS, NUMERIC
+from tilewright.kernels.lang import math as tm
+from tilewright.kernels.lang.casts import round_to
+from tilewright.kernels.pointwise import (
+    EITHER_SIDE,
+    Destination,
+    Formula,
+    Promote,
+    Value,
+    binary,
+    forms,
+    formula,
+    pointwise,
+)
+
+aten = torch.ops.aten
+
+
+@formula(FLOATS, Promote.FLOAT, exact_numbers=True)
+def true_divide(x: Value, y: Value, INVERTED: tl.constexpr) -> Value:
+    return x * y if INVERTED else tm.divide(x, y)
+
+
+@formula(NUMERIC)
+def trunc_divide(x: Value, y: Value, DTYPE: tl.constexpr) -> Value:
+    # PyTorch rounds the quotient to a 16-bit dtype first, which can carry it to the next integer.
+    return libdevice.trunc(round_to(tm.divide(x, y), DTYPE)) if x.dtype.is_floating() else x // y
+
+
+@formula(FLOATS, exact_numbers=True)
+def trunc_divide_by_number(x: Value, y: Value, INVERTED: tl.constexpr) -> Value:
+    return libdevice.trunc(x * y if INVERTED else tm.divide(x, y))
+
+
+def _floor_divide(x: Value, y: Value) -> Value:
+    if x.dtype.is_floating():
+        # As in Python: the floor of the rounded quotient can be one too high, but x - rest is a multiple of y.
+        rest = libdevice.fmod(x, y)
+        nearly_whole = tm.divide(x - rest, y) - _wraps(rest, y).to(x.dtype)
+        whole = tl.floor(nearly_whole)
+        whole = whole + (nearly_whole - whole > 0.5).to(x.dtype)
+        quotient = tm.divide(x, y)
+        whole = tl.where(nearly_whole == 0, libdevice.copysign(whole, quotient), whole)
+        result = tl.where(y == 0, quotient, whole)
+    else:
+        result = x // y - _wraps(x % y, y).to(x.dtype)
+    return result
+
+
+floor_divide = Formula(_floor_divide, NUMERIC)
+floor_divide_by_number = Formula(_floor_divide, FLOATS, exact_numbers=True)
+
+
+@forms(aten.div, host_scalars=EITHER_SIDE)
+def div(p: Planner, x: Spec | Number, y: Spec | Number, rounding: str | None = None, out: Destination = None) -> Spec:
+    by_number = isinstance(y, Number) and (x.dtype in FLOATS or y.dtype in FLOATS)
+    if rounding == "floor":
+        return (floor_divide_by_number if by_number else floor_divide)(p, x, y, out=out)
+    if rounding == "trunc" and not by_number:
+        return trunc_divide(p, x, y, out=out)
+    # PyTorch's GPU kernels multiply by a number's reciprocal. The last bit differs, and trunc makes that a unit.
+    inverted = False
+    if isinstance(y, Number) and p.target.device_type != "cpu":
+        y, inverted = y._replace(inverted=True), True
+    if rounding is None:
+        return true_divide(p, x, y, inverted, out=out)
+    if rounding == "trunc":
+        return trunc_divide_by_number(p, x, y, inverted, out=out)
+    raise Decline("the rounding mode is unknown")
+
+
+@forms(aten.floor_divide, host_scalars=EITHER_SIDE)
+def div_floor(p: Planner, x: Spec | Number, y: Spec | Number, out: Destination = None) -> Spec:
+    return div(p, x, y, "floor", out)
+
+
+@binary(aten.fmod, NUMERIC)
+def fmod(x: Value, y: Value) -> Value:
+    return libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
+
+
+@binary(aten.remainder, NUMERIC)
+def remainder(x: Value, y: Value) -> Value:
+    rest = libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
+    return tl.where(_wraps(rest, y), rest + y, rest)
+
+
+@pointwise(aten.reciprocal, FLOATS, Promote.FLOAT)
+def reciprocal(x: Value) -> Value:
+    return tm.reciprocal(x)
+
+
+@triton.jit
+def _wraps(rest: Value, divisor: Value) -> Value:
+    """Whether rounding down differs from rounding towards zero."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))

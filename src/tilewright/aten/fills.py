@@ -1,0 +1,130 @@
+"""Tensors of one value, and ranges. The value is a kernel argument, so a new one never compiles."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import triton
+
+from tilewright.aten.copies import convert, empty_like, refuse_pinning
+from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
+from tilewright.core.dtypes import CASTABLE, FLOATS, NUMERIC
+from tilewright.core.spec import Shape
+from tilewright.kernels.pointwise import InPlace, Value, tiling
+from tilewright.kernels.pointwise.formula import output_for, require_dtypes
+
+aten = torch.ops.aten
+
+
+# A factory's trailing arguments are its dtype, layout, device, pin_memory and, for some, memory_format.
+# Only a strided layout and the call's own device ever reach a planner.
+
+
+def fill(p: Planner, out: Spec, value: Spec | Number | float) -> Spec:
+    require_dtypes([out], CASTABLE)
+    if isinstance(value, Spec):
+        if value.shape:
+            raise Decline("the value is not 0-d")
+        return convert(p, out, value)
+    if isinstance(value, Number):
+        dtypes.require_fit(p, value, out.dtype)
+    return convert(p, out, Scalar(value, dtypes.argument_dtype(out.dtype)))
+
+
+@op(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default, host_scalars=["value"])
+def fill_(p: Planner, x: Spec, value: Spec | Number | int = 0) -> Spec:
+    return fill(p, output_for(p, InPlace(x), x.shape, x.dtype, None), value)
+
+
+@op(aten.fill.Scalar, aten.fill.Tensor, host_scalars=["value"])
+def filled(p: Planner, x: Spec, value: Spec | Number) -> Spec:
+    return fill(p, empty_like(p, x, None, None), value)
+
+
+@op(aten.full.default)
+def full(p: Planner, shape: Shape, value: Number | int, dtype: torch.dtype | None, *options: Any) -> Spec:
+    refuse_pinning(options[-1])
+    if dtype is None:
+        inferred = isinstance(value, Number) and not value.dtype.is_floating_point
+        dtype = value.dtype if inferred else p.policy.default_dtype  # type: ignore[union-attr]
+    return fill(p, p.empty(_checked(shape), dtype), value)
+
+
+@op(aten.full.out)
+def full_out(p: Planner, shape: Shape, value: Number | int, out: Spec) -> Spec:
+    return fill(p, output_for(p, out, _checked(shape), out.dtype, None), value)
+
+
+@op(aten.full_like.default)
+def full_like(p: Planner, x: Spec, value: Number | int, dtype: torch.dtype | None, *options: Any) -> Spec:
+    *_, pin_memory, memory_format = options
+    refuse_pinning(pin_memory)
+    return fill(p, empty_like(p, x, dtype, memory_format), value)
+
+
+@op(aten.new_full.default)
+def new_full(p: Planner, x: Spec, shape: Shape, value: Number | int, dtype: torch.dtype | None, *options: Any) -> Spec:
+    return full(p, shape, value, dtype or x.dtype, *options)
+
+
+@op(aten.scalar_tensor.default)
+def scalar_tensor(p: Planner, value: Number, dtype: torch.dtype | None, *options: Any) -> Spec:
+    return full(p, (), value, dtype or p.policy.default_dtype, *options)
+
+
+def _declare_constant(name: str, value: int) -> None:
+    """zeros and ones are the forms of full, with the value given."""
+    op(getattr(aten, name).default)(lambda p, shape, *rest: full(p, shape, value, *rest))
+    op(getattr(aten, name).out)(lambda p, shape, out: full_out(p, shape, value, out))
+    op(getattr(aten, f"{name}_like").default)(lambda p, x, *rest: full_like(p, x, value, *rest))
+    op(getattr(aten, f"new_{name}").default)(lambda p, x, shape, *rest: new_full(p, x, shape, value, *rest))
+
+
+_declare_constant("zeros", 0)
+_declare_constant("ones", 1)
+
+
+def _checked(shape: Shape) -> Shape:
+    if min(shape, default=0) < 0:
+        raise Decline("a size is negative")
+    return shape
+
+
+@triton.jit
+def arange(position: Value, start: Value, step: Value) -> Value:
+    return start + step * position
+
+
+def _plan_range(p: Planner, bounds: tuple[float, ...], dtype: torch.dtype | None, out: Spec | None = None) -> Spec:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    whole = not any(isinstance(bound, float) for bound in bounds)
+    dtype = dtype or (torch.int64 if whole else p.policy.default_dtype)
+    if dtype not in (NUMERIC if whole else FLOATS):
+        raise Decline("the dtype cannot hold the range's kind of number")
+    if not all(abs(bound) < 2**62 for bound in bounds) or step == 0 or (end < start if step > 0 else end > start):
+        raise Decline("the range is unbounded or runs against its step")
+    # Only for int64 does PyTorch count in integers.
+    length = -((start - end) // step) if dtype is torch.int64 else (float(end) - float(start)) / step
+    if length >= 2**62:
+        raise Decline("the result's size overflows")
+    result = output_for(p, out, (math.ceil(length),), dtype, None)
+    # PyTorch's CPU kernel steps float32 ranges in float64, and its GPU kernel does not.
+    on_cpu = dtype is torch.float32 and p.target.device_type == "cpu"
+    width = torch.float64 if on_cpu else dtypes.argument_dtype(dtype)
+    inputs = (tiling.POSITION, Scalar(start, width), Scalar(step, width))
+    tiling.launch(p, arange, [result], inputs, (dtype, width, width, width))
+    return result
+
+
+@op(aten.arange.default, aten.arange.start, aten.arange.start_step, static=["start", "end", "step"])
+def new_range(p: Planner, *args: Any) -> Spec:
+    dtype, _layout, _device, pin_memory = args[-4:]
+    refuse_pinning(pin_memory)
+    return _plan_range(p, args[:-4], dtype)
+
+
+@op(aten.arange.out, aten.arange.start_out, static=["start", "end", "step"])
+def range_out(p: Planner, *args: Any) -> Spec:
+    return _plan_range(p, args[:-1], args[-1].dtype, args[-1])

@@ -1,0 +1,163 @@
+"""Padding, flipping, tiling and triangles: each element's source follows from its own coordinates."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.aten.copies import convert
+from tilewright.core import Decline, Multiple, Number, Planner, Spec, op
+from tilewright.core.layout import contiguous_strides, is_dense, like_strides
+from tilewright.core.spec import Shape
+from tilewright.kernels.hints import INT32_REACH, is_wide
+from tilewright.kernels.lang.casts import cast
+from tilewright.kernels.lang.indexing import offset_of
+from tilewright.kernels.movement import views
+from tilewright.kernels.movement.views import as_bits, replaced, result_for, view
+from tilewright.kernels.movement.walk import lanes, locate, plan_walk
+from tilewright.kernels.pointwise import Destination, InPlace
+
+aten = torch.ops.aten
+
+
+@triton.jit
+def tilewright_window(
+    out: tl.tensor,
+    x: tl.tensor,
+    strides: tl.tuple,
+    shift: tl.tensor,
+    rulers: tl.tuple,
+    bounds: tl.tuple,  # of each ruler; outside them the result is `fill`
+    fill: tl.tensor,
+    sizes: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    coordinates, mask = locate(sizes, ROWS, INDEX)
+    inside = mask
+    for i in tl.static_range(len(rulers)):
+        position = offset_of(coordinates, rulers[i])
+        inside = inside & (position >= bounds[i][0]) & (position < bounds[i][1])
+    source = x + (offset_of(coordinates, strides[1]) + shift) + lanes(COLUMNS)
+    values = tl.load(source, inside, other=cast(fill, x.dtype.element_ty))
+    tl.store(out + offset_of(coordinates, strides[0]) + lanes(COLUMNS), values, mask)
+
+
+@op(aten.constant_pad_nd.default)
+def constant_pad_nd(p: Planner, x: Spec, pad: Shape, value: Number) -> Spec:
+    if len(pad) % 2 or len(pad) > 2 * len(x.shape):
+        raise Decline("the padding does not suit the tensor's rank")
+    kept, shape, margins = x, x.shape, {}
+    for dim, before, after in zip(range(len(shape) - 1, -1, -1), pad[::2], pad[1::2]):
+        length = shape[dim] + min(before, 0) + min(after, 0)
+        if length < 0 or shape[dim] + before + after <= 0:
+            raise Decline("the padding removes a whole dimension")
+        if length < shape[dim]:
+            kept = kept.narrow(dim, max(-before, 0), length)
+        if before > 0 or after > 0:
+            margins[dim] = max(before, 0)
+        shape = replaced(shape, dim, shape[dim] + before + after)
+    if not margins:
+        return convert(p, result_for(p, None, shape, x.dtype, like_strides(kept)), kept)
+
+    out = result_for(p, None, shape, x.dtype, views.dense_strides(shape, views.suggests_channels_last(x)))
+    fill = views.scalar_for(p, value, x.dtype)
+    if 0 in kept.shape:
+        return convert(p, out, fill)
+    rulers = [replaced((0,) * len(shape), dim, 1) for dim in margins]
+    bounds = tuple([(before, before + kept.shape[dim]) for dim, before in margins.items()])
+    edges = [edge * kept.strides[dim] for dim, pair in zip(margins, bounds) for edge in pair]
+    shift = -sum(edges[::2])
+    walk = plan_walk(p, shape, [out, kept], rulers, offsets=edges)
+    if (
+        walk.misses_vectors
+        and p.policy.mode == "fast"
+        and is_dense(kept)
+        and is_dense(view(out, kept.shape, out.strides))
+    ):
+        raise Decline("PyTorch is faster at padding around one large block that does not split into vectors")
+    args = (out, kept, tuple(walk.strides), Multiple(shift, walk.width), walk.rulers, bounds, fill)
+    walk.launch(p, tilewright_window, *args, wide=is_wide(out, kept) or -shift > INT32_REACH)
+    return out
+
+
+@op(aten.flip.default)
+def flip(p: Planner, x: Spec, dims: Shape) -> Spec:
+    flipped = {views.wrap_dim(dim, len(x.shape)) for dim in dims}
+    if len(flipped) < len(dims):
+        raise Decline("a dimension is named twice")
+    out = result_for(p, None, x.shape, x.dtype, like_strides(x))
+    if 0 in x.shape:
+        return out
+    strides = tuple([-step if dim in flipped else step for dim, step in enumerate(x.strides)])
+    shift = sum([(size - 1) * -step for size, step in zip(x.shape, strides) if step < 0])
+    # Addressing a small buffer takes unsigned offsets.
+    source = as_bits(x._replace(strides=strides, small_storage=False))
+    walk = plan_walk(p, x.shape, [out, source], offsets=[shift])
+    args = (as_bits(out), source, tuple(walk.strides), Multiple(shift, walk.width), (), (), 0)
+    walk.launch(p, tilewright_window, *args, wide=is_wide(out, x))
+    return out
+
+
+@op(aten.repeat.default)
+def repeat(p: Planner, x: Spec, repeats: Shape) -> Spec:
+    missing = len(repeats) - len(x.shape)
+    if missing < 0 or min(repeats, default=0) < 0:
+        raise Decline("the repeats are too few, or negative")
+    sizes, steps = (1,) * missing + x.shape, (0,) * missing + x.strides
+    out = result_for(p, None, tuple([times * size for times, size in zip(repeats, sizes)]), x.dtype)
+    # Each dimension splits in two: which copy, and where in it.
+    split = tuple([size for pair in zip(repeats, sizes) for size in pair])
+    strides = tuple([stride for step in steps for stride in (0, step)])
+    convert(p, view(out, split, contiguous_strides(split)), view(x, split, strides))
+    return out
+
+
+@triton.jit
+def tilewright_triangle(
+    out: tl.tensor,
+    x: tl.tensor,
+    strides: tl.tuple,
+    ruler: tl.tuple,  # numbers the diagonals
+    last_kept: tl.tensor,
+    sizes: tl.tuple,
+    IN_PLACE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    coordinates, mask = locate(sizes, ROWS, INDEX)
+    first, step = offset_of(coordinates, ruler), ruler[0] // COLUMNS
+    last = first + step * (COLUMNS - 1)
+    if IN_PLACE:
+        mask = mask & (tl.maximum(first, last) > last_kept)
+    read = mask & (tl.minimum(first, last) <= last_kept)
+    values = tl.load(x + offset_of(coordinates, strides[1]) + lanes(COLUMNS), read, other=0)
+    values = tl.where(first + step * lanes(COLUMNS) <= last_kept, values, tl.zeros_like(values))
+    tl.store(out + offset_of(coordinates, strides[0]) + lanes(COLUMNS), values, mask)
+
+
+def _triangle(p: Planner, x: Spec, diagonal: int, side: int, out: Destination) -> Spec:
+    """Keeps the elements where `side * (column - row - diagonal) <= 0`."""
+    if len(x.shape) < 2:
+        raise Decline("the tensor is not a matrix")
+    result = result_for(p, out, x.shape, x.dtype)
+    if 0 not in x.shape:
+        rows, columns = x.shape[-2:]
+        walk = plan_walk(p, x.shape, [result, x], [(0,) * (len(x.shape) - 2) + (-side, side)])
+        last_kept = side * max(-rows, min(diagonal, columns))
+        args = (as_bits(result), as_bits(x), tuple(walk.strides), walk.rulers[0], last_kept)
+        walk.launch(p, tilewright_triangle, *args, wide=is_wide(result, x), IN_PLACE=type(out) is InPlace)
+    return result
+
+
+def _declare_triangle(name: str, side: int) -> None:
+    packet, in_place = getattr(aten, name), getattr(aten, f"{name}_")
+    op(packet.default, packet.out)(lambda p, x, diagonal, out=None: _triangle(p, x, diagonal, side, out))
+    op(in_place.default)(lambda p, x, diagonal: _triangle(p, x, diagonal, side, InPlace(x)))
+
+
+_declare_triangle("tril", 1)
+_declare_triangle("triu", -1)

@@ -1,0 +1,76 @@
+"""Sums, means, products, any and all."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.core import Decline, Planner, Scalar, Spec, op
+from tilewright.core.dtypes import ALL, FLOATS, INTEGRAL, compute_dtype
+from tilewright.kernels import reduction
+from tilewright.kernels.lang import states
+from tilewright.kernels.pointwise.formula import require_dtypes
+from tilewright.kernels.reduction import Dims, Reduction, reduced_dims, reduced_shape, result
+
+aten = torch.ops.aten
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (a * b,)
+
+
+@triton.jit
+def scaled(state: tl.tuple, params: tl.tuple) -> tl.tuple:
+    return (state[0] * params[0],)
+
+
+SUM, MEAN, PRODUCT = Reduction(states.add), Reduction(states.add, finish=scaled), Reduction(multiply)
+
+
+def _accumulate(
+    kind: Reduction, p: Planner, x: Spec, dims: Dims, keepdim: bool, dtype: torch.dtype | None, out: Spec | None = None
+) -> Spec:
+    dtype = dtype or (torch.int64 if x.dtype in INTEGRAL else x.dtype)
+    if x.dtype not in ALL or dtype not in (FLOATS if kind is MEAN else ALL):
+        raise Decline("the dtype is not served")
+    dims = reduced_dims(x, dims)
+    out = result(p, out, reduced_shape(x, dims, keepdim), dtype)
+    state = compute_dtype(dtype) if dtype in FLOATS else torch.int64
+    params = (mean_factor(math.prod([x.shape[dim] for dim in dims]), state),) if kind is MEAN else ()
+    reduction.launch(p, kind, [out], [x], dims, (dtype,), (Scalar(int(kind is PRODUCT), state),), params)
+    return out
+
+
+def mean_factor(count: int, dtype: torch.dtype) -> Scalar:
+    return Scalar(1 / count if count else math.nan, dtype)
+
+
+def _over_all(kind: Reduction, p: Planner, x: Spec, dtype: torch.dtype | None, out: Spec | None = None) -> Spec:
+    return _accumulate(kind, p, x, None, False, dtype, out)
+
+
+op(aten.sum.dim_IntList, aten.sum.IntList_out, accumulates=True)(partial(_accumulate, SUM))
+op(aten.mean.dim, aten.mean.out, accumulates=True)(partial(_accumulate, MEAN))
+op(aten.prod.dim_int, aten.prod.int_out, accumulates=True)(partial(_accumulate, PRODUCT))
+op(aten.sum.default, accumulates=True)(partial(_over_all, SUM))
+op(aten.mean.default, aten.mean.dtype_out, accumulates=True)(partial(_over_all, MEAN))
+op(aten.prod.default, accumulates=True)(partial(_over_all, PRODUCT))
+
+
+def _test(every: bool, p: Planner, x: Spec, dims: Dims = None, keepdim: bool = False, out: Spec | None = None) -> Spec:
+    require_dtypes([x], ALL)
+    dims = [] if dims == () else reduced_dims(x, dims)  # for these two, no dims means none
+    out = result(p, out, reduced_shape(x, dims, keepdim), torch.uint8 if x.dtype is torch.uint8 else torch.bool)
+    kind = Reduction(states.smallest if every else states.largest)
+    reduction.launch(p, kind, [out], [x], dims, (torch.bool,), (Scalar(int(every), torch.int32),))
+    return out
+
+
+for _packet, _every in [(aten.any, False), (aten.all, True)]:
+    op(_packet.default, _packet.dim, _packet.dims, _packet.out, _packet.dims_out)(partial(_test, _every))
+    op(_packet.all_out)(lambda p, x, out, every=_every: _test(every, p, x, out=out))

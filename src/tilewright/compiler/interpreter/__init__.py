@@ -1,0 +1,1 @@
+"""Kernels on CPU memory, through Triton's interpreter."""

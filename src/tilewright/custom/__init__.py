@@ -1,0 +1,1 @@
+"""The decorators that make operators of users' own Triton code."""

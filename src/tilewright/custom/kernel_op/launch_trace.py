@@ -1,0 +1,198 @@
+"""The planner of a user's launch code: it runs the code on tensors without data, and writes down what it does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tilewright.core import Decline, Descriptor, Launch, Number, Planner, Spec
+from tilewright.core.spec import ALIGNMENT, spec_of
+from tilewright.custom.kernel_op.dry_launches import name_of
+from tilewright.custom.kernel_op.foreign import RunTimeFloat, Unsupported, launch_of
+from tilewright.custom.kernel_op.interception import Interceptor, Invocation
+from tilewright.kernels.hints import reach
+
+# The rule for meta tensors is in Python. It is slow, and gives other strides to dimensions of size 1.
+_empty_like = partial(torch.ops.aten.empty_like.default._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
+_LIKE_ANOTHER = {"empty_like", "new_empty", "new_empty_strided"}
+_ALLOCATIONS = {"empty", "empty_strided", *_LIKE_ANOTHER}
+# Their answers are in a plan's key. `storage_offset` and `requires_grad`, for example, are not.
+_QUESTIONS = {
+    *("shape", "size", "stride", "numel", "nelement", "dim", "ndim", "ndimension", "__len__", "is_contiguous"),
+    *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "layout"),
+    *("promote_types", "result_type"),
+}
+# Some of these copy at times, which shows in the result's storage.
+_VIEWS = {
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
+    *("t", "T", "mT", "transpose", "permute", "movedim", "expand", "expand_as", "broadcast_to", "diagonal"),
+    *("__getitem__", "narrow", "select", "split", "chunk", "unbind", "contiguous", "detach"),
+    *("to", "float", "half", "bfloat16"),
+}
+
+
+class _NotPlain(BaseException):
+    """Not an Exception, which the user's code might catch."""
+
+
+def plan(p: Planner, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """`function` takes the planner's arguments in order."""
+    trace = _Trace(p)
+    try:
+        stand_ins = list(map(trace.stand_in, args))
+        with torch._C._EnableTorchFunction(), trace, _Launches(trace):
+            result = function(*stand_ins)
+        return trace.finish(result)
+    except (_NotPlain, Unsupported) as reason:
+        raise Decline(str(reason)) from None
+    except Exception as error:  # a real fault is raised again by the real call
+        raise Decline(f"it raises {type(error).__name__} on tensors that have no values") from None
+
+
+def _refusing(reason: str) -> Callable[[type], Any]:
+    """Makes every use of an instance end the trace, but for those that its class defines."""
+
+    def refuse(*args: Any) -> NoReturn:
+        raise _NotPlain(reason)
+
+    def decorate(kind: type) -> type:
+        for name in {*vars(int), *vars(float)} - {*vars(kind), "__new__", "__getattribute__"}:
+            if callable(getattr(int, name, None) or getattr(float, name)):
+                setattr(kind, name, refuse)
+        return kind
+
+    return decorate
+
+
+@_refusing("it computes with a float argument on the host")
+class _Float(RunTimeFloat):
+    __class__ = float  # type: ignore[assignment]  # for isinstance
+
+
+@_refusing("it uses a tensor's address")
+class _Address:
+    def __init__(self, aligned: bool) -> None:
+        self._aligned = aligned
+
+    def __mod__(self, divisor: int) -> int:
+        return 0 if self._aligned and ALIGNMENT % divisor == 0 else int(self)  # type: ignore[call-overload]
+
+
+class _Trace(TorchFunctionMode):
+    def __init__(self, p: Planner) -> None:
+        super().__init__()
+        self.p = p
+        self.launches: list[Launch] = []
+        on_an_accelerator = p.target.device_type != "cpu" and torch.accelerator.is_available()
+        index = torch.accelerator.current_device_index() if on_an_accelerator else 0
+        self._device = torch.device("cpu") if p.target.interpreted else torch.device(p.target.device_type, index)
+        self._wholes: dict[int, tuple[Spec, torch.Tensor]] = {}  # by storage, in the order of their slots
+        self._input_count = 0
+
+    def stand_in(self, value: Any) -> Any:
+        if type(value) is Spec:
+            self._input_count += 1
+            tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
+            self._wholes[_storage(tensor)] = value, tensor
+            return tensor
+        if type(value) is tuple:
+            return list(map(self.stand_in, value))
+        return _Float(value) if type(value) is Number else value
+
+    def spec_of(self, tensor: torch.Tensor) -> Spec:
+        with torch._C.DisableTorchFunction():
+            if _storage(tensor) not in self._wholes:
+                raise _NotPlain("it uses a tensor that is not one of its arguments")
+            whole, _ = self._wholes[_storage(tensor)]
+            view, offset = spec_of(tensor, whole.slot), tensor.storage_offset() * tensor.itemsize
+        if offset % ALIGNMENT and not whole.aligned:
+            raise _NotPlain("it takes a view of a tensor that is not aligned")
+        aligned = view.aligned and whole.aligned
+        return view._replace(aligned=aligned, small_storage=whole.small_storage, offset=int(offset))
+
+    def finish(self, result: Any) -> Any:
+        """Tells the planner. A buffer that is returned as a view is allocated with the view's layout."""
+        buffers = {spec.slot: spec for spec, _ in list(self._wholes.values())[self._input_count :]}
+        unreturned = dict(buffers)
+
+        def returned(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(returned, value))
+            if not isinstance(value, torch.Tensor):
+                raise _NotPlain("it returns something other than tensors")
+            spec = self.spec_of(value)
+            if not (whole := unreturned.pop(spec.slot, None)) or spec.offset or extent(spec) != extent(whole):
+                raise _NotPlain("it returns part of a tensor")
+            buffers[spec.slot] = spec
+            return spec
+
+        results = tuple(map(returned, result if isinstance(result, tuple) else () if result is None else (result,)))
+        for buffer in buffers.values():
+            self.p.empty(buffer.shape, buffer.dtype, buffer.strides)
+        for launch in self.launches:
+            self.p.launch(launch.kernel, launch.grid, *launch.args, num_warps=launch.num_warps, options=launch.options)
+        return results
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(function), kwargs or {}
+        if name in _QUESTIONS:
+            return function(*args, **kwargs)
+        if name in _ALLOCATIONS:
+            return self._allocate(name, function, args, kwargs)
+        if name == "data_ptr":
+            return _Address(self.spec_of(args[0]).aligned)
+        if name == "device":
+            return self._device
+        if name in ("is_cpu", "is_cuda", "is_meta"):
+            return name == f"is_{self._device.type}"
+        if name not in _VIEWS:
+            raise _NotPlain(f"it calls {name}")
+        result = function(*args, **kwargs)
+        if any([_storage(view) not in self._wholes for view in (result if type(result) is tuple else [result])]):
+            raise _NotPlain(f"{name} makes a copy")
+        return result
+
+    def _allocate(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+        device = kwargs.get("device", self._device if name in _LIKE_ANOTHER else None)
+        if device is None or torch.device(device) not in (self._device, torch.device(self._device.type)):
+            raise _NotPlain("it allocates without naming its arguments' device")
+        if kwargs.keys() - {"size", "stride", "dtype", "device", "memory_format"}:
+            raise _NotPlain(f"it gives {name} an unusual argument")
+        tensor = (_empty_like if name == "empty_like" else function)(*args, **{**kwargs, "device": "meta"})
+        self._wholes[_storage(tensor)] = spec_of(tensor, len(self._wholes)), tensor
+        return tensor
+
+
+class _Launches(Interceptor):
+    def __init__(self, trace: _Trace) -> None:
+        self._trace = trace
+        self._target = trace.p.target
+
+    def on_kernel(self, launch: Invocation) -> None:
+        planned = launch_of(launch, self._target.backend, self._trace.spec_of)
+        if _has_descriptor(planned.args) and not (self._target.has_tma or self._target.interpreted):
+            raise _NotPlain("it passes a descriptor, and the chip has no TMA")
+        self._trace.launches.append(planned)
+
+    def on_autotuner(self, launch: Invocation) -> None:
+        if self._target.interpreted:
+            next(launch.candidates()).run()
+        elif not launch.run_if_settled():
+            raise _NotPlain("an autotuner has yet to time its configs")
+
+
+def extent(x: Spec) -> int:
+    """The bytes from its first element to the end of its last."""
+    return (reach(x) + 1) * x.dtype.itemsize if x.numel else 0
+
+
+def _has_descriptor(value: Any) -> bool:
+    return any(map(_has_descriptor, value)) if type(value) is tuple else type(value) is Descriptor
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata

@@ -1,0 +1,63 @@
+"""Makes a caller's table of groups' ends safe to follow, and zeroes the rows that no group will write."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.core import Planner, Spec
+from tilewright.kernels.gemm.scatter import pointers, rows_argument
+from tilewright.kernels.hints import index_dtype, power_of_two
+
+_ZEROED_TILE = (16, 256)
+_FEWEST_BINS = 32
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def tilewright_settle_ends(
+    settled: tl.tensor,
+    outputs: tl.tuple,
+    groups: tl.tuple,  # as in schedule.py
+    BINS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    table, stride, count, length = groups
+    group = tl.arange(0, BINS)
+    ends = tl.load(table + group.to(INDEX) * stride, group < count, other=0)
+    ends = tl.minimum(tl.maximum(ends, 0), length).to(tl.int32)
+    if tl.program_id(0) == 0:
+        tl.store(settled + group, tl.associative_scan(ends, 0, _larger), group < count)
+    for first in range(tl.max(ends) + tl.program_id(0) * ROWS, length, tl.num_programs(0) * ROWS):
+        rows = tl.cast(first, INDEX) + tl.arange(0, ROWS)[:, None]
+        for i in tl.static_range(len(outputs)):
+            for start in range(0, outputs[i][3], COLUMNS):
+                columns = tl.cast(start, INDEX) + tl.arange(0, COLUMNS)[None, :]
+                tl.store(pointers(outputs[i], rows, columns), 0, (rows < length) & (columns < outputs[i][3]))
+
+
+def settle(p: Planner, ends: Spec, length: int, outputs: Sequence[Spec] = ()) -> Spec:
+    """Ends that never go backwards or leave [0, length]. The `outputs`' rows after the last become zeros."""
+    settled, (rows, columns) = p.empty(ends.shape, torch.int32), _ZEROED_TILE
+    programs = min(-(-length // rows), 2 * p.target.cores, p.target.max_grid[0]) if outputs else 1
+    p.launch(
+        tilewright_settle_ends,
+        (max(programs, 1),),
+        settled,
+        tuple(map(rows_argument, outputs)),
+        (ends, ends.strides[0], ends.numel, length),
+        BINS=max(power_of_two(ends.numel), _FEWEST_BINS),
+        ROWS=rows,
+        COLUMNS=columns,
+        INDEX=index_dtype(length, [ends, *outputs]),
+    )
+    return settled

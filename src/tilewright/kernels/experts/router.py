@@ -1,0 +1,128 @@
+"""The router's kernels and their launch: each token's k best experts, their weights, and the logits' gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.core import Planner, Spec
+from tilewright.kernels.hints import power_of_two
+from tilewright.kernels.lang import math as tm
+from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.ordering import sort_key
+
+MOST_EXPERTS = 1024  # one warp holds a token's logits in registers
+_SMALLEST_TILE = 128
+
+
+def launch(p: Planner, kernel: Any, logits: Spec, k: int, sigmoid: bool, renormalize: bool, *others: Spec) -> None:
+    """The tile follows from the expert count and no stride is hinted, so a token's sums have one order in any batch."""
+    tokens, experts = logits.shape
+    block = power_of_two(experts)
+    rows = max(_SMALLEST_TILE // block, 1)
+    grid = (min(-(-tokens // rows), p.target.max_grid[0]),)
+    matrices = [(x, *x.strides) for x in (logits, *others)]
+    constants: dict[str, Any] = {"SIGMOID": sigmoid, "RENORMALIZE": renormalize, "ROWS": rows, "BLOCK": block}
+    p.computes_in(torch.int64)
+    p.launch(kernel, grid, *matrices, tokens, experts, k, num_warps=1, **constants)
+
+
+@triton.jit
+def route(
+    logits: tl.tuple,
+    weights: tl.tuple,
+    ids: tl.tuple,
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    k: tl.tensor,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert = tl.arange(0, BLOCK)[None, :]
+    for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
+        token = first + tl.arange(0, ROWS)[:, None]
+        exists = (token < tokens) & (expert < experts)
+        x = tl.load(_address(logits, token, expert), exists, other=0)
+        rank = _ranks(x, exists, k)
+        chosen = exists & (rank < k)
+        scores = _scores(widen(x), chosen if RENORMALIZE else exists, SIGMOID, RENORMALIZE)
+        tl.store(_address(weights, token, rank), cast(scores, weights[0].dtype.element_ty), chosen)
+        tl.store(_address(ids, token, rank), expert.to(tl.int64), chosen)
+
+
+@triton.jit
+def route_backward(
+    logits: tl.tuple,
+    for_weights: tl.tuple,
+    for_logits: tl.tuple,
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    k: tl.tensor,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """It chooses the experts again, so callers are free to overwrite the ids and the weights."""
+    expert = tl.arange(0, BLOCK)[None, :]
+    for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
+        token = first + tl.arange(0, ROWS)[:, None]
+        exists = (token < tokens) & (expert < experts)
+        stored = tl.load(_address(logits, token, expert), exists, other=0)
+        rank = _ranks(stored, exists, k)
+        chosen = exists & (rank < k)
+        counted = chosen if RENORMALIZE or SIGMOID else exists
+        x = widen(stored)
+        scores = _scores(x, counted, SIGMOID, RENORMALIZE)
+        grad = tl.load(_address(for_weights, token, rank), chosen, other=0).to(x.dtype)
+        if RENORMALIZE or not SIGMOID:
+            grad -= tl.sum(tl.where(chosen, grad * scores, 0), 1, keep_dims=True)
+        if SIGMOID:
+            grad *= tm.reciprocal(1 + tl.exp(x))
+        tl.store(_address(for_logits, token, expert), cast(tl.where(counted, grad * scores, 0), stored.dtype), exists)
+
+
+@triton.jit
+def _address(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    base, row_stride, column_stride = matrix
+    return base + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
+
+
+@triton.jit
+def _ranks(logits: tl.tensor, exists: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Each expert's place among its token's k best, or BLOCK. Scores rise with logits, so the logits decide."""
+    BLOCK: tl.constexpr = logits.shape[1]
+    HAS_SPARE_BITS: tl.constexpr = logits.dtype.primitive_bitwidth == 16
+    expert = tl.arange(0, BLOCK)[None, :]
+    keys = sort_key(logits, exists, True)
+    if HAS_SPARE_BITS:  # with the id in them, no keys tie and a round is one reduction
+        keys = keys * BLOCK + expert.to(tl.uint32)
+    struck_out = tl.full((), (1 << keys.dtype.primitive_bitwidth) - 1, keys.dtype)  # no float has this key
+    rank = tl.full(logits.shape, BLOCK, tl.int32)
+    for place in range(k):
+        best = keys == tl.min(keys, 1, keep_dims=True)
+        if not HAS_SPARE_BITS:
+            best = expert == tl.min(tl.where(best, expert, BLOCK), 1, keep_dims=True)
+        rank = tl.where(best, place, rank)
+        keys = tl.where(best, struck_out, keys)
+    return rank
+
+
+@triton.jit
+def _scores(x: tl.tensor, counted: tl.tensor, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr) -> tl.tensor:
+    """Where scores are normalised, those that are counted sum to 1."""
+    # A sigmoid is exp(min(x, 0)) / (1 + exp(-|x|)). In that form it can be shifted, as a softmax is, against 0 / 0.
+    exponent = tl.where(counted, tl.where(x > 0, 0, x) if SIGMOID else x, -float("inf"))
+    if RENORMALIZE or not SIGMOID:
+        exponent -= tl.max(exponent, 1, keep_dims=True)
+    scores = tl.exp(exponent)
+    if SIGMOID:
+        scores = tl.where(counted, tm.divide(scores, 1 + tl.exp(-tl.abs(x))), 0)
+    if RENORMALIZE or not SIGMOID:
+        scores = tm.divide(scores, tl.sum(scores, 1, keep_dims=True))
+    return scores

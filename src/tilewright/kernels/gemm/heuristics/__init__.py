@@ -1,0 +1,1 @@
+"""The choice of a product's config: enumerate, filter, rank."""

@@ -1,0 +1,250 @@
+"""NVIDIA's ranking: a short list of tiles, and a model of their time.
+
+The constants were fitted to bf16 products on an H200, by scripts/fit_gemm_costs.py. Other cards and dtypes
+reuse them, with their own cores, shared memory and element sizes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from tilewright.kernels.gemm.config import GemmConfig
+from tilewright.kernels.gemm.heuristics.resources import (
+    depth_of_one,
+    programs_per_core,
+    run_of,
+    step_count,
+    tile_count,
+    weight_matrices,
+)
+from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
+from tilewright.kernels.hints import register_budget
+from tilewright.targets import Target
+
+
+class Tile(NamedTuple):
+    """Its depth is in bytes, so that it serves every dtype."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    persistent: bool
+
+
+class Fit(NamedTuple):
+    step: float = 1.0  # times what the formula gives
+    start: float = 0.5  # microseconds
+
+
+# Each tile is another compile, so these are the few that came within 1% of some 90 on average.
+FITS = {
+    Tile(128, 256, 128, 8, 4, True): Fit(0.988, 1.19),
+    Tile(128, 128, 128, 4, 5, True): Fit(0.831, 1.15),
+    Tile(64, 256, 128, 4, 4, True): Fit(0.661, 1.33),
+    Tile(64, 128, 256, 4, 4, True): Fit(0.866, 1.36),
+    Tile(64, 64, 256, 4, 6, True): Fit(1.07, 1.58),
+    Tile(32, 128, 256, 4, 4, True): Fit(0.175, 1.83),
+    Tile(32, 64, 512, 4, 4, True): Fit(1.22, 1.55),
+    Tile(16, 64, 512, 4, 5, True): Fit(1.12, 2.04),
+    Tile(128, 128, 128, 4, 3, False): Fit(1.23, 0.668),
+    Tile(128, 64, 128, 4, 4, False): Fit(1.4, 0.72),
+    Tile(64, 64, 64, 4, 3, False): Fit(1.42, 0.0657),
+    Tile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
+    Tile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
+    Tile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),
+    # These two were fitted apart, to 13 single-row products and experts layers.
+    Tile(1, 4, 4096, 4, 1, False): Fit(1.0, 0.75),
+    Tile(1, 2, 2048, 1, 1, False): Fit(0.75, 0.75),
+}
+# Likewise each tile that is also split along K.
+_SPLIT = {(128, 256, 128), (64, 64, 256), (16, 64, 256), (64, 64, 128), (16, 32, 256)}
+# Its fit holds while memory bounds it. Stacked along M, it is a quarter slower than that and than 64 x 64.
+_STREAMING = (32, 128, True)
+# float32 and float64 pass through registers, and need smaller tiles.
+_WIDE_TILES = [
+    Tile(128, 128, 64, 8, 3, False),
+    Tile(64, 64, 128, 4, 3, False),
+    Tile(32, 32, 128, 4, 3, False),
+    Tile(16, 32, 256, 4, 3, False),
+    Tile(1, 4, 4096, 4, 1, False),
+]
+_PACKED_TILES = [
+    Tile(128, 128, 128, 4, 3, False),
+    Tile(64, 128, 256, 8, 3, False),
+    Tile(64, 64, 256, 4, 3, False),
+    Tile(32, 128, 256, 4, 3, False),
+    Tile(16, 128, 256, 4, 3, False),
+    Tile(16, 64, 256, 4, 4, False),
+    Tile(1, 4, 2048, 1, 1, False),
+]
+# Budgets of registers.
+_FOUR_TO_A_CORE = 128  # decoding waits at every step, which a fourth program hides
+_LOADS_TOGETHER = 128  # to use fewer, ptxas would wait for some loads before the rest
+
+
+@dataclass
+class Constants:
+    """In microseconds, and in bytes or elements a microsecond."""
+
+    launch: float = 4.7  # as a pair of events sees it
+    memory_rate: float = 4.03e6
+    write_share: float = 0.341  # the rest is still in L2 when the kernel ends
+    chip_rate: float = 1.53e9  # at the power limit, in rows x columns x bytes of depth
+    core_rate: float = 9.72e6
+    feed_rate: float = 2.21e5  # into one core
+    barrier: float = 0.0193
+    latency: float = 0.749
+    persistent_epilogue: float = 0.0016
+    pointer_epilogue: float = 0.332
+    store_rate: float = 4.02e4
+    unaligned_load_rate: float = 1.21e4
+    unaligned_latency: float = 0.652
+    unaligned_store_rate: float = 1.12e4
+    second_launch: float = 1.73
+    partials_rate: float = 8.02e6
+    split_latency: float = 0.158  # for each split that is added up
+    copy_rate: float = 2.24e6
+    locating: float = 0.237  # a ragged tile
+    overlap: float = 2.11  # the power of the norm in which the cores' time and the chip's limits combine
+
+
+CONSTANTS = Constants()
+
+
+def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
+    packed, single = problem.packing is not Packing.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
+    tallest = 16 if problem.grouping is Grouping.CHOSEN else 256  # each of its tiles holds a single row
+    configs = [c for c in _configs(problem.dtype, packed, target) if c.block_m <= tallest]
+    if not problem.groups and problem.m > _STREAMING[0]:
+        configs = [c for c in configs if (c.block_m, c.block_n, c.is_persistent) != _STREAMING]
+    by_words = problem.packing is Packing.MXFP4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
+    if by_words and problem.dtype is torch.bfloat16:
+        budget = register_budget(target, _FOUR_TO_A_CORE)
+        configs = [replace(c, compiler_options=budget) if c.block_m == 16 else c for c in configs]
+    if not single or problem.w is Layout.LINE_MAJOR or problem.dtype.itemsize == 1:
+        return [c for c in configs if c.block_m > 1]
+    return [c for c in configs if c.block_m > 1 or not packed or run_of(problem, c) > 1]
+
+
+@lru_cache(maxsize=64)
+def _configs(dtype: torch.dtype, packed: bool, target: Target) -> list[GemmConfig]:
+    return [
+        GemmConfig(
+            block_m=tile.rows,
+            block_n=tile.columns,
+            block_k=max(tile.depth // dtype.itemsize, 16),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            is_persistent=tile.persistent,
+            compiler_options=register_budget(target, _LOADS_TOGETHER) if tile.rows == tile.warps == 1 else (),
+        )
+        for tile in (_WIDE_TILES if dtype.itemsize > 2 else _PACKED_TILES if packed else FITS)
+    ]
+
+
+def middling(tiles: list[GemmConfig]) -> GemmConfig:
+    return next(tile for tile in tiles if (tile.block_m, tile.block_n) == (64, 64))
+
+
+def may_split(problem: Problem, tile: GemmConfig) -> bool:
+    packed = problem.packing is not Packing.NONE
+    return (
+        tile.block_m == 16 if packed else (tile.block_m, tile.block_n, tile.block_k * problem.dtype.itemsize) in _SPLIT
+    )
+
+
+def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
+    """In microseconds."""
+    c, size = CONSTANTS, problem.dtype.itemsize
+    m, n, k, batch, splits = problem.m, problem.n, depth_of_one(problem), problem.batch, config.split_k
+    rows, columns, depth = config.block_m, config.block_n, config.block_k * size
+    fit = FITS.get((rows, columns, depth, config.num_warps, config.num_stages, config.is_persistent), _UNFITTED)  # type: ignore[call-overload]
+    if rows == 1 and problem.packing is not Packing.NONE:
+        fit = _ONE_PACKED_ROW
+    unaligned_x, unaligned_w = problem.x is Layout.UNALIGNED, problem.w is Layout.UNALIGNED
+
+    # One step of one program: how long it keeps a core busy, and how long it takes with the core to itself.
+    work = rows * columns * depth * (_slowdown(problem) if rows > 1 else 1)
+    scalars = 0 if config.realign else (unaligned_x * rows + unaligned_w * columns) * config.block_k
+    busy = fit.step * (_norm(2, work / c.core_rate, (rows + columns) * depth / c.feed_rate) + c.barrier)
+    if problem.packing is not Packing.NONE:
+        busy += columns * config.block_k / (_DECODE_RATE if rows > 1 else _ONE_ROW_DECODE_RATE)
+    elif problem.gathered and config.is_persistent and not config.realign:
+        busy *= _GATHERING
+    if scalars:  # which no pipeline loads ahead
+        busy += scalars / c.unaligned_load_rate
+        alone = busy + c.unaligned_latency
+    else:
+        alone = _norm(2, busy, c.latency / max(config.num_stages - 1, 1))
+    stored = (problem.accumulator if splits > 1 else problem.out_dtype).itemsize
+    storing = (
+        rows
+        * columns
+        / (1 + problem.gated)
+        * (stored / c.store_rate if problem.out_aligned else 1 / c.unaligned_store_rate)
+    )
+    epilogue = storing + (c.persistent_epilogue if config.is_persistent else c.pointer_epilogue)
+    epilogue += c.locating if problem.groups else 0
+
+    # The busiest core takes its tiles in rounds of as many as fit on it together.
+    tiles, steps = tile_count(problem, config) * splits, -(-step_count(problem, config) // splits)
+    together = programs_per_core(problem, config, target)
+    rounds, rest = divmod(-(-tiles // target.cores), together)
+    shortest, each = steps * alone + epilogue, steps * busy + storing
+    cores = rounds * max(shortest, together * each) + (max(shortest, rest * each) if rest else 0)
+
+    kernel = _norm(c.overlap, cores, _memory_time(problem), tiles * steps * work / c.chip_rate)
+    useful = min(batch * m * n * k / (rows * columns * config.block_k) * busy / target.cores, cores)
+    costs = {
+        "launch": c.launch + fit.start,
+        "main loop": useful,
+        "padding, idle cores and latency": cores - useful,
+        "memory and power": kernel - cores,
+    }
+    if splits > 1:
+        partials = 2 * batch * m * n * splits * stored
+        costs["adding up the splits"] = c.second_launch + splits * c.split_latency + partials / c.partials_rate
+    if config.realign:
+        copied = 2 * (unaligned_x * batch * m + unaligned_w * (problem.groups or batch) * n) * k * size
+        copies = unaligned_x + unaligned_w + problem.gathered
+        costs["realigning"] = (
+            copies * c.second_launch + copied / c.copy_rate + problem.gathered * m * k * size / c.memory_rate
+        )
+    return costs
+
+
+def least_cost(problem: Problem) -> float:
+    """No config of a product without groups costs less: this is the launch, and the chip's own limits."""
+    c, (m, n, k) = CONSTANTS, problem[:3]
+    work = problem.batch * m * n * k * problem.dtype.itemsize * (_slowdown(problem) if m > 1 else 1)
+    return c.launch + _norm(c.overlap, _memory_time(problem), work / c.chip_rate)
+
+
+def _memory_time(problem: Problem) -> float:
+    c, m, n, k = CONSTANTS, problem.m, problem.n, depth_of_one(problem)
+    rows = problem.batch * m * (k * problem.dtype.itemsize + c.write_share * n * problem.out_dtype.itemsize)
+    return (rows + weight_matrices(problem) * n * k * problem.weight_bytes) / c.memory_rate
+
+
+_UNFITTED, _ONE_PACKED_ROW = Fit(1.2, 1.0), Fit(0.1, 0.0)
+_DECODE_RATE = 5e4  # packed weights a microsecond, on one core
+_ONE_ROW_DECODE_RATE = 1e5  # which meets no barrier
+_GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
+
+
+def _slowdown(problem: Problem) -> float:
+    """Of a byte of depth, against 16-bit operands. From the data sheet's rates; TF32 is rounded in registers."""
+    if problem.dtype is torch.float32:
+        return 2 if problem.low_precision else 8
+    return 4 if problem.dtype is torch.float64 else 1
+
+
+def _norm(power: float, a: float, b: float, c: float = 0) -> float:
+    """A smooth maximum."""
+    return (a**power + b**power + c**power) ** (1 / power)

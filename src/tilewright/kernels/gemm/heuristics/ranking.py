@@ -1,0 +1,100 @@
+"""Ranks a problem's configs, with no GPU and no timing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from tilewright.core import InapplicableConstraint
+from tilewright.core.policy import Pins
+from tilewright.kernels.gemm.config import GemmConfig
+from tilewright.kernels.gemm.heuristics.choices import Objections, against_config, against_pins, choices, model_for
+from tilewright.kernels.gemm.heuristics.resources import shared_bytes
+from tilewright.kernels.gemm.problem import Problem
+from tilewright.targets import Target
+
+
+class Candidate(NamedTuple):
+    config: GemmConfig
+    cost: dict[str, float]  # by cause. On NVIDIA, microseconds on the card that the model was fitted to
+
+    @property
+    def total(self) -> float:
+        return sum(self.cost.values())
+
+
+class Winner(NamedTuple):
+    """What `tilewright tune` found."""
+
+    problem: Problem  # as it was timed; the result stands for its whole bucket
+    config: GemmConfig
+    microseconds: float
+    stock_microseconds: float | None  # None where PyTorch has no such product
+    beats_stock: bool
+
+    def times(self) -> str:
+        stock = f" against PyTorch's {self.stock_microseconds:,.1f}" if self.stock_microseconds else ""
+        return f"{self.microseconds:,.1f} us{stock}"
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """It is worked out when first read, since fast mode declines most large products without it."""
+
+    problem: Problem  # its bucket
+    target: Target
+    pins: Pins
+    batch_invariant: bool
+    winner: Winner | None = None  # set only if its config is the first candidate
+
+    @cached_property
+    def candidates(self) -> tuple[Candidate, ...]:
+        """The best first; never empty. A winner that the model does not list has no cost."""
+        problem, target = self.problem, self.target
+        if self.winner:
+            others = {c.config: c for c in _rank(problem, target, self.pins, self.batch_invariant).candidates}
+            return others.pop(self.winner.config, Candidate(self.winner.config, {})), *others.values()
+        cost = model_for(target).cost
+        found = [Candidate(c, cost(problem, c, target)) for c, reason in self._objections().items() if not reason]
+        return tuple(sorted(found, key=lambda candidate: candidate.total))
+
+    @property
+    def rejected(self) -> tuple[tuple[GemmConfig, str], ...]:
+        return tuple((config, reason) for config, reason in self._objections().items() if reason)
+
+    def _objections(self) -> Objections:
+        objections: Objections = {}
+        for some in choices(self.problem, self.target, self.pins, self.batch_invariant):
+            objections |= some
+        return objections
+
+
+def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False) -> Ranking:
+    """Every candidate satisfies the pins. If none can, InapplicableConstraint says why."""
+    return _rank(problem.bucket(), target, pins, batch_invariant)
+
+
+@lru_cache(maxsize=2048)
+def _rank(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -> Ranking:
+    ranking = Ranking(problem, target, pins, batch_invariant)
+    if not any(None in some.values() for some in choices(problem, target, pins, batch_invariant)):
+        given = ", ".join(f"{name}={value!r}" for name, value in pins) or "no pins"
+        nearest, reason = min(ranking.rejected, key=lambda pair: shared_bytes(problem, pair[0], target))
+        raise InapplicableConstraint(f"with {given}, no tile fits {target.name}: {nearest} {reason}")
+    return ranking
+
+
+def led_by(winner: Winner, ranking: Ranking) -> Ranking:
+    """The ranking with a stored winner first, if it applies."""
+    return ranking if against_winner(winner.config, ranking) else replace(ranking, winner=winner)
+
+
+def against_winner(config: GemmConfig, ranking: Ranking) -> str | None:
+    problem, target, invariant = ranking.problem, ranking.target, ranking.batch_invariant
+    for name, value in ranking.pins:
+        if getattr(config, name) != value:
+            return f"does not have the pinned {name}={value!r}"
+    if invariant and config not in [candidate.config for candidate in ranking.candidates]:
+        return "is not among the configs that keep rows batch invariant"
+    return against_pins(vars(config), problem, target, invariant) or against_config(config, problem, target)

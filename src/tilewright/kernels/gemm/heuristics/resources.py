@@ -1,0 +1,100 @@
+"""What a config takes of a chip, estimated without compiling it."""
+
+from __future__ import annotations
+
+from math import ceil, exp, sqrt, tanh
+
+from tilewright.core.spec import ALIGNMENT
+from tilewright.kernels.gemm.config import GemmConfig
+from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
+from tilewright.targets import Target
+from tilewright.targets.target import REGISTERS_PER_CORE
+
+_SCRATCH_BYTES = 2304  # barriers, and a bias on its way to the accumulators' layout
+_MOST_WARPS = 32  # on a core, as the costs were fitted
+_OTHER_REGISTERS = 48  # of a thread, beside its accumulators
+
+
+def tile_count(problem: Problem, config: GemmConfig) -> int:
+    """Without the splits. For ragged rows, the number to expect."""
+    return problem.batch * expected_row_tiles(problem, config.block_m) * -(-problem.n // config.block_n)
+
+
+def most_row_tiles(problem: Problem, rows: int) -> int:
+    if problem.grouping is Grouping.CHOSEN:
+        return problem.m
+    part_filled = min(problem.groups, problem.m) if problem.grouping is Grouping.ROWS else 1
+    return (problem.m + part_filled * (rows - 1)) // rows
+
+
+def expected_row_tiles(problem: Problem, rows: int) -> int:
+    """Rows are taken to choose their groups at random."""
+    if problem.grouping is not Grouping.ROWS or not problem.m:
+        return most_row_tiles(problem, rows)
+    mean = max(problem.expected, problem.m / problem.groups)
+    # A group has tile j + 1 if it has more than j * rows. The logistic curve stands in for Poisson's tail.
+    sure, spread = max(int(mean // rows) - 1, 1), 0.59 * sqrt(mean)
+    likely = sum([0.5 + 0.5 * tanh((mean - j * rows - 0.5) / (2 * spread)) for j in range(sure, sure + 4)])
+    return ceil(problem.m / mean * (sure - exp(-mean) + likely))
+
+
+def weight_matrices(problem: Problem) -> int:
+    """The number that are read."""
+    return expected_row_tiles(problem, 2**30) if problem.has_ragged_rows else problem.batch
+
+
+def depth_of_one(problem: Problem) -> int:
+    """K, of one matrix of the result."""
+    return -(-problem.k // problem.groups) if problem.grouping is Grouping.DEPTH else problem.k
+
+
+def step_count(problem: Problem, config: GemmConfig) -> int:
+    """Along K, over all splits. An empty product takes one, which reads nothing."""
+    return -(-depth_of_one(problem) // config.block_k) or 1
+
+
+def is_swapped(problem: Problem, config: GemmConfig, narrowest: int, target: Target) -> bool:
+    """Whether the weights go on a matrix instruction's left side, which is the wide one and can be in registers."""
+    wanted = config.block_m < target.gemm.instruction_rows or problem.packing is not Packing.NONE
+    return wanted and config.block_m > 1 and 16 < target.gemm.instruction_rows <= narrowest
+
+
+def run_of(problem: Problem, config: GemmConfig) -> int:
+    """The weights along K that one thread of a product with a single row loads together. Otherwise 1."""
+    if config.block_m > 1 or problem.w is not Layout.K_MAJOR:
+        return 1
+    if problem.packing is Packing.NONE:
+        return ALIGNMENT // problem.dtype.itemsize
+    run = ALIGNMENT * (2 if problem.packing is Packing.MXFP4 else 1)
+    return run if problem.dtype.itemsize == 2 and config.block_k >= 4 * run else 1
+
+
+def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
+    if config.block_m == 1:
+        return 0
+    stage = int((config.block_m * problem.dtype.itemsize + config.block_n * problem.weight_bytes) * config.block_k)
+    # An asynchronous matrix instruction still reads one stage while the others load.
+    asynchronous = target.has_tma and max(config.block_m, config.block_n) >= target.gemm.instruction_rows
+    buffers = config.num_stages if asynchronous else max(config.num_stages - 1, 1)
+    loads = buffers * stage
+    if not config.is_persistent:
+        return loads
+    stored = problem.accumulator if config.split_k > 1 else problem.out_dtype
+    staging = config.block_m * config.block_n * stored.itemsize // config.epilogue_subtile // (1 + problem.gated)
+    return loads + staging + _SCRATCH_BYTES
+
+
+def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) -> int:
+    """Of one thread. Exact fp8 sums need a second set, for the matrix unit's own partial sums."""
+    words = problem.accumulator.itemsize // 4 * (2 if problem.dtype.itemsize == 1 and not problem.low_precision else 1)
+    lanes = config.block_k // run_of(problem, config) if config.block_m == 1 else config.block_m
+    return lanes * config.block_n * words // (config.num_warps * target.warp_size)
+
+
+def programs_per_core(problem: Problem, config: GemmConfig, target: Target) -> int:
+    threads = config.num_warps * target.warp_size
+    decoded = 0 if problem.packing is Packing.NONE else config.block_n * config.block_k * 3 // 4
+    registers = (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * threads + decoded
+    # The driver keeps 1 KiB of shared memory for each program.
+    by_memory = (target.shared_bytes + 1024) // (shared_bytes(problem, config, target) + 1024)
+    return max(min(by_memory, REGISTERS_PER_CORE // registers, _MOST_WARPS // config.num_warps), 1)

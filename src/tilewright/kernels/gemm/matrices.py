@@ -1,0 +1,144 @@
+"""A product's operands, each [batch, lines, K], as the planner sees them and passes them to the kernel.
+
+loads.py reads what is passed. Each is one flat tuple, because Triton 3.6 loses a constexpr in a nested tuple
+that has a run-time value as its sibling.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import gcd
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from tilewright.core import Descriptor, Multiple, Planner, Spec
+from tilewright.core.spec import ALIGNMENT
+from tilewright.kernels.gemm.loads import PACKED, POINTER, RAGGED_LIMIT, TMA
+from tilewright.kernels.gemm.packed import Packed
+from tilewright.kernels.gemm.problem import Layout
+from tilewright.kernels.hints import ONE
+from tilewright.kernels.pointwise.copying import copy_bits
+
+LINES, K = 1, 2
+
+_remembered = lru_cache(maxsize=128)  # the weights are the same for every length of x
+
+
+class Indexed(NamedTuple):
+    """A tensor whose rows are reached through an index: row i is `places[i]`, or `i // places` for an int."""
+
+    tensor: Spec
+    places: Spec | int  # contiguous
+
+
+@_remembered
+def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
+    """Groups start anywhere, so a matrix that runs along its `ragged` axis is unaligned."""
+    if isinstance(matrix, Packed):
+        return Layout.UNALIGNED if not matrix.aligned else Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
+    fast, strides = _fast_axis(matrix), moving_strides(matrix)
+    slow, vector = LINES + K - fast, ALIGNMENT // matrix.dtype.itemsize
+    in_vectors = gcd(strides[0], strides[slow], matrix.shape[fast]) % vector == 0
+    apart = matrix.shape[slow] == 1 or strides[slow] >= matrix.shape[fast]
+    if matrix.aligned and strides[fast] == 1 and in_vectors and apart and matrix.numel and fast != ragged:
+        return Layout.K_MAJOR if fast == K else Layout.LINE_MAJOR
+    return Layout.UNALIGNED
+
+
+def moving_strides(x: Spec) -> tuple[int, int, int]:
+    """With 0 where there is nowhere to go, since PyTorch leaves such a stride arbitrary."""
+    (batches, rows, columns), (batch, row, column) = x.shape, x.strides
+    return batch if batches > 1 else 0, row if rows > 1 else 0, column if columns > 1 else 0
+
+
+def _fast_axis(matrix: Spec) -> int:
+    _, line, k = moving_strides(matrix)
+    return LINES if line and (not k or line < k) else K
+
+
+def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> tuple[Any, ...]:
+    if isinstance(matrix, Packed):
+        return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(p.target)
+    if isinstance(matrix, Indexed):
+        return *by_pointer(p, matrix.tensor), matrix.places
+    return _by_pointer(matrix)
+
+
+@_remembered
+def _by_pointer(matrix: Spec) -> tuple[Any, ...]:
+    fast = _fast_axis(matrix)
+    vector = 1 if layout_of(matrix) is Layout.UNALIGNED else ALIGNMENT // matrix.dtype.itemsize
+    strides: list[Any] = list(moving_strides(matrix))
+    sizes: list[Any] = list(matrix.shape)
+    if strides[fast] == 1:
+        strides[fast], sizes[fast] = ONE, Multiple(sizes[fast], vector)
+    return POINTER, matrix, *[Multiple(stride, vector) for stride in strides], sizes[LINES], sizes[K]
+
+
+def realigned(p: Planner, matrix: Spec, ragged: int | None = None) -> Spec:
+    """The matrix, or if it is unaligned, a copy in padded rows."""
+    if layout_of(matrix, ragged) is not Layout.UNALIGNED:
+        return matrix
+    k_major = ragged == LINES if ragged else _fast_axis(matrix) == K
+    stored = _as_stored(matrix, k_major)
+    return _as_stored(copy_bits(p, padded_like(p, stored), stored), k_major)
+
+
+def padded_like(p: Planner, x: Spec) -> Spec:
+    """New matrices whose rows each start on a vector."""
+    (batch, rows, width), vector = x.shape, ALIGNMENT // x.dtype.itemsize
+    return p.empty((batch, rows, -(-width // vector) * vector), x.dtype).narrow(2, 0, width)
+
+
+@_remembered
+def by_descriptor(matrix: Spec, lines: int, depth: int, ragged: int | None) -> tuple[Any, ...]:
+    k_major = matrix.strides[K] == 1 and (matrix.shape[K] > 1 or matrix.strides[LINES] != 1)
+    stored, block = _as_stored(matrix, k_major), (lines, depth) if k_major else (depth, lines)
+    return TMA, tl.constexpr(k_major), descriptor(stored, *block, ragged=bool(ragged)), int(stored.shape[0] > 1)
+
+
+def can_pair(weights: Sequence[Spec | Packed]) -> bool:
+    """Whether these are two halves of one K-major tensor, which a single descriptor can interleave."""
+    specs = [w for w in weights if isinstance(w, Spec) and layout_of(w) is Layout.K_MAJOR]
+    if len(specs) != 2:
+        return False
+    gate, up = specs
+    return gate.offset < up.offset and gate._replace(offset=up.offset) == up
+
+
+def by_paired_descriptor(gate: Spec, up: Spec, lines: int, depth: int) -> tuple[Any, ...]:
+    """One wide matrix instruction reads x from shared memory once, where two narrow ones would saturate it."""
+    stored = _as_stored(gate, k_major=True)
+    _, (batch, rows, k), strides, _ = descriptor(stored, lines, depth)
+    apart = (up.offset - gate.offset) // gate.dtype.itemsize
+    paired = Descriptor(stored, (batch, rows, 2, k), (*strides[:2], apart, 1), (1, lines // 2, 2, depth))
+    return TMA, tl.constexpr(True), paired, int(batch > 1)
+
+
+def _as_stored(matrix: Spec, k_major: bool) -> Spec:
+    """With its fast axis last, and a batch that is broadcast cut to one."""
+    return (matrix if k_major else transposed(matrix)).narrow(0, 0, matrix.shape[0] if matrix.strides[0] else 1)
+
+
+def descriptor(x: Spec, rows: int, columns: int, *, ragged: bool = False) -> Descriptor:
+    batch, row, _ = moving_strides(x)
+    row = row or -(-x.shape[2] // ALIGNMENT) * ALIGNMENT
+    if not ragged:
+        return Descriptor(x, x.shape, (batch or row, row, 1), (1, rows, columns))
+    # See loads.ragged_place. The first dimension takes RAGGED_LIMIT rows off the address, which wraps at 2**64.
+    limit = RAGGED_LIMIT.value
+    shape, strides = (limit + 1, limit + 1, limit, x.shape[2]), (2**64 // limit - row, row, row, 1)
+    return Descriptor(x, shape, strides, (1, 1, rows, columns))
+
+
+def as_matrices(x: Spec) -> Spec:
+    """With leading dimensions of size 1 added, to make three."""
+    missing = 3 - len(x.shape)
+    return Spec(x.slot, x.dtype, (1,) * missing + x.shape, (0,) * missing + x.strides, *x[4:])
+
+
+def transposed(x: Spec) -> Spec:
+    (batch, rows, columns), strides = x.shape, x.strides
+    return Spec(x.slot, x.dtype, (batch, columns, rows), (strides[0], strides[2], strides[1]), *x[4:])

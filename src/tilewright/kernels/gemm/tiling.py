@@ -1,0 +1,303 @@
+"""Plans a product: chooses its config, and launches the kernels that the config calls for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.core import Decline, InapplicableConstraint, Planner, Spec
+from tilewright.core.policy import Pins
+from tilewright.kernels.gemm import matrices, packed
+from tilewright.kernels.gemm.config import GemmConfig
+from tilewright.kernels.gemm.epilogue import Epilogue, describe, in_vectors
+from tilewright.kernels.gemm.heuristics import fast_mode
+from tilewright.kernels.gemm.heuristics.ranking import led_by, rank
+from tilewright.kernels.gemm.heuristics.resources import (
+    is_swapped,
+    most_row_tiles,
+    programs_per_core,
+    run_of,
+    step_count,
+)
+from tilewright.kernels.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
+from tilewright.kernels.gemm.loads import RAGGED_LIMIT
+from tilewright.kernels.gemm.matrices import LINES, Indexed, K
+from tilewright.kernels.gemm.packed import Packed
+from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
+from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
+from tilewright.kernels.gemm.schedule import Groups, Walk
+from tilewright.kernels.hints import INT32_REACH, is_wide, power_of_two
+
+_FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
+_MOST_SHUFFLED_ROWS = 32  # of x, which pays for the shuffle with a trip through registers
+_DRIFTING_WAVES = 8
+_SHARING_ROWS = 128  # a tile of fewer only streams its weights
+_STEPS_WORTH_A_PROGRAM = 16
+_SUM_TILE = (4, 128)
+_FEWEST_BINS, _MOST_GROUPS = 32, 4096
+
+# A binary's key holds their addresses.
+_tiling, _walk = cache(Tiling), cache(Walk)
+
+
+class _Product(NamedTuple):
+    problem: Problem
+    config: GemmConfig
+    x: Spec | Indexed
+    weights: Sequence[Spec | Packed]
+    groups: Groups | None
+
+
+def launch(
+    p: Planner,
+    outputs: Sequence[Spec],
+    x: Spec | Indexed,
+    weights: Sequence[Spec | Packed],
+    epilogue: Epilogue,
+    *,
+    groups: Groups | None = None,
+    scatter: Scatter | None = None,
+    fast_accumulation: bool = False,
+    pins: Pins = (),
+) -> None:
+    """`x` is [batch, M, K], each weight [batch, N, K], and each output [batch, M, N].
+
+    The epilogue gets two products from two weights, or from the even and odd lines of one with 2N.
+    With ragged rows, x and the outputs have a batch of one, and rows in no group are not written. With ragged
+    depth, x and the weights do. With a `scatter`, the first output is [1, tokens, N].
+    """
+    if not outputs[0].numel:
+        return
+    problem = _problem(p, outputs[0], x, weights, groups, scatter, fast_accumulation)
+    p.problems.append(problem)
+    product = _Product(
+        problem, _choose(p, problem, tuple(sorted(dict(p.policy.pins + pins).items()))), x, weights, groups
+    )
+    if scatter is None:
+        return _finish(p, product, outputs, epilogue)
+
+    out, *others = outputs
+    # A factor in the epilogue comes before the row is rounded. On every other path it comes after.
+    takes_factors = len(epilogue.groups) == 2 + 2 * problem.gated and not (scatter.factors and p.policy.batch_invariant)
+    if product.config.fused_scatter and problem.scattered == 1 and takes_factors:
+        factors = [Indexed(as_column(scatter.factors), scatter.slots)] if scatter.factors else []
+        zero_empty_slots(p, out, scatter)
+        epilogue = epilogue._replace(groups=[*epilogue.groups, factors])
+        return _finish(p, product, [Indexed(out, scatter.slots), *others], epilogue)
+    rows = scatter.scratch or p.empty((1, problem.m, out.shape[2]), out.dtype)
+    _finish(p, product, [Indexed(rows, scatter.slots) if product.config.fused_scatter else rows, *others], epilogue)
+    sum_rows(p, out, rows, scatter, in_slots=product.config.fused_scatter)
+
+
+def _problem(
+    p: Planner,
+    out: Spec,
+    x: Spec | Indexed,
+    weights: Sequence[Spec | Packed],
+    groups: Groups | None,
+    scatter: Scatter | None,
+    fast_accumulation: bool,
+) -> Problem:
+    left, first = x.tensor if isinstance(x, Indexed) else x, weights[0]
+    (batch, m, n), k, width = out.shape, left.shape[2], len(weights) * first.shape[1]
+    m *= scatter.per_token if scatter else 1
+    grouping = groups.grouping if groups else Grouping.NONE
+    count = 0 if not groups else batch if grouping is Grouping.DEPTH else first.shape[0]
+    if max(m, width, k) > (RAGGED_LIMIT.value if groups else INT32_REACH):
+        raise Decline("a side of the product passes 2**31, or 2**30 if it has groups")
+    if count > _MOST_GROUPS:
+        raise Decline(f"the product has more than {_MOST_GROUPS} groups")
+    ragged_x, ragged_w = _ragged_axes(grouping)
+    layouts = {matrices.layout_of(w, ragged_w) for w in weights}
+    return Problem(
+        m,
+        width,
+        k,
+        left.dtype,
+        out.dtype,
+        batch,
+        matrices.layout_of(left, ragged_x),
+        layouts.pop() if len(layouts) == 1 else Layout.UNALIGNED,
+        in_vectors(out),
+        gated=width > n,
+        low_precision=fast_accumulation or (left.dtype is torch.float32 and p.policy.tf32 and p.target.gemm.has_tf32),
+        grouping=grouping,
+        groups=count,
+        expected=min(groups.expected, m) if groups and grouping is Grouping.ROWS else 0,
+        gathered=left is not x,
+        scattered=scatter.per_token if scatter and grouping is Grouping.ROWS else 0,
+        packing=first.packing if isinstance(first, Packed) else Packing.NONE,
+    )
+
+
+def _ragged_axes(grouping: Grouping) -> tuple[int | None, int | None]:
+    """Of x, and of the weights."""
+    return (None, None) if grouping is Grouping.NONE else (K, K) if grouping is Grouping.DEPTH else (LINES, None)
+
+
+def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
+    try:
+        ranking = rank(problem, p.target, pins, p.policy.batch_invariant)
+    except InapplicableConstraint:
+        if pins:
+            raise
+        raise Decline(f"no tile of a product fits {p.target.name}") from None
+    if winner := p.winner_for(problem):
+        ranking = led_by(winner, ranking)
+    p.decisions.append(ranking)
+    # Whoever pins a field wants to see our kernel.
+    if p.policy.mode == "fast" and not pins and (reason := fast_mode.why_not(problem, ranking, p.target)):
+        raise Decline(reason)
+    if p.attempt >= len(ranking.candidates):
+        failure = InapplicableConstraint if pins else Decline
+        raise failure(f"once compiled, every config that is left exceeds {p.target.name}'s shared memory")
+    return ranking.candidates[p.attempt].config
+
+
+def _finish(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
+    problem, splits = product.problem, product.config.split_k
+    if splits == 1:
+        return _multiply(p, product, outputs, epilogue)
+    n = problem.n // (1 + problem.gated)
+    partials = [p.empty((problem.batch * splits, problem.m, n), problem.accumulator) for _ in range(1 + problem.gated)]
+    _multiply(p, product, partials, Epilogue())
+
+    rows, columns = _SUM_TILE
+    schedule = (most_row_tiles(problem, rows), -(-n // columns), problem.batch, 1, 1, 1)
+    groups, walk = _grouped(problem, product.groups if problem.has_ragged_rows else None, schedule[0])
+    p.launch(
+        tilewright_gemm_sum,
+        (min(schedule[0] * schedule[1] * problem.batch, p.target.max_grid[0]),),
+        tuple(partials),
+        describe(outputs, epilogue),
+        schedule,
+        groups,
+        splits,
+        EPILOGUE=epilogue.function,
+        ACTIVATION=epilogue.activation,
+        WALK=_walk(rows, columns, 1, loop=True, batched=problem.batch > 1, **walk),
+        INDEX=_index_dtype([partials, outputs, epilogue.groups]),
+    )
+
+
+def _would_drift(problem: Problem, config: GemmConfig, waves: float) -> bool:
+    """Programs that stay on the chip drift apart over many tiles of groups, and stop sharing operands in L2.
+
+    A program for each tile keeps them in order. It costs each tile a pipeline's fill, and a gate its hidden epilogue.
+    """
+    long_enough = step_count(problem, config) >= _STEPS_WORTH_A_PROGRAM * (4 if problem.gated else 1)
+    return problem.has_ragged_rows and config.block_m >= _SHARING_ROWS and waves >= _DRIFTING_WAVES and long_enough
+
+
+def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
+    problem, config, _, weights, _ = product
+    row_tiles, column_tiles = most_row_tiles(problem, config.block_m), -(-problem.n // config.block_n)
+    tiles = programs = problem.batch * row_tiles * column_tiles * config.split_k
+    if tiles > INT32_REACH:
+        raise Decline("the product has more than 2**31 tiles")
+    # With few rows the product waits for memory, which two plain descriptors read faster.
+    wide = config.is_persistent and config.block_m >= p.target.gemm.instruction_rows
+    paired = wide and matrices.can_pair(weights)
+    columns, block = config.block_n // (1 if paired else len(weights)), None
+    if config.is_persistent:
+        together = 1 if config.idle_sms else programs_per_core(problem, config, p.target)
+        if config.idle_sms or not _would_drift(problem, config, tiles / p.target.cores):
+            programs = (p.target.cores - config.idle_sms) * together
+        block = (config.block_m, config.block_n // (1 + problem.gated) // config.epilogue_subtile)
+    programs = min(programs, tiles, p.target.max_grid[0])
+
+    left, right = _operands(p, product, columns, paired)
+    groups, walk = _grouped(problem, product.groups, row_tiles)
+    steps = -(-step_count(problem, config) // config.split_k)
+    swapped = is_swapped(problem, config, columns, p.target)
+    # Triton cannot compile the shuffle of an x that is stored by columns.
+    may_shuffle = config.block_m <= _MOST_SHUFFLED_ROWS and problem.x is Layout.K_MAJOR
+    exact_fp8 = problem.dtype.itemsize == 1 and not problem.low_precision
+    p.launch(
+        gemm,
+        (programs,),
+        left,
+        right,
+        describe(outputs, epilogue, block, problem.has_ragged_rows),
+        (row_tiles, column_tiles, problem.batch, min(config.group_m, row_tiles), config.split_k, steps),
+        groups,
+        EPILOGUE=epilogue.function,
+        ACTIVATION=epilogue.activation,
+        WALK=_walk(
+            config.block_m,
+            columns,
+            config.block_k,
+            loop=config.is_persistent or programs < tiles,
+            xcds=config.xcd_swizzle,
+            batched=problem.batch > 1,
+            split=config.split_k > 1,
+            one_row=problem.m == config.block_m == 1,
+            **walk,
+        ),
+        TILING=_tiling(
+            rows=config.block_m,
+            columns=columns,
+            depth=config.block_k,
+            persistent=config.is_persistent,
+            swapped=swapped,
+            shuffled=swapped and may_shuffle and all(map(packed.can_shuffle, weights)),
+            run=run_of(problem, config),
+            subtiles=config.epilogue_subtile,
+            w_cache_modifier=config.w_cache_modifier or "",
+            interleaved=problem.gated and len(right) == 1,
+            precision="tf32" if problem.dtype is torch.float32 and problem.low_precision else "ieee",
+            promote_every=min(config.block_k, _FP8_TERMS_BETWEEN_PROMOTIONS) if exact_fp8 else None,
+        ),
+        DTYPE=problem.dtype,
+        INDEX=_index_dtype([product.x, weights, outputs, epilogue.groups]),
+        num_warps=config.num_warps,
+        options=(("num_stages", config.num_stages), *config.compiler_options),
+    )
+
+
+def _operands(p: Planner, product: _Product, columns: int, paired: bool) -> tuple[Any, Any]:
+    problem, config, x, weights, _ = product
+    if not config.is_persistent:
+        return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights])
+
+    ragged_x, ragged_w = _ragged_axes(problem.grouping)
+    aligned = [matrices.realigned(p, w, ragged_w) for w in weights if isinstance(w, Spec)]
+    right: tuple[Any, ...]
+    if paired:
+        right = (matrices.by_paired_descriptor(aligned[0], aligned[1], columns, config.block_k),)
+    else:
+        right = tuple([matrices.by_descriptor(w, columns, config.block_k, ragged_w) for w in aligned])
+    if isinstance(x, Spec):
+        x = matrices.realigned(p, x, ragged_x)
+    elif config.realign and isinstance(x.places, Spec):
+        x = gather_rows(p, x)
+    else:  # Hopper's TMA cannot gather
+        return matrices.by_pointer(p, x), right
+    return matrices.by_descriptor(x, config.block_m, config.block_k, ragged_x), right
+
+
+def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A kernel's `groups`, and the Walk's fields for them."""
+    if groups is None:
+        return (), {}
+    bins = max(power_of_two(problem.groups), _FEWEST_BINS) if groups.grouping is Grouping.ROWS else 1
+    if row_tiles * bins > INT32_REACH:
+        raise Decline("the product has too many groups and rows together")
+    length = problem.k if groups.grouping is Grouping.DEPTH else problem.m
+    return (groups.table, groups.table.strides[0], problem.groups, length), {
+        "grouping": groups.grouping.value,
+        "bins": bins,
+    }
+
+
+def _index_dtype(operands: Sequence[Any]) -> torch.dtype:
+    return torch.int64 if _any_is_wide(operands) else torch.int32
+
+
+def _any_is_wide(value: Any) -> bool:
+    if isinstance(value, Spec):
+        return not value.small_storage and is_wide(value)
+    return isinstance(value, (list, tuple)) and any(map(_any_is_wide, value))

@@ -1,0 +1,97 @@
+"""A walk over a shape in whole vectors, for kernels that work out an address for each vector.
+
+Dimensions are merged, run from the fastest to the slowest, and count vectors. A vector is COLUMNS neighbouring
+elements of every tensor, or one element where a tensor does not allow that. Every stride is a run-time value,
+so a binary depends on the merged rank and on no size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.core import Multiple, Planner, Spec
+from tilewright.core.layout import merge_dimensions
+from tilewright.core.spec import Shape
+from tilewright.kernels.hints import INT32_REACH
+from tilewright.kernels.lang.indexing import unravel
+
+_FEW_ELEMENTS = 2**20  # up to here the launch costs more than the lack of vectors
+
+
+@triton.jit
+def locate(sizes: tl.tuple, ROWS: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
+    """The coordinates of this program's vectors, as a column, and which of them exist."""
+    coordinates = unravel(tl.program_id(0).to(INDEX) * ROWS + tl.arange(0, ROWS)[:, None], sizes)
+    return coordinates, coordinates[len(sizes) - 1] < sizes[len(sizes) - 1]
+
+
+@triton.jit
+def lanes(COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, COLUMNS)[None, :]
+
+
+class Walk(NamedTuple):
+    sizes: Shape
+    strides: list[Multiple]  # of each tensor
+    rulers: tuple[Shape, ...]
+    width: int  # elements in a vector
+
+    @property
+    def misses_vectors(self) -> bool:
+        """Whether it is long enough that a kernel of PyTorch's which does use vectors would be faster."""
+        return self.width == 1 and prod(self.sizes) > _FEW_ELEMENTS
+
+    def launch(self, p: Planner, kernel: Any, *args: Any, wide: bool, **constants: Any) -> None:
+        """The kernel takes `args`, then `sizes`, and the constants ROWS, COLUMNS and INDEX."""
+        tiles = p.target.pointwise
+        vectors = prod(self.sizes)
+        rows = tiles.warps * p.target.warp_size
+        if vectors > p.target.cores * tiles.resident_programs * rows:
+            rows *= tiles.vectors_per_thread if self.width > 1 else tiles.scalars_per_thread
+        rows, warps = tiles.fit(rows, self.width)
+        index = torch.int64 if wide or vectors * self.width > INT32_REACH else torch.int32
+        constants.update(ROWS=rows, COLUMNS=self.width, INDEX=index)
+        p.launch(kernel, (-(-vectors // rows),), *args, self.sizes, num_warps=warps, **constants)
+
+
+def plan_walk(
+    p: Planner,
+    shape: Shape,
+    tensors: Sequence[Spec],
+    rulers: Sequence[Shape] = (),
+    *,
+    offsets: Sequence[int] = (),
+    order: Shape | None = None,
+    steady_rulers: bool = False,
+) -> Walk:
+    """
+    tensors: of one itemsize, with strides along `shape`.
+    rulers: the strides of anything else that the kernel measures, such as an index tensor or a coordinate.
+    offsets: whatever else the kernel adds to a tensor's address, or multiples of it, in elements.
+    order: strides in whose memory order to walk, if not the first tensor's.
+    steady_rulers: no ruler may change within a vector.
+    """
+    sizes, steps = merge_dimensions(shape, [order or tensors[0].strides, *[x.strides for x in tensors], *rulers])
+    end = 1 + len(tensors)
+    width = p.target.vector_bytes // tensors[0].dtype.itemsize
+    common = gcd(sizes[0], *offsets)
+    for step in steps[1:]:
+        common = gcd(common, *step[1:end])
+    if (
+        common % width
+        or steps[0][1:end] != (1,) * len(tensors)
+        or (steady_rulers and any(steps[0][end:]))
+        or not all([x.aligned for x in tensors])
+    ):
+        width = 1
+    else:
+        sizes[0] //= width
+        steps[0] = tuple([step * width for step in steps[0]])
+    strides = tuple(zip(*steps))
+    return Walk(tuple(sizes), [Multiple(own, width) for own in strides[1:end]], strides[end:], width)

@@ -1,0 +1,28 @@
+"""The pointwise kernel as a copy."""
+
+from __future__ import annotations
+
+import torch
+import triton
+
+from tilewright.core import Planner, Spec
+from tilewright.core.layout import is_contiguous
+from tilewright.kernels.pointwise import Value, tiling
+
+SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@triton.jit
+def copy(x: Value) -> Value:
+    return x
+
+
+def copy_bits(p: Planner, out: Spec, source: Spec) -> Spec:
+    """NaN payloads survive, and every dtype of a width shares one binary."""
+    bits = SAME_WIDTH_INTEGER[out.dtype.itemsize]
+    tiling.launch(p, copy, [out.reinterpret(bits)], [source.reinterpret(bits)], (bits, bits))
+    return out
+
+
+def contiguous(p: Planner, x: Spec) -> Spec:
+    return x if is_contiguous(x) else copy_bits(p, p.empty(x.shape, x.dtype), x)

@@ -1,0 +1,222 @@
+"""Plans a row operator: how rows are tiled, and whether they are read once, streamed or split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from tilewright.core import Decline, Multiple, Planner, Scalar, Spec
+from tilewright.core.dtypes import compute_dtype
+from tilewright.core.layout import broadcast_strides, merge_dimensions
+from tilewright.kernels import reduction
+from tilewright.kernels.hints import ONE, ZERO, index_dtype, power_of_two
+from tilewright.kernels.lang import states
+from tilewright.kernels.packing import MANY_ROWS, needs_packing, packing_for
+from tilewright.kernels.rows.kernel import MAPPED, MEASURED, RESIDENT, STREAMED, rows
+from tilewright.targets import Target
+
+_STEPS_WORTH_A_SPLIT = 4  # fewer take one program less time than two more launches
+_TILES_WORTH_COLUMN_SUMS = 4  # for each program, whose partial sums cost about as much as one tile
+_INVARIANT_STEPS_WORTH_A_SPLIT = 32  # a split then falls on large batches too, so a vocabulary is streamed
+
+
+class RowOperator(NamedTuple):
+    """An operator's device functions. Statistics are a tuple of [rows, 1] values."""
+
+    measure: Any  # (the inputs' values, mask, the number of columns in it, params) -> statistics
+    merge: Any  # (*statistics, *statistics) -> statistics
+    map: Any  # (the inputs' values, statistics, params) -> (*results, *saved statistics, *terms of column sums)
+    start: tuple[float, ...]  # the statistics of no elements
+    padding: float = 0.0  # what inputs read as past the end of a row
+    shared: int = 0  # how many of the last inputs are the same for every row
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def launch(
+    p: Planner,
+    operator: RowOperator,
+    outputs: Sequence[Spec],
+    inputs: Sequence[Spec | Scalar],
+    first: int,
+    last: int,
+    params: tuple[Any, ...] = (),
+    column_sums: Sequence[Spec] = (),
+) -> bool:
+    """A row spans dimensions `first` to `last` of the first output, to whose shape all else broadcasts.
+
+    Returns whether the contiguous `column_sums` were filled in the same pass, which takes many rows of modest width.
+    """
+    dims = range(first, last + 1)
+    if not outputs[0].shape or not needs_packing(p, outputs[0].shape, dims):
+        return _plan(p, operator, outputs, inputs, first, last, params, column_sums)
+    packing = packing_for(p, [x for x in (*outputs, *inputs) if type(x) is Spec], dims)
+    packed = list(inputs)
+    for i, x in enumerate(inputs):
+        if type(x) is Spec and i < len(inputs) - operator.shared:
+            packed[i] = packing.suited_to(x).read(p, x)
+        elif type(x) is Spec:
+            row = packing.one_row().read(p, x)
+            packed[i] = row._replace(shape=row.shape[1:], strides=row.strides[1:])
+    with ExitStack() as stack:
+        written = [stack.enter_context(packing.suited_to(out).writing(p, out)) for out in outputs]
+        return _plan(p, operator, written, packed, 1, 1, params, column_sums, invariant=True)
+
+
+def _plan(
+    p: Planner,
+    operator: RowOperator,
+    outputs: Sequence[Spec],
+    inputs: Sequence[Spec | Scalar],
+    first: int,
+    last: int,
+    params: tuple[Any, ...],
+    column_sums: Sequence[Spec],
+    invariant: bool = False,
+) -> bool:
+    """An `invariant` plan takes packed rows, and lets their number decide nothing but the grid."""
+    shape = outputs[0].shape
+    if 0 in shape:
+        return False
+    operands = (*outputs, *inputs)
+    tensors = [x for x in operands if type(x) is Spec]
+    strides = [broadcast_strides(x, shape) for x in tensors]
+    stop = last + 1
+    widths, column_steps = merge_dimensions(shape[first:stop], [s[first:stop] for s in strides])
+    if len(widths) > 1:
+        raise Decline("a row is not evenly strided")
+    width, columns = widths[0], column_steps[0]
+    sizes, row_steps = merge_dimensions(shape[:first] + shape[stop:], [s[:first] + s[stop:] for s in strides])
+    if sizes == [1]:
+        row_steps = [(0,) * len(tensors)]
+
+    # Along a dimension other than the last, it is the rows that lie side by side in memory.
+    sideways = row_steps[0][0] == 1 < width
+    vector = p.target.vector_bytes // max([x.dtype.itemsize for x, step in zip(tensors, columns) if step], default=1)
+    hinted, vector = _hint(tensors, columns, list(zip(*row_steps)), sizes[0] if sideways else width, sideways, vector)
+    compute = compute_dtype(tensors[len(outputs)].dtype)
+    held = [compute.itemsize if x.shape == shape else x.dtype.itemsize for x, step in zip(tensors, columns) if step]
+    row_count = MANY_ROWS if invariant else sizes[0]
+    tile = _tile(p.target, width, row_count, sideways, vector, sum(held[1:]) or compute.itemsize)
+
+    row_tiles, steps = -(-sizes[0] // tile.rows) * prod(sizes[1:]), -(-width // tile.columns)
+    start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
+    remaining = iter(hinted)
+    all_strides = tuple([next(remaining) if type(x) is Spec else () for x in operands])
+
+    def launch_phase(
+        phase: tl.constexpr, sharers: int = 1, partials: tuple[Spec, ...] = (), sums: tuple[Spec, ...] = ()
+    ) -> None:
+        programs = sums[0].shape[0] if sums else min(row_tiles * sharers, p.target.max_grid[0])
+        p.launch(
+            rows,
+            (programs,),
+            operands,
+            all_strides,
+            (Multiple(sizes[0], vector if sideways else 1), *sizes[1:]),
+            Multiple(width, 1 if sideways else vector),
+            (row_tiles * sharers, sharers),
+            partials,
+            sums,
+            start,
+            params,
+            MEASURE=operator.measure,
+            MERGE=operator.merge,
+            MAP=operator.map,
+            OUTPUTS=len(outputs),
+            PADDING=operator.padding,
+            PHASE=phase.value,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            INDEX=index_dtype(prod(shape), tensors),
+            LOOP=bool(sums) or programs < row_tiles * sharers,
+            STAGES=p.target.rows.summing_stages if sums else None,
+            num_warps=tile.warps,
+        )
+
+    fits = steps == 1 and width * compute.itemsize <= p.target.rows.summing_bytes
+    if column_sums and vector > 1 and not sideways and fits:
+        summing, programs = _summing_tile(p.target, tile, compute.itemsize)
+        if invariant or row_tiles >= _TILES_WORTH_COLUMN_SUMS * programs:
+            tile, sums = summing, tuple([p.empty((min(programs, row_tiles), width), compute) for _ in column_sums])
+            launch_phase(RESIDENT, sums=sums)
+            flat = [total._replace(shape=(width,), strides=(1,)) for total in column_sums]
+            add = reduction.Reduction(states.add if len(sums) == 1 else states.add_pairs)
+            zeros = (Scalar(0, compute),) * len(sums)
+            reduction.launch(p, add, flat, sums, [0], (compute,) * len(sums), zeros, any_order=True)
+            return True
+
+    pieces = min(steps, 2 * p.target.cores // (1 if invariant else row_tiles))
+    if pieces < 3 or steps < (_INVARIANT_STEPS_WORTH_A_SPLIT if invariant else _STEPS_WORTH_A_SPLIT):
+        launch_phase(RESIDENT if steps == 1 else STREAMED)
+        return False
+    partials = tuple([p.empty((row_tiles * tile.rows, pieces), compute) for _ in start])
+    statistics = tuple([p.empty((row_tiles * tile.rows,), compute) for _ in start])
+    launch_phase(MEASURED, pieces, partials)
+    reduction.launch(p, reduction.Reduction(operator.merge), statistics, partials, [1], (compute,) * len(start), start)
+    launch_phase(MAPPED, steps, statistics)
+    return False
+
+
+def _hint(
+    tensors: list[Spec], columns: Sequence[int], row_strides: list[Any], run: int, sideways: bool, vector: int
+) -> tuple[list[Any], int]:
+    """Each tensor's pair of strides, and the vector that all of them allow along a `run` of memory."""
+    groups = [(own, (column,)) if sideways else ((column,), own) for column, own in zip(columns, row_strides)]
+    if run % vector or any(
+        [
+            along[0] == 1 and (not x.aligned or gcd(*along[1:], *across) % vector)
+            for x, (along, across) in zip(tensors, groups)
+        ]
+    ):
+        vector = 1
+    hinted = []
+    for x, (along, across) in zip(tensors, groups):
+        if along[0] == 1:
+            along, across = Multiple((ONE,) + along[1:], vector), Multiple(across, vector)
+        elif along[0] == 0 and not sideways and x.shape != tensors[0].shape:
+            # One value for each row. An expanded input must still fill its tile, or a row's sum would count it once.
+            along = (ZERO,)
+        hinted.append((across, along) if sideways else (along, across))
+    return hinted, vector
+
+
+def _tile(target: Target, width: int, row_count: int, sideways: bool, vector: int, bytes_per_element: int) -> _Tile:
+    """`bytes_per_element` is what a thread holds in registers for one element of the row."""
+    tiles, warp = target.rows, target.warp_size
+    most_warps = 1024 // warp
+    bytes_per_element = power_of_two(bytes_per_element)
+    resident = tiles.resident_bytes // bytes_per_element // (1 if vector > 1 else 2)
+    columns = power_of_two(max(width, 8))
+    smallest = 4 * warp * tiles.small_per_thread
+    if sideways:
+        rows = min(power_of_two(row_count), max(smallest // columns, 32))
+        if rows * columns > resident // 2:
+            rows = min(rows, 16)
+            columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
+    elif columns > resident:
+        return _Tile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, most_warps))
+    elif vector == 1 and warp < columns <= smallest:
+        # One warp for whole rows: element by element, several would share even a short row and meet at barriers.
+        return _Tile(max(smallest // 2 // columns, 1), columns, 1)
+    else:
+        rows = max(smallest // columns, 1)
+    per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
+    return _Tile(rows, columns, min(max(rows * columns // (per_thread * warp), 4), most_warps))
+
+
+def _summing_tile(target: Target, tile: _Tile, itemsize: int) -> tuple[_Tile, int]:
+    """The tile with warps enough to hold column sums too, and as many programs as stay on the chip together."""
+    tiles = target.rows
+    threads = tile.rows * tile.columns * itemsize // tiles.summing_bytes_per_thread
+    threads = min(max(threads, 4 * target.warp_size), 1024)
+    programs = target.cores * max(tiles.summing_threads_per_core // threads, 1)
+    return tile._replace(warps=threads // target.warp_size), min(programs, target.max_grid[0])

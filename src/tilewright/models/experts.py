@@ -1,0 +1,138 @@
+"""Our experts layer behind transformers' `ExpertsInterface`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+from transformers import activations
+from transformers.integrations.moe import grouped_mm_experts_forward
+
+from tilewright.core.dtypes import FLOATS
+from tilewright.operators.moe.experts import experts
+
+_GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+# By exact type, because a subclass may compute anything.
+_ACTIVATIONS = {
+    nn.SiLU: "silu",
+    nn.ReLU: "relu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+}
+_DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
+_GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
+_CLAMPED_SWIGLU_ALPHA_AND_LIMIT = (1.702, 7.0)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    result = run_experts(module, hidden_states, top_k_index, top_k_weights)
+    if not isinstance(result, str):
+        return result
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"{type(module).__name__} runs on transformers' grouped_mm, because {result}", stacklevel=1)
+    return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+
+
+def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | str:
+    """The result, or why our kernels cannot give it."""
+    # Each is read once: a parametrised weight is computed whenever it is read.
+    up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+    up_bias = down_bias = None
+    if module.has_bias:
+        up_bias, down_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias, module.down_proj_bias
+
+    if obstacle := _obstacle(module, up, (hidden_states, top_k_index, top_k_weights, up, down, up_bias, down_bias)):
+        return obstacle
+
+    dtype = product_dtype(hidden_states, up.dtype)
+    activation, interleaved = activation_of(module)
+    result = experts(
+        as_dtype(hidden_states, dtype),
+        as_dtype(up, dtype),
+        as_dtype(down, dtype),
+        top_k_index,
+        top_k_weights,
+        gate_up_bias=as_dtype(up_bias, dtype),
+        down_bias=as_dtype(down_bias, dtype),
+        activation=activation,
+        interleaved=interleaved,
+        transposed=module.is_transposed,
+    )
+    return as_dtype(result, hidden_states.dtype)
+
+
+def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
+    """The `activation` and `interleaved` of `experts`: a name if the gate is certain, and else the module's own.
+
+    The config is no guide: gpt-oss's says "silu".
+    """
+    if not module.has_gate:
+        return _name_of(module.act_fn) or module.act_fn, False
+    gate = module._apply_gate
+    definition = None if "_apply_gate" in module.__dict__ else _definition_of(type(module)._apply_gate)
+    if definition == _DEFAULT_GATE and (name := gate_name(module.act_fn)):
+        return name, False
+    if definition == _GPT_OSS_GATE and (module.alpha, module.limit) == _CLAMPED_SWIGLU_ALPHA_AND_LIMIT:
+        return "clamped_swiglu", True
+    return gate, False
+
+
+def gate_name(act_fn: Any) -> str | None:
+    """Our name for `act_fn(gate) * up`, if it is certain."""
+    name = _name_of(act_fn)
+    return name and _GATED[name]
+
+
+def unhooked(module: nn.Module) -> bool:
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(hidden_states.device.type):
+        return torch.get_autocast_dtype(hidden_states.device.type)
+    return otherwise
+
+
+def as_dtype(x: Any, dtype: torch.dtype) -> Any:
+    """`to` costs a microsecond even when it has nothing to do."""
+    return x if x is None or x.dtype == dtype else x.to(dtype)
+
+
+def _obstacle(module: Any, weight: Tensor, tensors: tuple[Tensor | None, ...]) -> str | None:
+    if getattr(module, "has_post_expert_norm", False):
+        return "it normalises each expert's output"
+    for x in tensors:
+        if x is not None and type(x) is not Tensor and type(x) is not nn.Parameter:
+            return f"one of its tensors is a {type(x).__name__}"
+    return None if weight.dtype in FLOATS else f"its weights are {weight.dtype}"
+
+
+@torch.compiler.assume_constant_result  # traced, the names compare unequal and no gate is fused
+def _definition_of(function: Any) -> str | None:
+    """Where it was written. Identity would not do: a class may have been patched before we first saw it."""
+    if type(function) is not FunctionType:
+        return None
+    return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+
+
+def _name_of(act_fn: Any) -> str | None:
+    if act_fn is nn.functional.silu:
+        return "silu"
+    name = _ACTIVATIONS.get(type(act_fn))
+    return name if name and unhooked(act_fn) and "forward" not in act_fn.__dict__ else None

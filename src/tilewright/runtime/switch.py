@@ -1,0 +1,195 @@
+"""The switch: which of PyTorch's operators run on our kernels."""
+
+from __future__ import annotations
+
+import atexit
+import difflib
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from tilewright import targets
+from tilewright.aten.unserved import WATCHED  # importing from the package fills the registry
+from tilewright.core import REGISTRY
+from tilewright.core.locks import fork_safe_lock
+from tilewright.core.policy import Mode
+from tilewright.runtime import full_from_tensor, native
+from tilewright.runtime.ambient import MODES, set_switch
+from tilewright.runtime.device import check_bundle
+from tilewright.runtime.override import Override, override_for
+
+# What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data.
+_ATEN_AFFIXES = re.compile(r"^(_fused_|native_|_(?!_))|(_forward|(_dense)?_backward(_data)?)$")
+
+Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class _Settings:
+    mode: Mode
+    batch_invariant: bool
+    device_type: str
+    names: frozenset[str]
+
+
+@dataclass(eq=False)
+class _Scope:
+    settings: _Settings | None
+
+
+# The dispatcher is process-wide, and so is the switch: the innermost open scope decides for every thread.
+_scopes = [_Scope(None)]
+_installed: list[Override] = []
+_lock = fork_safe_lock()
+
+
+def enable(
+    mode: Mode = "fast",
+    include: Names = None,
+    exclude: Names = None,
+    batch_invariant: bool = False,
+    device: str | torch.device | None = None,
+) -> None:
+    """Runs PyTorch's operators on Tilewright's kernels, in every thread. Replaces any earlier settings.
+
+    mode: "fast" declines where PyTorch's kernel is known to be quicker; "all" runs ours wherever it is correct.
+    include, exclude: operators such as "add" (every form, and its backward) or overloads such as "add.Tensor".
+    batch_invariant: a row's result has the same bits in any batch. It implies mode="all".
+    device: the type of device to serve. None is the accelerator; "cpu" uses Triton's interpreter.
+    """
+    with _lock:
+        _scopes[-1].settings = _settings(mode, include, exclude, batch_invariant, device)
+        _apply()
+
+
+def disable() -> None:
+    """Takes every override out of PyTorch's dispatcher."""
+    with _lock:
+        _scopes[-1].settings = None
+        _apply()
+
+
+@contextmanager
+def enabled(
+    mode: Mode = "fast",
+    include: Names = None,
+    exclude: Names = None,
+    batch_invariant: bool = False,
+    device: str | torch.device | None = None,
+) -> Iterator[None]:
+    """`enable()` for the length of a block. Nests, and restores what was there before."""
+    with _lock:
+        scope = _Scope(_settings(mode, include, exclude, batch_invariant, device))
+        _scopes.append(scope)
+    try:
+        _apply()
+        yield
+    finally:
+        with _lock:
+            _scopes.remove(scope)
+            _apply()
+
+
+def ops() -> list[str]:
+    """The ATen overloads that Tilewright serves, such as "add.Tensor"."""
+    return sorted(REGISTRY)
+
+
+def current_settings() -> _Settings | None:
+    """None while the switch is off."""
+    return _scopes[-1].settings
+
+
+def _settings(
+    mode: Mode, include: Names, exclude: Names, batch_invariant: bool, device: str | torch.device | None
+) -> _Settings | None:
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'fast' or 'all', not {mode!r}")
+    names = (set(REGISTRY) if include is None else _resolve(include)) - _resolve(exclude or ())
+    device_type = _device_type(device)
+    if device_type is None:
+        return _scopes[-1].settings
+    targets.overriding_profile()  # a bad one is an error here, and not a warning from each operator
+    native.load()  # before anything changes, since building it can fail
+    check_bundle(device_type)
+    return _Settings(mode, bool(batch_invariant), device_type, frozenset(names & _available(device_type)))
+
+
+def _device_type(device: str | torch.device | None) -> str | None:
+    wanted = None if device is None else torch.device(device).type
+    if wanted == "cpu":
+        return wanted
+    # `is_available` would start the CUDA driver, after which a worker could neither choose its GPU nor be forked.
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.device_count() else None
+    if wanted is None and accelerator is None:
+        warnings.warn(
+            "Tilewright found no accelerator, so nothing changes. "
+            "device='cpu' runs CPU tensors through Triton's interpreter, which is for testing.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        return None
+    if accelerator is None or wanted not in (None, accelerator.type):
+        raise ValueError(f"device={device!r} is not available; this machine's accelerator is {accelerator}")
+    return accelerator.type
+
+
+@cache
+def _available(device_type: str) -> set[str]:
+    return {name for name, op in REGISTRY.items() if op.runs_on(device_type)}
+
+
+def _resolve(names: str | Iterable[str]) -> set[str]:
+    groups = _groups()
+    overloads: set[str] = set()
+    for given in [names] if isinstance(names, str | OpOverload | OpOverloadPacket) else names:
+        name = str(given).removeprefix("aten::").removeprefix("aten.")
+        if name not in groups:
+            near = difflib.get_close_matches(name, [key for key in groups if not key.endswith(".default")])
+            hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else "tilewright.ops() lists them."
+            raise ValueError(f"{given!r} is not an operator that Tilewright serves. {hint}")
+        overloads |= groups[name]
+    return overloads
+
+
+@cache
+def _groups() -> dict[str, set[str]]:
+    """The overloads that each name stands for: "add" for every form, "add_" for the in-place ones."""
+    groups: dict[str, set[str]] = {}
+    for name, op in REGISTRY.items():
+        packet, _, overload = name.partition(".")
+        for key in (op.family, _ATEN_AFFIXES.sub("", op.family), packet, f"{packet}.{overload or 'default'}"):
+            groups.setdefault(key, set()).add(name)
+    return groups
+
+
+def _apply() -> None:
+    with _lock:
+        settings = _scopes[-1].settings
+        wanted = [override_for(REGISTRY[name], settings.device_type) for name in settings.names] if settings else []
+        if settings and settings.batch_invariant:
+            wanted += [override_for(op, settings.device_type) for op in WATCHED if op.runs_on(settings.device_type)]
+        if not native.is_loaded():  # nothing was ever switched on
+            return
+        set_switch(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))
+        full_from_tensor.serve(settings.device_type if settings and "full" in settings.names else None)
+        for override in set(_installed) - set(wanted):
+            override.remove()
+        _installed[:] = wanted
+        for override in wanted:
+            override.install()
+
+
+@atexit.register
+def _disable_before_python_stops() -> None:
+    """A miss calls into Python."""
+    with _lock:
+        for scope in _scopes:
+            scope.settings = None
+        _apply()

@@ -1,6 +1,0 @@
-"""The attention template: tiles of scores that never leave the chip, forward and backward."""
-
-from tilewright.templates.attention.planning import backward, forward
-from tilewright.templates.attention.problem import Problem, fault_in, fits_backward, heads_inside
-
-__all__ = ["Problem", "backward", "fault_in", "fits_backward", "forward", "heads_inside"]

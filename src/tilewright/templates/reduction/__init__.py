@@ -1,6 +1,0 @@
-"""The reduction template: an operator is its start value, combine step and finish."""
-
-from tilewright.templates.reduction.forms import Dims, reduced_dims, reduced_shape, require_elements, result
-from tilewright.templates.reduction.tiling import Reduction, launch
-
-__all__ = ["Dims", "Reduction", "launch", "reduced_dims", "reduced_shape", "require_elements", "result"]

@@ -1,5 +1,0 @@
-"""The row template: an operator measures each row, then maps its elements."""
-
-from tilewright.templates.rows.tiling import RowOperator, launch
-
-__all__ = ["RowOperator", "launch"]
