@@ -216,7 +216,7 @@ def _order(launch):
         "segment_totals": lambda args: args[3:5],
         "scan_segments": lambda args: (args[3], *args[5:7]),
     }[launch.kernel.__name__]
-    return native.load().variant_key(launch._replace(followed=False)), schedule(launch.args)
+    return native.load().variant_key(launch._replace(pdl="off")), schedule(launch.args)
 
 
 def _empty(*shape, dtype=torch.bfloat16):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tilewright.aten.fills import fill
-from tilewright.core import Decline, Planner, Spec, op
+from tilewright.core import Decline, Planner, Spec, cdiv, op
 from tilewright.core.layout import like_strides, strides_in_order
 from tilewright.kernels import attention
 from tilewright.kernels.attention import Problem, heads_inside
@@ -121,7 +121,7 @@ def flash_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, out: Spec,
 def efficient(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bool, *options: Any) -> tuple[Any, ...]:
     problem, queries = _problem(p, (q, k, v, mask), *options), q.shape[2]
     out = _by_token(p, q, v.shape[3])
-    log_sums = p.empty((*q.shape[:2], -(-queries // _EFFICIENT_ROWS) * _EFFICIENT_ROWS if keep else 0), torch.float32)
+    log_sums = p.empty((*q.shape[:2], cdiv(queries, _EFFICIENT_ROWS) * _EFFICIENT_ROWS if keep else 0), torch.float32)
     if keep:
         fill(p, log_sums, float("inf"))
     attention.forward(p, problem, out, _rows_of(log_sums, queries) if keep else None)

@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 
 from tilewright.aten.copies import convert
-from tilewright.core import Decline, Multiple, Planner, Spec, dtypes, op
+from tilewright.core import Decline, Multiple, Planner, Spec, cdiv, dtypes, op
 from tilewright.core.layout import is_dense
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, is_wide, power_of_two
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement import views
 from tilewright.kernels.movement.views import as_bits, replaced, view
@@ -37,7 +38,9 @@ def tilewright_cat(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     coordinates, mask = locate(sizes, ROWS, INDEX)
     position = offset_of(coordinates, ruler)
     for i in tl.static_range(len(pieces)):
@@ -105,7 +108,7 @@ def _join(
     pieces = [x for x in tensors if x.shape[dim]]
     per_launch = _PIECES_PER_LAUNCH if all([x.dtype is dtype for x in pieces]) else 1
     if 1 < per_launch < len(pieces) and p.policy.mode == "fast":
-        launches = -(-len(pieces) // per_launch)
+        launches = cdiv(len(pieces), per_launch)
         if result.numel * dtype.itemsize < launches * _BYTES_WORTH_A_LAUNCH:
             raise Decline("PyTorch is faster at joining many small tensors")
     # Counting the faster dimensions too lets them merge with the joined one.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tilewright.aten.products import product_op
-from tilewright.core import Decline, Planner, Spec
+from tilewright.core import Decline, Planner, Spec, cdiv
 from tilewright.core.dtypes import HALVES
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels import gemm
@@ -66,5 +66,5 @@ def _result(p: Planner, shape: tuple[int, ...], dtype: torch.dtype) -> Spec:
     if p.target.backend == "hip":
         return p.empty(shape, dtype)
     vector = ALIGNMENT // dtype.itemsize
-    row = -(-shape[-1] // vector) * vector
+    row = cdiv(shape[-1], vector) * vector
     return p.empty(shape, dtype, (shape[-2] * row, row, 1)[-len(shape) :])

@@ -10,12 +10,13 @@ import triton.language as tl
 
 from tilewright.aten.fills import fill
 from tilewright.aten.sums import mean_factor, scaled
-from tilewright.core import Decline, Planner, Scalar, Spec, op
+from tilewright.core import Decline, Planner, Scalar, Spec, cdiv, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.kernels import reduction
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.pointwise import Promote, Value, formula
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.reduction import Reduction
@@ -41,7 +42,8 @@ def _look_up(table: tl.tuple) -> tl.tuple:
 
 
 @triton.jit(debug=True)
-def tilewright_nll_loss(losses: tl.tensor, weights: tl.tensor, table: tl.tuple) -> None:
+def tilewright_nll_loss(losses: tl.tensor, weights: tl.tensor, table: tl.tuple, PDL: tl.constexpr) -> None:
+    wait_for_predecessor(PDL)
     row, in_rows, place, weight, counted = _look_up(table)
     loss = tl.where(counted, tm.negate(weight) * widen(tl.load(place, counted)), 0)
     tl.store(losses + row, cast(loss, losses.dtype.element_ty), in_rows)
@@ -50,7 +52,10 @@ def tilewright_nll_loss(losses: tl.tensor, weights: tl.tensor, table: tl.tuple) 
 
 
 @triton.jit(debug=True)
-def tilewright_nll_loss_backward(grads: tl.tensor, grad_stride: tl.tensor, total: tl.tensor, table: tl.tuple) -> None:
+def tilewright_nll_loss_backward(
+    grads: tl.tensor, grad_stride: tl.tensor, total: tl.tensor, table: tl.tuple, PDL: tl.constexpr
+) -> None:
+    wait_for_predecessor(PDL)
     row, _, place, weight, counted = _look_up(table)
     grad = widen(tl.load(grads + row * grad_stride, counted))
     if total is not None:
@@ -71,7 +76,7 @@ def _table(p: Planner, x: Spec, target: Spec, weight: Spec | None, ignored: int)
     if weight and (weight.shape != x.shape[-1:] or weight.dtype is not x.dtype):
         raise Decline("the weights are not one for each class, in the input's dtype")
     weights = (weight, weight.strides[0]) if weight else (Scalar(1, compute_dtype(x.dtype)), 0)
-    return (-(-target.numel // _BLOCK.value),), (
+    return (cdiv(target.numel, _BLOCK.value),), (
         x,
         (0, *x.strides)[-2:],
         target,

@@ -12,6 +12,7 @@ from tilewright.core.layout import contiguous_strides, is_dense, like_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, is_wide
 from tilewright.kernels.lang.casts import cast
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement import views
 from tilewright.kernels.movement.views import as_bits, replaced, result_for, view
@@ -34,7 +35,9 @@ def tilewright_window(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     coordinates, mask = locate(sizes, ROWS, INDEX)
     inside = mask
     for i in tl.static_range(len(rulers)):
@@ -127,7 +130,9 @@ def tilewright_triangle(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     coordinates, mask = locate(sizes, ROWS, INDEX)
     first, step = offset_of(coordinates, ruler), ruler[0] // COLUMNS
     last = first + step * (COLUMNS - 1)

@@ -12,9 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Decline, Multiple, Planner, Spec, dtypes
+from tilewright.core import Decline, Multiple, Planner, Spec, cdiv, dtypes
 from tilewright.kernels.hints import ONE, power_of_two
 from tilewright.kernels.lang.casts import cast, round_to
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lines import Lines, Operand, address, in_vectors, line_length, lines_along, locate
 from tilewright.kernels.packing import packing_for
@@ -91,7 +92,9 @@ def segment_totals(
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     tile, segment = unravel(tl.program_id(0).to(INDEX), (tiles, 1))
     lines, exists = locate(tile, sizes, LINES)
     start = segment * span
@@ -115,7 +118,9 @@ def scan_segments(
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     tile, segment = unravel(tl.program_id(0).to(INDEX), (tiles, 1))
     lines, exists = locate(tile, sizes, LINES)
     if len(totals) > 0:
@@ -151,12 +156,12 @@ def _launch(p: Planner, lines: Lines, x: Operand, out: Operand, length: int, pro
     dtype = out[0].dtype
     carry = dtype if dtype.itemsize >= 4 else torch.float32 if dtype.is_floating_point else torch.int32
     count, block, warps = _tile(lines, length)
-    tiles, blocks = lines.tiles(count), -(-length // block)
+    tiles, blocks = lines.tiles(count), cdiv(length, block)
     filling = p.target.cores * ELEMENTS_IN_FLIGHT // (count * block)
     sharers = 1 if _keeps_order(p, dtype) else tiles  # of the chip
     cut = 2 * sharers <= filling and blocks > MOST_BLOCKS_UNCUT
-    span = block * (-(-blocks // (2 * filling // sharers)) if cut else blocks)
-    segments = -(-length // span)
+    span = block * (cdiv(blocks, 2 * filling // sharers) if cut else blocks)
+    segments = cdiv(length, span)
 
     sizes = (in_vectors(lines.sizes[0], x), *lines.sizes[1:]) if lines.across else lines.sizes
     walk = (sizes, length if lines.across else in_vectors(length, x), Multiple(span, block), tiles)

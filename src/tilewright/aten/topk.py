@@ -10,7 +10,7 @@ from math import isqrt
 import torch
 
 from tilewright.aten.sorting import ordered_results, require_quick_sort
-from tilewright.core import Decline, Planner, Spec, op
+from tilewright.core import Decline, Planner, Spec, cdiv, op
 from tilewright.kernels.hints import power_of_two
 from tilewright.kernels.lines import Lines, Operand, in_vectors, line_length, lines_along
 from tilewright.kernels.sort import Results, launch_sort
@@ -59,7 +59,7 @@ def _select(p: Planner, lines: Lines, x: Operand, length: int, k: int, largest: 
     if length > SELECT_BLOCKS[1]:
         group = min(max(power_of_two(isqrt(length // k)), GROUP_SIZES[0]), GROUP_SIZES[1])
         group = min(group, SELECT_BLOCKS[1] // power_of_two(k))
-        count, blocks = -(-length // group), -(-length // MINIMA_TILE)
+        count, blocks = cdiv(length, group), cdiv(length, MINIMA_TILE)
         minima = lines.scratch(p, count, _UNSIGNED[x[0].dtype.itemsize])
         p.launch(
             group_minima,

@@ -14,6 +14,7 @@ from tilewright.bench import runner
 from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, QWEN_MOE, generate, random_tokens
 from tilewright.bench.model_trials import Bench, Trials, Way, compare
 from tilewright.bench.runner import Row
+from tilewright.core import cdiv
 from tilewright.tuning import timing
 
 # Each run at new lengths takes its own range of them, so neither side profits from the other's.
@@ -74,7 +75,7 @@ def captured_step(model: Any, prompt: Tensor, room: int) -> tuple[Callable[[], T
     """A step after `prompt` that gives logits, and the tensor that it reads a token from and writes the next to."""
     from transformers import StaticCache
 
-    cache = StaticCache(config=model.config, max_cache_len=-(-(prompt.shape[1] + room) // 64) * 64)
+    cache = StaticCache(config=model.config, max_cache_len=cdiv(prompt.shape[1] + room, 64) * 64)
     model(prompt[:, :-1], past_key_values=cache)
     token = prompt[:, -1:].clone()
 

@@ -80,7 +80,7 @@ def load_variant(variant: Variant, target: Target, metadata: Path, binary: Path)
 def _options(variant: Variant, target: Target) -> dict[str, Any]:
     # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
     options: dict[str, Any] = {} if variant.foreign else {**_OPTIONS, "debug": bool(variant.kernel.debug)}
-    options |= {**variant.options, "num_warps": variant.num_warps, "launch_pdl": target.dependent_launch}
+    options |= {**variant.options, "num_warps": variant.num_warps, "launch_pdl": variant.dependent}
     if "maxnreg" in options and not variant.foreign:  # ptxas would obey it even if the program could then not start
         options["maxnreg"] = min(options["maxnreg"], REGISTERS_PER_CORE // (variant.num_warps * target.warp_size))
     return options
@@ -99,7 +99,7 @@ def _source(variant: Variant, target: Target) -> ASTSource:
             attributes[path] = _attributes(leaf, target)
         else:
             constants[path] = leaf.value
-    kernel = with_prologue(variant.kernel, variant.followed) if target.dependent_launch else variant.kernel
+    kernel = with_prologue(variant.kernel) if variant.foreign and variant.dependent else variant.kernel
     return ASTSource(kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes)
 
 

@@ -12,8 +12,6 @@ from typing import Any
 from triton.runtime.jit import JITFunction
 
 _WAIT = "_dependent_launch.gdc_wait()"
-# Lets the next kernel's programs take their places early. Only our own kernels are known to wait as they must.
-_RELEASE = "_dependent_launch.gdc_launch_dependents()"
 
 
 class _Twin(JITFunction):
@@ -25,9 +23,9 @@ class _Twin(JITFunction):
 
 
 @cache
-def with_prologue(kernel: Any, followed: bool) -> JITFunction:
+def with_prologue(kernel: Any) -> JITFunction:
     twin = _Twin(kernel.fn, debug=kernel.debug, repr=kernel._repr)
-    prologue = (f"{_WAIT}; {_RELEASE}" if followed else _WAIT).encode()
+    prologue = _WAIT.encode()
     first = kernel.parse().body[0].body[0]
     lines = kernel.src.encode().splitlines(keepends=True)  # a column counts bytes
     before, rest = lines[first.lineno - 1][: first.col_offset], lines[first.lineno - 1][first.col_offset :]

@@ -12,6 +12,7 @@ from typing import Any
 
 import triton
 
+from tilewright.core import cdiv
 from tilewright.targets import Target
 from tilewright.targets.target import REGISTERS_PER_CORE
 
@@ -64,7 +65,7 @@ def _nvidia_usage(compiled: Any, target: Target) -> tuple[int, int, float]:
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, warps = _number_after("REG:", usage), compiled.metadata.num_warps
     warp_slots, program_slots = _NVIDIA_RESIDENT.get(int(target.arch), _NVIDIA_USUAL_RESIDENT)
-    allotted = -(-max(registers, 1) // 8) * 8
+    allotted = cdiv(max(registers, 1), 8) * 8
     reserved = _NVIDIA_RESERVED_SHARED_BYTES
     programs = min(
         program_slots,

@@ -74,8 +74,8 @@ class Variant:
         self.num_warps = launch.num_warps
         self.options = dict(launch.options)
         self.foreign = self.options.pop(FOREIGN, False)
-        self.followed = launch.followed and not self.foreign
-        given = dict(zip(self.kernel.arg_names, map(_describe, launch.args), strict=False))
+        self.dependent = launch.pdl != "off" and (self.foreign or "PDL" in self.kernel.arg_names)
+        given = {"PDL": tl.constexpr(launch.pdl)} | dict(zip(self.kernel.arg_names, map(_describe, launch.args)))
         given |= {name: tl.constexpr(_in_triton_terms(value)) for name, value in launch.constants.items()}
         # In the kernel's order: an Argument, a constexpr, or a tuple of these.
         self.parameters: tuple[Any, ...] = tuple(given[name] for name in self.kernel.arg_names)

@@ -1,5 +1,6 @@
 """The nouns that planners and their consumers share."""
 
+from tilewright.core.layout import cdiv
 from tilewright.core.op import REGISTRY, Op, op
 from tilewright.core.plan import Bound, Descriptor, Launch, Multiple, Plan, Scalar
 from tilewright.core.planner import Decline, Planner
@@ -21,5 +22,6 @@ __all__ = [
     "Policy",
     "Scalar",
     "Spec",
+    "cdiv",
     "op",
 ]

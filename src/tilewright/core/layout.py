@@ -13,6 +13,11 @@ from tilewright.core.spec import Shape, Spec
 _CHANNELS_LAST = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
 
 
+def cdiv(count: int, step: int) -> int:
+    """Rounds up. `triton.cdiv` takes several times as long, and planners run for every new shape."""
+    return -(-count // step)
+
+
 def contiguous_strides(shape: Shape) -> Shape:
     strides: Shape = (1,) if shape else ()
     for size in shape[:0:-1]:

@@ -6,7 +6,7 @@ The native core reads these records by position (runtime/native/convert.h).
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -62,7 +62,9 @@ class Launch(NamedTuple):
     constants: dict[str, Any]
     num_warps: int
     options: tuple[tuple[str, int], ...] = ()  # for Triton's back end, such as num_stages
-    followed: bool = False  # by another launch of the same plan
+    # Dependent launch. With "release" the next kernel's programs may take their places early, which is safe only
+    # inside one plan, where that kernel is known to wait.
+    pdl: Literal["off", "wait", "release"] = "off"
 
 
 class Plan(NamedTuple):

@@ -100,7 +100,8 @@ class Planner:
     ) -> None:
         """A kernel that loops over its tiles comes with a grid that fits. `finish` declines any other that does not."""
         if 0 not in grid:
-            self._launches.append(_record(Launch, (kernel, grid, args, constants, num_warps, options, False)))
+            pdl = "wait" if self.target.dependent_launch else "off"
+            self._launches.append(_record(Launch, (kernel, grid, args, constants, num_warps, options, pdl)))
 
     def computes_in(self, *dtypes: torch.dtype) -> None:
         """Declines if the target lacks one. A planner names those that its launch's arguments do not show."""
@@ -130,6 +131,6 @@ class Planner:
             if launch.num_warps > target.max_warps:  # no kernel is written for one number of warps
                 launches[index] = launch._replace(num_warps=target.max_warps)
         results = () if result is None else (result,) if isinstance(result, (Spec, list, int)) else result
-        if len(launches) > 1:
-            launches[:-1] = [Launch(*launch[:6], followed=True) for launch in launches[:-1]]
+        if len(launches) > 1 and target.dependent_launch:
+            launches[:-1] = [launch._replace(pdl="release") for launch in launches[:-1]]
         return _record(Plan, (self._buffers, self._bounds, launches, results))

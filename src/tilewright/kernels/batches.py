@@ -10,9 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Launch, Planner, Scalar, Spec
+from tilewright.core import Launch, Planner, Scalar, Spec, cdiv
 from tilewright.kernels.hints import ONE
 from tilewright.kernels.lang.casts import cast, round_to
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.states import fold
 from tilewright.kernels.pointwise.kernel import by_vectors, evaluate, evaluate_rest
 from tilewright.kernels.reduction import Reduction
@@ -47,7 +48,9 @@ def pointwise_batch(
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     slot, chunk = _find(slots, firsts)
     for tile in range(chunk * _STEPS, tl.minimum(chunk * _STEPS + _STEPS, tl.cdiv(slot[0] // COLUMNS, ROWS))):
         coordinates, mask = by_vectors(tl.cast(tile, tl.int32), slot[:1], ROWS, COLUMNS)
@@ -68,7 +71,9 @@ def tilewright_foreach_partials(
     COMBINE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     slot, chunk = _find(slots, firsts)
     numel, x = slot
     rest = numel // COLUMNS * COLUMNS + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -96,7 +101,9 @@ def tilewright_foreach_finish(
     params: tl.tuple,
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     begin, end, out = _find(slots, firsts)[0]
     state = tl.broadcast_to(start, (_PARTIALS,))
     for first in range(begin, end, _PARTIALS):
@@ -184,7 +191,7 @@ def _batches(p: Planner, slots: list[Any], rows: int, columns: int) -> Iterator[
             )
             for slot in slots[first : first + _SLOTS]
         ]
-        counts = [-(-slot[0] // (_STEPS.value * rows * columns)) or 1 for slot in batch]
+        counts = [cdiv(slot[0], _STEPS.value * rows * columns) or 1 for slot in batch]
         yield batch, counts
 
 

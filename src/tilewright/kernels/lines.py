@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Spec
+from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels.hints import ONE, reach
@@ -31,12 +31,12 @@ class Lines(NamedTuple):
     index_dtype: torch.dtype
 
     def tiles(self, lines_per_tile: int) -> int:
-        return -(-self.sizes[0] // lines_per_tile) * prod(self.sizes[1:])
+        return cdiv(self.sizes[0], lines_per_tile) * prod(self.sizes[1:])
 
     def scratch(self, p: Planner, length: int, dtype: torch.dtype) -> Operand:
         """Each line is contiguous, and starts on a vector."""
         width = ALIGNMENT // dtype.itemsize
-        strides = [-(-length // width) * width]
+        strides = [cdiv(length, width) * width]
         for size in self.sizes:
             strides.append(strides[-1] * size)
         return p.empty((strides.pop(),), dtype), ONE, Multiple(tuple(strides), width)

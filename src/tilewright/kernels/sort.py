@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Planner
+from tilewright.core import Planner, cdiv
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key, sorted_positions
 from tilewright.kernels.lines import Lines, Operand, address, in_vectors, locate
@@ -40,7 +41,9 @@ def sort_runs(
     LINES: tl.constexpr,
     LEVELS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     run, tile = unravel(tl.program_id(0).to(INDEX), (runs, 1))
     lines, exists = locate(tile, sizes, LINES)
     start = run * (1 << LEVELS)
@@ -66,8 +69,10 @@ def merge_runs(
     DESCENDING: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Each element finds by bisection how many of the neighbouring run go before it."""
+    wait_for_predecessor(PDL)
     block, tile = unravel(tl.program_id(0).to(INDEX), (tl.cdiv(length, BLOCK), 1))
     lines, _ = locate(tile, sizes, 1)
     position = block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -102,7 +107,7 @@ def launch_sort(
     """Writes the first `kept` of each line's `length` elements in order, or of as many that `subset` names."""
     longest = LONGEST_RUN // 2 if x[0].dtype.itemsize == 8 else LONGEST_RUN
     levels = (min(max(length, SHORTEST_RUN), longest) - 1).bit_length()
-    runs = -(-length >> levels)
+    runs = cdiv(length, 1 << levels)
     merges = (runs - 1).bit_length()
     spares = [
         (lines.scratch(p, length, x[0].dtype), lines.scratch(p, length, torch.int32)) for _ in range(min(merges, 2))
@@ -123,7 +128,7 @@ def launch_sort(
     for merge in range(merges):
         p.launch(
             merge_runs,
-            (lines.tiles(1) * -(-length // MERGE_BLOCK),),
+            (lines.tiles(1) * cdiv(length, MERGE_BLOCK),),
             *(stages[merge], stages[merge + 1], lines.sizes, length),
             *(kept if merge == merges - 1 else length, levels + merge),
             DESCENDING=descending,

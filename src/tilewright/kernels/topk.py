@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key
 from tilewright.kernels.lines import address, locate
@@ -24,8 +25,10 @@ def topk_by_rounds(
     RUN: tl.constexpr,
     SLOTS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One warp holds whole lines, and takes one more element from each in every round."""
+    wait_for_predecessor(PDL)
     lines, exists = locate(tl.program_id(0).to(INDEX), sizes, LINES)
     # Read in runs, the lines lie side by side in the warp, and one instruction serves a round of them all.
     position = tl.arange(0, BLOCK // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
@@ -95,8 +98,10 @@ def group_minima(
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The lowest key of every GROUP elements."""
+    wait_for_predecessor(PDL)
     block, tile = unravel(tl.program_id(0).to(INDEX), (blocks, 1))
     lines, _ = locate(tile, sizes, 1)
     group = block * GROUPS + tl.arange(0, GROUPS)[:, None]
@@ -118,8 +123,10 @@ def select_by_threshold(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Writes the positions of the k lowest keys, in rising order of position."""
+    wait_for_predecessor(PDL)
     lines, _ = locate(tl.program_id(0).to(INDEX), sizes, 1)
     position = tl.arange(0, BLOCK)[None, :]
     if len(groups) > 0:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.core import cdiv
 from tilewright.core.dtypes import compute_dtype
 from tilewright.operators import cross_entropy_operators as operators
 from tilewright.operators.product_calls import in_places
@@ -77,8 +78,8 @@ def _added(total: Tensor | None, term: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _chunk_size(tokens: int, row_bytes: int) -> int:
     """As few chunks as fit, about equal, and in whole tiles of a product."""
-    tiles, most = -(-tokens // _TILE_ROWS) or 1, max(CHUNK_BYTES // (row_bytes * _TILE_ROWS), 1)
-    return -(-tiles // -(-tiles // most)) * _TILE_ROWS
+    tiles, most = cdiv(tokens, _TILE_ROWS) or 1, max(CHUNK_BYTES // (row_bytes * _TILE_ROWS), 1)
+    return cdiv(tiles, cdiv(tiles, most)) * _TILE_ROWS
 
 
 def _empty_results(x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> list[Tensor]:

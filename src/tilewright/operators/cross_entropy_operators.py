@@ -13,12 +13,13 @@ from triton.language.extra import libdevice
 
 from tilewright.aten.copies import empty_like
 from tilewright.aten.softmax import exponentials, peak_and_total
-from tilewright.core import Planner, Scalar, Spec
+from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.core.dtypes import HALVES, compute_dtype
 from tilewright.kernels import rows
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.pointwise import tiling as pointwise
 from tilewright.kernels.rows import RowOperator
 from tilewright.operators import library
@@ -92,8 +93,9 @@ def _targets(table: tl.tuple, first: tl.tensor) -> tl.tuple:
 
 
 @triton.jit(debug=True)
-def tilewright_read_targets(picked: tl.tensor, factors: tl.tuple, table: tl.tuple) -> None:
+def tilewright_read_targets(picked: tl.tensor, factors: tl.tuple, table: tl.tuple, PDL: tl.constexpr) -> None:
     """`factors` is (each row's, the given ones, their stride), or empty."""
+    wait_for_predecessor(PDL)
     for first in range(tl.program_id(0) * _BLOCK, table[4], tl.num_programs(0) * _BLOCK):
         row, in_rows, counted, place = _targets(table, first)
         tl.store(picked + row, widen(tl.load(place, counted, other=0)), in_rows)
@@ -102,8 +104,11 @@ def tilewright_read_targets(picked: tl.tensor, factors: tl.tuple, table: tl.tupl
 
 
 @triton.jit
-def tilewright_target_losses(losses: tl.tensor, by_row: tl.tuple, table: tl.tuple, params: tl.tuple) -> None:
+def tilewright_target_losses(
+    losses: tl.tensor, by_row: tl.tuple, table: tl.tuple, params: tl.tuple, PDL: tl.constexpr
+) -> None:
     """`by_row` is the target's logit, the three statistics, and the factor if a gradient is wanted."""
+    wait_for_predecessor(PDL)
     for first in range(tl.program_id(0) * _BLOCK, table[4], tl.num_programs(0) * _BLOCK):
         row, in_rows, counted, place = _targets(table, first)
         values = ()  # type: tl.tuple
@@ -127,7 +132,7 @@ def _plan_losses(
     if any([x.shape != (tokens,) for x in (target, factors) if x]):
         raise ValueError(f"the targets and factors must be one for each of {tokens} rows")
     losses, by_row = p.empty((tokens,), compute), [p.empty((tokens, 1), compute) for _ in range(5 if factors else 4)]
-    grid = (min(-(-tokens // _BLOCK.value), p.target.max_grid[0]),)
+    grid = (min(cdiv(tokens, _BLOCK.value), p.target.max_grid[0]),)
     table = (logits, logits.strides, target, target.strides[0], tokens, classes, ignored)
     params = (
         tl.constexpr(logits.dtype in HALVES),

@@ -11,9 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.aten.copies import empty_like
-from tilewright.core import Planner, Spec
+from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.layout import strides_in_order
 from tilewright.kernels.hints import index_dtype, vector_strides
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.pointwise.kernel import by_vectors, evaluate
 from tilewright.operators import library
 from tilewright.operators.derivatives import refuse_second_derivative
@@ -66,7 +67,9 @@ def tilewright_rope(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         for i in tl.static_range(2):
             operands, strides, sizes, first, count = jobs[i]
@@ -103,7 +106,7 @@ def _launch(p: Planner, outputs: Sequence[Spec], inputs: Sequence[Spec], cos: Sp
 
     jobs, tiles = [], 0
     for own in heads:
-        operands, count = (*own, *angles), -(-own[0].numel // (rows * columns))
+        operands, count = (*own, *angles), cdiv(own[0].numel, rows * columns)
         strides = tuple([_strides(x, width)[0] for x in operands])
         jobs.append((operands, strides, tuple([own[0].shape[dim] for dim in _BY_TOKEN]), tiles, count))
         tiles += count

@@ -27,6 +27,7 @@ from tilewright.kernels.attention.visibility import (
     span_of,
     weights_of,
 )
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 
 @triton.jit
@@ -131,8 +132,10 @@ def merge(
     AT_ONCE: tl.constexpr,
     DEPTH: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program takes one row. An empty split changes no bit of it."""
+    wait_for_predecessor(PDL)
     rows = sizes[2] * sizes[3]
     for number in range(tl.program_id(0), sizes[0] * sizes[1] * rows, tl.num_programs(0)):
         top = tl.full((1,), float("-inf"), tl.float32)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tilewright.core import Decline, Descriptor, Multiple, Planner, Scalar, Spec
+from tilewright.core import Decline, Descriptor, Multiple, Planner, Scalar, Spec, cdiv
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels.attention import forward_kernels, schedule
 from tilewright.kernels.attention.access import padded
@@ -59,7 +59,7 @@ def forward(p: Planner, problem: Problem, out: Spec, log_sums: Spec | None, sink
     call = _Call(p, problem, [out], decoding)
     batch, key_heads, group, queries, keys = problem.sizes
     tile = call.tile(Pass.DECODE if decoding else Pass.FORWARD)
-    lanes, tiles = batch * key_heads, -(-group * queries // tile.rows)
+    lanes, tiles = batch * key_heads, cdiv(group * queries, tile.rows)
     inputs = (_rows(problem.q), call.lines(problem.k, tile.keys, tile), call.lines(problem.v, tile.keys, tile))
     results = (_rows(out), _each(log_sums), _each(sinks))
     if not decoding:
@@ -67,10 +67,10 @@ def forward(p: Planner, problem: Problem, out: Spec, log_sums: Spec | None, sink
         return
 
     # Even one split is merged, so that a growing sequence never needs another binary.
-    steps = -(-min(keys, queries + (problem.window or keys)) // tile.keys)
+    steps = cdiv(min(keys, queries + (problem.window or keys)), tile.keys)
     if p.policy.batch_invariant:
         share, merging_warps = _INVARIANT_KEYS_IN_A_SPLIT // tile.keys, 1
-        splits = max(-(-keys // _INVARIANT_KEYS_IN_A_SPLIT), 1)
+        splits = max(cdiv(keys, _INVARIANT_KEYS_IN_A_SPLIT), 1)
     else:  # one program on each core keeps the memory busy, and leaves the least to merge
         filling = ceil(_ENOUGH_CORES * p.target.cores / (lanes * tiles))
         share, merging_warps = 0, 1 if filling <= _SPLITS_FOR_A_WARP else _MOST_MERGING_WARPS
@@ -102,13 +102,13 @@ def backward(p: Planner, problem: Problem, grad: Spec, out: Spec, log_sums: Spec
     tile = call.tile(Pass.FOR_QUERIES)
     inputs = (_rows(q), call.lines(k, tile.keys, tile), call.lines(v, tile.keys, tile), _rows(grad))
     tensors = (*inputs, _rows(out), _each(log_sums), _rows(gradients[0]), statistics)
-    call.launch(for_queries, tile, batch * key_heads, -(-group * queries // tile.rows), tensors)
+    call.launch(for_queries, tile, batch * key_heads, cdiv(group * queries, tile.rows), tensors)
 
     tile = call.tile(Pass.FOR_KEYS)
     counts = (tile.rows, tile.keys, tile.keys, tile.rows)
     lines = [call.lines(x, count, tile) for x, count in zip((q, k, v, grad), counts)]
     results = (_rows(gradients[1]), _rows(gradients[2]))
-    call.launch(for_keys, tile, batch * key_heads, -(-keys // tile.keys), (*lines, results, statistics))
+    call.launch(for_keys, tile, batch * key_heads, cdiv(keys, tile.keys), (*lines, results, statistics))
     return pulls
 
 
@@ -170,7 +170,7 @@ class _Call:
         # Rows are as long as the sequence, so a binary that knew them to be aligned would serve one length in 16.
         operand = (source._replace(aligned=False), (*strides[:3], ONE if strides[3] == 1 or keys == 1 else strides[3]))
         rows, columns = (1, 2048) if self._decoding else (4, 512)
-        grid = (min(-(-prod(shape) // rows), p.target.max_grid[0]),)
+        grid = (min(cdiv(prod(shape), rows), p.target.max_grid[0]),)
         sizes = (prod(shape), *shape[1:], keys)
         p.launch(tilewright_attention_survey, grid, operand, spans, sizes, ROWS=rows, KEYS=columns, INDEX=self.index())
         return (spans, _steps(spans, 4)[:3]), operand

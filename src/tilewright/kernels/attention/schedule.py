@@ -7,6 +7,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+
 
 def _name_in_profiles(specialisation: Any) -> str:
     return f"tilewright_attention_{specialisation.constants['PASS'].__name__}"
@@ -21,7 +23,9 @@ def attention(
     TILE: tl.constexpr,
     FORM: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     if FORM.loops:
         for number in range(tl.program_id(0), schedule[0] * schedule[1], tl.num_programs(0)):
             PASS(_locate(number, schedule), tensors, call, TILE, FORM, INDEX)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.attention.access import address, place_of
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NOWHERE = tl.constexpr(2**30)  # past every key and query
@@ -28,7 +29,9 @@ def tilewright_attention_survey(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     rows, heads, queries, keys = sizes
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
         row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]

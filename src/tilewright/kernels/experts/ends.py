@@ -8,9 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Planner, Spec
+from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.gemm.scatter import pointers, rows_argument
 from tilewright.kernels.hints import index_dtype, power_of_two
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _ZEROED_TILE = (16, 256)
 _FEWEST_BINS = 32
@@ -30,7 +31,9 @@ def tilewright_settle_ends(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     table, stride, count, length = groups
     group = tl.arange(0, BINS)
     ends = tl.load(table + group.to(INDEX) * stride, group < count, other=0)
@@ -48,7 +51,7 @@ def tilewright_settle_ends(
 def settle(p: Planner, ends: Spec, length: int, outputs: Sequence[Spec] = ()) -> Spec:
     """Ends that never go backwards or leave [0, length]. The `outputs`' rows after the last become zeros."""
     settled, (rows, columns) = p.empty(ends.shape, torch.int32), _ZEROED_TILE
-    programs = min(-(-length // rows), 2 * p.target.cores, p.target.max_grid[0]) if outputs else 1
+    programs = min(cdiv(length, rows), 2 * p.target.cores, p.target.max_grid[0]) if outputs else 1
     p.launch(
         tilewright_settle_ends,
         (max(programs, 1),),

@@ -8,13 +8,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tilewright.core import Planner, Spec
+from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.gemm.activations import Activation
 from tilewright.kernels.gemm.loads import through
 from tilewright.kernels.gemm.scatter import pointers, row_tile, rows_argument
 from tilewright.kernels.gemm.schedule import span_of
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _SUM_TILE = (64, 64)
 
@@ -31,8 +32,10 @@ def tilewright_experts_gradients(
     BACKWARD: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A routing weight's gradient is `<grad @ down, activations>`, so the down projection's result is never kept."""
+    wait_for_predecessor(PDL)
     slots, filled, weights, weight_gradients = routed
     lanes = tl.arange(0, COLUMNS)
     for number in range(tl.program_id(0), row_count, tl.num_programs(0)):
@@ -115,7 +118,9 @@ def tilewright_group_sums(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     across = tl.cdiv(out[3], COLUMNS)
     for tile in range(tl.program_id(0), groups[2] * across, tl.num_programs(0)):
         group, columns = (
@@ -141,7 +146,7 @@ def group_sums(p: Planner, out: Spec, source: Spec, ends: Spec, weighted: tuple[
     (rows, columns), (_, groups, width) = _SUM_TILE, out.shape
     p.launch(
         tilewright_group_sums,
-        (min(groups * -(-width // columns), p.target.max_grid[0]),),
+        (min(groups * cdiv(width, columns), p.target.max_grid[0]),),
         rows_argument(out),
         rows_argument(source),
         (ends, ends.strides[0], groups, source.shape[1]),

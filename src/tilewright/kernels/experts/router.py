@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Planner, Spec
+from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.hints import power_of_two
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.ordering import sort_key
 
 MOST_EXPERTS = 1024  # one warp holds a token's logits in registers
@@ -23,7 +24,7 @@ def launch(p: Planner, kernel: Any, logits: Spec, k: int, sigmoid: bool, renorma
     tokens, experts = logits.shape
     block = power_of_two(experts)
     rows = max(_SMALLEST_TILE // block, 1)
-    grid = (min(-(-tokens // rows), p.target.max_grid[0]),)
+    grid = (min(cdiv(tokens, rows), p.target.max_grid[0]),)
     matrices = [(x, *x.strides) for x in (logits, *others)]
     constants: dict[str, Any] = {"SIGMOID": sigmoid, "RENORMALIZE": renormalize, "ROWS": rows, "BLOCK": block}
     p.computes_in(torch.int64)
@@ -42,7 +43,9 @@ def route(
     RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     expert = tl.arange(0, BLOCK)[None, :]
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         token = first + tl.arange(0, ROWS)[:, None]
@@ -67,8 +70,10 @@ def route_backward(
     RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """It chooses the experts again, so callers are free to overwrite the ids and the weights."""
+    wait_for_predecessor(PDL)
     expert = tl.arange(0, BLOCK)[None, :]
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         token = first + tl.arange(0, ROWS)[:, None]

@@ -8,9 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Decline, Planner, Spec
+from tilewright.core import Decline, Planner, Spec, cdiv
 from tilewright.kernels.gemm import Grouping, Groups, Indexed, Scatter
 from tilewright.kernels.hints import power_of_two
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.pointwise.copying import contiguous
 
 MOST_EXPERTS = 4096
@@ -56,7 +57,10 @@ def _histogram(ids: tl.tensor, first: tl.tensor, stop: tl.tensor, experts: tl.te
 
 
 @triton.jit
-def tilewright_count_slots(table: tl.tensor, ids: tl.tensor, sizes: tl.tuple, BINS: tl.constexpr) -> None:
+def tilewright_count_slots(
+    table: tl.tensor, ids: tl.tensor, sizes: tl.tuple, BINS: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    wait_for_predecessor(PDL)
     count, share, experts, _ = sizes
     first = tl.program_id(0) * share
     counts = _histogram(ids, first, tl.minimum(first + share, count), experts, BINS)
@@ -71,7 +75,9 @@ def tilewright_sort_slots(
     sizes: tl.tuple,  # (slots, each program's share of them, experts, slots of a token)
     BINS: tl.constexpr,
     TABLE_ROWS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     ends, tokens, slots_of_rows, rows_of_slots = routing
     count, share, experts, per_token = sizes
     program, bins = tl.program_id(0), tl.arange(0, BINS)
@@ -111,9 +117,9 @@ def sort(p: Planner, ids: Spec, experts: int) -> Routing:
     if count > 2**30 or experts > MOST_EXPERTS:
         raise Decline(f"there are more than 2**30 slots or {MOST_EXPERTS} experts")
     routing = Routing(*[p.empty(shape, torch.int32) for shape in ((experts,), (count,), (count,), ids.shape)])
-    blocks = -(-count // _BLOCK.value) or 1
-    share = -(-blocks // min(2 * p.target.cores, p.target.max_grid[0])) * _BLOCK.value
-    programs = -(-count // share) or 1
+    blocks = cdiv(count, _BLOCK.value) or 1
+    share = cdiv(blocks, min(2 * p.target.cores, p.target.max_grid[0])) * _BLOCK.value
+    programs = cdiv(count, share) or 1
     ids, sizes = contiguous(p, ids), (count, share, experts, ids.shape[1])
     table: tuple[Spec, ...] = ()
     if count > _MOST_SLOTS_IN_ONE_LAUNCH:

@@ -18,6 +18,7 @@ from tilewright.kernels.gemm.loads import PACKED, aim, load, oriented
 from tilewright.kernels.gemm.one_row import accumulate_one_packed_row, accumulate_one_row
 from tilewright.kernels.gemm.packed import shuffle
 from tilewright.kernels.gemm.schedule import locate, survey
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _SPLITS_IN_FLIGHT = tl.constexpr(8)
 
@@ -58,7 +59,9 @@ def gemm(
     TILING: tl.constexpr,
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     surveyed = survey(schedule, groups, WALK)
     first = tl.program_id(0)
     last = surveyed[0] if WALK.loop else first + 1
@@ -164,8 +167,10 @@ def tilewright_gemm_sum(
     ACTIVATION: tl.constexpr,
     WALK: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Adds the splits in order, so the result repeats bit for bit."""
+    wait_for_predecessor(PDL)
     surveyed = survey(schedule, groups, WALK)
     m, n = results[0]
     for tile in range(tl.program_id(0), surveyed[0], tl.num_programs(0)):

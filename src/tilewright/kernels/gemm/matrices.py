@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from tilewright.core import Descriptor, Multiple, Planner, Spec
+from tilewright.core import Descriptor, Multiple, Planner, Spec, cdiv
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.loads import PACKED, POINTER, RAGGED_LIMIT, TMA
 from tilewright.kernels.gemm.packed import Packed
@@ -89,7 +89,7 @@ def realigned(p: Planner, matrix: Spec, ragged: int | None = None) -> Spec:
 def padded_like(p: Planner, x: Spec) -> Spec:
     """New matrices whose rows each start on a vector."""
     (batch, rows, width), vector = x.shape, ALIGNMENT // x.dtype.itemsize
-    return p.empty((batch, rows, -(-width // vector) * vector), x.dtype).narrow(2, 0, width)
+    return p.empty((batch, rows, cdiv(width, vector) * vector), x.dtype).narrow(2, 0, width)
 
 
 @_remembered
@@ -124,7 +124,7 @@ def _as_stored(matrix: Spec, k_major: bool) -> Spec:
 
 def descriptor(x: Spec, rows: int, columns: int, *, ragged: bool = False) -> Descriptor:
     batch, row, _ = moving_strides(x)
-    row = row or -(-x.shape[2] // ALIGNMENT) * ALIGNMENT
+    row = row or cdiv(x.shape[2], ALIGNMENT) * ALIGNMENT
     if not ragged:
         return Descriptor(x, x.shape, (batch or row, row, 1), (1, rows, columns))
     # See loads.ragged_place. The first dimension takes RAGGED_LIMIT rows off the address, which wraps at 2**64.

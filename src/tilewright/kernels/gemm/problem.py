@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.core import cdiv
 from tilewright.core.dtypes import FP8, short_name
 
 
@@ -88,4 +89,4 @@ def default_out_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _rounded(size: int) -> int:
     step = 16 if size <= 256 else 64
-    return size if size == 1 else -(-size // step) * step
+    return size if size == 1 else cdiv(size, step) * step

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Spec
+from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.epilogue import in_vectors
 from tilewright.kernels.gemm.matrices import Indexed, moving_strides, padded_like
 from tilewright.kernels.hints import ONE, index_dtype
 from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _SLOTS_IN_FLIGHT = 8
 
@@ -66,8 +67,10 @@ def tilewright_sum_slots(
     IN_FLIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Each token adds its own rows, in its slots' order: no atomics, and the same bits in any batch."""
+    wait_for_predecessor(PDL)
     across = tl.cdiv(out[3], COLUMNS)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         token, columns = tl.cast(tile // across, INDEX), tl.cast(tile % across, INDEX) * COLUMNS + tl.arange(0, COLUMNS)
@@ -89,7 +92,7 @@ def tilewright_sum_slots(
 def sum_rows(p: Planner, out: Spec, rows: Spec, scatter: Scatter, *, in_slots: bool = False) -> None:
     """`out[token]` is the sum of its slots' `rows`, each times its factor. With `in_slots`, row s is slot s."""
     columns, warps = row_tile(p, out)
-    tiles = out.shape[1] * -(-out.shape[2] // columns)
+    tiles = out.shape[1] * cdiv(out.shape[2], columns)
     p.launch(
         tilewright_sum_slots,
         (min(tiles, p.target.max_grid[0]),),
@@ -118,8 +121,10 @@ def tilewright_gather_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """An index out of range gives zeros. With a `limit`, it writes only the zeros of the slots that are empty."""
+    wait_for_predecessor(PDL)
     across = tl.cdiv(out[3], COLUMNS)
     for tile in range(tl.program_id(0), counts[0], tl.num_programs(0)):
         rows = tl.cast(tile // across, INDEX) * ROWS + tl.arange(0, ROWS)
@@ -148,7 +153,7 @@ def zero_empty_slots(p: Planner, out: Spec, scatter: Scatter) -> None:
 
 def _move_rows(p: Planner, out: Spec, source: Spec, index: Spec, limit: tuple[Any, ...]) -> None:
     (columns, warps), rows = row_tile(p, out), 4
-    tiles = -(-out.shape[1] // rows) * -(-out.shape[2] // columns)
+    tiles = cdiv(out.shape[1], rows) * cdiv(out.shape[2], columns)
     p.launch(
         tilewright_gather_rows,
         (min(tiles, p.target.max_grid[0]),),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.core import Decline, InapplicableConstraint, Planner, Spec
+from tilewright.core import Decline, InapplicableConstraint, Planner, Spec, cdiv
 from tilewright.core.policy import Pins
 from tilewright.kernels.gemm import matrices, packed
 from tilewright.kernels.gemm.config import GemmConfig
@@ -166,7 +166,7 @@ def _finish(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], ep
     _multiply(p, product, partials, Epilogue())
 
     rows, columns = _SUM_TILE
-    schedule = (most_row_tiles(problem, rows), -(-n // columns), problem.batch, 1, 1, 1)
+    schedule = (most_row_tiles(problem, rows), cdiv(n, columns), problem.batch, 1, 1, 1)
     groups, walk = _grouped(problem, product.groups if problem.has_ragged_rows else None, schedule[0])
     p.launch(
         tilewright_gemm_sum,
@@ -194,7 +194,7 @@ def _would_drift(problem: Problem, config: GemmConfig, waves: float) -> bool:
 
 def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
     problem, config, _, weights, _ = product
-    row_tiles, column_tiles = most_row_tiles(problem, config.block_m), -(-problem.n // config.block_n)
+    row_tiles, column_tiles = most_row_tiles(problem, config.block_m), cdiv(problem.n, config.block_n)
     tiles = programs = problem.batch * row_tiles * column_tiles * config.split_k
     if tiles > INT32_REACH:
         raise Decline("the product has more than 2**31 tiles")
@@ -211,7 +211,7 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
 
     left, right = _operands(p, product, columns, paired)
     groups, walk = _grouped(problem, product.groups, row_tiles)
-    steps = -(-step_count(problem, config) // config.split_k)
+    steps = cdiv(step_count(problem, config), config.split_k)
     swapped = is_swapped(problem, config, columns, p.target)
     # Triton cannot compile the shuffle of an x that is stored by columns.
     may_shuffle = config.block_m <= _MOST_SHUFFLED_ROWS and problem.x is Layout.K_MAJOR

@@ -14,6 +14,7 @@ from tilewright.core.layout import contiguous_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import is_wide
 from tilewright.kernels.lang.casts import cast, round_to, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement.views import as_bits, view
 from tilewright.kernels.movement.walk import Walk, lanes, locate, plan_walk
@@ -48,7 +49,9 @@ def tilewright_gather(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     coordinates, mask = locate(sizes, ROWS, INDEX)
     place, valid = follow(table, coordinates, mask, WRAP)
     values = tl.load(place + lanes(COLUMNS), valid)
@@ -67,7 +70,9 @@ def tilewright_scatter(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     DTYPE: tl.constexpr = table[0].dtype.element_ty
     coordinates, mask = locate(sizes, ROWS, INDEX)
     if source.dtype.is_ptr():

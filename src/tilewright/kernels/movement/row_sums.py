@@ -13,9 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Decline, Multiple, Planner, Spec, dtypes
+from tilewright.core import Decline, Multiple, Planner, Spec, cdiv, dtypes
 from tilewright.core.layout import is_contiguous
 from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.pointwise import tiling
 
 # The sort compares every id with every other, which beats a radix sort's launches only on short lists.
@@ -51,8 +52,10 @@ def tilewright_sort_ids(
     RANKED: tl.constexpr,
     COMPARED: tl.constexpr,
     DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """An id's place is the number of smaller keys."""
+    wait_for_predecessor(PDL)
     count = ids[1]
     positions = tl.program_id(0) * RANKED + tl.arange(0, RANKED)
     keys, rows, valid = sort_keys(ids, positions, WRAP, KEY)
@@ -81,7 +84,9 @@ def tilewright_sum_rows(
     CHUNK: tl.constexpr,
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     ids, positions = ordered
     first = tl.program_id(0) * (CHUNK if SPILLS else 1)
     chunk = first // CHUNK
@@ -155,7 +160,7 @@ def sum_rows(
     vector = p.target.vector_bytes // table.dtype.itemsize
     threads = tiles.warps * p.target.warp_size
     columns = threads * vector
-    blocks, chunks = -(-width // columns), -(-count // _CHUNK)
+    blocks, chunks = cdiv(width, columns), cdiv(count, _CHUNK)
     if rows >= 2**31 or count > p.target.max_grid[0] or blocks > p.target.max_grid[1]:
         raise Decline("the work exceeds the largest grid")
 
@@ -164,7 +169,7 @@ def sum_rows(
     ordered = p.empty((count,), torch.int32), p.empty((count,), torch.int32)
     p.launch(
         tilewright_sort_ids,
-        (-(-count // _IDS_RANKED),),
+        (cdiv(count, _IDS_RANKED),),
         (ids, count, rows, skipped),
         ordered,
         WRAP=wrap,

@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Spec
+from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH
@@ -57,7 +57,7 @@ class Walk(NamedTuple):
         rows, warps = tiles.fit(rows, self.width)
         index = torch.int64 if wide or vectors * self.width > INT32_REACH else torch.int32
         constants.update(ROWS=rows, COLUMNS=self.width, INDEX=index)
-        p.launch(kernel, (-(-vectors // rows),), *args, self.sizes, num_warps=warps, **constants)
+        p.launch(kernel, (cdiv(vectors, rows),), *args, self.sizes, num_warps=warps, **constants)
 
 
 def plan_walk(

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.lang.casts import cast, round_to
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
 
 
@@ -35,7 +36,9 @@ def pointwise(
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,  # there are more tiles than programs
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     first = tl.program_id(0)
     for tile in range(first, tiles if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
         coordinates, mask = WALK(tl.cast(tile, INDEX), sizes, ROWS, COLUMNS)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Scalar, Spec
+from tilewright.core import Multiple, Planner, Scalar, Spec, cdiv
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, ONE, ZERO, is_wide
@@ -108,7 +108,7 @@ def _vectors(target: Target, aligned: Sequence[bool], sizes: list[int], steps: l
     if tiles.max_tile or tiles.tile_warps:  # a foreach call comes here for each tensor, so the call is worth saving
         rows, warps = tiles.fit(rows, width)
     vectors, rest = divmod(numel, width)
-    return by_vectors, tuple(sizes), strides, -(-vectors // rows) + (rest > 0), rows, width, warps
+    return by_vectors, tuple(sizes), strides, cdiv(vectors, rows) + (rest > 0), rows, width, warps
 
 
 @lru_cache(maxsize=256)  # operands share their merged strides, and a new length often leaves them as they were
@@ -154,7 +154,7 @@ def _blocks(
         return ZERO if value == 0 else ONE if value == 1 else value if value % width else Multiple(value, width)
 
     strides = [(hint(first), hint(second), *map(hint, outer)) for first, second, *outer in by_tensor]
-    tiles = -(-sizes[0] // columns) * -(-sizes[1] // rows) * prod(sizes[2:])
+    tiles = cdiv(sizes[0], columns) * cdiv(sizes[1], rows) * prod(sizes[2:])
     hinted = (hint(sizes[0]), hint(sizes[1]), *sizes[2:])
     warps = target.pointwise.fit(rows, columns)[1] if target.pointwise.tile_warps else target.pointwise.transpose_warps
     return by_blocks, hinted, strides, tiles, rows, columns, warps

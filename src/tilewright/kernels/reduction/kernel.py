@@ -14,6 +14,7 @@ import triton.language as tl
 
 from tilewright.kernels.hints import LAST_USE
 from tilewright.kernels.lang.casts import cast, round_to
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
 from tilewright.kernels.lang.states import broadcast_each, fold
 
@@ -43,7 +44,9 @@ def reduce(
     TAIL: tl.constexpr,  # and so does the tensor
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     tiles, splits, steps = schedule
     first = tl.program_id(0)
     for program in range(first, tiles * splits if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):

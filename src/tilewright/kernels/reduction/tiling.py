@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.core import Planner, Scalar, Spec
+from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import index_dtype, power_of_two, register_budget, vector_strides
@@ -136,7 +136,7 @@ def _plan(
     if invariant:
         slow_size = MANY_ROWS if vectors <= _INVARIANT_STEPS_OF_A_WARP * p.target.warp_size else 1
     tile = _tile(p, inner, vectors, slow_size, width, len(start), may_split)
-    along, across = -(-vectors // tile[1]), -(-(rows if inner else length) // tile[0])
+    along, across = cdiv(vectors, tile[1]), cdiv(rows if inner else length, tile[0])
     tiles, steps = (across, along) if inner else (along, across)
 
     filling = p.target.cores * p.target.reduction.programs_per_core

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tilewright.kernels.hints import LAST_USE
 from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
 from tilewright.kernels.lang.states import broadcast_each
 
@@ -47,7 +48,9 @@ def rows(
     INDEX: tl.constexpr,
     LOOP: tl.constexpr,
     STAGES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_predecessor(PDL)
     programs, sharers = schedule
     first = tl.program_id(0)
     totals = ()  # type: tl.tuple

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from tilewright.core import Decline, Multiple, Planner, Scalar, Spec
+from tilewright.core import Decline, Multiple, Planner, Scalar, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, merge_dimensions
 from tilewright.kernels import reduction
@@ -107,7 +107,7 @@ def _plan(
     row_count = MANY_ROWS if invariant else sizes[0]
     tile = _tile(p.target, width, row_count, sideways, vector, sum(held[1:]) or compute.itemsize)
 
-    row_tiles, steps = -(-sizes[0] // tile.rows) * prod(sizes[1:]), -(-width // tile.columns)
+    row_tiles, steps = cdiv(sizes[0], tile.rows) * prod(sizes[1:]), cdiv(width, tile.columns)
     start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
     remaining = iter(hinted)
     all_strides = tuple([next(remaining) if type(x) is Spec else () for x in operands])

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tilewright.core import cdiv
+
 _MX_BLOCK = 32
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP4_SIGN = 8
@@ -145,7 +147,7 @@ def _nearest_fp4(values: Tensor) -> Tensor:
 
 
 def _fp8_blocks(size: int) -> int:
-    return -(-size // _FP8_BLOCK)
+    return cdiv(size, _FP8_BLOCK)
 
 
 def _spread(scales: Tensor, rows: int, depth: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import product
 from math import log2
 
+from tilewright.core import cdiv
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics.resources import step_count, tile_count
 from tilewright.kernels.gemm.problem import Packing, Problem
@@ -55,7 +56,7 @@ def may_split(problem: Problem, tile: GemmConfig) -> bool:
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
     """In doublings away from the rules. The batch counts towards filling the chip, and K is split last."""
     rows = _block_m(problem, target)
-    row_tiles = problem.batch * -(-problem.m // rows)
+    row_tiles = problem.batch * cdiv(problem.m, rows)
     columns = min(power_of_two(max(row_tiles * problem.n // target.cores, 1)), power_of_two(problem.n or 1))
     columns = min(max(columns, _SIDES[0]), _SIDES[-1], target.gemm.largest_tile // rows)
     splits = min(target.cores // max(tile_count(problem, config), 1), step_count(problem, config) // _STEPS_IN_A_SPLIT)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from tilewright.core import InapplicableConstraint
+from tilewright.core import InapplicableConstraint, cdiv
 from tilewright.core.dtypes import HALVES
 from tilewright.core.policy import Pins
 from tilewright.core.spec import ALIGNMENT
@@ -113,7 +113,7 @@ def _splits(problem: Problem, tile: GemmConfig, target: Target) -> list[int]:
         return []
     wanted = {*_SPLITS, target.cores // tiles, 2 * target.cores // tiles}
     most = min(steps // 2, 4 * target.cores // tiles)
-    return sorted({-(-steps // -(-steps // n)) for n in wanted if 1 < n <= most})
+    return sorted({cdiv(steps, cdiv(steps, n)) for n in wanted if 1 < n <= most})
 
 
 @lru_cache(maxsize=8192)

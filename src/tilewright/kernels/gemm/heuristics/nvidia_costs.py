@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.core import cdiv
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics.resources import (
     depth_of_one,
@@ -193,9 +194,9 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     epilogue += c.locating if problem.groups else 0
 
     # The busiest core takes its tiles in rounds of as many as fit on it together.
-    tiles, steps = tile_count(problem, config) * splits, -(-step_count(problem, config) // splits)
+    tiles, steps = tile_count(problem, config) * splits, cdiv(step_count(problem, config), splits)
     together = programs_per_core(problem, config, target)
-    rounds, rest = divmod(-(-tiles // target.cores), together)
+    rounds, rest = divmod(cdiv(tiles, target.cores), together)
     shortest, each = steps * alone + epilogue, steps * busy + storing
     cores = rounds * max(shortest, together * each) + (max(shortest, rest * each) if rest else 0)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import ceil, exp, sqrt, tanh
 
+from tilewright.core import cdiv
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
@@ -17,7 +18,7 @@ _OTHER_REGISTERS = 48  # of a thread, beside its accumulators
 
 def tile_count(problem: Problem, config: GemmConfig) -> int:
     """Without the splits. For ragged rows, the number to expect."""
-    return problem.batch * expected_row_tiles(problem, config.block_m) * -(-problem.n // config.block_n)
+    return problem.batch * expected_row_tiles(problem, config.block_m) * cdiv(problem.n, config.block_n)
 
 
 def most_row_tiles(problem: Problem, rows: int) -> int:
@@ -45,12 +46,12 @@ def weight_matrices(problem: Problem) -> int:
 
 def depth_of_one(problem: Problem) -> int:
     """K, of one matrix of the result."""
-    return -(-problem.k // problem.groups) if problem.grouping is Grouping.DEPTH else problem.k
+    return cdiv(problem.k, problem.groups) if problem.grouping is Grouping.DEPTH else problem.k
 
 
 def step_count(problem: Problem, config: GemmConfig) -> int:
     """Along K, over all splits. An empty product takes one, which reads nothing."""
-    return -(-depth_of_one(problem) // config.block_k) or 1
+    return cdiv(depth_of_one(problem), config.block_k) or 1
 
 
 def is_swapped(problem: Problem, config: GemmConfig, narrowest: int, target: Target) -> bool:

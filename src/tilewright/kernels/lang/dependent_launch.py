@@ -1,0 +1,20 @@
+"""Programmatic dependent launch (PDL): a kernel may start before the one ahead of it in the stream has ended.
+
+Such a launch costs the host a fifth less, because the driver queues no barrier before it. A kernel asks for it by
+having a last parameter `PDL`, which is filled in from `Launch.pdl`.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def wait_for_predecessor(PDL: tl.constexpr) -> None:
+    """Must come before the first write, and before the first read of anything that an earlier kernel may write."""
+    if PDL != "off":
+        gdc_wait()
+    if PDL == "release":
+        gdc_launch_dependents()
