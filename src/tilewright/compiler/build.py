@@ -15,6 +15,7 @@ from tilewright.compiler.fingerprint import fingerprint
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
 from tilewright.compiler.workarounds.disk_cache import checked_cache
+from tilewright.compiler.workarounds.nested_tuples import keeping_nested_constants
 from tilewright.compiler.workarounds.repeated_waits import drop_repeated_waits
 from tilewright.compiler.workarounds.scattered_lanes import refuse_scattered_lanes
 from tilewright.compiler.workarounds.target_info import answering_for
@@ -31,7 +32,7 @@ class ExceedsSharedMemory(RuntimeError):
 
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     """Goes through Triton's disk cache."""
-    with LANGUAGE_LOCK, answering_for(_triton_target(target)), checked_cache():
+    with LANGUAGE_LOCK, answering_for(_triton_target(target)), keeping_nested_constants(), checked_cache():
         options = _options(variant, target)
         kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
     if kernel.metadata.shared > target.shared_bytes:
@@ -51,7 +52,7 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
 
 def run_front_end(variant: Variant, target: Target) -> None:
     """Checks the kernel's types and runs its compile-time code, in a few milliseconds."""
-    with LANGUAGE_LOCK, answering_for(_triton_target(target)):
+    with LANGUAGE_LOCK, answering_for(_triton_target(target)), keeping_nested_constants():
         backend = make_backend(_triton_target(target))
         options = backend.parse_options(dict(_OPTIONS))
         context = ir.context()

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import triton.language as tl
+from triton._utils import is_namedtuple
 from triton.runtime.jit import JITCallable
 
 _CONSTANTS = (JITCallable, tl.constexpr, tl.dtype, int, float, str, tuple)
@@ -40,6 +41,8 @@ def _words(value: Any, seen: dict[int, int]) -> Iterator[str]:
         yield from _words({field.name: getattr(value, field.name) for field in fields(value)}, seen)
     elif isinstance(value, dict):
         yield from _words(sorted(value.items()), seen)
+    elif is_namedtuple(value):  # the class, which a kernel may call with positional arguments
+        yield from _words((value._fields, value._field_defaults), seen)
     elif isinstance(value, tuple | list):
         yield f"{len(value)} items {getattr(value, '_fields', '')}"
         for item in value:
@@ -55,7 +58,7 @@ def _references_of(function: Any) -> dict[str, Any]:
         named = {
             ast.unparse(node): value
             for node in ast.walk(function.parse())
-            if isinstance(value := _resolve(node, scope), _CONSTANTS)
+            if isinstance(value := _resolve(node, scope), _CONSTANTS) or is_namedtuple(value)
         }
         _references[id(function)] = function, named
     return _references[id(function)][1]

@@ -10,6 +10,7 @@ import torch
 import triton.language as tl
 
 from tilewright.core import Descriptor, Launch, Multiple, Scalar, Spec
+from tilewright.core.plan import map_items
 from tilewright.core.spec import ALIGNMENT
 
 TRITON_DTYPES = {
@@ -91,9 +92,9 @@ class Variant:
         """The parameters with each leaf replaced, in order."""
 
         def visit(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(visit, value))
-            return on_argument(value) if isinstance(value, Argument) else on_constant(value)
+            if isinstance(value, Argument):
+                return on_argument(value)
+            return map_items(visit, value) if isinstance(value, tuple) else on_constant(value)
 
         return visit(self.parameters)
 
@@ -120,7 +121,11 @@ def _describe(value: Any, divisor: int = 1) -> Any:
         case int():
             return Argument(torch.int32 if -(2**31) <= value < 2**31 else torch.int64, divisor=divisor)
         case tuple():
-            return tuple(_describe(item, divisor) for item in value)
+            if reserved := {"type", "values"}.intersection(getattr(value, "_fields", ())):
+                raise TypeError(f"{type(value).__name__}.{min(reserved)} is hidden by an attribute of Triton's tuples")
+            return map_items(lambda item: _describe(item, divisor), value)
+        case None:
+            return tl.constexpr(None)
         case tl.constexpr():
             return tl.constexpr(_in_triton_terms(value.value))
     raise TypeError(f"a kernel cannot take {value!r}; wrap a float in Scalar and a constant in tl.constexpr")
@@ -128,13 +133,13 @@ def _describe(value: Any, divisor: int = 1) -> Any:
 
 def _in_triton_terms(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_in_triton_terms, value))
+        return map_items(_in_triton_terms, value)
     return TRITON_DTYPES[value] if isinstance(value, torch.dtype) else value
 
 
 def _leaves(values: tuple[Any, ...], path: Path) -> Iterator[tuple[Path, Any]]:
     for index, value in enumerate(values):
-        if type(value) is tuple:
-            yield from _leaves(value, (*path, index))
-        else:
+        if isinstance(value, Argument | tl.constexpr):
             yield (*path, index), value
+        else:
+            yield from _leaves(value, (*path, index))

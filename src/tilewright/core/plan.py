@@ -1,11 +1,11 @@
 """A plan: buffers and a straight list of launches, with no branch, callback or tensor in it.
 
-The native core reads these records by position (runtime/native/convert.h).
+runtime/native/records.h declares the same fields for the native module.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -50,10 +50,19 @@ class Bound(NamedTuple):
 class Launch(NamedTuple):
     """One Triton kernel.
 
-    An argument is a Spec (a pointer), a Scalar, an int (32 bits if it fits, and never specialised), a
-    Multiple, a Descriptor, a `tl.constexpr`, or a tuple of these. `constants` are the kernel's constexpr
+    An argument is a Spec (a pointer), a Scalar, an int (32 bits if it fits, and never specialised), a Multiple,
+    a Descriptor, a `tl.constexpr`, None, or a tuple or NamedTuple of these. `constants` are the kernel's constexpr
     parameters by name, where a torch dtype stands for Triton's. Constants other than numbers, strings and
     tuples are told apart by identity.
+
+    A kernel may read, unpack and build a NamedTuple, pass it to a function, return it and carry it through a loop.
+    Triton sets these limits:
+    - There are no methods or properties, not even `_replace`, and no field may be named `type` or `values`.
+    - Assigning or returning one turns its constexpr numbers into tensors, and fails on a string, dtype or function.
+      Pass such a record straight to a call, and read a field with `BLOCK: tl.constexpr = tile.block`.
+    - Triton 3.6 cannot return one that holds None, or pass on a tuple that is nested in one of `constants`.
+    - A device function is specialised on its arguments' types but not on their field names. Within one kernel, never
+      give one parameter two classes that put a name at different positions.
     """
 
     kernel: Any
@@ -65,6 +74,11 @@ class Launch(NamedTuple):
     # Dependent launch. With "release" the next kernel's programs may take their places early, which is safe only
     # inside one plan, where that kernel is known to wait.
     pdl: Literal["off", "wait", "release"] = "off"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`args` by the names of the kernel's parameters."""
+        return dict(zip(self.kernel.arg_names, self.args))
 
 
 class Plan(NamedTuple):
@@ -81,6 +95,12 @@ class Plan(NamedTuple):
             words = [*map(_show, launch.args), *(f"{name}={_show(value)}" for name, value in settings.items())]
             lines.append(f"{launch.kernel.__name__}{list(launch.grid)}({', '.join(words)})")
         return "\n".join([*lines, f"return {_show(self.results)}"])
+
+
+def map_items(function: Callable[[Any], Any], items: Iterable[Any]) -> tuple[Any, ...]:
+    """The results as a tuple, or as a named tuple of the same class as `items`."""
+    results = map(function, items)
+    return items._make(results) if hasattr(items, "_make") else tuple(results)
 
 
 def dtypes_in(value: Any) -> Iterator[torch.dtype]:

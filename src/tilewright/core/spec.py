@@ -1,6 +1,6 @@
 """All that a planner may know of a call's tensors and numbers.
 
-The native core builds and reads these records by position (runtime/native/convert.h).
+runtime/native/records.h declares the same fields for the native module.
 """
 
 from __future__ import annotations

@@ -55,6 +55,7 @@ class Override:
             key,
             op.run_time_arguments,
             self._answer,
+            op.elementwise,
             op.accumulates,
             op.multiplies_matrices,
         )
@@ -71,13 +72,10 @@ class Override:
 
     @hide_from_dynamo
     def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> tuple[Any, ...] | str:
-        """A plan in the native core's terms, or the reason to decline."""
+        """A plan and a launcher for each of its launches, or the reason to decline."""
         try:
             device = device_for(self._device_type, ambient[0])
-            plan, launchers = self._plan(
-                device, policy_of(ambient), tensor_count, self.with_enums(args) if self._enums else args
-            )
-            return plan, launchers, self.op.elementwise
+            return self._plan(device, policy_of(ambient), tensor_count, self.with_enums(args) if self._enums else args)
         except InapplicableConstraint:
             raise
         except Decline as decline:

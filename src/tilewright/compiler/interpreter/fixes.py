@@ -9,13 +9,17 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.jit import JITCallable
 
 from tilewright.compiler.variant import TRITON_DTYPES
+from tilewright.core.plan import map_items
 
 _cast = InterpreterBuilder.cast_impl
 _binary = InterpreterBuilder.binary_op
+_to_tensor = TritonSemantic.to_tensor
 
 
 def _from_torch(function: Callable[..., torch.Tensor]) -> Callable[..., np.ndarray]:
@@ -51,12 +55,26 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     yield InterpreterBuilder, "create_maxnumf", lambda self, x, y: self.binary_op(x, y, np.fmax)
     yield InterpreterBuilder, "create_ashr", lambda self, x, y: self.binary_op(x, y, np.right_shift)
     yield InterpreterBuilder, "create_dot", _dot
+    yield TritonSemantic, "to_tensor", _assigned
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
     yield interpreter.ReduceOps, "generic_reduce", _reduce_by_halves
     yield tl, "device_assert", _device_assert
     for name, function in vars(libdevice).items():
         if getattr(function, "__module__", None) == libdevice.__name__:
             yield libdevice, name, _library_function(name)
+
+
+def _assigned(self: Any, value: Any, check_type: bool = True) -> Any:
+    """The interpreter calls this unchecked on every assigned value. The compiler also converts a record's fields."""
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return map_items(convert, item)
+        return _to_tensor(self, item, isinstance(item, str | tl.dtype | JITCallable))  # which raise, as when compiled
+
+    if check_type or not isinstance(value, tuple) or not hasattr(value, "_fields"):
+        return _to_tensor(self, value, check_type)
+    return convert(value)
 
 
 def _reduce_by_halves(self: Any, inputs: tuple[tl.tensor, ...]) -> list[tl.tensor]:

@@ -20,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.compiler.variant import FOREIGN
 from tilewright.core import Descriptor, Launch, Multiple, Number, Scalar, Spec
+from tilewright.core.plan import map_items
 from tilewright.core.spec import ALIGNMENT
 from tilewright.custom.kernel_op.interception import Invocation
 
@@ -103,8 +104,8 @@ def _argument(value: Any, parameter: KernelParam, declared: str, spec_of: SpecOf
         if value.padding != "zero" or getattr(value, "round_f32_to_tf32", False):
             raise Unsupported("a descriptor pads with NaN or rounds to TF32")
         return Descriptor(spec_of(value.base), tuple(value.shape), tuple(value.strides), tuple(value.block_shape))
-    if type(value) in (tuple, torch.Size):
-        return tuple([_argument(item, parameter, "", spec_of) for item in value])
+    if isinstance(value, tuple):
+        return map_items(lambda item: _argument(item, parameter, "", spec_of), value)
     if declared and declared not in _DECLARED_WIDTHS:
         raise Unsupported(f"a kernel takes a number as {declared}")
     width = _DECLARED_WIDTHS.get(declared)
@@ -125,7 +126,7 @@ def _constant(value: Any) -> Any:
         return _constant(value.value)
     if isinstance(value, RunTimeFloat):
         raise Unsupported("a float argument is a kernel's constexpr")
-    return tuple(map(_constant, value)) if type(value) in (tuple, list, torch.Size) else value
+    return map_items(_constant, value) if isinstance(value, tuple | list) else value
 
 
 @cache

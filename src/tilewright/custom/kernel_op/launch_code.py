@@ -98,9 +98,9 @@ def _values(argument: Any) -> Iterator[Any]:
         case Spec():
             yield argument.offset
         case Descriptor():
-            yield from _values(argument[:3])
-        case Scalar() | Multiple():
-            yield from _values(argument[0])
+            yield from _values((argument.base, argument.shape, argument.strides))
+        case Scalar(source=value) | Multiple(value=value):
+            yield from _values(value)
         case tuple():
             for item in argument:
                 yield from _values(item)

@@ -191,7 +191,7 @@ def extent(x: Spec) -> int:
 
 
 def _has_descriptor(value: Any) -> bool:
-    return any(map(_has_descriptor, value)) if type(value) is tuple else type(value) is Descriptor
+    return type(value) is Descriptor or (isinstance(value, tuple) and any(map(_has_descriptor, value)))
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -18,7 +18,7 @@ import platformdirs
 import torch
 from filelock import FileLock
 
-from tilewright.core import Descriptor, Multiple, Number, Scalar, Spec
+from tilewright import core
 from tilewright.core.locks import fork_safe_lock
 
 _SOURCES = Path(__file__).parent
@@ -39,9 +39,9 @@ def load() -> Any:
     if _core is None:
         with _lock:
             if _core is None:
-                core = _import(build())
-                core.dtypes = core.bind_types(Spec, Number, Scalar, Multiple, Descriptor)
-                _core = core
+                module = _import(build())
+                module.dtypes = module.bind_types(core)
+                _core = module
     return _core
 
 

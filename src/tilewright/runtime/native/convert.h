@@ -1,44 +1,10 @@
 // Keys to a planner's arguments, and its answer to a replayable plan. All of this runs with the GIL.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
-#include <span>
-
 #include "plan.h"
+#include "records.h"
 
 namespace tilewright {
-
-// The Python types that cross the boundary. Fields are read by position: see core/spec.py and core/plan.py.
-struct PythonTypes {
-  py::object spec;
-  py::object number;
-  py::object scalar;
-  py::object multiple;
-  py::object descriptor;
-  py::tuple dtypes;  // by ScalarType
-  py::dict scalar_types;
-  py::object value_name;  // "value", interned, for reading a tl.constexpr
-
-  c10::ScalarType scalar_type(py::handle dtype) const {
-    return static_cast<c10::ScalarType>(scalar_types[dtype].cast<int>());
-  }
-};
-
-// Borrowed from a tuple or a list. Python's iterators would cost more than all that is done with the items.
-inline std::span<PyObject* const> items(py::handle sequence) {
-  PyObject* object = sequence.ptr();
-  if (!PyTuple_Check(object) && !PyList_Check(object)) throw py::type_error("a plan's record is not a tuple or a list");
-  return {PySequence_Fast_ITEMS(object), static_cast<size_t>(Py_SIZE(object))};
-}
-
-inline py::handle field(py::handle record, size_t index) {
-  const auto fields = items(record);
-  if (index >= fields.size()) throw py::index_error("a plan's record lacks a field");
-  return fields[index];
-}
-
-inline bool is_a(py::handle value, py::handle type) { return py::type::handle_of(value).is(type); }
 
 // A planner's arguments come from the key alone, so a plan cannot depend on anything that the key lacks.
 class KeyReader {
@@ -66,12 +32,12 @@ class KeyReader {
         return items;
       }
       case Tag::Number:
-        return record(types_.number, py::make_tuple(numbers_++, dtype(header), header.wrapped, false));
+        return make(types_.number, py::make_tuple(numbers_++, dtype(header), header.wrapped, /*inverted=*/false));
       case Tag::Tensor: {
         const py::tuple shape = integers(header.rank);
         const py::tuple strides = integers(header.rank);
-        return record(types_.spec, py::make_tuple(tensors_++, dtype(header), shape, strides, header.aligned,
-                                                  header.small_storage, 0));
+        return make(types_.spec, py::make_tuple(tensors_++, dtype(header), shape, strides, header.aligned,
+                                                header.small_storage, /*offset=*/0));
       }
       default:  // a device argument can only be the call's own device, so it says no more than None
         return py::none();
@@ -93,7 +59,7 @@ class KeyReader {
   }
 
   // tuple.__new__(type, fields), which skips the named tuple's Python constructor.
-  static py::object record(py::handle type, const py::tuple& fields) {
+  static py::object make(py::handle type, const py::tuple& fields) {
     PyObject* made =
         PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), py::make_tuple(fields).ptr(), nullptr);
     if (!made) throw py::error_already_set();
@@ -105,18 +71,12 @@ class PlanReader {
  public:
   PlanReader(const Call& call, const PythonTypes& types) : call_(call), types_(types), slots_(call.operands.size()) {}
 
-  // `answer` is (Plan, a launcher for each of its launches, whether the op is elementwise).
-  void read(py::handle answer, Plan& plan) {
-    const py::handle source = field(answer, 0);
-    for (const py::handle spec : items(field(source, 0))) plan.buffers.push_back(buffer(spec));
-    for (const py::handle bound : items(field(source, 1))) {
-      plan.bounds.push_back({number_slot(field(bound, 0)), field(bound, 1).cast<double>(),
-                             field(bound, 2).cast<double>(), field(bound, 3).cast<bool>()});
-    }
-    for (const py::handle item : items(field(source, 2)))
-      plan.launches.push_back(launch(item, field(field(answer, 1), plan.launches.size())));
-    for (const py::handle item : items(field(source, 3))) plan.results.push_back(result(item));
-    plan.elementwise = field(answer, 2).cast<bool>();
+  void read(py::handle source, py::handle launchers, Plan& plan) {
+    for (const py::handle spec : items(field(source, record::Plan::buffers))) plan.buffers.push_back(buffer(spec));
+    for (const py::handle item : items(field(source, record::Plan::bounds))) plan.bounds.push_back(bound(item));
+    for (const py::handle item : items(field(source, record::Plan::launches)))
+      plan.launches.push_back(launch(item, field(launchers, plan.launches.size())));
+    for (const py::handle item : items(field(source, record::Plan::results))) plan.results.push_back(result(item));
   }
 
  private:
@@ -127,52 +87,65 @@ class PlanReader {
   size_t slots_;
   c10::SmallVector<size_t, 8> returned_;
 
-  static uint32_t slot(py::handle record, size_t count) {
-    const auto index = field(record, 0).cast<uint32_t>();
+  static uint32_t slot(py::handle value, size_t count) {
+    const auto index = value.cast<uint32_t>();
     TORCH_CHECK(index < count, "a Tilewright plan names a value that its call does not have");
     return index;
   }
-  uint32_t tensor_slot(py::handle spec) const { return slot(spec, slots_); }
-  uint32_t number_slot(py::handle number) const { return slot(number, call_.numbers.size()); }
+  uint32_t tensor_slot(py::handle spec) const { return slot(field(spec, record::Spec::slot), slots_); }
+  uint32_t number_slot(py::handle x) const { return slot(field(x, record::Number::slot), call_.numbers.size()); }
 
   Buffer buffer(py::handle spec) {
-    Buffer buffer{slot(spec, slots_ + 1), types_.scalar_type(field(spec, 1)), {}, {}};
+    using record::Spec;
+    Buffer buffer{slot(field(spec, Spec::slot), slots_ + 1), types_.scalar_type(field(spec, Spec::dtype)), {}, {}};
     if (buffer.slot == slots_) ++slots_;
-    for (const py::handle size : items(field(spec, 2))) buffer.sizes.push_back(size.cast<int64_t>());
-    for (const py::handle stride : items(field(spec, 3))) buffer.strides.push_back(stride.cast<int64_t>());
+    for (const py::handle size : items(field(spec, Spec::shape))) buffer.sizes.push_back(size.cast<int64_t>());
+    for (const py::handle stride : items(field(spec, Spec::strides))) buffer.strides.push_back(stride.cast<int64_t>());
     return buffer;
+  }
+
+  Bound bound(py::handle item) const {
+    using record::Bound;
+    return {number_slot(field(item, Bound::number)), field(item, Bound::low).cast<double>(),
+            field(item, Bound::high).cast<double>(), field(item, Bound::allow_nonfinite).cast<bool>()};
   }
 
   Launch launch(py::handle item, py::handle launcher) const {
     Grid grid{1, 1, 1};
     size_t axis = 0;
-    for (const py::handle programs : items(field(item, 1))) grid.at(axis++) = programs.cast<uint32_t>();
+    for (const py::handle size : items(field(item, record::Launch::grid))) grid.at(axis++) = size.cast<uint32_t>();
     Arguments arguments;
-    flatten(field(item, 2), arguments);
+    flatten(field(item, record::Launch::args), arguments);
     return {launcher.cast<std::shared_ptr<Launcher>>(), grid, {arguments.begin(), arguments.end()}};
   }
 
-  // Whatever is none of these is a constexpr, and is in the binary already.
+  // Any other value is None or a constexpr, which is compiled into the binary.
   void flatten(py::handle value, Arguments& arguments) const {
-    if (PyTuple_CheckExact(value.ptr())) {
-      for (const py::handle item : items(value)) flatten(item, arguments);
-    } else if (PyLong_Check(value.ptr())) {
+    using record::Descriptor;
+    if (PyLong_Check(value.ptr())) {
       arguments.push_back({Argument::Source::Constant, {}, 0, static_cast<uint64_t>(value.cast<int64_t>())});
     } else if (is_a(value, types_.spec)) {
-      arguments.push_back({Argument::Source::Pointer, {}, tensor_slot(value), field(value, 6).cast<uint64_t>()});
+      const auto offset = field(value, record::Spec::offset).cast<uint64_t>();
+      arguments.push_back({Argument::Source::Pointer, {}, tensor_slot(value), offset});
     } else if (is_a(value, types_.scalar)) {
-      arguments.push_back(scalar(field(value, 0), types_.scalar_type(field(value, 1))));
+      arguments.push_back(scalar(value));
     } else if (is_a(value, types_.multiple)) {
-      flatten(field(value, 0), arguments);
+      flatten(field(value, record::Multiple::value), arguments);
     } else if (is_a(value, types_.descriptor)) {
-      for (const int address_shape_strides : {0, 1, 2}) flatten(field(value, address_shape_strides), arguments);
+      for (const size_t part : {Descriptor::base, Descriptor::shape, Descriptor::strides})
+        flatten(field(value, part), arguments);
+    } else if (PyTuple_Check(value.ptr())) {  // last, because the records above are tuples too
+      for (const py::handle item : items(value)) flatten(item, arguments);
     }
   }
 
-  Argument scalar(py::handle source, c10::ScalarType width) const {
+  Argument scalar(py::handle item) const {
     using Source = Argument::Source;
+    const py::handle source = field(item, record::Scalar::source);
+    const c10::ScalarType width = types_.scalar_type(field(item, record::Scalar::dtype));
     if (is_a(source, types_.number)) {
-      return {field(source, 3).cast<bool>() ? Source::Reciprocal : Source::Number, width, number_slot(source), 0};
+      const bool inverted = field(source, record::Number::inverted).cast<bool>();
+      return {inverted ? Source::Reciprocal : Source::Number, width, number_slot(source), 0};
     }
     const auto constant =
         PyFloat_Check(source.ptr()) ? c10::Scalar(source.cast<double>()) : c10::Scalar(source.cast<int64_t>());

@@ -40,7 +40,8 @@ std::shared_ptr<Launcher> cuda_launcher(const py::tuple& entry_points, uintptr_t
 }
 
 Override* make_override(const std::string& name, const std::string& overload, const std::string& key,
-                        const py::tuple& run_time, py::object planner, bool accumulates, bool multiplies_matrices) {
+                        const py::tuple& run_time, py::object planner, bool elementwise, bool accumulates,
+                        bool multiplies_matrices) {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   std::vector<Parameter> parameters;
   for (const c10::Argument& argument : op.schema().arguments()) {
@@ -48,12 +49,14 @@ Override* make_override(const std::string& name, const std::string& overload, co
                           .written = argument.alias_info() && argument.alias_info()->isWrite()});
   }
   return new Override(op, c10::parseDispatchKey(key), std::move(parameters), std::move(planner),
-                      {accumulates, multiplies_matrices});
+                      {elementwise, accumulates, multiplies_matrices});
 }
 
-// Returns torch's dtypes in the order of their codes.
-py::tuple bind_types(py::object spec, py::object number, py::object scalar, py::object multiple,
-                     py::object descriptor) {
+// Takes the package tilewright.core, and returns torch's dtypes in the order of their codes.
+py::tuple bind_types(py::handle core) {
+  record_class<record::Bound>(core);
+  record_class<record::Launch>(core);
+  record_class<record::Plan>(core);
   const py::module_ torch = py::module_::import("torch");
   py::list dtypes;
   py::dict codes;
@@ -63,11 +66,11 @@ py::tuple bind_types(py::object spec, py::object number, py::object scalar, py::
     dtypes.append(dtype);
     codes[dtype] = code;
   }
-  State::get().types = {std::move(spec),
-                        std::move(number),
-                        std::move(scalar),
-                        std::move(multiple),
-                        std::move(descriptor),
+  State::get().types = {record_class<record::Spec>(core),
+                        record_class<record::Number>(core),
+                        record_class<record::Scalar>(core),
+                        record_class<record::Multiple>(core),
+                        record_class<record::Descriptor>(core),
                         py::tuple(dtypes),
                         codes,
                         py::module_::import("sys").attr("intern")("value")};

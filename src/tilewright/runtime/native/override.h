@@ -42,6 +42,7 @@ class Override {
  public:
   // See core/op.py.
   struct Traits {
+    bool elementwise;
     bool accumulates;
     bool multiplies_matrices;
   };
@@ -208,7 +209,9 @@ class Override {
     if (py::isinstance<py::str>(answer)) {
       plan->declined = &declined_[answer.cast<std::string>()];
     } else {
-      PlanReader(call, types).read(answer, *plan);
+      const auto [source, launchers] = answer.cast<std::pair<py::handle, py::handle>>();
+      PlanReader(call, types).read(source, launchers, *plan);
+      plan->elementwise = traits_.elementwise;
     }
     return plan;
   }

@@ -1,22 +1,23 @@
 // The key of a launch's binary: all that compiler/variant.py specialises it on, and no run-time value.
 #pragma once
 
-#include "convert.h"
+#include <c10/util/SmallVector.h>
+
+#include "records.h"
 
 namespace tilewright {
 
 class VariantKey {
  public:
   VariantKey(py::handle launch, const PythonTypes& types) : types_(types) {
-    add_constant(field(launch, 0));
-    add_argument(field(launch, 2));
-    for (const auto [name, value] : py::reinterpret_borrow<py::dict>(field(launch, 3))) {
+    using record::Launch;
+    add_constant(field(launch, Launch::kernel));
+    add_argument(field(launch, Launch::args));
+    for (const auto [name, value] : py::reinterpret_borrow<py::dict>(field(launch, Launch::constants))) {
       add_constant(name);
       add_constant(value);
     }
-    add_constant(field(launch, 4));
-    add_constant(field(launch, 5));
-    add_constant(field(launch, 6));
+    for (const size_t setting : {Launch::num_warps, Launch::options, Launch::pdl}) add_constant(field(launch, setting));
   }
 
   py::bytes bytes() const { return {key_.data(), key_.size()}; }
@@ -32,25 +33,34 @@ class VariantKey {
     key_.append(bytes, bytes + sizeof value);
   }
 
+  // A named tuple's class is part of the key, because the binary depends on which name is at which position.
+  std::span<PyObject* const> open_tuple(py::handle value) {
+    if (!PyTuple_CheckExact(value.ptr())) add('N', Py_TYPE(value.ptr()));
+    add('(', items(value).size());
+    return items(value);
+  }
+
   void add_argument(py::handle value) {
-    if (PyTuple_CheckExact(value.ptr())) {
-      add('(', items(value).size());
-      for (const py::handle item : items(value)) add_argument(item);
-    } else if (PyLong_Check(value.ptr())) {
+    using record::Spec;
+    if (PyLong_Check(value.ptr())) {
       const auto integer = value.cast<int64_t>();
       add('i', integer == static_cast<int32_t>(integer));
     } else if (is_a(value, types_.spec)) {
-      add('*', field(value, 1).ptr());
-      add('a', field(value, 4).cast<bool>());
-      add('s', field(value, 5).cast<bool>());
+      add('*', field(value, Spec::dtype).ptr());
+      add('a', field(value, Spec::aligned).cast<bool>());
+      add('s', field(value, Spec::small_storage).cast<bool>());
     } else if (is_a(value, types_.scalar)) {
-      add('n', field(value, 1).ptr());
+      add('n', field(value, record::Scalar::dtype).ptr());
     } else if (is_a(value, types_.multiple)) {
-      add('%', field(value, 1).cast<int64_t>());
-      add_argument(field(value, 0));
+      add('%', field(value, record::Multiple::of).cast<int64_t>());
+      add_argument(field(value, record::Multiple::value));
     } else if (is_a(value, types_.descriptor)) {
-      add('d', field(field(value, 0), 1).ptr());
-      add_constant(field(value, 3));
+      add('d', field(field(value, record::Descriptor::base), Spec::dtype).ptr());
+      add_constant(field(value, record::Descriptor::block));
+    } else if (PyTuple_Check(value.ptr())) {  // after the records above, which are tuples too
+      for (const py::handle item : open_tuple(value)) add_argument(item);
+    } else if (value.is_none()) {
+      add_constant(value);
     } else {
       add_constant(value.attr(types_.value_name));
     }
@@ -65,9 +75,9 @@ class VariantKey {
       const auto text = value.cast<std::string_view>();
       add('S', text.size());
       key_.append(text.begin(), text.end());
-    } else if (PyTuple_CheckExact(value.ptr())) {
-      add('T', items(value).size());
-      for (const py::handle item : items(value)) add_constant(item);
+    } else if (PyTuple_Check(value.ptr())) {
+      add('T', true);  // one constexpr that holds a tuple is not a tuple of constexprs
+      for (const py::handle item : open_tuple(value)) add_constant(item);
     } else {
       add('@', value.ptr());
     }

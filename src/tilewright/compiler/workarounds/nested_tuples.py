@@ -1,0 +1,30 @@
+"""Triton 3.6 fills in a tuple argument's constexprs last, and leaves None for them in an enclosing tuple's type.
+
+A loop or a call rebuilds the tuple from that type, and the constexpr turns into None. Triton 3.9 does not need this.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import triton.language as tl
+from triton.compiler.code_generator import ASTFunction
+
+
+@contextmanager
+def keeping_nested_constants() -> Iterator[None]:
+    """The caller holds LANGUAGE_LOCK."""
+    deserialize = ASTFunction.deserialize
+    ASTFunction.deserialize = lambda self, function: _retyped(deserialize(self, function))
+    try:
+        yield
+    finally:
+        ASTFunction.deserialize = deserialize
+
+
+def _retyped(value: Any) -> Any:
+    if isinstance(value, tl.tuple):
+        value.type = tl.tuple_type([_retyped(item).type for item in value], value.type.fields)
+    return value

@@ -1,0 +1,72 @@
+// The NamedTuples of core/spec.py and core/plan.py, as the native module sees them.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+#include <pybind11/pybind11.h>
+
+#include <span>
+
+namespace tilewright {
+
+namespace py = pybind11;
+
+// A field is read by its position, and named by an enumerator: `field(launch, record::Launch::grid)`.
+#define TILEWRIGHT_RECORD(Name, ...)                     \
+  struct Name {                                          \
+    enum : size_t { __VA_ARGS__ };                       \
+    static constexpr const char* kName = #Name;          \
+    static constexpr const char* kFields = #__VA_ARGS__; \
+  }
+
+namespace record {
+TILEWRIGHT_RECORD(Spec, slot, dtype, shape, strides, aligned, small_storage, offset);
+TILEWRIGHT_RECORD(Number, slot, dtype, wrapped, inverted);
+TILEWRIGHT_RECORD(Scalar, source, dtype);
+TILEWRIGHT_RECORD(Multiple, value, of);
+TILEWRIGHT_RECORD(Descriptor, base, shape, strides, block);
+TILEWRIGHT_RECORD(Bound, number, low, high, allow_nonfinite);
+TILEWRIGHT_RECORD(Launch, kernel, grid, args, constants, num_warps, options, pdl);
+TILEWRIGHT_RECORD(Plan, buffers, bounds, launches, results);
+}  // namespace record
+
+// Returns the Python class, after checking that its fields are the ones declared above.
+template <typename Record>
+py::object record_class(py::handle package) {
+  const py::object type = package.attr(Record::kName);
+  const auto fields = py::str(", ").attr("join")(type.attr("_fields")).cast<std::string>();
+  TORCH_CHECK(fields == Record::kFields, Record::kName, " has the fields (", fields, "), but records.h declares (",
+              Record::kFields, ")");
+  return type;
+}
+
+struct PythonTypes {
+  py::object spec;
+  py::object number;
+  py::object scalar;
+  py::object multiple;
+  py::object descriptor;
+  py::tuple dtypes;  // by ScalarType
+  py::dict scalar_types;
+  py::object value_name;  // "value", interned, for reading a tl.constexpr
+
+  c10::ScalarType scalar_type(py::handle dtype) const {
+    return static_cast<c10::ScalarType>(scalar_types[dtype].cast<int>());
+  }
+};
+
+// Borrowed from a tuple or a list. Python's iterators would cost more than all that is done with the items.
+inline std::span<PyObject* const> items(py::handle sequence) {
+  PyObject* object = sequence.ptr();
+  if (!PyTuple_Check(object) && !PyList_Check(object)) throw py::type_error("a plan's record is not a tuple or a list");
+  return {PySequence_Fast_ITEMS(object), static_cast<size_t>(Py_SIZE(object))};
+}
+
+inline py::handle field(py::handle record, size_t index) {
+  const auto fields = items(record);
+  if (index >= fields.size()) throw py::index_error("a plan's record lacks a field");
+  return fields[index];
+}
+
+inline bool is_a(py::handle value, py::handle type) { return py::type::handle_of(value).is(type); }
+
+}  // namespace tilewright
