@@ -15,7 +15,7 @@ import triton.language as tl
 from tilewright.core import Multiple, Spec
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels.gemm.problem import Packing
-from tilewright.kernels.hints import LAST_USE, ONE
+from tilewright.kernels.hints import LAST_USE, ONE, reach
 from tilewright.kernels.lang import fp8
 from tilewright.targets import Target
 
@@ -63,6 +63,7 @@ class Packed(NamedTuple):
             self.scales,
             *self.scales.strides[:2],
             ONE if self.scales.strides[2] == 1 else self.scales.strides[2],
+            tl.constexpr(self.scales.aligned and (reach(self.scales) + 1) % 4 == 0),
         )
 
 
@@ -104,7 +105,9 @@ def fetch(
     blocks = first_column // BLOCK + tl.arange(0, COLUMNS // RUN)[None, :] // (BLOCK // RUN)
     source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
     inside = in_rows & (blocks * (BLOCK // PER_BYTE) < width)
-    return stored, _load_bytes(source, inside) if NIBBLES and PIPELINED else tl.load(source, inside, other=0)
+    return stored, _load_bytes(source, inside) if NIBBLES and PIPELINED and packed[10] else tl.load(
+        source, inside, other=0
+    )
 
 
 @triton.jit
@@ -130,8 +133,9 @@ def scaled(stored: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tens
     if scales.dtype.is_int():
         tile = _from_words(stored) if stored.dtype == tl.uint32 else _from_bytes(stored)
         tile *= tl.full((), 2.0**126, tl.bfloat16)
-        # 255 stands for NaN. Its bits would be infinity, which times zero is what makes it so.
-        powers = (scales.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
+        # A scale byte is a bfloat16's exponent, but for two: 0 stands for the subnormal 2**-127, and 255 for NaN.
+        # 255 would read as infinity, which the multiplication by zero turns into NaN.
+        powers = tl.maximum(scales.to(tl.uint32) << 7, 0x40).to(tl.uint16).to(tl.bfloat16, bitcast=True)
         scales = powers * tl.zeros((), tl.bfloat16) + powers
     else:
         FORMAT: tl.constexpr = _E4M3.value
