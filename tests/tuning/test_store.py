@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import runpy
 import shutil
 import signal
 from dataclasses import replace
@@ -15,6 +16,7 @@ from tilewright.aot import dry_run
 from tilewright.core import Policy, Spec
 from tilewright.kernels.gemm import GemmConfig, Layout, Problem, rank
 from tilewright.kernels.gemm.heuristics.ranking import Winner
+from tilewright.kernels.gemm.revision import code_digest
 from tilewright.runtime.formats import records
 from tilewright.runtime.formats import store as store_module
 from tilewright.runtime.formats.store import Entry, Scope, Store, Winners
@@ -38,7 +40,59 @@ def _found(store, problem=PROBLEM, target="sm90", card=SCOPE.card):
 
 def test_the_sample_of_version_1_opens(tmp_path):
     shutil.copy(SAMPLE, tmp_path)
-    assert Store(tmp_path).read() == ([Entry(SCOPE._replace(triton="3.6.0"), WINNER)], [])
+    assert Store(tmp_path).read() == ([Entry(SCOPE._replace(triton="3.6.0", outdated=True), WINNER)], [])
+
+
+@pytest.mark.parametrize("revision", [{}, {"revision": "0123456789abcdef"}], ids=["none", "another"])
+def test_a_winner_from_another_kernel_is_listed_but_not_preferred(store, revision):
+    path = store.write(Entry(SCOPE, WINNER))
+    entry = json.loads(path.read_text())
+    del entry["revision"]
+    path.rename(path.with_stem("old")).write_text(json.dumps(entry | revision))
+    winners = Winners(store, *SCOPE[:2])
+    assert (winners.get(PROBLEM), winners.get(PROBLEM, outdated=True)) == (None, WINNER)
+    assert _stored_ranking(store) == rank(PROBLEM, SM90)
+    assert "not used because the kernel has changed" in succeeds("info")
+    assert _ranking(store, newer := replace(CONFIG, group_m=5)).winner.config == newer
+
+
+_KERNEL = """
+import triton
+import triton.language as tl
+
+LIMIT = tl.constexpr(4)
+
+@triton.jit
+def helper(value, bound):
+    return tl.maximum(value, bound.low) + LIMIT
+
+@triton.jit
+def kernel(first, second):
+    # remark
+    tl.store(first, helper(1, second))
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "same"),
+    [
+        ("# remark", '"A docstring."', True),
+        ("helper", "clamp", True),
+        ("value", "item", True),
+        ("low", "least", True),
+        ("maximum", "minimum", False),
+        (" + ", " - ", False),
+        ("(4)", "(8)", False),
+        ("(1, ", "(2, ", False),
+        ("store(first", "store(second", False),
+    ],
+)
+def test_the_revision_follows_the_code_and_not_its_wording(tmp_path, old, new, same):
+    digests = set()
+    for name, source in (("before.py", _KERNEL), ("after.py", _KERNEL.replace(old, new))):
+        (tmp_path / name).write_text(source)
+        digests.add(code_digest(runpy.run_path(str(tmp_path / name))["kernel"]))
+    assert len(digests) == (1 if same else 2)
 
 
 def test_a_winner_serves_its_bucket_on_its_own_card_target_and_triton(store):
@@ -154,6 +208,10 @@ def test_a_killed_writer_leaves_the_old_entry_and_blocks_nobody(store):
 
 def _ranking(store, config, **policy):
     store.write(Entry(SCOPE, WINNER._replace(config=config)))
+    return _stored_ranking(store, **policy)
+
+
+def _stored_ranking(store, **policy):
     x, w = Spec(0, torch.bfloat16, (100, 1024), (1024, 1)), Spec(1, torch.bfloat16, (1024, 512), (1, 1024))
     return dry_run.plan(Call("mm", (x, w), Policy("all", **policy)), SM90, Winners(store, *SCOPE[:2])).rankings[0]
 

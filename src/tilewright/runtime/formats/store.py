@@ -22,6 +22,7 @@ from tilewright import files
 from tilewright.core.dtypes import short_name
 from tilewright.kernels.gemm import Problem
 from tilewright.kernels.gemm.heuristics.ranking import Winner
+from tilewright.kernels.gemm.revision import kernel_revision
 from tilewright.runtime.formats import records
 from tilewright.runtime.formats.records import field
 
@@ -36,9 +37,15 @@ class Scope(NamedTuple):
     target: str
     card: str | None
     triton: str = _TRITON_VERSION
+    outdated: bool = False  # it was taken on another revision of the kernel
 
     def __str__(self) -> str:
-        return f"{self.target}{f' ({self.card})' if self.card else ''}, Triton {self.triton}"
+        place = f"{self.target}{f' ({self.card})' if self.card else ''}, Triton {self.triton}"
+        return f"{place}, not used because the kernel has changed" if self.outdated else place
+
+    def as_stored(self) -> dict[str, str | None]:
+        revision = None if self.outdated else kernel_revision()
+        return {"revision": revision, "target": self.target, "card": self.card, "triton": self.triton}
 
 
 class Entry(NamedTuple):
@@ -101,16 +108,18 @@ class Winners:
         self.store = store
         self.scope = Scope(target, card)
 
-    def get(self, problem: Problem) -> Winner | None:
-        return self._by_bucket.get(problem.bucket()) if self._by_bucket else None
+    def get(self, problem: Problem, *, outdated: bool = False) -> Winner | None:
+        """The winner for today's kernel or, with `outdated`, one for another revision of it."""
+        return self._by_bucket.get((problem.bucket(), outdated)) if self._by_bucket else None
 
     @cached_property
-    def _by_bucket(self) -> dict[Problem, Winner]:
+    def _by_bucket(self) -> dict[tuple[Problem, bool], Winner]:
         entries, skipped = self.store.read(self.scope)
         if skipped:
             more = f" ({len(skipped) - 1} more are listed by `tilewright info`)" if skipped[1:] else ""
             warnings.warn(f"Tilewright skips a tuning entry: {skipped[0]}{more}", RuntimeWarning, stacklevel=1)
-        return {winner.problem.bucket(): winner for scope, winner in entries if scope == self.scope}
+        ours = [entry for entry in entries if entry.scope._replace(outdated=False) == self.scope]
+        return {(winner.problem.bucket(), scope.outdated): winner for scope, winner in ours}
 
 
 def _as_name(text: str) -> str:
@@ -121,14 +130,14 @@ def _file_name(entry: Entry) -> str:
     """Defaults are left out, so that a bucket keeps its file when Problem gains a field."""
     bucket, defaults = entry.winner.problem.bucket(), Problem._field_defaults
     given = {name: value for name, value in bucket._asdict().items() if (name, value) not in defaults.items()}
-    key = json.dumps([_VERSION, entry.scope, records.encode(given)], sort_keys=True)
+    key = json.dumps([_VERSION, entry.scope.as_stored(), records.encode(given)], sort_keys=True)
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     return f"{bucket.m}x{bucket.n}x{bucket.k}-{short_name(bucket.dtype)}-{digest}.json"
 
 
 def _encode(entry: Entry) -> str:
     scope, winner = entry
-    document = {"format": _FORMAT, "version": _VERSION, "kernel": _KERNEL, **scope._asdict(), **winner._asdict()}
+    document = {"format": _FORMAT, "version": _VERSION, "kernel": _KERNEL, **scope.as_stored(), **winner._asdict()}
     document |= {"problem": records.encode(winner.problem._asdict()), "config": vars(winner.config)}
     return json.dumps(document, indent=2) + "\n"
 
@@ -145,4 +154,6 @@ def _decode(text: str) -> Entry:
         field(document, "stock_microseconds", float | None),
         field(document, "beats_stock", bool),
     )
-    return Entry(scope, winner)
+    # The first entries had no revision, so nothing says which kernel they timed.
+    outdated = field(document, "revision", str | None, None) != kernel_revision()
+    return Entry(scope._replace(outdated=outdated), winner)
