@@ -12,12 +12,13 @@ from tilewright import targets
 from tilewright.core import InapplicableConstraint, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.core.policy import Pins
-from tilewright.kernels.gemm import GemmConfig, Grouping, Layout, Problem, as_pins, rank
+from tilewright.kernels.gemm import GemmConfig, Grouping, Layout, Problem, as_pins
 from tilewright.kernels.gemm.config import merged
 from tilewright.kernels.gemm.epilogue import in_vectors
+from tilewright.kernels.gemm.heuristics.ranking import rank_under
 from tilewright.kernels.gemm.matrices import LINES, layout_of, transposed
 from tilewright.kernels.gemm.problem import default_out_dtype
-from tilewright.runtime.ambient import current_pins, pinned
+from tilewright.runtime.ambient import current_pins, current_policy, pinned
 from tilewright.runtime.device import device_for
 
 __all__ = ["GemmConfig", "InapplicableConstraint", "constraints", "plan"]
@@ -55,7 +56,8 @@ def plan(
     scatter: the slots of a token, which are summed. `m` counts slots.
     config, constraints: pins, on top of those of the enclosing `constraints` blocks.
     """
-    pins = merged(current_pins(), as_pins(config, constraints))
+    policy = current_policy("all", bool(batch_invariant))
+    pins = merged(policy.pins, as_pins(config, constraints))
     chip = _target(target)
     expected, scatter = expected_tokens or 0, 1 if scatter is True else scatter or 0
     sizes = {"m": m, "n": n, "k": k, "batch": batch, "groups": groups, "expected_tokens": expected, "scatter": scatter}
@@ -68,14 +70,15 @@ def plan(
         raise ValueError(f"a product with groups has no batch, and batch is {batch}")
     if gated and n % 2:
         raise ValueError(f"a gated product needs an even n, not {n}")
-    if dtype not in (FLOATS | chip.gemm.fp8_dtypes) - chip.missing_dtypes:
+    if _dtype("dtype", dtype) not in (FLOATS | chip.gemm.fp8_dtypes) - chip.missing_dtypes:
         raise ValueError(f"{chip.name} cannot multiply {short_name(dtype)}")
-    if (out_dtype := out_dtype or default_out_dtype(dtype)) not in FLOATS:
+    out_dtype = default_out_dtype(dtype) if out_dtype is None else _dtype("out_dtype", out_dtype)
+    if out_dtype not in FLOATS:
         raise ValueError(f"out_dtype must be a float of 16 to 64 bits, not {short_name(out_dtype)}")
 
     width = n // 2 if gated else n
     x, w = _matrix(m, k, dtype, x_layout), _matrix(k, n, dtype, w_layout).narrow(2, n - width, width)
-    tf32 = dtype is torch.float32 and chip.gemm.has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tf32 = dtype is torch.float32 and chip.gemm.has_tf32 and policy.tf32
     layouts: tuple[Layout, Layout] = layout_of(x, LINES if groups else None), layout_of(transposed(w))
     out_aligned = in_vectors(_matrix(m, width, out_dtype, "row-major"))
     problem = Problem(m, n, k, dtype, out_dtype, batch, *layouts, out_aligned, bool(gated), tf32)
@@ -83,7 +86,7 @@ def plan(
         problem = problem._replace(
             grouping=Grouping.ROWS, groups=groups, expected=min(expected, m), gathered=bool(gather), scattered=scatter
         )
-    return rank(problem, chip, pins, batch_invariant).candidates[0].config
+    return rank_under(policy, problem, chip, pins).candidates[0].config
 
 
 def constraints(config: GemmConfig | None = None, **pins: Any) -> AbstractContextManager[None]:
@@ -111,6 +114,12 @@ def _target(target: targets.Target | str | None) -> targets.Target:
     if accelerator is None:
         return targets.SM90
     return device_for(accelerator.type, torch.accelerator.current_device_index()).target
+
+
+def _dtype(name: str, dtype: object) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{name} must be a torch.dtype, such as torch.bfloat16, not {dtype!r}")
+    return dtype
 
 
 def _matrix(rows: int, columns: int, dtype: torch.dtype, order: _Order) -> Spec:

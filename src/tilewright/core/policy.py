@@ -26,3 +26,8 @@ class Policy:
     # Only an Op that `multiplies_matrices` sees these.
     tf32: bool = False
     pins: Pins = ()
+    fp16_split_k: bool = True  # the second item of PyTorch's `allow_fp16_reduced_precision_reduction`
+    bf16_split_k: bool = True
+
+    def allows_split_k(self, dtype: torch.dtype) -> bool:
+        return self.fp16_split_k if dtype is torch.float16 else self.bf16_split_k or dtype is not torch.bfloat16

@@ -1,4 +1,4 @@
-"""Sets the ambient choices that the native core puts in each key, and reads them back as a Policy."""
+"""Sets the ambient choices that the native module puts in each key, and reads them back as a Policy."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, get_args
 
+import torch
+
 from tilewright.core import Policy
 from tilewright.core.policy import Mode, Pins
 from tilewright.runtime import native
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 _BATCH_INVARIANT = len(MODES)  # the switch's position after the modes
+_NO_FP16_SPLIT_K, _NO_BF16_SPLIT_K = 16, 32  # flags that native/ambient.h adds to the position
 
 
 def set_switch(mode: Mode, batch_invariant: bool) -> None:
@@ -20,7 +23,7 @@ def set_switch(mode: Mode, batch_invariant: bool) -> None:
 
 
 def current_pins() -> Pins:
-    """Asking does not build the native core: without it there can be no pins."""
+    """Asking does not build the native module: without it there can be no pins."""
     return (native.is_loaded() and native.load().scope()) or ()
 
 
@@ -35,9 +38,26 @@ def pinned(pins: Pins) -> Iterator[None]:
         native.load().set_scope(outer or None)
 
 
+def current_policy(mode: Mode, batch_invariant: bool) -> Policy:
+    """The policy that a call would have now, for planning without one."""
+    matmul = torch.backends.cuda.matmul
+    return Policy(
+        mode="all" if batch_invariant else mode,
+        default_dtype=torch.get_default_dtype(),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        batch_invariant=batch_invariant,
+        tf32=matmul.fp32_precision == "tf32",
+        pins=current_pins(),
+        fp16_split_k=matmul.allow_fp16_reduced_precision_reduction_split_k,
+        bf16_split_k=matmul.allow_bf16_reduced_precision_reduction_split_k,
+    )
+
+
 @cache
 def policy_of(ambient: tuple[Any, ...]) -> Policy:
     _, switch, default_dtype, deterministic, tf32, pins = ambient
+    allows_split_k = not switch & _NO_FP16_SPLIT_K, not switch & _NO_BF16_SPLIT_K
+    switch &= ~(_NO_FP16_SPLIT_K | _NO_BF16_SPLIT_K)
     # Declining by size would make a row's result depend on its batch.
     mode: Mode = "all" if switch == _BATCH_INVARIANT else MODES[switch]
-    return Policy(mode, default_dtype, deterministic, switch == _BATCH_INVARIANT, tf32, pins or ())
+    return Policy(mode, default_dtype, deterministic, switch == _BATCH_INVARIANT, tf32, pins or (), *allows_split_k)

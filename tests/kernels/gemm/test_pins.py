@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from support import DryDevice, current_device, ours, randn, served, standing_in
+from support import DEVICE, DryDevice, current_device, ours, randn, served, standing_in
 from support.compare import in_float64
 from support.products import LAYOUTS, K, M, N, assert_product, empty, schedule_of, watching
 
@@ -183,3 +183,28 @@ def test_when_no_config_is_left():
         with pytest.raises(tw.InapplicableConstraint, match="exceeds sm90's shared memory"):
             tw.matmul(x, x, config=BASE)
     assert "shared memory" in str(tw.report().reasons["mm"])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_pytorchs_setting_forbids_split_k_for_its_own_dtype(name, dtype, request):
+    setting, other = f"allow_{name}_reduced_precision_reduction", ({torch.bfloat16, torch.float16} - {dtype}).pop()
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, setting, True))
+    x = torch.ones(16, 2**14, dtype=dtype, device=DEVICE)
+
+    def splits(x):
+        """Of the planner's pick, and of the plan that each of two calls makes, if it makes one."""
+        before = len(device.launches)
+        torch.mm(x, x.t()), tw.matmul(x, x.t())
+        planned = [launch for launch in device.launches[before:] if "TILING" in launch.constants]
+        pick = tw.gemm.plan(16, 16, 2**14, x.dtype, target=SM90, w_layout="column-major")
+        return [pick.split_k > 1, *[launch.constants["WALK"].split for launch in planned]]
+
+    with standing_in(DryDevice(SM90)) as device, ours():
+        assert splits(x) == [True] * 3
+        setattr(torch.backends.cuda.matmul, setting, (False, True))
+        assert splits(x) == [True]
+        setattr(torch.backends.cuda.matmul, setting, (False, False))
+        assert splits(x) == [False] * 3
+        assert splits(x.to(other)) == [True] * 3
+        with pytest.raises(tw.InapplicableConstraint, match=r"split_k=2 is forbidden .*\(False, False\)"):
+            tw.matmul(x, x.t(), split_k=2)

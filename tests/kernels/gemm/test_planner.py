@@ -126,6 +126,13 @@ def test_a_bad_problem_is_refused(arguments, message):
         plan(**{"m": 8, "n": 8, "k": 8, "dtype": BF16, **arguments})
 
 
+@pytest.mark.parametrize("name", ["dtype", "out_dtype"])
+@pytest.mark.parametrize("value", ["bf16", float, [BF16], 0])
+def test_a_dtype_must_be_one(name, value):
+    with pytest.raises(TypeError, match=f"^{name} must be a torch.dtype"):
+        plan(8, 8, 8, **{"dtype": BF16, name: value})
+
+
 @pytest.mark.parametrize("error", [TypeError, ValueError])
 def test_an_unknown_name_is_refused_before_the_block_is_entered(error):
     with pytest.raises(error, match="Did you mean 'split_k'"):

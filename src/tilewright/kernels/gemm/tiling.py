@@ -14,7 +14,7 @@ from tilewright.kernels.gemm import matrices, packed
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.epilogue import Epilogue, describe, in_vectors
 from tilewright.kernels.gemm.heuristics import fast_mode
-from tilewright.kernels.gemm.heuristics.ranking import led_by, rank
+from tilewright.kernels.gemm.heuristics.ranking import led_by, rank_under
 from tilewright.kernels.gemm.heuristics.resources import (
     is_swapped,
     most_row_tiles,
@@ -140,7 +140,7 @@ def _ragged_axes(grouping: Grouping) -> tuple[int | None, int | None]:
 
 def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
     try:
-        ranking = rank(problem, p.target, pins, p.policy.batch_invariant)
+        ranking = rank_under(p.policy, problem, p.target, pins)
     except InapplicableConstraint:
         if pins:
             raise

@@ -31,8 +31,10 @@ class Scope {
 };
 
 struct Ambient {
+  static constexpr int8_t kNoFp16SplitK = 16, kNoBf16SplitK = 32;  // ambient.py has the same values
+
   int16_t device_index = 0;
-  int8_t switch_position = 0;
+  int8_t switch_position = 0;  // with the two flags above in its upper bits
   c10::ScalarType default_dtype = c10::get_default_dtype_as_scalartype();
   int16_t deterministic = at::globalContext().deterministicAlgorithms();
   int16_t tf32 = false;
@@ -40,8 +42,11 @@ struct Ambient {
 
   // These take a few table lookups, which only the operators that need them pay for.
   void read_matrix_settings() {
-    tf32 = at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-           at::Float32Precision::TF32;
+    const at::Context& context = at::globalContext();
+    tf32 = context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
+    constexpr auto kNoSplitK = at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
+    if (context.allowFP16ReductionCuBLAS() == kNoSplitK) switch_position |= kNoFp16SplitK;
+    if (context.allowBF16ReductionCuBLAS() == kNoSplitK) switch_position |= kNoBf16SplitK;
     scope = Scope::get();
   }
 };

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from tilewright.core import InapplicableConstraint
+from tilewright.core import InapplicableConstraint, Policy
+from tilewright.core.dtypes import short_name
 from tilewright.core.policy import Pins
-from tilewright.kernels.gemm.config import GemmConfig
+from tilewright.kernels.gemm.config import GemmConfig, merged
 from tilewright.kernels.gemm.heuristics.choices import Objections, against_config, against_pins, choices, model_for
 from tilewright.kernels.gemm.heuristics.resources import shared_bytes
 from tilewright.kernels.gemm.problem import Problem
@@ -73,6 +74,18 @@ class Ranking:
 def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False) -> Ranking:
     """Every candidate satisfies the pins. If none can, InapplicableConstraint says why."""
     return _rank(problem.bucket(), target, pins, batch_invariant)
+
+
+def rank_under(policy: Policy, problem: Problem, target: Target, pins: Pins) -> Ranking:
+    """`rank`, without the configs that the policy forbids."""
+    if not policy.allows_split_k(problem.dtype):
+        if (splits := dict(pins).get("split_k", 1)) > 1:
+            raise InapplicableConstraint(
+                f"split_k={splits} is forbidden for {short_name(problem.dtype)}, because its "
+                "allow_*_reduced_precision_reduction in torch.backends.cuda.matmul is (False, False)"
+            )
+        pins = merged(pins, (("split_k", 1),))
+    return rank(problem, target, pins, policy.batch_invariant)
 
 
 @lru_cache(maxsize=2048)
