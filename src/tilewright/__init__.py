@@ -8,6 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tilewright import moved as _moved
 from tilewright import startup as _startup
 from tilewright.models import registration as _registration
 
@@ -75,5 +76,6 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+_moved.install()
 _registration.register_with_transformers()
 _startup.enable_if_asked()
