@@ -6,13 +6,16 @@ import shutil
 import pytest
 import torch
 import triton
+from support import DryDevice, standing_in
 
 import tilewright as tw
 from released import FROZEN, calls
 from tilewright import operators
 from tilewright.aot import dry_run
+from tilewright.aot.build import build_kernels
 from tilewright.aot.crosscompile import trace
 from tilewright.bench import output, runner
+from tilewright.compiler.build import binary_key
 from tilewright.compiler.variant import Variant
 from tilewright.runtime.formats import workload
 from tilewright.runtime.formats.bundle import Bundle
@@ -48,7 +51,8 @@ def test_a_tuning_entry(tmp_path):
 
 
 def test_a_shape_list():
-    problems = [call.problems[0] for call in shape_list.parse((FROZEN / "shapes-v1.csv").read_text(), "bf16").calls]
+    rows = shape_list.parse((FROZEN / "shapes-v1.csv").read_text(), "bf16").calls.values()
+    problems = [dry_run.plan(call, SM90).problems[0] for call in rows]
     assert [(x.batch, x.m, x.dtype) for x in problems] == [
         (1, 1, torch.bfloat16),
         (8, 512, torch.float16),
@@ -62,14 +66,25 @@ def test_a_target_profile():
     assert (target.name, target.max_grid, target.shared_bytes) == ("acme-1", (12, 1, 1), 49152)
 
 
+def launched_variants():
+    with standing_in(DryDevice(SM90), ("cpu", -1)) as device, tw.enabled(device="cpu", include="neg"):
+        calls.bundled()
+    return list(map(Variant, device.launches))
+
+
+@pytest.mark.xfail(strict=True, reason="a dry run compiles a user's kernel without the dependent-launch wait")
+def test_a_bundle_of_the_same_function_still_holds_every_kernel_that_it_launches():
+    build = build_kernels(trace(calls.bundled, (), SM90, "fast"), SM90, None, {}, jobs=1)
+    assert [binary_key(variant, SM90) for variant in launched_variants()] == list(build.kernels)
+
+
 def test_a_bundle_serves_an_unchanged_kernel_and_compiles_an_edited_one():
     if triton.__version__ != "3.6.0":
         with pytest.raises(ValueError, match=r"compiled for triton 3\.6\.0"):
             Bundle(FROZEN / "bundle-v1", SM90)
         return
     bundle = Bundle(FROZEN / "bundle-v1", SM90)
-    plans = [dry_run.plan(call, SM90).plan for call in trace(calls.bundled, (), SM90, "fast")]
-    users, ours = (Variant(plan.launches[0]) for plan in plans)
+    users, ours = launched_variants()
     binaries = [path.read_bytes() for path in (FROZEN / "bundle-v1").glob("*.cubin")]
     assert bundle.kernel(users).kernel in binaries
     with pytest.warns(RuntimeWarning, match="compiles a pointwise kernel"):
