@@ -83,7 +83,7 @@ def fit(files: list[Path]) -> None:
     best = least_squares(errors, start, loss="soft_l1", f_scale=0.05, max_nfev=20).x
     final = True
     apply(best)
-    print(model.CONSTANTS, *(f"Tile{tuple(tile)}: Fit{tuple(model.FITS[tile])}," for tile in tiles), sep="\n")
+    print(model.CONSTANTS, *(f"CandidateTile{tuple(tile)}: Fit{tuple(model.FITS[tile])}," for tile in tiles), sep="\n")
 
 
 def _errors(problem: Problem, times: dict[GemmConfig, float]) -> np.ndarray:

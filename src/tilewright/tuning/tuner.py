@@ -23,7 +23,7 @@ _INTERPRETED_TERMS = 2**27
 _MOST_ELEMENTS = 2**40  # past any card's memory, and short of overflowing PyTorch's sizes
 
 
-class Result(NamedTuple):
+class TuningResult(NamedTuple):
     winner: Winner | None  # None if every candidate was rejected
     gain: float | None  # over the first candidate that was not
     rejected: dict[GemmConfig, str]
@@ -45,7 +45,7 @@ def obstacle(problem: Problem, target: Target) -> str | None:
 
 def tune(
     problem: Problem, configs: Sequence[GemmConfig], target: Target, device: torch.device, advance: Callable[[], None]
-) -> Result:
+) -> TuningResult:
     """`advance` is called after each config."""
     product, on_gpu = ScratchProduct(problem, target, device), device.type != "cpu"
 
@@ -68,7 +68,7 @@ def tune(
             times[config] = measure(product.run, config)
         advance()
     if not times:
-        return Result(None, None, rejected)
+        return TuningResult(None, None, rejected)
 
     # Clocks drift, so the closest are timed again in turns, with the planner's pick and PyTorch.
     pick = next(iter(times))
@@ -84,7 +84,7 @@ def tune(
     best = min(medians, key=medians.__getitem__)
     ours = round(with_host_time(medians[best], product.run, best), 2)
     winner = Winner(problem, best, ours, theirs, beats_stock=theirs is None or ours < theirs)
-    return Result(winner, medians[pick] / medians[best], rejected)
+    return TuningResult(winner, medians[pick] / medians[best], rejected)
 
 
 def _fault(product: ScratchProduct, config: GemmConfig) -> str | None:

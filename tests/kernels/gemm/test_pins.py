@@ -12,9 +12,9 @@ from support.products import LAYOUTS, K, M, N, assert_product, empty, schedule_o
 
 import tilewright as tw
 from tilewright.compiler.build import ExceedsSharedMemory, compile_variant
-from tilewright.core import Descriptor
 from tilewright.gemm import GemmConfig
 from tilewright.kernels.gemm.kernel import tilewright_gemm_sum
+from tilewright.kernels.gemm.loads import TmaOperand
 from tilewright.targets import SM90
 
 TARGET = current_device().target
@@ -69,16 +69,16 @@ def test_the_launch_honours_the_config(changes):
     (launch,) = device.products
     tiling, (tiles, splits, group_m) = launch.constants["TILING"], schedule_of(launch)
     row_tiles = -(-M // config.block_m)
-    assert (tiling.rows, tiling.columns, tiling.depth) == (config.block_m, config.block_n, config.block_k)
+    assert (tiling.block_m, tiling.block_n, tiling.block_k) == (config.block_m, config.block_n, config.block_k)
     assert (launch.num_warps, launch.options) == (
         config.num_warps,
         (("num_stages", config.num_stages), *config.compiler_options),
     )
-    xcds = launch.constants["WALK"].xcds
+    xcds = launch.constants["ORDER"].xcds
     assert (group_m, splits, xcds) == (min(config.group_m, row_tiles), config.split_k, config.xcd_swizzle)
     assert (tiling.subtiles, tiling.w_cache_modifier) == (config.epilogue_subtile, config.w_cache_modifier or "")
     assert tiling.swapped == (config.block_m < TARGET.gemm.instruction_rows <= config.block_n)
-    assert tiling.persistent == config.is_persistent == isinstance(launch.args[0][2], Descriptor)
+    assert tiling.persistent == config.is_persistent == isinstance(launch.arguments["x"], TmaOperand)
     assert (device.launches[-1].kernel is tilewright_gemm_sum) == (config.split_k > 1)
     assert (device.launches[0] is not launch) == config.realign
     if config.idle_sms:
@@ -88,7 +88,7 @@ def test_the_launch_honours_the_config(changes):
 
 
 def _rows(device):
-    return [launch.constants["TILING"].rows for launch in device.products]
+    return [launch.constants["TILING"].block_m for launch in device.products]
 
 
 def test_plan_foretells_the_launch():
@@ -113,7 +113,7 @@ def test_scopes_nest_and_keywords_win():
             raise KeyError
         tw.matmul(x, x)
     assert _rows(device) == [32, 64, 16]
-    assert {launch.constants["TILING"].depth for launch in device.products} == {16}
+    assert {launch.constants["TILING"].block_k for launch in device.products} == {16}
 
 
 @pytest.mark.parametrize("product", [torch.mm, tw.matmul])
@@ -197,7 +197,7 @@ def test_pytorchs_setting_forbids_split_k_for_its_own_dtype(name, dtype, request
         torch.mm(x, x.t()), tw.matmul(x, x.t())
         planned = [launch for launch in device.launches[before:] if "TILING" in launch.constants]
         pick = tw.gemm.plan(16, 16, 2**14, x.dtype, target=SM90, w_layout="column-major")
-        return [pick.split_k > 1, *[launch.constants["WALK"].split for launch in planned]]
+        return [pick.split_k > 1, *[launch.constants["ORDER"].split for launch in planned]]
 
     with standing_in(DryDevice(SM90)) as device, ours():
         assert splits(x) == [True] * 3

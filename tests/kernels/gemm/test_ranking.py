@@ -9,7 +9,7 @@ from tilewright.kernels.gemm import Problem, rank
 from tilewright.kernels.gemm.heuristics import fast_mode, nvidia_costs
 from tilewright.kernels.gemm.heuristics.choices import against_config
 from tilewright.kernels.gemm.heuristics.ranking import against_winner
-from tilewright.kernels.gemm.problem import Grouping, Layout, Packing
+from tilewright.kernels.gemm.problem import Grouping, Layout, WeightFormat
 from tilewright.targets import GFX942, INTERPRETER, SM90
 
 pytestmark = pytest.mark.quick
@@ -24,7 +24,7 @@ def _problems(count):
         dtype = seeded.choice([BF16, BF16, torch.float32, torch.float64, torch.float8_e4m3fn])
         batch, layouts = seeded.choice([1, 1, 12]), seeded.choices(list(Layout), k=2)
         flags = [seeded.random() < chance for chance in (0.7, 0.2, 0.3)]
-        packing = seeded.choice([Packing.NONE, *Packing]) if dtype is BF16 else Packing.NONE
+        packing = seeded.choice([WeightFormat.NONE, *WeightFormat]) if dtype is BF16 else WeightFormat.NONE
         yield Problem(*seeded.choices(SIZES, k=3), dtype, BF16, batch, *layouts, *flags, packing=packing)
 
 

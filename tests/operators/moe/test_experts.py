@@ -261,7 +261,7 @@ def test_packed_weights_for_one_token(packing, dtype, offset, depth, in_runs):
     ):
         actual = experts(**arguments | weights)
     assert_product(actual, plain_experts(**arguments), plain_experts(**in_float64(arguments)))
-    assert (device.products[0].constants["TILING"].run > 1) == in_runs
+    assert (device.products[0].constants["TILING"].vector > 1) == in_runs
 
 
 @pytest.mark.parametrize("pins", [{}, {"block_m": 1, "block_n": 2, "block_k": 256}], ids=str)

@@ -114,7 +114,7 @@ def test_autocast_and_out_dtype():
 def test_pins_reach_the_kernel_and_the_plan():
     with watching() as device:
         grouped(**routed(True, scatter=True), block_m=32, expected_tokens=4)
-    assert [launch.constants["TILING"].rows for launch in device.products] == [32]
+    assert [launch.constants["TILING"].block_m for launch in device.products] == [32]
     plan = partial(tw.gemm.plan, 512, 256, 256, torch.bfloat16, target="h100")
     assert plan(groups=8, scatter=2, fused_scatter=True).fused_scatter
     assert plan(groups=64, gather=True).block_m < tw.gemm.plan(2**16, 4096, 4096, torch.bfloat16, groups=8).block_m

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.kernels.gemm.scatter import pointers, rows_argument
+from tilewright.kernels.gemm.scatter import pointers, row_matrix
+from tilewright.kernels.gemm.schedule import GroupTable
 from tilewright.kernels.hints import index_dtype, power_of_two
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
@@ -26,7 +27,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def tilewright_settle_ends(
     settled: tl.tensor,
     outputs: tl.tuple,
-    groups: tl.tuple,  # as in schedule.py
+    groups: tl.tuple,
     BINS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -34,18 +35,18 @@ def tilewright_settle_ends(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    table, stride, count, length = groups
+    count, length = groups.num_groups, groups.length
     group = tl.arange(0, BINS)
-    ends = tl.load(table + group.to(INDEX) * stride, group < count, other=0)
+    ends = tl.load(groups.pointer + group.to(INDEX) * groups.stride, group < count, other=0)
     ends = tl.minimum(tl.maximum(ends, 0), length).to(tl.int32)
     if tl.program_id(0) == 0:
         tl.store(settled + group, tl.associative_scan(ends, 0, _larger), group < count)
     for first in range(tl.max(ends) + tl.program_id(0) * ROWS, length, tl.num_programs(0) * ROWS):
         rows = tl.cast(first, INDEX) + tl.arange(0, ROWS)[:, None]
         for i in tl.static_range(len(outputs)):
-            for start in range(0, outputs[i][3], COLUMNS):
+            for start in range(0, outputs[i].width, COLUMNS):
                 columns = tl.cast(start, INDEX) + tl.arange(0, COLUMNS)[None, :]
-                tl.store(pointers(outputs[i], rows, columns), 0, (rows < length) & (columns < outputs[i][3]))
+                tl.store(pointers(outputs[i], rows, columns), 0, (rows < length) & (columns < outputs[i].width))
 
 
 def settle(p: Planner, ends: Spec, length: int, outputs: Sequence[Spec] = ()) -> Spec:
@@ -56,8 +57,8 @@ def settle(p: Planner, ends: Spec, length: int, outputs: Sequence[Spec] = ()) ->
         tilewright_settle_ends,
         (max(programs, 1),),
         settled,
-        tuple(map(rows_argument, outputs)),
-        (ends, ends.strides[0], ends.numel, length),
+        tuple(map(row_matrix, outputs)),
+        GroupTable(ends, ends.strides[0], ends.numel, length),
         BINS=max(power_of_two(ends.numel), _FEWEST_BINS),
         ROWS=rows,
         COLUMNS=columns,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.gemm.activations import Activation
-from tilewright.kernels.gemm.loads import through
-from tilewright.kernels.gemm.scatter import pointers, row_tile, rows_argument
-from tilewright.kernels.gemm.schedule import span_of
+from tilewright.kernels.gemm.loads import gather_row_index
+from tilewright.kernels.gemm.scatter import RowMatrix, pointers, row_matrix, row_tile
+from tilewright.kernels.gemm.schedule import GroupTable, span_of
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
@@ -20,13 +20,28 @@ from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 _SUM_TILE = (64, 64)
 
 
+class RowWeights(NamedTuple):
+    slots: Spec | int  # each row's slot; see `gather_row_index`
+    weights: Spec  # each slot's
+
+
+class DownBias(NamedTuple):
+    """The down projection's bias is also scaled by the routing weight, so it adds to that weight's gradient."""
+
+    bias: RowMatrix
+    grad_out: RowMatrix  # by sorted row
+    ids: Spec
+
+
 @triton.jit
 def tilewright_experts_gradients(
-    hidden: tl.tuple,  # comes as the gradient of the activations, unweighted, and leaves as the weighted activations
-    kept: tl.tuple,  # the pre-activations: one matrix, or the gates' and the others'
-    pulled: tl.tuple,  # their gradients likewise, or one matrix for both if they alternate
-    routed: tl.tuple,  # (rows' slots as in Indexed, the number of filled rows, the routing weights, their gradient)
-    bias: tl.tuple,  # (the down projection's, the result's gradient by row, (ids,)), or empty
+    hidden: tl.tuple,  # holds the unweighted gradient of the activations, and is overwritten with weighted activations
+    pre: tl.tuple,  # the pre-activations: one matrix, or the gates' and the others'
+    grad_pre: tl.tuple,  # their gradients likewise, or one matrix for both if they alternate
+    routed: tl.tuple,
+    filled: tl.tensor,  # points to the number of rows that belong to an expert
+    grad_weights: tl.tensor,
+    down: tl.tuple,  # a DownBias, or None
     row_count: tl.tensor,
     FORWARD: tl.constexpr,
     BACKWARD: tl.constexpr,
@@ -36,74 +51,74 @@ def tilewright_experts_gradients(
 ) -> None:
     """A routing weight's gradient is `<grad @ down, activations>`, so the down projection's result is never kept."""
     wait_for_predecessor(PDL)
-    slots, filled, weights, weight_gradients = routed
     lanes = tl.arange(0, COLUMNS)
     for number in range(tl.program_id(0), row_count, tl.num_programs(0)):
         row = tl.cast(number, INDEX)
-        slot = through(slots, row, row < row_count)
-        total = widen(tl.zeros((COLUMNS,), hidden[0].dtype.element_ty))
-        total += widen(tl.zeros((COLUMNS,), kept[0][0].dtype.element_ty))  # either may be the wider
+        slot = gather_row_index(routed.slots, row, row < row_count)
+        total = widen(tl.zeros((COLUMNS,), hidden.pointer.dtype.element_ty))
+        total += widen(tl.zeros((COLUMNS,), pre[0].pointer.dtype.element_ty))  # either may be the wider
         if row < tl.load(filled):
-            weight = tl.load(weights + slot).to(total.dtype)
-            for first in range(0, hidden[3], COLUMNS):
+            weight = tl.load(routed.weights + slot).to(total.dtype)
+            for first in range(0, hidden.width, COLUMNS):
                 columns = first + lanes
-                inside = columns < hidden[3]
+                inside = columns < hidden.width
                 grad = widen(tl.load(pointers(hidden, row, columns), inside, other=0))
-                inputs = ()  # type: tl.tuple
-                for i in tl.static_range(len(kept)):
-                    inputs = inputs + (widen(tl.load(pointers(kept[i], row, columns), inside, other=0)),)
+                inputs = [widen(tl.load(pointers(half, row, columns), inside, other=0)) for half in pre]
                 activation = FORWARD(*inputs)
                 total += tl.where(inside, grad * activation, 0)
                 _store(hidden, row, columns, activation * weight)
                 results = BACKWARD(grad * weight, *inputs)
-                if len(kept) == 1:
-                    _store(pulled[0], row, columns, results)
-                elif len(pulled) == 1:
-                    _store(pulled[0], row, 2 * first + tl.arange(0, 2 * COLUMNS), tl.interleave(*results))
+                if len(pre) == 1:
+                    _store(grad_pre[0], row, columns, results)
+                elif len(grad_pre) == 1:
+                    _store(grad_pre[0], row, 2 * first + tl.arange(0, 2 * COLUMNS), tl.interleave(*results))
                 else:
-                    _store(pulled[0], row, columns, results[0])
-                    _store(pulled[1], row, columns, results[1])
-            if len(bias) > 0:
-                expert = tl.load(bias[2][0] + slot).to(INDEX)
-                for first in range(0, bias[0][3], COLUMNS):
-                    within = first + lanes < bias[0][3]
-                    term = widen(tl.load(pointers(bias[0], expert, first + lanes), within, other=0)).to(total.dtype)
-                    total += term * widen(tl.load(pointers(bias[1], row, first + lanes), within, other=0))
-        tl.store(weight_gradients + slot, cast(tl.sum(total), weight_gradients.dtype.element_ty))
+                    _store(grad_pre[0], row, columns, results[0])
+                    _store(grad_pre[1], row, columns, results[1])
+            if down is not None:
+                expert = tl.load(down.ids + slot).to(INDEX)
+                for first in range(0, down.bias.width, COLUMNS):
+                    within = first + lanes < down.bias.width
+                    term = widen(tl.load(pointers(down.bias, expert, first + lanes), within, other=0)).to(total.dtype)
+                    total += term * widen(tl.load(pointers(down.grad_out, row, first + lanes), within, other=0))
+        tl.store(grad_weights + slot, cast(tl.sum(total), grad_weights.dtype.element_ty))
 
 
 @triton.jit
 def _store(x: tl.tuple, row: tl.tensor, columns: tl.tensor, values: tl.tensor) -> None:
-    tl.store(pointers(x, row, columns), cast(values, x[0].dtype.element_ty), columns < x[3])
+    tl.store(pointers(x, row, columns), cast(values, x.pointer.dtype.element_ty), columns < x.width)
 
 
-def through_activation(
+def activation_backward(
     p: Planner,
     activation: Activation,
     hidden: Spec,
-    kept: Sequence[Spec],
-    pulled: Sequence[Spec],
-    slots: Spec | int,
+    pre: Sequence[Spec],
+    grad_pre: Sequence[Spec],
+    routed: RowWeights,
     filled: Spec,
-    weights: Spec,
-    bias: tuple[Spec, Spec, Spec] | None,
+    down: DownBias | None = None,
 ) -> Spec:
     """Returns the routing weights' gradient. The kernel's parameters say what the others are."""
-    gradient, rows = p.empty(weights.shape, weights.dtype), hidden.shape[1]
+    gradient, rows = p.empty(routed.weights.shape, routed.weights.dtype), hidden.shape[1]
     columns, warps = row_tile(p, hidden)
     p.launch(
         tilewright_experts_gradients,
         (min(rows, p.target.max_grid[0]),),
-        rows_argument(hidden),
-        tuple(map(rows_argument, kept)),
-        tuple(map(rows_argument, pulled)),
-        (slots, filled, weights, gradient),
-        (rows_argument(bias[0]), rows_argument(bias[1]), (bias[2],)) if bias else (),
+        row_matrix(hidden),
+        tuple(map(row_matrix, pre)),
+        tuple(map(row_matrix, grad_pre)),
+        routed,
+        filled,
+        gradient,
+        down,
         rows,
         FORWARD=activation.forward,
         BACKWARD=activation.backward,
         COLUMNS=columns,
-        INDEX=index_dtype(rows, [hidden, *kept, *pulled, *(bias or ())]),
+        INDEX=index_dtype(
+            rows, [hidden, *pre, *grad_pre, *([down.bias.pointer, down.grad_out.pointer, down.ids] if down else [])]
+        ),
         num_warps=warps,
     )
     return gradient
@@ -114,43 +129,41 @@ def tilewright_group_sums(
     out: tl.tuple,
     source: tl.tuple,
     groups: tl.tuple,
-    weighted: tl.tuple,  # (each row's slot, each slot's factor), or empty
+    routed: tl.tuple,  # RowWeights, or None
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    across = tl.cdiv(out[3], COLUMNS)
-    for tile in range(tl.program_id(0), groups[2] * across, tl.num_programs(0)):
-        group, columns = (
-            tl.cast(tile // across, tl.int32),
-            tl.cast(tile % across, INDEX) * COLUMNS + tl.arange(0, COLUMNS),
-        )
+    across = tl.cdiv(out.width, COLUMNS)
+    for tile in range(tl.program_id(0), groups.num_groups * across, tl.num_programs(0)):
+        group = tl.cast(tile // across, tl.int32)
+        columns = tl.cast(tile % across, INDEX) * COLUMNS + tl.arange(0, COLUMNS)
         start, size = span_of(group, groups)
-        total = widen(tl.zeros((ROWS, COLUMNS), source[0].dtype.element_ty))
+        total = widen(tl.zeros((ROWS, COLUMNS), source.pointer.dtype.element_ty))
         for first in range(start, start + size, ROWS):
             rows = tl.cast(first, INDEX) + tl.arange(0, ROWS)
             in_rows = rows < start + size
-            inside = in_rows[:, None] & (columns < out[3])[None, :]
+            inside = in_rows[:, None] & (columns < out.width)[None, :]
             values = widen(tl.load(pointers(source, rows[:, None], columns[None, :]), inside, other=0))
-            if len(weighted) > 0:
-                slots = tl.load(weighted[0] + rows, in_rows, other=0)
-                values *= tl.load(weighted[1] + slots, in_rows, other=0).to(values.dtype)[:, None]
+            if routed is not None:
+                slots = tl.load(routed.slots + rows, in_rows, other=0)
+                values *= tl.load(routed.weights + slots, in_rows, other=0).to(values.dtype)[:, None]
             total += values
         _store(out, group.to(INDEX), columns, tl.sum(total, 0))
 
 
-def group_sums(p: Planner, out: Spec, source: Spec, ends: Spec, weighted: tuple[Any, ...] = ()) -> None:
+def group_sums(p: Planner, out: Spec, source: Spec, ends: Spec, routed: RowWeights | None) -> None:
     """Row g of `out` is the sum of group g's rows of `source`. Both are a batch of one matrix."""
     (rows, columns), (_, groups, width) = _SUM_TILE, out.shape
     p.launch(
         tilewright_group_sums,
         (min(groups * cdiv(width, columns), p.target.max_grid[0]),),
-        rows_argument(out),
-        rows_argument(source),
-        (ends, ends.strides[0], groups, source.shape[1]),
-        weighted,
+        row_matrix(out),
+        row_matrix(source),
+        GroupTable(ends, ends.strides[0], groups, source.shape[1]),
+        routed,
         ROWS=rows,
         COLUMNS=columns,
         INDEX=index_dtype(source.shape[1], [out, source]),

@@ -15,7 +15,7 @@ from tilewright.kernels import gemm
 from tilewright.kernels.experts import gradients
 from tilewright.kernels.experts.ends import settle
 from tilewright.kernels.experts.layer import NO_SCATTER, bias_gradient, flipped, per_expert, weight_gradient
-from tilewright.kernels.experts.sort import Routing
+from tilewright.kernels.experts.sort import SortedSlots
 from tilewright.kernels.gemm import Epilogue, Grouping, Groups, Indexed, Packed, gates
 from tilewright.kernels.gemm.activations import Activation
 from tilewright.kernels.gemm.matrices import as_matrices, transposed
@@ -44,7 +44,7 @@ class Product(NamedTuple):
     bias: Spec | None
     row_scale: Spec | None
     ends: Spec
-    routing: Routing | None
+    routing: SortedSlots | None
     gather: bool
     scatter: bool
     activation: Activation | None
@@ -69,15 +69,15 @@ def forward(p: Planner, product: Product, result: Spec, kept: Spec | None, pins:
     groups = product.groups(p, before if product.scatter else [out, *before])
     terms = gates.group_parts([[], per_expert(product.bias)], activation.gated, product.interleaved)
     scatter = routing.scatter(scale) if routing and product.scatter else None
-    factors: list[list[Spec | Indexed]] = []
+    row_scale = None
     if scale and not scatter:
-        factors = [[Indexed(as_column(scale), routing.slots) if routing else as_column(scale)]]
+        row_scale = Indexed(as_column(scale), routing.slots) if routing else as_column(scale)
     gemm.launch(
         p,
         [out, *(gates.parts(before[0], activation.gated) if kept else ())],
         routing.gathered(x) if routing and product.gather else x,
         gates.weight_parts(product.w, activation.gated, product.interleaved),
-        Epilogue(gemm.affine, [*terms, *factors], activation.forward),
+        Epilogue(gemm.affine, terms, activation.forward, row_scale),
         groups=groups,
         scatter=scatter,
         pins=pins if scatter else NO_SCATTER + pins,
@@ -123,7 +123,9 @@ def _to_pre_activations(
     halves = gates.parts(kept, gated), gates.parts(pulled, gated and not product.interleaved)
     slots, filled = routing.slots if routing else 1, ends.narrow(0, ends.numel - 1, 1)
     scale = contiguous(p, product.row_scale)
-    return pulled, gradients.through_activation(p, activation, grad, *halves, slots, filled, scale, None)
+    return pulled, gradients.activation_backward(
+        p, activation, grad, *halves, gradients.RowWeights(slots, scale), filled
+    )
 
 
 def ragged_depth(p: Planner, x: Spec, w: Spec, ends: Spec, dtype: torch.dtype, pins: Pins) -> Spec:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tilewright.core import Planner, Spec
 from tilewright.kernels import gemm
 from tilewright.kernels.experts import gradients
-from tilewright.kernels.experts.sort import Routing, sort
+from tilewright.kernels.experts.sort import SortedSlots, sort
 from tilewright.kernels.gemm import Epilogue, Grouping, Groups, Indexed, Packed, Scatter, gates
 from tilewright.kernels.gemm.activations import Activation
 from tilewright.kernels.gemm.matrices import as_matrices, transposed
-from tilewright.kernels.gemm.scatter import gather_rows
+from tilewright.kernels.gemm.scatter import gather_rows, row_matrix
 from tilewright.kernels.pointwise.copying import contiguous
 
 # Up to this share of the experts, slots seldom meet at one, and a sort would save too few reads to pay for itself.
@@ -63,7 +63,9 @@ def forward(p: Planner, layer: Layer, keep: bool) -> list[Spec]:
     return [out, *saved]
 
 
-def backward(p: Planner, layer: Layer, grad: Spec, kept: Spec, routing: Routing, wanted: Sequence[bool]) -> list[Spec]:
+def backward(
+    p: Planner, layer: Layer, grad: Spec, kept: Spec, routing: SortedSlots, wanted: Sequence[bool]
+) -> list[Spec]:
     """The routing weights' gradient, then those that are wanted of: x, gate_up, down, and the two biases.
 
     In gate_up's place is the pre-activations' gradient, for `gate_up_gradient` to finish once this scratch is free.
@@ -77,16 +79,18 @@ def backward(p: Planner, layer: Layer, grad: Spec, kept: Spec, routing: Routing,
     wide = gather_rows(p, routing.gathered(as_matrices(grad)))
     hidden, pulled = (p.empty((1, rows, size), x.dtype) for size in (layer.down.shape[2], kept.shape[1]))
     gemm.launch(p, [hidden], wide, [flipped(layer.down)], gemm.PLAIN, groups=groups, pins=NO_SCATTER)
-    bias = layer.down_bias and (as_matrices(layer.down_bias), wide, contiguous(p, layer.ids))
+    bias = layer.down_bias and gradients.DownBias(
+        row_matrix(as_matrices(layer.down_bias)), row_matrix(wide), contiguous(p, layer.ids)
+    )
     halves = gates.parts(as_matrices(kept), gated), gates.parts(pulled, gated and not layer.interleaved)
-    for_weights = gradients.through_activation(
-        p, layer.activation, hidden, *halves, routing.slots, routing.filled, weights, bias
+    for_weights = gradients.activation_backward(
+        p, layer.activation, hidden, *halves, gradients.RowWeights(routing.slots, weights), routing.filled, bias
     )
 
     if for_down:
         results[2] = weight_gradient(p, layer.down, wide, hidden, routing.ends)
     if for_down_bias and layer.down_bias:
-        results[4] = bias_gradient(p, layer.down_bias, wide, routing.ends, (routing.slots, weights))
+        results[4] = bias_gradient(p, layer.down_bias, wide, routing.ends, gradients.RowWeights(routing.slots, weights))
     if for_gate_up:
         results[1] = pulled
     if for_gate_up_bias and layer.gate_up_bias:
@@ -101,7 +105,7 @@ def backward(p: Planner, layer: Layer, grad: Spec, kept: Spec, routing: Routing,
     return [for_weights, *[results[place] for place in sorted(results)]]
 
 
-def gate_up_gradient(p: Planner, layer: Layer, pulled: Spec, routing: Routing) -> Spec:
+def gate_up_gradient(p: Planner, layer: Layer, pulled: Spec, routing: SortedSlots) -> Spec:
     sorted_x = gather_rows(p, routing.gathered(as_matrices(layer.x)))
     return weight_gradient(p, layer.gate_up, pulled, sorted_x, routing.ends)
 
@@ -118,9 +122,9 @@ def weight_gradient(p: Planner, w: Spec | Packed, outer: Spec, inner: Spec, ends
     return result
 
 
-def bias_gradient(p: Planner, bias: Spec, rows: Spec, ends: Spec, weighted: tuple[Spec, ...] = ()) -> Spec:
+def bias_gradient(p: Planner, bias: Spec, rows: Spec, ends: Spec, routed: gradients.RowWeights | None = None) -> Spec:
     result = p.empty(bias.shape, bias.dtype)
-    gradients.group_sums(p, as_matrices(result), rows, ends, weighted)
+    gradients.group_sums(p, as_matrices(result), rows, ends, routed)
     return result
 
 

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
+from tilewright.kernels.gemm.scatter import RowMatrix
 from tilewright.kernels.hints import power_of_two
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen
@@ -25,7 +26,7 @@ def launch(p: Planner, kernel: Any, logits: Spec, k: int, sigmoid: bool, renorma
     block = power_of_two(experts)
     rows = max(_SMALLEST_TILE // block, 1)
     grid = (min(cdiv(tokens, rows), p.target.max_grid[0]),)
-    matrices = [(x, *x.strides) for x in (logits, *others)]
+    matrices = [RowMatrix(x, *x.strides) for x in (logits, *others)]
     constants: dict[str, Any] = {"SIGMOID": sigmoid, "RENORMALIZE": renormalize, "ROWS": rows, "BLOCK": block}
     p.computes_in(torch.int64)
     p.launch(kernel, grid, *matrices, tokens, experts, k, num_warps=1, **constants)
@@ -54,15 +55,15 @@ def route(
         rank = _ranks(x, exists, k)
         chosen = exists & (rank < k)
         scores = _scores(widen(x), chosen if RENORMALIZE else exists, SIGMOID, RENORMALIZE)
-        tl.store(_address(weights, token, rank), cast(scores, weights[0].dtype.element_ty), chosen)
+        tl.store(_address(weights, token, rank), cast(scores, weights.pointer.dtype.element_ty), chosen)
         tl.store(_address(ids, token, rank), expert.to(tl.int64), chosen)
 
 
 @triton.jit
 def route_backward(
     logits: tl.tuple,
-    for_weights: tl.tuple,
-    for_logits: tl.tuple,
+    grad_weights: tl.tuple,
+    grad_logits: tl.tuple,
     tokens: tl.tensor,
     experts: tl.tensor,
     k: tl.tensor,
@@ -84,18 +85,17 @@ def route_backward(
         counted = chosen if RENORMALIZE or SIGMOID else exists
         x = widen(stored)
         scores = _scores(x, counted, SIGMOID, RENORMALIZE)
-        grad = tl.load(_address(for_weights, token, rank), chosen, other=0).to(x.dtype)
+        grad = tl.load(_address(grad_weights, token, rank), chosen, other=0).to(x.dtype)
         if RENORMALIZE or not SIGMOID:
             grad -= tl.sum(tl.where(chosen, grad * scores, 0), 1, keep_dims=True)
         if SIGMOID:
             grad *= tm.reciprocal(1 + tl.exp(x))
-        tl.store(_address(for_logits, token, expert), cast(tl.where(counted, grad * scores, 0), stored.dtype), exists)
+        tl.store(_address(grad_logits, token, expert), cast(tl.where(counted, grad * scores, 0), stored.dtype), exists)
 
 
 @triton.jit
 def _address(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    base, row_stride, column_stride = matrix
-    return base + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
+    return matrix.pointer + row.to(tl.int64) * matrix.row_stride + column.to(tl.int64) * matrix.column_stride
 
 
 @triton.jit

@@ -22,7 +22,7 @@ _FEWEST_BINS = 32
 _TABLE_ELEMENTS = 8192  # of the counts, in one step
 
 
-class Routing(NamedTuple):
+class SortedSlots(NamedTuple):
     """Slot s is choice s % K of token s // K. A row is a place in the sorted order, where empty slots come last."""
 
     ends: Spec  # [E]: the row after each expert's last
@@ -35,14 +35,21 @@ class Routing(NamedTuple):
         """The number of rows that belong to an expert."""
         return self.ends.narrow(0, self.ends.numel - 1, 1)
 
-    def groups(self, grouping: Grouping = Grouping.ROWS, expected: int = 0) -> Groups:
-        return Groups(grouping, self.ends, expected)
+    def groups(self, expected: int) -> Groups:
+        return Groups(Grouping.ROWS, self.ends, expected)
 
     def gathered(self, x: Spec) -> Indexed:
         return Indexed(x, self.tokens)
 
     def scatter(self, factors: Spec | None = None) -> Scatter:
         return Scatter(self.rows.shape[1], self.rows, self.filled, self.slots, factors)
+
+
+class _SortSizes(NamedTuple):
+    slots: int
+    share: int  # of the slots, for each program
+    experts: int
+    per_token: int
 
 
 @triton.jit
@@ -61,38 +68,36 @@ def tilewright_count_slots(
     table: tl.tensor, ids: tl.tensor, sizes: tl.tuple, BINS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_predecessor(PDL)
-    count, share, experts, _ = sizes
-    first = tl.program_id(0) * share
-    counts = _histogram(ids, first, tl.minimum(first + share, count), experts, BINS)
+    first = tl.program_id(0) * sizes.share
+    counts = _histogram(ids, first, tl.minimum(first + sizes.share, sizes.slots), sizes.experts, BINS)
     tl.store(table + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
 
 
 @triton.jit
 def tilewright_sort_slots(
     routing: tl.tuple,
-    table: tl.tuple,  # each program's counts, if a launch has made them
+    table: tl.tensor,  # each program's counts, or None if each must count all the slots itself
     ids: tl.tensor,
-    sizes: tl.tuple,  # (slots, each program's share of them, experts, slots of a token)
+    sizes: tl.tuple,
     BINS: tl.constexpr,
     TABLE_ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    ends, tokens, slots_of_rows, rows_of_slots = routing
-    count, share, experts, per_token = sizes
+    count, share, experts = sizes.slots, sizes.share, sizes.experts
     program, bins = tl.program_id(0), tl.arange(0, BINS)
     first = program * share
-    if len(table) > 0:
+    if table is not None:
         before, totals = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
         for start in range(0, tl.num_programs(0), TABLE_ROWS):
             owners = start + tl.arange(0, TABLE_ROWS)[:, None]
-            counts = tl.load(table[0] + owners * BINS + bins[None, :], owners < tl.num_programs(0), other=0)
+            counts = tl.load(table + owners * BINS + bins[None, :], owners < tl.num_programs(0), other=0)
             before, totals = before + tl.sum(tl.where(owners < program, counts, 0), 0), totals + tl.sum(counts, 0)
     else:
         before = _histogram(ids, first * 0, first, experts, BINS)
         totals = before + _histogram(ids, first, count, experts, BINS)
     after = tl.cumsum(totals, 0)
-    tl.store(ends + bins, after, (bins < experts) & (program == 0))
+    tl.store(routing.ends + bins, after, (bins < experts) & (program == 0))
     next_rows, next_empty = after - totals + before, tl.sum(totals - before) + first
 
     lanes = tl.arange(0, _BLOCK)
@@ -104,27 +109,27 @@ def tilewright_sort_slots(
         earlier = (expert[:, None] == expert[None, :]) & (lanes[None, :] < lanes[:, None])
         known = tl.maximum(expert, 0)
         rows = tl.where(filled, tl.gather(next_rows, known, 0), next_empty) + tl.sum(earlier.to(tl.int32), 1)
-        tl.store(rows_of_slots + slots, rows, slots < count)
-        tl.store(slots_of_rows + rows, slots, slots < count)
-        tl.store(tokens + rows, slots // per_token, slots < count)
+        tl.store(routing.rows + slots, rows, slots < count)
+        tl.store(routing.slots + rows, slots, slots < count)
+        tl.store(routing.tokens + rows, slots // sizes.per_token, slots < count)
         next_rows += tl.histogram(known, BINS, filled)
         next_empty += tl.sum(1 - filled.to(tl.int32))
 
 
-def sort(p: Planner, ids: Spec, experts: int) -> Routing:
+def sort(p: Planner, ids: Spec, experts: int) -> SortedSlots:
     """`ids` is [T, K]. One outside [0, experts) is an empty slot."""
     count, bins = ids.numel, max(power_of_two(experts), _FEWEST_BINS)
     if count > 2**30 or experts > MOST_EXPERTS:
         raise Decline(f"there are more than 2**30 slots or {MOST_EXPERTS} experts")
-    routing = Routing(*[p.empty(shape, torch.int32) for shape in ((experts,), (count,), (count,), ids.shape)])
+    routing = SortedSlots(*[p.empty(shape, torch.int32) for shape in ((experts,), (count,), (count,), ids.shape)])
     blocks = cdiv(count, _BLOCK.value) or 1
     share = cdiv(blocks, min(2 * p.target.cores, p.target.max_grid[0])) * _BLOCK.value
     programs = cdiv(count, share) or 1
-    ids, sizes = contiguous(p, ids), (count, share, experts, ids.shape[1])
-    table: tuple[Spec, ...] = ()
+    ids, sizes = contiguous(p, ids), _SortSizes(count, share, experts, ids.shape[1])
+    table = None
     if count > _MOST_SLOTS_IN_ONE_LAUNCH:
-        table = (p.empty((programs, bins), torch.int32),)
-        p.launch(tilewright_count_slots, (programs,), *table, ids, sizes, BINS=bins)
+        table = p.empty((programs, bins), torch.int32)
+        p.launch(tilewright_count_slots, (programs,), table, ids, sizes, BINS=bins)
     table_rows = _TABLE_ELEMENTS // max(bins, 128)
-    p.launch(tilewright_sort_slots, (programs,), tuple(routing), table, ids, sizes, BINS=bins, TABLE_ROWS=table_rows)
+    p.launch(tilewright_sort_slots, (programs,), routing, table, ids, sizes, BINS=bins, TABLE_ROWS=table_rows)
     return routing

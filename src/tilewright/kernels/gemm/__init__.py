@@ -5,9 +5,8 @@ from tilewright.kernels.gemm.epilogue import PLAIN, Epilogue, affine
 from tilewright.kernels.gemm.heuristics.ranking import Ranking, rank
 from tilewright.kernels.gemm.matrices import Indexed
 from tilewright.kernels.gemm.packed import Packed
-from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
+from tilewright.kernels.gemm.problem import Grouping, Groups, Layout, Problem, WeightFormat
 from tilewright.kernels.gemm.scatter import Scatter
-from tilewright.kernels.gemm.schedule import Groups
 from tilewright.kernels.gemm.tiling import launch
 
 __all__ = [
@@ -19,10 +18,10 @@ __all__ = [
     "Indexed",
     "Layout",
     "Packed",
-    "Packing",
     "Problem",
     "Ranking",
     "Scatter",
+    "WeightFormat",
     "affine",
     "as_pins",
     "launch",

@@ -1,7 +1,7 @@
 """The activations that an epilogue can apply, in both directions, and their lookup by name.
 
 They take tiles in the accumulator's dtype. A float32 one uses the chip's own exponential and division, which are a
-few last places off: the matrix units wait while an epilogue runs.
+few last places off: the tensor cores idle while an epilogue runs.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _PEAK_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
 # (1 + tanh(z)) / 2 is sigmoid(2z), so these are twice the usual coefficients.
 _GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
-# gpt-oss's.
+# The constants of gpt-oss's gate.
 _CLAMP = tl.constexpr(7.0)
 _STEEPNESS = tl.constexpr(1.702)
 
@@ -60,8 +60,8 @@ def gelu_tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu_tanh_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
-    opening = tl.sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
-    return grad * opening * (1 + x * (1 - opening) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR))
+    sigmoid = tl.sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
+    return grad * sigmoid * (1 + x * (1 - sigmoid) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR))
 
 
 @triton.jit
@@ -71,8 +71,8 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
-    opening = tl.sigmoid(x)
-    return grad * opening * (1 + x * (1 - opening))
+    sigmoid = tl.sigmoid(x)
+    return grad * sigmoid * (1 + x * (1 - sigmoid))
 
 
 @triton.jit
@@ -117,16 +117,16 @@ def swiglu_backward(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple
 
 @triton.jit
 def clamped_swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    held_gate, held_up = _clamped(gate, up)
-    return held_gate * tl.sigmoid(held_gate * _STEEPNESS) * (held_up + 1)
+    clamped_gate, clamped_up = _clamped(gate, up)
+    return clamped_gate * tl.sigmoid(clamped_gate * _STEEPNESS) * (clamped_up + 1)
 
 
 @triton.jit
 def clamped_swiglu_backward(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
-    held_gate, held_up = _clamped(gate, up)
-    for_gate = silu_backward(grad * (held_up + 1), held_gate * _STEEPNESS)
-    for_up = grad * held_gate * tl.sigmoid(held_gate * _STEEPNESS)
-    return tl.where(gate <= _CLAMP, for_gate, 0), tl.where(tl.abs(up) <= _CLAMP, for_up, 0)
+    clamped_gate, clamped_up = _clamped(gate, up)
+    grad_gate = silu_backward(grad * (clamped_up + 1), clamped_gate * _STEEPNESS)
+    grad_up = grad * clamped_gate * tl.sigmoid(clamped_gate * _STEEPNESS)
+    return tl.where(gate <= _CLAMP, grad_gate, 0), tl.where(tl.abs(up) <= _CLAMP, grad_up, 0)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ class GemmConfig:
     num_warps: int = 4
     num_stages: int = 3
     group_m: int = 8  # rows of tiles that are walked together
-    xcd_swizzle: int = 1  # chiplets that each get a run of tiles
+    xcd_swizzle: int = 1  # XCDs that each get consecutive tiles
     w_cache_modifier: str | None = None
     split_k: int = 1
     is_persistent: bool = False  # programs stay on the chip, and load by TMA

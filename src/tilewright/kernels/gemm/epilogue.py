@@ -1,9 +1,4 @@
-"""What happens to a tile of products: a function of them and of other tensors, and then the stores.
-
-A kernel's `results` are ((M, N), outputs, groups of operands). A tensor among these is (pointer, *strides over
-batch, rows and columns), and then an index if its rows are reached through one.
-An output by TMA is (descriptor,), and a number is (number,).
-"""
+"""What happens to a tile of products: scaling, bias and activation, and then the stores."""
 
 from __future__ import annotations
 
@@ -16,34 +11,60 @@ import triton.language as tl
 
 from tilewright.core import Multiple, Scalar, Spec
 from tilewright.core.spec import ALIGNMENT
-from tilewright.kernels.gemm.loads import ragged_place, through
+from tilewright.kernels.gemm.loads import gather_row_index, ragged_cursor
 from tilewright.kernels.gemm.matrices import Indexed, descriptor, moving_strides
 from tilewright.kernels.hints import ONE, ZERO
 from tilewright.kernels.lang.casts import cast, widen
 
 
+class Terms(NamedTuple):
+    """One product's part of the epilogue: `product * prod(factors) + prod(bias)`. Either may be empty."""
+
+    factors: Any
+    bias: Any
+
+
+class EpilogueTensor(NamedTuple):
+    pointer: Any
+    batch_stride: Any
+    row_stride: Any
+    column_stride: Any
+    row_index: Any  # see `gather_row_index`. Never None: Triton 3.6 fails in `len` or `is` on a tuple that holds one
+
+
+class EpilogueArguments(NamedTuple):
+    terms: Any  # Terms of numbers and EpilogueTensors, for each product
+    outputs: Any  # EpilogueTensors, or descriptors to store by TMA
+    row_scale: Any
+    m: Any
+    n: Any
+
+
+class _Elements(NamedTuple):
+    """A tile's coordinates, and their masks."""
+
+    batch: Any
+    rows: Any
+    columns: Any
+    in_rows: Any
+    in_columns: Any
+
+
 @triton.jit
-def as_accumulated(products: tl.tuple, groups: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
+def as_accumulated(products: tl.tuple, terms: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
     return products
 
 
 @triton.jit
-def affine(products: tl.tuple, groups: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """The activation, and then what it was given. Each product has two groups: its factors, and its bias's.
-
-    One more group may follow, of factors for the activation.
-    """
+def affine(products: tl.tuple, terms: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """The activation's result, if there is an activation, and then its inputs."""
     values = ()  # type: tl.tuple
     for i in tl.static_range(len(products)):
-        value = _times(products[i], groups[2 * i])
-        if len(groups[2 * i + 1]) > 0:
-            value = value + _times(groups[2 * i + 1][0], groups[2 * i + 1][1:])
+        value = _times(products[i], terms[i].factors)
+        if len(terms[i].bias) > 0:
+            value = value + _times(terms[i].bias[0], terms[i].bias[1:])
         values = values + (value,)
-    if ACTIVATION is not None:
-        values = (ACTIVATION(*values),) + values
-    if len(groups) > 2 * len(products):
-        values = (_times(values[0], groups[2 * len(products)]),) + values[1:]
-    return values
+    return values if ACTIVATION is None else (ACTIVATION(*values),) + values
 
 
 @triton.jit
@@ -54,31 +75,32 @@ def _times(value: tl.tensor, factors: tl.tuple) -> tl.tensor:
 
 
 class Epilogue(NamedTuple):
-    function: Any = as_accumulated  # (products, the groups' values, ACTIVATION) -> a value for each output, or more
-    groups: Sequence[
-        Sequence[Spec | Indexed | Scalar]
-    ] = ()  # a tensor has three dimensions, and broadcasts to the outputs
+    """Its tensors have three dimensions, and broadcast to the outputs."""
+
+    function: Any = as_accumulated  # (products, their Terms, ACTIVATION) -> at least a value for each output
+    terms: Sequence[Sequence[Spec | Scalar]] = ()  # the fields of each product's Terms, in turn
     activation: Any = None
+    row_scale: Spec | Indexed | None = None  # multiplies the first output last
 
 
 PLAIN = Epilogue(affine, ((), ()))
 
 
-def describe(
+def epilogue_arguments(
     outputs: Sequence[Spec | Indexed], epilogue: Epilogue, block: tuple[int, int] | None = None, ragged: bool = False
-) -> tuple[Any, ...]:
-    """A kernel's `results`. With a `block`, the outputs that allow it are stored by TMA."""
+) -> EpilogueArguments:
+    """With a `block`, the outputs that allow it are stored by TMA."""
     first = outputs[0].tensor if isinstance(outputs[0], Indexed) else outputs[0]
-    _, m, n = first.shape
+    (_, m, n), vector = first.shape, ALIGNMENT // first.dtype.itemsize
     stores = [
-        (descriptor(out, *block, ragged=ragged),)
+        descriptor(out, *block, ragged=ragged)
         if block and isinstance(out, Spec) and _takes_tma(out, block[1], ragged)
         else _tensor(out, broadcast=False)
         for out in outputs
     ]
-    groups = [tuple([(x,) if isinstance(x, Scalar) else _tensor(x) for x in group]) for group in epilogue.groups]
-    vector = ALIGNMENT // first.dtype.itemsize
-    return (m, Multiple(n, 1 if n % vector else vector)), tuple(stores), tuple(groups)
+    fields = iter([tuple([x if isinstance(x, Scalar) else _tensor(x) for x in term]) for term in epilogue.terms])
+    terms, row_scale = tuple(map(Terms, fields, fields)), epilogue.row_scale and _tensor(epilogue.row_scale)
+    return EpilogueArguments(terms, tuple(stores), row_scale, m, Multiple(n, 1 if n % vector else vector))
 
 
 def in_vectors(x: Spec) -> bool:
@@ -90,89 +112,89 @@ def _takes_tma(out: Spec, columns: int, ragged: bool) -> bool:
     return in_vectors(out) and columns * out.dtype.itemsize >= ALIGNMENT and not (ragged and out.shape[0] > 1)
 
 
-def _tensor(x: Spec | Indexed, broadcast: bool = True) -> tuple[Any, ...]:
-    if isinstance(x, Indexed):
-        return *_tensor(x.tensor, broadcast), x.places
+def _tensor(tensor: Spec | Indexed, broadcast: bool = True) -> EpilogueTensor:
+    x, index = tensor if isinstance(tensor, Indexed) else (tensor, ONE)
     batch, row, column = moving_strides(x)
     if in_vectors(x):
         vector = ALIGNMENT // x.dtype.itemsize
-        return x, Multiple(batch, vector), ZERO if broadcast and not row else Multiple(row, vector), ONE
+        row_stride = ZERO if broadcast and not row else Multiple(row, vector)
+        return EpilogueTensor(x, Multiple(batch, vector), row_stride, ONE, index)
     hints: dict[int, Any] = {0: ZERO, 1: ONE} if broadcast else {1: ONE}
-    return x, batch, hints.get(row, row), hints.get(column, column)
+    return EpilogueTensor(x, batch, hints.get(row, row), hints.get(column, column), index)
 
 
 @triton.jit
 def finish(
     products: tl.tuple,
-    results: tl.tuple,
+    epilogue: tl.tuple,
     batch: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    span: tl.tuple,  # of ragged rows, or empty
+    span: tl.tuple,  # of ragged rows, or None
     EPILOGUE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SUBTILES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Subtiles leave one by one, so that they need less shared memory on the way."""
+    """Subtiles are stored one at a time, so that staging them takes less shared memory."""
+    ROWS: tl.constexpr = products[0].shape[0]
+    COLUMNS: tl.constexpr = products[0].shape[1]
     if SUBTILES > 1:
-        left, right = (), ()  # type: tl.tuple, tl.tuple
-        for i in tl.static_range(len(products)):
-            halves = tl.split(products[i].reshape(products[i].shape[0], 2, products[i].shape[1] // 2).permute(0, 2, 1))
-            left, right = left + (halves[0],), right + (halves[1],)
-        finish(left, results, batch, row, column, span, EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
-        finish(right, results, batch, row, column + left[0].shape[1], span, EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
+        halves = [tl.split(product.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1)) for product in products]
+        for side in tl.static_range(2):
+            subtile, start = [pair[side] for pair in halves], column + side * (COLUMNS // 2)
+            finish(subtile, epilogue, batch, row, start, span, EPILOGUE, ACTIVATION, SUBTILES // 2, INDEX)
     else:
-        sizes, outputs = results[0], results[1]
-        rows = row.to(INDEX) + tl.arange(0, products[0].shape[0])
-        columns = column.to(INDEX) + tl.arange(0, products[0].shape[1])
-        in_rows = rows < (span[1] if len(span) > 0 else sizes[0])
-        place = (batch.to(INDEX), rows + span[0] if len(span) > 0 else rows, columns, in_rows, columns < sizes[1])
-        groups = ()  # type: tl.tuple
-        for i in tl.static_range(len(results[2])):
-            group = ()  # type: tl.tuple
-            for j in tl.static_range(len(results[2][i])):
-                group = group + (_read(results[2][i][j], place),)
-            groups = groups + (group,)
-        values = EPILOGUE(products, groups, ACTIVATION)
-        for i in tl.static_range(len(outputs)):
-            if len(outputs[i]) == 1:
-                block = cast(values[i], outputs[i][0].dtype).reshape(outputs[i][0].block_shape)
-                if len(span) > 0:
-                    slid = ragged_place(span, row)
-                    outputs[i][0].store([slid[0], slid[1], slid[2], column], block)
-                else:
-                    outputs[i][0].store([batch, row, column], block)
+        rows, columns = row.to(INDEX) + tl.arange(0, ROWS), column.to(INDEX) + tl.arange(0, COLUMNS)
+        in_rows = rows < (epilogue.m if span is None else span.size)
+        at = _Elements(
+            batch.to(INDEX), rows if span is None else rows + span.start, columns, in_rows, columns < epilogue.n
+        )
+        terms = [Terms([_read(x, at) for x in t.factors], [_read(x, at) for x in t.bias]) for t in epilogue.terms]
+        row_scale = None if epilogue.row_scale is None else _read(epilogue.row_scale, at)
+        values = EPILOGUE(products, terms, ACTIVATION)
+        for i in tl.static_range(len(epilogue.outputs)):
+            value = values[i] if row_scale is None or i > 0 else values[i] * row_scale
+            if isinstance(epilogue.outputs[i], tl.tensor_descriptor):
+                _store_by_tma(epilogue.outputs[i], value, batch, row, column, span)
             else:
-                target, inside = _tile_of(results[1][i], place)
-                tl.store(target, cast(values[i], target.dtype.element_ty), inside)
+                pointers, inside = _pointers(epilogue.outputs[i], at)
+                tl.store(pointers, cast(value, pointers.dtype.element_ty), inside)
 
 
 @triton.jit
-def _tile_of(x: tl.tuple, place: tl.tuple) -> tl.tuple:
-    batch, rows, columns, in_rows, in_columns = place
-    if len(x) > 4:
-        rows = through(x[4], rows, in_rows)
-    return x[0] + (batch * x[1] + rows[:, None] * x[2] + columns[None, :] * x[3]), in_rows[:, None] & in_columns[
-        None, :
-    ]
-
-
-@triton.jit
-def _read(x: tl.tuple, place: tl.tuple) -> tl.tensor:
-    """A vector is loaded with one dimension. With two, the products would leave their layout for the load's."""
-    batch, rows, columns, in_rows, in_columns = place
-    if len(x) == 1:
-        value = x[0]
-    elif isinstance(x[2], tl.tensor) or x[2] != 0:
-        if isinstance(x[3], tl.tensor) or x[3] != 0:
-            value = tl.load(*_tile_of(x, place))
-        else:
-            if len(x) > 4:
-                rows = through(x[4], rows, in_rows)
-            value = tl.load(x[0] + batch * x[1] + rows * x[2], in_rows)[:, None]
-    elif isinstance(x[3], tl.tensor) or x[3] != 0:
-        value = tl.load(x[0] + batch * x[1] + columns * x[3], in_columns)[None, :]
+def _store_by_tma(
+    out: tl.tensor_descriptor, value: tl.tensor, batch: tl.tensor, row: tl.tensor, column: tl.tensor, span: tl.tuple
+) -> None:
+    block = cast(value, out.dtype).reshape(out.block_shape)
+    if span is None:
+        out.store([batch, row, column], block)
     else:
-        value = tl.load(x[0] + batch * x[1])
+        cursor = ragged_cursor(span, row, False)
+        out.store(cursor.outer + (cursor.line, column), block)
+
+
+@triton.jit
+def _pointers(x: tl.tuple, at: tl.tuple) -> tl.tuple:
+    """A tile's pointers, and their mask."""
+    rows = gather_row_index(x.row_index, at.rows, at.in_rows)
+    offsets = at.batch * x.batch_stride + rows[:, None] * x.row_stride + at.columns[None, :] * x.column_stride
+    return x.pointer + offsets, at.in_rows[:, None] & at.in_columns[None, :]
+
+
+@triton.jit
+def _read(x: tl.tuple, at: tl.tuple) -> tl.tensor:
+    """A vector is loaded with one dimension. With two, Triton would convert the products to the load's layout."""
+    if isinstance(x, tl.tensor):
+        value = x
+    elif isinstance(x.row_stride, tl.tensor) or x.row_stride != 0:
+        if isinstance(x.column_stride, tl.tensor) or x.column_stride != 0:
+            value = tl.load(*_pointers(x, at))
+        else:
+            rows = gather_row_index(x.row_index, at.rows, at.in_rows)
+            value = tl.load(x.pointer + at.batch * x.batch_stride + rows * x.row_stride, at.in_rows)[:, None]
+    elif isinstance(x.column_stride, tl.tensor) or x.column_stride != 0:
+        value = tl.load(x.pointer + at.batch * x.batch_stride + at.columns * x.column_stride, at.in_columns)[None, :]
+    else:
+        value = tl.load(x.pointer + at.batch * x.batch_stride)
     return widen(value)

@@ -1,4 +1,4 @@
-"""The two halves of a gated product: its gates, and the values that they open."""
+"""The two halves of a gated product: the gate and the up projection."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def half(x: Any, side: int, interleaved: bool) -> Any:
 
 
 def weight_parts(w: Spec | Packed, gated: bool, interleaved: bool) -> list[Spec | Packed]:
-    """Of an operand [batch, N, K]. Interleaved weights are read whole, and the kernel parts their products."""
+    """Of an operand [batch, N, K]. Interleaved weights are read whole, and the kernel separates their products."""
     if not gated or interleaved:
         return [w]
     if isinstance(w, Packed):
@@ -39,7 +39,7 @@ def weight_parts(w: Spec | Packed, gated: bool, interleaved: bool) -> list[Spec 
 
 
 def group_parts(groups: Sequence[Sequence[Any]], gated: bool, interleaved: bool) -> list[Sequence[Any]]:
-    """An epilogue's groups, for each product."""
+    """An epilogue's terms, for each of the products."""
     return [[half(x, side, interleaved) for x in group] for side in (0, 1) for group in groups] if gated else [*groups]
 
 

@@ -1,8 +1,7 @@
 """The one GEMM kernel, and the kernel that adds up its partial products when K is split.
 
 `x` is [batch, M, K]. Each of `weights` is [batch, N, K] and gets an accumulator: there are two where a gate's
-halves lie apart. loads.py says how these are passed, schedule.py how tiles are numbered, and epilogue.py what
-the results are.
+halves are separate tensors. loads.py, schedule.py and epilogue.py define the arguments' records.
 """
 
 from __future__ import annotations
@@ -14,10 +13,10 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.gemm.epilogue import finish
-from tilewright.kernels.gemm.loads import PACKED, aim, load, oriented
+from tilewright.kernels.gemm.loads import load_tile, oriented, tile_cursor
 from tilewright.kernels.gemm.one_row import accumulate_one_packed_row, accumulate_one_row
 from tilewright.kernels.gemm.packed import shuffle
-from tilewright.kernels.gemm.schedule import locate, survey
+from tilewright.kernels.gemm.schedule import count_tiles, locate
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _SPLITS_IN_FLIGHT = tl.constexpr(8)
@@ -25,78 +24,82 @@ _SPLITS_IN_FLIGHT = tl.constexpr(8)
 
 @dataclass(frozen=True)
 class Tiling:
-    """What a binary knows of its config and its arithmetic."""
+    """The compile-time part of a config, and of the arithmetic."""
 
-    rows: int
-    columns: int  # of each accumulator
-    depth: int
+    block_m: int
+    block_n: int  # of each accumulator
+    block_k: int
     persistent: bool  # a program loads for its next tile during this one's epilogue
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
     shuffled: bool  # K is taken in the order in which MXFP4 is quickest to decode
-    run: int  # see resources.run_of
+    vector: int  # see resources.one_row_vector
     subtiles: int
     w_cache_modifier: str
     interleaved: bool  # even columns are a gate for the odd ones
     precision: str
-    promote_every: int | None  # fp8 terms that the matrix unit may add at its own, lower precision
+    promote_every: int | None  # fp8 terms that the tensor cores may add at its own, lower precision
 
 
 def _name_in_profiles(specialisation: Any) -> str:
     tiling = specialisation.constants["TILING"]
-    return f"tilewright_gemm_{tiling.rows}x{tiling.columns}x{tiling.depth}{'_tma' * tiling.persistent}"
+    return f"tilewright_gemm_{tiling.block_m}x{tiling.block_n}x{tiling.block_k}{'_tma' * tiling.persistent}"
 
 
 @triton.jit(repr=_name_in_profiles)
 def gemm(
     x: tl.tuple,
     weights: tl.tuple,
-    results: tl.tuple,
+    epilogue: tl.tuple,
     schedule: tl.tuple,
-    groups: tl.tuple,
+    groups: tl.tuple,  # or None
     EPILOGUE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    WALK: tl.constexpr,
+    ORDER: tl.constexpr,
     TILING: tl.constexpr,
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    surveyed = survey(schedule, groups, WALK)
+    counts = count_tiles(schedule, groups, ORDER)
     first = tl.program_id(0)
-    last = surveyed[0] if WALK.loop else first + 1
-    if WALK.grouping == "ragged rows":  # the grid is then only an upper bound
-        last = tl.minimum(last, surveyed[0])
-    tl.assume(schedule[5] > 0)  # or the flattened loop is compiled twice
-    for tile in tl.range(first, last, tl.num_programs(0) if WALK.loop else 1, flatten=TILING.persistent):
-        batch, split, row, column, steps, row_span, depth_span = locate(tile, surveyed, schedule, groups, WALK)
-        cursors = (aim(x, batch, row, row_span, depth_span, TILING.rows, INDEX),)  # type: tl.tuple
-        for i in tl.static_range(len(weights)):
-            cursors = cursors + (aim(weights[i], batch, column, (), depth_span, TILING.columns, INDEX),)
-        if TILING.run > 1 and weights[0][0] == PACKED:
-            products = accumulate_one_packed_row(x, weights, cursors, split * steps, steps, TILING, DTYPE)
-        elif TILING.rows == 1:
-            products = accumulate_one_row(x, weights, cursors, split * steps, steps, TILING, DTYPE)
+    last = counts.tiles if ORDER.loop else first + 1
+    if ORDER.grouping == "ragged rows":  # the grid is then only an upper bound
+        last = tl.minimum(last, counts.tiles)
+    tl.assume(schedule.k_steps > 0)  # without this, Triton compiles the flattened loop twice
+    for tile in tl.range(first, last, tl.num_programs(0) if ORDER.loop else 1, flatten=TILING.persistent):
+        batch, split, row, column, steps, span = locate(tile, counts, schedule, groups, ORDER)
+        row_span = span if ORDER.ragged_rows else None
+        k_span = span if ORDER.grouping == "ragged depth" else None
+        x_cursor = tile_cursor(x, batch, row, row_span, k_span, TILING.block_m, INDEX)
+        cursors = [tile_cursor(w, batch, column, None, k_span, TILING.block_n, INDEX) for w in weights]
+        if TILING.vector > 1 and weights[0].kind == "packed":
+            products = accumulate_one_packed_row(
+                x, x_cursor, weights[0], cursors[0], split * steps, steps, TILING, DTYPE
+            )
+        elif TILING.block_m == 1:
+            products = accumulate_one_row(x, x_cursor, weights, cursors, split * steps, steps, TILING, DTYPE)
         else:
-            products = _accumulate(x, weights, cursors, split * steps, steps, TILING, DTYPE)
+            products = _accumulate(x, x_cursor, weights, cursors, split * steps, steps, TILING, DTYPE)
 
-        if WALK.split:
-            batch = _first_layer(batch, schedule[4], row_span) + split
+        if ORDER.split:
+            batch = _first_partial(batch, schedule.splits, ORDER) + split
         if TILING.interleaved:
-            products = tl.split(products[0].reshape(TILING.rows, TILING.columns // 2, 2))
+            products = tl.split(products[0].reshape(TILING.block_m, TILING.block_n // 2, 2))
             column = column // 2
-        finish(products, results, batch, row, column, row_span, EPILOGUE, ACTIVATION, TILING.subtiles, INDEX)
+        finish(products, epilogue, batch, row, column, row_span, EPILOGUE, ACTIVATION, TILING.subtiles, INDEX)
 
 
 @triton.jit
-def _first_layer(batch: tl.tensor, splits: tl.tensor, row_span: tl.tuple) -> tl.tensor:
-    """Of a matrix's partial products. Groups of rows all lie in one matrix."""
-    return batch * (0 if len(row_span) > 0 else splits)
+def _first_partial(batch: tl.tensor, splits: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    """The index of a matrix's first partial product. Groups of rows all lie in one matrix."""
+    return batch * (0 if ORDER.ragged_rows else splits)
 
 
 @triton.jit
 def _accumulate(
     x: tl.tuple,
+    x_cursor: tl.tuple,
     weights: tl.tuple,
     cursors: tl.tuple,
     first_step: tl.tensor,
@@ -105,34 +108,27 @@ def _accumulate(
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
     SWAPPED: tl.constexpr = TILING.swapped
-    SHAPE: tl.constexpr = (TILING.columns, TILING.rows) if SWAPPED else (TILING.rows, TILING.columns)
+    SHAPE: tl.constexpr = (TILING.block_n, TILING.block_m) if SWAPPED else (TILING.block_m, TILING.block_n)
     ACCUMULATOR: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
     W_CACHE: tl.constexpr = TILING.w_cache_modifier
-    totals = ()  # type: tl.tuple
-    for _ in tl.static_range(len(weights)):
-        totals = totals + (tl.zeros(SHAPE, ACCUMULATOR),)
+    totals = [tl.zeros(SHAPE, ACCUMULATOR) for _ in weights]  # type: tl.tuple
 
     for step in range(steps):
-        k = (first_step + step) * TILING.depth
-        # Loads that come before the first use of any share one barrier.
-        blocks = (load(x, cursors[0], k, TILING.rows, TILING, SWAPPED, DTYPE, "", ""),)  # type: tl.tuple
-        for i in tl.static_range(len(weights)):
-            blocks = blocks + (
-                load(weights[i], cursors[1 + i], k, TILING.columns, TILING, not SWAPPED, DTYPE, W_CACHE, ""),
-            )
-        a = oriented(x, blocks[0], SWAPPED)
+        k = (first_step + step) * TILING.block_k
+        # All loads come before the first use of any, so that they share one barrier.
+        a = load_tile(x, x_cursor, k, TILING.block_m, TILING, SWAPPED, DTYPE, "", "")
+        tiles, added = (), ()  # type: tl.tuple, tl.tuple
+        for i in tl.static_range(len(cursors)):
+            b = load_tile(weights[i], cursors[i], k, TILING.block_n, TILING, not SWAPPED, DTYPE, W_CACHE, "")
+            tiles = tiles + (b,)
+        a = oriented(x, a, SWAPPED)
         if TILING.shuffled:
             a = shuffle(a)
-        added = ()  # type: tl.tuple
-        for i in tl.static_range(len(weights)):
-            b = oriented(weights[i], blocks[1 + i], not SWAPPED)
+        for i in tl.static_range(len(cursors)):
+            b = oriented(weights[i], tiles[i], not SWAPPED)
             added = added + (_dot(b, a, totals[i], TILING) if SWAPPED else _dot(a, b, totals[i], TILING),)
         totals = added
-
-    products = ()  # type: tl.tuple
-    for i in tl.static_range(len(weights)):
-        products = products + (tl.trans(totals[i]) if SWAPPED else totals[i],)
-    return products
+    return [tl.trans(total) if SWAPPED else total for total in totals]
 
 
 @triton.jit
@@ -151,7 +147,7 @@ def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, TILING: tl.constex
 
 @triton.jit
 def _nearest_tf32(x: tl.tensor) -> tl.tensor:
-    """The matrix unit would truncate, which shrinks every product."""
+    """The tensor cores would truncate, which shrinks every product."""
     rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
 
@@ -159,33 +155,33 @@ def _nearest_tf32(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def tilewright_gemm_sum(
     partials: tl.tuple,  # for each product, [batch, splits, M, N]
-    results: tl.tuple,
+    epilogue: tl.tuple,
     schedule: tl.tuple,
     groups: tl.tuple,
     splits: tl.tensor,
     EPILOGUE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    WALK: tl.constexpr,
+    ORDER: tl.constexpr,
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Adds the splits in order, so the result repeats bit for bit."""
     wait_for_predecessor(PDL)
-    surveyed = survey(schedule, groups, WALK)
-    m, n = results[0]
-    for tile in range(tl.program_id(0), surveyed[0], tl.num_programs(0)):
-        batch, _split, row, column, _steps, span, _depth_span = locate(tile, surveyed, schedule, groups, WALK)
-        rows, columns = row + tl.arange(0, WALK.rows)[:, None], column + tl.arange(0, WALK.columns)[None, :]
-        inside = (rows < (span[1] if len(span) > 0 else m)) & (columns < n)
-        if len(span) > 0:
-            rows = rows + span[0]
+    counts = count_tiles(schedule, groups, ORDER)
+    for tile in range(tl.program_id(0), counts.tiles, tl.num_programs(0)):
+        at = locate(tile, counts, schedule, groups, ORDER)
+        span = at.span if ORDER.ragged_rows else None
+        rows, columns = at.row + tl.arange(0, ORDER.block_m)[:, None], at.column + tl.arange(0, ORDER.block_n)[None, :]
+        inside = (rows < (epilogue.m if span is None else span.size)) & (columns < epilogue.n)
+        if span is not None:
+            rows = rows + span.start
         products = ()  # type: tl.tuple
         for i in tl.static_range(len(partials)):
             total = tl.zeros(inside.shape, partials[i].dtype.element_ty)
             for start in range(0, splits, _SPLITS_IN_FLIGHT):
                 for ahead in tl.static_range(_SPLITS_IN_FLIGHT):
-                    layer = _first_layer(batch.to(INDEX), splits, span) + start + ahead
-                    source = partials[i] + (layer * m + rows) * n + columns
+                    partial = _first_partial(at.batch.to(INDEX), splits, ORDER) + start + ahead
+                    source = partials[i] + (partial * epilogue.m + rows) * epilogue.n + columns
                     total += tl.load(source, inside & (start + ahead < splits), other=0)
             products = products + (total,)
-        finish(products, results, batch, row, column, span, EPILOGUE, ACTIVATION, 1, INDEX)
+        finish(products, epilogue, at.batch, at.row, at.column, span, EPILOGUE, ACTIVATION, 1, INDEX)

@@ -1,70 +1,106 @@
-"""How the kernel reads an operand, which matrices.py passes as one of:
-
-(POINTER, pointer, three strides, lines, K), and then an index if its lines are gathered
-(TMA, K_MAJOR, descriptor, the step between batches)
-(PACKED, K_MAJOR, what packed.decode takes...)
-"""
+"""How the kernel reads an operand [batch, lines, K], whose lines are x's rows or the weights' columns."""
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from tilewright.kernels.gemm.packed import decode
 
-POINTER, TMA, PACKED = map(tl.constexpr, range(3))
 RAGGED_LIMIT = tl.constexpr(2**30)
 
 
-@triton.jit
-def ragged_place(span: tl.tuple, row: tl.tensor) -> tl.tuple:
-    """A ragged descriptor's first three coordinates, for a row of the span.
+class PointerOperand(NamedTuple):
+    pointer: Any
+    batch_stride: Any
+    line_stride: Any
+    k_stride: Any
+    lines: Any
+    k: Any
+    gather: Any = None  # see `gather_row_index`
+    kind: Any = tl.constexpr("pointer")
 
-    The span is slid to the very end of the third dimension, so that the hardware's own bounds check cuts it off.
-    The other two bring the address back.
+
+class TmaOperand(NamedTuple):
+    descriptor: Any
+    batch_step: Any  # 0 for a matrix that the whole batch shares
+    k_major: Any
+    paired: Any = tl.constexpr(False)  # the descriptor interleaves the lines of two matrices
+    kind: Any = tl.constexpr("tma")
+
+
+class PointerCursor(NamedTuple):
+    batch: Any
+    lines: Any
+    in_lines: Any
+    k_start: Any
+    k_size: Any
+
+
+class BlockCursor(NamedTuple):
+    """The corner of a tile that is loaded by TMA, or is packed."""
+
+    outer: Any  # the coordinates before the matrix's own two
+    line: Any
+    k_start: Any
+
+
+@triton.jit
+def ragged_cursor(span: tl.tuple, line: tl.tensor, ALONG_K: tl.constexpr) -> tl.tuple:
+    """Coordinates in a ragged descriptor, for a span of lines or of K.
+
+    The span is shifted to the very end of its dimension, so that the hardware's bounds check cuts it off.
+    The two outer coordinates shift the address back.
     """
-    return tl.cast(RAGGED_LIMIT, tl.int32), span[0] + span[1], RAGGED_LIMIT - span[1] + row
+    outer, start = (RAGGED_LIMIT, span.start + span.size), RAGGED_LIMIT - span.size
+    return BlockCursor(outer, line, start) if ALONG_K else BlockCursor(outer, start + line, 0)
 
 
 @triton.jit
-def through(index: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """See matrices.Indexed."""
-    return tl.load(index + rows, inside, other=0).to(rows.dtype) if index.dtype.is_ptr() else rows // index
+def gather_row_index(index: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """`index[rows]` or, where the index is a number, `rows // index`."""
+    if isinstance(index, tl.tensor) and index.dtype.is_ptr():
+        return tl.load(index + rows, inside, other=0).to(rows.dtype)
+    else:
+        return rows // index
 
 
 @triton.jit
-def aim(
+def tile_cursor(
     matrix: tl.tuple,
     batch: tl.tensor,
     first: tl.tensor,
-    line_span: tl.tuple,
-    depth_span: tl.tuple,
+    line_span: tl.tuple,  # None unless that side is ragged
+    k_span: tl.tuple,
     LINES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """A cursor on one tile's lines: all that its steps along K share."""
-    if matrix[0] == PACKED:
-        cursor = (batch.to(INDEX), first)  # type: tl.tuple
-    elif matrix[0] == POINTER:
+    """The part of a tile's address that all its steps along K share."""
+    if matrix.kind == "packed":
+        cursor = BlockCursor((batch.to(INDEX),), first, 0)  # type: tl.tuple
+    elif matrix.kind == "pointer":
         lines = first.to(INDEX) + tl.arange(0, LINES)
-        inside = lines < (line_span[1] if len(line_span) > 0 else matrix[5])
-        if len(line_span) > 0:
-            lines = lines + line_span[0]
-        if len(matrix) > 7:
-            lines = through(matrix[7], lines, inside)
-            inside = inside & (lines >= 0) & (lines < matrix[5])
-        cursor = (batch.to(INDEX), lines, inside) + depth_span
-    elif len(line_span) > 0:
-        cursor = ragged_place(line_span, first)
-    elif len(depth_span) > 0:
-        cursor = ragged_place(depth_span, 0) + (first,)
+        inside = lines < (matrix.lines if line_span is None else line_span.size)
+        if line_span is not None:
+            lines = lines + line_span.start
+        if matrix.gather is not None:
+            lines = gather_row_index(matrix.gather, lines, inside)
+            inside = inside & (lines >= 0) & (lines < matrix.lines)
+        k_start, k_size = (0, matrix.k) if k_span is None else k_span
+        cursor = PointerCursor(batch.to(INDEX), lines, inside, k_start, k_size)
+    elif line_span is not None:
+        cursor = ragged_cursor(line_span, first, False)
+    elif k_span is not None:
+        cursor = ragged_cursor(k_span, first, True)
     else:
-        cursor = (batch * matrix[3], first)
+        cursor = BlockCursor((batch * matrix.batch_step,), first, 0)
     return cursor
 
 
 @triton.jit
-def load(
+def load_tile(
     matrix: tl.tuple,
     cursor: tl.tuple,
     k: tl.tensor,
@@ -75,48 +111,40 @@ def load(
     CACHE: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> tl.tensor:
-    """One step's tile, for `oriented`. What lies outside the matrix or the span is zero."""
-    DEPTH: tl.constexpr = TILING.depth
-    if matrix[0] == PACKED:
-        if matrix[1]:
-            tile = decode(matrix[2:], cursor + (k,), LINES, DEPTH, TILING.shuffled, DTYPE, CACHE)
+    """One step's tile, to be passed to `oriented`. Elements outside the matrix or the span are zero."""
+    BLOCK_K: tl.constexpr = TILING.block_k
+    if matrix.kind == "packed":
+        if matrix.k_major:
+            tile = decode(matrix, cursor.outer + (cursor.line, k), LINES, BLOCK_K, TILING.shuffled, DTYPE, CACHE)
         else:
-            tile = decode(matrix[2:], (cursor[0], k, cursor[1]), DEPTH, LINES, False, DTYPE, CACHE)
-    elif matrix[0] == POINTER:
-        ALONG: tl.constexpr = 0 if K_FIRST else 1
-        depths = (k.to(cursor[0].dtype) + tl.arange(0, DEPTH)).expand_dims(1 - ALONG)
-        tile = by_pointer(matrix, cursor, depths, ALONG, CACHE, EVICTION)
+            tile = decode(matrix, cursor.outer + (k, cursor.line), BLOCK_K, LINES, False, DTYPE, CACHE)
+    elif matrix.kind == "pointer":
+        K_AXIS: tl.constexpr = 0 if K_FIRST else 1
+        ks = (k.to(cursor.batch.dtype) + tl.arange(0, BLOCK_K)).expand_dims(1 - K_AXIS)
+        tile = load_by_pointer(matrix, cursor, ks, K_AXIS, CACHE, EVICTION)
+    elif matrix.paired:
+        tile = matrix.descriptor.load(cursor.outer + (cursor.line // 2, 0, k)).reshape(LINES, BLOCK_K)
+    elif matrix.k_major:
+        tile = matrix.descriptor.load(cursor.outer + (cursor.line, k)).reshape(LINES, BLOCK_K)
     else:
-        if len(cursor) == 4:
-            block = matrix[2].load([cursor[0], cursor[1], cursor[2] + k, cursor[3]])
-        elif len(cursor) == 3:
-            block = matrix[2].load([cursor[0], cursor[1], cursor[2], k])
-        elif len(matrix[2].block_shape) == 4:  # two matrices, read a line from each in turn
-            block = matrix[2].load([cursor[0], cursor[1] // 2, 0, k])
-        else:
-            block = matrix[2].load([cursor[0], cursor[1], k] if matrix[1] else [cursor[0], k, cursor[1]])
-        tile = block.reshape(LINES, DEPTH) if matrix[1] else block.reshape(DEPTH, LINES)
+        tile = matrix.descriptor.load(cursor.outer + (cursor.k_start + k, cursor.line)).reshape(BLOCK_K, LINES)
     return tile
 
 
 @triton.jit
-def by_pointer(
-    matrix: tl.tuple,
-    cursor: tl.tuple,
-    depths: tl.tensor,
-    ALONG: tl.constexpr,  # the axis of K
-    CACHE: tl.constexpr,
-    EVICTION: tl.constexpr,
+def load_by_pointer(
+    matrix: tl.tuple, cursor: tl.tuple, ks: tl.tensor, K_AXIS: tl.constexpr, CACHE: tl.constexpr, EVICTION: tl.constexpr
 ) -> tl.tensor:
-    inside = cursor[2].expand_dims(ALONG) & (depths < (cursor[4] if len(cursor) > 3 else matrix[6]))
-    if len(cursor) > 3:
-        depths = depths + cursor[3]
-    # Strides are applied here: a persistent loop forgets the alignment of what it carries, and loads nothing ahead.
-    offsets = (cursor[0] * matrix[2] + cursor[1] * matrix[3]).expand_dims(ALONG) + depths * matrix[4]
-    return tl.load(matrix[1] + offsets, inside, other=0.0, cache_modifier=CACHE, eviction_policy=EVICTION)
+    inside = cursor.in_lines.expand_dims(K_AXIS) & (ks < cursor.k_size)
+    ks = ks + cursor.k_start
+    # Strides are applied here, because a persistent loop loses the alignment of the values that it carries,
+    # and would then not pipeline the load.
+    starts = cursor.batch * matrix.batch_stride + cursor.lines * matrix.line_stride
+    offsets = starts.expand_dims(K_AXIS) + ks * matrix.k_stride
+    return tl.load(matrix.pointer + offsets, inside, other=0.0, cache_modifier=CACHE, eviction_policy=EVICTION)
 
 
 @triton.jit
 def oriented(matrix: tl.tuple, tile: tl.tensor, K_FIRST: tl.constexpr) -> tl.tensor:
-    """As [K, lines] or as [lines, K]."""
-    return tl.trans(tile) if matrix[0] != POINTER and matrix[1] == K_FIRST else tile
+    """The tile as [K, lines] or as [lines, K]."""
+    return tl.trans(tile) if matrix.kind != "pointer" and matrix.k_major == K_FIRST else tile

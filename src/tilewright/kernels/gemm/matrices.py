@@ -1,8 +1,4 @@
-"""A product's operands, each [batch, lines, K], as the planner sees them and passes them to the kernel.
-
-loads.py reads what is passed. Each is one flat tuple, because Triton 3.6 loses a constexpr in a nested tuple
-that has a run-time value as its sibling.
-"""
+"""A product's operands, each [batch, lines, K], as the planner sees them and passes them to loads.py."""
 
 from __future__ import annotations
 
@@ -15,25 +11,25 @@ import triton.language as tl
 
 from tilewright.core import Descriptor, Multiple, Planner, Spec, cdiv
 from tilewright.core.spec import ALIGNMENT
-from tilewright.kernels.gemm.loads import PACKED, POINTER, RAGGED_LIMIT, TMA
-from tilewright.kernels.gemm.packed import Packed
+from tilewright.kernels.gemm.loads import RAGGED_LIMIT, PointerOperand, TmaOperand
+from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.problem import Layout
 from tilewright.kernels.hints import ONE
 from tilewright.kernels.pointwise.copying import copy_bits
 
 LINES, K = 1, 2
 
-_remembered = lru_cache(maxsize=128)  # the weights are the same for every length of x
+_cached = lru_cache(maxsize=128)  # the weights are the same for every length of x
 
 
 class Indexed(NamedTuple):
-    """A tensor whose rows are reached through an index: row i is `places[i]`, or `i // places` for an int."""
+    """A tensor whose rows are reached through an index: row i is `row_index[i]`, or `i // row_index`."""
 
     tensor: Spec
-    places: Spec | int  # contiguous
+    row_index: Spec | int  # contiguous
 
 
-@_remembered
+@_cached
 def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
     """Groups start anywhere, so a matrix that runs along its `ragged` axis is unaligned."""
     if isinstance(matrix, Packed):
@@ -48,7 +44,7 @@ def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
 
 
 def moving_strides(x: Spec) -> tuple[int, int, int]:
-    """With 0 where there is nowhere to go, since PyTorch leaves such a stride arbitrary."""
+    """The strides, with 0 for a dimension of size 1, whose stride PyTorch leaves arbitrary."""
     (batches, rows, columns), (batch, row, column) = x.shape, x.strides
     return batch if batches > 1 else 0, row if rows > 1 else 0, column if columns > 1 else 0
 
@@ -58,23 +54,22 @@ def _fast_axis(matrix: Spec) -> int:
     return LINES if line and (not k or line < k) else K
 
 
-def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> tuple[Any, ...]:
+def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> PointerOperand | PackedOperand:
     if isinstance(matrix, Packed):
-        return PACKED, tl.constexpr(matrix.k_major), *matrix.argument(p.target)
-    if isinstance(matrix, Indexed):
-        return *by_pointer(p, matrix.tensor), matrix.places
-    return _by_pointer(matrix)
+        return matrix.argument(p.target)
+    return _by_pointer(*matrix) if isinstance(matrix, Indexed) else _by_pointer(matrix)
 
 
-@_remembered
-def _by_pointer(matrix: Spec) -> tuple[Any, ...]:
+@_cached
+def _by_pointer(matrix: Spec, gather: Spec | int | None = None) -> PointerOperand:
     fast = _fast_axis(matrix)
     vector = 1 if layout_of(matrix) is Layout.UNALIGNED else ALIGNMENT // matrix.dtype.itemsize
     strides: list[Any] = list(moving_strides(matrix))
     sizes: list[Any] = list(matrix.shape)
     if strides[fast] == 1:
         strides[fast], sizes[fast] = ONE, Multiple(sizes[fast], vector)
-    return POINTER, matrix, *[Multiple(stride, vector) for stride in strides], sizes[LINES], sizes[K]
+    batch_stride, line_stride, k_stride = [Multiple(stride, vector) for stride in strides]
+    return PointerOperand(matrix, batch_stride, line_stride, k_stride, sizes[LINES], sizes[K], gather)
 
 
 def realigned(p: Planner, matrix: Spec, ragged: int | None = None) -> Spec:
@@ -92,11 +87,11 @@ def padded_like(p: Planner, x: Spec) -> Spec:
     return p.empty((batch, rows, cdiv(width, vector) * vector), x.dtype).narrow(2, 0, width)
 
 
-@_remembered
-def by_descriptor(matrix: Spec, lines: int, depth: int, ragged: int | None) -> tuple[Any, ...]:
+@_cached
+def by_descriptor(matrix: Spec, lines: int, block_k: int, ragged: int | None) -> TmaOperand:
     k_major = matrix.strides[K] == 1 and (matrix.shape[K] > 1 or matrix.strides[LINES] != 1)
-    stored, block = _as_stored(matrix, k_major), (lines, depth) if k_major else (depth, lines)
-    return TMA, tl.constexpr(k_major), descriptor(stored, *block, ragged=bool(ragged)), int(stored.shape[0] > 1)
+    stored, block = _as_stored(matrix, k_major), (lines, block_k) if k_major else (block_k, lines)
+    return TmaOperand(descriptor(stored, *block, ragged=bool(ragged)), int(stored.shape[0] > 1), tl.constexpr(k_major))
 
 
 def can_pair(weights: Sequence[Spec | Packed]) -> bool:
@@ -108,13 +103,13 @@ def can_pair(weights: Sequence[Spec | Packed]) -> bool:
     return gate.offset < up.offset and gate._replace(offset=up.offset) == up
 
 
-def by_paired_descriptor(gate: Spec, up: Spec, lines: int, depth: int) -> tuple[Any, ...]:
+def by_paired_descriptor(gate: Spec, up: Spec, lines: int, block_k: int) -> TmaOperand:
     """One wide matrix instruction reads x from shared memory once, where two narrow ones would saturate it."""
     stored = _as_stored(gate, k_major=True)
-    _, (batch, rows, k), strides, _ = descriptor(stored, lines, depth)
+    _, (batch, rows, k), strides, _ = descriptor(stored, lines, block_k)
     apart = (up.offset - gate.offset) // gate.dtype.itemsize
-    paired = Descriptor(stored, (batch, rows, 2, k), (*strides[:2], apart, 1), (1, lines // 2, 2, depth))
-    return TMA, tl.constexpr(True), paired, int(batch > 1)
+    paired = Descriptor(stored, (batch, rows, 2, k), (*strides[:2], apart, 1), (1, lines // 2, 2, block_k))
+    return TmaOperand(paired, int(batch > 1), k_major=tl.constexpr(True), paired=tl.constexpr(True))
 
 
 def _as_stored(matrix: Spec, k_major: bool) -> Spec:
@@ -127,7 +122,7 @@ def descriptor(x: Spec, rows: int, columns: int, *, ragged: bool = False) -> Des
     row = row or cdiv(x.shape[2], ALIGNMENT) * ALIGNMENT
     if not ragged:
         return Descriptor(x, x.shape, (batch or row, row, 1), (1, rows, columns))
-    # See loads.ragged_place. The first dimension takes RAGGED_LIMIT rows off the address, which wraps at 2**64.
+    # See loads.ragged_cursor. The first dimension takes RAGGED_LIMIT rows off the address, which wraps at 2**64.
     limit = RAGGED_LIMIT.value
     shape, strides = (limit + 1, limit + 1, limit, x.shape[2]), (2**64 // limit - row, row, row, 1)
     return Descriptor(x, shape, strides, (1, 1, rows, columns))

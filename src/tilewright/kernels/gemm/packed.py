@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tilewright.core import Multiple, Spec
 from tilewright.core.spec import ALIGNMENT, Shape
-from tilewright.kernels.gemm.problem import Packing
+from tilewright.kernels.gemm.problem import WeightFormat
 from tilewright.kernels.hints import LAST_USE, ONE, reach
 from tilewright.kernels.lang import fp8
 from tilewright.targets import Target
@@ -23,18 +23,36 @@ from tilewright.targets import Target
 _E4M3 = tl.constexpr(replace(fp8.describe(torch.float8_e4m3fn), overflow=0))
 
 
+class PackedOperand(NamedTuple):
+    """`Packed`, as the kernel takes it."""
+
+    pointer: Any
+    batch_stride: Any
+    row_stride: Any
+    row_bytes: Any
+    half: Any  # the first row of the second half if the rows are paired, and otherwise 0
+    rows: Any
+    scales: Any
+    scale_batch_stride: Any
+    scale_row_stride: Any
+    scale_column_stride: Any
+    scales_in_words: Any  # aligned 32-bit words cover the scales exactly, so loading them reads nothing outside
+    k_major: Any
+    kind: Any = tl.constexpr("packed")
+
+
 class Packed(NamedTuple):
     """A batch of matrices that are packed along their columns."""
 
-    packing: Packing
+    packing: WeightFormat
     values: Spec  # [batch, rows, bytes], each row contiguous
     scales: Spec  # [batch, rows or blocks of them, blocks of columns]
     k_major: bool = True  # its rows are the operand's lines
-    paired: bool = False  # they are read from its two halves in turn
+    paired: bool = False  # the rows of its two halves are read alternately
 
     @property
     def columns(self) -> int:
-        return self.values.shape[2] * (2 if self.packing is Packing.MXFP4 else 1)
+        return self.values.shape[2] * (2 if self.packing is WeightFormat.MXFP4 else 1)
 
     @property
     def shape(self) -> Shape:
@@ -47,33 +65,34 @@ class Packed(NamedTuple):
         (batch, row, _), width = self.values.strides, self.values.shape[2]
         return self.values.aligned and (batch | row | width) % ALIGNMENT == 0
 
-    def argument(self, target: Target) -> tuple[Any, ...]:
-        converts = self.values.dtype in target.gemm.fp8_dtypes and not target.interpreted
-        source, vector = (
-            self.values if converts else self.values.reinterpret(torch.uint8),
-            ALIGNMENT if self.aligned else 1,
-        )
-        sizes = [Multiple(size, vector) for size in (*self.values.strides[:2], self.values.shape[2])]
-        rows = self.values.shape[1]
-        return (
-            source,
-            *sizes,
-            rows // 2 if self.paired else 0,
-            rows,
-            self.scales,
-            *self.scales.strides[:2],
-            ONE if self.scales.strides[2] == 1 else self.scales.strides[2],
-            tl.constexpr(self.scales.aligned and (reach(self.scales) + 1) % 4 == 0),
+    def argument(self, target: Target) -> PackedOperand:
+        values, scales, vector = self.values, self.scales, ALIGNMENT if self.aligned else 1
+        converts = values.dtype in target.gemm.fp8_dtypes and not target.interpreted
+        (_, rows, row_bytes), (batch_stride, row_stride, _) = values.shape, values.strides
+        scale_batch_stride, scale_row_stride, scale_column_stride = scales.strides
+        return PackedOperand(
+            pointer=values if converts else values.reinterpret(torch.uint8),
+            batch_stride=Multiple(batch_stride, vector),
+            row_stride=Multiple(row_stride, vector),
+            row_bytes=Multiple(row_bytes, vector),
+            half=rows // 2 if self.paired else 0,
+            rows=rows,
+            scales=scales,
+            scale_batch_stride=scale_batch_stride,
+            scale_row_stride=scale_row_stride,
+            scale_column_stride=ONE if scale_column_stride == 1 else scale_column_stride,
+            scales_in_words=tl.constexpr(scales.aligned and (reach(scales) + 1) % 4 == 0),
+            k_major=tl.constexpr(self.k_major),
         )
 
 
 def can_shuffle(w: Spec | Packed) -> bool:
-    return isinstance(w, Packed) and w.packing is Packing.MXFP4 and w.k_major and w.aligned
+    return isinstance(w, Packed) and w.packing is WeightFormat.MXFP4 and w.k_major and w.aligned
 
 
 @triton.jit
 def fetch(
-    packed: tl.tuple,
+    w: tl.tuple,
     corner: tl.tuple,  # (batch, first row, first column)
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -83,36 +102,33 @@ def fetch(
     CACHE: tl.constexpr,
 ) -> tl.tuple:
     """A tile as it is stored, and a scale for each RUN of its columns. What lies outside the matrix is zero."""
-    values, batch_stride, row_stride, width, half, row_count, scales = packed[:7]
     batch, first_row, first_column = corner
-    NIBBLES: tl.constexpr = scales.dtype.element_ty == tl.uint8
+    NIBBLES: tl.constexpr = w.scales.dtype.element_ty == tl.uint8
     PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
     BLOCK: tl.constexpr = 32 if NIBBLES else 128
     EVICTION: tl.constexpr = LAST_USE if CACHE == "" and not PIPELINED else ""
 
     rows = first_row + tl.arange(0, ROWS)[:, None]
-    in_rows, rows = rows < row_count, tl.where(half > 0, (rows >> 1) + (rows & 1) * half, rows).to(batch.dtype)
-    source = values + (batch * batch_stride + rows * row_stride)
+    in_rows, rows = rows < w.rows, tl.where(w.half > 0, (rows >> 1) + (rows & 1) * w.half, rows).to(batch.dtype)
+    source = w.pointer + (batch * w.batch_stride + rows * w.row_stride)
     if BY_WORDS:
-        source, width_read = source.to(tl.pointer_type(tl.uint32)), width // 4
-    else:
-        width_read = width
+        source = source.to(tl.pointer_type(tl.uint32))
     READ: tl.constexpr = COLUMNS // (8 if BY_WORDS else PER_BYTE)
-    places = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
-    inside = in_rows & (places < width_read)
-    stored = tl.load(source + places, inside, 0.0, cache_modifier=CACHE, eviction_policy=EVICTION)
+    columns = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
+    inside = in_rows & (columns < (w.row_bytes // 4 if BY_WORDS else w.row_bytes))
+    stored = tl.load(source + columns, inside, 0.0, cache_modifier=CACHE, eviction_policy=EVICTION)
 
     blocks = first_column // BLOCK + tl.arange(0, COLUMNS // RUN)[None, :] // (BLOCK // RUN)
-    source = scales + (batch * packed[7] + (rows if NIBBLES else rows // BLOCK) * packed[8] + blocks * packed[9])
-    inside = in_rows & (blocks * (BLOCK // PER_BYTE) < width)
-    return stored, _load_bytes(source, inside) if NIBBLES and PIPELINED and packed[10] else tl.load(
-        source, inside, other=0
-    )
+    offsets = batch * w.scale_batch_stride + (rows if NIBBLES else rows // BLOCK) * w.scale_row_stride
+    source = w.scales + (offsets + blocks * w.scale_column_stride)
+    inside = in_rows & (blocks * (BLOCK // PER_BYTE) < w.row_bytes)
+    IN_WORDS: tl.constexpr = NIBBLES and PIPELINED and w.scales_in_words
+    return stored, _load_bytes(source, inside) if IN_WORDS else tl.load(source, inside, other=0)
 
 
 @triton.jit
 def decode(
-    packed: tl.tuple,
+    w: tl.tuple,
     corner: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -121,8 +137,8 @@ def decode(
     CACHE: tl.constexpr,
 ) -> tl.tensor:
     """A tile in the order in which it is stored, or in that of `shuffle`."""
-    RUN: tl.constexpr = min(32 if packed[6].dtype.element_ty == tl.uint8 else 128, COLUMNS)
-    stored, scales = fetch(packed, corner, ROWS, COLUMNS, RUN, SHUFFLED, True, CACHE)
+    RUN: tl.constexpr = min(32 if w.scales.dtype.element_ty == tl.uint8 else 128, COLUMNS)
+    stored, scales = fetch(w, corner, ROWS, COLUMNS, RUN, SHUFFLED, True, CACHE)
     tile = scaled(stored, scales, DTYPE)
     return deal(tile, 2) if SHUFFLED else tile
 
@@ -146,7 +162,7 @@ def scaled(stored: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _load_bytes(source: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """By the aligned words that hold them, since nothing narrower is loaded ahead of its use."""
+    """By the aligned words that hold them, because Triton does not pipeline narrower loads."""
     address = source.to(tl.int64)
     words = tl.load((address & -4).to(tl.pointer_type(tl.uint32)), inside, other=0)
     return (words >> ((address.to(tl.uint32) & 3) * 8)) & 0xFF
@@ -177,7 +193,7 @@ def _from_words(words: tl.tensor) -> tl.tensor:
     return tl.join(even, odd).permute(0, 1, 3, 4, 2).reshape(words.shape[0], 8 * words.shape[1])
 
 
-# These reorder the K of a [lines, K] tile. A sum does not mind, if both of its operands agree.
+# These permute the K of a [lines, K] tile. The product is unchanged if both operands are permuted alike.
 
 
 @triton.jit

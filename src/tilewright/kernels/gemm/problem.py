@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.core import cdiv
+from tilewright.core import Spec, cdiv
 from tilewright.core.dtypes import FP8, short_name
 
 
@@ -23,12 +23,18 @@ class Grouping(StrEnum):
     """How a product falls into groups whose bounds are on the device. The kernels know these by value."""
 
     NONE = "none"
-    ROWS = "ragged rows"  # each run of x's rows meets its own weights
+    ROWS = "ragged rows"  # each range of x's rows has its own weights
     CHOSEN = "chosen"  # each of x's rows names its weights
-    DEPTH = "ragged depth"  # each run of K gives its own result
+    DEPTH = "ragged depth"  # each range of K gives its own result
 
 
-class Packing(StrEnum):
+class Groups(NamedTuple):
+    grouping: Grouping
+    table: Spec  # 1-D: where each group ends or, if CHOSEN, each row's group
+    expected: int = 0  # rows in a group that has any; 0 is an even share
+
+
+class WeightFormat(StrEnum):
     NONE = "none"
     MXFP4 = "mxfp4"
     BLOCK_FP8 = "block fp8"
@@ -51,7 +57,7 @@ class Problem(NamedTuple):
     expected: int = 0  # rows in a group that has any; 0 is an even share
     gathered: bool = False  # x's rows come through an index
     scattered: int = 0  # rows of the product that are summed into each row of the result
-    packing: Packing = Packing.NONE  # of the weights
+    packing: WeightFormat = WeightFormat.NONE  # of the weights
 
     @property
     def aligned(self) -> bool:
@@ -63,8 +69,8 @@ class Problem(NamedTuple):
 
     @property
     def weight_bytes(self) -> float:
-        """Of one element."""
-        return {Packing.MXFP4: 17 / 32, Packing.BLOCK_FP8: 1}.get(self.packing, self.dtype.itemsize)
+        """The bytes of one weight, with its share of an MXFP4 scale."""
+        return {WeightFormat.MXFP4: 17 / 32, WeightFormat.BLOCK_FP8: 1}.get(self.packing, self.dtype.itemsize)
 
     @property
     def accumulator(self) -> torch.dtype:
@@ -79,7 +85,7 @@ class Problem(NamedTuple):
         sizes = f"{self.batch} of " * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
         traits = [f"x {self.x}", f"w {self.w}", *["gated"] * self.gated, *["low precision"] * self.low_precision]
         traits += [f"{self.grouping} in {self.groups} groups"] * bool(self.groups) + ["gathered"] * self.gathered
-        traits += ["scattered"] * bool(self.scattered) + [self.packing] * (self.packing is not Packing.NONE)
+        traits += ["scattered"] * bool(self.scattered) + [self.packing] * (self.packing is not WeightFormat.NONE)
         return f"{sizes} {short_name(self.dtype)} ({', '.join(traits)})"
 
 

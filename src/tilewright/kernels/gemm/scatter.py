@@ -22,10 +22,10 @@ _SLOTS_IN_FLIGHT = 8
 
 
 class Scatter(NamedTuple):
-    """Slot s is filled if `0 <= places[s] < limit`. All tensors are contiguous."""
+    """Slot s is filled if `0 <= sources[s] < limit`. All tensors are contiguous."""
 
     per_token: int
-    places: Spec  # each slot's row or, without `slots`, its group: its row is then itself
+    sources: Spec  # each slot's row or, without `slots`, its group: its row is then itself
     limit: Spec | int  # one number, which may be on the device
     slots: Any = None  # each row's slot
     factors: Any = None  # each slot's
@@ -37,30 +37,39 @@ def as_column(factors: Spec) -> Spec:
     return factors._replace(shape=(1, factors.numel, 1), strides=(0, 1, 0))
 
 
-def rows_argument(x: Spec) -> tuple[Any, ...]:
-    """(pointer, row stride, column stride, width), of a batch of one matrix."""
+class RowMatrix(NamedTuple):
+    """A matrix, as the kernels that work row by row take it."""
+
+    pointer: Any
+    row_stride: Any
+    column_stride: Any
+    width: Any = None
+
+
+def row_matrix(x: Spec) -> RowMatrix:
+    """`x` is a batch of one matrix."""
     _, row, column = moving_strides(x)
     vector = ALIGNMENT // x.dtype.itemsize if in_vectors(x) else 1
-    return x, Multiple(row, vector), ONE if column == 1 else column, Multiple(x.shape[2], vector)
+    return RowMatrix(x, Multiple(row, vector), ONE if column == 1 else column, Multiple(x.shape[2], vector))
 
 
 @triton.jit
 def pointers(x: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return x[0] + (rows * x[1] + columns * x[2])
+    return x.pointer + (rows * x.row_stride + columns * x.column_stride)
 
 
 @triton.jit
-def _is_filled(place: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    return (place >= 0) & (place < (tl.load(limit) if limit.dtype.is_ptr() else limit))
+def _is_filled(source_row: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return (source_row >= 0) & (source_row < (tl.load(limit) if limit.dtype.is_ptr() else limit))
 
 
 @triton.jit
 def tilewright_sum_slots(
     out: tl.tuple,
     source: tl.tuple,
-    places: tl.tensor,
+    sources: tl.tensor,
     limit: tl.tensor,
-    factors: tl.tuple,
+    factors: tl.tensor,  # or None
     per_token: tl.tensor,
     tiles: tl.tensor,
     IN_SLOTS: tl.constexpr,
@@ -71,22 +80,22 @@ def tilewright_sum_slots(
 ) -> None:
     """Each token adds its own rows, in its slots' order: no atomics, and the same bits in any batch."""
     wait_for_predecessor(PDL)
-    across = tl.cdiv(out[3], COLUMNS)
+    across = tl.cdiv(out.width, COLUMNS)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         token, columns = tl.cast(tile // across, INDEX), tl.cast(tile % across, INDEX) * COLUMNS + tl.arange(0, COLUMNS)
-        total = widen(tl.zeros((COLUMNS,), source[0].dtype.element_ty))
+        total = widen(tl.zeros((COLUMNS,), source.pointer.dtype.element_ty))
         for first in range(0, per_token, IN_FLIGHT):
-            terms = ()  # type: tl.tuple
+            terms, scales = (), ()  # type: tl.tuple, tl.tuple
             for ahead in tl.static_range(IN_FLIGHT):
                 slot, exists = token * per_token + first + ahead, first + ahead < per_token
-                place = tl.load(places + slot, exists, other=-1)
-                filled = _is_filled(place, limit)
-                row = pointers(source, slot if IN_SLOTS else place.to(INDEX), columns)
-                factor = tl.load(factors[0] + slot, filled, other=0) if len(factors) > 0 else tl.cast(1, tl.float32)
-                terms = terms + ((tl.load(row, filled & (columns < out[3]), other=0), factor),)
+                source_row = tl.load(sources + slot, exists, other=-1)
+                filled = _is_filled(source_row, limit)
+                row = pointers(source, slot if IN_SLOTS else source_row.to(INDEX), columns)
+                factor = tl.cast(1, tl.float32) if factors is None else tl.load(factors + slot, filled, other=0)
+                terms, scales = terms + (tl.load(row, filled & (columns < out.width), other=0),), scales + (factor,)
             for ahead in tl.static_range(IN_FLIGHT):
-                total = tl.fma(terms[ahead][0].to(total.dtype), terms[ahead][1].to(total.dtype), total)
-        tl.store(pointers(out, token, columns), cast(total, out[0].dtype.element_ty), columns < out[3])
+                total = tl.fma(terms[ahead].to(total.dtype), scales[ahead].to(total.dtype), total)
+        tl.store(pointers(out, token, columns), cast(total, out.pointer.dtype.element_ty), columns < out.width)
 
 
 def sum_rows(p: Planner, out: Spec, rows: Spec, scatter: Scatter, *, in_slots: bool = False) -> None:
@@ -96,11 +105,11 @@ def sum_rows(p: Planner, out: Spec, rows: Spec, scatter: Scatter, *, in_slots: b
     p.launch(
         tilewright_sum_slots,
         (min(tiles, p.target.max_grid[0]),),
-        rows_argument(out),
-        rows_argument(rows),
-        scatter.places,
+        row_matrix(out),
+        row_matrix(rows),
+        scatter.sources,
         scatter.limit,
-        (scatter.factors,) if scatter.factors else (),
+        scatter.factors,
         scatter.per_token,
         tiles,
         IN_SLOTS=in_slots or scatter.slots is None,
@@ -116,8 +125,10 @@ def tilewright_gather_rows(
     out: tl.tuple,
     source: tl.tuple,
     index: tl.tensor,
-    counts: tl.tuple,  # (tiles, rows of out, rows of the source)
-    limit: tl.tuple,
+    tiles: tl.tensor,
+    out_rows: tl.tensor,
+    source_rows: tl.tensor,
+    limit: tl.tensor,  # or None
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -125,42 +136,43 @@ def tilewright_gather_rows(
 ) -> None:
     """An index out of range gives zeros. With a `limit`, it writes only the zeros of the slots that are empty."""
     wait_for_predecessor(PDL)
-    across = tl.cdiv(out[3], COLUMNS)
-    for tile in range(tl.program_id(0), counts[0], tl.num_programs(0)):
+    across = tl.cdiv(out.width, COLUMNS)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         rows = tl.cast(tile // across, INDEX) * ROWS + tl.arange(0, ROWS)
         columns = tl.cast(tile % across, INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        place, rows = tl.load(index + rows, rows < counts[1], other=0)[:, None], rows[:, None]
-        inside = (rows < counts[1]) & (columns < out[3])
-        if len(limit) > 0:
-            tl.store(pointers(out, rows, columns), 0, inside & ~_is_filled(place, limit[0]))
+        source_row, rows = tl.load(index + rows, rows < out_rows, other=0)[:, None], rows[:, None]
+        inside = (rows < out_rows) & (columns < out.width)
+        if limit is not None:
+            tl.store(pointers(out, rows, columns), 0, inside & ~_is_filled(source_row, limit))
         else:
-            values = tl.load(
-                pointers(source, place.to(INDEX), columns), inside & _is_filled(place, counts[2]), other=0.0
-            )
+            row = pointers(source, source_row.to(INDEX), columns)
+            values = tl.load(row, inside & _is_filled(source_row, source_rows), other=0.0)
             tl.store(pointers(out, rows, columns), values, inside)
 
 
 def gather_rows(p: Planner, x: Indexed) -> Spec:
-    assert isinstance(x.places, Spec)
-    out = padded_like(p, x.tensor._replace(shape=(1, x.places.numel, x.tensor.shape[2])))
-    _move_rows(p, out, x.tensor, x.places, ())
+    assert isinstance(x.row_index, Spec)
+    out = padded_like(p, x.tensor._replace(shape=(1, x.row_index.numel, x.tensor.shape[2])))
+    _move_rows(p, out, x.tensor, x.row_index, None)
     return out
 
 
 def zero_empty_slots(p: Planner, out: Spec, scatter: Scatter) -> None:
-    _move_rows(p, out, out, scatter.places, (scatter.limit,))
+    _move_rows(p, out, out, scatter.sources, scatter.limit)
 
 
-def _move_rows(p: Planner, out: Spec, source: Spec, index: Spec, limit: tuple[Any, ...]) -> None:
+def _move_rows(p: Planner, out: Spec, source: Spec, index: Spec, limit: Spec | int | None) -> None:
     (columns, warps), rows = row_tile(p, out), 4
     tiles = cdiv(out.shape[1], rows) * cdiv(out.shape[2], columns)
     p.launch(
         tilewright_gather_rows,
         (min(tiles, p.target.max_grid[0]),),
-        rows_argument(out),
-        rows_argument(source),
+        row_matrix(out),
+        row_matrix(source),
         index,
-        (tiles, out.shape[1], source.shape[1]),
+        tiles,
+        out.shape[1],
+        source.shape[1],
         limit,
         ROWS=rows,
         COLUMNS=columns,

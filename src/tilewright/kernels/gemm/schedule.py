@@ -1,105 +1,128 @@
-"""Which tile a number stands for: its matrix or group, its split of K, and its rows and columns.
+"""Maps a tile's number to its matrix or group, its split of K, and its rows and columns.
 
-A kernel's `schedule` is (tiles along M, tiles along N, matrices, group_m, splits, steps along K in each split).
-Its `groups` are empty, or (table, its stride, the number of groups, the length of the ragged side).
-No schedule of ragged tiles is ever stored: each program works it out from the groups' ends, in registers.
+No schedule of ragged tiles is stored: each program works it out from the groups' ends, in registers.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewright.core import Spec
 from tilewright.kernels.gemm.problem import Grouping
 from tilewright.kernels.lang.indexing import unravel
 
 
-class Groups(NamedTuple):
-    grouping: Grouping
-    table: Spec  # 1-D: where each group ends or, if CHOSEN, each row's group
-    expected: int = 0  # rows in a group that has any; 0 is an even share
-
-
 @dataclass(frozen=True)
-class Walk:
-    """What a binary knows of its schedule. A level with one member costs a small product no division."""
+class TileOrder:
+    """The compile-time part of a schedule. It leaves out levels with one member, which saves their divisions."""
 
-    rows: int
-    columns: int
-    depth: int
+    block_m: int
+    block_n: int
+    block_k: int
     loop: bool  # a program takes several tiles
     grouping: str = Grouping.NONE
-    bins: int = 1  # a power of two that holds the groups
+    bins: int = 1  # a power of two, at least the number of groups
     xcds: int = 1
     batched: bool = True
     split: bool = False
     one_row: bool = False
 
+    @property
+    def ragged_rows(self) -> bool:
+        return self.grouping in (Grouping.ROWS, Grouping.CHOSEN)
+
+
+class TileSchedule(NamedTuple):
+    row_tiles: Any  # with ragged rows, an upper bound
+    column_tiles: Any
+    batch: Any
+    group_m: Any = 1
+    splits: Any = 1
+    k_steps: Any = 1  # in each split
+
+
+class GroupTable(NamedTuple):
+    pointer: Any  # to each group's end or, with Grouping.CHOSEN, to each row's group
+    stride: Any
+    num_groups: Any
+    length: Any  # of the ragged side
+
+
+class Span(NamedTuple):
+    start: Any
+    size: Any
+
+
+class TileCounts(NamedTuple):
+    tiles: Any
+    row_tiles: Any
+    group_keys: Any  # with ragged rows, `first row tile * bins + group` for each group, or -1 if it is empty
+
+
+class TilePosition(NamedTuple):
+    batch: Any  # or the group
+    split: Any
+    row: Any  # with ragged rows, counted from the span's start
+    column: Any
+    k_steps: Any
+    span: Any  # of the ragged side, if there is one
+
 
 @triton.jit
-def survey(schedule: tl.tuple, groups: tl.tuple, WALK: tl.constexpr) -> tl.tuple:
-    """The number of tiles, the number along M, and for ragged rows each group's key: its first tile and itself."""
-    row_tiles, keys = schedule[0], tl.zeros((1,), tl.int32)
-    if WALK.grouping == "ragged rows":
-        group = tl.arange(0, WALK.bins)
-        counts = tl.cdiv(span_of(group, groups)[1], WALK.rows)
+def count_tiles(schedule: tl.tuple, groups: tl.tuple, ORDER: tl.constexpr) -> tl.tuple:
+    row_tiles, keys = schedule.row_tiles, tl.zeros((1,), tl.int32)
+    if ORDER.grouping == "ragged rows":
+        group = tl.arange(0, ORDER.bins)
+        counts = tl.cdiv(span_of(group, groups).size, ORDER.block_m)
         firsts = tl.cumsum(counts, 0) - counts
         row_tiles = tl.minimum(tl.sum(counts), row_tiles)  # only ends that go backwards could pass the bound
-        keys = tl.where((counts > 0) & (firsts < row_tiles), firsts * WALK.bins + group, -1)
-    return row_tiles * schedule[1] * schedule[2] * schedule[4], row_tiles, keys
+        keys = tl.where((counts > 0) & (firsts < row_tiles), firsts * ORDER.bins + group, -1)
+    return TileCounts(row_tiles * schedule.column_tiles * schedule.batch * schedule.splits, row_tiles, keys)
 
 
 @triton.jit
 def span_of(group: tl.tensor, groups: tl.tuple) -> tl.tuple:
-    """(start, size), held inside the ragged side whatever the table says."""
-    table, stride, count, length = groups
-    start = tl.load(table + (group - 1) * stride, (group > 0) & (group < count), other=0)
-    end = tl.load(table + group * stride, group < count, other=0)
-    start = tl.minimum(tl.maximum(start, 0), length).to(tl.int32)
-    return start, tl.maximum(tl.minimum(end, length), start).to(tl.int32) - start
+    """The span is clamped to the ragged side, whatever the table holds."""
+    start = tl.load(groups.pointer + (group - 1) * groups.stride, (group > 0) & (group < groups.num_groups), other=0)
+    end = tl.load(groups.pointer + group * groups.stride, group < groups.num_groups, other=0)
+    start = tl.minimum(tl.maximum(start, 0), groups.length).to(tl.int32)
+    return Span(start, tl.maximum(tl.minimum(end, groups.length), start).to(tl.int32) - start)
 
 
 @triton.jit
-def locate(number: tl.tensor, surveyed: tl.tuple, schedule: tl.tuple, groups: tl.tuple, WALK: tl.constexpr) -> tl.tuple:
-    """(matrix, split, first row, first column, steps, the span of ragged rows, the span of ragged K).
+def locate(number: tl.tensor, counts: tl.tuple, schedule: tl.tuple, groups: tl.tuple, ORDER: tl.constexpr) -> tl.tuple:
+    column = _across_xcds(tl.cast(number, tl.int32), counts.tiles, ORDER.xcds)
+    batch, split, row = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    if ORDER.batched or ORDER.split:
+        column, batch = unravel(column, (counts.row_tiles * schedule.column_tiles, counts.tiles))
+    if ORDER.split:
+        split, batch = unravel(batch, (schedule.splits, counts.tiles))
+    if ORDER.grouping == "chosen":  # rows share weights only by chance, so their order does not matter
+        row, column = unravel(column, (counts.row_tiles, schedule.column_tiles))
+    elif not ORDER.one_row:
+        row, column = _grouped_order(column, counts.row_tiles, schedule.column_tiles, schedule.group_m)
 
-    A span is empty where that side is not ragged, and a ragged row counts from its span's start.
-    """
-    tiles, row_tiles, keys = surveyed
-    _, column_tiles, _, group_m, splits, steps = schedule
-    column = _across_xcds(tl.cast(number, tl.int32), tiles, WALK.xcds)
-    matrix, split, row = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
-    if WALK.batched or WALK.split:
-        column, matrix = unravel(column, (row_tiles * column_tiles, tiles))
-    if WALK.split:
-        split, matrix = unravel(matrix, (splits, tiles))
-    if WALK.grouping == "chosen":  # rows share no operand but by chance
-        row, column = unravel(column, (row_tiles, column_tiles))
-    elif not WALK.one_row:
-        row, column = _in_bands(column, row_tiles, column_tiles, group_m)
-
-    row_span, depth_span = (), ()  # type: tl.tuple, tl.tuple
-    if WALK.grouping == "ragged rows":
-        key = tl.max(tl.where(keys < (row + 1) * WALK.bins, keys, -1))
-        matrix, row = key % WALK.bins, row - key // WALK.bins
-        row_span = span_of(matrix, groups)
-    elif WALK.grouping == "chosen":
-        chosen = tl.load(groups[0] + row * groups[1])
-        exists = (chosen >= 0) & (chosen < groups[2])
-        matrix, row_span, row = tl.where(exists, chosen, 0).to(tl.int32), (row, exists.to(tl.int32)), row * 0
-    elif WALK.grouping == "ragged depth":
-        depth_span = span_of(matrix, groups)
-        steps = tl.maximum(tl.cdiv(tl.cdiv(depth_span[1], WALK.depth), splits if WALK.split else 1), 1)
-    return matrix, split, row * WALK.rows, column * WALK.columns, steps, row_span, depth_span
+    span, k_steps = Span(0, 0), schedule.k_steps
+    if ORDER.grouping == "ragged rows":
+        key = tl.max(tl.where(counts.group_keys < (row + 1) * ORDER.bins, counts.group_keys, -1))
+        batch, row = key % ORDER.bins, row - key // ORDER.bins
+        span = span_of(batch, groups)
+    elif ORDER.grouping == "chosen":
+        chosen = tl.load(groups.pointer + row * groups.stride)
+        exists = (chosen >= 0) & (chosen < groups.num_groups)
+        batch, span, row = tl.where(exists, chosen, 0).to(tl.int32), Span(row, exists.to(tl.int32)), row * 0
+    elif ORDER.grouping == "ragged depth":
+        span = span_of(batch, groups)
+        k_steps = tl.maximum(tl.cdiv(tl.cdiv(span.size, ORDER.block_k), schedule.splits if ORDER.split else 1), 1)
+    return TilePosition(batch, split, row * ORDER.block_m, column * ORDER.block_n, k_steps, span)
 
 
 @triton.jit
 def _across_xcds(tile: tl.tensor, tiles: tl.tensor, XCDS: tl.constexpr) -> tl.tensor:
-    """AMD deals programs to its chiplets in turn. This gives each chiplet, and so each L2, a run of tiles."""
+    """AMD assigns programs to its XCDs round-robin. This gives each XCD, and so each L2, consecutive tiles."""
     if XCDS > 1:
         xcd = tile % XCDS
         tile = xcd * (tiles // XCDS) + tl.minimum(xcd, tiles % XCDS) + tile // XCDS
@@ -107,8 +130,8 @@ def _across_xcds(tile: tl.tensor, tiles: tl.tensor, XCDS: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _in_bands(place: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, group_m: tl.tensor) -> tl.tuple:
+def _grouped_order(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, group_m: tl.tensor) -> tl.tuple:
     """Walks down `group_m` rows of tiles before it moves right, so that concurrent tiles share operands in L2."""
-    within, band = unravel(place, (group_m * column_tiles, row_tiles))
+    within, band = unravel(tile, (group_m * column_tiles, row_tiles))
     row, column = unravel(within, (tl.minimum(row_tiles - band * group_m, group_m), column_tiles))
     return band * group_m + row, column

@@ -11,39 +11,39 @@ import torch
 from tilewright.core import Decline, InapplicableConstraint, Planner, Spec, cdiv
 from tilewright.core.policy import Pins
 from tilewright.kernels.gemm import matrices, packed
-from tilewright.kernels.gemm.config import GemmConfig
-from tilewright.kernels.gemm.epilogue import Epilogue, describe, in_vectors
+from tilewright.kernels.gemm.config import GemmConfig, merged
+from tilewright.kernels.gemm.epilogue import Epilogue, epilogue_arguments, in_vectors
 from tilewright.kernels.gemm.heuristics import fast_mode
 from tilewright.kernels.gemm.heuristics.ranking import led_by, rank_under
 from tilewright.kernels.gemm.heuristics.resources import (
     is_swapped,
     most_row_tiles,
-    programs_per_core,
-    run_of,
+    one_row_vector,
+    programs_per_sm,
     step_count,
 )
 from tilewright.kernels.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT
 from tilewright.kernels.gemm.matrices import LINES, Indexed, K
 from tilewright.kernels.gemm.packed import Packed
-from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
+from tilewright.kernels.gemm.problem import Grouping, Groups, Layout, Problem, WeightFormat
 from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
-from tilewright.kernels.gemm.schedule import Groups, Walk
+from tilewright.kernels.gemm.schedule import GroupTable, TileOrder, TileSchedule
 from tilewright.kernels.hints import INT32_REACH, is_wide, power_of_two
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
-_MOST_SHUFFLED_ROWS = 32  # of x, which pays for the shuffle with a trip through registers
+_MOST_SHUFFLED_ROWS = 32  # the shuffle sends x through registers, which costs too much with more rows
 _DRIFTING_WAVES = 8
-_SHARING_ROWS = 128  # a tile of fewer only streams its weights
+_SHARING_ROWS = 128  # a shorter tile only streams its weights, and shares nothing
 _STEPS_WORTH_A_PROGRAM = 16
 _SUM_TILE = (4, 128)
 _FEWEST_BINS, _MOST_GROUPS = 32, 4096
 
-# A binary's key holds their addresses.
-_tiling, _walk = cache(Tiling), cache(Walk)
+# A binary's key holds these constants by address, so equal ones must be one object.
+_tiling, _tile_order = cache(Tiling), cache(TileOrder)
 
 
-class _Product(NamedTuple):
+class _ConfiguredProduct(NamedTuple):
     problem: Problem
     config: GemmConfig
     x: Spec | Indexed
@@ -73,23 +73,20 @@ def launch(
         return
     problem = _problem(p, outputs[0], x, weights, groups, scatter, fast_accumulation)
     p.problems.append(problem)
-    product = _Product(
-        problem, _choose(p, problem, tuple(sorted(dict(p.policy.pins + pins).items()))), x, weights, groups
-    )
+    config = _choose(p, problem, merged(p.policy.pins, pins) if pins else p.policy.pins)
+    product = _ConfiguredProduct(problem, config, x, weights, groups)
     if scatter is None:
         return _finish(p, product, outputs, epilogue)
 
     out, *others = outputs
-    # A factor in the epilogue comes before the row is rounded. On every other path it comes after.
-    takes_factors = len(epilogue.groups) == 2 + 2 * problem.gated and not (scatter.factors and p.policy.batch_invariant)
-    if product.config.fused_scatter and problem.scattered == 1 and takes_factors:
-        factors = [Indexed(as_column(scatter.factors), scatter.slots)] if scatter.factors else []
+    # The epilogue scales a row before rounding it and the sum scales it after, so batch invariance keeps to the sum.
+    if config.fused_scatter and problem.scattered == 1 and not (scatter.factors and p.policy.batch_invariant):
         zero_empty_slots(p, out, scatter)
-        epilogue = epilogue._replace(groups=[*epilogue.groups, factors])
+        epilogue = epilogue._replace(row_scale=scatter.factors and Indexed(as_column(scatter.factors), scatter.slots))
         return _finish(p, product, [Indexed(out, scatter.slots), *others], epilogue)
     rows = scatter.scratch or p.empty((1, problem.m, out.shape[2]), out.dtype)
-    _finish(p, product, [Indexed(rows, scatter.slots) if product.config.fused_scatter else rows, *others], epilogue)
-    sum_rows(p, out, rows, scatter, in_slots=product.config.fused_scatter)
+    _finish(p, product, [Indexed(rows, scatter.slots) if config.fused_scatter else rows, *others], epilogue)
+    sum_rows(p, out, rows, scatter, in_slots=config.fused_scatter)
 
 
 def _problem(
@@ -129,7 +126,7 @@ def _problem(
         expected=min(groups.expected, m) if groups and grouping is Grouping.ROWS else 0,
         gathered=left is not x,
         scattered=scatter.per_token if scatter and grouping is Grouping.ROWS else 0,
-        packing=first.packing if isinstance(first, Packed) else Packing.NONE,
+        packing=first.packing if isinstance(first, Packed) else WeightFormat.NONE,
     )
 
 
@@ -148,7 +145,7 @@ def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
     if winner := p.winner_for(problem):
         ranking = led_by(winner, ranking)
     p.decisions.append(ranking)
-    # Whoever pins a field wants to see our kernel.
+    # A caller who pins a field wants our kernel, even where PyTorch's is faster.
     if p.policy.mode == "fast" and not pins and (reason := fast_mode.why_not(problem, ranking, p.target)):
         raise Decline(reason)
     if p.attempt >= len(ranking.candidates):
@@ -157,7 +154,7 @@ def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
     return ranking.candidates[p.attempt].config
 
 
-def _finish(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
+def _finish(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
     problem, splits = product.problem, product.config.split_k
     if splits == 1:
         return _multiply(p, product, outputs, epilogue)
@@ -166,51 +163,52 @@ def _finish(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], ep
     _multiply(p, product, partials, Epilogue())
 
     rows, columns = _SUM_TILE
-    schedule = (most_row_tiles(problem, rows), cdiv(n, columns), problem.batch, 1, 1, 1)
-    groups, walk = _grouped(problem, product.groups if problem.has_ragged_rows else None, schedule[0])
+    schedule = TileSchedule(most_row_tiles(problem, rows), cdiv(n, columns), problem.batch)
+    groups, grouping = _grouped(problem, product.groups if problem.has_ragged_rows else None, schedule.row_tiles)
     p.launch(
         tilewright_gemm_sum,
-        (min(schedule[0] * schedule[1] * problem.batch, p.target.max_grid[0]),),
+        (min(schedule.row_tiles * schedule.column_tiles * problem.batch, p.target.max_grid[0]),),
         tuple(partials),
-        describe(outputs, epilogue),
+        epilogue_arguments(outputs, epilogue),
         schedule,
         groups,
         splits,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
-        WALK=_walk(rows, columns, 1, loop=True, batched=problem.batch > 1, **walk),
-        INDEX=_index_dtype([partials, outputs, epilogue.groups]),
+        ORDER=_tile_order(rows, columns, 1, loop=True, batched=problem.batch > 1, **grouping),
+        INDEX=_index_dtype(partials, outputs, *epilogue.terms, epilogue.row_scale),
     )
 
 
 def _would_drift(problem: Problem, config: GemmConfig, waves: float) -> bool:
-    """Programs that stay on the chip drift apart over many tiles of groups, and stop sharing operands in L2.
+    """Whether persistent programs would drift apart over many grouped tiles, and stop sharing operands in L2.
 
-    A program for each tile keeps them in order. It costs each tile a pipeline's fill, and a gate its hidden epilogue.
+    One program for each tile keeps them in order. But then each tile must fill the pipeline, and a gate's epilogue
+    no longer overlaps the next tile's loads.
     """
     long_enough = step_count(problem, config) >= _STEPS_WORTH_A_PROGRAM * (4 if problem.gated else 1)
     return problem.has_ragged_rows and config.block_m >= _SHARING_ROWS and waves >= _DRIFTING_WAVES and long_enough
 
 
-def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
+def _multiply(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
     problem, config, _, weights, _ = product
     row_tiles, column_tiles = most_row_tiles(problem, config.block_m), cdiv(problem.n, config.block_n)
     tiles = programs = problem.batch * row_tiles * column_tiles * config.split_k
     if tiles > INT32_REACH:
         raise Decline("the product has more than 2**31 tiles")
-    # With few rows the product waits for memory, which two plain descriptors read faster.
+    # With few rows the product is memory-bound, and two plain descriptors read faster than a paired one.
     wide = config.is_persistent and config.block_m >= p.target.gemm.instruction_rows
     paired = wide and matrices.can_pair(weights)
     columns, block = config.block_n // (1 if paired else len(weights)), None
     if config.is_persistent:
-        together = 1 if config.idle_sms else programs_per_core(problem, config, p.target)
+        together = 1 if config.idle_sms else programs_per_sm(problem, config, p.target)
         if config.idle_sms or not _would_drift(problem, config, tiles / p.target.cores):
             programs = (p.target.cores - config.idle_sms) * together
         block = (config.block_m, config.block_n // (1 + problem.gated) // config.epilogue_subtile)
     programs = min(programs, tiles, p.target.max_grid[0])
 
     left, right = _operands(p, product, columns, paired)
-    groups, walk = _grouped(problem, product.groups, row_tiles)
+    groups, grouping = _grouped(problem, product.groups, row_tiles)
     steps = cdiv(step_count(problem, config), config.split_k)
     swapped = is_swapped(problem, config, columns, p.target)
     # Triton cannot compile the shuffle of an x that is stored by columns.
@@ -221,12 +219,12 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
         (programs,),
         left,
         right,
-        describe(outputs, epilogue, block, problem.has_ragged_rows),
-        (row_tiles, column_tiles, problem.batch, min(config.group_m, row_tiles), config.split_k, steps),
+        epilogue_arguments(outputs, epilogue, block, problem.has_ragged_rows),
+        TileSchedule(row_tiles, column_tiles, problem.batch, min(config.group_m, row_tiles), config.split_k, steps),
         groups,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
-        WALK=_walk(
+        ORDER=_tile_order(
             config.block_m,
             columns,
             config.block_k,
@@ -235,16 +233,16 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
             batched=problem.batch > 1,
             split=config.split_k > 1,
             one_row=problem.m == config.block_m == 1,
-            **walk,
+            **grouping,
         ),
         TILING=_tiling(
-            rows=config.block_m,
-            columns=columns,
-            depth=config.block_k,
+            block_m=config.block_m,
+            block_n=columns,
+            block_k=config.block_k,
             persistent=config.is_persistent,
             swapped=swapped,
             shuffled=swapped and may_shuffle and all(map(packed.can_shuffle, weights)),
-            run=run_of(problem, config),
+            vector=one_row_vector(problem, config),
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",
             interleaved=problem.gated and len(right) == 1,
@@ -252,13 +250,13 @@ def _multiply(p: Planner, product: _Product, outputs: Sequence[Spec | Indexed], 
             promote_every=min(config.block_k, _FP8_TERMS_BETWEEN_PROMOTIONS) if exact_fp8 else None,
         ),
         DTYPE=problem.dtype,
-        INDEX=_index_dtype([product.x, weights, outputs, epilogue.groups]),
+        INDEX=_index_dtype(product.x, weights, outputs, *epilogue.terms, epilogue.row_scale),
         num_warps=config.num_warps,
         options=(("num_stages", config.num_stages), *config.compiler_options),
     )
 
 
-def _operands(p: Planner, product: _Product, columns: int, paired: bool) -> tuple[Any, Any]:
+def _operands(p: Planner, product: _ConfiguredProduct, columns: int, paired: bool) -> tuple[Any, Any]:
     problem, config, x, weights, _ = product
     if not config.is_persistent:
         return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights])
@@ -272,28 +270,26 @@ def _operands(p: Planner, product: _Product, columns: int, paired: bool) -> tupl
         right = tuple([matrices.by_descriptor(w, columns, config.block_k, ragged_w) for w in aligned])
     if isinstance(x, Spec):
         x = matrices.realigned(p, x, ragged_x)
-    elif config.realign and isinstance(x.places, Spec):
+    elif config.realign and isinstance(x.row_index, Spec):
         x = gather_rows(p, x)
     else:  # Hopper's TMA cannot gather
         return matrices.by_pointer(p, x), right
     return matrices.by_descriptor(x, config.block_m, config.block_k, ragged_x), right
 
 
-def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A kernel's `groups`, and the Walk's fields for them."""
+def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[GroupTable | None, dict[str, Any]]:
+    """A kernel's `groups`, and TileOrder's fields for them."""
     if groups is None:
-        return (), {}
+        return None, {}
     bins = max(power_of_two(problem.groups), _FEWEST_BINS) if groups.grouping is Grouping.ROWS else 1
     if row_tiles * bins > INT32_REACH:
         raise Decline("the product has too many groups and rows together")
     length = problem.k if groups.grouping is Grouping.DEPTH else problem.m
-    return (groups.table, groups.table.strides[0], problem.groups, length), {
-        "grouping": groups.grouping.value,
-        "bins": bins,
-    }
+    table = GroupTable(groups.table, groups.table.strides[0], problem.groups, length)
+    return table, {"grouping": groups.grouping.value, "bins": bins}
 
 
-def _index_dtype(operands: Sequence[Any]) -> torch.dtype:
+def _index_dtype(*operands: Any) -> torch.dtype:
     return torch.int64 if _any_is_wide(operands) else torch.int32
 
 

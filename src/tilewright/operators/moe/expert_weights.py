@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import short_name
-from tilewright.kernels.gemm import Packed, Packing
+from tilewright.kernels.gemm import Packed, WeightFormat
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.operators.moe.packed import Weights
@@ -55,9 +55,9 @@ def weight_operand(p: Planner, w: Spec, scales: Spec | None, is_transposed: bool
     if w.strides[2:] not in ((1,), (16, 1)):
         w = contiguous(p, w)
     if w.dtype is not torch.uint8:
-        return Packed(Packing.BLOCK_FP8, w, scales)
+        return Packed(WeightFormat.BLOCK_FP8, w, scales)
     values = w._replace(shape=(*w.shape[:2], w.shape[2] * 16), strides=(*w.strides[:2], 1))
-    return Packed(Packing.MXFP4, values, scales)
+    return Packed(WeightFormat.MXFP4, values, scales)
 
 
 def check_bias(name: str, bias: Any, shape: tuple[Any, ...], dtype: torch.dtype) -> None:

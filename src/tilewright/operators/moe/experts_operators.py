@@ -12,7 +12,7 @@ import torch
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.kernels.experts import layer
-from tilewright.kernels.experts.sort import Routing
+from tilewright.kernels.experts.sort import SortedSlots
 from tilewright.kernels.gemm import activations
 from tilewright.operators import library
 from tilewright.operators.moe.expert_weights import check_bias, fake_weight_gradient, weight_operand, weight_shape
@@ -100,7 +100,7 @@ def _plan_backward(p: Planner, *args: Any) -> list[Spec]:
     call, (grad, (kept, *routing), wanted) = Arguments(*args[:-3]), args[-3:]
     if (grad.shape, grad.dtype) != ((call.x.shape[0], call.sizes()[2]), call.x.dtype):
         raise ValueError(f"the gradient is {described(grad)}, which the result was not")
-    return layer.backward(p, call.planned(p), grad, kept, Routing(*routing), wanted)
+    return layer.backward(p, call.planned(p), grad, kept, SortedSlots(*routing), wanted)
 
 
 def _fake_backward(*args: Any) -> list[torch.Tensor]:
@@ -119,7 +119,7 @@ def _plan_gate_up_gradient(p: Planner, *args: Any) -> Spec:
     call, (pulled, routing) = Arguments(*args[:-2]), args[-2:]
     if (pulled.shape, pulled.dtype) != ((1, call.ids.numel, call.sizes()[1]), call.x.dtype):
         raise ValueError(f"the gradient is {described(pulled)}, which the pre-activations were not")
-    return layer.gate_up_gradient(p, call.planned(p), pulled, Routing(*routing))
+    return layer.gate_up_gradient(p, call.planned(p), pulled, SortedSlots(*routing))
 
 
 def _fake_gate_up_gradient(*args: Any) -> torch.Tensor:

@@ -14,7 +14,7 @@ from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.core.layout import is_contiguous
 from tilewright.kernels.experts import grouped
-from tilewright.kernels.experts.sort import Routing
+from tilewright.kernels.experts.sort import SortedSlots
 from tilewright.kernels.gemm import activations, as_pins
 from tilewright.operators import library
 from tilewright.operators.moe.expert_weights import check_bias, fake_weight_gradient, weight_operand, weight_shape
@@ -117,7 +117,7 @@ class Arguments(NamedTuple):
 
     def planned(self, p: Planner) -> grouped.Product:
         w = weight_operand(p, self.w, self.scales, self.scales is None)
-        routing = self.rows and Routing(self.ends, self.tokens, self.slots, self.rows)
+        routing = self.rows and SortedSlots(self.ends, self.tokens, self.slots, self.rows)
         if routing and not all(map(is_contiguous, routing)):
             raise ValueError("the routing's tensors are not as tilewright.moe.sort laid them out")
         activation = None if self.activation is None else activations.named(self.activation)

@@ -14,7 +14,7 @@ from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics import amd_rules, nvidia_costs
 from tilewright.kernels.gemm.heuristics.resources import accumulator_registers, shared_bytes, step_count, tile_count
-from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
+from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
 from tilewright.targets import Target
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
@@ -29,7 +29,7 @@ def model_for(target: Target) -> Any:
 
 
 def choices(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -> Iterator[Objections]:
-    """A few at a time. Every config satisfies the pins; if none can, InapplicableConstraint says why."""
+    """Yields the configs tile by tile. Each satisfies the pins; if none can, InapplicableConstraint says why."""
     model = model_for(target)
     pinned = _with_consequences(dict(pins))
     if reason := against_pins(pinned, problem, target, batch_invariant):
@@ -37,14 +37,14 @@ def choices(problem: Problem, target: Target, pins: Pins, batch_invariant: bool)
         cause = f"{'idle_sms' if pinned.get('idle_sms') else 'realign'} needs is_persistent=True, and "
         raise InapplicableConstraint(cause * implied + reason)
     # A row's sum must not depend on M, and only measurement shows that different tiles add in the same order.
-    agree = target.gemm.tiles_agree and problem.dtype in HALVES and problem.packing is Packing.NONE
+    agree = target.gemm.tiles_agree and problem.dtype in HALVES and problem.packing is WeightFormat.NONE
     one_tile = batch_invariant and not agree
     tiles = model.tiles(
         problem._replace(m=64, n=4096, batch=1, grouping=Grouping.NONE) if one_tile else problem, target
     )
     tiles = [tile for tile in tiles if tile.block_m * tile.block_n <= target.gemm.largest_tile]
     if one_tile:
-        tiles = [model.middling(tiles)]
+        tiles = [model.invariant_tile(tiles)]
     elif batch_invariant:
         tiles = [tile for tile in tiles if tile.block_m > 1]
 
@@ -69,7 +69,7 @@ def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
 
 
 def against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batch_invariant: bool) -> str | None:
-    """What no choice of the other fields can mend."""
+    """Return why these pins can never hold, or None."""
     persistent, splits, idle = pinned.get("is_persistent"), pinned.get("split_k", 1), pinned.get("idle_sms", 0)
     if pinned.get("fused_scatter"):
         if splits > 1:
@@ -85,7 +85,7 @@ def against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batch
     if persistent:
         if not target.has_tma:
             return f"is_persistent=True needs TMA, which {target.name} lacks"
-        if problem.packing is not Packing.NONE:
+        if problem.packing is not WeightFormat.NONE:
             return "is_persistent=True loads weights by TMA, and packed ones are loaded by pointer"
         if not problem.k:
             return "is_persistent=True needs operands with elements, and K is 0"
@@ -107,7 +107,7 @@ def against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batch
 
 
 def _splits(problem: Problem, tile: GemmConfig, target: Target) -> list[int]:
-    """Those worth a look."""
+    """The values of split_k that are worth ranking. There are none once the tiles alone fill the SMs twice."""
     tiles, steps = tile_count(problem, tile), step_count(problem, tile)
     if not 0 < tiles < 2 * target.cores:
         return []
@@ -118,7 +118,7 @@ def _splits(problem: Problem, tile: GemmConfig, target: Target) -> list[int]:
 
 @lru_cache(maxsize=8192)
 def _variations(tile: GemmConfig, splits: int | None, kind: Problem, target: Target, pins: Pins) -> Objections:
-    """A tile's configs, each with any reason against it. No size has a say, so one `kind` of problem stands for all."""
+    """A tile's configs, each with any reason against it. Sizes play no part, so `kind` is a problem without them."""
     pinned = _with_consequences(dict(pins))
     tile = _adapted(replace(tile, **pinned), pinned, kind, target)
     if splits:
@@ -133,9 +133,9 @@ def _variations(tile: GemmConfig, splits: int | None, kind: Problem, target: Tar
 
 
 def _adapted(tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
-    """With loads that suit the operands, and warps enough for its sums."""
+    """The tile with loads that suit the operands, and enough warps to hold its accumulators."""
     wants_tma = target.has_tma and pinned.get("is_persistent", target.gemm.prefers_tma and tile.block_m > 1)
-    takes_tma = wants_tma and problem.k and problem.packing is Packing.NONE
+    takes_tma = wants_tma and problem.k and problem.packing is WeightFormat.NONE
     if tile.is_persistent and not (takes_tma and (problem.aligned or pinned.get("realign", True))):
         tile = replace(tile, is_persistent=False)
     if tile.is_persistent and not problem.aligned:
@@ -152,7 +152,7 @@ def _adapted(tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target:
 
 
 def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
-    """With its free fields adjusted until it fits shared memory, if it can."""
+    """The config with its unpinned fields adjusted until it fits shared memory, if it can."""
     while shared_bytes(problem, config, target) > target.shared_bytes:
         if (
             config.is_persistent
@@ -187,7 +187,7 @@ def against_config(config: GemmConfig, problem: Problem, target: Target) -> str 
     if problem.dtype.itemsize == 1 and config.block_k < 32:
         return "is shallower than an fp8 matrix instruction's 32"
     along = config.block_k if problem.w is Layout.K_MAJOR else min(config.block_k, config.block_n)
-    if problem.packing is Packing.MXFP4 and along < 32:
+    if problem.packing is WeightFormat.MXFP4 and along < 32:
         return "is smaller than the 32 values that share an MXFP4 scale"
     columns = config.block_n // (1 + problem.gated)
     if config.block_m > 1 and columns < 16:

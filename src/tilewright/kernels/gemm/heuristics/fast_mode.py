@@ -25,7 +25,7 @@ _least_cost = lru_cache(maxsize=2048)(least_cost)
 
 
 def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
-    """None where ours is quicker, host time counted."""
+    """Why PyTorch should take the product, or None if ours is quicker with host time counted."""
     if ranking.winner:
         return None if ranking.winner.beats_stock else "PyTorch was quicker when this product was tuned"
     if target.interpreted:

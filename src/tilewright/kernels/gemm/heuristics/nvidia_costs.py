@@ -1,7 +1,7 @@
 """NVIDIA's ranking: a short list of tiles, and a model of their time.
 
 The constants were fitted to bf16 products on an H200, by scripts/fit_gemm_costs.py. Other cards and dtypes
-reuse them, with their own cores, shared memory and element sizes.
+reuse them, with their own SM count, shared memory and element sizes.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ import torch
 from tilewright.core import cdiv
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics.resources import (
-    depth_of_one,
-    programs_per_core,
-    run_of,
+    k_per_matrix,
+    one_row_vector,
+    programs_per_sm,
     step_count,
     tile_count,
     weight_matrices,
 )
-from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
+from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
 from tilewright.kernels.hints import register_budget
 from tilewright.targets import Target
 
 
-class Tile(NamedTuple):
+class CandidateTile(NamedTuple):
     """Its depth is in bytes, so that it serves every dtype."""
 
     rows: int
@@ -45,60 +45,60 @@ class Fit(NamedTuple):
 
 # Each tile is another compile, so these are the few that came within 1% of some 90 on average.
 FITS = {
-    Tile(128, 256, 128, 8, 4, True): Fit(0.988, 1.19),
-    Tile(128, 128, 128, 4, 5, True): Fit(0.831, 1.15),
-    Tile(64, 256, 128, 4, 4, True): Fit(0.661, 1.33),
-    Tile(64, 128, 256, 4, 4, True): Fit(0.866, 1.36),
-    Tile(64, 64, 256, 4, 6, True): Fit(1.07, 1.58),
-    Tile(32, 128, 256, 4, 4, True): Fit(0.175, 1.83),
-    Tile(32, 64, 512, 4, 4, True): Fit(1.22, 1.55),
-    Tile(16, 64, 512, 4, 5, True): Fit(1.12, 2.04),
-    Tile(128, 128, 128, 4, 3, False): Fit(1.23, 0.668),
-    Tile(128, 64, 128, 4, 4, False): Fit(1.4, 0.72),
-    Tile(64, 64, 64, 4, 3, False): Fit(1.42, 0.0657),
-    Tile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
-    Tile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
-    Tile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),
+    CandidateTile(128, 256, 128, 8, 4, True): Fit(0.988, 1.19),
+    CandidateTile(128, 128, 128, 4, 5, True): Fit(0.831, 1.15),
+    CandidateTile(64, 256, 128, 4, 4, True): Fit(0.661, 1.33),
+    CandidateTile(64, 128, 256, 4, 4, True): Fit(0.866, 1.36),
+    CandidateTile(64, 64, 256, 4, 6, True): Fit(1.07, 1.58),
+    CandidateTile(32, 128, 256, 4, 4, True): Fit(0.175, 1.83),
+    CandidateTile(32, 64, 512, 4, 4, True): Fit(1.22, 1.55),
+    CandidateTile(16, 64, 512, 4, 5, True): Fit(1.12, 2.04),
+    CandidateTile(128, 128, 128, 4, 3, False): Fit(1.23, 0.668),
+    CandidateTile(128, 64, 128, 4, 4, False): Fit(1.4, 0.72),
+    CandidateTile(64, 64, 64, 4, 3, False): Fit(1.42, 0.0657),
+    CandidateTile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
+    CandidateTile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
+    CandidateTile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),
     # These two were fitted apart, to 13 single-row products and experts layers.
-    Tile(1, 4, 4096, 4, 1, False): Fit(1.0, 0.75),
-    Tile(1, 2, 2048, 1, 1, False): Fit(0.75, 0.75),
+    CandidateTile(1, 4, 4096, 4, 1, False): Fit(1.0, 0.75),
+    CandidateTile(1, 2, 2048, 1, 1, False): Fit(0.75, 0.75),
 }
-# Likewise each tile that is also split along K.
+# A tile that is split along K is another compile too, so only these are.
 _SPLIT = {(128, 256, 128), (64, 64, 256), (16, 64, 256), (64, 64, 128), (16, 32, 256)}
-# Its fit holds while memory bounds it. Stacked along M, it is a quarter slower than that and than 64 x 64.
+# This tile's fit holds only while it is memory-bound. With several along M, it is a quarter slower than 64 x 64.
 _STREAMING = (32, 128, True)
 # float32 and float64 pass through registers, and need smaller tiles.
 _WIDE_TILES = [
-    Tile(128, 128, 64, 8, 3, False),
-    Tile(64, 64, 128, 4, 3, False),
-    Tile(32, 32, 128, 4, 3, False),
-    Tile(16, 32, 256, 4, 3, False),
-    Tile(1, 4, 4096, 4, 1, False),
+    CandidateTile(128, 128, 64, 8, 3, False),
+    CandidateTile(64, 64, 128, 4, 3, False),
+    CandidateTile(32, 32, 128, 4, 3, False),
+    CandidateTile(16, 32, 256, 4, 3, False),
+    CandidateTile(1, 4, 4096, 4, 1, False),
 ]
 _PACKED_TILES = [
-    Tile(128, 128, 128, 4, 3, False),
-    Tile(64, 128, 256, 8, 3, False),
-    Tile(64, 64, 256, 4, 3, False),
-    Tile(32, 128, 256, 4, 3, False),
-    Tile(16, 128, 256, 4, 3, False),
-    Tile(16, 64, 256, 4, 4, False),
-    Tile(1, 4, 2048, 1, 1, False),
+    CandidateTile(128, 128, 128, 4, 3, False),
+    CandidateTile(64, 128, 256, 8, 3, False),
+    CandidateTile(64, 64, 256, 4, 3, False),
+    CandidateTile(32, 128, 256, 4, 3, False),
+    CandidateTile(16, 128, 256, 4, 3, False),
+    CandidateTile(16, 64, 256, 4, 4, False),
+    CandidateTile(1, 4, 2048, 1, 1, False),
 ]
-# Budgets of registers.
-_FOUR_TO_A_CORE = 128  # decoding waits at every step, which a fourth program hides
-_LOADS_TOGETHER = 128  # to use fewer, ptxas would wait for some loads before the rest
+# Register limits for a thread.
+_FOUR_PER_SM = 128  # decoding stalls at every step, which a fourth program on the SM hides
+_LOADS_TOGETHER = 128  # without it, ptxas saves registers by waiting for some loads before issuing the rest
 
 
 @dataclass
 class Constants:
     """In microseconds, and in bytes or elements a microsecond."""
 
-    launch: float = 4.7  # as a pair of events sees it
+    launch: float = 4.7  # as measured between two CUDA events
     memory_rate: float = 4.03e6
     write_share: float = 0.341  # the rest is still in L2 when the kernel ends
     chip_rate: float = 1.53e9  # at the power limit, in rows x columns x bytes of depth
-    core_rate: float = 9.72e6
-    feed_rate: float = 2.21e5  # into one core
+    sm_rate: float = 9.72e6
+    feed_rate: float = 2.21e5  # into one SM
     barrier: float = 0.0193
     latency: float = 0.749
     persistent_epilogue: float = 0.0016
@@ -111,26 +111,28 @@ class Constants:
     partials_rate: float = 8.02e6
     split_latency: float = 0.158  # for each split that is added up
     copy_rate: float = 2.24e6
-    locating: float = 0.237  # a ragged tile
-    overlap: float = 2.11  # the power of the norm in which the cores' time and the chip's limits combine
+    locating: float = 0.237  # to find a ragged tile's group
+    overlap: float = 2.11  # the power of the norm in which the SMs' time and the chip's limits combine
 
 
 CONSTANTS = Constants()
 
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
-    packed, single = problem.packing is not Packing.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
+    packed, single = problem.packing is not WeightFormat.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
     tallest = 16 if problem.grouping is Grouping.CHOSEN else 256  # each of its tiles holds a single row
     configs = [c for c in _configs(problem.dtype, packed, target) if c.block_m <= tallest]
     if not problem.groups and problem.m > _STREAMING[0]:
         configs = [c for c in configs if (c.block_m, c.block_n, c.is_persistent) != _STREAMING]
-    by_words = problem.packing is Packing.MXFP4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
+    by_words = (
+        problem.packing is WeightFormat.MXFP4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
+    )
     if by_words and problem.dtype is torch.bfloat16:
-        budget = register_budget(target, _FOUR_TO_A_CORE)
+        budget = register_budget(target, _FOUR_PER_SM)
         configs = [replace(c, compiler_options=budget) if c.block_m == 16 else c for c in configs]
     if not single or problem.w is Layout.LINE_MAJOR or problem.dtype.itemsize == 1:
         return [c for c in configs if c.block_m > 1]
-    return [c for c in configs if c.block_m > 1 or not packed or run_of(problem, c) > 1]
+    return [c for c in configs if c.block_m > 1 or not packed or one_row_vector(problem, c) > 1]
 
 
 @lru_cache(maxsize=64)
@@ -149,12 +151,12 @@ def _configs(dtype: torch.dtype, packed: bool, target: Target) -> list[GemmConfi
     ]
 
 
-def middling(tiles: list[GemmConfig]) -> GemmConfig:
+def invariant_tile(tiles: list[GemmConfig]) -> GemmConfig:
     return next(tile for tile in tiles if (tile.block_m, tile.block_n) == (64, 64))
 
 
 def may_split(problem: Problem, tile: GemmConfig) -> bool:
-    packed = problem.packing is not Packing.NONE
+    packed = problem.packing is not WeightFormat.NONE
     return (
         tile.block_m == 16 if packed else (tile.block_m, tile.block_n, tile.block_k * problem.dtype.itemsize) in _SPLIT
     )
@@ -163,18 +165,18 @@ def may_split(problem: Problem, tile: GemmConfig) -> bool:
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
     """In microseconds."""
     c, size = CONSTANTS, problem.dtype.itemsize
-    m, n, k, batch, splits = problem.m, problem.n, depth_of_one(problem), problem.batch, config.split_k
+    m, n, k, batch, splits = problem.m, problem.n, k_per_matrix(problem), problem.batch, config.split_k
     rows, columns, depth = config.block_m, config.block_n, config.block_k * size
     fit = FITS.get((rows, columns, depth, config.num_warps, config.num_stages, config.is_persistent), _UNFITTED)  # type: ignore[call-overload]
-    if rows == 1 and problem.packing is not Packing.NONE:
+    if rows == 1 and problem.packing is not WeightFormat.NONE:
         fit = _ONE_PACKED_ROW
     unaligned_x, unaligned_w = problem.x is Layout.UNALIGNED, problem.w is Layout.UNALIGNED
 
-    # One step of one program: how long it keeps a core busy, and how long it takes with the core to itself.
+    # One step of one program: how long it keeps an SM busy, and how long it takes with the SM to itself.
     work = rows * columns * depth * (_slowdown(problem) if rows > 1 else 1)
     scalars = 0 if config.realign else (unaligned_x * rows + unaligned_w * columns) * config.block_k
-    busy = fit.step * (_norm(2, work / c.core_rate, (rows + columns) * depth / c.feed_rate) + c.barrier)
-    if problem.packing is not Packing.NONE:
+    busy = fit.step * (_norm(2, work / c.sm_rate, (rows + columns) * depth / c.feed_rate) + c.barrier)
+    if problem.packing is not WeightFormat.NONE:
         busy += columns * config.block_k / (_DECODE_RATE if rows > 1 else _ONE_ROW_DECODE_RATE)
     elif problem.gathered and config.is_persistent and not config.realign:
         busy *= _GATHERING
@@ -193,20 +195,20 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     epilogue = storing + (c.persistent_epilogue if config.is_persistent else c.pointer_epilogue)
     epilogue += c.locating if problem.groups else 0
 
-    # The busiest core takes its tiles in rounds of as many as fit on it together.
+    # The busiest SM takes its tiles in rounds of as many as fit on it together.
     tiles, steps = tile_count(problem, config) * splits, cdiv(step_count(problem, config), splits)
-    together = programs_per_core(problem, config, target)
+    together = programs_per_sm(problem, config, target)
     rounds, rest = divmod(cdiv(tiles, target.cores), together)
     shortest, each = steps * alone + epilogue, steps * busy + storing
-    cores = rounds * max(shortest, together * each) + (max(shortest, rest * each) if rest else 0)
+    sm_time = rounds * max(shortest, together * each) + (max(shortest, rest * each) if rest else 0)
 
-    kernel = _norm(c.overlap, cores, _memory_time(problem), tiles * steps * work / c.chip_rate)
-    useful = min(batch * m * n * k / (rows * columns * config.block_k) * busy / target.cores, cores)
+    kernel = _norm(c.overlap, sm_time, _memory_time(problem), tiles * steps * work / c.chip_rate)
+    useful = min(batch * m * n * k / (rows * columns * config.block_k) * busy / target.cores, sm_time)
     costs = {
         "launch": c.launch + fit.start,
         "main loop": useful,
-        "padding, idle cores and latency": cores - useful,
-        "memory and power": kernel - cores,
+        "padding, idle SMs and latency": sm_time - useful,
+        "memory and power": kernel - sm_time,
     }
     if splits > 1:
         partials = 2 * batch * m * n * splits * stored
@@ -228,19 +230,19 @@ def least_cost(problem: Problem) -> float:
 
 
 def _memory_time(problem: Problem) -> float:
-    c, m, n, k = CONSTANTS, problem.m, problem.n, depth_of_one(problem)
+    c, m, n, k = CONSTANTS, problem.m, problem.n, k_per_matrix(problem)
     rows = problem.batch * m * (k * problem.dtype.itemsize + c.write_share * n * problem.out_dtype.itemsize)
     return (rows + weight_matrices(problem) * n * k * problem.weight_bytes) / c.memory_rate
 
 
 _UNFITTED, _ONE_PACKED_ROW = Fit(1.2, 1.0), Fit(0.1, 0.0)
-_DECODE_RATE = 5e4  # packed weights a microsecond, on one core
-_ONE_ROW_DECODE_RATE = 1e5  # which meets no barrier
+_DECODE_RATE = 5e4  # packed weights a microsecond, on one SM
+_ONE_ROW_DECODE_RATE = 1e5  # the one-row kernel has no barriers
 _GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
 
 
 def _slowdown(problem: Problem) -> float:
-    """Of a byte of depth, against 16-bit operands. From the data sheet's rates; TF32 is rounded in registers."""
+    """The cost of a byte of K relative to 16-bit operands, from the data sheet. TF32 is rounded in registers."""
     if problem.dtype is torch.float32:
         return 2 if problem.low_precision else 8
     return 4 if problem.dtype is torch.float64 else 1

@@ -7,17 +7,17 @@ from math import ceil, exp, sqrt, tanh
 from tilewright.core import cdiv
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.config import GemmConfig
-from tilewright.kernels.gemm.problem import Grouping, Layout, Packing, Problem
+from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
 from tilewright.targets import Target
 from tilewright.targets.target import REGISTERS_PER_CORE
 
 _SCRATCH_BYTES = 2304  # barriers, and a bias on its way to the accumulators' layout
-_MOST_WARPS = 32  # on a core, as the costs were fitted
+_MOST_WARPS = 32  # on an SM, as the costs were fitted
 _OTHER_REGISTERS = 48  # of a thread, beside its accumulators
 
 
 def tile_count(problem: Problem, config: GemmConfig) -> int:
-    """Without the splits. For ragged rows, the number to expect."""
+    """The tiles of the result, without splits. With ragged rows it is the expected number."""
     return problem.batch * expected_row_tiles(problem, config.block_m) * cdiv(problem.n, config.block_n)
 
 
@@ -29,7 +29,7 @@ def most_row_tiles(problem: Problem, rows: int) -> int:
 
 
 def expected_row_tiles(problem: Problem, rows: int) -> int:
-    """Rows are taken to choose their groups at random."""
+    """Assumes that rows fall into groups at random."""
     if problem.grouping is not Grouping.ROWS or not problem.m:
         return most_row_tiles(problem, rows)
     mean = max(problem.expected, problem.m / problem.groups)
@@ -40,33 +40,33 @@ def expected_row_tiles(problem: Problem, rows: int) -> int:
 
 
 def weight_matrices(problem: Problem) -> int:
-    """The number that are read."""
+    """The number of weight matrices that the product reads."""
     return expected_row_tiles(problem, 2**30) if problem.has_ragged_rows else problem.batch
 
 
-def depth_of_one(problem: Problem) -> int:
-    """K, of one matrix of the result."""
+def k_per_matrix(problem: Problem) -> int:
+    """The K of one matrix of the result. With ragged K it is the groups' mean."""
     return cdiv(problem.k, problem.groups) if problem.grouping is Grouping.DEPTH else problem.k
 
 
 def step_count(problem: Problem, config: GemmConfig) -> int:
-    """Along K, over all splits. An empty product takes one, which reads nothing."""
-    return cdiv(depth_of_one(problem), config.block_k) or 1
+    """The steps along K, over all splits. An empty product takes one, which reads nothing."""
+    return cdiv(k_per_matrix(problem), config.block_k) or 1
 
 
 def is_swapped(problem: Problem, config: GemmConfig, narrowest: int, target: Target) -> bool:
     """Whether the weights go on a matrix instruction's left side, which is the wide one and can be in registers."""
-    wanted = config.block_m < target.gemm.instruction_rows or problem.packing is not Packing.NONE
+    wanted = config.block_m < target.gemm.instruction_rows or problem.packing is not WeightFormat.NONE
     return wanted and config.block_m > 1 and 16 < target.gemm.instruction_rows <= narrowest
 
 
-def run_of(problem: Problem, config: GemmConfig) -> int:
-    """The weights along K that one thread of a product with a single row loads together. Otherwise 1."""
+def one_row_vector(problem: Problem, config: GemmConfig) -> int:
+    """How many weights along K a thread of a one-row kernel loads at once. It is 1 for other kernels."""
     if config.block_m > 1 or problem.w is not Layout.K_MAJOR:
         return 1
-    if problem.packing is Packing.NONE:
+    if problem.packing is WeightFormat.NONE:
         return ALIGNMENT // problem.dtype.itemsize
-    run = ALIGNMENT * (2 if problem.packing is Packing.MXFP4 else 1)
+    run = ALIGNMENT * (2 if problem.packing is WeightFormat.MXFP4 else 1)
     return run if problem.dtype.itemsize == 2 and config.block_k >= 4 * run else 1
 
 
@@ -86,15 +86,15 @@ def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
 
 
 def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) -> int:
-    """Of one thread. Exact fp8 sums need a second set, for the matrix unit's own partial sums."""
+    """For one thread. Exact fp8 sums need a second set, for the tensor cores' own partial sums."""
     words = problem.accumulator.itemsize // 4 * (2 if problem.dtype.itemsize == 1 and not problem.low_precision else 1)
-    lanes = config.block_k // run_of(problem, config) if config.block_m == 1 else config.block_m
+    lanes = config.block_k // one_row_vector(problem, config) if config.block_m == 1 else config.block_m
     return lanes * config.block_n * words // (config.num_warps * target.warp_size)
 
 
-def programs_per_core(problem: Problem, config: GemmConfig, target: Target) -> int:
+def programs_per_sm(problem: Problem, config: GemmConfig, target: Target) -> int:
     threads = config.num_warps * target.warp_size
-    decoded = 0 if problem.packing is Packing.NONE else config.block_n * config.block_k * 3 // 4
+    decoded = 0 if problem.packing is WeightFormat.NONE else config.block_n * config.block_k * 3 // 4
     registers = (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * threads + decoded
     # The driver keeps 1 KiB of shared memory for each program.
     by_memory = (target.shared_bytes + 1024) // (shared_bytes(problem, config, target) + 1024)
