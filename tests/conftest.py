@@ -10,6 +10,9 @@ from support import ON_GPU
 import tilewright as tw
 from tilewright.runtime import native
 
+# PyTorch's CPU results are our references, and oneDNN's depend on the instruction set: with AVX-512, gelu(inf) is NaN.
+torch.backends.mkldnn.enabled = False
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -18,7 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """The tests and their children get an empty tuning store, and still share the built native core."""
+    """The tests and their children get an empty tuning store, and still share the built native module."""
     built = native.cache_folder().absolute() / "native"
     built.mkdir(parents=True, exist_ok=True)
     cache = tempfile.TemporaryDirectory(prefix="tilewright-tests-")

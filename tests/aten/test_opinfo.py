@@ -2,22 +2,34 @@
 
 import random
 import warnings
-from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
-from support import DEVICE, ours, run_ours
+from support import DEVICE, ON_GPU, ours, run_ours
 from support.calls import copy_of, outcome
 from support.compare import assert_agrees, in_float64
 from support.opinfo import OPINFOS
 from torch.utils._pytree import tree_leaves, tree_map
 
 import tilewright as tw
+from tilewright.core import op
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64]
 SHARE = dict(zip(DTYPES, (2, 1, 1)))  # samples of each OpInfo, without --every-sample
+# Why the samples above may be left to PyTorch.
+EXPECTED_DECLINES = {
+    "16-bit floats are rounded to decimals only on a GPU",
+    "a scalar argument is of another kind than the tensors",
+    "an index is a mask, or is neither int64 nor int32",
+    "int64 is not served",
+    "the dtype cannot hold the range's kind of number",
+    "the index's rank is not the tensor's",
+    "the input is empty, or does not end in the normalized shape",
+    "the input is empty, or the groups do not divide its channels",
+    "there is no atomic addition of bfloat16",
+}
 
 
 def _unchanged(values):
@@ -120,29 +132,34 @@ def _compare(function, sample, convert, result):
     )
 
 
+def _reasons(report):
+    return {reason for reasons in report.reasons.values() for reason in reasons}
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("info", OPINFOS, ids=lambda info: info.full_name)
 def test_samples(info, request):
-    trials = []
+    trials, every = [], request.config.getoption("--every-sample")
     for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, DEVICE)):
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
         samples = list(info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point))
-        if not request.config.getoption("--every-sample"):
+        if not every:
             samples = random.Random(f"{info.full_name} {dtype}").sample(samples, min(SHARE[dtype], len(samples)))
         trials += [trial for sample in samples for trial in _trials(info, sample)]
-    reached = []
+    reached, plain_trials = [], 0
     for trial, (result, report) in zip(trials, _run_ours(trials)):
         try:
             _compare(*trial, result)
         except AssertionError as error:
             raise AssertionError(f"{error}\n{trial.sample.summary()}") from None
-        if trial.convert is _unchanged and not isinstance(result, Exception) and (report.ran or report.declined):
-            reached.append(report)
-    ours_alone = sum(not report.declined for report in reached)
-    request.node.user_properties += [("samples", len(reached)), ("ours alone", ours_alone)]
-    reasons = Counter(reason for report in reached for why in report.reasons.values() for reason in why)
-    request.node.user_properties += list(reasons.items())
+        if trial.convert is _unchanged and not isinstance(result, Exception):
+            plain_trials += 1
+            reached += [report] * bool(report.ran or report.declined)
     assert any(report.ran for report in reached)
+    # The list is complete for the seeded share on a CPU. A GPU has other samples, some with reasons of their own.
+    unexpected = [reasons for report in reached if (reasons := _reasons(report) - EXPECTED_DECLINES)]
+    assert len(unexpected) <= (len(reached) // 2 if ON_GPU or every else 0), unexpected
+    assert 3 * len(reached) >= plain_trials, "most samples reached none of our operators"
 
 
 @pytest.mark.parametrize("info", [i for i in OPINFOS if i.error_inputs_func], ids=lambda info: info.full_name)
@@ -158,9 +175,8 @@ def test_error_inputs(info):
             assert str(error).splitlines()[:1] == str(stock).splitlines()[:1]
 
 
-def test_the_registry_is_large_and_has_no_composite():
-    from tilewright.core import REGISTRY
-    from tilewright.core.op import is_composite
-
-    assert len(tw.ops()) >= 450
-    assert not [name for name, op in REGISTRY.items() if is_composite(op.overload)]
+def test_a_composite_overload_cannot_be_registered():
+    """Autograd differentiates its parts, so a kernel for the whole would cut the gradient."""
+    with pytest.raises(ValueError, match="matmul has no kernel of its own"):
+        op(torch.ops.aten.matmul.default)(lambda p, x, y: None)
+    assert "matmul" not in tw.ops() and len(tw.ops()) >= 450
