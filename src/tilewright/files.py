@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import os
 import tempfile
 import uuid
@@ -15,19 +16,8 @@ def read_text(path: Path, limit: int) -> str:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise ValueError(f"it is over the limit of {limit // 1024:,} KiB")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError("it is a spreadsheet or an archive, and not text; save it as CSV")
     # What Tilewright reads is ASCII, so a title or a label in a legacy code page may lose its accents.
-    text = data.decode(_encoding(data), errors="replace")
-    if "\0" in text:
-        raise ValueError("it is not text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

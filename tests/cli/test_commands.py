@@ -87,7 +87,7 @@ def test_a_missing_script_is_named():
 def test_info():
     result = _invoke("info")
     assert result.exit_code == 0
-    assert all(word in result.output for word in ("target", "torch", "triton", "native core", "kernel cache"))
+    assert all(word in result.output for word in ("target", "torch", "triton", "native module", "kernel cache"))
 
 
 @pytest.mark.parametrize(

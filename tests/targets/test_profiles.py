@@ -9,7 +9,7 @@ from support.docs import PAGES, fragments
 
 import tilewright as tw
 from tilewright.compiler import driver
-from tilewright.targets import INTERPRETER, NAMED, SM90, VENDORS, Chip, for_chip, for_interpreter
+from tilewright.targets import INTERPRETER, NAMED, SM90, VENDORS, Chip, detection, for_chip, for_interpreter
 
 SAMPLE = Path(__file__).parent / "samples" / "profile-v1.toml"
 HEADER = 'format = "tilewright target"\nversion = 1\nname = "chip"\n'
@@ -28,6 +28,7 @@ def written(folder, text, encoding="utf-8"):
 
 def test_names():
     architectures = "sm80 sm86 sm89 sm90 sm100 sm120 gfx90a gfx942 gfx950 gfx1100 gfx1201 gfx1250"
+    architectures += " sm75 sm103 sm121 gfx1151"
     assert {target.name for target in NAMED.values()} == set(architectures.split())
     assert tw.target("H100") is tw.target("sm_90") is SM90
     assert tw.target("MI455X").arch == "gfx1250" and tw.target("Moore Threads").device_type == "musa"
@@ -120,6 +121,37 @@ def test_a_profile_keeps_the_rest_of_its_base(tmp_path):
 def test_a_bad_profile_is_named_with_its_key(tmp_path, text, message):
     with pytest.raises(ValueError, match=rf"chip\.toml: .*{message}"):
         tw.target(written(tmp_path, text))
+
+
+def test_rdna_has_the_count_that_hip_reports():
+    assert [tw.target(card).cores for card in ("RX 7900 XTX", "RX 9070 XT", "Radeon 8060S")] == [48, 32, 20]
+
+
+@pytest.mark.parametrize("name", ["sm75", "t4", "gfx1151"])
+def test_a_profile_keeps_a_name_that_was_free_in_the_first_release(name, tmp_path, monkeypatch):
+    assert tw.target(name).cores != 12
+    path = written(tmp_path, SAMPLE.read_text().replace("acme-1", name))
+    (info := tmp_path / "acme-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: acme\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[tilewright.targets]\n{name} = chip_{name}:PATH\n")
+    (tmp_path / f"chip_{name}.py").write_text(f"PATH = {str(path)!r}")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert tw.target(path).cores == tw.target(name).cores == 12
+
+
+def test_one_triton_installed_over_another_is_named(tmp_path, monkeypatch):
+    def install(name, file):
+        (tmp_path / f"{name}.dist-info").mkdir()
+        (tmp_path / f"{name}.dist-info/RECORD").write_text(f"{name}.dist-info/RECORD,,\n{file},sha256=0,1\n")
+        detection.warn_of_mixed_triton.cache_clear()
+
+    monkeypatch.setattr(detection, "find_spec", lambda name: SimpleNamespace(origin=tmp_path / "triton/__init__.py"))
+    install("triton_rocm-3.6.0", "triton/__init__.py")
+    install("torch-2.13.0", "torch/_inductor/triton/__init__.py")
+    tw.enable(device="cpu", include="neg")  # a warning would be an error
+    install("triton-3.9.0", "triton/__init__.py")
+    with pytest.warns(RuntimeWarning, match=r"installed by triton-3\.9\.0 and triton_rocm-3\.6\.0"):
+        tw.enable(device="cpu", include="neg")
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -14,15 +14,17 @@ from tilewright.core.dtypes import short_name
 from tilewright.runtime import native
 from tilewright.runtime.device import device_for, tuning_store
 from tilewright.runtime.switch import ops
+from tilewright.targets.detection import warn_of_mixed_triton
 
 
 def show_info() -> None:
+    warn_of_mixed_triton()
     library = native.library_path()
     facts = {
         **_targets(),
         "overloads": len(ops()),
         **versions(),
-        "native core": f"{library} ({'built' if library.exists() else 'built on first use'})",
+        "native module": f"{library} ({'built' if library.exists() else 'built on first use'})",
         "kernel cache": f"{triton.knobs.cache.dir} (Triton's own)",
         "tuning store": _tuning(),
     }
@@ -83,7 +85,7 @@ def _targets() -> dict[str, str]:
         target = device_for(accelerator.type, index).target
         card = torch.get_device_module(accelerator).get_device_name(index)
         facts[f"target {accelerator.type}:{index} "] = (
-            f"{target.name} ({card}), {target.cores} cores, warps of {target.warp_size}, "
+            f"{target.name} ({card}), {target.cores} SMs, warps of {target.warp_size}, "
             f"{target.shared_bytes:,} bytes of shared memory"
         )
     return facts

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import atexit
 import difflib
+import inspect
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-from tilewright import targets
 from tilewright.aten.unserved import WATCHED  # importing from the package fills the registry
 from tilewright.core import REGISTRY
 from tilewright.core.locks import fork_safe_lock
@@ -23,11 +24,20 @@ from tilewright.runtime import full_from_tensor, native
 from tilewright.runtime.ambient import MODES, set_switch
 from tilewright.runtime.device import check_bundle
 from tilewright.runtime.override import Override, override_for
+from tilewright.targets.detection import overriding_profile, warn_of_mixed_triton
 
 # What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data.
 _ATEN_AFFIXES = re.compile(r"^(_fused_|native_|_(?!_))|(_forward|(_dense)?_backward(_data)?)$")
 
-Names = str | Iterable[str] | None
+# PyTorch runs these as other operators, so they have no kernel of their own to replace.
+_PARTS = {
+    "matmul": ["mm", "bmm", "mv"],
+    "linear": ["addmm", "mm", "bmm", "mv"],
+    "cross_entropy": ["log_softmax", "nll_loss"],
+    "scaled_dot_product_attention": [name for name in REGISTRY if "attention" in name],
+}
+
+Names = str | Callable[..., Any] | Iterable[str | Callable[..., Any]] | None
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ def enable(
     """Runs PyTorch's operators on Tilewright's kernels, in every thread. Replaces any earlier settings.
 
     mode: "fast" declines where PyTorch's kernel is known to be quicker; "all" runs ours wherever it is correct.
-    include, exclude: operators such as "add" (every form, and its backward) or overloads such as "add.Tensor".
+    include, exclude: "add" or torch.add is every form of it and its backward, and "add.Tensor" one overload.
     batch_invariant: a row's result has the same bits in any batch. It implies mode="all".
     device: the type of device to serve. None is the accelerator; "cpu" uses Triton's interpreter.
     """
@@ -110,12 +120,15 @@ def _settings(
     mode: Mode, include: Names, exclude: Names, batch_invariant: bool, device: str | torch.device | None
 ) -> _Settings | None:
     if mode not in MODES:
-        raise ValueError(f"mode must be 'fast' or 'all', not {mode!r}")
-    names = (set(REGISTRY) if include is None else _resolve(include)) - _resolve(exclude or ())
+        raise ValueError(f"mode must be 'fast' or 'all', not {mode!r:.60}")
+    if isinstance(batch_invariant, str):  # "false" would count as true
+        raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    names = (set(REGISTRY) if include is None else _resolve("include", include)) - _resolve("exclude", exclude or ())
     device_type = _device_type(device)
     if device_type is None:
         return _scopes[-1].settings
-    targets.overriding_profile()  # a bad one is an error here, and not a warning from each operator
+    warn_of_mixed_triton()
+    overriding_profile()  # a bad one is an error here, and not a warning from each operator
     native.load()  # before anything changes, since building it can fail
     check_bundle(device_type)
     return _Settings(mode, bool(batch_invariant), device_type, frozenset(names & _available(device_type)))
@@ -145,17 +158,35 @@ def _available(device_type: str) -> set[str]:
     return {name for name, op in REGISTRY.items() if op.runs_on(device_type)}
 
 
-def _resolve(names: str | Iterable[str]) -> set[str]:
-    groups = _groups()
+def _resolve(argument: str, names: Any) -> set[str]:
+    is_one = isinstance(names, str | bytes) or callable(names) or not isinstance(names, Iterable)
     overloads: set[str] = set()
-    for given in [names] if isinstance(names, str | OpOverload | OpOverloadPacket) else names:
-        name = str(given).removeprefix("aten::").removeprefix("aten.")
-        if name not in groups:
-            near = difflib.get_close_matches(name, [key for key in groups if not key.endswith(".default")])
-            hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else "tilewright.ops() lists them."
-            raise ValueError(f"{given!r} is not an operator that Tilewright serves. {hint}")
-        overloads |= groups[name]
+    for given in [names] if is_one else names:
+        if (name := _name_of(argument, given)) not in _groups():
+            raise ValueError(f"{argument}: {name!r} is not an operator that Tilewright serves. {_hint(name)}")
+        overloads |= _groups()[name]
     return overloads
+
+
+def _name_of(argument: str, given: Any) -> str:
+    if isinstance(given, str | OpOverload | OpOverloadPacket):
+        return str(given).removeprefix("aten::").removeprefix("aten.")
+    # A method of Tensor names its module only through its class.
+    module = getattr(getattr(given, "__objclass__", given), "__module__", None) or ""
+    if inspect.isroutine(given) and module.partition(".")[0] == "torch":
+        return given.__name__
+    raise ValueError(f"{argument} takes PyTorch's operators, such as 'add' or torch.add, and not {given!r:.60}")
+
+
+def _hint(name: str) -> str:
+    if name.startswith(("tilewright", "tw.")):
+        return "The switch covers only PyTorch's operators, and Tilewright's own always run."
+    if name in _PARTS:
+        return f"PyTorch runs it as other operators, so name those: {_PARTS[name]}."
+    if isinstance(getattr(torch.ops.aten, name, None), OpOverloadPacket):
+        return "PyTorch has it, and may run it as other operators: tilewright.report() lists those that ran."
+    near = difflib.get_close_matches(name, [key for key in _groups() if not key.endswith(".default")])
+    return f"Did you mean {' or '.join(map(repr, near))}?" if near else "tilewright.ops() lists them."
 
 
 @cache
@@ -188,7 +219,7 @@ def _apply() -> None:
 
 @atexit.register
 def _disable_before_python_stops() -> None:
-    """A miss calls into Python."""
+    """A plan-cache miss calls into Python, which is no longer safe once the interpreter shuts down."""
     with _lock:
         for scope in _scopes:
             scope.settings = None

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+import warnings
 from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.targets.lookup import find_profile, installed_profiles
@@ -16,7 +20,7 @@ _OVERRIDE = "TILEWRIGHT_TARGET"
 
 
 class Chip(NamedTuple):
-    """What Triton and torch report of a device. None is what they do not."""
+    """What Triton and torch report of a device. A field that they do not report is None."""
 
     backend: str
     arch: int | str
@@ -35,8 +39,19 @@ def overriding_profile() -> Profile | None:
         raise ValueError(f"{_OVERRIDE}: {error}") from error
 
 
+@cache
+def warn_of_mixed_triton() -> None:
+    """Vendors ship the `triton` package under other distribution names, so pip will write one over another."""
+    spec = find_spec("triton")
+    records = Path(spec.origin).parents[1].glob("*.dist-info/RECORD") if spec and spec.origin else ()
+    owners = sorted(path.parent.stem for path in records if b"\ntriton/__init__.py," in path.read_bytes())
+    if len(owners) > 1:
+        message = f"Tilewright found Triton's files installed by {' and '.join(owners)}, one over the other."
+        warnings.warn(f"{message} Uninstall both, then install the one for your GPU.", RuntimeWarning, stacklevel=1)
+
+
 def for_chip(chip: Chip) -> Target:
-    """Limits and features are a profile's. What to compile for is always the chip's."""
+    """Limits and features come from a profile. Kernels are always compiled for the real chip."""
     profile = overriding_profile()
     if profile is None:
         matches = [profile for profile in installed_profiles() if _describes(profile, chip)]

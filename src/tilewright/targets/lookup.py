@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
-from tilewright.targets.profile_file import BUILT_IN, Profile, plain, read_profile
+from tilewright.targets.profile_file import BUILT_IN, RESERVED_NAMES, Profile, plain, read_profile
 from tilewright.targets.target import Target
 
 _GROUP = "tilewright.targets"
@@ -27,12 +27,11 @@ def find_profile(name: str | os.PathLike[str]) -> Profile:
         raise TypeError(f"a target is a name such as 'h100' or the path of a profile, not {name!r}")
     if not isinstance(name, str) or name.lower().endswith(".toml") or os.sep in name:
         return read_profile(Path(os.path.expanduser(name)))
-    if (key := plain(name)) in BUILT_IN:
-        return Profile(BUILT_IN[key])
-    installed = {plain(entry.name): entry for entry in entry_points(group=_GROUP)}
-    if key not in installed:
+    key = plain(name)
+    installed = {} if key in RESERVED_NAMES else {plain(entry.name): entry for entry in entry_points(group=_GROUP)}
+    if key not in BUILT_IN | installed:
         raise ValueError(f"there is no target {name!r}; give a .toml file or one of {', '.join(BUILT_IN | installed)}")
-    return _load(installed[key])
+    return _load(installed[key]) if key in installed else Profile(BUILT_IN[key])
 
 
 def installed_profiles() -> Iterator[Profile]:

@@ -14,12 +14,16 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.files import read_text
-from tilewright.targets.profiles import NAMED
+from tilewright.targets.profiles import NAMED, RECENT_NAMES
 from tilewright.targets.target import Target
 from tilewright.targets.vendors import UNKNOWN, VENDORS
 
 _FORMAT, _VERSION = "tilewright target", 1
 _MOST_BYTES = 64 * 1024
+_MOST_KEY_PARTS = 32
+# Each string may be left open, so that no text is scanned twice.
+_STRINGS = (r'"{3}(?:\\.|.)*?(?:"{3,5}|\Z)', r"'{3}.*?(?:'{3,5}|\Z)", r'"(?:\\.|[^"\n])*"?', r"'[^'\n]*'?")
+_STRING_OR_COMMENT = re.compile("|".join([*_STRINGS, r"#[^\n]*"]), re.DOTALL)
 _INT32_MAX = 2**31 - 1
 _DTYPES = {
     **dict.fromkeys(("fp64", "float64"), (torch.float64,)),
@@ -29,6 +33,7 @@ _DTYPES = {
 }
 
 BUILT_IN = NAMED | VENDORS
+RESERVED_NAMES = BUILT_IN.keys() - RECENT_NAMES
 
 
 class Profile(NamedTuple):
@@ -56,6 +61,9 @@ def read_profile(path: Path) -> Profile:
 
 
 def _profile(text: str) -> Profile:
+    # tomllib takes time and memory that are quadratic in the parts of a dotted key.
+    if any([line.count(".") > _MOST_KEY_PARTS for line in _STRING_OR_COMMENT.sub("", text).split("\n")]):
+        raise ValueError("a dotted key is nested too deeply")
     given: dict[str, Any] = {}
     for key, value in tomllib.loads(text).items():
         if key.lower() in given:
@@ -131,7 +139,7 @@ def _word(key: str, value: Any) -> str:
 
 
 def _name(key: str, value: Any) -> str:
-    if plain(name := _word(key, value)) in (*BUILT_IN, "interpreter"):
+    if plain(name := _word(key, value)) in (*RESERVED_NAMES, "interpreter"):
         raise _wrong(key, "one that no built-in target has, since tuning results are stored under it", value)
     return name
 

@@ -12,7 +12,7 @@ _FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 _FP8_FNUZ = frozenset({torch.float8_e4m3fnuz, torch.float8_e5m2fnuz})
 
 
-def nvidia(arch: int, cores: int, shared_bytes: int) -> Target:
+def nvidia(arch: int, num_sms: int, shared_bytes: int) -> Target:
     hopper, asynchronous = arch == 90, 90 <= arch < 120
     units = MatrixUnits(
         instruction_rows=64 if asynchronous else 16,
@@ -27,10 +27,10 @@ def nvidia(arch: int, cores: int, shared_bytes: int) -> Target:
     )
     grid = (2**31 - 1, 65_535, 65_535)
     features: dict[str, Any] = {"dependent_launch": arch >= 90, "has_tma": arch >= 90, "gemm": units}
-    return Target(f"sm{arch}", "cuda", arch, "cuda", cores, 32, shared_bytes, grid, "nvidia", **features)
+    return Target(f"sm{arch}", "cuda", arch, "cuda", num_sms, 32, shared_bytes, grid, "nvidia", **features)
 
 
-def amd(arch: str, cores: int, shared_bytes: int = 65_536) -> Target:
+def amd(arch: str, num_sms: int, shared_bytes: int = 65_536) -> Target:
     cdna = arch.startswith("gfx9")
     options: dict[str, Any] = {"waves_per_eu": range(9)}
     if cdna:
@@ -45,13 +45,13 @@ def amd(arch: str, cores: int, shared_bytes: int = 65_536) -> Target:
     # HIP counts a grid in threads, in 32 bits, and a program may have 1024 of them.
     grid = (2**22 - 1, 65_535, 65_535)
     wave = 64 if cdna else 32
-    return Target(arch, "hip", arch, "cuda", cores, wave, shared_bytes, grid, "amd", 1024 // wave, gemm=units)
+    return Target(arch, "hip", arch, "cuda", num_sms, wave, shared_bytes, grid, "amd", 1024 // wave, gemm=units)
 
 
 SM90 = nvidia(90, 132, 232_448)
 GFX942 = amd("gfx942", 304)
 
-# Each architecture has the core count of the first card that is named for it.
+# Each architecture has the SM count of its first card. On RDNA, HIP counts workgroup processors: pairs of CUs.
 _CARDS = {
     ("a100",): nvidia(80, 108, 166_912),
     ("a40",): nvidia(86, 84, 101_376),
@@ -62,11 +62,19 @@ _CARDS = {
     ("mi210",): amd("gfx90a", 104),
     ("mi300x", "mi325x"): GFX942,
     ("mi355x", "mi350x"): amd("gfx950", 256, 163_840),
-    ("rx7900xtx",): amd("gfx1100", 96),
-    ("rx9070xt",): amd("gfx1201", 64),
+    ("rx7900xtx",): amd("gfx1100", 48),
+    ("rx9070xt",): amd("gfx1201", 32),
     ("mi455x",): amd("gfx1250", 256, 327_680),
 }
-NAMED = {name: target for cards, target in _CARDS.items() for name in (target.name, *cards)}
+# Release 0.1.0 left these names free, so a user's profile may have one, and then keeps it.
+_RECENT_CARDS = {
+    ("t4",): nvidia(75, 40, 65_536),
+    ("b300",): nvidia(103, 148, 232_448),
+    ("gb10",): nvidia(121, 48, 101_376),
+    ("radeon8060s",): amd("gfx1151", 20),
+}
+NAMED = {name: target for cards, target in (_CARDS | _RECENT_CARDS).items() for name in (target.name, *cards)}
+RECENT_NAMES = {name for name, target in NAMED.items() if target in _RECENT_CARDS.values()}
 
 # The interpreter pays for each program, not for each element, so its tiles are large.
 INTERPRETER = Target(

@@ -17,14 +17,14 @@ class PointwiseTiles:
     """How much of a pointwise op one program takes."""
 
     warps: int = 4
-    resident_programs: int = 16  # on one core. Work that fits in one such wave takes one vector a thread
+    resident_programs: int = 16  # on one SM. Work that fits in a single wave gets one vector for each thread
     vectors_per_thread: int = 2
     scalars_per_thread: int = 4  # where operands cannot be read in vectors
     transpose_side: int = 64
     transpose_warps: int = 4
-    transposes: bool = True  # by a 2-D tile. Without, every walk follows the output
+    transposes: bool = True  # use a 2-D tile for transposed operands. Otherwise go in the output's order
     max_tile: int | None = None  # elements
-    tile_warps: tuple[tuple[int, int], ...] = ()  # (elements, the warps of a tile that has as many or more), rising
+    tile_warps: tuple[tuple[int, int], ...] = ()  # (least tile size, num_warps), by rising size
 
     def fit(self, rows: int, columns: int) -> tuple[int, int]:
         """The rows that the tile may keep, and its warps."""
@@ -50,11 +50,11 @@ class PointwiseTiles:
 @dataclass(frozen=True)
 class ReductionTiles:
     warps: int = 4
-    vectors_per_thread: int = 2  # in one step
+    vectors_per_thread: int = 2  # in one loop iteration
     scalars_per_thread: int = 8
     steps_for_a_whole_tile: int = 2  # rows shorter than this many tiles get a warp each
     outer_run: int = 32  # neighbouring vectors that a long outer reduction reads from each row
-    programs_per_core: int = 8  # that a split reduction aims for
+    programs_per_core: int = 8  # the programs on each SM that a split reduction aims for
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,14 @@ class RowTiles:
 
 @dataclass(frozen=True)
 class MatrixUnits:
-    instruction_rows: int = 16  # of the left side of the fastest matrix instruction
+    instruction_rows: int = 16  # M of the fastest matrix instruction
     has_tf32: bool = True
     fp8_dtypes: frozenset[torch.dtype] = frozenset()
     tiles_agree: bool = False  # every tile was seen to give the same bits for 16-bit operands
-    measured: bool = False  # the ranking was fitted to this architecture
+    measured: bool = False  # our products and attention were timed on this architecture, and ranked by it
     chiplets: int = 1
     largest_tile: int = 128 * 256  # elements, unless pinned
-    roomy_accumulators: int | None = None  # of a thread, where the operands need its registers too. More get more warps
+    roomy_accumulators: int | None = None  # the most for a thread whose registers also hold operands
     prefers_tma: bool = True  # where the target has it. A pin may ask for it anyway
     compiler_options: Mapping[str, Sequence[int]] = field(default_factory=dict)  # each one's values, the default first
 
@@ -93,16 +93,16 @@ class Target:
     backend: str  # Triton's name for its back end, or "interpreter"
     arch: int | str
     device_type: str  # of the tensors, and so of the PyTorch kernels that ours must agree with
-    cores: int
+    cores: int  # SMs on NVIDIA, CUs on CDNA, and workgroup processors on RDNA
     warp_size: int
     shared_bytes: int  # that one program may use
     max_grid: tuple[int, int, int]
     vendor: str = "unknown"
     max_warps: int = 32  # of one program
-    grid_follows_cores: bool = False  # a grid may have one program for each core
-    nominal_warp_size: int | None = None  # what Triton calls it, where that is too small to plan by: 0, 1, ...
+    grid_follows_cores: bool = False  # a grid may have at most one program for each SM
+    nominal_warp_size: int | None = None  # what Triton reports, if that is under the 32 that planners assume
     vector_bytes: int = 16  # the widest access of one thread
-    dependent_launch: bool = False  # a kernel may be started before the last one ends, and wait for it itself
+    dependent_launch: bool = False  # programmatic dependent launch: a kernel may start before the last one ends
     has_tma: bool = False
     missing_dtypes: frozenset[torch.dtype] = frozenset()
     pointwise: PointwiseTiles = field(default_factory=PointwiseTiles)
@@ -119,7 +119,7 @@ class Target:
         return self.device_type.upper() if self.device_type in _OWN_DISPATCH_KEYS else "PrivateUse1"
 
     def changed(self, **fields: Any) -> Target:
-        """A copy in which what follows from these fields is changed too."""
+        """Like `replace`, but also updates the fields that are derived from these."""
         if (warp_size := fields.get("warp_size")) is not None:
             fields |= {"warp_size": max(warp_size, 32), "nominal_warp_size": warp_size if warp_size < 32 else None}
         target = replace(self, **fields)

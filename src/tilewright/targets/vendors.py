@@ -13,7 +13,7 @@ _SUNRISE_WARPS = ((1, 4), (1024, 8), (2048, 16), (4096, 32))
 _NO_FP64 = frozenset({torch.float64})
 _NO_64_BITS = _NO_FP64 | {torch.int64, torch.uint64}
 # Stand-ins for planning without the device, which reports its own.
-_CORES, _WARP_SIZE, _SHARED_BYTES = 32, 32, 65_536
+_SMS, _WARP_SIZE, _SHARED_BYTES = 32, 32, 65_536
 
 
 def _vendor(
@@ -28,7 +28,7 @@ def _vendor(
 ) -> Target:
     limits["pointwise"] = PointwiseTiles(tile_warps=tile_warps, transposes=transposes).within(max_tile)
     limits["gemm"] = MatrixUnits(has_tf32=False)
-    return Target(name, backend, name, device_type, _CORES, _WARP_SIZE, _SHARED_BYTES, max_grid, name, **limits)
+    return Target(name, backend, name, device_type, _SMS, _WARP_SIZE, _SHARED_BYTES, max_grid, name, **limits)
 
 
 UNKNOWN = _vendor("unknown", "unknown", "privateuseone")
@@ -38,7 +38,14 @@ VENDORS = {
         _vendor("metax", "maca", "cuda", 2048, max_warps=16),
         _vendor("hygon", "hip", "cuda", 2048, max_warps=16),
         _vendor(
-            "cambricon", "mlu", "mlu", 8192, (_CORES, 1, 1), ((1, 1),), grid_follows_cores=True, missing_dtypes=_NO_FP64
+            "cambricon",
+            "mlu",
+            "mlu",
+            8192,
+            (_SMS, 1, 1),
+            ((1, 1),),
+            grid_follows_cores=True,
+            missing_dtypes=_NO_FP64,
         ),
         _vendor("moorethreads", "musa", "musa", 512, (2**31 - 1, 2**31 - 1, 2**31 - 1), missing_dtypes=_NO_FP64),
         _vendor("kunlunxin", "xpu", "cuda", transposes=False, missing_dtypes=_NO_FP64),

@@ -43,10 +43,10 @@ class ShapeList(NamedTuple):
 def parse(text: str, default_dtype: str) -> ShapeList:
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it is over the limit of {MOST_CHARACTERS // 1024:,} KiB for a list of shapes")
-    header, rows = _split_header(_rows(text))
+    header, rows = _split_header([] if "\0" in text else _rows(text))
     header = header or _commented_header(text)
     if not rows:
-        raise ValueError("it holds no shapes; each row needs M, N and K")
+        raise ValueError("it holds no shapes; each row needs M, N and K. If it is a spreadsheet, save it as CSV")
     if len(rows) > MOST_ROWS:
         raise ValueError(f"it has {len(rows):,} rows, and the limit is {MOST_ROWS:,}")
     columns = [_column(title) for title in header]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import re
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from tilewright.targets import Target
 FORMAT, VERSION = "tilewright bundle", 1
 MANIFEST = "bundle.json"
 _MOST_FILE_BYTES = 64 * 2**20
+_MOST_METADATA_BYTES = 2**20  # Triton writes about 1 KB, and parses it with no limit
 KERNEL_FILE = re.compile(r"[0-9a-f]{64}\.(json|cubin|hsaco)")
 
 
@@ -41,8 +43,9 @@ class Bundle:
                 raise ValueError(f"it counts on {room} bytes of shared memory, and this chip has {target.shared_bytes}")
             oversized = {checked(key, str, "a key") for key in field(manifest, "oversized", list)}
             self._oversized = oversized if room == target.shared_bytes else set()
+            verified = cache(self._verified)  # any number of entries may name one large file
             self._files = {
-                key: (self._verified(field(entry, "metadata", str)), self._verified(field(entry, "binary", str)))
+                key: (verified(field(entry, "metadata", str)), verified(field(entry, "binary", str)))
                 for key, entry in field(manifest, "kernels", dict).items()
             }
         except (ValueError, OSError) as error:
@@ -67,8 +70,8 @@ class Bundle:
     def _verified(self, name: str) -> Path:
         if not KERNEL_FILE.fullmatch(name):
             raise ValueError(f"{name!r:.80} is not the name of a kernel's file")
-        path = self._folder / name
-        if not path.is_file() or path.stat().st_size > _MOST_FILE_BYTES or checksum(path.read_bytes()) != path.stem:
+        path, limit = self._folder / name, _MOST_METADATA_BYTES if name.endswith(".json") else _MOST_FILE_BYTES
+        if not path.is_file() or path.stat().st_size > limit or checksum(path.read_bytes()) != path.stem:
             raise ValueError(f"{name} is missing or damaged; copy the folder again")
         return path
 

@@ -22,10 +22,13 @@ from tilewright.kernels.hints import INT32_REACH
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", float: "a number", bool: "a boolean"}
 _REQUIRED: Any = object()
+_LONGEST_STRING = 4096
+_SMALL_DOCUMENT_VALUES = 2**20
 _field_types = cache(get_type_hints)
 
 
 def parse(text: str, format_name: str, newest_version: int) -> dict[str, Any]:
+    _require_plausible(text)
     try:
         document = json.loads(text, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
@@ -37,6 +40,18 @@ def parse(text: str, format_name: str, newest_version: int) -> dict[str, Any]:
     if not 1 <= (version := field(document, "version", int)) <= newest_version:
         raise ValueError(f"it has version {version}, and this Tilewright reads up to version {newest_version}")
     return document
+
+
+def _require_plausible(text: str) -> None:
+    """An empty list is 3 bytes of text and 64 of memory, so a limit on a file's size does not bound its parsing.
+
+    Our densest record is a tensor: an object and two lists in 40 bytes or more, with up to 128 sizes and strides.
+    """
+    objects = text.count("{")
+    containers, records = objects + text.count("["), min(objects, text.count(":"))
+    excess = max(containers - min(len(text) // 12, 8 * records), text.count(",") - 140 * records)
+    if excess > _SMALL_DOCUMENT_VALUES:
+        raise ValueError("it has far more values than its records could hold")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -72,6 +87,8 @@ def checked(value: Any, kind: Any, name: str) -> Any:
         return kind(checked(value, str, name).lower())
     if type(value) is not kind and (type(value), kind) != (int, float):
         raise ValueError(f"{name} must be {_KINDS[kind]}, not {value!r:.40}")
+    if kind is str and len(value) > _LONGEST_STRING:
+        raise ValueError(f"{name} has {len(value):,} characters, and the limit is {_LONGEST_STRING:,}")
     return value
 
 
@@ -94,7 +111,7 @@ def decode_problem(record: Any) -> Problem:
 
 def decode_pins(record: dict[str, Any]) -> Pins:
     try:
-        return as_pins(None, record)
+        return as_pins(None, {checked(name, str, "a pin's name"): value for name, value in record.items()})
     except TypeError as error:
         raise ValueError(error) from error
 
