@@ -52,6 +52,8 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
         raise TypeError(
             f"tilewright.patch takes a loaded model, which is a torch.nn.Module, not {type(model).__name__}"
         )
+    if isinstance(fuse_loss, str):  # "false" would count as true
+        raise TypeError(f"fuse_loss must be True or False, not {fuse_loss!r}")
     if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
         raise RuntimeError(f"tilewright.patch needs transformers 5.17 or later, and this is {transformers.__version__}")
 

@@ -19,13 +19,14 @@ from tilewright.models.patch.linears import (
     linear,
     projected,
     served,
+    uses_our_products,
 )
 from tilewright.operators.attention import attention
 from tilewright.operators.rope import rope
 
 _IMPLEMENTATIONS = {"sdpa": sdpa_attention_forward, "eager": None}  # and what transformers registers for each
-_MANY_QUERIES = 1024  # from here PyTorch's attention may be the faster, and under `enable` the planner decides
-# What a call may bring. A keyword that is not here may change the answer, and sends the call to the stock code.
+_MANY_QUERIES = 1024  # PyTorch's attention may be faster from this length, so the call goes through SDPA
+# Any other keyword might change the answer, so it sends the call to the stock forward.
 _UNDERSTOOD = frozenset(
     {
         *("cache", "past_key_values", "use_cache", "position_ids", "is_causal"),
@@ -64,7 +65,7 @@ def self_attention(
         q, k = parts["q_norm"](q), parts["k_norm"](k)
     q, k = rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
     v = v.transpose(1, 2)
-    if cache is not None:  # transformers began to hand a cache the keywords when it renamed the argument
+    if cache is not None:  # versions of transformers that name the argument `cache` also pass it the keywords
         k, v = cache.update(k, v, self.layer_idx, **({"kwargs": kwargs} if "cache" in kwargs else {}))
 
     causal = False
@@ -98,11 +99,11 @@ def _can_serve(self: Any, x: Any, mask: Any, sinks: Any, cache: Any, implementat
         return False
     if mask is not None and (type(mask) is not Tensor or mask.ndim != 4 or mask.requires_grad):
         return False
-    if mask is not None and implementation == "eager" and not mask.is_floating_point():  # it would be added
+    if mask is not None and implementation == "eager" and not mask.is_floating_point():  # eager would add it
         return False
-    return (
-        served(x) and x.ndim == 3 and (sinks is None or served(sinks)) and (cache is None or isinstance(cache, Cache))
-    )
+    if not (cache is None or isinstance(cache, Cache)):
+        return False
+    return served(x) and x.ndim == 3 and (sinks is None or served(sinks)) and uses_our_products(x.device)
 
 
 def _weights_are_watched(self: Any) -> bool:

@@ -18,6 +18,7 @@ from tilewright.models.patch.linears import (
     plain_linear,
     projected,
     served,
+    uses_our_products,
 )
 from tilewright.operators.glu import geglu, glu_linear, swiglu
 from tilewright.operators.moe.route import route
@@ -59,8 +60,8 @@ def gated_mlp(self: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | 
         return added(residual, down_proj(act_fn(gate) * up))
     if torch.is_grad_enabled() and (down := plain_linear(down_proj)):
         return added(residual, glu_linear(gate, up, *down, name))
-    opened = swiglu(gate, up) if name == "swiglu" else geglu(gate, up, "tanh" if name == "geglu_tanh" else "none")
-    return added(residual, down_proj(opened))
+    activated = swiglu(gate, up) if name == "swiglu" else geglu(gate, up, "tanh" if name == "geglu_tanh" else "none")
+    return added(residual, down_proj(activated))
 
 
 def mlp_obstacle(self: Any) -> str | None:
@@ -88,12 +89,14 @@ def _router(self: Any, x: Tensor, bias: Tensor | None, renormalize: bool, dtype:
 
 
 def experts(self: Any, *args: Tensor, **kwargs: Any) -> Tensor | None:
-    result = run_experts(self, *args) if len(args) == 3 and not kwargs and served(args[0]) else None
+    if len(args) != 3 or kwargs or not (served(args[0]) and uses_our_products(args[0].device)):
+        return None
+    result = run_experts(self, *args)
     return None if isinstance(result, str) else result
 
 
 def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, mlp_gives_pair: bool = False, **kwargs: Any) -> Any:
-    """Each residual add joins its neighbour: the first the norm after it, and the second the MLP before it."""
+    """Fuses the first residual add into the norm after it, and the second into the MLP before it."""
     # Some versions of transformers checkpoint inside the stock forward.
     if args or "attention_mask" not in kwargs or (self.training and getattr(self, "gradient_checkpointing", False)):
         return None
@@ -103,16 +106,16 @@ def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, mlp_gives_pair: 
     attended = parts["self_attn"](hidden_states=parts["input_layernorm"](hidden_states), **kwargs)[0]
 
     norm, mlp = parts["post_attention_layernorm"], parts["mlp"]
-    fused = _alone(norm)
+    fused = _fused_if_unhooked(norm)
     both = fused(norm, attended, hidden_states) if fused in (llama_norm, gpt_oss_norm, gemma_norm) else None
     if both is None:
         residual = hidden_states + attended
         both = norm(residual), residual
-    if _alone(mlp) is gated_mlp and (result := gated_mlp(mlp, *both)) is not None:
+    if _fused_if_unhooked(mlp) is gated_mlp and (result := gated_mlp(mlp, *both)) is not None:
         return result
     return both[1] + (mlp(both[0])[0] if mlp_gives_pair else mlp(both[0]))
 
 
-def _alone(module: Any) -> Fused | None:
+def _fused_if_unhooked(module: Any) -> Fused | None:
     """The fused forward, if calling the module would run nothing else."""
     return fused_forward(module) if unhooked(module) and not torch.compiler.is_compiling() else None

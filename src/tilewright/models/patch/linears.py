@@ -1,11 +1,13 @@
 """What the fused forwards share: when they may run, and how they run a module's linear layers.
 
-Hooks and adapters can arrive at any time, so these are asked on every call, and host time counts.
+Hooks and adapters can arrive at any time, so these checks run on every call and must be cheap.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,11 +17,12 @@ from torch.autograd import forward_ad
 from tilewright.models.experts import unhooked
 from tilewright.operators.joint_linears import joint_linears
 from tilewright.operators.projections import project
+from tilewright.runtime.device import device_for
 from tilewright.runtime.switch import current_settings
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_FEW_ROWS = 32  # up to here a product only streams its weights, as fast by our kernel as by the vendor's
+_FEW_ROWS = 32  # a product this short is bound by reading its weights, which our kernel does as fast as cuBLAS
 
 
 def served(x: Any) -> bool:
@@ -48,8 +51,29 @@ def batch_invariant() -> bool:
     return settings is not None and settings.batch_invariant
 
 
+@torch.compiler.assume_constant_result
+def uses_our_products(device: torch.device) -> bool:
+    """Whether to run our products, attention and experts. On a T4, for one, they spill and use no tensor cores."""
+    if device.type == "meta":  # `tilewright.compile` follows a model on meta tensors
+        return True
+    target = device_for(device.type, -1 if device.index is None else device.index).target
+    if target.gemm.measured or target.name == "interpreter":
+        return True
+    settings = current_settings()
+    if settings is not None and (settings.mode == "all" or settings.batch_invariant):
+        return True
+    _warn_of_unmeasured(target.name)
+    return False
+
+
+@cache
+def _warn_of_unmeasured(target: str) -> None:
+    message = f"Tilewright's products, attention and experts have not been timed on {target}, so `patch` runs PyTorch's"
+    warnings.warn(f"{message}. tilewright.enable(mode='all') runs ours.", RuntimeWarning, stacklevel=1)
+
+
 def is_decoding(x: Tensor) -> bool:
-    """Whether products of `x` go by `project`. It rounds less often, so batch invariance rules it out."""
+    """Whether to multiply `x` by `project`. It rounds less often, so batch invariance rules it out."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         return False
     settings = current_settings()
@@ -60,6 +84,7 @@ def is_decoding(x: Tensor) -> bool:
         and x.is_cpu == (settings.device_type == "cpu")
         and (x.dtype is not torch.float32 or settings.mode == "all")
         and 0 < x.numel() <= _FEW_ROWS * x.size(-1)
+        and uses_our_products(x.device)
     )
 
 
