@@ -13,37 +13,24 @@ from tilewright import startup as _startup
 from tilewright.models import registration as _registration
 
 if TYPE_CHECKING:
-    from tilewright import gemm, moe, nn
-    from tilewright.aot.crosscompile import compile
-    from tilewright.core import InapplicableConstraint
-    from tilewright.custom.kernel_op.decorator import kernel_op
-    from tilewright.custom.pointwise import pointwise
-    from tilewright.models.patch import patch
-    from tilewright.operators.matmul import matmul
-    from tilewright.runtime.report import report
-    from tilewright.runtime.switch import disable, enable, enabled, ops
-    from tilewright.targets.lookup import target
-    from tilewright.verification import verify
+    from tilewright import gemm as gemm
+    from tilewright import moe as moe
+    from tilewright import nn as nn
+    from tilewright.aot.crosscompile import compile as compile
+    from tilewright.core import InapplicableConstraint as InapplicableConstraint
+    from tilewright.custom.kernel_op.decorator import kernel_op as kernel_op
+    from tilewright.custom.pointwise import pointwise as pointwise
+    from tilewright.models.patch import patch as patch
+    from tilewright.operators.matmul import matmul as matmul
+    from tilewright.runtime.report import report as report
+    from tilewright.runtime.switch import disable as disable
+    from tilewright.runtime.switch import enable as enable
+    from tilewright.runtime.switch import enabled as enabled
+    from tilewright.runtime.switch import ops as ops
+    from tilewright.targets.lookup import target as target
+    from tilewright.verification import verify as verify
 
 __version__ = "0.1.0"
-__all__ = [
-    "InapplicableConstraint",
-    "compile",
-    "disable",
-    "enable",
-    "enabled",
-    "gemm",
-    "kernel_op",
-    "matmul",
-    "moe",
-    "nn",
-    "ops",
-    "patch",
-    "pointwise",
-    "report",
-    "target",
-    "verify",
-]
 
 # Loaded on first use, so that importing the package costs nothing and touches no GPU.
 _HOMES = {
@@ -61,6 +48,7 @@ _HOMES = {
     "target": "targets.lookup",
     "verify": "verification",
 }
+__all__ = sorted([*_HOMES, "gemm", "moe", "nn"])
 
 
 def __getattr__(name: str) -> Any:

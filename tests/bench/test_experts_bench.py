@@ -7,7 +7,7 @@ import tilewright as tw
 from tilewright.bench import expert_layers, experts, output, runner
 from tilewright.tuning import timing
 
-SMALL = expert_layers.Layer("small", 64, 32, 4, 2, tokens=9)
+SMALL = expert_layers.LayerSizes("small", 64, 32, 4, 2, tokens=9)
 
 
 @pytest.fixture

@@ -1,11 +1,20 @@
+import json
+import subprocess
+from types import SimpleNamespace
+
 import pytest
 import torch
 from rich.console import Console
-from support import DEVICE, ON_GPU
+from support import DEVICE
+from support.moe_models import tokens
 
-from tilewright.bench import model_training, model_trials, models, runner
-from tilewright.bench.model_trials import Bench
+import tilewright as tw
+from tilewright.bench import first_generate, model_startup, model_training, models, runner
+from tilewright.bench.model_subjects import LLAMA
+from tilewright.bench.model_trials import Bench, Reference
 from tilewright.cli import bench as command
+from tilewright.runtime.switch import current_settings
+from tilewright.tuning import timing
 
 pytest.importorskip("transformers")
 ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "models-startup": 2, "models-decode": 7}
@@ -13,18 +22,45 @@ ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "mode
 
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
 @pytest.mark.parametrize("group", models.GROUPS)
-def test_each_group_runs_when_tiny(group, request):
-    if ON_GPU or not request.config.getoption("--every-sample"):
-        pytest.skip("runs in the interpreter, with --every-sample")
+def test_each_group_runs_when_tiny(group, monkeypatch, capsys, request):
+    def in_this_process(command, **options):
+        """A process with empty caches would build the native module again."""
+        try:
+            first_generate.main(*json.loads(command[-1]))
+        finally:
+            tw.disable()
+        return subprocess.CompletedProcess(command, 0, capsys.readouterr().out)
+
+    if not request.config.getoption("--every-sample"):
+        monkeypatch.setattr(model_startup, "subprocess", SimpleNamespace(run=in_this_process))
+    monkeypatch.setattr(timing, "wall_time", lambda calls: [calls[0](), 1.0][1])
+    monkeypatch.setattr(timing, "model_time", lambda call, repeats: 1.0)
     rows = list(models.measure(Bench(group, "all", device=DEVICE, tiny=True)))
-    assert [row.error for row in rows if isinstance(row, runner.Failure)] == []
+    assert [row.error for row in rows if isinstance(row, runner.FailedRow)] == []
     assert len(rows) == ROWS[group] and all(row.stock_us > 0 and row.ours_us > 0 for row in rows)
 
 
-@pytest.mark.parametrize("wrong", [[torch.tensor(2.1), torch.ones(4)], [torch.tensor(2.0), torch.eye(4)[0]]])
-def test_a_wrong_loss_or_gradient_is_never_timed(wrong):
-    with pytest.raises(runner.WrongResult, match="step differs from stock"):
-        model_trials.compare("step", wrong, [torch.tensor(2.0), torch.ones(4)])
+@pytest.mark.parametrize("place", [0, 1], ids=["loss", "gradient"])
+def test_a_result_scaled_by_three_quarters_is_never_timed(place):
+    def step(model):
+        results = list(model_training._language_step(tokens(), model))
+        if current_settings():
+            results[place] = results[place] * 0.75
+        return results
+
+    model = LLAMA.build(DEVICE, tiny=True).train()
+    with pytest.raises(runner.WrongResult, match=r"step: our result .* differs from float32 by 2\d"):
+        Bench("group", device=DEVICE).check("step", model, step, "patch and enable")
+
+
+def test_the_check_allows_twice_stocks_error_and_sees_a_wrong_scale_under_any_noise():
+    exact, stocks_noise, noise = torch.randn(3, 10_000)
+    for error in (0.02, 0.2):
+        reference = Reference(exact + error * stocks_noise, exact)
+        reference.check("step", exact + 1.5 * error * noise)
+        for wrong in (exact + 3 * error * noise, 0.75 * (exact + error * noise), exact * torch.nan):
+            with pytest.raises(runner.WrongResult):
+                reference.check("step", wrong)
 
 
 def test_a_peer_leaves_no_trace_on_the_model():

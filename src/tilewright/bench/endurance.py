@@ -66,7 +66,7 @@ def long_run(mode: Mode, device: str, rows: int = 500) -> Row:
             paces.append(before + wall_time(control))
             grown.append((_host_bytes() - host_before) / 1e6)
     gc.collect()
-    # A shared host changes speed by half, and a view, which is never ours, shows by how much.
+    # A shared host's speed drifts by half. A view never runs our code, so its time measures the drift.
     steady = [time * median(paces) / pace for time, pace in zip(times, paces)]
     # The first tenth compiles, and fills the caches.
     tenth = len(times) // 10

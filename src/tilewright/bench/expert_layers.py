@@ -19,7 +19,7 @@ class Inputs(NamedTuple):
     weights: Tensor
 
 
-class Layer(NamedTuple):
+class LayerSizes(NamedTuple):
     model: str
     hidden: int
     intermediate: int
@@ -55,9 +55,9 @@ class Layer(NamedTuple):
         )
 
 
-QWEN3 = Layer("Qwen3-30B", 2048, 768, 128, 8)
-MIXTRAL = Layer("Mixtral", 4096, 14336, 8, 2)
-GPT_OSS = Layer("gpt-oss-20b", 2880, 2880, 32, 4)
+QWEN3 = LayerSizes("Qwen3-30B", 2048, 768, 128, 8)
+MIXTRAL = LayerSizes("Mixtral", 4096, 14336, 8, 2)
+GPT_OSS = LayerSizes("gpt-oss-20b", 2880, 2880, 32, 4)
 LAYERS = [layer._replace(tokens=tokens) for layer in (QWEN3, MIXTRAL, GPT_OSS) for tokens in (1, 64, 8192)]
 
 

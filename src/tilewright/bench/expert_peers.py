@@ -47,5 +47,5 @@ def _triton_kernels(inputs: Inputs) -> Call:
     return call
 
 
-# Each with the module that it needs.
+# Each peer, with the module that it needs.
 PEERS = {"flaggems": ("flag_gems", _flag_gems), "triton_kernels": ("triton_kernels", _triton_kernels)}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright.bench import runner
-from tilewright.bench.expert_layers import GPT_OSS, LAYERS, Inputs, Layer, exact, stock
+from tilewright.bench.expert_layers import GPT_OSS, LAYERS, Inputs, LayerSizes, exact, stock
 from tilewright.bench.expert_peers import PEERS
 from tilewright.bench.runner import Row
 from tilewright.moe import MXFP4, BlockFP8, experts
@@ -23,12 +23,6 @@ _MIB = 2**20
 _DIFFERENTIABLE = ("x", "gate_up", "down", "weights")
 _HOST_TURNS = _GPU_TURNS = 5
 _SPIN_CYCLES = 8_000_000  # 4 ms: a backward pass, or one call of triton_kernels, takes the host over 1.5
-
-
-def gpu_time(call: Call) -> float:
-    return timing.gpu_time(call, spin_cycles=_SPIN_CYCLES)
-
-
 _in_turns = partial(timing.gpu_times_in_turns, turns=_GPU_TURNS, spin_cycles=_SPIN_CYCLES)
 
 
@@ -38,7 +32,7 @@ def measure(group: str, peers: Sequence[str] = (), device: str = "cuda") -> Iter
         yield from rows_of(group, layer, layer.inputs(device), [peer for peer in peers if peer in PEERS])
 
 
-def _forward(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) -> Iterator[Row]:
+def _forward(group: str, layer: LayerSizes, inputs: Inputs, peers: Sequence[str]) -> Iterator[Row]:
     calls = [partial(function, *inputs) for function in (stock, experts)]
     expected, actual = (call() for call in calls)
     runner.compare(layer.name, actual, expected)
@@ -50,7 +44,7 @@ def _forward(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) -> 
     yield row
 
 
-def _training(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) -> Iterator[Row]:
+def _training(group: str, layer: LayerSizes, inputs: Inputs, peers: Sequence[str]) -> Iterator[Row]:
     leaves = [getattr(inputs, name).requires_grad_() for name in _DIFFERENTIABLE]
     grad = inputs.x.detach().flip(0)
 
@@ -74,15 +68,15 @@ def _training(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) ->
     yield row
 
 
-def _wall(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) -> Iterator[Row]:
+def _wall(group: str, layer: LayerSizes, inputs: Inputs, peers: Sequence[str]) -> Iterator[Row]:
     calls = [partial(function, *inputs) for function in (stock, experts)]
     runner.compare(layer.name, calls[1](), calls[0]())
     stock_us, ours_us = map(median, zip(*([timing.host_time(call) for call in calls] for _ in range(_HOST_TURNS))))
-    figures = {"wall µs, against our GPU µs": (gpu_time(calls[1]), ours_us)}
+    figures = {"wall µs, against our GPU µs": (timing.gpu_time(calls[1], spin_cycles=_SPIN_CYCLES), ours_us)}
     yield Row(group, layer.name, stock_us, ours_us, figures=figures)
 
 
-def _packed(group: str, layer: Layer, inputs: Inputs, peers: Sequence[str]) -> Iterator[Row]:
+def _packed(group: str, layer: LayerSizes, inputs: Inputs, peers: Sequence[str]) -> Iterator[Row]:
     """Stock, and our own bf16, run on the unpacked weights."""
     x, gate_up, down, ids, weights = inputs
     for packing in (MXFP4, BlockFP8):
@@ -118,10 +112,8 @@ def _exact_gradients(inputs: Inputs, grad: Tensor) -> tuple[Tensor, ...]:
 
 def _errors(expected: Tensor, actual: Tensor, reference: Tensor) -> tuple[float, float]:
     """Stock's and ours: the worst element's error, as a share of the largest element."""
-    scale = reference.norm(torch.inf)
-    return ((reference - expected).norm(torch.inf) / scale).item(), (
-        (reference - actual).norm(torch.inf) / scale
-    ).item()
+    stock_error, our_error = ((reference - x).norm(torch.inf) / reference.norm(torch.inf) for x in (expected, actual))
+    return stock_error.item(), our_error.item()
 
 
 def _held_bytes(function: Function, inputs: Inputs) -> int:
@@ -131,14 +123,13 @@ def _held_bytes(function: Function, inputs: Inputs) -> int:
     return torch.cuda.memory_allocated() - before - result.nbytes
 
 
-def _floor_us(layer: Layer, inputs: Inputs, weight_bytes: int = 0) -> float:
+def _floor_us(layer: LayerSizes, inputs: Inputs, weight_bytes: int = 0) -> float:
     """Only the experts that have tokens are read."""
     weight_bytes = weight_bytes or inputs.gate_up.nbytes + inputs.down.nbytes
     return runner.floor_us(weight_bytes * len(inputs.ids.unique()) / layer.experts, layer.flops)
 
 
-ALL_GROUPS = "experts"
-GROUPS: dict[str, tuple[list[Layer], Callable[[str, Layer, Inputs, Sequence[str]], Iterator[Row]]]] = {
+GROUPS: dict[str, tuple[list[LayerSizes], Callable[[str, LayerSizes, Inputs, Sequence[str]], Iterator[Row]]]] = {
     "experts-forward": (LAYERS, _forward),
     "experts-training": ([layer for layer in LAYERS if layer.tokens == 8192], _training),
     "experts-wall": ([layer for layer in LAYERS if layer.tokens == 1], _wall),

@@ -10,20 +10,19 @@ import sys
 import time
 
 import tilewright
-from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, generate, random_tokens
+from tilewright.bench.model_subjects import NEW_TOKENS, generate, model_and_prompt
 from tilewright.tuning.timing import synchronize
 
 
 def main(device: str, tiny: bool, mode: str | None) -> None:
     """With no `mode`, the model is stock."""
-    model = LLAMA.build(device, tiny).eval()
-    prompt, count = random_tokens(model, 1, 4 if tiny else PROMPT_TOKENS), 2 if tiny else NEW_TOKENS
+    model, prompt = model_and_prompt(device, tiny)
     synchronize()
     start = time.perf_counter()
     if mode:
         tilewright.enable(mode, device=device)  # type: ignore[arg-type]
         tilewright.patch(model)
-    result = generate(model, prompt, count, output_logits=True, return_dict_in_generate=True)
+    result = generate(model, prompt, 2 if tiny else NEW_TOKENS, output_logits=True, return_dict_in_generate=True)
     synchronize()
     seconds = time.perf_counter() - start
     print(json.dumps({"us": seconds * 1e6, "logits": result.logits[0][0, :4096].tolist()}))

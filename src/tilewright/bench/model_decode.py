@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tilewright.bench import runner
 from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, QWEN_MOE, generate, random_tokens
-from tilewright.bench.model_trials import Bench, Trials, Way, compare
+from tilewright.bench.model_trials import Bench, Reference, Trials, Way, in_float32
 from tilewright.bench.runner import Row
 from tilewright.core import cdiv
 from tilewright.tuning import timing
@@ -36,7 +36,7 @@ def trials(bench: Bench) -> Trials:
 def _generating(bench: Bench, name: str, model: Any, way: Way, new_lengths: bool = False) -> Row:
     prompt, count = random_tokens(model, 1, bench.size(PROMPT_TOKENS, 4)), bench.size(NEW_TOKENS, 2)
     ours = partial(bench.ours, model, way)
-    bench.check(name, partial(_prefill_and_decode, model, prompt), ours())
+    bench.check(name, model, partial(_prefill_and_decode, prompt=prompt, steps=count), way)
 
     def timer(tokens: Tensor | None = None) -> float:
         if tokens is None:
@@ -48,24 +48,29 @@ def _generating(bench: Bench, name: str, model: Any, way: Way, new_lengths: bool
 
 
 @torch.no_grad()
-def _prefill_and_decode(model: Any, prompt: Tensor) -> list[Tensor]:
-    """The last token is given, since with random weights a generated one would turn on rounding."""
+def _prefill_and_decode(model: Any, prompt: Tensor, steps: int) -> list[Tensor]:
+    """The tokens are given, since with random weights a generated one would depend on rounding.
+
+    The steps are compared together, because rounding alone can send a single token to another expert.
+    """
     from transformers import DynamicCache
 
     cache = DynamicCache(config=model.config)
-    return [model(part, past_key_values=cache).logits for part in (prompt[:, :-1], prompt[:, -1:])]
+    parts = prompt[:, :-steps], *prompt[:, -steps:].split(1, 1)
+    prefill, *decoded = [model(part, past_key_values=cache).logits for part in parts]
+    return [prefill, torch.cat(decoded, 1)]
 
 
 @torch.no_grad()
 def _replaying(bench: Bench, name: str, model: Any) -> Row:
     """Stock replays a graph too."""
     prompt, count = random_tokens(model, 1, bench.size(PROMPT_TOKENS, 4)), bench.size(NEW_TOKENS, 1)
-    expected = model(prompt).logits[:, -1:]
+    reference = Reference(model(prompt).logits[:, -1:], in_float32(model, lambda twin: twin(prompt).logits[:, -1:]))
 
     def timer() -> float:
         step, token = captured_step(model, prompt[:, :-1], room=3 * count + 1)
         token.copy_(prompt[:, -1:])
-        compare(name, step(), expected)
+        reference.check(name, step())
         return sorted(timing.wall_time([step] * count) for _ in range(3))[1]
 
     return Row(bench.group, name, *runner.alternate(timer, partial(bench.ours, model, "patch and enable"), turns=1))

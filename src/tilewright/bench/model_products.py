@@ -54,10 +54,6 @@ class Product(NamedTuple):
             for shape, order in zip(shapes, self.layout)
         )
 
-    @property
-    def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
-
 
 def products(seed: int, count: int) -> list[Product]:
     draw = random.Random(seed)
@@ -73,7 +69,7 @@ def _draw(draw: random.Random, kind: str) -> Product:
     model = draw.choice(list(_MODELS.values()))
 
     def tokens(low: int, high: int) -> int:
-        """Between two powers of two. Half are round numbers."""
+        """A count from 2**low to 2**high, which is a power of two half the time."""
         return 2 ** draw.randint(low, high) if draw.random() < 0.5 else round(2 ** draw.uniform(low, high))
 
     if kind == "batched":  # the two products of attention

@@ -13,23 +13,25 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from tilewright.bench.model_subjects import LLAMA
-from tilewright.bench.model_trials import Bench, Trials, compare
+from tilewright.bench.model_subjects import LLAMA, model_and_prompt
+from tilewright.bench.model_trials import Bench, Reference, Trials
 from tilewright.bench.runner import Row
-
-_Run = Callable[[], tuple[float, Tensor]]
 
 
 def trials(bench: Bench) -> Trials:
     with tempfile.TemporaryDirectory() as caches:
-        ours, stock = partial(_run, bench, caches, bench.mode), cache(partial(_run, bench, caches, None))
+        stock = cache(partial(_run, bench, caches, None))
         for state in ("empty", "warm"):
-            yield (name := f"{LLAMA.name}, {state} caches"), partial(_row, bench, name, ours, stock)
+            yield (name := f"{LLAMA.name}, {state} caches"), partial(_row, bench, name, caches, stock)
 
 
-def _row(bench: Bench, name: str, ours: _Run, stock: _Run) -> Row:
-    (ours_us, actual), (stock_us, expected) = ours(), stock()  # stock second, when PyTorch's files are in memory
-    compare(name, actual, expected)
+def _row(bench: Bench, name: str, caches: str, stock: Callable[[], tuple[float, Tensor]]) -> Row:
+    # Stock runs second, when PyTorch's files are in memory.
+    (ours_us, actual), (stock_us, expected) = _run(bench, caches, bench.mode), stock()
+    model, prompt = model_and_prompt(bench.device, bench.tiny)
+    with torch.no_grad():
+        exact = model.float()(prompt).logits[0, -1, : len(expected)].cpu()
+    Reference(expected, exact).check(name, actual)
     return Row(bench.group, name, stock_us, ours_us, figures={"seconds": (stock_us / 1e6, ours_us / 1e6)})
 
 

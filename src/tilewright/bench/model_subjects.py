@@ -53,6 +53,12 @@ def random_tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(model.config.vocab_size, shape).to(model.device)
 
 
+def model_and_prompt(device: str, tiny: bool) -> tuple[Any, Tensor]:
+    """The same in every process."""
+    model = LLAMA.build(device, tiny).eval()
+    return model, random_tokens(model, 1, 4 if tiny else PROMPT_TOKENS)
+
+
 def generate(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -> Any:
     """Greedy. The models have no end token, so the count is exact."""
     mask = torch.ones_like(prompt)

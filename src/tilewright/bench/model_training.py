@@ -6,16 +6,17 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from tilewright.bench import runner
 from tilewright.bench.model_subjects import LLAMA, QWEN_MOE, SMALL_DENSE, SMALL_MOE, Subject, random_tokens
-from tilewright.bench.model_trials import Bench, Trials, Way, compare
+from tilewright.bench.model_trials import Bench, Trials, Way
 from tilewright.bench.runner import Row
 from tilewright.tuning import timing
 
@@ -28,10 +29,10 @@ def step_trials(bench: Bench) -> Trials:
     ways: list[Way] = ["patch and enable", "batch-invariant"]
     for subject in (LLAMA, QWEN_MOE):
         model = subject.build(bench.device, bench.tiny).train()
-        step = partial(_language_step, model, random_tokens(model, bench.size(4, 1), bench.size(2048, 8)))
+        step = partial(_language_step, random_tokens(model, bench.size(4, 1), bench.size(2048, 8)))
         for way in ["enable", *ways] if subject is LLAMA else ways:
             yield (name := f"{subject.name}, {way}"), partial(_timed_step, bench, name, model, step, way)
-        del model, step  # or it would count in the next one's peak
+        del model  # or it would count in the next one's peak
 
 
 def resnet_trials(bench: Bench) -> Trials:
@@ -43,18 +44,18 @@ def resnet_trials(bench: Bench) -> Trials:
         batch, side = bench.size(64, 2), bench.size(224, 16)
         images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
 
-    def step(images: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(bench.device, torch.bfloat16):
-            loss = model(images, labels=labels).loss
+    def step(images: Tensor, network: Any) -> tuple[Tensor, Tensor]:
+        with torch.autocast(bench.device, torch.bfloat16, enabled=network is model):  # the other is the float32 copy
+            loss = network(images, labels=labels).loss
         # At the start of training, batch norm makes the deeper gradients chaotic.
-        return _backward(model, loss, "classifier.1.weight")
+        return _backward(network, loss, "classifier.1.weight")
 
     for name, layout in (("channels first", torch.contiguous_format), ("channels last", torch.channels_last)):
         name, model = f"ResNet-50, enable, {name}", model.to(memory_format=layout)
         yield name, partial(_timed_step, bench, name, model, partial(step, images.to(memory_format=layout)), "enable")
 
 
-def _language_step(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _language_step(tokens: Tensor, model: Any) -> tuple[Tensor, Tensor]:
     return _backward(model, model(tokens, labels=tokens, use_cache=False).loss, _DEEPEST)
 
 
@@ -65,9 +66,9 @@ def _backward(model: Any, loss: Tensor, checked: str) -> tuple[Tensor, Tensor]:
     return loss.detach(), gradient
 
 
-def _timed_step(bench: Bench, name: str, model: Any, step: Callable[[], Any], way: Way) -> Row:
-    ours = partial(bench.ours, model, way)
-    expected = bench.check(name, step, ours())
+def _timed_step(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], way: Way) -> Row:
+    ours, step = partial(bench.ours, model, way), partial(run, model)
+    reference = bench.check(name, model, run, way)
     timer = partial(timing.model_time, step, bench.size(3, 1))
     row = Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3, 1)))
     peak = partial(_peak_gib, step, bench.device)
@@ -76,7 +77,7 @@ def _timed_step(bench: Bench, name: str, model: Any, step: Callable[[], Any], wa
         row.peers_us[peer] = None
         try:
             with PEERS[peer][1](model):
-                compare(peer, step(), expected)
+                reference.check(peer, step())
                 row.peers_us[peer], row.figures[f"peak GiB, {peer} in our place"] = timer(), (stock_peak, peak())
         except Exception as error:
             model.zero_grad()
@@ -91,15 +92,11 @@ def _peak_gib(step: Callable[[], Any], device: str) -> float:
 
 @contextmanager
 def _restored(*owners: Any) -> Iterator[None]:
-    """Puts their attributes back afterwards."""
-    saved = [dict(vars(owner)) for owner in owners]
-    try:
+    """Restores the owners' attributes afterwards."""
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(mock.patch.dict(vars(owner)))
         yield
-    finally:
-        for owner, attributes in zip(owners, saved):
-            for name in vars(owner).keys() - attributes.keys():
-                del vars(owner)[name]
-            vars(owner).update(attributes)
 
 
 @contextmanager
@@ -121,7 +118,7 @@ def _liger(model: Any) -> Iterator[None]:
         yield
 
 
-# Each with the module that it needs.
+# Each peer, with the module that it needs.
 PEERS = {"compile": ("torch", _compiled_by_layer), "liger": ("liger_kernel", _liger)}
 
 
@@ -133,8 +130,7 @@ def convergence_trials(bench: Bench) -> Trials:
 def _converging(bench: Bench, subject: Subject) -> Row:
     """Ours repeats the first of stock's runs. A seed sets both the weights and the order of the data."""
     model = subject.build(bench.device, bench.tiny).train()
-    step = partial(_language_step, model, _chains(bench, model, 1)[0])
-    bench.check(subject.name, step, bench.ours(model, "patch and enable"))
+    bench.check(subject.name, model, partial(_language_step, _chains(bench, model, 1)[0]), "patch and enable")
 
     losses, times = zip(*(_train(bench, subject, seed, with_ours=False) for seed in range(_STOCK_SEEDS)))
     loss, time = _train(bench, subject, 0, with_ours=True)

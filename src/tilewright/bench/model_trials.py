@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tilewright.bench import runner
@@ -20,8 +21,8 @@ Way = Literal["enable", "patch and enable", "batch-invariant"]
 # Each row's name, and what measures it. A row is measured before the next is asked for.
 Trials = Iterator[tuple[str, Callable[[], Row]]]
 
-# Of a result's norm. Rounding in bf16 grows with depth, and sends some tokens to other experts. A fault gives about 1.
-_TOLERANCE = 0.3
+_BF16_EPS = 2**-7  # stock's error in a single number, such as a loss, may be zero by chance
+_NORM_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,39 @@ class Bench:
             if changes:
                 changes.undo()
 
-    def check(self, name: str, result: Callable[[], Any], ours: AbstractContextManager[Any]) -> Any:
-        """Stock's result, once ours has matched it."""
-        expected = result()
-        with ours:
+    def check(self, name: str, model: Any, run: Callable[[Any], Any], way: Way) -> Reference:
+        """Raises unless `run(model)` is about as accurate with our kernels as without."""
+        reference = Reference(run(model), in_float32(model, run))
+        with self.ours(model, way):
             report(reset=True)
-            compare(name, result(), expected)
+            reference.check(name, run(model))
             if not report().ran:
                 raise RuntimeError(f"{name} ran none of our kernels")
-        return expected
+        return reference
 
 
-def compare(name: str, actual: Any, expected: Any) -> None:
-    """A single number, which is a loss, is held closer than a tensor."""
-    got: Tensor
-    for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        error = ((got.float() - wanted.float()).norm() / wanted.float().norm()).item()
-        if not error <= (_TOLERANCE if wanted.ndim else 0.01):
-            raise runner.WrongResult(f"{name} differs from stock by {error:.1%}, in a result of {list(wanted.shape)}")
+class Reference(NamedTuple):
+    stock: Any
+    float32: Any
+
+    def check(self, name: str, actual: Any) -> None:
+        """Allows twice stock's error. Noise barely moves a norm, so comparing those catches a wrong scale under it."""
+        for ours, stock, exact in zip(*map(tree_leaves, (actual, self.stock, self.float32)), strict=True):
+            size = exact.norm()
+            error, stock_error = (((x.float() - exact).norm() / size).item() for x in (ours, stock))
+            drift, stock_drift = (abs(x.float().norm() / size - 1).item() for x in (ours, stock))
+            if not (error <= 2 * stock_error + _BF16_EPS and drift <= 2 * stock_drift + _NORM_TOLERANCE):
+                errors = f"{error:.1%}, and stock's by {stock_error:.1%}"
+                raise runner.WrongResult(f"{name}: our result of {list(exact.shape)} differs from float32 by {errors}")
+
+
+def in_float32(model: Any, run: Callable[[Any], Any]) -> Any:
+    """`run` on a float32 copy of the model."""
+    twin = copy.deepcopy(model).float()
+    twin.set_experts_implementation("eager")
+    if twin.training and twin.supports_gradient_checkpointing:  # float32 attention would keep every layer's scores
+        twin.gradient_checkpointing_enable()
+    result = run(twin)
+    del twin
+    gc.collect()  # or the copy could count in a peak of memory
+    return result

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from tilewright.bench import model_decode, model_startup, model_training, runner
 from tilewright.bench.model_trials import Bench
-from tilewright.bench.runner import Failure, Row
+from tilewright.bench.runner import FailedRow, Row
 
-ALL_GROUPS = "models"
 GROUPS = {
     "models-training": model_training.step_trials,
     "models-convergence": model_training.convergence_trials,
@@ -20,7 +19,7 @@ GROUPS = {
 PEERS = model_training.PEERS
 
 
-def measure(bench: Bench) -> Iterator[Row | Failure]:
+def measure(bench: Bench) -> Iterator[Row | FailedRow]:
     for name, trial in GROUPS[bench.group](bench):
         gc.collect()  # an earlier model may still be held by a cycle, and would count in a peak
         yield runner.attempt(bench.group, name, trial)

@@ -11,6 +11,7 @@ from statistics import geometric_mean
 from rich import box
 from rich.table import Table
 
+from tilewright import files
 from tilewright.bench.runner import Row
 
 JSON_VERSION = 1
@@ -55,9 +56,7 @@ def figures_table(rows: Sequence[Row]) -> Table:
 
 def write_json(path: Path, setting: dict[str, object], rows: Sequence[Row]) -> None:
     document = {"version": JSON_VERSION, **setting, "rows": [asdict(row) | {"speedup": row.speedup} for row in rows]}
-    unfinished = path.with_name(f".{path.name}.partial")
-    unfinished.write_text(json.dumps(document, indent=1) + "\n")
-    unfinished.replace(path)
+    files.write_atomically(path, json.dumps(document, indent=1) + "\n")
 
 
 def write_chart(path: Path, title: str, rows: Sequence[Row]) -> None:

@@ -29,8 +29,6 @@ GROUPS: dict[str, tuple[list[Workload], Timer]] = {
     "widths": (workloads.WIDTHS, timing.gpu_time),
     "host": (workloads.HOST, timing.host_time),
 }
-
-
 _TURNS: dict[Timer, int] = {timing.gpu_time: 1, timing.host_time: 31}
 
 
@@ -49,7 +47,7 @@ class Row:
     stock_peak_bytes: int | None = None  # the most that one call allocates
     ours_peak_bytes: int | None = None
     peers_us: dict[str, float | None] = field(default_factory=dict)  # None where a peer failed or was wrong
-    figures: dict[str, tuple[float, float]] = field(default_factory=dict)  # a baseline, stock's unless named, and ours
+    figures: dict[str, tuple[float, float]] = field(default_factory=dict)  # (baseline, ours) for each other measure
 
     @property
     def speedup(self) -> float:
@@ -57,18 +55,18 @@ class Row:
 
 
 @dataclass
-class Failure:
+class FailedRow:
     group: str
     name: str
     error: str
 
 
-def attempt(group: str, name: str, trial: Callable[[], Row]) -> Row | Failure:
+def attempt(group: str, name: str, trial: Callable[[], Row]) -> Row | FailedRow:
     """One row's failure must not cost the others their figures."""
     try:
         return trial()
     except Exception:
-        return Failure(group, name, traceback.format_exc(-6))
+        return FailedRow(group, name, traceback.format_exc(-6))
 
 
 @contextmanager
@@ -85,11 +83,16 @@ def _flag_gems(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
         yield function
 
 
-# Each with the module that it needs.
+# Each peer, with the module that it needs.
 PEERS = {"compile": ("torch", _compiled), "flaggems": ("flag_gems", _flag_gems)}
 
 
-def measure(group: str, workload: Workload, mode: Mode = "fast", peers: Sequence[str] = ()) -> Row:
+def measure_group(group: str, mode: Mode, peers: Sequence[str]) -> Iterator[Row | FailedRow]:
+    for workload in GROUPS[group][0]:
+        yield attempt(group, workload.name, partial(_measure, group, workload, mode, [x for x in peers if x in PEERS]))
+
+
+def _measure(group: str, workload: Workload, mode: Mode, peers: Sequence[str]) -> Row:
     timer = GROUPS[group][1]
     inputs = workload.inputs(Data("cuda"))
     call = partial(workload.function, *inputs)
@@ -146,7 +149,7 @@ def compare(name: str, actual: Any, expected: Any) -> None:
     for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
             raise WrongResult(f"{name} gave {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}")
-        # The worst element against the largest: sums and whole models cancel, so no element is its own scale.
+        # Terms cancel in a sum, so the worst error is measured against the largest element.
         error, scale = (got.double() - wanted.double()).abs().max(), wanted.double().abs().max()
         if not error <= (scale / 32 if wanted.is_floating_point() else 0):
             raise WrongResult(f"{name} differs from stock PyTorch by {error:.3g}, in values up to {scale:.3g}")
@@ -178,7 +181,7 @@ def _floor_us(workload: Workload, inputs: tuple[Any, ...], result: Any) -> float
 
 
 def floor_us(moved_bytes: float, flops: float = 0) -> float:
-    """The memory's time or the arithmetic's, whichever is longer."""
+    """The roofline bound: memory time or compute time, whichever is longer."""
     bytes_per_second, flops_per_second = ceilings()
     return max(moved_bytes / bytes_per_second, flops / flops_per_second) * 1e6
 

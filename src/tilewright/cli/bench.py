@@ -3,53 +3,47 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
-from tilewright.bench import (
-    attention,
-    endurance,
-    expert_peers,
-    experts,
-    layers,
-    models,
-    output,
-    overheads,
-    products,
-    runner,
-)
+from tilewright.bench import attention, endurance, experts, layers, models, output, overheads, products, runner
 from tilewright.bench.model_trials import Bench
-from tilewright.bench.runner import Failure, Row
+from tilewright.bench.runner import FailedRow, Row
 from tilewright.bench.workloads import Data
 from tilewright.cli.info import versions
 from tilewright.core.policy import Mode
 
-_PEER_MODULES = {
-    peer: module for known in (runner.PEERS, expert_peers.PEERS, models.PEERS) for peer, (module, _) in known.items()
+_PEER_MODULES = {peer: module for family in (runner, experts, models) for peer, (module, _) in family.PEERS.items()}
+_FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": models.GROUPS}
+_DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")
+_GROUPS: dict[str, Callable[[Bench], Iterable[Row | FailedRow]]] = {
+    **dict.fromkeys(runner.GROUPS, lambda bench: runner.measure_group(bench.group, bench.mode, bench.peers)),
+    **dict.fromkeys(products.GROUPS, lambda bench: products.GROUPS[bench.group](bench.group)),
+    **dict.fromkeys(experts.GROUPS, lambda bench: experts.measure(bench.group, bench.peers)),
+    **dict.fromkeys(models.GROUPS, models.measure),
+    attention.GROUP: lambda bench: attention.measure(Data(bench.device)),
+    layers.GROUP: lambda bench: layers.measure(Data(bench.device)),
+    overheads.GROUP: lambda bench: overheads.measure(bench.mode),
+    endurance.GROUP: lambda bench: endurance.measure(bench.mode),
 }
-_FAMILIES: dict[str, Collection[str]] = {experts.ALL_GROUPS: experts.GROUPS, models.ALL_GROUPS: models.GROUPS}
 
 
 def run_benchmarks(
     groups: Sequence[str], mode: Mode, peers: Sequence[str], json: Path | None, chart: Path | None
 ) -> None:
-    known = [*runner.GROUPS, *products.GROUPS, overheads.GROUP]
-    groups = groups or [group for group in known if group not in ("widths", "products")]
-    groups = [part for group in groups for part in _FAMILIES.get(group, [group])]
-    known += [name for family, parts in _FAMILIES.items() for name in (family, *parts)]
-    _check_request(groups, [*known, attention.GROUP, layers.GROUP, endurance.GROUP], peers, json, chart)
+    groups = [part for group in groups or _DEFAULT_GROUPS for part in _FAMILIES.get(group, [group])]
+    _check_request(groups, peers, json, chart)
 
     console, card = Console(), torch.cuda.get_device_name()
     bandwidth, flops = runner.ceilings()
     console.print(f"{card}: copy {bandwidth / 1e12:.2f} TB/s, bf16 GEMM {flops / 1e12:.0f} TFLOP/s", highlight=False)
     ceilings = {"bytes_per_second": bandwidth, "flops_per_second": flops}
     rows: list[Row] = []
-    failures: list[Failure] = []
+    failures: list[FailedRow] = []
     for group in groups:
         measured, failed = _run_group(console, group, mode, peers)
         rows, failures = rows + measured, failures + failed
@@ -62,20 +56,19 @@ def run_benchmarks(
         raise RuntimeError(f"these failed: {'; '.join(f'{failure.group}, {failure.name}' for failure in failures)}")
 
 
-def _run_group(console: Console, group: str, mode: Mode, peers: Sequence[str]) -> tuple[list[Row], list[Failure]]:
-    results: list[Row | Failure] = []
+def _run_group(console: Console, group: str, mode: Mode, peers: Sequence[str]) -> tuple[list[Row], list[FailedRow]]:
+    results: list[Row | FailedRow] = []
     try:
         with console.status(f"timing {group}"):
-            for result in _measure(group, mode, peers):
+            for result in _GROUPS[group](Bench(group, mode, peers)):
                 results.append(result)
     except Exception:
-        results.append(Failure(group, "its remaining rows", traceback.format_exc()))
+        results.append(FailedRow(group, "its remaining rows", traceback.format_exc()))
     rows = [result for result in results if isinstance(result, Row)]
-    failures = [result for result in results if isinstance(result, Failure)]
+    failures = [result for result in results if isinstance(result, FailedRow)]
     if rows:
-        console.print(
-            output.table(group, rows, with_geomean=group not in (overheads.GROUP, endurance.GROUP, *models.GROUPS))
-        )
+        rows_are_alike = group not in (overheads.GROUP, endurance.GROUP, *models.GROUPS)
+        console.print(output.table(group, rows, with_geomean=rows_are_alike))
     if any(row.figures for row in rows):
         console.print(output.figures_table(rows))
     for failure in failures:
@@ -83,31 +76,11 @@ def _run_group(console: Console, group: str, mode: Mode, peers: Sequence[str]) -
     return rows, failures
 
 
-def _measure(group: str, mode: Mode, peers: Sequence[str]) -> Iterable[Row | Failure]:
-    if group == overheads.GROUP:
-        return overheads.measure(mode)
-    if group == endurance.GROUP:
-        return endurance.measure(mode)
-    if group in products.GROUPS:
-        return products.GROUPS[group](group)
-    if group in experts.GROUPS:
-        return experts.measure(group, peers)
-    if group == attention.GROUP:
-        return attention.measure(Data("cuda"))
-    if group == layers.GROUP:
-        return layers.measure(Data("cuda"))
-    if group in models.GROUPS:
-        return models.measure(Bench(group, mode, peers))
-    measure = partial(runner.measure, group, mode=mode, peers=[peer for peer in peers if peer in runner.PEERS])
-    return (runner.attempt(group, workload.name, partial(measure, workload)) for workload in runner.GROUPS[group][0])
-
-
-def _check_request(
-    groups: Sequence[str], known: Sequence[str], peers: Sequence[str], json: Path | None, chart: Path | None
-) -> None:
-    """Before any time is spent."""
-    _require_known("group", groups, known)
-    _require_known("peer", peers, _PEER_MODULES)
+def _check_request(groups: Sequence[str], peers: Sequence[str], json: Path | None, chart: Path | None) -> None:
+    """Refuses a bad request before any time is spent."""
+    for kind, names, known in (("group", groups, [*_GROUPS, *_FAMILIES]), ("peer", peers, [*_PEER_MODULES])):
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
     for path in (json, chart):
         if path and not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
@@ -121,9 +94,3 @@ def _check_request(
             raise ValueError(f"{option} needs {module}, which is not installed")
     if not torch.cuda.is_available():
         raise RuntimeError("bench needs a GPU, and PyTorch sees none; `tilewright demo` runs without one")
-
-
-def _require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise ValueError(f"there is no {kind} {name!r}; choose from {', '.join(known)}")

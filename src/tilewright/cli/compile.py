@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich.console import Console
@@ -36,7 +35,7 @@ def compile_source(
     bundle_folder: Path | None,
     jobs: int | None,
 ) -> None:
-    target, options = targets.named(target_name), _options(option_words)
+    target, options = targets.named(target_name), typed_call.assignments(option_words, "--option", "waves_per_eu=2")
     amd.check_options(options, target)
     if bundle_folder:
         if options:
@@ -51,7 +50,7 @@ def compile_source(
 
     console = Console(stderr=True)
     columns = (f"Compiling for {target.name}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    # With no thread to refresh it, since the workers are forked.
+    # The bar has no refresh thread, because the workers are forked.
     with Progress(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as bar:
@@ -73,16 +72,6 @@ def compile_source(
     if bundle_folder:
         bundling.write(bundle_folder, build)
         print(f"Wrote the bundle. Use it with TILEWRIGHT_BUNDLE={bundle_folder}")
-
-
-def _options(words: Sequence[str]) -> dict[str, Any]:
-    options = {}
-    for word in words:
-        name, equals, value = word.partition("=")
-        if not equals:
-            raise ValueError(f"--option takes name=value, such as waves_per_eu=2, and not {word!r}")
-        options[name.strip()] = typed_call.constant(value.strip())
-    return options
 
 
 def _calls(source: str, target: Target, mode: Mode | None) -> list[Call]:

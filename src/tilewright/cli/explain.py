@@ -52,11 +52,7 @@ def show_plans(
         if outcome.plan:
             print(textwrap.indent(str(outcome.plan), "  "))
         for problem, ranking in zip(outcome.problems, outcome.rankings):
-            lines = [
-                *_stored(problem, ranking, winners),
-                *_ranked(ranking, target),
-                *_rejected(ranking),
-            ]
+            lines = [*_stored(problem, ranking, winners), *_ranked(ranking, target), *_rejected(ranking)]
             print(textwrap.indent("\n".join(["", f"Product {problem}", *lines]), "  "))
     if policy.pins and not any([outcome.problems for outcome in outcomes]):
         print("\nThe pins have no effect, because no matrix product is planned.")
@@ -75,17 +71,12 @@ def _target(name: str | None) -> tuple[Target, Winners, str]:
 
 def _pins(words: Sequence[str]) -> Pins:
     fields: dict[str, Any] = {}
-    for word in [part.strip() for given in words for part in given.split(",")]:
-        name, equals, value = (part.strip() for part in word.partition("="))
-        if not equals:
-            raise ValueError(f"--pin takes name=value, such as block_m=64, and not {word!r}")
+    given = typed_call.assignments([part for word in words for part in word.split(",")], "--pin", "block_m=64")
+    for name, value in given.items():
         if name.startswith("compiler_options."):
-            fields["compiler_options"] = {
-                **fields.get("compiler_options", {}),
-                name.partition(".")[2]: typed_call.constant(value),
-            }
+            fields["compiler_options"] = {**fields.get("compiler_options", {}), name.partition(".")[2]: value}
         else:
-            fields[name.lower().replace("-", "_")] = typed_call.constant(value)
+            fields[name.lower().replace("-", "_")] = value
     return decode_pins(fields)
 
 

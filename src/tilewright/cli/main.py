@@ -156,7 +156,7 @@ def compile(
     ] = None,
     stages: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write each kernel's stages here.")] = None,
     bundle: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write a bundle for TILEWRIGHT_BUNDLE.")] = None,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Processes. The default is one for each core.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Processes. The default is one for each CPU core.")] = None,
 ) -> None:
     """Compile the kernels of a workload or a function for any target, with no GPU."""
     from tilewright.cli.compile import compile_source

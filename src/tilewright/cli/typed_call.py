@@ -51,6 +51,12 @@ def trace(
     raise ValueError(min(errors, key=lambda error: error[0])[1])
 
 
+def assignments(words: Sequence[str], flag: str, example: str) -> dict[str, Any]:
+    if wrong := [word.strip() for word in words if "=" not in word]:
+        raise ValueError(f"{flag} takes name=value, such as {example}, and not {wrong[0]!r}")
+    return {name.strip(): constant(value.strip()) for name, value in (word.split("=", 1) for word in words)}
+
+
 def constant(word: str) -> Any:
     """A boolean, None or a number, or else the word itself."""
     for kind in (int, float):
@@ -112,7 +118,7 @@ def _leading_tensors(args: list[Any]) -> list[torch.Tensor]:
 
 
 def _meanings(word: str, dtype: torch.dtype) -> list[Any]:
-    """The likeliest first."""
+    """What a word may mean, with the likeliest meaning first."""
     match = _INTEGERS.fullmatch(word.lower())
     if not match or not (match["sizes"] or word.startswith(("[", "("))):
         value = constant(word)
