@@ -9,8 +9,8 @@ from support import DEVICE, DryDevice, current_device, ours, standing_in
 from support.calls import POINTWISE, calls, invoke, out_count, outcome, tensor_arguments
 from support.compare import assert_same_layout
 
-import tilewright as tw
 from tilewright.core import dtypes
+from tilewright.runtime import switch
 
 DTYPES = sorted(dtypes.ALL, key=str)
 LAYOUTS = [
@@ -61,7 +61,7 @@ def test_errors_dtypes_and_strides(name, request):
     ready = [invoke(name, arguments, outs) for arguments, outs in cases]
     results = []
     with standing_in(DryDevice(current_device().target)), ours(include=[name if "." in name else f"{name}.default"]):
-        (override,) = tw.switch._installed
+        (override,) = switch._installed
         for call in ready:
             results.append((outcome(call), override.counts(reset=True)[0]))
     for (arguments, outs), (result, served) in zip(cases, results, strict=True):

@@ -187,7 +187,7 @@ def test_an_operand_is_copied_only_where_strides_cannot_describe_it(make, launch
 def test_pre_activations_exist_only_in_training_and_cost_no_launch(keep):
     x, w = Spec(0, torch.bfloat16, (4096, 2048), (2048, 1)), Spec(1, torch.bfloat16, (2048, 16384), (1, 2048))
     p = Planner(SM90, Policy(), 2)
-    plan = p.finish(matmul_operators._plan_new(p, x, w, *[None] * 4, "swiglu", False, None, None, keep))
+    plan = p.finish(matmul_operators.Matmul.call.op.planner(p, x, w, *[None] * 4, "swiglu", False, None, None, keep))
     assert [buffer.shape for buffer in plan.buffers] == [(4096, 8192), (4096, 16384)][: 1 + keep]
     assert len(plan.launches) == 1
 
@@ -332,7 +332,7 @@ def test_torch_compile_with_out_and_autocast():
     x, out = torch.ones(4, 4, device=DEVICE), randn(4, 4)
     y = torch.compile(step, backend="aot_eager", fullgraph=True)(x, out)
     assert (out == 4).all() and (y == 16).all() and y.dtype is torch.bfloat16
-    assert tw.report().ran == {OP: 1, f"{OP}_out": 1}
+    assert tw.report().ran == {OP: 2}
 
 
 def _call(x=(3, 4), w=(4, 6), *args, **options):

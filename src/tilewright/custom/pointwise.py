@@ -17,9 +17,12 @@ from tilewright.custom.pointwise_operator import FusedOperator
 from tilewright.kernels.gemm import activations
 from tilewright.kernels.gemm.activations import Activation
 from tilewright.operators import library
+from tilewright.operators.activations import UserFormula
+from tilewright.operators.checks import any_requires_grad, described
 from tilewright.operators.derivatives import refuse_tangents
-from tilewright.operators.exporting import exported, is_exporting
-from tilewright.operators.product_calls import UserFormula, any_requires_grad
+from tilewright.operators.exporting import exported
+from tilewright.operators.library import tensors_in
+from tilewright.operators.tracing import is_saving_graph, is_traced
 
 _ARGUMENT_TYPES = (torch.Tensor, int, float, Real, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -43,11 +46,11 @@ class PointwiseFunction(library.Decorated, UserFormula):
         self._names = self._parameters.names
         self._input_count = static.count(False)
         self._jit = triton.jit(function)
-        operator = FusedOperator(self._jit, out_dtype)
+        operator = FusedOperator(self._jit, out_dtype, self._apply)
         self._new, self._into = operator.new, operator.into
         # Each argument has a place as a tensor and one as a number, because torch.export cannot save a list of numbers.
         places = ", ".join(f"Tensor? tensor{i}, Scalar? number{i}" for i in range(len(parameters)))
-        self._exported = exported(f"pointwise_{self._new._opname}", f"({places}) -> Tensor[]", self._apply_to_places)
+        self._exported = exported(f"pointwise_{self._new.name}", f"({places}) -> Tensor[]", self._apply_to_places)
         self._backward: PointwiseFunction | None = None
         self._fits_an_epilogue = len(parameters) in (1, 2) and not any(static) and out_dtype is None
         self._activation = activations.register(Activation(self._jit, None)) if self._fits_an_epilogue else None
@@ -68,14 +71,16 @@ class PointwiseFunction(library.Decorated, UserFormula):
             args = self._parameters.in_order(args, kwargs)
         refuse_tangents(self._name, args)
         if out is None:
-            results = self._export(args) if is_exporting() else self._apply(args)
+            results = self._export(args) if is_saving_graph() else self._apply(args)
             return results[0] if len(results) == 1 else tuple(results)
 
         outputs = [out] if isinstance(out, torch.Tensor) else list(out)
         if torch.is_grad_enabled() and any_requires_grad(*args, *outputs):
             raise RuntimeError(f"{self._name}(out=...) has no gradient, but one of its tensors requires grad")
-        if is_exporting():
-            for output, result in zip(outputs, self._export(args), strict=True):
+        if is_traced():  # a compiler may give `out` an input's memory, as when it is that input's clone
+            for output, result in zip(outputs, tensors_in([self(*args)]), strict=True):
+                if output.shape != result.shape or result.is_floating_point() > output.is_floating_point():
+                    raise ValueError(f"out is {described(output)}, and {self._name}'s result is {described(result)}")
                 output.copy_(result)
         else:
             self._into(*self._sort(args), outputs)

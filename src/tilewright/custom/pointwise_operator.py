@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,22 +13,26 @@ from tilewright.core import Decline, Number, Planner, Spec, dtypes
 from tilewright.core.layout import result_strides
 from tilewright.kernels.pointwise import InPlace
 from tilewright.kernels.pointwise.formula import Typing, apply, kind_of, require_dtypes
-from tilewright.operators import library
+from tilewright.operators.library import Operator
 from tilewright.runtime.device import device_for
 from tilewright.targets import INTERPRETER, Target
 
 # One schema takes any mix of tensors and numbers: each None in `tensors` stands for the next number.
 _INPUTS = "Tensor?[] tensors, Scalar[] numbers, Scalar[] constants"
-_ROLES = {"static": ["constants"], "host_scalars": ["tensors"]}
+_ROLES: dict[str, Any] = {"static": ["constants"], "host_scalars": ["tensors"]}
 
 
 class FusedOperator:
-    def __init__(self, jit: Any, out_dtype: torch.dtype | None) -> None:
+    def __init__(self, jit: Any, out_dtype: torch.dtype | None, differentiate: Callable[..., Any]) -> None:
         self._jit = jit
         self._out_dtype = out_dtype
         self._typings: dict[tuple[Any, ...], Typing] = {}
-        self.new = library.define(jit.__name__, f"({_INPUTS}) -> Tensor[]", self._plan, self._fake, **_ROLES)
-        self.into = library.define(
+
+        def with_gradient(tensors: list[Any], numbers: list[Any], constants: list[Any]) -> list[torch.Tensor]:
+            return list(differentiate((*_interleave(tensors, numbers), *constants)))
+
+        self.new = Operator(jit.__name__, f"({_INPUTS}) -> Tensor[]", self._plan, self._fake, with_gradient, **_ROLES)
+        self.into = Operator(
             f"{jit.__name__}_out",
             f"({_INPUTS}, Tensor(a!)[] out) -> ()",
             self._plan,

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
 
+from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
-from tilewright.operators.cross_entropy_chunks import losses_and_gradients
-from tilewright.operators.cross_entropy_operators import scaled
-from tilewright.operators.derivatives import refuse_second_derivative
-from tilewright.operators.layer_calls import constant, needs_gradient, require_floats
-from tilewright.operators.product_calls import autocast, described, in_places
+from tilewright.kernels.pointwise import tiling as pointwise
+from tilewright.operators.checks import autocast_dtype, described, in_places, require_floats, require_tensors
+from tilewright.operators.cross_entropy_chunks import Chunks, plain_losses
+from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike, like
 
-_NO_GRADIENTS = (False, False, False)
+_NO_CAP = torch.finfo(torch.float32).max  # a larger cap changes no logit, but would make the formula inf * 0
 
 
 def linear_cross_entropy(
@@ -34,62 +38,118 @@ def linear_cross_entropy(
     softcap: each logit z becomes `softcap * tanh(z / softcap)`.
     num_items: divides the sum of the losses, in the place of the number of targets that count.
     """
-    _check_shapes(x, weight, target, bias)
+    _check_tensors(x, weight, target, bias)
     _check_options(label_smoothing, softcap, reduction, num_items)
     x, target, shape = x.unsqueeze(0).flatten(0, -2), target.flatten(), target.shape
     divisor = _divisor(x, target, ignore_index, reduction, num_items)
-    cap, smoothing = constant("softcap", softcap), constant("label_smoothing", label_smoothing or None)
-    if needs_gradient("linear_cross_entropy", x, weight, bias):
-        loss = _Differentiable.apply(x, weight, bias, target, divisor, ignore_index, cap, smoothing)
-    else:
-        operands = _operands(x, weight, bias)
-        losses = losses_and_gradients(*operands, target, None, ignore_index, cap, smoothing, _NO_GRADIENTS)[0]
-        loss = _reduced(losses, divisor)
+    cap = None if softcap is None or softcap >= _NO_CAP else softcap
+    options = ignore_index, cap, label_smoothing or None, autocast_dtype(x)
+    (loss,) = LinearLoss.call(x, weight, bias, target, divisor, *options, [])
     return loss.view(shape) if divisor is None else loss
 
 
-class _Differentiable(torch.autograd.Function):
+class LinearLoss(Declaration, name="linear_loss"):
     """The forward forms the gradients while it has the logits, and the backward only scales them.
 
     That cannot serve a loss for each token, nor float16, whose range needs the scale that comes with the backward.
     Those compute the logits again.
     """
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        target: Tensor,
-        divisor: Tensor | None,
-        ignored: int,
-        cap: float | None,
-        smoothing: float | None,
-    ) -> Tensor:
-        operands = _operands(x, weight, bias)
-        ctx.wanted = x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
-        ctx.dtypes = [tensor.dtype for tensor in (x, weight, bias) if tensor is not None and tensor.requires_grad]
-        if divisor is None or operands[0].dtype is torch.float16:
-            ctx.options = ignored, cap, smoothing
-            results = losses_and_gradients(*operands, target, None, ignored, cap, smoothing, _NO_GRADIENTS)
-            ctx.save_for_backward(*operands, target, divisor)
-        else:
-            ctx.options, factors = None, divisor.reciprocal().expand(target.shape)
-            results = losses_and_gradients(*operands, target, factors, ignored, cap, smoothing, ctx.wanted)
-            ctx.save_for_backward(*results[1:])
-        return _reduced(results[0], divisor)
+    x: TensorLike
+    weight: TensorLike
+    bias: TensorLike | None
+    target: TensorLike
+    divisor: TensorLike | None  # of the losses' sum. None gives a loss for each token
+    ignored: SymInt
+    softcap: float | None
+    label_smoothing: float | None
+    dtype: torch.dtype  # of the products, which autocast may narrow
+    keep: list[bool]  # which gradients to return too: x's, weight's and bias's
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("tilewright.nn.linear_cross_entropy")
-        if ctx.options is None:
-            found = [scaled(gradient, grad, dtype) for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes)]
+    public, constants = "tilewright.nn.linear_cross_entropy", ("divisor",)
+    cases = (Case("linear loss", tokens=(8, 37), width=(64, 72), classes=(2**17, 1031)),)
+
+    def outputs(self) -> list[Output]:
+        loss = Output(self.target.shape if self.divisor is None else (), compute_dtype(self.dtype))
+        return [loss, *[Output(x.shape, self.dtype) for x, kept in zip(self._operands(), self.keep) if kept]]
+
+    def run(self) -> list[Tensor]:
+        divisor = self.divisor
+        factors = divisor.reciprocal().expand(self.target.shape) if divisor is not None and self.keep else None
+        losses, *gradients = self._chunks(factors, self.keep or [False] * 3)
+        return [losses if divisor is None else losses.sum() / divisor, *gradients]
+
+    def keeps(self) -> list[bool]:
+        recomputes = self.divisor is None or self.dtype is torch.float16
+        return [] if recomputes else [x is not None and x.requires_grad for x in self._operands()]
+
+    def save(self, loss: Tensor, *gradients: Tensor) -> Sequence[Tensor]:
+        if gradients:
+            self.dtypes = [x.dtype for x in self._operands() if x is not None and x.requires_grad]
+            self.x = self.weight = self.bias = self.target = self.divisor = None
+        return gradients
+
+    def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
+        grad, wanted = grads[0], [needs.x, needs.weight, needs.bias]
+        if saved:
+            found = [Scaled.call(gradient, grad, dtype) for gradient, dtype in zip(saved, self.dtypes)]
         else:
-            *operands, target, divisor = ctx.saved_tensors
-            factors = grad if divisor is None else (grad / divisor).expand(target.shape)
-            found = losses_and_gradients(*operands, target, factors, *ctx.options, ctx.wanted)[1:]
-        return *in_places(found, ctx.wanted), None, None, None, None, None
+            factors = grad if self.divisor is None else (grad / self.divisor).expand(self.target.shape)
+            found = self._chunks(factors, wanted)[1:]
+        return dict(zip(("x", "weight", "bias"), in_places(found, wanted)))
+
+    def _operands(self) -> tuple[Any, ...]:
+        return self.x, self.weight, self.bias
+
+    def _options(self) -> tuple[int, float | None, float | None]:
+        return self.ignored, self.softcap, self.label_smoothing
+
+    def _narrowed(self) -> list[Any]:
+        return [None if x is None else x.to(self.dtype) for x in self._operands()]
+
+    def _chunks(self, factors: Tensor | None, wanted: list[bool]) -> list[Tensor]:
+        return Chunks.call(*self._narrowed(), self.target, factors, *self._options(), wanted)
+
+    def reference(self) -> list[Tensor]:
+        losses = plain_losses(F.linear(*self._narrowed()), self.target, *self._options())
+        return [losses if self.divisor is None else losses.sum() / self.divisor]
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        tokens, classes, width = draw.size("tokens"), draw.size("classes", least=1), draw.side("width")
+        x, weight = draw.view("x", (tokens, width), spread=draw.magnitude("x")), draw.weights("weight", classes, width)
+        bias, target = draw.maybe("bias", classes), draw.indices("target", (tokens,), 0, classes, narrow=False)
+        if bias is not None and draw.pick("bans_classes", (False, True), usually=0.6):
+            bias = bias.masked_fill(bias > 1, torch.finfo(bias.dtype).min / 2**12)
+        ignored = draw.pick("ignored", (-100, 0))
+        divisor = _divisor(x, target, ignored, draw.pick("reduction", ("mean", "sum", "none")), None)
+        cap = draw.pick("cap", (2.0, 30.0)) if draw.flag("capped") else None
+        smoothing = draw.pick("smoothing", (0.1, 0.5)) if draw.flag("smoothed") else None
+        return cls(x, weight, bias, target, divisor, ignored, cap, smoothing, x.dtype, [])
+
+
+@triton.jit
+def scale(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    return x * factor
+
+
+class Scaled(Declaration, name="scaled"):
+    """PyTorch's product would round the factor to x's dtype."""
+
+    x: TensorLike
+    factor: TensorLike
+    dtype: torch.dtype
+
+    def outputs(self) -> Output:
+        if self.factor.shape:
+            raise ValueError(f"the factor must be a 0-d tensor, not {list(self.factor.shape)}")
+        return like(self.x, self.dtype)
+
+    def plan(self, p: Planner, out: Spec) -> None:
+        pointwise.launch(p, scale, [out], [self.x, self.factor], (compute_dtype(self.x.dtype),) * 3)
+
+    def reference(self) -> Tensor:
+        return (self.x.to(self.factor.dtype) * self.factor).to(self.dtype)
 
 
 def _divisor(x: Tensor, target: Tensor, ignored: int, reduction: str, num_items: int | Tensor | None) -> Tensor | None:
@@ -103,20 +163,12 @@ def _divisor(x: Tensor, target: Tensor, ignored: int, reduction: str, num_items:
     return None if reduction == "none" else (target != ignored).sum().to(dtype)
 
 
-def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    x, weight, bias = autocast(x), autocast(weight), None if bias is None else autocast(bias)
+def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
+    require_tensors(x=x, weight=weight, target=target, bias=x if bias is None else bias)
+    require_floats(x=x, weight=weight, bias=bias)
     for name, other in (("weight", weight), ("bias", bias)):
-        if other is not None and other.dtype is not x.dtype:
+        if other is not None and autocast_dtype(other) is not autocast_dtype(x):
             raise TypeError(f"{name} must have x's dtype, and they are {described(other)} and {described(x)}")
-    return x, weight, bias
-
-
-def _reduced(losses: Tensor, divisor: Tensor | None) -> Tensor:
-    return losses if divisor is None else losses.sum() / divisor
-
-
-def _check_shapes(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
-    require_floats("bias", x=x, weight=weight, bias=bias)
     if weight.ndim != 2 or x.shape != (*target.shape, weight.shape[1]) or weight.shape[0] == 0:
         shapes = f"x {list(x.shape)}, weight {list(weight.shape)} and target {list(target.shape)}"
         raise ValueError(f"{shapes} must be [..., H], [V, H] and [...], with at least one class")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core import cdiv
+from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
-from tilewright.operators import cross_entropy_operators as operators
-from tilewright.operators.product_calls import in_places
+from tilewright.kernels import cross_entropy as kernels
+from tilewright.operators.checks import in_places, require_floats
+from tilewright.operators.define import Declaration, Output, SymInt, TensorLike, Written
+from tilewright.operators.derivatives import reference_gradients
 
 CHUNK_BYTES = 2**30  # of logits. Each chunk reads and writes the whole of the weight's gradient, so they are large
 _TILE_ROWS = 128
@@ -19,57 +21,95 @@ _TILE_ROWS = 128
 _MOST_ROUNDINGS = 8
 
 
-def losses_and_gradients(*args: Any) -> list[Tensor]:
-    """torch.compile sees one operator, since a graph of the loop would serve only one number of chunks."""
-    return (_opaque if torch.compiler.is_compiling() else _loop)(*args)
+class Chunks(Declaration, name="linear_cross_entropy"):
+    """Returns each row's loss, then the `wanted` gradients of `(losses * factors).sum()`: for x, weight and bias.
 
-
-def _loop(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    factors: Tensor | None,
-    ignored: int,
-    cap: float | None,
-    smoothing: float | None,
-    wanted: Sequence[bool],
-) -> list[Tensor]:
-    """Each row's loss, then the `wanted` gradients of `(losses * factors).sum()`: for x, weight and bias.
-
-    Every product has an `out=` or is in place, which keeps autocast from it.
+    torch.compile sees one operator, since a graph of the loop would serve only one number of chunks.
     """
-    losses, *gradients = _empty_results(x, weight, bias, target, wanted)
-    for_x, for_weight, for_bias = in_places(gradients, wanted)
-    size = _chunk_size(len(x), len(weight) * x.itemsize)
-    scratch = x.new_empty(min(size, len(x)), len(weight))
-    weight_total = bias_total = None
-    for number, first in enumerate(range(0, len(x) or 1, size)):
-        rows = slice(first, first + size)
-        chunk, logits = x[rows], scratch[: len(x) - first]
-        if bias is None:
-            torch.mm(chunk, weight.mT, out=logits)
-        else:
-            torch.addmm(bias, chunk, weight.mT, out=logits)
-        own_factors = None if factors is None else factors[rows]
-        losses[rows] = operators.losses(logits, target[rows], own_factors, ignored, cap, smoothing)
-        if for_x is not None:
-            torch.mm(logits, weight, out=for_x[rows])
-        if for_weight is not None:
-            restarts = number > 0 and number % _MOST_ROUNDINGS == 0 and x.dtype is not losses.dtype
-            if restarts:
-                weight_total = _added(weight_total, for_weight, losses.dtype)
-            if restarts or number == 0:
-                torch.mm(logits.mT, chunk, out=for_weight)
+
+    x: TensorLike
+    weight: TensorLike
+    bias: TensorLike | None
+    target: TensorLike
+    factors: TensorLike | None
+    ignored: SymInt
+    cap: float | None
+    smoothing: float | None
+    wanted: list[bool]
+
+    def outputs(self) -> list[Output]:
+        tensors: list[Any] = [x for x, asked in zip((self.x, self.weight, self.bias), self.wanted) if asked]
+        return [Output(self.target.shape, compute_dtype(self.x.dtype)), *[Output(x.shape, x.dtype) for x in tensors]]
+
+    def run(self) -> list[Tensor]:
+        """Every product has an `out=` or is in place, which keeps autocast from it."""
+        x, weight, bias = self.x, self.weight, self.bias
+        losses, *gradients = [x.new_empty(output.shape, dtype=output.dtype) for output in self.outputs()]
+        grad_x, grad_weight, grad_bias = in_places(gradients, self.wanted)
+        size = _chunk_size(len(x), len(weight) * x.itemsize)
+        scratch = x.new_empty(min(size, len(x)), len(weight))
+        weight_total = bias_total = None
+        for number, first in enumerate(range(0, len(x) or 1, size)):
+            rows = slice(first, first + size)
+            chunk, logits = x[rows], scratch[: len(x) - first]
+            if bias is None:
+                torch.mm(chunk, weight.mT, out=logits)
             else:
-                for_weight.addmm_(logits.mT, chunk)
-        if for_bias is not None:
-            bias_total = _added(bias_total, logits.sum(0, dtype=losses.dtype), losses.dtype)
-    if for_weight is not None and weight_total is not None:
-        for_weight.copy_(weight_total.add_(for_weight))
-    if for_bias is not None and bias_total is not None:
-        for_bias.copy_(bias_total)
-    return [losses, *gradients]
+                torch.addmm(bias, chunk, weight.mT, out=logits)
+            factors = None if self.factors is None else self.factors[rows]
+            losses[rows] = CrossEntropy.call(logits, self.target[rows], factors, self.ignored, self.cap, self.smoothing)
+            if grad_x is not None:
+                torch.mm(logits, weight, out=grad_x[rows])
+            if grad_weight is not None:
+                restarts = number > 0 and number % _MOST_ROUNDINGS == 0 and x.dtype is not losses.dtype
+                if restarts:
+                    weight_total = _added(weight_total, grad_weight, losses.dtype)
+                if restarts or number == 0:
+                    torch.mm(logits.mT, chunk, out=grad_weight)
+                else:
+                    grad_weight.addmm_(logits.mT, chunk)
+            if grad_bias is not None:
+                bias_total = _added(bias_total, logits.sum(0, dtype=losses.dtype), losses.dtype)
+        if grad_weight is not None and weight_total is not None:
+            grad_weight.copy_(weight_total.add_(grad_weight))
+        if grad_bias is not None and bias_total is not None:
+            grad_bias.copy_(bias_total)
+        return [losses, *gradients]
+
+
+class CrossEntropy(Declaration, name="cross_entropy_"):
+    """Each row's loss. The logits are overwritten: given `factors`, with each row's gradient times its factor."""
+
+    logits: Written
+    target: TensorLike
+    factors: TensorLike | None
+    ignored: int
+    cap: float | None
+    smoothing: float | None
+
+    def outputs(self) -> Output:
+        require_floats(logits=self.logits, factors=self.factors)
+        tokens, _ = self.logits.shape
+        if any([x is not None and x.shape != (tokens,) for x in (self.target, self.factors)]):
+            raise ValueError(f"the targets and factors must be one for each of {tokens} rows")
+        return Output((tokens,), compute_dtype(self.logits.dtype))
+
+    def plan(self, p: Planner, losses: Spec) -> None:
+        kernels.launch(p, losses, *self.call.arguments_of(self))
+
+    def reference(self) -> Tensor:
+        def losses(logits: Tensor) -> Tensor:
+            return plain_losses(logits, self.target, self.ignored, self.cap, self.smoothing)
+
+        result, factors = losses(self.logits), self.factors
+        self.logits[:] = torch.nan if factors is None else reference_gradients(losses, [self.logits], [factors])[0]
+        return result
+
+
+def plain_losses(logits: Tensor, target: Tensor, ignored: int, cap: float | None, smoothing: float | None) -> Tensor:
+    logits = logits.to(compute_dtype(logits.dtype))
+    logits = logits if cap is None else (logits / cap).tanh() * cap
+    return F.cross_entropy(logits, target, ignore_index=ignored, reduction="none", label_smoothing=smoothing or 0)
 
 
 def _added(total: Tensor | None, term: Tensor, dtype: torch.dtype) -> Tensor:
@@ -80,12 +120,3 @@ def _chunk_size(tokens: int, row_bytes: int) -> int:
     """As few chunks as fit, about equal, and in whole tiles of a product."""
     tiles, most = cdiv(tokens, _TILE_ROWS) or 1, max(CHUNK_BYTES // (row_bytes * _TILE_ROWS), 1)
     return cdiv(tiles, cdiv(tiles, most)) * _TILE_ROWS
-
-
-def _empty_results(x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> list[Tensor]:
-    gradients = [tensor.new_empty(tensor.shape) for tensor, asked in zip((x, weight, bias), rest[-1]) if asked]
-    return [x.new_empty(target.shape, dtype=compute_dtype(x.dtype)), *gradients]
-
-
-_opaque = torch.library.custom_op("tilewright::linear_cross_entropy", _loop, mutates_args=())
-_opaque.register_fake(_empty_results)

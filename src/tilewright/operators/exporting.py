@@ -1,44 +1,54 @@
-"""Keeps a function's gradient in an exported program.
+"""`torch.ops.tilewright_exported`: whole functions as operators, for the programs that torch.export saves.
 
-torch.export records what an autograd.Function's forward calls, and drops its backward. So while
-it runs, a function calls an operator in `torch.ops.tilewright_exported` that stands for the
-whole of it. Other calls do not, because an autograd kernel in Python costs microseconds.
+A graph holds our own operators directly. These are for users' formulas, whose lists of numbers torch.export cannot
+save, and for the programs that release 0.1.0 saved.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
-from types import NoneType
-from typing import Any, Literal, TypeVar, cast, get_args, get_origin
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch._ops import OpOverload
-from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-from tilewright.operators.library import distinct
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_SCHEMA_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
+from tilewright.operators.library import tensors_in
+from tilewright.operators.tracing import is_exporting  # noqa: F401 (until operators/moe is ported)
 
 _library = torch.library.Library("tilewright_exported", "FRAGMENT")
 
+# Saved programs name these arguments, so none may change.
+_VERSION_1 = {
+    "attention": "(Tensor q, Tensor k, Tensor v, Tensor? mask=None, *, bool causal=False, SymInt? window=None, "
+    "Tensor? sinks=None, float? scale=None) -> Tensor[]",
+    "experts": "(Tensor x, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor weights, "
+    "Tensor ids, Tensor? gate_up_scales, Tensor? down_scales, str activation, bool interleaved, bool transposed, "
+    "SymInt expected) -> Tensor",
+    "geglu": "(Tensor gate, Tensor up, str approximate='none') -> Tensor[]",
+    "grouped_matmul": "(Tensor x, Tensor w, Tensor? bias, Tensor? row_scale, Tensor? scales, Tensor ends, "
+    "Tensor? tokens, Tensor? slots, Tensor? rows, bool gather, bool scatter, str? activation, bool interleaved, "
+    "ScalarType? out_dtype, SymInt expected, str? pins) -> Tensor",
+    "linear_cross_entropy": "(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, *, SymInt ignore_index=-100, "
+    "float label_smoothing=0.0, float? softcap=None, str reduction='mean', SymInt? num_items=None, "
+    "Tensor? num_items_tensor=None) -> Tensor[]",
+    "matmul": "(Tensor x, Tensor w, Tensor? bias, Tensor? x_scale, Tensor? w_scale, Scalar? scale, str? activation, "
+    "bool interleaved, ScalarType? out_dtype, str? pins) -> Tensor",
+    "rms_norm": "(Tensor x, Tensor weight, float eps=1e-06, *, Tensor? residual=None, float offset=0.0, "
+    "str cast='before_weight') -> Tensor[]",
+    "rope": "(Tensor q, Tensor k, Tensor cos, Tensor sin) -> Tensor[]",
+    "route": "(Tensor logits, SymInt k, *, str scores='softmax', bool renormalize=True, ScalarType? out_dtype=None) "
+    "-> Tensor[]",
+    "swiglu": "(Tensor gate, Tensor up) -> Tensor[]",
+}
 
-def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
-    return torch.compiler._is_exporting_flag
 
-
-def exported(name: str, schema: str, function: Callable[..., Any]) -> OpOverload:
-    """The operator that runs `function`, which chooses between an autograd.Function and a plain operator."""
+def exported(name: str, schema: str, function: Callable[..., Any]) -> Any:
+    """The operator that runs `function`, which has its own gradient."""
     _library.define(name + schema)
     overload = getattr(torch.ops.tilewright_exported, name).default
 
     def above_autograd(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in tree_leaves((args, kwargs))]):
+        if torch.is_grad_enabled() and any([x.requires_grad for x in tensors_in([*args, *kwargs.values()])]):
             return function(*args, **kwargs)
         with torch._C._AutoDispatchBelowAutograd():  # so that `run_decompositions` leaves it whole
             return overload(*args, **kwargs)
@@ -49,38 +59,17 @@ def exported(name: str, schema: str, function: Callable[..., Any]) -> OpOverload
     return overload
 
 
-def exportable(function: _Function) -> _Function:
-    """For a function whose annotations make a schema, and which returns a tensor or a tuple of several."""
-    parameters = inspect.signature(function, eval_str=True).parameters.values()
-    positional = [_declared(p) for p in parameters if p.kind is not p.KEYWORD_ONLY]
-    keywords = [_declared(p) for p in parameters if p.kind is p.KEYWORD_ONLY]
-    # No type of a schema is both a number and a tensor, so such a keyword has a twin for the tensor.
-    twins = {p.name: f"{p.name}_tensor" for p in parameters if Tensor in get_args(p.annotation)[1:]}
-    keywords += [f"Tensor? {twin}=None" for twin in twins.values()]
-    schema = f"({', '.join(positional + ['*'] * bool(keywords) + keywords)}) -> Tensor[]"
+def serve_version_1(name: str, function: Callable[..., Any]) -> None:
+    """`function` takes the arguments in _VERSION_1. Where that returns one tensor, it is the first result."""
 
-    def listed(*args: Any, **kwargs: Any) -> list[Tensor]:
-        tensors = {name: kwargs.pop(twin) for name, twin in twins.items() if twin in kwargs}
-        return tree_leaves(function(*args, **kwargs | tensors))
-
-    operator = exported(function.__name__, schema, listed)
-
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_exporting():
-            if is_dynamo_compiling():
-                values = distinct(*args, *kwargs.values())
-                return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
-            return function(*args, **kwargs)
-        results = operator(*args, **{twins.get(k, k) if isinstance(x, Tensor) else k: x for k, x in kwargs.items()})
-        return results[0] if len(results) == 1 else tuple(results)
+        results = tree_leaves(function(*args, **{key.removesuffix("_tensor"): x for key, x in kwargs.items()}))
+        return results if _VERSION_1[name].endswith("[]") else results[0]
 
-    return cast(_Function, call)
+    exported(name, _VERSION_1[name], call)
 
 
-def _declared(parameter: inspect.Parameter) -> str:
-    kind, *rest = get_args(parameter.annotation) or [parameter.annotation]
-    if get_origin(parameter.annotation) is Literal:
-        kind = type(kind)
-    default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-    return f"{_SCHEMA_TYPES[kind]}{'?' * (NoneType in rest)} {parameter.name}{default}"
+def exportable(function: Any) -> Any:
+    """Until `route` and `attention` are ported."""
+    serve_version_1(function.__name__, function)
+    return function

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.operators.layer_calls import linear_result
-from tilewright.operators.product_calls import autocast
+from tilewright.operators.checks import autocast
+from tilewright.operators.tracing import is_traced
 
 
 def joint_linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, ...]:
     """`F.linear(x, weight, bias)` for each layer."""
-    return _Differentiable.apply(autocast(x), *[None if t is None else autocast(t) for layer in layers for t in layer])
+    if is_traced():  # a recorded graph would not hold the backward
+        return tuple([F.linear(x, *layer) for layer in layers])
+    return _Differentiable.apply(autocast(x), *[autocast(t) for layer in layers for t in layer])
 
 
 class _Differentiable(torch.autograd.Function):
@@ -23,19 +26,20 @@ class _Differentiable(torch.autograd.Function):
         weights, biases = parameters[::2], parameters[1::2]
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
         ctx.shape = x.shape
-        return tuple([linear_result(x, weight, bias) for weight, bias in zip(weights, biases)])
+        # With a bias the result is a view, which no hook could then change.
+        return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in zip(weights, biases)])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         needs_x, *needs = ctx.needs_input_grad
-        for_x, for_parameters = None, []
+        grad_x, grad_parameters = None, []
         for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[::2], needs[1::2]):
             grad = grad.flatten(0, -2)
             if needs_x:  # autocast around the backward narrows the first product, and not those in place
-                for_x = (grad @ weight).to(grad.dtype) if for_x is None else for_x.addmm_(grad, weight)
-            for_parameters += [
+                grad_x = (grad @ weight).to(grad.dtype) if grad_x is None else grad_x.addmm_(grad, weight)
+            grad_parameters += [
                 grad.mT @ x.flatten(0, -2) if needs_weight else None,
                 grad.sum(0) if needs_bias else None,
             ]
-        return None if for_x is None else for_x.view(ctx.shape), *for_parameters
+        return None if grad_x is None else grad_x.view(ctx.shape), *grad_parameters

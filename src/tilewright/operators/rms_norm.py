@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, overload
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import torch
 import triton
@@ -10,35 +11,19 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from tilewright.aten.copies import empty_like
 from tilewright.aten.norms import AFFINE_GRADIENTS
-from tilewright.core import Number, Planner, Scalar, Spec
+from tilewright.core import Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels import reduction, rows
-from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import round_to
-from tilewright.kernels.rows import RowOperator
-from tilewright.operators import library
-from tilewright.operators.derivatives import refuse_second_derivative
-from tilewright.operators.layer_calls import (
-    constant,
-    needs_gradient,
-    require_floats,
-    require_same_shape,
-)
+from tilewright.kernels.lang.math import divide
+from tilewright.operators.checks import any_requires_grad, require_floats, require_same_shape
+from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike, like
 
 Cast = Literal["before_weight", "after_weight"]
 
 
-@overload
-def rms_norm(
-    x: Tensor, weight: Tensor, eps: float = ..., *, residual: None = ..., offset: float = ..., cast: Cast = ...
-) -> Tensor: ...
-@overload
-def rms_norm(
-    x: Tensor, weight: Tensor, eps: float = ..., *, residual: Tensor, offset: float = ..., cast: Cast = ...
-) -> tuple[Tensor, Tensor]: ...
 def rms_norm(
     x: Tensor,
     weight: Tensor,
@@ -54,147 +39,139 @@ def rms_norm(
     cast: when to round to x's dtype. Llama does "before_weight", so that a wider weight widens the result.
         Gemma and gpt-oss do "after_weight".
     """
-    if needs_gradient("rms_norm", x, weight, residual, eps, offset):
-        results = _Differentiable.apply(x, weight, residual, constant("eps", eps), constant("offset", offset), cast)
-    else:
-        results = _forward(x, weight, residual, eps, offset, cast)
+    results = RmsNorm.call(x, weight, residual, eps, offset, cast)
     return results[0] if residual is None else tuple(results)
 
 
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, offset: float, cast: str
-    ) -> tuple[Tensor, ...]:
-        results = _forward(x, weight, residual, eps, offset, cast)
-        ctx.save_for_backward(x if residual is None else results[1], weight)
-        ctx.eps, ctx.offset = eps, offset
-        if residual is not None and not (x.requires_grad or residual.requires_grad):
-            ctx.mark_non_differentiable(results[1])
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)  # the last layer's sum goes unused
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, for_sum: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("tilewright.nn.rms_norm")
-        needs_x, needs_weight, needs_residual = ctx.needs_input_grad[:3]
-        for_weight = None
-        if grad is not None:
-            x, weight = ctx.saved_tensors
-            results = _backward(grad, for_sum, x, weight, ctx.eps, ctx.offset, needs_weight)
-            for_sum, for_weight = results[0], results[1] if needs_weight else None
-        return for_sum if needs_x else None, for_weight, for_sum if needs_residual else None, None, None, None
+class Params(NamedTuple):
+    width: Scalar
+    eps: Scalar
+    offset: Scalar
+    sum_dtype: Any = None  # what the forward rounds x + residual to, and then the normalised value
+    normed_dtype: Any = None
 
 
 @triton.jit
-def _summed(values: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    return round_to(values[0] + values[1], DTYPE) if len(values) == 3 else values[0]
-
-
-@triton.jit
-def _inverse_rms(squares: tl.tensor, params: tl.tuple) -> tl.tensor:
-    return libdevice.rsqrt(tm.divide(squares, params[0]) + params[1])
-
-
-@triton.jit
-def squares_of_sum(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
-    x = _summed(values, params[3])
+def sum_sq(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: Params) -> tl.tuple:
+    x = round_to(values[0] + values[1], params.sum_dtype) if len(values) == 3 else values[0]
     return (tl.sum(x * x, 1, keep_dims=True),)
 
 
 @triton.jit
-def add_rms_norm(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
-    x = _summed(values, params[3])
-    normal = round_to(x * _inverse_rms(statistics[0], params), params[4])
-    return normal * (values[len(values) - 1] + params[2]), x
+def add_rms_norm(values: tl.tuple, sums: tl.tuple, params: Params) -> tl.tuple:
+    x = round_to(values[0] + values[1], params.sum_dtype) if len(values) == 3 else values[0]
+    weight, rstd = values[len(values) - 1], libdevice.rsqrt(divide(sums[0], params.width) + params.eps)
+    return round_to(x * rstd, params.normed_dtype) * (weight + params.offset), x
 
 
 @triton.jit
-def squares_and_pull(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
+def sum_sq_and_dot(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: Params) -> tl.tuple:
     x, grad, _, weight = values
-    return tl.sum(x * x, 1, keep_dims=True), tl.sum(grad * (weight + params[2]) * x, 1, keep_dims=True)
+    return tl.sum(x * x, 1, keep_dims=True), tl.sum(grad * (weight + params.offset) * x, 1, keep_dims=True)
 
 
 @triton.jit
-def add_rms_norm_backward(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
-    """x's gradient, the row's factor, and each element's share of the weight's gradient."""
-    x, grad, for_sum, weight = values
-    factor = _inverse_rms(statistics[0], params)
-    normal = x * factor
-    pull = grad * (weight + params[2]) - normal * tm.divide(statistics[1] * factor, params[0])
-    return pull * factor + for_sum, factor, grad * normal
+def add_rms_norm_backward(values: tl.tuple, sums: tl.tuple, params: Params) -> tl.tuple:
+    """Returns x's gradient, the row's rstd, and each element's term of the weight's gradient."""
+    x, grad, grad_residual, weight = values
+    squares, dot = sums
+    rstd = libdevice.rsqrt(divide(squares, params.width) + params.eps)
+    grad_normed = grad * (weight + params.offset) - x * rstd * divide(dot * rstd, params.width)
+    return grad_normed * rstd + grad_residual, rstd, grad * (x * rstd)
 
 
-_FORWARD = RowOperator(squares_of_sum, states.add, add_rms_norm, start=(0,), shared=1)
-_BACKWARD = RowOperator(squares_and_pull, states.add_pairs, add_rms_norm_backward, start=(0, 0), shared=1)
+_FORWARD = rows.RowOperator(sum_sq, states.add, add_rms_norm, start=(0,), shared=1)
+_BACKWARD = rows.RowOperator(sum_sq_and_dot, states.add_pairs, add_rms_norm_backward, start=(0, 0), shared=1)
 
 
-def _result_dtypes(x: Any, weight: Any, residual: Any, cast: str) -> list[torch.dtype]:
-    """The normalised rows', and with a residual the sum's."""
-    require_floats("residual", x=x, weight=weight, residual=residual)
-    require_same_shape(x=x, residual=residual)
-    if len({compute_dtype(t.dtype) for t in (x, weight, residual) if t is not None}) > 1:
-        raise TypeError("if one of x, weight and residual is float64, all must be")
-    if not x.shape or weight.shape != x.shape[-1:]:
-        raise ValueError(f"x must be [..., width] and weight [width], not {list(x.shape)} and {list(weight.shape)}")
-    if cast not in ("before_weight", "after_weight"):
-        raise ValueError(f"cast must be 'before_weight' or 'after_weight', not {cast!r}")
-    summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    normalised = torch.promote_types(summed, weight.dtype) if cast == "before_weight" else summed
-    return [normalised] if residual is None else [normalised, summed]
+class RmsNorm(Declaration, name="rms_norm"):
+    x: TensorLike
+    weight: TensorLike
+    residual: TensorLike | None
+    eps: float
+    offset: float
+    cast: str
+
+    public = "tilewright.nn.rms_norm"
+    cases = (Case("rms_norm", shape=((4096, 4096), (37, 136)), has_residual=True),)
+
+    def outputs(self) -> list[Output]:
+        x, weight, residual = self.x, self.weight, self.residual
+        require_floats(x=x, weight=weight, residual=residual)
+        require_same_shape(x=x, residual=residual)
+        if len({compute_dtype(t.dtype) for t in (x, weight, residual) if t is not None}) > 1:
+            raise TypeError("if one of x, weight and residual is float64, all must be")
+        if not x.shape or weight.shape != x.shape[-1:]:
+            raise ValueError(f"x must be [..., width] and weight [width], not {list(x.shape)} and {list(weight.shape)}")
+        if self.cast not in get_args(Cast):
+            raise ValueError(f"cast must be 'before_weight' or 'after_weight', not {self.cast!r}")
+        summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        normed = like(x, torch.promote_types(summed, weight.dtype) if self.cast == "before_weight" else summed)
+        return [normed] if residual is None else [normed, like(x, summed)]
+
+    def plan(self, p: Planner, *outputs: Spec) -> None:
+        summed, last = outputs[-1].dtype if self.residual else self.x.dtype, len(self.x.shape) - 1
+        roundings = map(tl.constexpr, (summed, summed if self.cast == "before_weight" else compute_dtype(summed)))
+        inputs = [self.x, self.residual, self.weight] if self.residual else [self.x, self.weight]
+        rows.launch(p, _FORWARD, outputs, inputs, last, last, Params(*_scalars(self), *roundings))
+
+    def differentiable_results(self) -> int:
+        return 1 + any_requires_grad(self.x, self.residual)
+
+    def save(self, normed: Tensor, summed: Tensor | None = None) -> None:
+        self.x, self.residual = self.x if summed is None else summed, None
+
+    def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
+        grad, grad_sum = (*grads, None)[:2]
+        arguments = grad, grad_sum, self.x, self.weight, self.eps, self.offset, needs.weight
+        grad_x, *grad_weight = [grad_sum] if grad is None else RmsNormBackward.call(*arguments)
+        return {"x": grad_x, "residual": grad_x, "weight": grad_weight[0] if grad_weight else None}
+
+    def reference(self) -> list[Tensor]:
+        x = self.x if self.residual is None else self.x + self.residual
+        wide = x.to(compute_dtype(x.dtype))
+        normed = wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        if self.cast == "before_weight":
+            result = normed.to(x.dtype) * (self.weight + self.offset if self.offset else self.weight)
+        else:
+            result = (normed * (self.weight.to(wide.dtype) + self.offset)).to(x.dtype)
+        return [result] if self.residual is None else [result, x]
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        x = draw.view("x", shape := draw.shape(least_rank=1), spread=draw.magnitude("x"))
+        weight, residual = draw.view("weight", shape[-1:], draw.wide("weight")), draw.maybe("residual", *shape)
+        eps, offset = draw.pick("eps", (1e-6, 0.5)), draw.pick("offset", (0.0, 1.0))
+        return cls(x, weight, residual, eps, offset, draw.pick("cast", get_args(Cast), costly=True))
 
 
-def _params(x: Spec, eps: Number, offset: Number) -> tuple[Scalar, ...]:
-    return tuple([Scalar(value, compute_dtype(x.dtype)) for value in (x.shape[-1], eps, offset)])
-
-
-def _plan_forward(
-    p: Planner, x: Spec, weight: Spec, residual: Spec | None, eps: Number, offset: Number, cast: str
-) -> list[Spec]:
-    outputs = [empty_like(p, x, dtype) for dtype in _result_dtypes(x, weight, residual, cast)]
-    summed, last = outputs[1].dtype if residual else x.dtype, len(x.shape) - 1
-    roundings = map(tl.constexpr, (summed, summed if cast == "before_weight" else compute_dtype(summed)))
-    inputs = [x, residual, weight] if residual else [x, weight]
-    rows.launch(p, _FORWARD, outputs, inputs, last, last, (*_params(x, eps, offset), *roundings))
-    return outputs
-
-
-def _fake_forward(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, offset: float, cast: str) -> Any:
-    return [torch.empty_like(x, dtype=dtype) for dtype in _result_dtypes(x, weight, residual, cast)]
-
-
-def _plan_backward(
-    p: Planner, grad: Spec, for_sum: Spec | None, x: Spec, weight: Spec, eps: Number, offset: Number, needs_weight: bool
-) -> list[Spec]:
+class RmsNormBackward(Declaration, name="rms_norm_backward"):
     """Measuring a row again is free while it is in registers, so the forward saves no statistic."""
-    _result_dtypes(x, weight, for_sum, "before_weight")
-    require_same_shape(x=x, grad=grad)
-    compute, last = compute_dtype(x.dtype), len(x.shape) - 1
-    for_x, factors = empty_like(p, x, x.dtype), p.empty((*x.shape[:-1], 1), compute)
-    sums = [p.empty(weight.shape, weight.dtype)] if needs_weight else []
-    inputs = [x, grad, for_sum or Scalar(0, compute), weight]
-    if not rows.launch(p, _BACKWARD, [for_x, factors], inputs, last, last, _params(x, eps, offset), sums) and sums:
-        terms, start, params = [grad, x, factors], (Scalar(0, compute),) * 2, (tl.constexpr(0),)
-        reduction.launch(p, AFFINE_GRADIENTS, sums, terms, range(last), (compute,) * 3, start, params, any_order=True)
-    return [for_x, *sums]
+
+    grad: TensorLike
+    grad_residual: TensorLike | None
+    x: TensorLike
+    weight: TensorLike
+    eps: float
+    offset: float
+    needs_weight: bool
+
+    def outputs(self) -> list[Output]:
+        RmsNorm(self.x, self.weight, self.grad_residual, self.eps, self.offset, "before_weight").outputs()
+        require_same_shape(x=self.x, grad=self.grad)
+        return [like(self.x), Output(self.weight.shape, self.weight.dtype)][: 1 + self.needs_weight]
+
+    def plan(self, p: Planner, grad_x: Spec, *grad_weight: Spec) -> None:
+        x, compute, last = self.x, compute_dtype(self.x.dtype), len(self.x.shape) - 1
+        rstd, params = p.empty((*x.shape[:-1], 1), compute), Params(*_scalars(self))
+        inputs = [x, self.grad, self.grad_residual or Scalar(0, compute), self.weight]
+        if not rows.launch(p, _BACKWARD, [grad_x, rstd], inputs, last, last, params, grad_weight) and grad_weight:
+            terms, start, skipped = [self.grad, x, rstd], (Scalar(0, compute),) * 2, (tl.constexpr(0),)
+            dtypes = (compute,) * len(terms)
+            reduction.launch(
+                p, AFFINE_GRADIENTS, grad_weight, terms, range(last), dtypes, start, skipped, any_order=True
+            )
 
 
-def _fake_backward(
-    grad: Tensor, for_sum: Tensor | None, x: Tensor, weight: Tensor, eps: float, offset: float, needs_weight: bool
-) -> list[Tensor]:
-    return [torch.empty_like(x), weight.new_empty(weight.shape)][: 1 + needs_weight]
-
-
-_forward = library.define(
-    "rms_norm",
-    "(Tensor x, Tensor weight, Tensor? residual, float eps, float offset, str cast) -> Tensor[]",
-    _plan_forward,
-    _fake_forward,
-)
-_backward = library.define(
-    "rms_norm_backward",
-    "(Tensor grad, Tensor? for_sum, Tensor x, Tensor weight, float eps, float offset, bool needs_weight) -> Tensor[]",
-    _plan_backward,
-    _fake_backward,
-)
+def _scalars(call: RmsNorm | RmsNormBackward) -> list[Scalar]:
+    return [Scalar(value, compute_dtype(call.x.dtype)) for value in (call.x.shape[-1], call.eps, call.offset)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,16 +15,27 @@ import torch
 from tilewright.core import REGISTRY, Op
 from tilewright.core.policy import Mode
 from tilewright.kernels.gemm.activations import BUILT_IN
+from tilewright.operators import define_operators
+from tilewright.operators.define import DECLARED, Declaration, Declared, Gradients
+from tilewright.operators.tracing import is_traced
 from tilewright.runtime import native
 from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.override import OVERRIDES, hide_from_dynamo
 from tilewright.runtime.switch import Names, enabled
-from tilewright.verification import layer_twins, product_twins
-from tilewright.verification.call import Call
-from tilewright.verification.comparison import Unchecked, difference
+from tilewright.verification.aten_references import reference_for
+from tilewright.verification.call import Call, Outcome, Unchecked
+from tilewright.verification.comparison import difference
+from tilewright.verification.gradients import ForwardInputs
 from tilewright.verification.message import describe
 
-_TWINS = layer_twins.TWINS | product_twins.TWINS
+define_operators()  # so that a mismatch's reproduction finds its operator
+
+
+class _Backward(threading.local):
+    calls: list[Call] | None = None  # of our own operators, while this thread runs a backward that will be checked
+
+
+_backward = _Backward()
 
 
 class Verification:
@@ -46,24 +59,55 @@ class Verification:
         if self.mismatch:
             return None
         override = OVERRIDES[overload, device_type]
+        op = override.op
         with self._attempt():
-            if device_type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise Unchecked("a CUDA graph was being captured")
-            op = override.op
             arguments = dict(zip([x.name for x in op.overload._schema.arguments], override.with_enums(args)))
-            call = Call(op, arguments, policy_of(ambient), device_type, _twin(op, arguments))
+            call = Call(op, arguments, policy_of(ambient), device_type, _reference(op))
+            if op.name in DECLARED and _backward.calls is not None:
+                _backward.calls.append(call._replace(arguments={}))
+                if not call.reference:
+                    return None
+            _require_checkable(call)
             return partial(self._after, call, call.copy())
         return None
 
     @hide_from_dynamo
     def _after(self, call: Call, original: Call, results: list[Any]) -> None:
         with self._attempt():
-            found = difference(original, call.outcome(results))
-            if found is None:
-                self.agreed[call.op.name] += 1
-            elif not self.mismatch:
-                self.mismatch = describe(original, found)
-                raise AssertionError(self.mismatch)
+            self._compare(original, call.outcome(results), [call.op.name])
+
+    def _before_forward(self, operator: Declared, args: Sequence[Any]) -> Callable[..., Gradients] | None:
+        """See `Declared.gradient_observer`."""
+        return None if is_traced() else partial(self._run_backward, ForwardInputs(operator, args))
+
+    @hide_from_dynamo
+    def _run_backward(self, inputs: ForwardInputs, call: Declaration, needs: Any, grads: Any, saved: Any) -> Gradients:
+        outer, inner = _backward.calls, list[Call]()
+        _backward.calls = inner
+        try:
+            found = call.backward(needs, grads, saved)
+        finally:
+            _backward.calls = outer
+        if inner and not self.mismatch:
+            wanted = {name: x.detach() for name, x in found.items() if x is not None and getattr(needs, name)}
+            native.load().unobserved(partial(self._check_gradients, inputs, grads, wanted, inner))
+        return found
+
+    def _check_gradients(self, inputs: ForwardInputs, grads: Any, found: Outcome, inner: list[Call]) -> None:
+        with self._attempt():
+            policy = replace(inner[0].policy, tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
+            whole = inputs.backward_call(list(found), grads, policy, inner[0].device_type)
+            _require_checkable(whole)
+            names = [call.op.name for call in inner if not call.reference]
+            self._compare(whole, whole.outcome(list(found.values())), names)
+
+    def _compare(self, call: Call, ours: Outcome, names: list[str]) -> None:
+        found = difference(call, ours)
+        if found is None:
+            self.agreed.update(names)
+        elif not self.mismatch:
+            self.mismatch = describe(call, found)
+            raise AssertionError(self.mismatch)
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
@@ -76,14 +120,30 @@ class Verification:
             self.unchecked["there was no memory for the copies"] += 1
 
 
-def _twin(op: Op, arguments: dict[str, Any]) -> Callable[..., Any] | None:
-    if op.name in REGISTRY:
-        return None
-    if op.overload not in _TWINS:
-        raise Unchecked(f"{op.name} is your own kernel, so there is nothing to compare it with")
-    if (activation := arguments.get("activation")) and activation not in BUILT_IN:
-        raise Unchecked(f"{op.name} was given your own activation, {activation.partition('(')[0]}")
-    return _TWINS[op.overload]
+def _reference(op: Op) -> Callable[..., Any] | None:
+    if op.name not in DECLARED:
+        return reference_for(op.family)
+    declaration = DECLARED[op.name].declaration
+    return (lambda **arguments: declaration(**arguments).reference()) if declaration.has("reference") else None
+
+
+def _require_checkable(call: Call) -> None:
+    name = call.op.name
+    if call.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise Unchecked("a CUDA graph was being captured")
+    if name in REGISTRY:
+        return
+    if name not in DECLARED:
+        raise Unchecked(f"{name} is your own kernel, so there is nothing to compare it with")
+    if not call.reference:
+        raise Unchecked("a gradient is checked from its forward's inputs, and that was compiled or outside the block")
+    if (activation := call.arguments.get("activation")) and activation not in BUILT_IN:
+        raise Unchecked(f"{name} was given your own activation, {activation.partition('(')[0]}")
+
+
+def _observe(verification: Verification | None) -> None:
+    native.load().set_observer(verification and verification._before)
+    Declared.gradient_observer = verification._before_forward if verification else None
 
 
 _open: list[Verification] = []  # as with the switch, the innermost block decides for every thread
@@ -103,13 +163,12 @@ def verify(
     """
     verification = Verification()
     with enabled(mode, include, exclude, batch_invariant, device):
-        core = native.load()
         _open.append(verification)
-        core.set_observer(verification._before)
+        _observe(verification)
         try:
             yield verification
         finally:
             _open.remove(verification)
-            core.set_observer(_open[-1]._before if _open else None)
+            _observe(_open[-1] if _open else None)
     if verification.mismatch:
         raise AssertionError(verification.mismatch)

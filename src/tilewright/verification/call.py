@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tilewright.core import Op, Policy
+from tilewright.core import REGISTRY, Op, Policy
 from tilewright.core.spec import ALIGNMENT
 from tilewright.runtime import native
 
 Outcome = dict[str, Any]  # all that a call leaves behind, by name: its results first, and then its arguments
+
+
+class Unchecked(Exception):
+    """The reason why a call cannot be compared."""
 
 
 class Call(NamedTuple):
@@ -21,7 +25,16 @@ class Call(NamedTuple):
     arguments: dict[str, Any]  # in the schema's order
     policy: Policy
     device_type: str
-    twin: Callable[..., Any] | None = None  # stands for the kernel that PyTorch lacks, if the operator is our own
+    reference: Callable[..., Any] | None = None  # takes the arguments by name. Without one, PyTorch's kernel is it
+    gradients_of: tuple[str, ...] = ()  # if the results are the gradients of these arguments, given "grads"
+
+    @property
+    def is_own(self) -> bool:
+        return self.op.name not in REGISTRY
+
+    @property
+    def is_gradient(self) -> bool:
+        return bool(self.gradients_of)
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -36,7 +49,7 @@ class Call(NamedTuple):
 
     @property
     def is_attention(self) -> bool:
-        return self.op.family.startswith(("_scaled_dot_product_", "tilewright::attention"))
+        return self.op.family.startswith("_scaled_dot_product_")
 
     def copy(self) -> Call:
         """With new memory, and the same strides, alignment and aliasing."""
@@ -50,17 +63,26 @@ class Call(NamedTuple):
         """Inside an observer this is PyTorch's kernel. It changes neither this call's tensors nor the RNG."""
         overload = self.op.overload
         call = self.copy() if overload._schema.is_mutable else self
-        if self.twin:
-            return call.outcome(self.twin(*call.arguments.values()))
         if torch.Tag.nondeterministic_seeded in overload.tags:
             devices = {x.device for x in self.tensors.values() if not x.is_cpu}
             with torch.random.fork_rng(devices, device_type=self.device_type):
                 return call.outcome(overload(**call.arguments))
         return call.outcome(overload(**call.arguments))
 
+    def run_reference(self) -> Outcome:
+        """Only the results that the reference gives, and the arguments that it writes."""
+        call: Any = self.copy() if self.written else self
+        inputs = call.tensors.keys() - call.written
+        outcome = call.outcome(call.reference(**call.arguments))
+        return {name: x for name, x in outcome.items() if x is not None and name not in inputs}
+
     def outcome(self, results: Any) -> Outcome:
         schema = self.op.overload._schema
         leaves = tree_leaves(results) if schema.returns else []
+        if self.gradients_of:
+            return {f"{name}'s gradient": x for name, x in zip(self.gradients_of, leaves)}
+        if self.is_own and "keep" in self.arguments:  # what the backward keeps is checked by way of the gradients
+            leaves = leaves[:1]
         named = {f"result {number}" if leaves[1:] else "the result": x for number, x in enumerate(leaves)}
         returned = self.written if any(result.alias_info for result in schema.returns) else ()
         return named | {name: x for name, x in self.tensors.items() if name not in returned}

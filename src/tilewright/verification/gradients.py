@@ -1,21 +1,41 @@
-"""Autograd for a twin, which runs below the program's own autograd and must leave no trace in it."""
+"""Checks the whole backward of one of our operators against autograd through its reference."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from tilewright.core import Policy
+from tilewright.operators.define import Declared
+from tilewright.operators.derivatives import reference_gradients
+from tilewright.verification.call import Call, Unchecked
 
-def gradients(function: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Any) -> list[Any]:
-    """Of `function(*inputs)`. An input that is None has None."""
-    with (
-        torch.inference_mode(False),  # which lets autograd's dispatch keys in again, and turns gradients on
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),  # a checkpoint counts what is saved
-        torch.autograd.set_multithreading_enabled(False),  # only this thread's operators go to PyTorch's kernels
-    ):
-        leaves = [None if x is None else x.detach().requires_grad_() for x in inputs]
-        found = iter(torch.autograd.grad(function(*leaves), [x for x in leaves if x is not None], grads))
-    return [None if x is None else next(found) for x in inputs]
+
+class ForwardInputs:
+    """Holds a call's arguments until its backward. They are not copied, since that would double a model's weights."""
+
+    def __init__(self, operator: Declared, args: Sequence[Any]) -> None:
+        self.operator = operator
+        self._arguments = {name: x.detach() if isinstance(x, Tensor) else x for name, x in zip(operator.types, args)}
+        self._states = self._current_states()
+
+    def backward_call(self, wanted: list[str], grads: Sequence[Any], policy: Policy, device_type: str) -> Call:
+        if self._current_states() != self._states:
+            raise Unchecked("an input was changed in place between the forward and the backward")
+        arguments = self._arguments | {"grads": [None if grad is None else grad.detach() for grad in grads]}
+        reference = partial(_gradients, self.operator, wanted)
+        return Call(self.operator.op, arguments, policy, device_type, reference, tuple(wanted))
+
+    def _current_states(self) -> list[tuple[int, int]]:
+        tensors = [x for x in self._arguments.values() if isinstance(x, Tensor) and not x.is_inference()]
+        return [(x._version, x.untyped_storage().nbytes()) for x in tensors]
+
+
+def _gradients(operator: Declared, wanted: list[str], /, grads: list[Any], **arguments: Any) -> Sequence[Tensor]:
+    def forward(*leaves: Tensor) -> Any:
+        return operator.declaration(**arguments | dict(zip(wanted, leaves))).reference()
+
+    return reference_gradients(forward, [arguments[name] for name in wanted], grads)

@@ -20,7 +20,7 @@ _MOST_TENSORS = 12  # an optimizer's call has hundreds
 
 
 def describe(call: Call, difference: str) -> str:
-    lines = [f"Tilewright's {call.op.name} disagrees with PyTorch: {difference}"]
+    lines = [f"Tilewright's {call.op.name}{'_backward' * call.is_gradient} disagrees with PyTorch: {difference}"]
     for name, x in list(call.tensors.items())[:_MOST_TENSORS]:
         lines.append(f"  {name}: {short_name(x.dtype)}, shape {list(x.shape)}, strides {list(x.stride())}, {x.device}")
     lines += _origin()
@@ -28,10 +28,19 @@ def describe(call: Call, difference: str) -> str:
         lines += ["To reproduce it:", *(f"    {line}" for line in _reproduction(call, _save(call)))]
     except (OSError, RuntimeError) as error:
         lines.append(f"Its tensors could not be saved: {error}")
-    if call.twin:
+    if call.is_own:
         return "\n".join([*lines, "It runs whatever the switch says. In a model, undo() takes back tilewright.patch."])
     excluded = call.op.name if "." in call.op.name else f"{call.op.name}.default"
     return "\n".join([*lines, f"To leave it to PyTorch, pass exclude={excluded!r}."])
+
+
+def first_wrong(name: str, wrong: torch.Tensor, ours: torch.Tensor, stock: torch.Tensor, exact: Any) -> str:
+    index = tuple(map(int, torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)))
+    return (
+        f"{name} differs in {wrong.sum().item():,} of {wrong.numel():,} elements. "
+        f"At {list(index)} it is {ours[index].item()}, and PyTorch's is {stock[index].item()}"
+        + (f" ({exact[index].item()} in float64)" if exact is not None and exact.is_floating_point() else "")
+    )
 
 
 def _origin() -> list[str]:
@@ -80,7 +89,17 @@ def _reproduction(call: Call, path: str) -> list[str]:
         f"{f'{argument.name}=' * argument.kwarg_only}{_source(argument.name, value)}"
         for argument, value in zip(overload._schema.arguments, call.arguments.values())
     ]
-    return [*lines, f"    torch.ops.{overload.overloadpacket if wraps else overload}({', '.join(words)})"]
+    forward = f"torch.ops.{overload.overloadpacket if wraps else overload}({', '.join(words)})"
+    if not call.is_gradient:
+        return [*lines, f"    {forward}"]
+    used = [place for place, grad in enumerate(call.arguments["grads"]) if grad is not None]
+    roots = "[results]" if str(overload._schema).endswith("-> Tensor") else f"[results[i] for i in {used}]"
+    return [
+        *lines,
+        f"    inputs = [saved[name].requires_grad_() for name in {list(call.gradients_of)}]",
+        f"    results = {forward}",
+        f"    torch.autograd.grad({roots}, inputs, [saved[f'grads[{{i}}]'] for i in {used}])",
+    ]
 
 
 def _source(name: str, value: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 from tilewright.verification.call import Call, Outcome
 
 aten = torch.ops.aten
-MASKED = 1e4  # a score this far below zero comes from a mask
+_MASKED = -3e3  # a log sum below this comes from a mask
 
 
 def without_unused(call: Call, outcome: Outcome) -> Outcome:
@@ -27,15 +27,15 @@ def settled(call: Call, outcome: Outcome) -> Outcome:
 
 
 def _saves_log_sums(call: Call) -> bool:
-    return call.is_attention and not call.twin and not call.op.family.endswith("_backward")
+    return call.is_attention and not call.op.family.endswith("_backward")
 
 
 def _blind_rows(outcome: Outcome, query: torch.Tensor, **_: Any) -> Outcome:
     """Each kernel has its own log sum for a query that sees no key, and for padding."""
     if "result 1" not in outcome:
         return {}
-    log_sums = outcome["result 1"][:, :, : query.shape[2]]
-    return {"result 1": log_sums.where(log_sums.abs() < MASKED, 0)}
+    lse = outcome["result 1"][:, :, : query.shape[2]].flatten(2)
+    return {"result 1": lse.where(lse.isfinite() & (lse > _MASKED), 0)}
 
 
 def _order_of_ties(outcome: Outcome, self: torch.Tensor, dim: int, stable: bool | None = None, **given: Any) -> Outcome:

@@ -8,16 +8,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import torch
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.custom.kernel_op.operator import LaunchOperator
+from tilewright.custom.kernel_op.operator import ALIASES_ARE_MEANT, LaunchOperator
 from tilewright.custom.parameters import Parameters
 from tilewright.operators import library
 from tilewright.operators.derivatives import refuse_tangents
-from tilewright.operators.exporting import exported, is_exporting
+from tilewright.operators.exporting import exported
 from tilewright.operators.library import tensors_in
-from tilewright.runtime import native
+from tilewright.operators.tracing import is_exporting, is_traced
 
 
 class KernelOp(library.Decorated):
@@ -28,16 +27,15 @@ class KernelOp(library.Decorated):
             raise TypeError(f"kernel_op takes the function that launches a kernel, not {function!r}")
         functools.update_wrapper(self, function)
         self._name = function.__name__
-        self._operator = LaunchOperator(function, (mutates,) if isinstance(mutates, str) else tuple(mutates))
-        self._overload = self._operator.overload
-        self._shortcut: Callable[..., Any] = self._find_shortcut
+        self._mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+        self._operator = LaunchOperator(function, self._mutates, self._with_autograd)
+        self._registered = self._operator.registered
+        self._overload = self._registered.overload
         self._bindings = self._operator.bindings
         self._parameters = Parameters(function)
         self._backward: Callable[..., Any] | None = None
         self._backward_takes_result = False
-        self._exported = exported(
-            f"user_{self._overload._opname}", self._operator.schema, lambda *a, **k: self._with_autograd(a, k)
-        )
+        exported(f"user_{self._registered.name}", self._operator.schema, self._with_autograd)  # in 0.1.0's programs
 
     def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Attaches the backward: a function of torch operators, or another kernel_op.
@@ -51,31 +49,27 @@ class KernelOp(library.Decorated):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._the_long_way(args, kwargs)
+            # It follows the user's backward, and can leave to Python what it cannot compile.
+            return (self._overload if is_exporting() else self._with_autograd)(*args, **kwargs)
         for namespace, name, value in self._bindings:
             if namespace.get(name) is not value:
                 self._operator.stop_replaying(name)
-        if forward_ad._current_level < 0 and (result := self._shortcut(args, kwargs)) is not NotImplemented:
+        token = ALIASES_ARE_MEANT.set(True) if self._mutates else None
+        try:
+            result = self._registered.shortcut(args, kwargs)
+            if result is NotImplemented or result is ...:
+                return (self._overload if is_traced() else self._with_autograd)(*args, **kwargs)
             return result
-        return self._the_long_way(args, kwargs)
-
-    def _the_long_way(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_exporting():
-            return self._exported(*args, **kwargs)
-        return self._with_autograd(args, kwargs)
-
-    def _find_shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The native core is built by the first call on real tensors."""
-        if native.is_loaded():
-            self._shortcut = native.load().Shortcut(self._overload.name()).call
-        return NotImplemented
+        finally:
+            if token:
+                ALIASES_ARE_MEANT.reset(token)
 
     def _untracked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_dynamo_compiling():  # a compiled graph counts its own writes
             torch.autograd.graph.increment_version(self._operator.written(args, kwargs))
         return self._overload(*args, **kwargs)
 
-    def _with_autograd(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _with_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
         refuse_tangents(self._name, tensors)
         if not (torch.is_grad_enabled() and any([x.requires_grad for x in tensors])):

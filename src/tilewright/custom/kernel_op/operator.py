@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tilewright.core import Decline, Planner
+from tilewright.core.spec import spec_of
 from tilewright.custom.kernel_op import launch_code, launch_trace
 from tilewright.custom.kernel_op.outside_reads import OutsideReads
-from tilewright.operators import library
-from tilewright.operators.library import tensors_in
+from tilewright.kernels.hints import reach
+from tilewright.operators.library import Operator, tensors_in
 from tilewright.runtime import native
+
+# True in an eager call. In a graph, an argument that is only read has its value from before the call, so Inductor may
+# drop a clone and pass one buffer both to read and to write.
+ALIASES_ARE_MEANT = ContextVar("aliases_are_meant", default=False)
 
 
 class LaunchOperator:
-    def __init__(self, function: Callable[..., Any], mutates: tuple[str, ...]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], mutates: tuple[str, ...], differentiate: Callable[..., Any]
+    ) -> None:
         self._function = function
         self._name = function.__name__
         try:
@@ -40,9 +49,8 @@ class LaunchOperator:
         self._changed: str | None = None
         static = [x.name for x in self._arguments if "float" not in str(x.type)]
         self.schema = text
-        self.overload = library.define(
-            self._name, text, self._plan, self._fake, static=static, launch_code=self._call, without_plan=self._run
-        )
+        roles: dict[str, Any] = {"static": static, "launch_code": self._call, "without_plan": self._run}
+        self.registered = Operator(self._name, text, self._plan, self._fake, differentiate, **roles)
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self._written])
@@ -86,8 +94,19 @@ class LaunchOperator:
         tensors = tensors_in([*args, *kwargs.values()])
         device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
         written = self.written(args, kwargs)
+        if not ALIASES_ARE_MEANT.get():
+            args, kwargs = self._with_copies_to_read(args, kwargs, written)
         read_only = [x for x in tensors if not _shares_memory(x, written)]
         return self._checked(launch_code.run(partial(self._call, *args, **kwargs), device, read_only), tensors)
+
+    def _with_copies_to_read(self, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
+        def apart(name: str, value: Any) -> Any:
+            if name in [written_name for _, written_name in self._written]:
+                return value
+            return tree_map_only(torch.Tensor, lambda x: _copy(x) if _shares_memory(x, written) else x, value)
+
+        names = [x.name for x in self._arguments]
+        return tuple(map(apart, names, args)), {name: apart(name, value) for name, value in kwargs.items()}
 
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
         result = launch_code.shapes_of(partial(self._call, *args, **kwargs))
@@ -103,6 +122,12 @@ class LaunchOperator:
                 )
             known.append(tensor)
         return result
+
+
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    """With the same strides, which launch code may rely on."""
+    span = x.as_strided((reach(spec_of(x, 0)) + 1 if x.numel() else 0,), (1,))
+    return span.clone().as_strided(x.shape, x.stride())
 
 
 def _shares_memory(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:

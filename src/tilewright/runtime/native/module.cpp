@@ -102,7 +102,10 @@ PYBIND11_MODULE(tilewright_core, module) {
       .def("remove", &Override::remove)
       .def("counts", &Override::counts);
 
-  py::class_<Shortcut>(module, "Shortcut").def(py::init<std::string>()).def("call", &Shortcut::call);
+  py::class_<Shortcut>(module, "Shortcut")
+      .def(py::init<std::string>())
+      .def("call", &Shortcut::call)
+      .def("serve_autograd", &Shortcut::serve_autograd);
 
   module.def("bind_types", bind_types);
   module.def("variant_key", [](py::handle launch) { return VariantKey(launch, State::get().types).bytes(); });
@@ -114,6 +117,7 @@ PYBIND11_MODULE(tilewright_core, module) {
   module.def("set_scope", Scope::set);
   module.def("scope", [] { return py::reinterpret_borrow<py::object>(Scope::get()); });
   module.def("set_observer", [](py::object callable) { State::get().observer.set(std::move(callable)); });
+  module.def("unobserved", Observer::unobserved);
   module.def("is_wrapped_number", [](const at::Tensor& x) { return x.unsafeGetTensorImpl()->is_wrapped_number(); });
   module.def("plan_count", [] { return State::get().plans.size(); });
   module.def("clear_plans", [] { State::get().plans.clear(); });

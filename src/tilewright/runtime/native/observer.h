@@ -37,6 +37,12 @@ class Observer {
     finish(to_python(results));
   }
 
+  // Calls `function` as an observer is called.
+  static py::object unobserved(const py::object& function) {
+    const Unseen unseen;
+    return function();
+  }
+
  private:
   std::atomic<bool> present_{false};
   py::object callable_ = py::none();

@@ -1,0 +1,169 @@
+"""Cross-entropy of a block of logits, which can turn them into their gradient in place.
+
+Targets have kernels of their own: comparing every column with its row's target would double the row kernel's
+instructions and registers.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tilewright.core import Planner, Scalar, Spec, cdiv
+from tilewright.core.dtypes import HALVES
+from tilewright.kernels import rows
+from tilewright.kernels.lang import math as tm
+from tilewright.kernels.lang import states
+from tilewright.kernels.lang.casts import cast, widen
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+
+_BLOCK = tl.constexpr(128)
+
+
+class Params(NamedTuple):
+    is_half: Any  # the logits have 16 bits
+    cap: Scalar | None
+    smoothing: Any  # a Scalar, or None
+    classes: Scalar | None  # given with `smoothing`
+
+
+class Targets(NamedTuple):
+    logits: Spec
+    strides: tuple[int, ...]
+    ids: Spec
+    id_stride: int
+    tokens: int
+    classes: int
+    ignored: int
+
+
+class Rows(NamedTuple):
+    """Scratch with one value for each row."""
+
+    target_logit: Spec
+    row_max: Spec
+    sum_exp: Spec
+    sum_logits: Spec
+    factor: Spec | None = None  # on its gradient, if that is wanted. It is 0 where the target is ignored
+
+
+@triton.jit
+def _capped(logits: tl.tensor, cap: tl.tensor) -> tl.tuple:
+    """Returns the soft-capped logits and their slope."""
+    slope = 1.0
+    if cap is not None:
+        ratio = libdevice.tanh(logits * tm.reciprocal(cap))
+        logits, slope = ratio * cap, 1 - ratio * ratio
+    return logits, slope
+
+
+@triton.jit
+def _exponentials(logits: tl.tensor, row_max: tl.tensor, params: Params) -> tl.tensor:
+    shifted = logits - tl.where(row_max == -math.inf, 0, row_max)  # a piece of a row may be all -inf
+    return tl.exp(shifted) if params.is_half else libdevice.exp(shifted)
+
+
+@triton.jit
+def _gradient(
+    raw: tl.tensor, label: tl.tensor, factor: tl.tensor, row_max: tl.tensor, sum_exp: tl.tensor, params: Params
+) -> tl.tensor:
+    """`label` is 1 for the target's logit, and 0 for the others."""
+    logits, slope = _capped(raw, params.cap)
+    if params.smoothing is not None:
+        label = label * (1 - params.smoothing) + tm.divide(params.smoothing, params.classes)
+    return (_exponentials(logits, row_max, params) * tm.divide(factor, sum_exp) - label * factor) * slope
+
+
+@triton.jit
+def exponentials_and_sum(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: Params) -> tl.tuple:
+    logits = values[0]
+    if params.cap is not None:
+        logits = tl.where(mask, _capped(logits, params.cap)[0], -math.inf)
+    row_max = tl.max(logits, 1, keep_dims=True)
+    sum_exp = tl.sum(_exponentials(logits, row_max, params), 1, keep_dims=True)
+    sum_logits = tl.zeros_like(sum_exp)
+    if params.smoothing is not None:
+        sum_logits = tl.sum(tl.where(mask, logits, 0), 1, keep_dims=True)
+    return row_max, sum_exp, sum_logits
+
+
+@triton.jit
+def _merge(
+    max_a: tl.tensor, exp_a: tl.tensor, sum_a: tl.tensor, max_b: tl.tensor, exp_b: tl.tensor, sum_b: tl.tensor
+) -> tl.tuple:
+    return states.exponentials(max_a, exp_a, max_b, exp_b) + (sum_a + sum_b,)
+
+
+@triton.jit
+def cross_entropy(values: tl.tuple, statistics: tl.tuple, params: Params) -> tl.tuple:
+    row_max, sum_exp, _ = statistics
+    # With no gradient wanted, one value takes a row's place, so that the logits are neither read again nor written.
+    first = _gradient(values[0], 0.0, values[1], row_max, sum_exp, params) if len(values) > 1 else row_max
+    return (first,) + statistics
+
+
+_ROWS = rows.RowOperator(exponentials_and_sum, _merge, cross_entropy, start=(-math.inf, 0, 0), padding=-math.inf)
+
+
+@triton.jit
+def _locate(targets: Targets, first: tl.tensor) -> tl.tuple:
+    """Returns a block of rows, which of them exist, which count, and the addresses of their targets' logits."""
+    row = tl.cast(first, tl.int64) + tl.arange(0, _BLOCK)
+    in_rows = row < targets.tokens
+    target = tl.load(targets.ids + row * targets.id_stride, in_rows)
+    wanted = in_rows & (target != targets.ignored)
+    counted = wanted & (target >= 0) & (target < targets.classes)
+    tl.device_assert(counted == wanted, "target out of bounds")
+    return row, in_rows, counted, targets.logits + row * targets.strides[0] + target * targets.strides[1]
+
+
+@triton.jit(debug=True)
+def tilewright_read_targets(
+    scratch: Rows, factors: tl.tensor, factor_stride: tl.tensor, targets: Targets, PDL: tl.constexpr
+) -> None:
+    wait_for_predecessor(PDL)
+    for first in range(tl.program_id(0) * _BLOCK, targets.tokens, tl.num_programs(0) * _BLOCK):
+        row, in_rows, counted, address = _locate(targets, first)
+        tl.store(scratch.target_logit + row, widen(tl.load(address, counted, other=0)), in_rows)
+        if factors is not None:
+            tl.store(scratch.factor + row, tl.load(factors + row * factor_stride, counted, other=0), in_rows)
+
+
+@triton.jit
+def tilewright_target_losses(
+    losses: tl.tensor, scratch: Rows, targets: Targets, params: Params, PDL: tl.constexpr
+) -> None:
+    wait_for_predecessor(PDL)
+    for first in range(tl.program_id(0) * _BLOCK, targets.tokens, tl.num_programs(0) * _BLOCK):
+        row, in_rows, counted, address = _locate(targets, first)
+        raw = tl.load(scratch.target_logit + row, in_rows, other=1)
+        row_max = tl.load(scratch.row_max + row, in_rows, other=1)
+        sum_exp = tl.load(scratch.sum_exp + row, in_rows, other=1)
+        logit = _capped(raw, params.cap)[0]
+        if params.smoothing is not None:
+            sum_logits = tl.load(scratch.sum_logits + row, in_rows, other=1)
+            logit = logit * (1 - params.smoothing) + sum_logits * tm.divide(params.smoothing, params.classes)
+        tl.store(losses + row, tl.where(counted, row_max - logit + libdevice.log(sum_exp), 0), in_rows)
+        if scratch.factor is not None:
+            gradient = _gradient(raw, 1.0, tl.load(scratch.factor + row, in_rows, other=1), row_max, sum_exp, params)
+            tl.store(address, cast(gradient, address.dtype.element_ty), counted)
+
+
+def launch(
+    p: Planner, losses: Spec, logits: Spec, ids: Spec, factors: Spec | None, ignored: int, cap: Any, smoothing: Any
+) -> None:
+    """The logits are overwritten. Given `factors`, they become each row's gradient times its factor."""
+    (tokens, classes), compute = logits.shape, losses.dtype
+    scratch = Rows(*[p.empty((tokens, 1), compute) for _ in range(5 if factors else 4)])
+    grid = (min(cdiv(tokens, _BLOCK.value), p.target.max_grid[0]),)
+    targets = Targets(logits, logits.strides, ids, ids.strides[0], tokens, classes, ignored)
+    smoothed = (Scalar(smoothing, compute), Scalar(classes, compute)) if smoothing else (None, None)
+    params = Params(tl.constexpr(logits.dtype in HALVES), cap and Scalar(cap, compute), *smoothed)
+    p.launch(tilewright_read_targets, grid, scratch, factors, factors and factors.strides[0], targets)
+    statistics = [scratch.row_max, scratch.sum_exp, scratch.sum_logits]
+    rows.launch(p, _ROWS, [logits, *statistics], [logits, scratch.factor] if scratch.factor else [logits], 1, 1, params)
+    p.launch(tilewright_target_losses, grid, losses, scratch, targets, params)

@@ -1,0 +1,60 @@
+"""What our functions share around their operators: checks of arguments, their messages, and autocast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.core.dtypes import FLOATS, short_name
+
+_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def described(x: Any) -> str:
+    return f"{short_name(x.dtype)} {list(x.shape)}"
+
+
+def require_tensors(**values: Any) -> None:
+    for name, x in values.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+
+
+def require_floats(**tensors: Any) -> None:
+    for name, x in tensors.items():
+        if x is not None and x.dtype not in FLOATS:
+            raise TypeError(f"{name} must be a float of 16 to 64 bits, not {short_name(x.dtype)}")
+
+
+def require_same_shape(**tensors: Any) -> None:
+    (first, model), *others = tensors.items()
+    for name, x in others:
+        if x is not None and x.shape != model.shape:
+            raise ValueError(f"{name} must have the shape of {first}, {list(model.shape)}, not {list(x.shape)}")
+
+
+def any_requires_grad(*tensors: Any) -> bool:
+    for x in tensors:  # noqa: SIM110 (any() takes twice as long)
+        if x is not None and getattr(x, "requires_grad", False):
+            return True
+    return False
+
+
+def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """An operator returns only the gradients that are wanted."""
+    return [gradients[sum(wanted[:place])] if asked else None for place, asked in enumerate(wanted)]
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    device_type = x.device.type
+    if x.dtype in _AUTOCAST_FROM and device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return x.dtype
+
+
+def autocast(x: Any) -> Any:
+    """What is not a tensor passes, for the operator to accept or refuse."""
+    return x.to(dtype) if isinstance(x, Tensor) and (dtype := autocast_dtype(x)) is not x.dtype else x

@@ -1,0 +1,41 @@
+"""Attention in plain PyTorch: the reference for `tilewright.nn.attention` and for PyTorch's own operators."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tilewright.core.dtypes import compute_dtype
+
+
+def plain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    diagonal: int | None,
+    window: int | None,
+    scale: float | None,
+) -> list[Tensor]:
+    """The result and each query's log-sum-exp. Given a `diagonal`, query i sees no key after i + diagonal.
+
+    It rounds where PyTorch's kernels do: scores to float32, so that a bias of -1e9 swallows them, and weights to v's
+    dtype before they are normalised.
+    """
+    wide, group = compute_dtype(q.dtype), q.shape[1] // k.shape[1]
+    scores = q.to(wide) @ k.repeat_interleave(group, 1).to(wide).mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else scores + mask.to(wide)
+    if diagonal is not None:
+        queries, keys = (torch.arange(count, device=q.device) for count in scores.shape[2:])
+        behind = queries[:, None] + diagonal - keys
+        scores = scores.masked_fill((behind < 0) | (behind >= (window or torch.inf)), -torch.inf)
+    sinks = scores.new_full((1,), -torch.inf) if sinks is None else sinks.to(wide)
+    scores = torch.cat([scores.float().to(wide), sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    row_max = scores.detach().amax(3, keepdim=True).nan_to_num(torch.nan, torch.inf, 0)
+    weights = (scores - row_max).exp()
+    row_sum = weights.sum(3, keepdim=True)
+    weighted = weights[..., :-1].to(v.dtype).to(wide) @ v.repeat_interleave(group, 1).to(wide)
+    out = weighted / row_sum.where(row_sum != 0, 1)
+    return [out.to(q.dtype), (row_max + row_sum.log()).squeeze(3).detach()]
