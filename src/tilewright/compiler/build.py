@@ -10,10 +10,10 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
-from tilewright.compiler.dependent_launch import with_prologue
 from tilewright.compiler.fingerprint import fingerprint
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
+from tilewright.compiler.waiting_wrapper import with_wait
 from tilewright.compiler.workarounds.disk_cache import checked_cache
 from tilewright.compiler.workarounds.nested_tuples import keeping_nested_constants
 from tilewright.compiler.workarounds.repeated_waits import drop_repeated_waits
@@ -27,18 +27,23 @@ _OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False, "sanitize_ove
 
 
 class ExceedsSharedMemory(RuntimeError):
-    pass
+    """Or Blackwell's tensor memory. In either case a smaller tile may fit."""
 
 
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     """Goes through Triton's disk cache."""
     with LANGUAGE_LOCK, answering_for(_triton_target(target)), keeping_nested_constants(), checked_cache():
         options = _options(variant, target)
-        kernel = triton.compile(_source(variant, target), target=_triton_target(target), options=options)
+        kernel = triton.compile(_entry_source(variant, target), target=_triton_target(target), options=options)
     if kernel.metadata.shared > target.shared_bytes:
         raise ExceedsSharedMemory(
             f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
             f"and {target.name} has {target.shared_bytes}"
+        )
+    columns = 576 if target.arch == 107 else 512  # of an SM's tensor memory
+    if (needed := getattr(kernel.metadata, "tmem_size", None) or 0) > columns:
+        raise ExceedsSharedMemory(
+            f"{kernel.name} needs {needed} columns of tensor memory, and {target.name} has {columns}"
         )
     if not variant.foreign:
         refuse_scattered_lanes(kernel.name, kernel.asm.get("ttgir", ""))
@@ -59,13 +64,15 @@ def run_front_end(variant: Variant, target: Target) -> None:
         ir.load_dialects(context)
         backend.load_dialects(context)
         code_generators = backend.get_codegen_implementation(options)
-        _source(variant, target).make_ir(backend.target, options, code_generators, backend.get_module_map(), context)
+        _entry_source(variant, target).make_ir(
+            backend.target, options, code_generators, backend.get_module_map(), context
+        )
 
 
 def binary_key(variant: Variant, target: Target) -> str:
     """Names the binary that `compile_variant` would give, alike in every process that has the same Triton."""
     with LANGUAGE_LOCK:
-        source = _source(variant, target)
+        source = _entry_source(variant, target)
         chip = (target.backend, target.arch, target.warp_size)
         return fingerprint(chip, source.fn, source.signature, source.constants, source.attrs, _options(variant, target))
 
@@ -74,14 +81,14 @@ def load_variant(variant: Variant, target: Target, metadata: Path, binary: Path)
     """What `compile_variant` gave on another machine, from its two files."""
     with LANGUAGE_LOCK:
         return CompiledKernel(
-            _source(variant, target), {file.name: str(file) for file in (metadata, binary)}, binary.stem
+            _entry_source(variant, target), {file.name: str(file) for file in (metadata, binary)}, binary.stem
         )
 
 
 def _options(variant: Variant, target: Target) -> dict[str, Any]:
     # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
     options: dict[str, Any] = {} if variant.foreign else {**_OPTIONS, "debug": bool(variant.kernel.debug)}
-    options |= {**variant.options, "num_warps": variant.num_warps, "launch_pdl": variant.dependent}
+    options |= {**variant.options, "num_warps": variant.num_warps, "launch_pdl": _is_dependent(variant, target)}
     if "maxnreg" in options and not variant.foreign:  # ptxas would obey it even if the program could then not start
         options["maxnreg"] = min(options["maxnreg"], REGISTERS_PER_CORE // (variant.num_warps * target.warp_size))
     return options
@@ -100,8 +107,17 @@ def _source(variant: Variant, target: Target) -> ASTSource:
             attributes[path] = _attributes(leaf, target)
         else:
             constants[path] = leaf.value
-    kernel = with_prologue(variant.kernel) if variant.foreign and variant.dependent else variant.kernel
-    return ASTSource(kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes)
+    return ASTSource(variant.kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes)
+
+
+def _entry_source(variant: Variant, target: Target) -> ASTSource:
+    source = _source(variant, target)
+    return with_wait(source) if variant.foreign and _is_dependent(variant, target) else source
+
+
+def _is_dependent(variant: Variant, target: Target) -> bool:
+    """A user's kernel is given a wait if it can be inlined. One of ours has its own."""
+    return target.dependent_launch and not variant.kernel.noinline if variant.foreign else variant.waits
 
 
 def _type_name(argument: Argument) -> str:

@@ -18,7 +18,6 @@ from tilewright.compiler.variant import Variant
 from tilewright.targets import Target
 
 _MOST_THREADS = 1024  # in one program
-_TENSOR_MEMORY_COLUMNS = 512
 _MOST_DEFAULT_JOBS = 16  # each may take a gigabyte
 
 _inherited: dict[str, tuple[Variant, Target]] = {}  # filled only in a worker
@@ -85,8 +84,4 @@ def _compile(variant: Variant, target: Target) -> Kernel | Failure:
         while cause.__cause__:  # Triton wraps it once for each device function on the way
             cause = cause.__cause__
         return Failure(f"{name} does not compile for {target.name}: {type(cause).__name__}: {cause}")
-    if (columns := getattr(compiled.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
-        return Failure(
-            f"{name} needs {columns} columns of tensor memory, and {target.name} has {_TENSOR_MEMORY_COLUMNS}"
-        )
     return describe(compiled, target)

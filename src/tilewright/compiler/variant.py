@@ -75,7 +75,7 @@ class Variant:
         self.num_warps = launch.num_warps
         self.options = dict(launch.options)
         self.foreign = self.options.pop(FOREIGN, False)
-        self.dependent = launch.pdl != "off" and (self.foreign or "PDL" in self.kernel.arg_names)
+        self.waits = launch.pdl != "off" and "PDL" in self.kernel.arg_names  # for the kernel before it
         given = {"PDL": tl.constexpr(launch.pdl)} | dict(zip(self.kernel.arg_names, map(_describe, launch.args)))
         given |= {name: tl.constexpr(_in_triton_terms(value)) for name, value in launch.constants.items()}
         # In the kernel's order: an Argument, a constexpr, or a tuple of these.

@@ -6,9 +6,13 @@ having a last parameter `PDL`, which is filled in from `Launch.pdl`.
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+with suppress(ImportError):  # a Triton without NVIDIA's back end lacks these, and its targets' PDL is always "off"
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
