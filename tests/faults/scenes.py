@@ -1,5 +1,6 @@
 """What the tests' children do."""
 
+import contextlib
 import os
 import random
 import signal
@@ -9,7 +10,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from support import faults
+from support import Calling, faults
 from triton.runtime.cache import FileCacheManager
 from typer.testing import CliRunner
 
@@ -45,6 +46,20 @@ def negate(fake_driver, fault=None, barrier=None):
         warnings.simplefilter("always")
         result = -torch.tensor([1.0, 2.0])
     return binaries, result.tolist() if tw.report().declined else None, [str(warning.message) for warning in caught]
+
+
+def add_ten_to_a_negated_view(way):
+    """Returns the complex numbers whose conjugates' imaginary parts the view holds."""
+    from gallery.plain import add_in_place
+
+    z, tens, add = torch.tensor([[1j], [2j]]), torch.tensor([10.0]), add_in_place
+    if way == "exported":
+        add = torch.export.export(Calling(add_in_place), (torch.zeros(1), tens)).module()
+    contexts = {"switched on": lambda: tw.enabled("all", device="cpu"), "in inference mode": torch.inference_mode}
+    with contexts.get(way, contextlib.nullcontext)():
+        for view in z.conj().imag:
+            add(view, tens)
+    return z.flatten().tolist()
 
 
 def die_before_storing(suffix):

@@ -3,8 +3,9 @@
 
 struct {
   uint64_t count, function, grid[3], threads, shared_bytes, stream, context, attribute, words[64];
+  uint64_t map_flags;  // the second word of the first argument, if that is a tensor map
 } last;
-int word_count, launch_error;
+int word_count, launch_error, load_error, driver_version = 13000;
 void* stream;
 
 static _Thread_local void* current;
@@ -13,10 +14,14 @@ static _Thread_local void* pushed_over;
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDevicePrimaryCtxRetain(void** context, int device) { return *context = (void*)(0xC0 + (intptr_t)device), 0; }
 int cuCtxGetCurrent(void** context) { return *context = current, 0; }
+// A context's last hex digit is its device. 0xC0 and 0xC1 are primary contexts.
+int cuCtxGetDevice(int* device) { return *device = (intptr_t)current & 0xF, 0; }
 int cuCtxSetCurrent(void* context) { return current = context, 0; }
 int cuCtxPushCurrent_v2(void* context) { return pushed_over = current, current = context, 0; }
 int cuCtxPopCurrent_v2(void** context) { return *context = current, current = pushed_over, 0; }
-int cuModuleLoadData(void** module, const char* image) { return *module = 0, current && image[1] == 'E' ? 0 : 200; }
+int cuModuleLoadData(void** module, const char* image) {
+  return *module = 0, current && image[1] == 'E' ? load_error : 200;
+}
 int cuModuleGetFunction(void** function, void* module, const char* name) { return *function = (void*)0xF0, 0; }
 int cuGetErrorString(int error, const char** text) { return *text = "the fake driver refused", 0; }
 int aoti_torch_get_current_cuda_stream(int32_t device, void** result) { return *result = stream, 0; }
@@ -34,10 +39,11 @@ int cuTensorMapEncodeTiled(uint64_t* map, int dtype, unsigned rank, uint64_t add
                            int swizzle, int promotion, int fill) {
   maps[map_count++ % 8] = (typeof(maps[0])){
       dtype, rank, address, {shape[0], shape[1], shape[2]}, {strides[0], strides[1]}, {box[0], box[1], box[2]}, swizzle};
+  map[1] = -1;
   return *map = address, (uintptr_t)map % 64;
 }
 
-int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cuDriverGetVersion(int* version) { return *version = driver_version, 0; }
 
 struct Config {
   unsigned grid[3], block[3], shared_bytes;
@@ -56,5 +62,6 @@ int cuLaunchKernelEx(const struct Config* config, void* function, void** argumen
   last.attribute = config->attribute_count ? config->attributes[0] : 0;
   last.context = (uintptr_t)current;
   for (int i = 0; i < word_count; ++i) last.words[i] = *(uint64_t*)arguments[i];
+  last.map_flags = (uintptr_t)arguments[0] % 64 == 0 && map_count ? ((uint64_t*)arguments[0])[1] : 0;
   return launch_error;
 }

@@ -1,21 +1,31 @@
 """The native CUDA launch, with real sm90 binaries and CPU tensors, against a recording fake of the driver."""
 
 import ctypes
+import errno
 import re
+import signal
 import struct
 import subprocess
+import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from gallery import arguments, descriptors
 from support import standing_in
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
+from tilewright.core import Launch, Planner, Spec
 from tilewright.runtime import native
 from tilewright.runtime.cuda import CudaDriver
 from tilewright.runtime.device import Device
+from tilewright.runtime.failures import CompileFailure
 from tilewright.targets import SM90
 
 pytestmark = pytest.mark.quick
@@ -27,6 +37,7 @@ class Record(ctypes.Structure):
         ("grid", ctypes.c_uint64 * 3),
         *((name, ctypes.c_uint64) for name in ("threads", "shared_bytes", "stream", "context", "attribute")),
         ("words", ctypes.c_uint64 * 64),
+        ("map_flags", ctypes.c_uint64),
     )
 
 
@@ -54,10 +65,8 @@ def fake(tmp_path):
             ctypes.c_int.in_dll(fake, "word_count").value = len(declared)
             return super().launcher(kernel, *args)
 
-    with (
-        standing_in(Device(SM90, 1, Recording(fake, fake)), ("cpu", -1)),
-        tw.enabled(device="cpu", include=["mul", "sum"]),
-    ):
+    fake.as_target = lambda target: standing_in(Device(target, 1, Recording(fake, fake)), ("cpu", -1))
+    with fake.as_target(SM90), tw.enabled(device="cpu", include=["mul", "sum"]):
         yield fake
 
 
@@ -90,7 +99,7 @@ def test_shared_memory_is_passed(fake):
 
 
 def test_a_launch_is_in_its_devices_context_and_keeps_another(fake):
-    x = torch.empty(8)
+    x, green = torch.empty(8), 0x61  # a second context on the tensors' device
 
     def launch(context_before):
         fake.cuCtxSetCurrent(ctypes.c_void_p(context_before))
@@ -100,13 +109,71 @@ def test_a_launch_is_in_its_devices_context_and_keeps_another(fake):
         return fake.record.context, after.value
 
     with ThreadPoolExecutor(1) as thread:
-        assert list(thread.map(launch, [None, 0xC0])) == [(0xC1, 0xC1), (0xC1, 0xC0)]
+        assert list(thread.map(launch, [None, 0xC0, green])) == [(0xC1, 0xC1), (0xC1, 0xC0), (green, green)]
 
 
 def test_a_failed_launch_raises(fake):
     ctypes.c_int.in_dll(fake, "launch_error").value = 700
     with pytest.raises(RuntimeError, match="CUDA error: the fake driver refused"):
         torch.empty(8) * 2
+
+
+@pytest.mark.parametrize("step", ["load_error", "launch_error"])
+@pytest.mark.parametrize(
+    "call",
+    [lambda x: x * 2, lambda x: tw.nn.swiglu(x, x), lambda x: arguments.affine(x, None, 0.5)],
+    ids=["aten", "ours", "a user's"],
+)
+def test_running_out_of_memory_raises_and_the_next_call_tries_again(fake, step, call):
+    error, x = ctypes.c_int.in_dll(fake, step), torch.empty(32)
+    error.value = 2
+    for _ in range(3):
+        with pytest.raises(torch.OutOfMemoryError):
+            call(x)
+    error.value = fake.record.count = 0
+    call(x)
+    assert fake.record.count == 1 and not tw.report().declined
+
+
+def test_a_load_that_failed_is_tried_again_less_and_less_often(fake):
+    error, x = ctypes.c_int.in_dll(fake, "load_error"), torch.ones(2)
+    error.value = 999
+    with warnings.catch_warnings(action="ignore"):
+        assert [(x * 2).tolist() for _ in range(7)] == [[2, 2]] * 7
+    assert len(fake.kernels) == 3
+    error.value = 0
+    x * 2
+    assert fake.record.count == 1 and tw.report().declined == {"mul.Tensor": 7}
+
+
+@pytest.mark.parametrize(
+    ("error", "transient"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), True),
+        (MemoryError(), True),
+        (subprocess.CalledProcessError(-signal.SIGKILL, "ptxas"), True),
+        (subprocess.CalledProcessError(255, "ptxas"), False),
+        (TypeError("a fault in the kernel"), False),
+    ],
+    ids=repr,
+)
+def test_only_a_failure_that_lies_in_the_code_is_remembered(fake, error, transient):
+    def fail(*args, **kwargs):
+        raise RuntimeError("as Triton wraps it") from error
+
+    x = torch.ones(2)
+    with mock.patch("triton.compile", fail), warnings.catch_warnings(action="ignore"):
+        assert (x * 2).tolist() == [2, 2]
+    x * 2
+    assert fake.record.count == transient
+
+
+def test_a_planner_that_ran_out_of_memory_is_asked_again(fake):
+    x = torch.ones(2)
+    with mock.patch.object(Planner, "finish", side_effect=MemoryError), warnings.catch_warnings(action="ignore"):
+        assert (x * 2).tolist() == [2, 2]
+    x * 2
+    assert fake.record.count == 1
 
 
 @pytest.mark.parametrize(
@@ -132,6 +199,61 @@ def test_descriptors_are_encoded_for_each_calls_tensors(fake, dtype, code):
         parameters = re.findall(r"\.param \.\w+ .*_param_\d+(\[128\])?", fake.kernels[0].asm["ptx"])
         assert [word for word, is_map in zip(fake.record.words, parameters) if is_map] == [m.address for m in encoded]
     assert (fake.record.count, tw.report().compiles) == (2, 1)
+
+
+@pytest.mark.parametrize(("version", "rows", "cleared"), [(13010, 128, True), (13010, 129, False), (13020, 128, False)])
+def test_the_bit_that_faults_on_blackwell_is_cleared_for_a_small_tensor(fake, version, rows, cleared):
+    """A row is 1 KiB after the one before, so 129 of them span 128 KiB and more."""
+    ctypes.c_int.in_dll(fake, "driver_version").value = version
+    x, w = torch.empty(rows, 512, dtype=torch.float16)[:, :64], torch.empty(64, 64, dtype=torch.float16)
+    with fake.as_target(SM90):
+        tw.matmul(x, w, config=tw.gemm.GemmConfig(block_m=64, block_n=64, block_k=64, is_persistent=True))
+    assert fake.record.map_flags == 2**64 - 1 - cleared * 2**21
+
+
+@triton.jit
+def fp8_times_fp4(w, x, scales, out):
+    rows = tl.arange(0, 128)[:, None]
+    scales += rows * 4 + tl.arange(0, 4)
+    total = tl.zeros((128, 128), tl.float32)
+    for k in range(w.shape[1] // 64):
+        x_scale, w_scale = tl.load(scales + k), tl.load(scales + k + 512)
+        total = tl.dot_scaled(x.load([0, k * 128]), x_scale, "e4m3", w.load([0, k * 64]).T, w_scale, "e2m1", total)
+    tl.store(out + rows * 128 + tl.arange(0, 128), total)
+
+
+def test_a_padded_fp4_descriptor_counts_values_and_not_bytes(fake):
+    @tw.kernel_op(mutates="out")
+    def product(w: Tensor, x: Tensor, scales: Tensor, out: Tensor) -> None:
+        w, x = TensorDescriptor.from_tensor(w, [128, 64]), TensorDescriptor.from_tensor(x, [128, 128])
+        fp8_times_fp4[(1,)](w, x, scales, out)
+
+    w, x = torch.empty(128, 192, dtype=torch.uint8), torch.empty(128, 384, dtype=torch.float8_e4m3fn)
+    with fake.as_target(tw.target("sm100")):
+        for _ in range(2):
+            product(w, x, torch.empty(128, 4, dtype=torch.uint8), torch.empty(128, 128))
+    assert [layout["fp4_padded"] for layout in fake.kernels[0].metadata.tensordesc_meta] == [True, False]
+    assert [m.shape[0] for m in (TensorMap * 8).in_dll(fake, "maps")[:4]] == [384] * 4
+    assert fake.record.words[1:3] == [128, 384]
+
+
+@triton.jit
+def three_wide_products(x, out):
+    at = tl.arange(0, 128)[:, None] * 256 + tl.arange(0, 256)
+    a, b = tl.load(x + tl.arange(0, 128)[:, None] * 16 + tl.arange(0, 16)), tl.arange(0, 16)[:, None] * 256
+    first = tl.zeros((128, 256), tl.float32)
+    second, third = first + 1, first + 2
+    for k in range(4):
+        w = tl.load(x + k + b + tl.arange(0, 256))
+        first, second, third = tl.dot(a, w, first), tl.dot(a, -w, second), tl.dot(a, w + w, third)
+    tl.store(out + at, first * second * third)
+
+
+def test_a_kernel_with_too_much_tensor_memory_is_not_loaded(fake):
+    x, out = Spec(0, torch.float16, (2**16,), (1,)), Spec(1, torch.float32, (2**16,), (1,))
+    with fake.as_target(tw.target("sm100")) as device, pytest.raises(CompileFailure) as failure:
+        device.launcher(Launch(three_wide_products, (1,), (x, out), {}, 8))
+    assert "columns of tensor memory, and sm100 has 512" in str(failure.value.__cause__) and not fake.kernels
 
 
 def test_a_users_launch_passes_what_triton_would(fake):

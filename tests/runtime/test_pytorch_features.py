@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from support import DEVICE, current_device, ours, randn, run_ours, served, standing_in, tensor
 from support.compare import assert_agrees
 
@@ -173,3 +175,32 @@ def test_a_tensor_on_a_device_that_is_not_current():
     x = torch.ones(1000, device="cuda:1")
     result = served(lambda: x + torch.ones_like(x))
     assert (result.device, torch.cuda.current_device()) == (x.device, 0) and (result == 2).all()
+
+
+@pytest.mark.gpu
+def test_a_green_context_confines_our_kernels():
+    from torch.cuda.green_contexts import GreenContext
+
+    @tw.kernel_op
+    def sm_ids(like: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(like)
+        write_sm_id[(like.numel(),)](out)
+        return out
+
+    like = torch.zeros(2**16, dtype=torch.int32, device="cuda")
+    everywhere = len(set(sm_ids(like).tolist()))
+    context = GreenContext.create(num_sms=16, device_id=0)
+    context.set_context()
+    try:
+        confined = len(set(sm_ids(like).tolist()))
+        assert not tw.report().declined
+        assert served(torch.add, like, 7).tolist() == [7] * 2**16
+    finally:
+        context.pop_context()
+    assert confined <= 16 < everywhere
+
+
+@triton.jit
+def write_sm_id(out):
+    sm = tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], tl.int32, is_pure=False, pack=1)
+    tl.store(out + tl.program_id(0), sm)

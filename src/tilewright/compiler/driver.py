@@ -16,6 +16,10 @@ from tilewright.compiler.variant import Variant
 PythonLaunch = Callable[[tuple[int, int, int], bytes], None]
 
 
+class DriverError(RuntimeError):
+    """The GPU's driver refused a request."""
+
+
 def detect(device: torch.device) -> targets.Target:
     """`device` must be the current one."""
     return targets.for_chip(_chip(device))
@@ -40,21 +44,24 @@ def _chip(device: torch.device) -> targets.Chip:
         chip.backend,
         chip.arch,
         device.type,
-        cores=properties.get("multiprocessor_count") or _cores_by_torch(device),
+        cores=properties.get("multiprocessor_count") or _num_sms_by_torch(device),
         warp_size=chip.warp_size,
         shared_bytes=properties.get("max_shared_mem") or None,
         vendor="hygon" if hasattr(torch, "__hcu_version__") else None,
     )
 
 
-def _cores_by_torch(device: torch.device) -> int | None:
+def _num_sms_by_torch(device: torch.device) -> int | None:
     properties_of = getattr(torch.get_device_module(device.type), "get_device_properties", lambda index: None)
     return getattr(properties_of(device.index), "multi_processor_count", None) or None
 
 
 def triton_launcher(variant: Variant, kernel: CompiledKernel) -> PythonLaunch:
     """Loads the kernel on the current device. The result launches it on that device's current stream."""
-    kernel._init_handles()
+    try:
+        kernel._init_handles()
+    except RuntimeError as error:  # Triton gives the driver's message, and no code
+        raise (torch.OutOfMemoryError if "out of memory" in str(error) else DriverError)(str(error)) from error
 
     def launch(grid: tuple[int, int, int], words: bytes) -> None:
         values = variant.unpack(words)

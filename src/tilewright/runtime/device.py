@@ -16,13 +16,10 @@ from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import Variant
 from tilewright.core import Decline, Launch
 from tilewright.runtime import cuda, native
+from tilewright.runtime.failures import FailedLoad
 from tilewright.runtime.formats.bundle import Bundle
 from tilewright.runtime.formats.store import Scope, Store, Winners
 from tilewright.targets import Target, for_interpreter
-
-
-class CompileFailure(Exception):
-    """A kernel did not compile or load. The cause is chained."""
 
 
 class Device:
@@ -43,8 +40,8 @@ class Device:
         self._index = index
         self._cuda_driver = cuda_driver
         self._launchers: dict[bytes, Any] = {}
-        self._failures: dict[bytes, Exception] = {}
-        self._keyed: list[Launch] = []  # a key holds the addresses of its launch's constants
+        self._failures: dict[bytes, FailedLoad] = {}
+        self._keyed: list[Launch] = []  # keeps alive the constants whose addresses are in a key
 
     def launcher(self, launch: Launch) -> Any:
         key = native.load().variant_key(launch)
@@ -53,17 +50,22 @@ class Device:
     def _prepare(self, key: bytes, launch: Launch) -> Any:
         variant = Variant(launch)
         with LANGUAGE_LOCK:
-            if key not in self._launchers and key not in self._failures:
-                self._keyed.append(launch)
-                try:
-                    self._launchers[key] = self._load(variant)
-                    if not (self._bundle and self._bundle.holds(variant)):
-                        self.compiles += 1
-                except Exception as error:
-                    self._failures[key] = _without_frames(error)
-        if key in self._failures:
-            raise CompileFailure from self._failures[key]
-        return self._launchers[key]
+            if key in self._launchers:
+                return self._launchers[key]
+            failure = self._failures.get(key)
+            if failure and not failure.is_due_for_retry():
+                failure.raise_again()
+            self._keyed.append(launch)
+            try:
+                self._launchers[key] = self._load(variant)
+            except torch.OutOfMemoryError:
+                raise  # the caller may free some, and call again
+            except Exception as error:
+                self._failures[key] = FailedLoad(error, failure)
+                self._failures[key].raise_again()
+            if not (self._bundle and self._bundle.holds(variant)):
+                self.compiles += 1
+            return self._launchers[key]
 
     def _load(self, variant: Variant) -> Any:
         if self.target.interpreted:
@@ -74,15 +76,6 @@ class Device:
         if self._cuda_driver and variant.foreign:
             raise Decline("a kernel needs scratch memory, a cluster or a cooperative grid")
         return native.load().python_launcher(driver.triton_launcher(variant, kernel))
-
-
-def _without_frames(error: Exception) -> Exception:
-    """A traceback holds every frame of the call that first needed the kernel, and so its tensors and its model."""
-    link: BaseException | None = error
-    while link:
-        link.__traceback__, link.__context__ = None, None
-        link = link.__cause__
-    return error
 
 
 def tuning_store() -> Store:

@@ -1,4 +1,4 @@
-"""Puts an Op into the dispatcher, and answers the native core when it meets a new key."""
+"""Puts an Op into the dispatcher, and answers the native module when it meets a new key."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from tilewright.compiler.build import ExceedsSharedMemory
 from tilewright.core import Decline, InapplicableConstraint, Op, Plan, Planner, Policy
 from tilewright.runtime import native
 from tilewright.runtime.ambient import policy_of
-from tilewright.runtime.device import CompileFailure, Device, device_for
+from tilewright.runtime.device import Device, device_for
+from tilewright.runtime.failures import CompileFailure, is_transient
 from tilewright.runtime.formats.workload import Call
 from tilewright.runtime.recording import RECORDERS
 
@@ -23,11 +24,12 @@ _MEMORY_FORMATS = dict(
     enumerate([torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d])
 )
 
+_Answer = tuple[Plan | str, Sequence[Any], bool]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def hide_from_dynamo(function: _Function) -> _Function:
-    """For what the native core calls. torch.compile would trace it when an eager op runs inside a compiled region."""
+    """For what the native module calls. torch.compile would trace it when an eager op runs inside a compiled region."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
@@ -41,27 +43,28 @@ class Override:
         self._device_type = device_type
         self._fall_back = fall_back
         self._warned = False
-        core, schema = native.load(), op.overload._schema
-        enums = {"ScalarType": dict(enumerate(core.dtypes)), "Layout": _LAYOUTS, "MemoryFormat": _MEMORY_FORMATS}
+        module, schema = native.load(), op.overload._schema
+        enums = {"ScalarType": dict(enumerate(module.dtypes)), "Layout": _LAYOUTS, "MemoryFormat": _MEMORY_FORMATS}
         self._enums = [
             (position, enums[name])
             for position, argument in enumerate(schema.arguments)
             if (name := str(argument.real_type).removeprefix("Optional[").removesuffix("]")) in enums
         ]
         key = torch._C._dispatch_key_for_device(device_type)
-        self._native = core.Override(
+        self._native = module.Override(
             schema.name,
             schema.overload_name,
             key,
             op.run_time_arguments,
             self._answer,
+            fall_back,
             op.elementwise,
             op.accumulates,
             op.multiplies_matrices,
         )
 
     def install(self) -> None:
-        self._native.install(fall_back=self._fall_back)
+        self._native.install()
 
     def remove(self) -> None:
         self._native.remove()
@@ -71,25 +74,28 @@ class Override:
         return self._native.counts(reset)
 
     @hide_from_dynamo
-    def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> tuple[Any, ...] | str:
-        """A plan and a launcher for each of its launches, or the reason to decline."""
+    def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> _Answer:
+        """Returns the plan or the reason to decline, the plan's launchers, and whether the answer may be cached."""
         try:
             device = device_for(self._device_type, ambient[0])
             return self._plan(device, policy_of(ambient), tensor_count, self.with_enums(args) if self._enums else args)
-        except InapplicableConstraint:
+        except (InapplicableConstraint, torch.OutOfMemoryError):
             raise
         except Decline as decline:
-            return str(decline)
+            return str(decline), (), not isinstance(decline.__cause__, MemoryError | OSError)
         except CompileFailure as failure:
-            if self.op.launch_code:  # Triton's own launcher takes the call, and tells of any fault in the kernel
-                return str(failure.__cause__) if isinstance(failure.__cause__, Decline) else "a kernel did not compile"
-            return self._give_up("its kernel failed to compile", failure.__cause__)
+            cause = failure.__cause__
+            if not self.op.launch_code:
+                reason = self._give_up("its kernel failed to compile", cause)
+            else:  # Triton's own launcher takes the call, and reports any fault in the kernel
+                reason = str(cause) if isinstance(cause, Decline) else "a kernel did not compile"
+            return reason, (), not failure.transient
         except Exception as error:
-            return self._give_up("its planner failed", error)
+            return self._give_up("its planner failed", error), (), not is_transient(error)
 
     def _plan(
         self, device: Device, policy: Policy, tensor_count: int, args: Sequence[Any], attempt: int = 0
-    ) -> tuple[Plan, list[Any]]:
+    ) -> _Answer:
         p = Planner(device.target, policy, tensor_count, attempt, device.winners.get)
         try:
             plan = p.finish(self.op.planner(p, *args))
@@ -97,7 +103,7 @@ class Override:
             for recorder in RECORDERS:
                 recorder.add(Call(self.op.name, tuple(args), policy, tuple(p.problems)))
         try:
-            return plan, list(map(device.launcher, plan.launches))
+            return plan, list(map(device.launcher, plan.launches)), True
         except CompileFailure as failure:
             if p.decisions and isinstance(failure.__cause__, ExceedsSharedMemory):
                 return self._plan(device, policy, tensor_count, args, attempt + 1)

@@ -50,7 +50,7 @@ def plan(p: Planner, function: Callable[..., Any], args: tuple[Any, ...]) -> Any
     except (_NotPlain, Unsupported) as reason:
         raise Decline(str(reason)) from None
     except Exception as error:  # a real fault is raised again by the real call
-        raise Decline(f"it raises {type(error).__name__} on tensors that have no values") from None
+        raise Decline(f"it raises {type(error).__name__} on tensors that have no values") from error
 
 
 def _refusing(reason: str) -> Callable[[type], Any]:

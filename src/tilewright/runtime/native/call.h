@@ -41,7 +41,7 @@ struct Operand {
   bool listed = false;
 };
 
-class Call {
+class KeyedCall {
  public:
   c10::SmallVector<int64_t, 64> key;
   c10::SmallVector<Operand, 8> operands;
@@ -49,7 +49,7 @@ class Call {
   Obstacle obstacle = Obstacle::None;
   bool writes = false;
 
-  explicit Call(c10::DeviceType type) : type_(type) {}
+  explicit KeyedCall(c10::DeviceType type) : type_(type) {}
 
   c10::Device device() const { return {type_, index_}; }
 

@@ -69,7 +69,8 @@ class KeyReader {
 
 class PlanReader {
  public:
-  PlanReader(const Call& call, const PythonTypes& types) : call_(call), types_(types), slots_(call.operands.size()) {}
+  PlanReader(const KeyedCall& call, const PythonTypes& types)
+      : call_(call), types_(types), slots_(call.operands.size()) {}
 
   void read(py::handle source, py::handle launchers, Plan& plan) {
     for (const py::handle spec : items(field(source, record::Plan::buffers))) plan.buffers.push_back(buffer(spec));
@@ -82,7 +83,7 @@ class PlanReader {
  private:
   using Arguments = c10::SmallVector<Argument, 64>;
 
-  const Call& call_;
+  const KeyedCall& call_;
   const PythonTypes& types_;
   size_t slots_;
   c10::SmallVector<size_t, 8> returned_;

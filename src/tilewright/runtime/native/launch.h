@@ -2,12 +2,12 @@
 #pragma once
 
 #include <c10/core/Device.h>
-#include <c10/util/ArrayRef.h>
 #include <c10/util/SmallVector.h>
 #include <pybind11/pybind11.h>
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "tensor_map.h"
 
@@ -32,7 +32,7 @@ class Callback {
 class Launcher {
  public:
   virtual ~Launcher() = default;
-  virtual void launch(Grid grid, c10::ArrayRef<uint64_t> words, c10::DeviceIndex device) const = 0;
+  virtual void launch(Grid grid, std::span<uint64_t> words, c10::DeviceIndex device) const = 0;
 };
 
 // Triton's own launcher or its interpreter, behind a Python callable.
@@ -47,7 +47,7 @@ class PythonLauncher final : public Launcher {
     callable_.dec_ref();
   }
 
-  void launch(Grid grid, c10::ArrayRef<uint64_t> words, c10::DeviceIndex) const override {
+  void launch(Grid grid, std::span<uint64_t> words, c10::DeviceIndex) const override {
     Callback callback;
     callable_(py::make_tuple(grid[0], grid[1], grid[2]),
               py::bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint64_t)));
@@ -77,6 +77,7 @@ struct CudaDriver {
   int (*launch_kernel)(const LaunchConfig* config, void* function, void** arguments, void** extra);
   int (*get_context)(void** context);
   int (*set_context)(void* context);
+  int (*context_device)(int* device);
   int (*error_string)(int error, const char** text);
   int (*current_stream)(int32_t device, void** stream);
   EncodeTensorMap encode_tensor_map;
@@ -84,9 +85,10 @@ struct CudaDriver {
 
 class CudaLauncher final : public Launcher {
  public:
-  CudaLauncher(CudaDriver driver, void* context, void* function, unsigned threads, unsigned shared_bytes,
-               bool dependent, std::vector<TensorMapFormat> formats)
+  CudaLauncher(CudaDriver driver, int device, void* context, void* function, unsigned threads,
+               unsigned shared_bytes, bool dependent, std::vector<TensorMapFormat> formats)
       : driver_(driver),
+        device_(device),
         context_(context),
         function_(function),
         threads_(threads),
@@ -96,20 +98,22 @@ class CudaLauncher final : public Launcher {
     TORCH_CHECK(formats_.size() <= kMaxTensorMaps, "a kernel may take at most ", kMaxTensorMaps, " descriptors");
   }
 
-  void launch(Grid grid, c10::ArrayRef<uint64_t> words, c10::DeviceIndex device) const override {
+  void launch(Grid grid, std::span<uint64_t> words, c10::DeviceIndex device) const override {
     // Triton appends two scratch pointers to every kernel's parameters.
     uint64_t no_scratch = 0;
     c10::SmallVector<void*, 64> arguments;
-    for (const uint64_t& word : words) arguments.push_back(const_cast<uint64_t*>(&word));
+    for (uint64_t& word : words) arguments.push_back(&word);
     arguments.append(2, &no_scratch);
 
     void* stream = nullptr;
     TORCH_CHECK(driver_.current_stream(device, &stream) == 0, "Tilewright cannot get the current CUDA stream");
 
-    // A new thread has no context until its first CUDA runtime call, which a cached allocation skips.
+    // A new thread has no context until its first CUDA runtime call, which a cached allocation skips. Another context
+    // of the same device must stay current: a green context limits the kernel's SMs and has its own default stream.
     void* previous = nullptr;
     driver_.get_context(&previous);
-    if (previous != context_) driver_.set_context(context_);
+    const bool switches = previous != context_ && !(previous && context_is_on_our_device());
+    if (switches) driver_.set_context(context_);
     int error = 0;
     std::array<TensorMap, kMaxTensorMaps> maps;
     for (size_t i = 0; i < formats_.size() && error == 0; ++i) {
@@ -119,25 +123,34 @@ class CudaLauncher final : public Launcher {
     DependentLaunch attribute;
     const LaunchConfig config{grid, {threads_, 1, 1}, shared_bytes_, stream, &attribute, dependent_};
     if (error == 0) error = driver_.launch_kernel(&config, function_, arguments.data(), nullptr);
-    if (previous && previous != context_) driver_.set_context(previous);
+    if (switches && previous) driver_.set_context(previous);
 
     if (error != 0) {
       const char* text = nullptr;
       driver_.error_string(error, &text);
-      TORCH_CHECK(false, "CUDA error: ", text ? text : "unknown", " (while launching a Tilewright kernel)");
+      const auto message = c10::str("CUDA error: ", text ? text : "unknown", " (while launching a Tilewright kernel)");
+      TORCH_CHECK_WITH(OutOfMemoryError, error != kOutOfMemory, message);
+      TORCH_CHECK(false, message);
     }
   }
 
  private:
   static constexpr size_t kMaxTensorMaps = 8;
+  static constexpr int kOutOfMemory = 2;
 
   CudaDriver driver_;
-  void* context_;
+  int device_;
+  void* context_;  // the device's primary one
   void* function_;
   unsigned threads_;
   unsigned shared_bytes_;
   bool dependent_;
   std::vector<TensorMapFormat> formats_;
+
+  bool context_is_on_our_device() const {
+    int current = -1;
+    return driver_.context_device(&current) == 0 && current == device_;
+  }
 };
 
 }  // namespace tilewright

@@ -1,6 +1,7 @@
-// The native core's Python module. It knows no operator: it keys calls, caches plans and replays them.
+// The native module. It knows no operator: it builds a key for each call, caches plans and replays them.
 #include <pthread.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include "override.h"
 #include "redirect.h"
@@ -10,38 +11,40 @@
 namespace tilewright {
 namespace {
 
-template <typename Pointer>
-void assign(Pointer& pointer, py::handle address) {
-  pointer = reinterpret_cast<Pointer>(address.cast<uintptr_t>());
-}
-
-std::shared_ptr<Launcher> cuda_launcher(const py::tuple& entry_points, uintptr_t context, uintptr_t function,
-                                        unsigned threads, unsigned shared_bytes, bool dependent,
-                                        const py::list& descriptors) {
+// `address_of` takes the name of an entry point.
+std::shared_ptr<Launcher> cuda_launcher(const py::function& address_of, int driver_version, int device,
+                                        uintptr_t context, uintptr_t function, unsigned threads, unsigned shared_bytes,
+                                        bool dependent, const py::list& descriptors) {
   CudaDriver driver{};
-  assign(driver.launch_kernel, entry_points[0]);
-  assign(driver.get_context, entry_points[1]);
-  assign(driver.set_context, entry_points[2]);
-  assign(driver.error_string, entry_points[3]);
-  assign(driver.current_stream, entry_points[4]);
-  assign(driver.encode_tensor_map, entry_points[5]);
+  const auto look_up = [&]<typename Pointer>(Pointer& pointer, const char* name) {
+    pointer = reinterpret_cast<Pointer>(address_of(name).cast<uintptr_t>());
+  };
+  look_up(driver.launch_kernel, "cuLaunchKernelEx");
+  look_up(driver.get_context, "cuCtxGetCurrent");
+  look_up(driver.set_context, "cuCtxSetCurrent");
+  look_up(driver.context_device, "cuCtxGetDevice");
+  look_up(driver.error_string, "cuGetErrorString");
+  look_up(driver.current_stream, "aoti_torch_get_current_cuda_stream");
+  look_up(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
   std::vector<TensorMapFormat> formats;
   for (const py::handle given : descriptors) {
-    formats.push_back({field(given, 0).cast<size_t>(),
-                       field(given, 1).cast<int>(),
-                       field(given, 2).cast<unsigned>(),
-                       field(given, 3).cast<int>(),
-                       {}});
-    for (const py::handle side : field(given, 4)) formats.back().box.push_back(side.cast<uint32_t>());
+    formats.push_back({.word = given["word"].cast<size_t>(),
+                       .dtype = given["dtype"].cast<int>(),
+                       .itemsize = given["elem_size"].cast<unsigned>(),
+                       .swizzle = given["swizzle"].cast<int>(),
+                       .fp4_padded = given["fp4_padded"].cast<bool>(),
+                       .driver_version = driver_version,
+                       .box = given["block_size"].cast<std::vector<uint32_t>>()});
     TORCH_CHECK(formats.back().box.size() <= TensorMapFormat::kMaxRank, "a descriptor has too many dimensions");
   }
-  return std::make_shared<CudaLauncher>(driver, reinterpret_cast<void*>(context), reinterpret_cast<void*>(function),
-                                        threads, shared_bytes, dependent, std::move(formats));
+  return std::make_shared<CudaLauncher>(driver, device, reinterpret_cast<void*>(context),
+                                        reinterpret_cast<void*>(function), threads, shared_bytes, dependent,
+                                        std::move(formats));
 }
 
 Override* make_override(const std::string& name, const std::string& overload, const std::string& key,
-                        const py::tuple& run_time, py::object planner, bool elementwise, bool accumulates,
-                        bool multiplies_matrices) {
+                        const py::tuple& run_time, py::object planner, bool falls_back, bool elementwise,
+                        bool accumulates, bool multiplies_matrices) {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   std::vector<Parameter> parameters;
   for (const c10::Argument& argument : op.schema().arguments()) {
@@ -49,7 +52,7 @@ Override* make_override(const std::string& name, const std::string& overload, co
                           .written = argument.alias_info() && argument.alias_info()->isWrite()});
   }
   return new Override(op, c10::parseDispatchKey(key), std::move(parameters), std::move(planner),
-                      {elementwise, accumulates, multiplies_matrices});
+                      {falls_back, elementwise, accumulates, multiplies_matrices});
 }
 
 // Takes the package tilewright.core, and returns torch's dtypes in the order of their codes.
@@ -77,7 +80,7 @@ py::tuple bind_types(py::handle core) {
   return State::get().types.dtypes;
 }
 
-// A child must not inherit a lock from a thread that it does not have.
+// Held across fork(), so that a child never inherits a lock that another thread holds.
 void lock_all() { std::lock(State::get().mutex, State::get().plans.mutex); }
 void unlock_all() {
   State::get().plans.mutex.unlock();
@@ -98,7 +101,7 @@ PYBIND11_MODULE(tilewright_core, module) {
 
   py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override")
       .def(py::init(&make_override))
-      .def("install", &Override::install, py::arg("fall_back"))
+      .def("install", &Override::install)
       .def("remove", &Override::remove)
       .def("counts", &Override::counts);
 

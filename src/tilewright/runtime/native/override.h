@@ -1,16 +1,15 @@
 // The boxed kernel that stands in the dispatcher for every operator we serve.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
 #include <map>
-#include <optional>
 
 #include "ambient.h"
 #include "cache.h"
 #include "convert.h"
 #include "observer.h"
+#include "registration.h"
 
 namespace tilewright {
 
@@ -23,8 +22,8 @@ struct State {
   Observer observer;
   std::atomic<int8_t> switch_position{0};
   std::atomic<bool> batch_invariant{false};
-  std::mutex mutex;  // guards each override's original kernel
-  // Chains by operator. They only grow, at the head and under the GIL, so a reader needs no lock.
+  std::mutex mutex;  // guards each override's registration
+  // A hash table of linked lists. A list grows only at its head and under the GIL, so a reader needs no lock.
   std::array<std::atomic<Override*>, 1021> overrides{};
 
   std::atomic<Override*>& chain(const c10::OperatorHandle& op) {
@@ -40,8 +39,9 @@ struct State {
 // One operator on one type of device. Never destroyed, so it can be removed while a thread is inside it.
 class Override {
  public:
-  // See core/op.py.
+  // Op in core/op.py describes all but the first.
   struct Traits {
+    bool falls_back;  // a declined call goes to the kernel beneath ours, instead of raising
     bool elementwise;
     bool accumulates;
     bool multiplies_matrices;
@@ -59,26 +59,19 @@ class Override {
     State::get().chain(op_) = this;
   }
 
-  // With `fall_back`, declined calls go to the kernel that is registered now. Without, they raise.
-  void install(bool fall_back) {
-    if (registration_) return;
-    if (fall_back) {
-      auto original = std::make_shared<const c10::SafeKernelFunction>(op_.getComputedKernelForDispatchKey(key_));
-      const std::lock_guard lock(State::get().mutex);
-      original_.swap(original);
-    }
-    struct Silent final : c10::WarningHandler {
-      void process(const c10::Warning&) override {}
-    } silent;
-    const c10::WarningUtils::WarningHandlerGuard no_override_warning(&silent);
-    registration_ = c10::Dispatcher::singleton().registerImpl(op_.operator_name(), key_,
-                                                              c10::KernelFunction::makeFromBoxedFunction<&enter>(),
-                                                              std::nullopt, nullptr, "registered by Tilewright");
+  void install() {
+    using Kernel = c10::KernelFunction;
+    const std::lock_guard lock(State::get().mutex);
+    registration_.install({Kernel::makeFromBoxedFunction<&enter<0>>(), Kernel::makeFromBoxedFunction<&enter<1>>(),
+                           Kernel::makeFromBoxedFunction<&enter<2>>(), Kernel::makeFromBoxedFunction<&enter<3>>()});
   }
 
-  void remove() { registration_.reset(); }
+  void remove() {
+    const std::lock_guard lock(State::get().mutex);
+    registration_.remove();
+  }
 
-  // (calls that ran, {reason: calls declined})
+  // Returns (calls that ran, {reason: calls declined})
   py::tuple counts(bool reset) {
     const auto read = [&](Counter& counter) { return reset ? counter.exchange(0) : counter.load(); };
     py::dict declined;
@@ -99,8 +92,7 @@ class Override {
   const py::object planner_;
   const Traits traits_;
   Override* const next_;
-  std::shared_ptr<const c10::SafeKernelFunction> original_;
-  std::optional<c10::RegistrationHandleRAII> registration_;
+  Registration registration_{op_, key_};
 
   Counter ran_{0};
   std::map<std::string, Counter> declined_;  // grows only under the GIL, and its counters never move
@@ -111,28 +103,29 @@ class Override {
   Counter& overlap_ = declined_["an output overlaps another argument in memory"];
 
   // The dispatcher's tables are not locked, so a thread that races `install` can see half an entry.
-  // A plain function survives that; a functor could be handed another kernel's state.
+  // A plain function survives that, whereas a functor could be handed another kernel's state.
+  template <size_t layer>
   static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const c10::DispatchKey key = keys.highestPriorityTypeId();
     Override* found = nullptr;
     for (Override* candidate = State::get().chain(op); candidate; candidate = candidate->next_) {
       if (candidate->op_ == op && (!found || candidate->key_ == key)) found = candidate;
     }
-    found->dispatch(keys, *stack);
+    found->dispatch(layer, keys, *stack);
   }
 
-  void dispatch(c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  void dispatch(size_t layer, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
     Counter* declined = nullptr;
-    if (!Callback::active()) {
+    if (registration_.serves(layer) && !Callback::active()) {
       declined = serve(stack);
       (declined ? *declined : ran_).fetch_add(1, std::memory_order_relaxed);
       if (!declined) return;
     }
+    TORCH_CHECK_VALUE(traits_.falls_back, op_.schema().name(), " cannot run: ", reason(declined));
     std::unique_lock lock(State::get().mutex);
-    const auto original = original_;
+    const c10::KernelFunction next = registration_.beneath(layer);
     lock.unlock();
-    TORCH_CHECK_VALUE(original, op_.schema().name(), " cannot run: ", reason(declined));
-    original->callBoxed(op_, keys, &stack);
+    next.callBoxed(op_, keys, &stack);
     if (declined && traits_.accumulates && State::get().batch_invariant) {
       TORCH_WARN("Tilewright cannot keep ", op_.operator_name(), " batch invariant: PyTorch's kernel ran, because ",
                  reason(declined));
@@ -142,7 +135,7 @@ class Override {
   // Runs the call, or returns the counter of the reason not to.
   Counter* serve(torch::jit::Stack& stack) {
     State& state = State::get();
-    Call call(device_type_);
+    KeyedCall call(device_type_);
     call.key.resize(kPrefix, reinterpret_cast<int64_t>(this));
     const c10::IValue* argument = stack.data() + stack.size() - parameters_.size();
     for (const Parameter parameter : parameters_) {
@@ -167,7 +160,7 @@ class Override {
     PlanCache::Entry plan = state.plans.find(call.bytes());
     if (!plan) {
       plan = ask_planner(call, ambient);
-      state.plans.insert(plan);
+      if (plan->lasting) state.plans.insert(plan);
     }
     if (plan->declined) return plan->declined;
     const Plan::Outcome outcome = state.observer.present() ? replay_observed(*plan, call, ambient, stack)
@@ -175,7 +168,7 @@ class Override {
     return outcome == Plan::Outcome::Ran ? nullptr : outcome == Plan::Outcome::Overlap ? &overlap_ : &out_of_bounds_;
   }
 
-  [[gnu::cold]] Plan::Outcome replay_observed(const Plan& plan, const Call& call, const Ambient& ambient,
+  [[gnu::cold]] Plan::Outcome replay_observed(const Plan& plan, const KeyedCall& call, const Ambient& ambient,
                                               torch::jit::Stack& stack) {
     const py::gil_scoped_acquire gil;
     const auto arguments = torch::jit::last(stack, parameters_.size());
@@ -195,7 +188,7 @@ class Override {
                           ambient.deterministic != 0, ambient.tf32 != 0, py::handle(ambient.scope));
   }
 
-  PlanCache::Entry ask_planner(const Call& call, const Ambient& ambient) {
+  PlanCache::Entry ask_planner(const KeyedCall& call, const Ambient& ambient) {
     const PythonTypes& types = State::get().types;
     const c10::DeviceGuard guard(call.device());
     const Callback callback;
@@ -206,13 +199,14 @@ class Override {
 
     auto plan = std::make_shared<Plan>();
     plan->key = call.bytes();
-    if (py::isinstance<py::str>(answer)) {
-      plan->declined = &declined_[answer.cast<std::string>()];
+    const auto [outcome, launchers, lasting] = answer.cast<std::tuple<py::handle, py::handle, bool>>();
+    if (py::isinstance<py::str>(outcome)) {
+      plan->declined = &declined_[outcome.cast<std::string>()];
     } else {
-      const auto [source, launchers] = answer.cast<std::pair<py::handle, py::handle>>();
-      PlanReader(call, types).read(source, launchers, *plan);
+      PlanReader(call, types).read(outcome, launchers, *plan);
       plan->elementwise = traits_.elementwise;
     }
+    plan->lasting = lasting;
     return plan;
   }
 

@@ -102,6 +102,7 @@ struct Plan {
 
   std::string key;
   Counter* declined = nullptr;  // set if the planner declined; nothing below is used then
+  bool lasting = true;          // false if it declined for a cause that may pass, such as a full disk
   std::vector<Bound> bounds;
   std::vector<Buffer> buffers;
   std::vector<Launch> launches;
@@ -109,7 +110,7 @@ struct Plan {
   bool elementwise = false;  // an output may be the very elements of an input
 
   // Replaces the call's arguments on the stack with its results, or leaves the stack as it was.
-  Outcome replay(const Call& call, std::vector<c10::IValue>& stack, size_t argument_count) const {
+  Outcome replay(const KeyedCall& call, std::vector<c10::IValue>& stack, size_t argument_count) const {
     for (const Bound& bound : bounds) {
       if (!bound.holds(call.numbers[bound.slot].toDouble())) return Outcome::OutOfBounds;
     }
@@ -165,15 +166,15 @@ struct Plan {
   }
 
  private:
-  // A resize could change an input, so this is asked first.
-  static bool shares_storage(const Call& call, size_t slot) {
+  // Resizing an output that shares an input's storage could change the input.
+  static bool shares_storage(const KeyedCall& call, size_t slot) {
     const at::Tensor& out = *call.operands[slot].tensor;
     return std::count_if(call.operands.begin(), call.operands.end(),
                          [&](const Operand& x) { return x.tensor->is_alias_of(out); }) > 1;
   }
 
-  // Sorted, because an optimizer's call has hundreds of operands.
-  bool writes_over_an_operand(const Call& call) const {
+  // Sorts by address instead of comparing all pairs, because an optimizer's call has hundreds of operands.
+  bool writes_over_an_operand(const KeyedCall& call) const {
     c10::SmallVector<Span, 8> spans;
     for (const Operand& operand : call.operands) {
       if (operand.tensor->numel() > 0) spans.emplace_back(operand);
