@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from tilewright.core import Descriptor, Multiple, Planner, Spec, cdiv
-from tilewright.core.spec import ALIGNMENT
+from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT, PointerOperand, TmaOperand
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.problem import Layout
@@ -131,9 +131,14 @@ def descriptor(x: Spec, rows: int, columns: int, *, ragged: bool = False) -> Des
 def as_matrices(x: Spec) -> Spec:
     """With leading dimensions of size 1 added, to make three."""
     missing = 3 - len(x.shape)
-    return Spec(x.slot, x.dtype, (1,) * missing + x.shape, (0,) * missing + x.strides, *x[4:])
+    return _viewed(x, (1,) * missing + x.shape, (0,) * missing + x.strides)
 
 
 def transposed(x: Spec) -> Spec:
     (batch, rows, columns), strides = x.shape, x.strides
-    return Spec(x.slot, x.dtype, (batch, columns, rows), (strides[0], strides[2], strides[1]), *x[4:])
+    return _viewed(x, (batch, columns, rows), (strides[0], strides[2], strides[1]))
+
+
+def _viewed(x: Spec, shape: Shape, strides: Shape) -> Spec:
+    """`x._replace(...)`, in a third of the time."""
+    return tuple.__new__(Spec, (x.slot, x.dtype, shape, strides, x.aligned, x.small_storage, x.offset))

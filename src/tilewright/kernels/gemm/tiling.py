@@ -293,7 +293,11 @@ def _index_dtype(*operands: Any) -> torch.dtype:
     return torch.int64 if _any_is_wide(operands) else torch.int32
 
 
-def _any_is_wide(value: Any) -> bool:
-    if isinstance(value, Spec):
-        return not value.small_storage and is_wide(value)
-    return isinstance(value, (list, tuple)) and any(map(_any_is_wide, value))
+def _any_is_wide(values: Sequence[Any]) -> bool:
+    for value in values:  # every new shape comes here, and any() would take twice as long
+        if type(value) is Spec:
+            if not value.small_storage and is_wide(value):
+                return True
+        elif value and isinstance(value, (list, tuple)) and _any_is_wide(value):
+            return True
+    return False
