@@ -205,18 +205,20 @@ def _summing_launches(name, *inputs):
     if name in ("native_layer_norm_backward", "_fused_rms_norm_backward"):
         return [launch for launch in launches if launch.kernel.__name__ == "rows"]
     # A reduction of one element has no order.
-    return [launch for launch in launches if launch.kernel.__name__ != "reduce" or launch.args[4][0] != (1,)]
+    return [
+        launch for launch in launches if launch.kernel.__name__ != "reduce" or launch.arguments["reduced"].sizes != (1,)
+    ]
 
 
 def _order(launch):
     """The binary, and the run-time arguments that share out a row."""
     schedule = {
-        "reduce": lambda args: (args[4][0], args[5][1:]),
-        "rows": lambda args: (args[3], args[4][1]),
-        "segment_totals": lambda args: args[3:5],
-        "scan_segments": lambda args: (args[3], *args[5:7]),
+        "reduce": lambda reduced, schedule, **_: (reduced.sizes, schedule[1:]),  # all but the number of row tiles
+        "rows": lambda width, schedule, **_: (width, schedule[1:]),
+        "segment_totals": lambda length, span, **_: (length, span),
+        "scan_segments": lambda window, length, span, **_: (window, length, span),
     }[launch.kernel.__name__]
-    return native.load().variant_key(launch._replace(pdl="off")), schedule(launch.args)
+    return native.load().variant_key(launch._replace(pdl="off")), schedule(**launch.arguments)
 
 
 def _empty(*shape, dtype=torch.bfloat16):

@@ -10,6 +10,8 @@ from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, run_
 from support.calls import copy_of
 from support.compare import assert_agrees
 
+from tilewright.compiler.build import binary_key, compile_variant
+from tilewright.compiler.variant import Variant
 from tilewright.kernels.pointwise.formula import Formula, Value
 from tilewright.kernels.pointwise.kernel import by_blocks, by_vectors
 from tilewright.targets import SM90, PointwiseTiles
@@ -107,7 +109,7 @@ def test_the_walk_that_is_chosen(other, walk, rank, columns):
         x + y
     (launch,) = device.launches
     constants = launch.constants
-    assert (constants["WALK"], len(launch.args[2]), constants["COLUMNS"]) == (walk, rank, columns)
+    assert (constants["WALK"], len(launch.arguments["sizes"]), constants["COLUMNS"]) == (walk, rank, columns)
     assert (constants["INDEX"], constants["LOOP"]) == (torch.int32, False)
 
 
@@ -145,3 +147,13 @@ def test_a_formula_whose_annotations_are_not_text_says_so():
 
     with pytest.raises(TypeError, match="doubled needs annotations, in a file with `from __future__"):
         Formula(doubled, {torch.float32})
+
+
+def test_libdevice_functions_share_their_source_but_not_their_binaries():
+    x = _bf16(8)
+    with standing_in(DryDevice(SM90)) as device, ours():
+        x.exp(), x.log()
+    exp, log = (compile_variant(Variant(launch), SM90) for launch in device.launches)
+    assert (exp.name, log.name) == ("tilewright_exp", "tilewright_log")
+    assert "ex2." in exp.asm["ptx"] and "ex2." not in log.asm["ptx"]
+    assert len({binary_key(Variant(launch), SM90) for launch in device.launches}) == 2

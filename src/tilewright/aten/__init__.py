@@ -30,6 +30,5 @@ from tilewright.aten import (  # noqa: F401
     sorting,
     statistics,
     sums,
-    topk,
     transcendental,
 )

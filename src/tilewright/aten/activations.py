@@ -20,8 +20,7 @@ from tilewright.kernels.pointwise.formula import require_dtypes
 
 aten = torch.ops.aten
 
-
-_PEAK_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
+_INV_SQRT_2PI = tl.constexpr(1 / math.sqrt(2 * math.pi))
 _TANH_SCALE = tl.constexpr(math.sqrt(2 / math.pi))
 _TANH_CUBIC = tl.constexpr(0.044715)
 
@@ -32,27 +31,27 @@ def sigmoid(x: Value, DTYPE: tl.constexpr) -> Value:
 
 
 @formula(FLOATS)
-def sigmoid_gradient(grad: Value, y: Value, STEPS: tl.constexpr) -> Value:
-    return round_to(grad * round_to(1 - y, STEPS), STEPS) * y
+def sigmoid_gradient(grad: Value, y: Value, ROUND_TO: tl.constexpr) -> Value:
+    return round_to(grad * round_to(1 - y, ROUND_TO), ROUND_TO) * y
 
 
 @formula(FLOATS)
-def tanh_gradient(grad: Value, y: Value, STEPS: tl.constexpr) -> Value:
-    return grad * round_to(1 - round_to(y * y, STEPS), STEPS)
+def tanh_gradient(grad: Value, y: Value, ROUND_TO: tl.constexpr) -> Value:
+    return grad * round_to(1 - round_to(y * y, ROUND_TO), ROUND_TO)
 
 
 @forms(aten.sigmoid_backward)
 def sigmoid_backward(p: Planner, grad: Spec, y: Spec, out: Destination = None) -> Spec:
-    return sigmoid_gradient(p, grad, y, _dtype_of_steps(p, grad, y), out=out)
+    return sigmoid_gradient(p, grad, y, _intermediate_dtype(p, grad, y), out=out)
 
 
 @forms(aten.tanh_backward)
 def tanh_backward(p: Planner, grad: Spec, y: Spec, out: Destination = None) -> Spec:
-    return tanh_gradient(p, grad, y, _dtype_of_steps(p, grad, y), out=out)
+    return tanh_gradient(p, grad, y, _intermediate_dtype(p, grad, y), out=out)
 
 
-def _dtype_of_steps(p: Planner, grad: Spec, y: Spec) -> torch.dtype:
-    """For these two, PyTorch's GPU kernels round every step to the tensors' dtype."""
+def _intermediate_dtype(p: Planner, grad: Spec, y: Spec) -> torch.dtype:
+    """PyTorch's GPU kernels for these two backwards round every intermediate value to the tensors' dtype."""
     require_dtypes([grad, y], dtypes.ALL)
     dtype = dtypes.promote([grad, y], p.policy.default_dtype)
     return dtypes.compute_dtype(dtype) if p.target.device_type == "cpu" else dtype
@@ -80,7 +79,7 @@ def gelu_backward(grad: Value, x: Value, TANH: tl.constexpr, DTYPE: tl.constexpr
         tanh = _gelu_tanh(x)
         slope = 0.5 + 0.5 * tanh + 0.5 * x * (1 - tanh * tanh) * ((1 + x * x * 3 * _TANH_CUBIC) * _TANH_SCALE)
     else:
-        slope = tm.normal_cdf(x, DTYPE.primitive_bitwidth == 16) + x * (libdevice.exp(-0.5 * x * x) * _PEAK_DENSITY)
+        slope = tm.normal_cdf(x, DTYPE.primitive_bitwidth == 16) + x * (libdevice.exp(-0.5 * x * x) * _INV_SQRT_2PI)
     return grad * slope
 
 
@@ -106,8 +105,8 @@ def elu(x: Value, alpha: Param, scale: Param, input_scale: Param) -> Value:
 def elu_gradient(
     grad: Value, x: Value, alpha: Param, scale: Param, input_scale: Param, FROM_RESULT: tl.constexpr
 ) -> Value:
-    below_zero = x + alpha * scale if FROM_RESULT else alpha * scale * libdevice.exp(x * input_scale)
-    return tl.where(x <= 0, grad * input_scale * below_zero, grad * scale)
+    negative_slope = x + alpha * scale if FROM_RESULT else alpha * scale * libdevice.exp(x * input_scale)
+    return tl.where(x <= 0, grad * input_scale * negative_slope, grad * scale)
 
 
 @forms(aten.elu_backward)
@@ -127,14 +126,14 @@ def elu_backward(
 
 
 @pointwise(aten.softplus, FLOATS, Promote.NONE)
-def softplus(x: Value, beta: Param, limit: Param) -> Value:
-    return tl.where(x * beta > limit, x, libdevice.log1p(libdevice.exp(x * beta)) / beta)
+def softplus(x: Value, beta: Param, threshold: Param) -> Value:
+    return tl.where(x * beta > threshold, x, libdevice.log1p(libdevice.exp(x * beta)) / beta)
 
 
 @pointwise(aten.softplus_backward, FLOATS, Promote.NONE)
-def softplus_backward(grad: Value, x: Value, beta: Param, limit: Param) -> Value:
-    growth = libdevice.exp(x * beta)
-    return tl.where(x * beta > limit, grad, grad * growth / (growth + 1))
+def softplus_backward(grad: Value, x: Value, beta: Param, threshold: Param) -> Value:
+    z = libdevice.exp(x * beta)
+    return tl.where(x * beta > threshold, grad, grad * z / (z + 1))
 
 
 @pointwise(aten.mish, FLOATS, Promote.NONE)
@@ -160,16 +159,16 @@ def log_sigmoid_buffer(x: Value) -> Value:
 
 @op(aten.log_sigmoid_forward.default)
 def log_sigmoid_forward(p: Planner, x: Spec) -> tuple[Spec, Spec]:
-    if p.target.device_type != "cpu":
+    if p.target.device_type != "cpu":  # only PyTorch's CPU backward reads the second result
         return log_sigmoid(p, x, strides=like_strides(x)), p.empty((0,), x.dtype)
-    strides = contiguous_strides(x.shape)  # only PyTorch's CPU backward reads the buffer
+    strides = contiguous_strides(x.shape)
     return log_sigmoid(p, x, strides=strides), log_sigmoid_buffer(p, x, strides=strides)
 
 
 @formula(FLOATS, Promote.NONE)
 def log_sigmoid_gradient(x: Value, grad: Value) -> Value:
-    decay = libdevice.exp(-tl.abs(x))
-    return grad * (tl.where(x < 0, 1, decay) / (1 + decay))
+    z = libdevice.exp(-tl.abs(x))
+    return grad * (tl.where(x < 0, 1, z) / (1 + z))
 
 
 @op(aten.log_sigmoid_backward.default)
@@ -181,14 +180,15 @@ def log_sigmoid_backward(p: Planner, grad: Spec, x: Spec, _buffer: Spec) -> Spec
 
 @formula(FLOATS, Promote.FLOAT)
 def log_odds(x: Value, eps: Param) -> Value:
-    held = tl.where(eps < 0, x, tl.where(x < eps, eps, tl.where(x > 1 - eps, 1 - eps, x)))
-    return libdevice.log(tm.divide(held, 1 - held))
+    """A negative `eps` means no clamping."""
+    clamped = tl.where(eps < 0, x, tl.where(x < eps, eps, tl.where(x > 1 - eps, 1 - eps, x)))
+    return libdevice.log(tm.divide(clamped, 1 - clamped))
 
 
 @forms(aten.logit)
 def logit(p: Planner, x: Spec, eps: Number | None, out: Destination = None) -> Spec:
     if eps:
-        p.require(eps, -math.inf, 0.5)  # past that the bounds cross, and PyTorch's kernels disagree
+        p.require(eps, -math.inf, 0.5)  # above 0.5 the bounds cross, and PyTorch's CPU and GPU kernels disagree
     return log_odds(p, x, eps or -1.0, out=out)
 
 
@@ -210,8 +210,8 @@ def gated(x: Value, gate: Value, DTYPE: tl.constexpr) -> Value:
 
 @formula(FLOATS, Promote.NONE, returns=[None, None])
 def gated_gradients(grad: Value, x: Value, gate: Value, DTYPE: tl.constexpr) -> tl.tuple:
-    opening = tm.sigmoid(gate, DTYPE)
-    return grad * opening, (1 - opening) * opening * grad * x
+    s = tm.sigmoid(gate, DTYPE)
+    return grad * s, (1 - s) * s * grad * x
 
 
 @op(aten.glu.default)

@@ -1,4 +1,4 @@
-"""`x[i, :, j]` with integer tensors, read and written."""
+"""Advanced indexing with integer tensors: `x[i, :, j]` and `x[i, :, j] = values`."""
 
 from __future__ import annotations
 
@@ -7,20 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.aten.copies import convert
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
-from tilewright.core.layout import (
-    broadcast_shape,
-    broadcast_strides,
-    contiguous_strides,
-    is_contiguous,
-    like_strides,
-    result_strides,
-)
+from tilewright.core import Decline, Number, Planner, Scalar, Spec, layout, op
+from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, is_contiguous, like_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels.movement import indexed
 from tilewright.kernels.movement.row_sums import sum_rows
-from tilewright.kernels.movement.views import result_for, scalar_for, view
-from tilewright.kernels.pointwise import InPlace
+from tilewright.kernels.movement.views import scalar_for, view
+from tilewright.kernels.pointwise.formula import InPlace, result_for
 
 aten = torch.ops.aten
 
@@ -29,8 +22,8 @@ Indices = Sequence[Spec | None]
 
 @op(aten.index.Tensor, aten.index.Tensor_out)
 def index(p: Planner, x: Spec, indices: Indices, out: Spec | None = None) -> Spec:
-    selection, picked = _select(x, indices)
-    result = result_for(p, out, selection.shape, x.dtype, _result_strides(p, selection, picked))
+    selection, index_dims = _select(x, indices)
+    result = result_for(p, out, selection.shape, x.dtype, _result_strides(p, selection, index_dims))
     indexed.gather(p, result, selection)
     return result
 
@@ -73,7 +66,7 @@ def index_put(p: Planner, x: Spec, indices: Indices, values: Spec | Number, accu
 
 
 def _select(x: Spec, indices: Indices) -> tuple[indexed.Selection, slice]:
-    """What the indices pick, and which of its dimensions are theirs."""
+    """Returns the selection, and the range of its dimensions that come from the broadcast indices."""
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
     if not dims or len(indices) > len(x.shape):
@@ -83,30 +76,32 @@ def _select(x: Spec, indices: Indices) -> tuple[indexed.Selection, slice]:
     common = broadcast_shape(given)
     if common is None:
         raise Decline("the indices do not broadcast")
-    # The indices' dimensions take the place of those that they index, or come first if those lie apart.
+    # As in NumPy, the indices' dimensions replace the indexed ones if those are adjacent, and otherwise come first.
     lead = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     rest = [dim for dim in range(lead, len(x.shape)) if dim not in dims]
     shape = x.shape[:lead] + common + tuple([x.shape[dim] for dim in rest])
     strides = x.strides[:lead] + (0,) * len(common) + tuple([x.strides[dim] for dim in rest])
     index_shape = (1,) * lead + common + (1,) * len(rest)
-    spread = [view(i, index_shape, (0,) * lead + broadcast_strides(i, common) + (0,) * len(rest)) for i in given]
-    return indexed.Selection(x, shape, strides, dims, spread, wrap=True), slice(lead, lead + len(common))
+    expanded = [view(i, index_shape, (0,) * lead + broadcast_strides(i, common) + (0,) * len(rest)) for i in given]
+    return indexed.Selection(x, shape, strides, dims, expanded, wrap=True), slice(lead, lead + len(common))
 
 
-def _result_strides(p: Planner, selection: indexed.Selection, picked: slice) -> Shape:
-    """PyTorch lays the result out as an elementwise one of the table and of the indices as it prepares them."""
+def _result_strides(p: Planner, selection: indexed.Selection, index_dims: slice) -> Shape:
+    """PyTorch's result has TensorIterator's layout for the table and the indices, after it has restrided both."""
     shape = selection.shape
-    common = shape[picked]
+    common = shape[index_dims]
     if 0 in shape or (len(common) == len(selection.indices) == 1 and is_contiguous(selection.table)):
         return contiguous_strides(shape)
     prepared = []
-    for index in selection.indices:
-        own = index.strides[picked]
+    for index in selection.indices:  # int32 indices are converted to int64, which makes them dense
+        own = index.strides[index_dims]
         prepared.append(own if index.dtype is torch.int64 else like_strides(view(index, common, own)) or ())
-    if p.target.device_type != "cpu" and len(set(prepared)) > 1:
+    if p.target.device_type != "cpu" and len(set(prepared)) > 1:  # the GPU kernel needs equal index strides
         prepared = [contiguous_strides(common)] * len(prepared)
     operands = [view(selection.table, shape, selection.strides)]
     for index, own in zip(selection.indices, prepared):
         outer, inner = (own[0] * common[0], own[-1]) if common else (1, 1)
-        operands.append(view(index, index.shape, (outer,) * picked.start + own + (inner,) * (len(shape) - picked.stop)))
-    return result_strides(shape, operands)
+        operands.append(
+            view(index, index.shape, (outer,) * index_dims.start + own + (inner,) * (len(shape) - index_dims.stop))
+        )
+    return layout.result_strides(shape, operands)

@@ -1,4 +1,4 @@
-"""Sums, products and signs."""
+"""Elementwise sums, products and signs."""
 
 from __future__ import annotations
 
@@ -11,17 +11,8 @@ from triton.language.extra import libdevice
 from tilewright.core import Decline, Number, Planner, Spec
 from tilewright.core.dtypes import ALL, FLOATS, INTEGRAL, NUMERIC
 from tilewright.kernels.lang import math as tm
-from tilewright.kernels.pointwise import (
-    EITHER_SIDE,
-    Destination,
-    Param,
-    Promote,
-    Value,
-    binary,
-    forms,
-    formula,
-    pointwise,
-)
+from tilewright.kernels.pointwise.forms import EITHER_SIDE, binary, forms, pointwise
+from tilewright.kernels.pointwise.formula import Destination, Param, Promote, Value, formula
 
 aten = torch.ops.aten
 
@@ -72,7 +63,7 @@ def addcdiv(p: Planner, x: Spec, y: Spec, z: Spec, scale: Number, out: Destinati
 
 @pointwise(aten.lerp, FLOATS, Promote.NONE, exact_numbers=True, host_scalars=["weight"])
 def lerp(start: Value, end: Value, weight: Value) -> Value:
-    # Measuring from the nearer end makes both ends exact.
+    # Interpolating from the nearer end gives exact results at weights 0 and 1.
     return tl.where(tl.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
 
 

@@ -45,7 +45,7 @@ def right_shift(x: Value, count: Value) -> Value:
 
 @triton.jit
 def _shifts_out(count: Value) -> Value:
-    """Such a shift is undefined in Triton. In PyTorch it leaves no bit of the value."""
+    """A negative or too large shift count is undefined in Triton. In PyTorch it shifts out every bit."""
     return (count < 0) | (count >= count.dtype.primitive_bitwidth)
 
 

@@ -1,4 +1,4 @@
-"""Comparisons, and tests of a value's class."""
+"""Comparisons, and tests for NaN, infinity and sign."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 @triton.jit
 def copy_fp8(x: Value, SOURCE: tl.constexpr, DESTINATION: tl.constexpr) -> Value:
-    """Each side is an fp8 format, or None for an ordinary dtype."""
+    """SOURCE and DESTINATION are each an fp8 format, or None for any other dtype."""
     if SOURCE is not None:
         x = fp8.decode(x, SOURCE)
     if DESTINATION is not None:
@@ -34,8 +34,7 @@ def convert(p: Planner, out: Spec, source: Spec | Scalar) -> Spec:
     """Plans `out[...] = source`."""
     operands: list[Any] = [out, source]
     if isinstance(source, Spec) and source.dtype is out.dtype and out.dtype.itemsize in SAME_WIDTH_INTEGER:
-        copy_bits(p, out, source)
-        return out
+        return copy_bits(p, out, source)
     require_dtypes(operands, CASTABLE)
     if out.dtype not in FP8 and source.dtype not in FP8:
         tiling.launch(p, copy, [out], [source], (out.dtype, source.dtype))

@@ -11,17 +11,8 @@ from tilewright.core import Decline, Number, Planner, Spec
 from tilewright.core.dtypes import FLOATS, NUMERIC
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import round_to
-from tilewright.kernels.pointwise import (
-    EITHER_SIDE,
-    Destination,
-    Formula,
-    Promote,
-    Value,
-    binary,
-    forms,
-    formula,
-    pointwise,
-)
+from tilewright.kernels.pointwise.forms import EITHER_SIDE, binary, forms, pointwise
+from tilewright.kernels.pointwise.formula import Destination, Formula, Promote, Value, formula
 
 aten = torch.ops.aten
 
@@ -33,7 +24,7 @@ def true_divide(x: Value, y: Value, INVERTED: tl.constexpr) -> Value:
 
 @formula(NUMERIC)
 def trunc_divide(x: Value, y: Value, DTYPE: tl.constexpr) -> Value:
-    # PyTorch rounds the quotient to a 16-bit dtype first, which can carry it to the next integer.
+    # PyTorch rounds a 16-bit quotient before it truncates, which can round it up to the next integer.
     return libdevice.trunc(round_to(tm.divide(x, y), DTYPE)) if x.dtype.is_floating() else x // y
 
 
@@ -44,16 +35,16 @@ def trunc_divide_by_number(x: Value, y: Value, INVERTED: tl.constexpr) -> Value:
 
 def _floor_divide(x: Value, y: Value) -> Value:
     if x.dtype.is_floating():
-        # As in Python: the floor of the rounded quotient can be one too high, but x - rest is a multiple of y.
-        rest = libdevice.fmod(x, y)
-        nearly_whole = tm.divide(x - rest, y) - _wraps(rest, y).to(x.dtype)
-        whole = tl.floor(nearly_whole)
-        whole = whole + (nearly_whole - whole > 0.5).to(x.dtype)
+        # Python's algorithm. floor(x / y) can be one too high after rounding, but x - mod is a multiple of y.
+        mod = libdevice.fmod(x, y)
+        inexact = tm.divide(x - mod, y) - _floor_differs(mod, y).to(x.dtype)
+        floored = tl.floor(inexact)
+        floored = floored + (inexact - floored > 0.5).to(x.dtype)
         quotient = tm.divide(x, y)
-        whole = tl.where(nearly_whole == 0, libdevice.copysign(whole, quotient), whole)
-        result = tl.where(y == 0, quotient, whole)
+        floored = tl.where(inexact == 0, libdevice.copysign(floored, quotient), floored)
+        result = tl.where(y == 0, quotient, floored)
     else:
-        result = x // y - _wraps(x % y, y).to(x.dtype)
+        result = x // y - _floor_differs(x % y, y).to(x.dtype)
     return result
 
 
@@ -68,7 +59,7 @@ def div(p: Planner, x: Spec | Number, y: Spec | Number, rounding: str | None = N
         return (floor_divide_by_number if by_number else floor_divide)(p, x, y, out=out)
     if rounding == "trunc" and not by_number:
         return trunc_divide(p, x, y, out=out)
-    # PyTorch's GPU kernels multiply by a number's reciprocal. The last bit differs, and trunc makes that a unit.
+    # PyTorch's GPU kernels multiply by a scalar's reciprocal. That can change the last bit, and so trunc's result by 1.
     inverted = False
     if isinstance(y, Number) and p.target.device_type != "cpu":
         y, inverted = y._replace(inverted=True), True
@@ -91,8 +82,8 @@ def fmod(x: Value, y: Value) -> Value:
 
 @binary(aten.remainder, NUMERIC)
 def remainder(x: Value, y: Value) -> Value:
-    rest = libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
-    return tl.where(_wraps(rest, y), rest + y, rest)
+    mod = libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
+    return tl.where(_floor_differs(mod, y), mod + y, mod)
 
 
 @pointwise(aten.reciprocal, FLOATS, Promote.FLOAT)
@@ -101,6 +92,6 @@ def reciprocal(x: Value) -> Value:
 
 
 @triton.jit
-def _wraps(rest: Value, divisor: Value) -> Value:
+def _floor_differs(mod: Value, divisor: Value) -> Value:
     """Whether rounding down differs from rounding towards zero."""
-    return (rest != 0) & ((rest < 0) != (divisor < 0))
+    return (mod != 0) & ((mod < 0) != (divisor < 0))

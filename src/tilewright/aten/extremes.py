@@ -1,4 +1,4 @@
-"""The largest and smallest values, and where they first stand. NaN beats every number."""
+"""max, min, argmax and argmin. NaN wins over every number, and ties go to the first position."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import ALL, FLOATS, NUMERIC, compute_dtype
 from tilewright.kernels import reduction
 from tilewright.kernels.lang import states
-from tilewright.kernels.pointwise.formula import require_dtypes
-from tilewright.kernels.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements, result
+from tilewright.kernels.pointwise.formula import require_dtypes, result_for
+from tilewright.kernels.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements
 
 aten = torch.ops.aten
 
@@ -25,11 +25,11 @@ def with_position(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl
 
 
 @triton.jit
-def _choose(ahead: tl.tensor, a: tl.tensor, at_a: tl.tensor, b: tl.tensor, at_b: tl.tensor) -> tl.tuple:
-    """`ahead` says that b beats a as a number."""
+def _choose(b_wins: tl.tensor, a: tl.tensor, at_a: tl.tensor, b: tl.tensor, at_b: tl.tensor) -> tl.tuple:
+    """`b_wins` compares the two values alone. This adds the rules for NaN and for ties."""
     tied = (a == b) | ((a != a) & (b != b))
-    take = ahead | ((b != b) & (a == a)) | (tied & (at_b < at_a))
-    return tl.where(take, b, a), tl.where(take, at_b, at_a)
+    take_b = b_wins | ((b != b) & (a == a)) | (tied & (at_b < at_a))
+    return tl.where(take_b, b, a), tl.where(take_b, at_b, at_a)
 
 
 @triton.jit
@@ -44,29 +44,30 @@ def argmin(a: tl.tensor, at_a: tl.tensor, b: tl.tensor, at_b: tl.tensor) -> tl.t
 
 @triton.jit
 def argmax_step(a: tl.tensor, at_a: tl.tensor, b: tl.tensor, at_b: tl.tensor) -> tl.tuple:
-    stay = (b <= a) | (a != a)
-    return tl.where(stay, a, b), tl.where(stay, at_a, at_b)
+    keep_a = (b <= a) | (a != a)
+    return tl.where(keep_a, a, b), tl.where(keep_a, at_a, at_b)
 
 
 @triton.jit
 def argmin_step(a: tl.tensor, at_a: tl.tensor, b: tl.tensor, at_b: tl.tensor) -> tl.tuple:
-    stay = (b >= a) | (a != a)
-    return tl.where(stay, a, b), tl.where(stay, at_a, at_b)
+    keep_a = (b >= a) | (a != a)
+    return tl.where(keep_a, a, b), tl.where(keep_a, at_a, at_b)
 
 
 @triton.jit
 def position_first(state: tl.tuple, params: tl.tuple) -> tl.tuple:
-    return state[1], state[0]
+    value, position = state
+    return position, value
 
 
-# A step keeps the start state against an equal value. Its position, 0, is right if no other value beats it.
-_LOCATE = {
+# A step keeps the start state on a tie. Its position of 0 is then right, as every element equals the start value.
+_ARG_REDUCTIONS = {
     True: Reduction(argmax, with_position, position_first, argmax_step, positional=True),
     False: Reduction(argmin, with_position, position_first, argmin_step, positional=True),
 }
 
 
-def _worst(x: Spec, largest: bool) -> Scalar:
+def _identity(x: Spec, largest: bool) -> Scalar:
     if x.dtype in FLOATS:
         return Scalar(-math.inf if largest else math.inf, compute_dtype(x.dtype))
     state = torch.int64 if x.dtype is torch.int64 else torch.int32
@@ -79,25 +80,24 @@ def _value(
     require_dtypes([x], ALL)
     dims = reduced_dims(x, dims)
     require_elements(x, dims)
-    out = result(p, out, reduced_shape(x, dims, keepdim), x.dtype)
-    kind = Reduction(states.largest if largest else states.smallest)
-    reduction.launch(p, kind, [out], [x], dims, (x.dtype,), (_worst(x, largest),), any_order=True)
+    out = result_for(p, out, reduced_shape(x, dims, keepdim), x.dtype)
+    kind = Reduction(states.maximum if largest else states.minimum)
+    reduction.launch(p, kind, [out], [x], dims, (x.dtype,), (_identity(x, largest),), any_order=True)
     return out
 
 
-def _locate(largest: bool, p: Planner, x: Spec, dims: list[int], outputs: list[Spec]) -> None:
+def _launch_arg(largest: bool, p: Planner, x: Spec, dims: list[int], outputs: list[Spec]) -> None:
     require_elements(x, dims)
     position = Scalar(0, torch.int32 if math.prod([x.shape[dim] for dim in dims]) < 2**31 else torch.int64)
-    reduction.launch(
-        p, _LOCATE[largest], outputs, [x], dims, (x.dtype,), (_worst(x, largest), position), any_order=True
-    )
+    start = (_identity(x, largest), position)
+    reduction.launch(p, _ARG_REDUCTIONS[largest], outputs, [x], dims, (x.dtype,), start, any_order=True)
 
 
 def _position(largest: bool, p: Planner, x: Spec, dim: int | None, keepdim: bool, out: Spec | None = None) -> Spec:
     require_dtypes([x], NUMERIC)
     dims = reduced_dims(x, dim)
-    out = result(p, out, reduced_shape(x, dims, keepdim), torch.int64)
-    _locate(largest, p, x, dims, [out])
+    out = result_for(p, out, reduced_shape(x, dims, keepdim), torch.int64)
+    _launch_arg(largest, p, x, dims, [out])
     return out
 
 
@@ -107,10 +107,10 @@ def _value_and_position(
     require_dtypes([x], ALL)
     dims = reduced_dims(x, dim)
     shape = reduced_shape(x, dims, keepdim)
-    values, indices = result(p, values, shape, x.dtype), result(p, indices, shape, torch.int64)
+    values, indices = result_for(p, values, shape, x.dtype), result_for(p, indices, shape, torch.int64)
     if values.strides != indices.strides:
         raise Decline("the two outputs' strides differ")
-    _locate(largest, p, x, dims, [indices, values])
+    _launch_arg(largest, p, x, dims, [indices, values])
     return values, indices
 
 

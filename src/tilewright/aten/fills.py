@@ -1,4 +1,4 @@
-"""Tensors of one value, and ranges. The value is a kernel argument, so a new one never compiles."""
+"""Fills, constant factories and arange. The value is a kernel argument, so a new value never needs a compile."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def scalar_tensor(p: Planner, value: Number, dtype: torch.dtype | None, *options
 
 
 def _declare_constant(name: str, value: int) -> None:
-    """zeros and ones are the forms of full, with the value given."""
+    """Declares `zeros` or `ones`, and their variants, as `full` with a fixed value."""
     op(getattr(aten, name).default)(lambda p, shape, *rest: full(p, shape, value, *rest))
     op(getattr(aten, name).out)(lambda p, shape, out: full_out(p, shape, value, out))
     op(getattr(aten, f"{name}_like").default)(lambda p, x, *rest: full_like(p, x, value, *rest))
@@ -99,13 +99,13 @@ def arange(position: Value, start: Value, step: Value) -> Value:
 
 def _plan_range(p: Planner, bounds: tuple[float, ...], dtype: torch.dtype | None, out: Spec | None = None) -> Spec:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    whole = not any(isinstance(bound, float) for bound in bounds)
-    dtype = dtype or (torch.int64 if whole else p.policy.default_dtype)
-    if dtype not in (NUMERIC if whole else FLOATS):
+    integral = not any(isinstance(bound, float) for bound in bounds)
+    dtype = dtype or (torch.int64 if integral else p.policy.default_dtype)
+    if dtype not in (NUMERIC if integral else FLOATS):
         raise Decline("the dtype cannot hold the range's kind of number")
     if not all(abs(bound) < 2**62 for bound in bounds) or step == 0 or (end < start if step > 0 else end > start):
         raise Decline("the range is unbounded or runs against its step")
-    # Only for int64 does PyTorch count in integers.
+    # PyTorch computes the length in integers for int64, and in float64 for every other dtype.
     length = -((start - end) // step) if dtype is torch.int64 else (float(end) - float(start)) / step
     if length >= 2**62:
         raise Decline("the result's size overflows")

@@ -43,8 +43,8 @@ def _each(planner: PlannerFunction, arity: int, in_place: bool, p: Planner, *arg
 
     results = []
     for i, tensor in enumerate(args[0]):
-        inputs = [x[i] if type(x) is tuple else x for x in args] + [1] * (arity - len(args))  # alpha
-        # Beyond this PyTorch leaves its fused kernels for the one-tensor operators, which we serve too.
+        inputs = [x[i] if type(x) is tuple else x for x in args] + [1] * (arity - len(args))  # alpha defaults to 1
+        # For other tensors PyTorch calls the one-tensor operators in a loop, and we serve those.
         if not tensor.dtype.is_floating_point or any(
             [type(x[i]) is Spec and (x[i].dtype, x[i].shape) != (tensor.dtype, tensor.shape) for x in lists]
         ):
@@ -58,7 +58,7 @@ for _name, (_overload, _arity) in _ONE_TENSOR.items():
     for _in_place in (False, True):
         _packet = getattr(aten, f"_foreach_{_name}{'_' * _in_place}")
         for _form in (getattr(_packet, form) for form in _packet.overloads()):
-            # For these two the Tensor form holds its scalars in a CPU tensor, whose values no planner sees.
+            # The Tensor forms of addcmul and addcdiv hold their scalars in a CPU tensor, which no planner can read.
             if has_own_kernel(_form) and not (_arity == 4 and _form.name().endswith(".Tensor")):
                 op(_form)(partial(_each, REGISTRY[_overload].planner, _arity, _in_place))
 
@@ -75,7 +75,7 @@ def norm_each(p: Planner, tensors: Sequence[Spec], order: float, dtype: torch.dt
     if not all([0 < x.numel <= INT32_REACH for x in tensors]):
         raise Decline("a tensor is empty, or has over 2**31 elements")
     kind, dtype, start, params = norm_reduction(tensors[0], order, dtype)
-    if p.policy.batch_invariant:  # one unaligned tensor would change how all are read
+    if p.policy.batch_invariant:  # one unaligned tensor would change the order of summation for all of them
         vector = p.target.vector_bytes // tensors[0].dtype.itemsize
         tensors = [Packing(x.shape, range(len(x.shape)), vector).read(p, x) for x in tensors]
     outputs = [p.empty((), dtype) for _ in tensors]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tilewright.aten.norms import AFFINE_GRADIENTS, wanted_sums
-from tilewright.aten.statistics import one_sample
+from tilewright.aten.statistics import welford_state
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.layout import contiguous_strides, is_contiguous
@@ -28,9 +29,11 @@ aten = torch.ops.aten
 
 @triton.jit
 def mean_and_rstd(state: tl.tuple, params: tl.tuple) -> tl.tuple:
-    """Twice: at full precision for the next pass, and in the input's dtype for the caller."""
-    rstd = libdevice.rsqrt(tm.divide(state[2], state[0]) + params[0])
-    return state[1], rstd, state[1], rstd
+    """Returns both twice: once to store at full precision for the next pass, and once in the caller's dtype."""
+    count, mean, m2 = state
+    (eps,) = params
+    rstd = libdevice.rsqrt(tm.divide(m2, count) + eps)
+    return mean, rstd, mean, rstd
 
 
 @triton.jit
@@ -40,15 +43,20 @@ def group_norm(x: Value, mean: Value, rstd: Value, weight: Value, bias: Value) -
 
 @triton.jit
 def weighted_means(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
-    share = values[2] * params[0] if len(values) == 3 else params[0]
-    return values[0] * share, values[1] * share
+    """The inputs are each channel's two sums and, if there is one, its weight."""
+    dot, total = values[:2]
+    (factor,) = params
+    if len(values) == 3:
+        (weight,) = values[2:]
+        factor = weight * factor
+    return dot * factor, total * factor
 
 
 @triton.jit
 def group_norm_backward(
-    grad: Value, x: Value, mean: Value, rstd: Value, weight: Value, slope: Value, offset: Value
+    grad: Value, x: Value, mean: Value, rstd: Value, weight: Value, mean_dot: Value, mean_grad: Value
 ) -> Value:
-    return (grad * weight - (x - mean) * rstd * slope - offset) * rstd
+    return (grad * weight - (x - mean) * rstd * mean_dot - mean_grad) * rstd
 
 
 def _view(tensor: Spec, *shape: int) -> Spec:
@@ -57,7 +65,7 @@ def _view(tensor: Spec, *shape: int) -> Spec:
     return tensor._replace(shape=shape, strides=contiguous_strides(shape))
 
 
-def _grouped(x: Spec, sizes: tuple[int, int, int, int], *others: Spec | None) -> Shape:
+def _grouped_shape(x: Spec, sizes: Sequence[int], *others: Spec | None) -> Shape:
     batch, channels, pixels, groups = sizes
     require_dtypes([x], FLOATS)
     if any([other and other.dtype is not x.dtype for other in others]):
@@ -75,14 +83,15 @@ def _per_channel(tensor: Spec | None, shape: Shape, default: Scalar) -> Spec | S
 
 @op(aten.native_group_norm.default, accumulates=True)
 def plan_group_norm(p: Planner, x: Spec, weight: Spec | None, bias: Spec | None, *rest: Any) -> tuple[Spec, ...]:
-    shape, compute = _grouped(x, rest[:4], weight, bias), compute_dtype(x.dtype)
+    *sizes, eps = rest
+    shape, compute = _grouped_shape(x, sizes, weight, bias), compute_dtype(x.dtype)
     y, mean, rstd = p.empty(x.shape, x.dtype), p.empty(shape[:2], x.dtype), p.empty(shape[:2], x.dtype)
-    exact = [p.empty((*shape[:2], 1, 1), compute) for _ in range(2)]
+    statistics = [p.empty((*shape[:2], 1, 1), compute) for _ in range(2)]
     x = _view(x, *shape)
-    kind, start = Reduction(states.moments, one_sample, mean_and_rstd), (Scalar(0, compute),) * 3
-    reduction.launch(p, kind, [*exact, mean, rstd], [x], (2, 3), (compute,), start, (Scalar(rest[4], compute),))
+    kind, start = Reduction(states.welford, welford_state, mean_and_rstd), (Scalar(0, compute),) * 3
+    reduction.launch(p, kind, [*statistics, mean, rstd], [x], (2, 3), (compute,), start, (Scalar(eps, compute),))
     affine = [_per_channel(weight, shape, Scalar(1, compute)), _per_channel(bias, shape, Scalar(0, compute))]
-    tiling.launch(p, group_norm, [_view(y, *shape)], [x, *exact, *affine], (compute,) * 6)
+    tiling.launch(p, group_norm, [_view(y, *shape)], [x, *statistics, *affine], (compute,) * 6)
     return y, mean, rstd
 
 
@@ -90,26 +99,29 @@ def plan_group_norm(p: Planner, x: Spec, weight: Spec | None, bias: Spec | None,
 def plan_backward(
     p: Planner, grad: Spec, x: Spec, mean: Spec, rstd: Spec, weight: Spec | None, *rest: Any
 ) -> tuple[Spec | None, ...]:
-    shape, compute, wanted = _grouped(x, rest[:4], grad, mean, rstd, weight), compute_dtype(x.dtype), rest[4]
-    if not weight and any(wanted[1:]):
+    *sizes, (needs_x, needs_weight, needs_bias) = rest
+    shape, compute = _grouped_shape(x, sizes, grad, mean, rstd, weight), compute_dtype(x.dtype)
+    if not weight and (needs_weight or needs_bias):
         raise Decline("the gradient of a missing weight or bias is asked for")
-    results = [p.empty(size, x.dtype) if want else None for size, want in zip((x.shape, rest[1:2], rest[1:2]), wanted)]
+    _, channels, _, _ = sizes
+    grad_x = p.empty(x.shape, x.dtype) if needs_x else None
+    grad_affine = [p.empty((channels,), x.dtype) if needed else None for needed in (needs_weight, needs_bias)]
     grad, x = _view(grad, *shape), _view(x, *shape)
     mean, rstd = _view(mean, *shape[:2], 1, 1), _view(rstd, *shape[:2], 1, 1)
     start = (Scalar(0, compute),) * 2
 
-    # Over each channel's pixels: the sums of grad * normalised x, and of grad. All else follows from these.
+    # All three gradients follow from two sums over each channel's pixels: of grad * x_hat, and of grad.
     sums = [p.empty((*shape[:3], 1), compute) for _ in range(2)]
     reduction.launch(p, AFFINE_GRADIENTS, sums, [grad, x, rstd, mean], (3,), (compute,) * 4, start, (tl.constexpr(0),))
-    if affine := [_view(tensor, *shape[1:3], 1) for tensor in results[1:] if tensor]:
-        kind, skipped = Reduction(states.add_pairs, finish=wanted_sums), tl.constexpr(0 if results[1] else 1)
-        reduction.launch(p, kind, affine, sums, (0,), (compute,) * 2, start, (skipped,), any_order=True)
-    if results[0]:
+    if affine := [_view(tensor, *shape[1:3], 1) for tensor in grad_affine if tensor]:
+        kind, first_affine = Reduction(states.add_pairs, finish=wanted_sums), tl.constexpr(0 if needs_weight else 1)
+        reduction.launch(p, kind, affine, sums, (0,), (compute,) * 2, start, (first_affine,), any_order=True)
+    if grad_x:
         scale = _per_channel(weight, shape, Scalar(1, compute))
         terms = [*sums, scale] if isinstance(scale, Spec) else sums
         means = [p.empty(mean.shape, compute) for _ in range(2)]
-        kind, share = Reduction(states.add_pairs, weighted_means), Scalar(1 / math.prod(shape[2:]), compute)
-        reduction.launch(p, kind, means, terms, (2, 3), (compute,) * len(terms), start, (share,))
+        kind, factor = Reduction(states.add_pairs, weighted_means), Scalar(1 / math.prod(shape[2:]), compute)
+        reduction.launch(p, kind, means, terms, (2, 3), (compute,) * len(terms), start, (factor,))
         inputs = [grad, x, mean, rstd, scale, *means]
-        tiling.launch(p, group_norm_backward, [_view(results[0], *shape)], inputs, (compute,) * 8)
-    return tuple(results)
+        tiling.launch(p, group_norm_backward, [_view(grad_x, *shape)], inputs, (compute,) * 8)
+    return grad_x, *grad_affine

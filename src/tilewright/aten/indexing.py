@@ -1,4 +1,4 @@
-"""Reads and writes along one dimension, by an index tensor."""
+"""index_select, gather, scatter, scatter_add and index_add."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 from tilewright.aten.copies import convert
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
 from tilewright.kernels.movement import indexed
-from tilewright.kernels.movement.views import at_least_1d, result_for, scalar_for, view, wrap_dim
-from tilewright.kernels.pointwise import InPlace
+from tilewright.kernels.movement.views import at_least_1d, scalar_for, view, wrap_dim
+from tilewright.kernels.pointwise.formula import InPlace, result_for
 
 aten = torch.ops.aten
 
@@ -33,7 +33,7 @@ def gather(p: Planner, x: Spec, dim: int, index: Spec, _sparse_grad: bool, out: 
 
 
 def _updates(functional: OpOverload, in_place: OpOverload, into_out: OpOverload) -> Callable[[Any], Any]:
-    """Declares the three forms of `update(p, x, ...)`, which plans a change to `x` in place."""
+    """Declares an operator's three overloads from `update(p, x, ...)`, which plans the change to `x` in place."""
 
     def register(update: Callable[..., None]) -> Callable[..., None]:
         def updated(p: Planner, x: Spec, args: tuple[Any, ...], out: Spec | InPlace | None) -> Spec:

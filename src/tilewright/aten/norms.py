@@ -1,9 +1,10 @@
-"""layer_norm and rms_norm, and their backwards. rms_norm is layer_norm about a mean of zero."""
+"""layer_norm and rms_norm, and their backwards. rms_norm is layer_norm with the mean taken as zero."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,9 +24,15 @@ from tilewright.kernels.rows import RowOperator
 aten = torch.ops.aten
 
 
+class _BackwardParams(NamedTuple):
+    width: Any
+    centred: Any  # constexpr: the forward subtracted the mean
+    first_affine: Any  # constexpr: 0 if the weight's gradient is wanted, and 1 if at most the bias's is
+
+
 @triton.jit
 def row_moments(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
-    x = values[0]
+    x, _, _ = values
     count = columns.to(x.dtype)
     mean = tm.divide(tl.sum(x, 1, keep_dims=True), count)
     centred = tl.where(mask, x - mean, 0)
@@ -35,57 +42,65 @@ def row_moments(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: t
 @triton.jit
 def layer_norm(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
     x, weight, bias = values
-    mean, rstd = statistics[1], libdevice.rsqrt(tm.divide(statistics[2], params[0]) + params[1])
+    _, mean, m2 = statistics
+    width, eps = params
+    rstd = libdevice.rsqrt(tm.divide(m2, width) + eps)
     return weight * (rstd * (x - mean)) + bias, mean, rstd
 
 
 @triton.jit
-def row_squares(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
-    return (tl.sum(values[0] * values[0], 1, keep_dims=True),)
+def sum_of_squares(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
+    x, _ = values
+    return (tl.sum(x * x, 1, keep_dims=True),)
 
 
 @triton.jit
 def rms_norm(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
     x, weight = values
-    rstd = libdevice.rsqrt(tm.divide(statistics[0], params[0]) + params[1])
+    (sum_sq,) = statistics
+    width, eps = params
+    rstd = libdevice.rsqrt(tm.divide(sum_sq, width) + eps)
     return weight * (rstd * x), rstd
 
 
 @triton.jit
-def gradient_sums(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
+def sum_and_dot(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: _BackwardParams) -> tl.tuple:
     grad, x, mean, rstd, weight = values
-    pull = tl.where(mask, grad * weight, 0)
-    return tl.sum(pull, 1, keep_dims=True), tl.sum(pull * ((x - mean) * rstd), 1, keep_dims=True)
+    grad_x_hat = tl.where(mask, grad * weight, 0)
+    return tl.sum(grad_x_hat, 1, keep_dims=True), tl.sum(grad_x_hat * ((x - mean) * rstd), 1, keep_dims=True)
 
 
 @triton.jit
-def norm_backward(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
-    """The input's gradient, then each element's share of the wanted ones of the weight's and the bias's."""
+def norm_backward(values: tl.tuple, statistics: tl.tuple, params: _BackwardParams) -> tl.tuple:
+    """Returns the input's gradient, and then the terms whose column sums are the weight's and the bias's."""
     grad, x, mean, rstd, weight = values
-    normal = (x - mean) * rstd
-    pull = grad * weight - normal * tm.divide(statistics[1], params[0])
-    if params[1]:  # the mean was taken from x
-        pull = pull - tm.divide(statistics[0], params[0])
-    return (pull * rstd,) + (grad * normal, grad)[params[2] :]
+    total, dot = statistics
+    x_hat = (x - mean) * rstd
+    projected = grad * weight - x_hat * tm.divide(dot, params.width)
+    if params.centred:
+        projected = projected - tm.divide(total, params.width)
+    return (projected * rstd,) + (grad * x_hat, grad)[params.first_affine :]
 
 
 @triton.jit
 def affine_terms(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
-    """Each row's share of the weight's gradient, and of the bias's."""
-    grad, x = values[0], values[1]
+    """Returns the terms of the weight's and the bias's gradients. The inputs are grad, x, rstd and optionally mean."""
+    grad, x, rstd = values[:3]
     if len(values) == 4:
-        x = x - values[3]
-    return grad * (x * values[2]), grad
+        (mean,) = values[3:]
+        x = x - mean
+    return grad * (x * rstd), grad
 
 
 @triton.jit
 def wanted_sums(state: tl.tuple, params: tl.tuple) -> tl.tuple:
-    return state[params[0] :]
+    FIRST_AFFINE: tl.constexpr = params[0]
+    return state[FIRST_AFFINE:]
 
 
-LAYER_NORM = RowOperator(row_moments, states.moments, layer_norm, start=(0, 0, 0), shared=2)
-RMS_NORM = RowOperator(row_squares, states.add, rms_norm, start=(0,), shared=1)
-BACKWARD = RowOperator(gradient_sums, states.add_pairs, norm_backward, start=(0, 0), shared=1)
+LAYER_NORM = RowOperator(row_moments, states.welford, layer_norm, start=(0, 0, 0), shared=2)
+RMS_NORM = RowOperator(sum_of_squares, states.add, rms_norm, start=(0,), shared=1)
+BACKWARD = RowOperator(sum_and_dot, states.add_pairs, norm_backward, start=(0, 0), shared=1)
 AFFINE_GRADIENTS = Reduction(states.add_pairs, affine_terms, wanted_sums)
 
 
@@ -142,23 +157,23 @@ def plan_backward(
     require_dtypes(saved, FLOATS)
     if (grad.shape, grad.dtype) != (x.shape, x.dtype) or any([s.shape != _statistics_shape(x, first) for s in saved]):
         raise Decline("the gradient or the statistics do not match the input")
-    if (wanted[1] and not weight) or (wanted[2] and not bias):
+    needs_x, needs_weight, needs_bias = wanted
+    if (needs_weight and not weight) or (needs_bias and not bias):
         raise Decline("the gradient of a missing weight or bias is asked for")
 
-    results = [
-        p.empty(shape, x.dtype) if want else None for shape, want in zip((x.shape, normalized, normalized), wanted)
-    ]
-    sums, skipped = [tensor for tensor in results[1:] if tensor], tl.constexpr(0 if results[1] else 1)
+    grad_x = p.empty(x.shape, x.dtype) if needs_x else None
+    grad_affine = [p.empty(normalized, x.dtype) if needed else None for needed in (needs_weight, needs_bias)]
+    sums, first_affine = [tensor for tensor in grad_affine if tensor], tl.constexpr(0 if needs_weight else 1)
     summed = False
-    if results[0]:
+    if grad_x:
         inputs = [grad, x, mean or Scalar(0, compute), rstd, weight or Scalar(1, compute)]
-        params = (Scalar(math.prod(normalized), compute), tl.constexpr(mean is not None), skipped)
-        summed = rows.launch(p, BACKWARD, [results[0]], inputs, first, len(x.shape) - 1, params, sums)
+        params = _BackwardParams(Scalar(math.prod(normalized), compute), tl.constexpr(mean is not None), first_affine)
+        summed = rows.launch(p, BACKWARD, [grad_x], inputs, first, len(x.shape) - 1, params, sums)
     if sums and not summed:
         terms, start = [grad, x, *saved], (Scalar(0, compute),) * 2
         dtypes = (compute,) * len(terms)
-        reduction.launch(p, AFFINE_GRADIENTS, sums, terms, range(first), dtypes, start, (skipped,), any_order=True)
-    return tuple(results)
+        reduction.launch(p, AFFINE_GRADIENTS, sums, terms, range(first), dtypes, start, (first_affine,), any_order=True)
+    return grad_x, *grad_affine
 
 
 @op(aten._fused_rms_norm_backward.default, accumulates=True)

@@ -1,4 +1,4 @@
-"""Activations made of straight or low-degree pieces, and their backwards."""
+"""Piecewise linear and quadratic activations and their backwards, and dropout's backward."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tilewright.kernels.pointwise import Destination, Fill, Mask, Param, Promote
 
 aten = torch.ops.aten
 
-# PyTorch's GPU kernels hold it as a float32, for float64 tensors too.
+# PyTorch's GPU kernels use 1/6 rounded to float32, even for float64 tensors.
 _SIXTH = tl.constexpr(0.1666666716337204)
 
 
@@ -38,7 +38,7 @@ def threshold_gradient(x: Value, grad: Value, limit: Fill) -> Value:
 
 @forms(aten.threshold_backward)
 def threshold_backward(p: Planner, grad: Spec, x: Spec, limit: Number, out: Destination = None) -> Spec:
-    return threshold_gradient(p, x, grad, limit, out=out)  # in this order x decides the result's strides
+    return threshold_gradient(p, x, grad, limit, out=out)  # x comes first, so that it sets the result's layout
 
 
 @formula(NUMERIC, Promote.NONE)
@@ -99,7 +99,7 @@ def prelu_backward(p: Planner, grad: Spec, x: Spec, weight: Spec) -> tuple[Spec,
 
 @pointwise(aten.hardsigmoid, FLOATS, Promote.NONE)
 def hardsigmoid(x: Value) -> Value:
-    return _ramp(x) * _SIXTH
+    return _shifted_relu6(x) * _SIXTH
 
 
 @pointwise(aten.hardsigmoid_backward, FLOATS, Promote.NONE)
@@ -109,7 +109,7 @@ def hardsigmoid_backward(grad: Value, x: Value) -> Value:
 
 @pointwise(aten.hardswish, FLOATS, Promote.NONE)
 def hardswish(x: Value) -> Value:
-    return x * _ramp(x) * _SIXTH
+    return x * _shifted_relu6(x) * _SIXTH
 
 
 @pointwise(aten.hardswish_backward, FLOATS, Promote.NONE)
@@ -118,7 +118,7 @@ def hardswish_backward(grad: Value, x: Value) -> Value:
 
 
 @triton.jit
-def _ramp(x: Value) -> Value:
+def _shifted_relu6(x: Value) -> Value:
     return tl.where(x < -3, 0, tl.where(x > 3, 6, x + 3))
 
 
@@ -152,6 +152,6 @@ def dropout_gradient(grad: Value, kept: Mask, scale: Param) -> Value:
 def dropout_backward(p: Planner, grad: Spec, kept: Spec, scale: Number) -> Spec:
     if grad.shape != kept.shape:
         raise Decline("the mask's shape is not the gradient's")
-    # PyTorch's GPU kernel gives a contiguous or channels-last result, and its CPU kernel that of a product.
+    # PyTorch's GPU kernel gives a contiguous or channels-last result, and its CPU kernel the layout of `grad * kept`.
     strides = dense_strides(grad.shape, suggests_channels_last(grad))
     return dropout_gradient(p, grad, kept, scale, strides=None if p.target.device_type == "cpu" else strides)

@@ -35,7 +35,7 @@ def power(base: Value, exponent: Value, DTYPE: tl.constexpr) -> Value:
 @triton.jit
 def _integer_power(base: Value, exponent: Value) -> Value:
     base, exponent = tl.broadcast(base, exponent)
-    # With a negative exponent only 1 and -1 do not round to zero, and for those only its parity matters.
+    # A negative exponent gives 0 unless the base is 1 or -1, and for those only the exponent's parity matters.
     result = ((exponent >= 0) | (tl.abs(base) == 1)).to(base.dtype)
     bits = tl.where(exponent < 0, exponent & 1, exponent)
     for _ in range(base.dtype.primitive_bitwidth):
@@ -45,7 +45,7 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return result
 
 
-# PyTorch has a formula for each of these, and they differ from pow's at zero and infinity.
+# PyTorch special-cases these exponents, and its results differ from pow's at zero and infinity.
 _SPECIAL_EXPONENTS = (0, 1, 2, 3, 0.5, -0.5, -1, -2)
 
 

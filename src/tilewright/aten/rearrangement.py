@@ -1,51 +1,22 @@
-"""Padding, flipping, tiling and triangles: each element's source follows from its own coordinates."""
+"""constant_pad_nd, flip, repeat, tril and triu."""
 
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from tilewright.aten.copies import convert
 from tilewright.core import Decline, Multiple, Number, Planner, Spec, op
 from tilewright.core.layout import contiguous_strides, is_dense, like_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, is_wide
-from tilewright.kernels.lang.casts import cast
-from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement import views
-from tilewright.kernels.movement.views import as_bits, replaced, result_for, view
-from tilewright.kernels.movement.walk import lanes, locate, plan_walk
-from tilewright.kernels.pointwise import Destination, InPlace
+from tilewright.kernels.movement.masked_copy import tilewright_triangle, tilewright_window
+from tilewright.kernels.movement.views import replaced, view
+from tilewright.kernels.movement.walk import plan_walk
+from tilewright.kernels.pointwise.copying import as_bits
+from tilewright.kernels.pointwise.formula import Destination, InPlace, result_for
 
 aten = torch.ops.aten
-
-
-@triton.jit
-def tilewright_window(
-    out: tl.tensor,
-    x: tl.tensor,
-    strides: tl.tuple,
-    shift: tl.tensor,
-    rulers: tl.tuple,
-    bounds: tl.tuple,  # of each ruler; outside them the result is `fill`
-    fill: tl.tensor,
-    sizes: tl.tuple,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    wait_for_predecessor(PDL)
-    coordinates, mask = locate(sizes, ROWS, INDEX)
-    inside = mask
-    for i in tl.static_range(len(rulers)):
-        position = offset_of(coordinates, rulers[i])
-        inside = inside & (position >= bounds[i][0]) & (position < bounds[i][1])
-    source = x + (offset_of(coordinates, strides[1]) + shift) + lanes(COLUMNS)
-    values = tl.load(source, inside, other=cast(fill, x.dtype.element_ty))
-    tl.store(out + offset_of(coordinates, strides[0]) + lanes(COLUMNS), values, mask)
 
 
 @op(aten.constant_pad_nd.default)
@@ -69,19 +40,15 @@ def constant_pad_nd(p: Planner, x: Spec, pad: Shape, value: Number) -> Spec:
     fill = views.scalar_for(p, value, x.dtype)
     if 0 in kept.shape:
         return convert(p, out, fill)
-    rulers = [replaced((0,) * len(shape), dim, 1) for dim in margins]
+    position_strides = [replaced((0,) * len(shape), dim, 1) for dim in margins]
     bounds = tuple([(before, before + kept.shape[dim]) for dim, before in margins.items()])
     edges = [edge * kept.strides[dim] for dim, pair in zip(margins, bounds) for edge in pair]
     shift = -sum(edges[::2])
-    walk = plan_walk(p, shape, [out, kept], rulers, offsets=edges)
-    if (
-        walk.misses_vectors
-        and p.policy.mode == "fast"
-        and is_dense(kept)
-        and is_dense(view(out, kept.shape, out.strides))
-    ):
+    walk = plan_walk(p, shape, [out, kept], position_strides, offsets=edges)
+    slow = walk.misses_vectors and p.policy.mode == "fast"
+    if slow and is_dense(kept) and is_dense(view(out, kept.shape, out.strides)):
         raise Decline("PyTorch is faster at padding around one large block that does not split into vectors")
-    args = (out, kept, tuple(walk.strides), Multiple(shift, walk.width), walk.rulers, bounds, fill)
+    args = (out, kept, tuple(walk.strides), Multiple(shift, walk.width), walk.extra_strides, bounds, fill)
     walk.launch(p, tilewright_window, *args, wide=is_wide(out, kept) or -shift > INT32_REACH)
     return out
 
@@ -96,7 +63,7 @@ def flip(p: Planner, x: Spec, dims: Shape) -> Spec:
         return out
     strides = tuple([-step if dim in flipped else step for dim, step in enumerate(x.strides)])
     shift = sum([(size - 1) * -step for size, step in zip(x.shape, strides) if step < 0])
-    # Addressing a small buffer takes unsigned offsets.
+    # AMD's buffer loads for small storages take unsigned offsets, and these strides may be negative.
     source = as_bits(x._replace(strides=strides, small_storage=False))
     walk = plan_walk(p, x.shape, [out, source], offsets=[shift])
     args = (as_bits(out), source, tuple(walk.strides), Multiple(shift, walk.width), (), (), 0)
@@ -111,37 +78,11 @@ def repeat(p: Planner, x: Spec, repeats: Shape) -> Spec:
         raise Decline("the repeats are too few, or negative")
     sizes, steps = (1,) * missing + x.shape, (0,) * missing + x.strides
     out = result_for(p, None, tuple([times * size for times, size in zip(repeats, sizes)]), x.dtype)
-    # Each dimension splits in two: which copy, and where in it.
+    # View each output dimension as (repeats, size), and broadcast the input over the repeats.
     split = tuple([size for pair in zip(repeats, sizes) for size in pair])
     strides = tuple([stride for step in steps for stride in (0, step)])
     convert(p, view(out, split, contiguous_strides(split)), view(x, split, strides))
     return out
-
-
-@triton.jit
-def tilewright_triangle(
-    out: tl.tensor,
-    x: tl.tensor,
-    strides: tl.tuple,
-    ruler: tl.tuple,  # numbers the diagonals
-    last_kept: tl.tensor,
-    sizes: tl.tuple,
-    IN_PLACE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    wait_for_predecessor(PDL)
-    coordinates, mask = locate(sizes, ROWS, INDEX)
-    first, step = offset_of(coordinates, ruler), ruler[0] // COLUMNS
-    last = first + step * (COLUMNS - 1)
-    if IN_PLACE:
-        mask = mask & (tl.maximum(first, last) > last_kept)
-    read = mask & (tl.minimum(first, last) <= last_kept)
-    values = tl.load(x + offset_of(coordinates, strides[1]) + lanes(COLUMNS), read, other=0)
-    values = tl.where(first + step * lanes(COLUMNS) <= last_kept, values, tl.zeros_like(values))
-    tl.store(out + offset_of(coordinates, strides[0]) + lanes(COLUMNS), values, mask)
 
 
 def _triangle(p: Planner, x: Spec, diagonal: int, side: int, out: Destination) -> Spec:
@@ -153,7 +94,7 @@ def _triangle(p: Planner, x: Spec, diagonal: int, side: int, out: Destination) -
         rows, columns = x.shape[-2:]
         walk = plan_walk(p, x.shape, [result, x], [(0,) * (len(x.shape) - 2) + (-side, side)])
         last_kept = side * max(-rows, min(diagonal, columns))
-        args = (as_bits(result), as_bits(x), tuple(walk.strides), walk.rulers[0], last_kept)
+        args = (as_bits(result), as_bits(x), tuple(walk.strides), *walk.extra_strides, last_kept)
         walk.launch(p, tilewright_triangle, *args, wide=is_wide(result, x), IN_PLACE=type(out) is InPlace)
     return result
 

@@ -1,4 +1,4 @@
-"""Rounding, and the parts of a float."""
+"""Rounding, frac, nextafter and frexp."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def trunc(x: Value) -> Value:
 
 
 @formula(FLOATS, Promote.NONE)
-def round_scaled(x: Value, scale: Param, TO_TENS: tl.constexpr, DTYPE: tl.constexpr) -> Value:
+def round_scaled(x: Value, scale: Param, NEGATIVE_DECIMALS: tl.constexpr, DTYPE: tl.constexpr) -> Value:
     scale = round_to(scale, DTYPE)
-    if TO_TENS:
+    if NEGATIVE_DECIMALS:
         result = libdevice.nearbyint(round_to(tm.divide(x, scale), DTYPE)) * scale
     else:
         result = tm.divide(libdevice.nearbyint(round_to(x * scale, DTYPE)), scale)
@@ -53,7 +53,7 @@ def round_decimals(p: Planner, x: Spec, decimals: int | None = None, out: Destin
         return round_half_even(p, x, out=out)
     if abs(decimals) > 22:
         raise Decline("the power of ten is not exact")
-    # Between the steps PyTorch's GPU kernel rounds to the tensor's dtype, and its CPU kernel does not.
+    # PyTorch's GPU kernel rounds intermediate values to the tensor's dtype, and its CPU kernel does not.
     if x.dtype in HALVES and p.target.device_type == "cpu":
         raise Decline("16-bit floats are rounded to decimals only on a GPU")
     return round_scaled(p, x, 10.0 ** abs(decimals), decimals < 0, out=out)
@@ -68,7 +68,7 @@ def frac(x: Value) -> Value:
 def nextafter(x: Value, toward: Value, DTYPE: tl.constexpr) -> Value:
     x, toward = tl.broadcast(x, toward)
     BITS: tl.constexpr = tl.int16 if DTYPE.primitive_bitwidth == 16 else tl.int32 if tl.float32 == DTYPE else tl.int64
-    # Floats of one sign are ordered as their bits are. From zero, the step takes the sign of the goal.
+    # Adjacent floats of one sign have adjacent bit patterns. A step from zero takes the sign of `toward`.
     start = tl.where(x == 0, libdevice.copysign(x, toward), x)
     step = tl.where((x == 0) | ((x < toward) == (x > 0)), 1, -1).to(BITS)
     neighbour = (start.to(DTYPE).to(BITS, bitcast=True) + step).to(DTYPE, bitcast=True).to(x.dtype)
@@ -80,7 +80,7 @@ def frexp(x: Value) -> tl.tuple:
     BITS: tl.constexpr = tl.int32 if x.dtype == tl.float32 else tl.int64
     FRACTION: tl.constexpr = x.dtype.fp_mantissa_width
     HALF: tl.constexpr = x.dtype.exponent_bias - 1  # the exponent field of 0.5
-    tiny = tl.abs(x) < 2.0**-100  # scaled up, so that a subnormal has an exponent field to read
+    tiny = tl.abs(x) < 2.0**-100  # these are scaled up first, so that subnormals become normal
     bits = tl.where(tiny, x * 2.0**64, x).to(BITS, bitcast=True)
     shift = ((bits >> FRACTION) & (2 * HALF + 3)) - HALF
     mantissa = (bits - (shift << FRACTION)).to(x.dtype, bitcast=True)

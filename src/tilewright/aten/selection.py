@@ -1,4 +1,4 @@
-"""Operators that choose between values: extremes, clamps and masks."""
+"""Elementwise operators that select one of their inputs: maximum, clamp, where, masked_fill and the like."""
 
 from __future__ import annotations
 
@@ -11,20 +11,8 @@ from tilewright.core import Decline, Number, Planner, Spec, dtypes
 from tilewright.core.dtypes import ALL, FLOATS, NUMERIC
 from tilewright.core.layout import broadcast_shape, contiguous_strides, like_strides
 from tilewright.kernels.lang import math as tm
-from tilewright.kernels.pointwise import (
-    EITHER_SIDE,
-    Destination,
-    Fill,
-    Mask,
-    Param,
-    Promote,
-    Value,
-    binary,
-    forms,
-    formula,
-    pointwise,
-)
-from tilewright.kernels.pointwise.formula import require_dtypes
+from tilewright.kernels.pointwise.forms import EITHER_SIDE, binary, forms, pointwise
+from tilewright.kernels.pointwise.formula import Destination, Fill, Mask, Param, Promote, Value, formula, require_dtypes
 
 aten = torch.ops.aten
 
@@ -89,7 +77,7 @@ def fill_where(x: Value, mask: Mask, value: Fill) -> Value:
 def masked_fill(p: Planner, x: Spec, mask: Spec, value: Spec | Number, out: Destination = None) -> Spec:
     if isinstance(value, Spec) and (value.shape or not dtypes.always_fits(value.dtype, x.dtype)):
         raise Decline("the value is not 0-d, or must be read to check that it fits")
-    # A new result is contiguous, whatever the inputs are.
+    # PyTorch gives a contiguous result whatever the inputs' layouts are.
     return fill_where(p, x, mask, value, out=out, strides=contiguous_strides(broadcast_shape([x, mask]) or ()))
 
 

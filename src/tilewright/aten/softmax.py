@@ -1,4 +1,4 @@
-"""softmax and log_softmax, and their backwards. Each takes one param: whether its result has 16 bits."""
+"""softmax and log_softmax, and their backwards. Their one param is FAST_EXP, which is set for a 16-bit result."""
 
 from __future__ import annotations
 
@@ -15,62 +15,72 @@ from tilewright.core.dtypes import FLOATS, HALVES
 from tilewright.kernels import rows
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
-from tilewright.kernels.pointwise.formula import require_dtypes
-from tilewright.kernels.reduction import reduced_dims, result
+from tilewright.kernels.pointwise.formula import require_dtypes, result_for
+from tilewright.kernels.reduction import reduced_dims
 from tilewright.kernels.rows import RowOperator
 
 aten = torch.ops.aten
 
-_MOST_ELEMENTS_WHERE_THE_HOST_DECIDES = 2**20
+_LAUNCH_BOUND_ELEMENTS = 2**20  # up to this size, our lower launch overhead outweighs a slower kernel
 
 
 @triton.jit
-def exponentials(x: tl.tensor, peak: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
-    # A piece of a row may be all -inf, and must then add nothing.
-    return _exp(x - tl.where(peak == -math.inf, 0, peak), COARSE)
+def exponentials(x: tl.tensor, row_max: tl.tensor, FAST_EXP: tl.constexpr) -> tl.tensor:
+    """exp(x - row_max). One block of a row may be all -inf, and must then give zeros and not NaN."""
+    return _exp(x - tl.where(row_max == -math.inf, 0, row_max), FAST_EXP)
 
 
 @triton.jit
-def _exp(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
-    return tl.exp(x) if COARSE else libdevice.exp(x)
+def _exp(x: tl.tensor, FAST_EXP: tl.constexpr) -> tl.tensor:
+    return tl.exp(x) if FAST_EXP else libdevice.exp(x)
 
 
 @triton.jit
 def peak_and_total(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
-    peak = tl.max(values[0], 1, keep_dims=True)
-    return peak, tl.sum(exponentials(values[0], peak, params[0]), 1, keep_dims=True)
+    FAST_EXP: tl.constexpr = params[0]
+    (x,) = values
+    row_max = tl.max(x, 1, keep_dims=True)
+    return row_max, tl.sum(exponentials(x, row_max, FAST_EXP), 1, keep_dims=True)
 
 
 @triton.jit
 def softmax(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
-    return (exponentials(values[0], statistics[0], params[0]) * tm.reciprocal(statistics[1]),)
+    (x,) = values
+    row_max, sum_exp = statistics
+    return (exponentials(x, row_max, *params) * tm.reciprocal(sum_exp),)
 
 
 @triton.jit
 def log_softmax(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
-    return (values[0] - statistics[0] - libdevice.log(statistics[1]),)
+    (x,) = values
+    row_max, sum_exp = statistics
+    return (x - row_max - libdevice.log(sum_exp),)  # in `row_max + log(sum_exp)`, a huge max would round the log away
 
 
 @triton.jit
-def weighted_gradient(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
-    return (tl.sum(values[0] * values[1], 1, keep_dims=True),)
+def dot_grad_y(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
+    grad, y = values
+    return (tl.sum(grad * y, 1, keep_dims=True),)
 
 
 @triton.jit
 def softmax_backward(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
     grad, y = values
-    return (y * (grad - statistics[0]),)
+    (dot,) = statistics
+    return (y * (grad - dot),)
 
 
 @triton.jit
-def total_gradient(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
-    return (tl.sum(values[0], 1, keep_dims=True),)
+def sum_grad(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
+    grad, _ = values
+    return (tl.sum(grad, 1, keep_dims=True),)
 
 
 @triton.jit
 def log_softmax_backward(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
     grad, y = values
-    return (grad - _exp(y, params[0]) * statistics[0],)
+    (grad_sum,) = statistics
+    return (grad - _exp(y, *params) * grad_sum,)
 
 
 def _along(
@@ -82,9 +92,9 @@ def _along(
     if p.policy.mode == "fast" and dim == len(shape) - 1 and shape[dim] * dtype.itemsize % p.target.vector_bytes:
         if dtype in HALVES and shape[dim] > 8192:
             raise Decline("PyTorch is quicker on long 16-bit rows that do not divide into vectors")
-        if 32 < shape[dim] < 768 and inputs[0].numel > _MOST_ELEMENTS_WHERE_THE_HOST_DECIDES:
+        if 32 < shape[dim] < 768 and inputs[0].numel > _LAUNCH_BOUND_ELEMENTS:
             raise Decline("PyTorch is quicker on many short rows that do not divide into vectors")
-    out = result(p, out, inputs[0].shape, dtype)
+    out = result_for(p, out, inputs[0].shape, dtype)
     rows.launch(p, operator, [out], inputs, dim, dim, (tl.constexpr(dtype in HALVES),))
     return out
 
@@ -111,7 +121,7 @@ for _packet, _map in [(aten._softmax, softmax), (aten._log_softmax, log_softmax)
     op(_packet.default, _packet.out, accumulates=True)(partial(_forward, _operator))
 
 for _packet, _operator in [
-    (aten._softmax_backward_data, RowOperator(weighted_gradient, states.add, softmax_backward, start=(0,))),
-    (aten._log_softmax_backward_data, RowOperator(total_gradient, states.add, log_softmax_backward, start=(0,))),
+    (aten._softmax_backward_data, RowOperator(dot_grad_y, states.add, softmax_backward, start=(0,))),
+    (aten._log_softmax_backward_data, RowOperator(sum_grad, states.add, log_softmax_backward, start=(0,))),
 ]:
     op(_packet.default, _packet.out, accumulates=True)(partial(_backward, _operator))

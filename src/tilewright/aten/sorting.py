@@ -1,4 +1,4 @@
-"""sort, and what topk shares with it."""
+"""sort and topk. Both are stable, and topk's result is always sorted."""
 
 from __future__ import annotations
 
@@ -7,33 +7,35 @@ import torch
 from tilewright.core import Decline, Planner, Spec, dtypes, op
 from tilewright.core.layout import like_strides
 from tilewright.core.spec import Shape
+from tilewright.kernels.hints import power_of_two
 from tilewright.kernels.lines import line_length, lines_along
-from tilewright.kernels.pointwise.formula import output_for, require_dtypes
-from tilewright.kernels.sort import launch_sort
+from tilewright.kernels.pointwise.formula import require_dtypes, result_for
+from tilewright.kernels.sort import Sorted, launch_sort
+from tilewright.kernels.topk import MAX_SELECT_K, launch_rounds, select_top
 
 aten = torch.ops.aten
 
-# A network does log² work for each element, and PyTorch's radix sort a fixed amount.
-LONGEST_FAST_SORT = 512
-_LONGEST_LINE = 2**30  # positions are 32-bit
+_MAX_LENGTH = 2**30  # positions are 32-bit
+# A bitonic network does O(log² n) work for each element, and PyTorch's radix sort does a constant amount.
+_MAX_FAST_SORT_LENGTH = 512
+# topk extracts a small k from a short line one element at a time, and sorts a line that is very short or mostly kept.
+# Otherwise it finds the top k by radix select, and sorts only those.
+_MAX_ROUNDS, _MAX_ROUNDS_LENGTH = 16, 1024
+_MAX_FULL_SORT_LENGTH = 128
 
 
-def require_quick_sort(p: Planner, length: int) -> None:
-    if p.policy.mode == "fast" and length > LONGEST_FAST_SORT:
+def _require_fast_sort(p: Planner, length: int) -> None:
+    if p.policy.mode == "fast" and length > _MAX_FAST_SORT_LENGTH:
         raise Decline("PyTorch is quicker at sorting long lines")
 
 
-def ordered_results(
+def _values_and_indices(
     p: Planner, x: Spec, length: int, shape: Shape, strides: Shape | None, values: Spec | None, indices: Spec | None
 ) -> tuple[Spec, Spec]:
     require_dtypes([x], dtypes.NUMERIC)
-    if length > _LONGEST_LINE:
+    if length > _MAX_LENGTH:
         raise Decline("the line is too long")
-    values = output_for(p, values, shape, x.dtype, strides)
-    indices = output_for(p, indices, shape, torch.int64, strides)
-    if values.dtype is not x.dtype or indices.dtype is not torch.int64:
-        raise Decline("an output's dtype is not the result's")
-    return values, indices
+    return result_for(p, values, shape, x.dtype, strides), result_for(p, indices, shape, torch.int64, strides)
 
 
 # PyTorch's overloads without `stable` only call these two.
@@ -50,9 +52,42 @@ def sort(
     if stable is None:
         raise Decline("stable is None")
     length = line_length(x, dim)
-    require_quick_sort(p, length)
-    results = ordered_results(p, x, length, x.shape, like_strides(x), values, indices)
+    _require_fast_sort(p, length)
+    results = _values_and_indices(p, x, length, x.shape, like_strides(x), values, indices)
     if x.numel:
-        lines, operands = lines_along(dim, (x, *results))
-        launch_sort(p, lines, operands[0], (operands[1], operands[2]), length, length, descending)
+        lines, (source, *out) = lines_along(dim, (x, *results))
+        launch_sort(p, lines, source, Sorted(*out), length, length, descending)
+    return results
+
+
+@op(aten.topk.default, aten.topk.values)
+def topk(
+    p: Planner,
+    x: Spec,
+    k: int,
+    dim: int,
+    largest: bool,
+    _sorted: bool,
+    values: Spec | None = None,
+    indices: Spec | None = None,
+) -> tuple[Spec, Spec]:
+    length = line_length(x, dim)
+    if not 0 <= k <= length or not (k or x.shape):
+        raise Decline("k is out of range")
+    shape = list(x.shape)
+    if shape:
+        shape[dim] = k
+    results = _values_and_indices(p, x, length, tuple(shape), None, values, indices)
+    if 0 in shape:
+        return results
+    lines, (source, *views) = lines_along(dim, (x, *results))
+    out = Sorted(*views)
+    if k <= _MAX_ROUNDS and length <= _MAX_ROUNDS_LENGTH:
+        launch_rounds(p, lines, source, out, length, k, largest)
+    elif length <= max(_MAX_FULL_SORT_LENGTH, power_of_two(k)) or k > MAX_SELECT_K:
+        _require_fast_sort(p, length)
+        launch_sort(p, lines, source, out, length, k, largest)
+    else:
+        _require_fast_sort(p, k)
+        launch_sort(p, lines, source, out, k, k, largest, select_top(p, lines, source, length, k, largest))
     return results

@@ -13,8 +13,8 @@ from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import ALL, FLOATS, INTEGRAL, compute_dtype
 from tilewright.kernels import reduction
 from tilewright.kernels.lang import states
-from tilewright.kernels.pointwise.formula import require_dtypes
-from tilewright.kernels.reduction import Dims, Reduction, reduced_dims, reduced_shape, result
+from tilewright.kernels.pointwise.formula import require_dtypes, result_for
+from tilewright.kernels.reduction import Dims, Reduction, reduced_dims, reduced_shape
 
 aten = torch.ops.aten
 
@@ -26,7 +26,9 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def scaled(state: tl.tuple, params: tl.tuple) -> tl.tuple:
-    return (state[0] * params[0],)
+    (total,) = state
+    (factor,) = params
+    return (total * factor,)
 
 
 SUM, MEAN, PRODUCT = Reduction(states.add), Reduction(states.add, finish=scaled), Reduction(multiply)
@@ -39,7 +41,7 @@ def _accumulate(
     if x.dtype not in ALL or dtype not in (FLOATS if kind is MEAN else ALL):
         raise Decline("the dtype is not served")
     dims = reduced_dims(x, dims)
-    out = result(p, out, reduced_shape(x, dims, keepdim), dtype)
+    out = result_for(p, out, reduced_shape(x, dims, keepdim), dtype)
     state = compute_dtype(dtype) if dtype in FLOATS else torch.int64
     params = (mean_factor(math.prod([x.shape[dim] for dim in dims]), state),) if kind is MEAN else ()
     reduction.launch(p, kind, [out], [x], dims, (dtype,), (Scalar(int(kind is PRODUCT), state),), params)
@@ -62,15 +64,17 @@ op(aten.mean.default, aten.mean.dtype_out, accumulates=True)(partial(_over_all, 
 op(aten.prod.default, accumulates=True)(partial(_over_all, PRODUCT))
 
 
-def _test(every: bool, p: Planner, x: Spec, dims: Dims = None, keepdim: bool = False, out: Spec | None = None) -> Spec:
+def _any_or_all(
+    is_all: bool, p: Planner, x: Spec, dims: Dims = None, keepdim: bool = False, out: Spec | None = None
+) -> Spec:
     require_dtypes([x], ALL)
-    dims = [] if dims == () else reduced_dims(x, dims)  # for these two, no dims means none
-    out = result(p, out, reduced_shape(x, dims, keepdim), torch.uint8 if x.dtype is torch.uint8 else torch.bool)
-    kind = Reduction(states.smallest if every else states.largest)
-    reduction.launch(p, kind, [out], [x], dims, (torch.bool,), (Scalar(int(every), torch.int32),))
+    dims = [] if dims == () else reduced_dims(x, dims)  # unlike other reductions, any and all reduce nothing here
+    out = result_for(p, out, reduced_shape(x, dims, keepdim), torch.uint8 if x.dtype is torch.uint8 else torch.bool)
+    kind = Reduction(states.minimum if is_all else states.maximum)
+    reduction.launch(p, kind, [out], [x], dims, (torch.bool,), (Scalar(int(is_all), torch.int32),))
     return out
 
 
-for _packet, _every in [(aten.any, False), (aten.all, True)]:
-    op(_packet.default, _packet.dim, _packet.dims, _packet.out, _packet.dims_out)(partial(_test, _every))
-    op(_packet.all_out)(lambda p, x, out, every=_every: _test(every, p, x, out=out))
+for _packet, _is_all in [(aten.any, False), (aten.all, True)]:
+    op(_packet.default, _packet.dim, _packet.dims, _packet.out, _packet.dims_out)(partial(_any_or_all, _is_all))
+    op(_packet.all_out)(lambda p, x, out, is_all=_is_all: _any_or_all(is_all, p, x, out=out))

@@ -15,119 +15,22 @@ from tilewright.kernels.pointwise import Promote, Value, binary, pointwise
 aten = torch.ops.aten
 
 
-@pointwise(aten.exp, FLOATS, Promote.FLOAT)
-def exp(x: Value) -> Value:
-    return libdevice.exp(x)
+def _declare_libdevice_function(name: str) -> None:
+    NAME = tl.constexpr(name)
+
+    @pointwise(getattr(aten, name), FLOATS, Promote.FLOAT)
+    def function(x: Value) -> Value:
+        return getattr(libdevice, NAME.value)(x)
+
+    function.jit.__name__ = name  # profiles and printed plans show this name
 
 
-@pointwise(aten.exp2, FLOATS, Promote.FLOAT)
-def exp2(x: Value) -> Value:
-    return libdevice.exp2(x)
-
-
-@pointwise(aten.expm1, FLOATS, Promote.FLOAT)
-def expm1(x: Value) -> Value:
-    return libdevice.expm1(x)
-
-
-@pointwise(aten.log, FLOATS, Promote.FLOAT)
-def log(x: Value) -> Value:
-    return libdevice.log(x)
-
-
-@pointwise(aten.log2, FLOATS, Promote.FLOAT)
-def log2(x: Value) -> Value:
-    return libdevice.log2(x)
-
-
-@pointwise(aten.log10, FLOATS, Promote.FLOAT)
-def log10(x: Value) -> Value:
-    return libdevice.log10(x)
-
-
-@pointwise(aten.log1p, FLOATS, Promote.FLOAT)
-def log1p(x: Value) -> Value:
-    return libdevice.log1p(x)
-
-
-@pointwise(aten.sin, FLOATS, Promote.FLOAT)
-def sin(x: Value) -> Value:
-    return libdevice.sin(x)
-
-
-@pointwise(aten.cos, FLOATS, Promote.FLOAT)
-def cos(x: Value) -> Value:
-    return libdevice.cos(x)
-
-
-@pointwise(aten.tan, FLOATS, Promote.FLOAT)
-def tan(x: Value) -> Value:
-    return libdevice.tan(x)
-
-
-@pointwise(aten.asin, FLOATS, Promote.FLOAT)
-def asin(x: Value) -> Value:
-    return libdevice.asin(x)
-
-
-@pointwise(aten.acos, FLOATS, Promote.FLOAT)
-def acos(x: Value) -> Value:
-    return libdevice.acos(x)
-
-
-@pointwise(aten.atan, FLOATS, Promote.FLOAT)
-def atan(x: Value) -> Value:
-    return libdevice.atan(x)
-
-
-@pointwise(aten.sinh, FLOATS, Promote.FLOAT)
-def sinh(x: Value) -> Value:
-    return libdevice.sinh(x)
-
-
-@pointwise(aten.cosh, FLOATS, Promote.FLOAT)
-def cosh(x: Value) -> Value:
-    return libdevice.cosh(x)
-
-
-@pointwise(aten.tanh, FLOATS, Promote.FLOAT)
-def tanh(x: Value) -> Value:
-    return libdevice.tanh(x)
-
-
-@pointwise(aten.asinh, FLOATS, Promote.FLOAT)
-def asinh(x: Value) -> Value:
-    return libdevice.asinh(x)
-
-
-@pointwise(aten.acosh, FLOATS, Promote.FLOAT)
-def acosh(x: Value) -> Value:
-    return libdevice.acosh(x)
-
-
-@pointwise(aten.atanh, FLOATS, Promote.FLOAT)
-def atanh(x: Value) -> Value:
-    return libdevice.atanh(x)
-
-
-@pointwise(aten.erf, FLOATS, Promote.FLOAT)
-def erf(x: Value) -> Value:
-    return libdevice.erf(x)
-
-
-@pointwise(aten.erfc, FLOATS, Promote.FLOAT)
-def erfc(x: Value) -> Value:
-    return libdevice.erfc(x)
-
-
-@pointwise(aten.erfinv, FLOATS, Promote.FLOAT)
-def erfinv(x: Value) -> Value:
-    return libdevice.erfinv(x)
-
-
-@pointwise(aten.lgamma, FLOATS, Promote.FLOAT)
-def lgamma(x: Value) -> Value:
-    return libdevice.lgamma(x)
+# Each of these operators is libdevice's function of the same name.
+for _name in (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+):
+    _declare_libdevice_function(_name)
 
 
 @pointwise(aten.i0, FLOATS, Promote.FLOAT)

@@ -1,4 +1,4 @@
-"""Operators that sum floats and that we do not serve. With batch invariance on they are watched, so that they warn."""
+"""Operators that sum floats but have no kernel here. Batch-invariant mode intercepts them, only to warn."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Many tensors to a launch: each program finds its tensor, then does what the one-tensor kernel would."""
+"""Multi-tensor kernels for foreach: each program looks up its tensor, then works as the one-tensor kernel does."""
 
 from __future__ import annotations
 
@@ -15,17 +15,19 @@ from tilewright.kernels.hints import ONE
 from tilewright.kernels.lang.casts import cast, round_to
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.states import fold
-from tilewright.kernels.pointwise.kernel import by_vectors, evaluate, evaluate_rest
+from tilewright.kernels.pointwise.kernel import by_vectors, evaluate, evaluate_tail
 from tilewright.kernels.reduction import Reduction
 
-_SLOTS = 32  # always this many, so that one binary serves every list; spare slots get no programs
-_STEPS = tl.constexpr(8)  # tiles that a program takes, over which it spreads the cost of finding its tensor
-_PARTIALS = tl.constexpr(512)
+_SLOTS = 32  # tensors per launch. Shorter lists are padded, so that one binary serves every length
+_STEPS = tl.constexpr(8)  # tiles per program, to amortise the lookup of its tensor
+_PARTIALS = tl.constexpr(512)  # partial results that the second launch of a reduction reads in one step
+
+_Slot = tuple[Any, ...]  # one tensor's arguments, flat so that `_find_slot` can select each with `tl.where`
 
 
 @triton.jit
-def _find(slots: tl.tuple, firsts: tl.tuple) -> tl.tuple:
-    """The values of the last slot whose first program is not after this one, and this one's number in it."""
+def _find_slot(slots: tl.tuple, firsts: tl.tuple) -> tl.tuple:
+    """Returns this program's slot, and its index among that slot's programs. `firsts` has each slot's first one."""
     program = tl.program_id(0)
     found, first = slots[0], firsts[0]
     for slot in tl.static_range(1, len(slots)):
@@ -51,13 +53,14 @@ def pointwise_batch(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    slot, chunk = _find(slots, firsts)
-    for tile in range(chunk * _STEPS, tl.minimum(chunk * _STEPS + _STEPS, tl.cdiv(slot[0] // COLUMNS, ROWS))):
-        coordinates, mask = by_vectors(tl.cast(tile, tl.int32), slot[:1], ROWS, COLUMNS)
-        evaluate(slot[1:], strides, coordinates, mask, statics, FORMULA, DTYPES, OUTPUTS)
-    if COLUMNS > 1:  # noqa: SIM102 (this test is static, the next is not)
+    slot, chunk = _find_slot(slots, firsts)
+    numel, operands = slot[0], slot[1:]
+    for tile in range(chunk * _STEPS, tl.minimum(chunk * _STEPS + _STEPS, tl.cdiv(numel // COLUMNS, ROWS))):
+        coordinates, mask = by_vectors(tl.cast(tile, tl.int32), (numel,), ROWS, COLUMNS)
+        evaluate(operands, strides, coordinates, mask, statics, FORMULA, DTYPES, OUTPUTS)
+    if COLUMNS > 1:  # noqa: SIM102 (only the outer test is made at compile time)
         if chunk == 0:
-            evaluate_rest(slot[1:], strides, slot[0], statics, FORMULA, DTYPES, OUTPUTS, COLUMNS)
+            evaluate_tail(operands, strides, numel, statics, FORMULA, DTYPES, OUTPUTS, COLUMNS)
 
 
 @triton.jit
@@ -67,29 +70,29 @@ def tilewright_foreach_partials(
     firsts: tl.tuple,
     start: tl.tensor,
     params: tl.tuple,
-    LIFT: tl.constexpr,
+    TRANSFORM: tl.constexpr,
     COMBINE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    slot, chunk = _find(slots, firsts)
+    slot, chunk = _find_slot(slots, firsts)
     numel, x = slot
-    rest = numel // COLUMNS * COLUMNS + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    state = _lift(x, rest, (rest < numel) & (chunk == 0), start, params, LIFT)
+    tail = numel // COLUMNS * COLUMNS + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    state = _load_terms(x, tail, (tail < numel) & (chunk == 0), start, params, TRANSFORM)
     for tile in range(chunk * _STEPS, tl.minimum(chunk * _STEPS + _STEPS, tl.cdiv(numel // COLUMNS, ROWS))):
         coordinates, mask = by_vectors(tl.cast(tile, tl.int32), (numel,), ROWS, COLUMNS)
-        state = COMBINE(state, _lift(x, coordinates[0], mask, start, params, LIFT))[0]
+        state = COMBINE(state, _load_terms(x, coordinates[0], mask, start, params, TRANSFORM))[0]
     total = fold(fold((state,), 1, COMBINE), 0, COMBINE)[0]
     tl.store(tl.broadcast_to(partials + tl.program_id(0), total.shape), total)
 
 
 @triton.jit
-def _lift(
-    x: tl.tensor, at: tl.tensor, mask: tl.tensor, start: tl.tensor, params: tl.tuple, LIFT: tl.constexpr
+def _load_terms(
+    x: tl.tensor, at: tl.tensor, mask: tl.tensor, start: tl.tensor, params: tl.tuple, TRANSFORM: tl.constexpr
 ) -> tl.tensor:
-    return tl.where(mask, LIFT((round_to(tl.load(x + at, mask), start.dtype),), at, params)[0], start)
+    return tl.where(mask, TRANSFORM((round_to(tl.load(x + at, mask), start.dtype),), at, params)[0], start)
 
 
 @triton.jit
@@ -104,7 +107,8 @@ def tilewright_foreach_finish(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    begin, end, out = _find(slots, firsts)[0]
+    slot, _ = _find_slot(slots, firsts)
+    begin, end, out = slot
     state = tl.broadcast_to(start, (_PARTIALS,))
     for first in range(begin, end, _PARTIALS):
         at = first + tl.arange(0, _PARTIALS)
@@ -114,38 +118,31 @@ def tilewright_foreach_finish(
 
 
 def merge_pointwise(p: Planner, launches: Sequence[Launch]) -> None:
-    """Plans independent launches of the pointwise kernel as few, those over dense tensors together."""
-    groups: dict[tuple[Any, ...], list[Launch]] = {}
+    """Plans independent pointwise launches again, merging those that apply one formula to dense tensors."""
+    groups: dict[tuple[Any, ...], list[tuple[Launch, _Slot]]] = {}
     for launch in launches:
         operands, strides, sizes, _, statics = launch.args
         constants = launch.constants
         if len(sizes) > 1 or constants["INDEX"] is torch.int64 or any([s and s != (1,) for s in strides]):
-            p.launch(launch.kernel, launch.grid, *launch.args, num_warps=launch.num_warps, **constants)
+            _launch_alone(p, launch)
             continue
         kinds = tuple([(type(x), x.dtype, bool(s)) for x, s in zip(operands, strides)])
         key = (constants["FORMULA"].fn, constants["DTYPES"], constants["COLUMNS"], kinds, repr(statics))
-        groups.setdefault(key, []).append(launch)
+        groups.setdefault(key, []).append((launch, sizes + operands))
 
     for group in groups.values():
-        _, strides, _, _, statics = group[0].args
-        shared = {name: group[0].constants[name] for name in ("FORMULA", "DTYPES", "OUTPUTS", "COLUMNS")}
-        slots = [(launch.args[2][0], *launch.args[0]) for launch in group]
-        (rows, warps), steps = _tile(p, shared["COLUMNS"]), tuple([(ONE,) if s else () for s in strides])
-        for number, (batch, counts) in enumerate(_batches(p, slots, rows, shared["COLUMNS"])):
-            programs = sum(counts)
-            if programs > p.target.max_grid[0]:  # the one-tensor kernel can loop, and this one cannot
-                for launch in group[number * _SLOTS : (number + 1) * _SLOTS]:
-                    p.launch(launch.kernel, launch.grid, *launch.args, num_warps=launch.num_warps, **launch.constants)
-                continue
-            arguments = (*_padded(batch, counts), steps, statics)
-            p.launch(
-                pointwise_batch,
-                (programs,),
-                *arguments,
-                ROWS=rows,
-                **shared,
-                num_warps=warps,
-            )
+        members, slots = zip(*group)
+        _, strides, _, _, statics = members[0].args
+        strides = tuple([(ONE,) if s else () for s in strides])
+        shared = {name: members[0].constants[name] for name in ("FORMULA", "DTYPES", "OUTPUTS", "COLUMNS")}
+        rows, warps = _tile(p, shared["COLUMNS"])
+        for number, (batch, counts) in enumerate(_batches(slots, rows, shared["COLUMNS"])):
+            if sum(counts) <= p.target.max_grid[0]:
+                args = (*_padded(batch, counts), strides, statics)
+                p.launch(pointwise_batch, (sum(counts),), *args, ROWS=rows, **shared, num_warps=warps)
+            else:  # only the one-tensor kernel can loop over more tiles than the grid allows
+                for launch in members[number * _SLOTS : (number + 1) * _SLOTS]:
+                    _launch_alone(p, launch)
 
 
 def reduce_each(
@@ -154,48 +151,43 @@ def reduce_each(
     """Reduces dense tensors of one dtype, each to its own 0-d output. The state must be a single value."""
     columns = p.target.vector_bytes // inputs[0].dtype.itemsize if all([x.aligned for x in inputs]) else 1
     (rows, warps), results = _tile(p, columns), iter(outputs)
-    for batch, counts in _batches(p, [(x.numel, x) for x in inputs], rows, columns):
+    shared = {"COMBINE": kind.combine, "num_warps": warps}
+    first_pass = {"TRANSFORM": kind.transform, "ROWS": rows, "COLUMNS": columns, **shared}
+    for batch, counts in _batches([(x.numel, x) for x in inputs], rows, columns):
         partials, ends = p.empty((sum(counts),), start.dtype), list(accumulate(counts))
-        shared = {"COMBINE": kind.combine, "num_warps": warps}
-        arguments = (partials, *_padded(batch, counts), start, params)
-        p.launch(
-            tilewright_foreach_partials,
-            (ends[-1],),
-            *arguments,
-            LIFT=kind.lift,
-            ROWS=rows,
-            COLUMNS=columns,
-            **shared,
-        )
+        args = (partials, *_padded(batch, counts), start, params)
+        p.launch(tilewright_foreach_partials, (ends[-1],), *args, **first_pass)
         spans = [(end - count, end, next(results)) for count, end in zip(counts, ends)]
-        arguments = (partials, *_padded(spans, [1] * len(spans)), start, params)
-        p.launch(tilewright_foreach_finish, (len(spans),), *arguments, FINISH=kind.finish, **shared)
+        args = (partials, *_padded(spans, [1] * len(spans)), start, params)
+        p.launch(tilewright_foreach_finish, (len(spans),), *args, FINISH=kind.finish, **shared)
+
+
+def _launch_alone(p: Planner, launch: Launch) -> None:
+    p.launch(launch.kernel, launch.grid, *launch.args, num_warps=launch.num_warps, **launch.constants)
 
 
 def _tile(p: Planner, columns: int) -> tuple[int, int]:
-    """Its rows and warps."""
+    """Returns a tile's rows and warps."""
     tiles = p.target.pointwise
     per_thread = tiles.vectors_per_thread if columns > 1 else tiles.scalars_per_thread
     return tiles.fit(tiles.warps * p.target.warp_size * per_thread, columns)
 
 
-def _batches(p: Planner, slots: list[Any], rows: int, columns: int) -> Iterator[tuple[list[Any], list[int]]]:
-    """Each launch's slots, and the programs of each slot. Pointers are made alike, to share one binary."""
+def _batches(slots: Sequence[_Slot], rows: int, columns: int) -> Iterator[tuple[list[_Slot], list[int]]]:
+    """Yields each launch's slots, and the number of programs for each slot."""
     for first in range(0, len(slots), _SLOTS):
-        batch: list[Any] = [
-            tuple(
-                [
-                    x._replace(aligned=columns > 1 and x.aligned, small_storage=False) if type(x) is Spec else x
-                    for x in slot
-                ]
-            )
-            for slot in slots[first : first + _SLOTS]
-        ]
-        counts = [cdiv(slot[0], _STEPS.value * rows * columns) or 1 for slot in batch]
+        batch, counts = [], []
+        for numel, *operands in slots[first : first + _SLOTS]:
+            for i, x in enumerate(operands):
+                if type(x) is Spec:  # drop the pointer hints that differ between tensors, so that one binary serves all
+                    operands[i] = x._replace(aligned=columns > 1 and x.aligned, small_storage=False)
+            batch.append((numel, *operands))
+            counts.append(cdiv(numel, _STEPS.value * rows * columns) or 1)
         yield batch, counts
 
 
-def _padded(batch: list[Any], counts: list[int]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+def _padded(batch: Sequence[_Slot], counts: list[int]) -> tuple[tuple[_Slot, ...], tuple[int, ...]]:
+    """Returns the kernels' `slots` and `firsts`. A padding slot starts after the last program, so none reaches it."""
     spare = _SLOTS - len(batch)
-    firsts = [0, *accumulate(counts)]
-    return tuple(batch + batch[:1] * spare), tuple(firsts[:-1] + firsts[-1:] * spare)
+    *firsts, end = 0, *accumulate(counts)
+    return (*batch, *[batch[0]] * spare), (*firsts, *[end] * spare)

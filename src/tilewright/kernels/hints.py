@@ -1,4 +1,4 @@
-"""What the templates share in shaping a launch: stride hints, index widths and registers."""
+"""Launch helpers that all kernels share: stride hints for vectorisation, index widths and register limits."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from tilewright.core.spec import Shape
 from tilewright.targets import Target
 
 ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
-# Data that is not needed again leaves the cache first, and so does not push out what is.
-# ptxas refuses this on a load that has a cache modifier.
+# The eviction policy for data that is read for the last time, so that it does not push other data out of the cache.
+# ptxas rejects it on a load that also has a cache modifier.
 LAST_USE = tl.constexpr("evict_first")
-INT32_REACH = 2**31 - 2**20  # leaves room for the lanes past the end of the last tile
+INT32_REACH = 2**31 - 2**20  # the largest int32 index, less a margin for the masked lanes of the last tile
 
 
 def reach(tensor: Spec) -> int:
-    """The furthest that an element lies from the first."""
+    """The largest offset of any element from the first, in elements."""
     return sum((size - 1) * abs(stride) for size, stride in zip(tensor.shape, tensor.strides))
 
 
@@ -31,23 +31,23 @@ def is_wide(*tensors: Spec) -> bool:
 
 
 def index_dtype(count: int, tensors: Iterable[Spec]) -> torch.dtype:
-    """For positions below `count`, and offsets into the tensors."""
+    """The integer dtype that holds every position below `count`, and every offset into the tensors."""
     return torch.int64 if count > INT32_REACH or is_wide(*tensors) else torch.int32
 
 
 def power_of_two(n: int) -> int:
-    """The least that is not below `n`."""
+    """The smallest power of two that is at least `n`."""
     return 1 << (n - 1).bit_length()
 
 
 def register_budget(target: Target, registers: int) -> tuple[tuple[str, int], ...]:
-    """A launch's options, if its compiler can be told how many registers a thread has. It uses them, and no more."""
+    """Launch options that set the registers per thread, if the target has `maxnreg`. ptxas uses all that it gets."""
     allowed = target.gemm.compiler_options.get("maxnreg")
     return (("maxnreg", min(registers, allowed[-1])),) if allowed else ()
 
 
 def vector_strides(tensor: Spec, along: Shape, across: Shape, width: int) -> tuple[Any, Any] | None:
-    """Both groups of strides, hinted for vectors along `along[0]`. None if the tensor cannot be read so."""
+    """Hints both groups of strides for vector accesses along `along[0]`. Returns None if the layout forbids them."""
     if along[0] == 0:
         return (ZERO,) + along[1:], across
     if along[0] == 1 and tensor.aligned and gcd(*along[1:], *across) % width == 0:

@@ -1,6 +1,8 @@
-"""Stable sorts. A line that fits on chip takes one launch; a longer one is sorted in runs, which are then merged."""
+"""Stable sorts. A line that fits in one program takes one launch. A longer one is sorted in runs, then merged."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,32 +12,35 @@ from tilewright.core import Planner, cdiv
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key, sorted_positions
-from tilewright.kernels.lines import Lines, Operand, address, in_vectors, locate
+from tilewright.kernels.lines import Lines, LineView, address, hint_bound, locate_lines
 
-LONGEST_RUN = 2048  # and half that for 64-bit keys, whose network takes twice as long to compile
-SHORTEST_RUN = 8
-SMALLEST_TILE = 128  # elements
-ELEMENTS_PER_THREAD = 4
-MERGE_BLOCK = 512
+_MAX_RUN = 2048  # halved for 64-bit keys, whose sorting network takes twice as long to compile
+_MIN_RUN = 8
+_MIN_TILE = 128  # elements
+_ELEMENTS_PER_THREAD = 4
+_MERGE_BLOCK = 512
 
-Results = tuple[Operand, Operand]  # values and indices
+
+class Sorted(NamedTuple):
+    elements: LineView  # Triton's tuples have an attribute of their own named `values`
+    indices: LineView
 
 
 @triton.jit
-def write_chosen(x: tl.tuple, out: tl.tuple, lines: tl.tuple, slot: tl.tensor, at: tl.tensor, mask: tl.tensor) -> None:
-    """Values are read again, because a key has lost a NaN's payload and a zero's sign."""
-    tl.store(address(out[0], lines, slot), tl.load(address(x, lines, at), mask), mask)
-    tl.store(address(out[1], lines, slot), at, mask)
+def store_sorted(x: LineView, out: Sorted, lines: tl.tuple, slot: tl.tensor, at: tl.tensor, mask: tl.tensor) -> None:
+    """Stores `x[at]` and `at` in `out[slot]`. `x` is read again because keys drop NaN payloads and the sign of zero."""
+    tl.store(address(out.elements, lines, slot), tl.load(address(x, lines, at), mask), mask)
+    tl.store(address(out.indices, lines, slot), at, mask)
 
 
 @triton.jit
 def sort_runs(
-    x: tl.tuple,
-    subset: tl.tuple,  # the positions to sort, in rising order, or empty for all
-    out: tl.tuple,
+    x: LineView,
+    subset: tl.tuple,  # a LineView of the positions to sort, in ascending order, or empty to sort them all
+    out: Sorted,
     sizes: tl.tuple,
     length: tl.tensor,
-    kept: tl.tensor,
+    kept: tl.tensor,  # how many of the first results to store
     runs: tl.tensor,
     DESCENDING: tl.constexpr,
     LINES: tl.constexpr,
@@ -45,23 +50,23 @@ def sort_runs(
 ) -> None:
     wait_for_predecessor(PDL)
     run, tile = unravel(tl.program_id(0).to(INDEX), (runs, 1))
-    lines, exists = locate(tile, sizes, LINES)
+    lines, line_mask = locate_lines(tile, sizes, LINES)
     start = run * (1 << LEVELS)
     slot = start + tl.arange(0, 1 << LEVELS)[None, :]
-    mask = exists & (slot < length)
+    mask = line_mask & (slot < length)
     at = tl.load(address(subset, lines, slot), mask, other=0) if len(subset) > 0 else slot
     values = tl.load(address(x, lines, at), mask)
     order = start + sorted_positions(sort_key(values, mask, DESCENDING), values.dtype.primitive_bitwidth, LEVELS)
-    mask = exists & (slot < kept)
+    mask = line_mask & (slot < kept)
     if len(subset) > 0:
         order = tl.load(address(subset, lines, order), mask, other=0)
-    write_chosen(x, out, lines, slot, order, mask)
+    store_sorted(x, out, lines, slot, order, mask)
 
 
 @triton.jit
 def merge_runs(
-    source: tl.tuple,
-    out: tl.tuple,
+    source: Sorted,
+    out: Sorted,
     sizes: tl.tuple,
     length: tl.tensor,
     kept: tl.tensor,
@@ -71,67 +76,66 @@ def merge_runs(
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each element finds by bisection how many of the neighbouring run go before it."""
+    """Merges pairs of runs. Each element binary-searches the other run for the number of elements that precede it."""
     wait_for_predecessor(PDL)
     block, tile = unravel(tl.program_id(0).to(INDEX), (tl.cdiv(length, BLOCK), 1))
-    lines, _ = locate(tile, sizes, 1)
+    lines, _ = locate_lines(tile, sizes, 1)
     position = block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = position < length
-    values = tl.load(address(source[0], lines, position), mask)
+    values = tl.load(address(source.elements, lines, position), mask)
     keys = sort_key(values, mask, DESCENDING)
     run = position >> levels
-    neighbour = (run ^ 1) << levels
-    end = tl.minimum(neighbour + (1 << levels), length)
-    passed = neighbour
+    other_start = (run ^ 1) << levels
+    end = tl.minimum(other_start + (1 << levels), length)
+    cursor = other_start
     for step in range(levels + 1):
-        trial = passed + ((1 << levels) >> step)
-        inside = trial <= end
-        other = sort_key(tl.load(address(source[0], lines, trial - 1), inside), inside, DESCENDING)
-        passed = tl.where(inside & ((other < keys) | ((other == keys) & (neighbour < position))), trial, passed)
-    slot = position - ((run & 1) << levels) + (passed - neighbour)
-    indices = tl.load(address(source[1], lines, position), mask)
-    tl.store(address(out[0], lines, slot), values, mask & (slot < kept))
-    tl.store(address(out[1], lines, slot), indices, mask & (slot < kept))
+        probe = cursor + ((1 << levels) >> step)
+        inside = probe <= end
+        other = sort_key(tl.load(address(source.elements, lines, probe - 1), inside), inside, DESCENDING)
+        cursor = tl.where(inside & ((other < keys) | ((other == keys) & (other_start < position))), probe, cursor)
+    slot = position - ((run & 1) << levels) + (cursor - other_start)
+    indices = tl.load(address(source.indices, lines, position), mask)
+    tl.store(address(out.elements, lines, slot), values, mask & (slot < kept))
+    tl.store(address(out.indices, lines, slot), indices, mask & (slot < kept))
 
 
 def launch_sort(
     p: Planner,
     lines: Lines,
-    x: Operand,
-    out: Results,
+    x: LineView,
+    out: Sorted,
     length: int,
     kept: int,
     descending: bool,
-    subset: Operand | tuple[()] = (),
+    subset: LineView | tuple[()] = (),
 ) -> None:
-    """Writes the first `kept` of each line's `length` elements in order, or of as many that `subset` names."""
-    longest = LONGEST_RUN // 2 if x[0].dtype.itemsize == 8 else LONGEST_RUN
-    levels = (min(max(length, SHORTEST_RUN), longest) - 1).bit_length()
+    """Sorts each line, or the `length` positions of it that `subset` lists, and stores the first `kept` results."""
+    max_run = _MAX_RUN // 2 if x.base.dtype.itemsize == 8 else _MAX_RUN
+    levels = (min(max(length, _MIN_RUN), max_run) - 1).bit_length()
     runs = cdiv(length, 1 << levels)
     merges = (runs - 1).bit_length()
-    spares = [
-        (lines.scratch(p, length, x[0].dtype), lines.scratch(p, length, torch.int32)) for _ in range(min(merges, 2))
-    ]
-    stages = [spares[merge % 2] for merge in range(merges)] + [out]
-    count = max(SMALLEST_TILE >> levels, 1)
+    dtypes = (x.base.dtype, torch.int32)
+    buffers = [Sorted(*[lines.scratch(p, length, dtype) for dtype in dtypes]) for _ in range(min(merges, 2))]
+    stages = [buffers[merge % 2] for merge in range(merges)] + [out]  # merges alternate between two buffers
+    count = max(_MIN_TILE >> levels, 1)
     p.launch(
         sort_runs,
         (lines.tiles(count) * runs,),
-        *(x, subset, stages[0], lines.sizes, length if subset else in_vectors(length, x)),
+        *(x, subset, stages[0], lines.sizes, length if subset else hint_bound(length, x)),
         *(length if merges else kept, runs),
         DESCENDING=descending,
         LINES=count,
         LEVELS=levels,
         INDEX=lines.index_dtype,
-        num_warps=max((count << levels) // (ELEMENTS_PER_THREAD * p.target.warp_size), 1),
+        num_warps=max((count << levels) // (_ELEMENTS_PER_THREAD * p.target.warp_size), 1),
     )
     for merge in range(merges):
         p.launch(
             merge_runs,
-            (lines.tiles(1) * cdiv(length, MERGE_BLOCK),),
+            (lines.tiles(1) * cdiv(length, _MERGE_BLOCK),),
             *(stages[merge], stages[merge + 1], lines.sizes, length),
             *(kept if merge == merges - 1 else length, levels + merge),
             DESCENDING=descending,
-            BLOCK=MERGE_BLOCK,
+            BLOCK=_MERGE_BLOCK,
             INDEX=lines.index_dtype,
         )

@@ -1,21 +1,36 @@
-"""The kernels that choose a line's k lowest keys. Of equal keys, the earliest is chosen first."""
+"""Top-k: selects the k lowest sort keys of each line. Ties go to the earliest position."""
 
 from __future__ import annotations
 
+from math import isqrt
+
+import torch
 import triton
 import triton.language as tl
 
+from tilewright.core import Planner, cdiv
+from tilewright.kernels.hints import power_of_two
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key
-from tilewright.kernels.lines import address, locate
-from tilewright.kernels.sort import write_chosen
+from tilewright.kernels.lines import Lines, LineView, address, hint_bound, locate_lines
+from tilewright.kernels.sort import Sorted, store_sorted
+
+_ROUNDS_TILE = 512  # elements
+_ROUNDS_WARPS = 1  # more warps would share a long line, and need a barrier in every round
+_MIN_SELECT_BLOCK, _MAX_SELECT_BLOCK = 512, 8192  # keys that one program searches
+_SELECT_ELEMENTS_PER_THREAD = 16
+_MIN_GROUP, _MAX_GROUP = 4, 256
+_MINIMA_TILE = 4096  # elements
+MAX_SELECT_K = _MAX_SELECT_BLOCK // _MIN_GROUP
+
+_UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
 @triton.jit
 def topk_by_rounds(
-    x: tl.tuple,
-    out: tl.tuple,
+    x: LineView,
+    out: Sorted,
     sizes: tl.tuple,
     length: tl.tensor,
     k: tl.tensor,
@@ -27,32 +42,33 @@ def topk_by_rounds(
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One warp holds whole lines, and takes one more element from each in every round."""
+    """One warp holds whole lines, and extracts the minimum of each in k rounds."""
     wait_for_predecessor(PDL)
-    lines, exists = locate(tl.program_id(0).to(INDEX), sizes, LINES)
-    # Read in runs, the lines lie side by side in the warp, and one instruction serves a round of them all.
+    lines, line_mask = locate_lines(tl.program_id(0).to(INDEX), sizes, LINES)
+    # Loading in runs spreads the lines across the warp's lanes, so one shuffle serves all lines in a round.
     position = tl.arange(0, BLOCK // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
-    mask = exists[:, :, None] & (position < length)
+    mask = line_mask[:, :, None] & (position < length)
     values = tl.load(address(x, (lines[0][:, :, None],) + lines[1:], position), mask)
     keys = sort_key(values, mask, LARGEST).reshape(LINES, BLOCK)
     if values.dtype.primitive_bitwidth <= 16:
         chosen, _ = _packed_rounds(keys * BLOCK, SLOTS)
     elif values.dtype == tl.float32:
-        # The position takes the place of a key's last bits, which seldom decide. Where they might, start again.
+        # The position replaces each key's low bits, which seldom affect the order. If they might, redo it exactly.
         chosen, difference = _packed_rounds(keys // BLOCK * BLOCK, SLOTS)
-        if tl.min(tl.where(exists, difference, BLOCK)) < BLOCK:
+        if tl.min(tl.where(line_mask, difference, BLOCK)) < BLOCK:
             chosen = _exact_rounds(keys, k, SLOTS)
     else:
         chosen = _exact_rounds(keys, k, SLOTS)
     slot = tl.arange(0, SLOTS)[None, :]
-    write_chosen(x, out, lines, slot, chosen, exists & (slot < k))
+    store_sorted(x, out, lines, slot, chosen, line_mask & (slot < k))
 
 
 @triton.jit
 def _packed_rounds(keys: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
-    """For 32-bit keys whose last bits are free to hold a position: one reduction a round.
+    """Packs positions into the low bits of 32-bit keys, which must be zero, so that a round is one reduction.
 
-    Also gives the least XOR of two successive words, the first one left out included.
+    Also returns the smallest XOR of successive minima, up to the first one that is not selected. If that is below
+    BLOCK, two keys were equal in their high bits.
     """
     BLOCK: tl.constexpr = keys.shape[1]
     words = keys | tl.arange(0, BLOCK)[None, :].to(tl.uint32)
@@ -60,13 +76,13 @@ def _packed_rounds(keys: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
     chosen = tl.zeros((keys.shape[0], SLOTS), tl.uint32)
     difference = tl.full((keys.shape[0], 1), BLOCK, tl.uint32)
     word = tl.min(words, 1, keep_dims=True)
-    for turn in tl.static_range(SLOTS):
-        chosen = tl.where(slot == turn, word, chosen)
-        # Less `word + 1`, the words already taken wrap round to the top, so none needs striking out.
+    for rank in tl.static_range(SLOTS):
+        chosen = tl.where(slot == rank, word, chosen)
+        # Subtracting `word + 1` wraps the words already taken around to the top, so they need no masking.
         offset = word ^ 0xFFFFFFFF
-        following = tl.min(words + offset, 1, keep_dims=True) - offset
-        difference = tl.minimum(difference, following ^ word)
-        word = following
+        next_word = tl.min(words + offset, 1, keep_dims=True) - offset
+        difference = tl.minimum(difference, next_word ^ word)
+        word = next_word
     return (chosen % BLOCK).to(tl.int32), difference
 
 
@@ -77,10 +93,10 @@ def _exact_rounds(keys: tl.tensor, k: tl.tensor, SLOTS: tl.constexpr) -> tl.tens
     positions = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], keys.shape)
     slot = tl.arange(0, SLOTS)[None, :]
     chosen = tl.zeros((keys.shape[0], SLOTS), tl.int32)
-    for turn in range(k):
+    for rank in range(k):
         lowest = tl.min(keys, 1, keep_dims=True)
         first = tl.min(tl.where(keys == lowest, positions, BLOCK), 1, keep_dims=True)
-        chosen = tl.where(slot == turn, first, chosen)
+        chosen = tl.where(slot == rank, first, chosen)
         taken = positions == first
         keys = tl.where(taken, highest, keys)
         positions = tl.where(taken, BLOCK, positions)
@@ -89,8 +105,8 @@ def _exact_rounds(keys: tl.tensor, k: tl.tensor, SLOTS: tl.constexpr) -> tl.tens
 
 @triton.jit
 def group_minima(
-    x: tl.tuple,
-    minima: tl.tuple,
+    x: LineView,
+    minima: LineView,
     sizes: tl.tuple,
     length: tl.tensor,
     blocks: tl.tensor,
@@ -100,10 +116,10 @@ def group_minima(
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The lowest key of every GROUP elements."""
+    """Stores the lowest key of each group of GROUP consecutive elements."""
     wait_for_predecessor(PDL)
     block, tile = unravel(tl.program_id(0).to(INDEX), (blocks, 1))
-    lines, _ = locate(tile, sizes, 1)
+    lines, _ = locate_lines(tile, sizes, 1)
     group = block * GROUPS + tl.arange(0, GROUPS)[:, None]
     position = group * GROUP + tl.arange(0, GROUP)[None, :]
     mask = position < length
@@ -113,9 +129,9 @@ def group_minima(
 
 @triton.jit
 def select_by_threshold(
-    x: tl.tuple,
-    groups: tl.tuple,  # the k groups to search, in rising order, or empty for the whole line
-    chosen: tl.tuple,
+    x: LineView,
+    groups: tl.tuple,  # a LineView of the k groups to search, in ascending order, or empty to search the whole line
+    chosen: LineView,
     sizes: tl.tuple,
     length: tl.tensor,
     k: tl.tensor,
@@ -125,9 +141,9 @@ def select_by_threshold(
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes the positions of the k lowest keys, in rising order of position."""
+    """A radix select: stores the positions of the k lowest keys, in ascending order of position."""
     wait_for_predecessor(PDL)
-    lines, _ = locate(tl.program_id(0).to(INDEX), sizes, 1)
+    lines, _ = locate_lines(tl.program_id(0).to(INDEX), sizes, 1)
     position = tl.arange(0, BLOCK)[None, :]
     if len(groups) > 0:
         slot = position // GROUP
@@ -140,7 +156,7 @@ def select_by_threshold(
     values = tl.load(address(x, lines, position), mask)
     keys = sort_key(values, mask, LARGEST)
 
-    # Bit by bit, the highest threshold with no more than k keys below it.
+    # Find, one bit at a time, the highest threshold that has at most k keys below it.
     threshold = tl.full((), 0, keys.dtype)
     bit = tl.full((), 1 << (values.dtype.primitive_bitwidth - 1), keys.dtype)
     below = tl.full((), 0, tl.int32)
@@ -150,8 +166,63 @@ def select_by_threshold(
         below = tl.where(count <= k, count, below)
         bit = bit >> 1
 
-    # One scan counts the keys below the threshold in its low half, and those equal to it in its high half.
+    # One scan counts the keys below the threshold in its low 16 bits, and those equal to it in its high 16 bits.
     counts = tl.cumsum(tl.where(keys == threshold, 1 << 16, (keys < threshold).to(tl.int32)), 1)
     ties, wanted = counts >> 16, k - below
     taken = (keys < threshold) | ((keys == threshold) & (ties <= wanted))
     tl.store(address(chosen, lines, (counts & 0xFFFF) + tl.minimum(ties, wanted) - 1), position, taken)
+
+
+def launch_rounds(p: Planner, lines: Lines, x: LineView, out: Sorted, length: int, k: int, largest: bool) -> None:
+    block = max(power_of_two(length), 16)
+    count, vector = max(_ROUNDS_TILE // block, 1), p.target.vector_bytes // x.base.dtype.itemsize
+    p.launch(
+        topk_by_rounds,
+        (lines.tiles(count),),
+        *(x, out, lines.sizes, hint_bound(length, x), k),
+        LARGEST=largest,
+        LINES=count,
+        BLOCK=block,
+        RUN=min(p.target.warp_size * vector // count, block),
+        SLOTS=power_of_two(k),
+        INDEX=lines.index_dtype,
+        num_warps=_ROUNDS_WARPS,
+    )
+
+
+def select_top(p: Planner, lines: Lines, x: LineView, length: int, k: int, largest: bool) -> LineView:
+    """Returns a buffer with the positions of each line's top k, in ascending order.
+
+    The top k lie within the k groups that have the lowest minima. So a line too long for one program is read once
+    for its groups' minima, and the same selection among those finds the groups to search.
+    """
+    groups: LineView | tuple[()] = ()
+    group, candidates, bound = 1, length, hint_bound(length, x)
+    if length > _MAX_SELECT_BLOCK:
+        group = min(max(power_of_two(isqrt(length // k)), _MIN_GROUP), _MAX_GROUP)
+        group = min(group, _MAX_SELECT_BLOCK // power_of_two(k))
+        count, blocks = cdiv(length, group), cdiv(length, _MINIMA_TILE)
+        minima = lines.scratch(p, count, _UNSIGNED[x.base.dtype.itemsize])
+        p.launch(
+            group_minima,
+            (lines.tiles(1) * blocks,),
+            *(x, minima, lines.sizes, bound, blocks),
+            LARGEST=largest,
+            GROUPS=_MINIMA_TILE // group,
+            GROUP=group,
+            INDEX=lines.index_dtype,
+        )
+        groups, candidates = select_top(p, lines, minima, count, k, largest=False), k * group
+    block = max(power_of_two(candidates), _MIN_SELECT_BLOCK)
+    chosen = lines.scratch(p, k, torch.int32)
+    p.launch(
+        select_by_threshold,
+        (lines.tiles(1),),
+        *(x, groups, chosen, lines.sizes, bound, k),
+        LARGEST=largest,
+        GROUP=group,
+        BLOCK=block,
+        INDEX=lines.index_dtype,
+        num_warps=max(block // (_SELECT_ELEMENTS_PER_THREAD * p.target.warp_size), 1),
+    )
+    return chosen

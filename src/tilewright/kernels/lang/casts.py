@@ -13,9 +13,9 @@ def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     elif tl.int1 == DTYPE:
         result = widen(x) != 0
     elif DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16:
-        result = x.to(tl.float32).to(DTYPE)  # from float64 too: PyTorch rounds twice
+        result = x.to(tl.float32).to(DTYPE)  # PyTorch also goes through float32, even from float64
     elif x.dtype.is_floating() and DTYPE.primitive_bitwidth < 32:
-        # A direct conversion saturates, where PyTorch's wraps.
+        # A direct conversion to a narrow integer saturates, but PyTorch's wraps around.
         result = widen(x).to(tl.int64 if tl.uint8 == DTYPE else tl.int32).to(DTYPE)
     else:
         result = widen(x).to(DTYPE)
@@ -24,7 +24,7 @@ def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """16-bit floats are computed in float32."""
+    """Upcasts 16-bit floats to float32, in which all arithmetic on them is done."""
     if x.dtype.is_floating() and x.dtype.primitive_bitwidth == 16:
         x = x.to(tl.float32)
     return x
@@ -32,5 +32,5 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The value that `x` has as a DTYPE, ready to compute with."""
+    """Rounds `x` to DTYPE, and widens the result for further arithmetic."""
     return widen(cast(x, DTYPE))

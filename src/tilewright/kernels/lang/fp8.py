@@ -1,4 +1,4 @@
-"""8-bit floats as bytes.
+"""Conversions between float32 and 8-bit floats, which are held as bytes.
 
 The hardware conversions saturate where PyTorch gives NaN or infinity, and each chip has only some of the
 four formats. Integer arithmetic gives PyTorch's bits on every chip.
@@ -22,12 +22,12 @@ class Format:
     largest: int  # the byte of the largest finite value
     overflow: int  # the byte that larger values become
     has_infinity: bool
-    unsigned_zero: bool  # the byte of -0 is the only NaN
+    unsigned_zero: bool  # a fnuz format: it has no -0, and the byte 0x80 is its only NaN
 
 
 @cache
 def describe(dtype: torch.dtype) -> Format:
-    """Read from PyTorch, whose versions differ on whether e4m3fn saturates."""
+    """Reads the format from PyTorch, because its versions differ on whether e4m3fn saturates."""
     info = torch.finfo(dtype)
     samples = torch.tensor([1.0, info.max, math.inf, -0.0], dtype=torch.float32, device="cpu").to(dtype)
     one, largest, overflow, minus_zero = samples.view(torch.uint8).tolist()
@@ -37,13 +37,13 @@ def describe(dtype: torch.dtype) -> Format:
 
 @triton.jit
 def encode(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """float32 to a byte, to nearest even."""
+    """Converts float32 to an fp8 byte, rounding to nearest even."""
     DROPPED: tl.constexpr = 23 - FORMAT.mantissa_bits
     bits = x.to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF
     tie_break = (magnitude >> DROPPED) & 1
     normal = (magnitude + (((FORMAT.bias - 127) << 23) + (1 << (DROPPED - 1)) - 1) + tie_break) >> DROPPED
-    # Adding a float whose last place is the smallest subnormal makes the adder do the rounding.
+    # Adding a float whose ulp is the smallest fp8 subnormal makes the hardware round to a multiple of that ulp.
     subnormal = (tl.abs(x) + 2.0 ** (DROPPED + 1 - FORMAT.bias)).to(tl.int32, bitcast=True) & 0xFF
     byte = tl.where(magnitude < (128 - FORMAT.bias) << 23, subnormal, normal)
     byte = tl.where(byte > FORMAT.largest, FORMAT.overflow, byte)
@@ -56,10 +56,10 @@ def encode(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(byte: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """A byte to float32, exactly."""
+    """Converts an fp8 byte to float32, exactly."""
     bits = byte.to(tl.int32)
     magnitude = bits & 0x7F
-    # The fields move to float32's places, subnormals too, and a power of two corrects the bias.
+    # Shift the fields into float32's positions, then correct the exponent bias. This also works for subnormals.
     moved = ((bits & 0x80) << 24) | (magnitude << (23 - FORMAT.mantissa_bits))
     x = moved.to(tl.float32, bitcast=True) * 2.0 ** (127 - FORMAT.bias)
     x = tl.where(bits == 0x80 if FORMAT.unsigned_zero else magnitude > FORMAT.largest, float("nan"), x)

@@ -1,4 +1,4 @@
-"""From program and element numbers to coordinates and offsets."""
+"""Converts linear indices to coordinates, and coordinates to memory offsets."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import triton.language as tl
 
 @triton.jit
 def unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
-    """Coordinates, fastest first. The last one is not wrapped: it passes its size when `index` is past the end."""
-    UNSIGNED: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64  # divides in fewer steps
+    """Returns coordinates, fastest first. The last is not wrapped, so comparing it with its size checks bounds."""
+    UNSIGNED: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64  # unsigned division is cheaper
     coordinates = ()  # type: tl.tuple
     for dim in tl.static_range(len(sizes) - 1):
         outer = (index.to(UNSIGNED) // sizes[dim].to(UNSIGNED)).to(index.dtype)
@@ -20,7 +20,7 @@ def unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def offset_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """A constexpr stride of 0 leaves its coordinate out, so a broadcast value is loaded once and not per lane."""
+    """Skips any constexpr stride of 0, so that a broadcast value is loaded once and not once per element."""
     offset = tl.full((), 0, coordinates[0].dtype)
     for dim in tl.static_range(len(strides)):
         if isinstance(strides[dim], tl.tensor) or strides[dim] != 0:

@@ -11,7 +11,7 @@ _SQRT_HALF = tl.constexpr(0.5**0.5)
 
 @triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Correctly rounded; `/` on float32 may be two units off."""
+    """Correctly rounded division. Triton's `/` on float32 may be off by 2 ulp."""
     x, y = tl.broadcast(x, y)
     return tl.div_rn(x, y) if x.dtype == tl.float32 else x / y
 
@@ -54,7 +54,7 @@ def sign_bit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide_for(x: tl.tensor, y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """As exact as a result of DTYPE shows: rounding to 16 bits hides the quicker division's error."""
+    """Divides for a result of DTYPE. Rounding to 16 bits hides the error of the faster, approximate division."""
     return x / y if DTYPE.primitive_bitwidth == 16 else divide(x, y)
 
 
@@ -64,12 +64,12 @@ def sigmoid(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def normal_cdf(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
-    if not QUICK:
+def normal_cdf(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if not FAST:
         erf = libdevice.erf(x * _SQRT_HALF)
     else:
-        # On 16-bit data the library's erf takes longer than the memory does. This minimax fit of
-        # log2(erfc(|x| / sqrt(2))) puts the cdf within 2e-7, and falls to -inf without a clamp.
+        # libdevice's erf makes a kernel on 16-bit data compute-bound. This minimax fit of log2(erfc(|x| / sqrt(2)))
+        # gives the cdf to within 2e-7. It tends to -inf as |x| grows, so the input needs no clamp.
         a = tl.abs(x)
         fit = (a * -9.1421919e-07 + 1.5179548e-05) * a - 6.5601722e-05
         fit = ((fit * a - 4.4038211e-04) * a + 7.4713733e-03) * a - 5.2780483e-02

@@ -1,4 +1,4 @@
-"""Unsigned keys that order as PyTorch sorts, and a sorting network over them."""
+"""Unsigned sort keys that reproduce PyTorch's ordering, and a bitonic sorting network over them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import triton.language as tl
 
 
 @triton.jit
-def sort_key(x: tl.tensor, exists: tl.tensor, DESCENDING: tl.constexpr) -> tl.tensor:
-    """The lowest key comes first. It has no more bits than `x`, held in 32 or 64.
+def sort_key(x: tl.tensor, mask: tl.tensor, DESCENDING: tl.constexpr) -> tl.tensor:
+    """Maps `x` to a key of as many bits, held in a uint32 or uint64. The lowest key sorts first.
 
-    Every NaN is the largest value, and the two zeros tie. What does not exist has the highest key, which a real
-    value may share: padding must lose that tie by its position.
+    Every NaN counts as the largest value, and the two zeros are equal. Masked-out elements get the highest key.
+    A real value can have that key too, so callers must break ties by position.
     """
     BITS: tl.constexpr = x.dtype.primitive_bitwidth
     KEY: tl.constexpr = tl.uint64 if BITS == 64 else tl.uint32
@@ -21,22 +21,23 @@ def sort_key(x: tl.tensor, exists: tl.tensor, DESCENDING: tl.constexpr) -> tl.te
     key = x.to(RAW, bitcast=True).to(KEY)
     if x.dtype.is_floating():
         infinity = tl.full((), (1 << (BITS - 1)) - (1 << x.dtype.fp_mantissa_width), KEY)
-        size = key & (sign - 1)
-        early = key < sign if DESCENDING else key >= sign
-        key = tl.where(size > infinity, 0 if DESCENDING else highest, tl.where(early, sign - size, sign + size))
+        magnitude = key & (sign - 1)
+        before_zero = key < sign if DESCENDING else key >= sign
+        key = tl.where(before_zero, sign - magnitude, sign + magnitude)
+        key = tl.where(magnitude > infinity, 0 if DESCENDING else highest, key)
     else:
         if x.dtype.is_int_signed():
             key = key ^ sign
         if DESCENDING:
             key = key ^ highest
-    return tl.where(exists, key, highest)
+    return tl.where(mask, key, highest)
 
 
 @triton.jit
 def sorted_positions(keys: tl.tensor, BITS: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
     """The stable argsort of each row of 2**LEVELS keys of BITS bits, by a bitonic network."""
     positions = tl.broadcast_to(tl.arange(0, 1 << LEVELS)[None, :], keys.shape)
-    # With its position each key is distinct. The two share a word if they fit one.
+    # Breaking ties by position makes the sort stable. Key and position are packed into one word if they fit.
     if BITS + LEVELS <= 64:
         WORD: tl.constexpr = tl.uint32 if BITS + LEVELS <= 32 else tl.uint64
         items = ((keys.to(WORD) << LEVELS) | positions.to(WORD),)  # type: tl.tuple
@@ -50,21 +51,23 @@ def sorted_positions(keys: tl.tensor, BITS: tl.constexpr, LEVELS: tl.constexpr) 
 
 @triton.jit
 def _exchange(items: tl.tuple, RUN: tl.constexpr, DISTANCE: tl.constexpr) -> tl.tuple:
-    """Orders the items that are DISTANCE apart: upwards in even runs, and downwards in odd ones."""
-    place = tl.arange(0, items[0].shape[1])[None, :]
-    wants_higher = ((place & RUN) != 0) != ((place & DISTANCE) != 0)
-    key = _partner(items[0], DISTANCE)
+    """One compare-and-swap stage between elements DISTANCE apart: ascending in even runs, descending in odd ones."""
+    column = tl.arange(0, items[0].shape[1])[None, :]
+    wants_higher = ((column & RUN) != 0) != ((column & DISTANCE) != 0)
     if len(items) == 1:
-        result = (tl.where((key > items[0]) == wants_higher, key, items[0]),)  # type: tl.tuple
+        (word,) = items
+        other = _partner(word, DISTANCE)
+        result = (tl.where((other > word) == wants_higher, other, word),)  # type: tl.tuple
     else:
-        position = _partner(items[1], DISTANCE)
-        swap = ((key > items[0]) | ((key == items[0]) & (position > items[1]))) == wants_higher
-        result = (tl.where(swap, key, items[0]), tl.where(swap, position, items[1]))
+        key, position = items
+        other_key, other_position = _partner(key, DISTANCE), _partner(position, DISTANCE)
+        swap = ((other_key > key) | ((other_key == key) & (other_position > position))) == wants_higher
+        result = (tl.where(swap, other_key, key), tl.where(swap, other_position, position))
     return result
 
 
 @triton.jit
 def _partner(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """A pair's sum less one of them is the other. The compiler cancels the two, and leaves a move or a shuffle."""
+    """Returns x[i ^ DISTANCE] as the pair's sum minus x[i], which the compiler simplifies to a move or a shuffle."""
     pairs = tl.reshape(x, (x.shape[0] * x.shape[1] // (2 * DISTANCE), 2, DISTANCE))
     return tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, x.shape)

@@ -1,4 +1,4 @@
-"""Combine steps that reductions and row operators share. Each takes two states and returns one."""
+"""Combine functions that reductions and row operators share. Each takes two unpacked states and returns one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilewright.kernels.lang import math as tm
 
 
 def fold(state: tl.tuple, axis: Any, combine: Any, _semantic: Any = None, _generator: Any = None) -> tl.tuple:
-    """`tl.reduce` with the axis kept, for a `combine` that came as a constexpr parameter, which it cannot unwrap."""
+    """`tl.reduce(keep_dims=True)` for a `combine` that is a constexpr parameter, which `tl.reduce` cannot unwrap."""
     function = getattr(combine, "value", combine)
     return tl.reduce(state, axis, function, keep_dims=True, _semantic=_semantic, _generator=_generator)
 
@@ -39,55 +39,40 @@ def add_pairs(a0: tl.tensor, a1: tl.tensor, b0: tl.tensor, b1: tl.tensor) -> tl.
 
 
 @triton.jit
-def largest(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return (tm.maximum(a, b),)
 
 
 @triton.jit
-def smallest(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return (tm.minimum(a, b),)
 
 
 @triton.jit
-def moments(
-    count_a: tl.tensor,
-    mean_a: tl.tensor,
-    spread_a: tl.tensor,
-    count_b: tl.tensor,
-    mean_b: tl.tensor,
-    spread_b: tl.tensor,
+def welford(
+    count_a: tl.tensor, mean_a: tl.tensor, m2_a: tl.tensor, count_b: tl.tensor, mean_b: tl.tensor, m2_b: tl.tensor
 ) -> tl.tuple:
-    """A spread is the sum of squares about the mean, which stays exact far from zero (Chan's update)."""
+    """Chan's parallel form of Welford's update. `m2` is the sum of squared deviations from the mean."""
     count = count_a + count_b
-    share = count_b / tl.maximum(count, 1)
-    gap = mean_b - mean_a
-    mean = tl.where(count_b == 0, mean_a, mean_a + gap * share)
-    return count, mean, spread_a + spread_b + gap * (share * count_a) * gap
+    weight = count_b / tl.maximum(count, 1)
+    delta = mean_b - mean_a
+    mean = tl.where(count_b == 0, mean_a, mean_a + delta * weight)
+    return count, mean, m2_a + m2_b + delta * (weight * count_a) * delta
 
 
 @triton.jit
-def symmetric_moments(
-    count_a: tl.tensor,
-    mean_a: tl.tensor,
-    spread_a: tl.tensor,
-    count_b: tl.tensor,
-    mean_b: tl.tensor,
-    spread_b: tl.tensor,
+def commutative_welford(
+    count_a: tl.tensor, mean_a: tl.tensor, m2_a: tl.tensor, count_b: tl.tensor, mean_b: tl.tensor, m2_b: tl.tensor
 ) -> tl.tuple:
-    """`moments`, with the same bits whichever state comes first."""
+    """`welford` with its two states in a canonical order, so that swapping them gives the same bits."""
     swap = (count_a < count_b) | ((count_a == count_b) & (mean_a > mean_b))
-    return moments(
-        tl.where(swap, count_b, count_a),
-        tl.where(swap, mean_b, mean_a),
-        tl.where(swap, spread_b, spread_a),
-        tl.where(swap, count_a, count_b),
-        tl.where(swap, mean_a, mean_b),
-        tl.where(swap, spread_a, spread_b),
-    )
+    first = tl.where(swap, count_b, count_a), tl.where(swap, mean_b, mean_a), tl.where(swap, m2_b, m2_a)
+    second = tl.where(swap, count_a, count_b), tl.where(swap, mean_a, mean_b), tl.where(swap, m2_a, m2_b)
+    return welford(*first, *second)
 
 
 @triton.jit
-def exponentials(peak_a: tl.tensor, total_a: tl.tensor, peak_b: tl.tensor, total_b: tl.tensor) -> tl.tuple:
-    """A state stands for total * exp(peak)."""
-    decay = libdevice.exp(tl.where(peak_a == peak_b, 0, -tl.abs(peak_a - peak_b)))
-    return tm.maximum(peak_a, peak_b), tl.where(peak_a > peak_b, total_a + total_b * decay, total_a * decay + total_b)
+def exponentials(max_a: tl.tensor, sum_a: tl.tensor, max_b: tl.tensor, sum_b: tl.tensor) -> tl.tuple:
+    """The online softmax update. A state is (max, sum of exp(x - max))."""
+    rescale = libdevice.exp(tl.where(max_a == max_b, 0, -tl.abs(max_a - max_b)))  # inf - inf would be NaN
+    return tm.maximum(max_a, max_b), tl.where(max_a > max_b, sum_a + sum_b * rescale, sum_a * rescale + sum_b)

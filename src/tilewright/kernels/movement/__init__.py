@@ -1,1 +1,1 @@
-"""What the operators that move elements share: a walk over vectors, and kernels that follow indices."""
+"""Kernels that move data: gathers, scatters, concatenation, padding and triangles."""

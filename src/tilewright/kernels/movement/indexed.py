@@ -1,4 +1,4 @@
-"""Reads from, writes to or adds to a table, at the places that index tensors name."""
+"""Gather, scatter and scatter-add. The tensor that is indexed is called the table."""
 
 from __future__ import annotations
 
@@ -16,32 +16,43 @@ from tilewright.kernels.hints import is_wide
 from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of
-from tilewright.kernels.movement.views import as_bits, view
+from tilewright.kernels.movement.views import view
 from tilewright.kernels.movement.walk import Walk, lanes, locate, plan_walk
+from tilewright.kernels.pointwise.copying import as_bits
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 _ATOMIC_DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
 
 
+class _Table(NamedTuple):
+    """A Selection as the kernels take it. The last four fields have one item for each index tensor."""
+
+    base: Any
+    strides: Any  # along the walk
+    indices: Any
+    index_strides: Any  # along the walk
+    dim_sizes: Any  # of the dimension that the index selects along
+    dim_strides: Any
+
+
 @triton.jit
-def follow(table: tl.tuple, coordinates: tl.tuple, mask: tl.tensor, WRAP: tl.constexpr) -> tl.tuple:
-    """Each vector's address in the table, and whether its indices are all in range."""
-    start, strides, indices, index_strides, extents, steps = table
-    offset = offset_of(coordinates, strides)
+def _addresses(table: _Table, coordinates: tl.tuple, mask: tl.tensor, WRAP: tl.constexpr) -> tl.tuple:
+    """Returns each vector's address in the table, and `mask` without the vectors that have an index out of range."""
+    offset = offset_of(coordinates, table.strides)
     valid = mask
-    for i in tl.static_range(len(indices)):
-        index = tl.load(indices[i] + offset_of(coordinates, index_strides[i]), mask, other=0)
+    for i in tl.static_range(len(table.indices)):
+        index = tl.load(table.indices[i] + offset_of(coordinates, table.index_strides[i]), mask, other=0)
         if WRAP:
-            index = tl.where(index < 0, index + extents[i], index)
-        valid = valid & (index >= 0) & (index < extents[i])
-        offset = offset + index.to(offset.dtype) * steps[i]
-    return start + offset, valid
+            index = tl.where(index < 0, index + table.dim_sizes[i], index)
+        valid = valid & (index >= 0) & (index < table.dim_sizes[i])
+        offset = offset + index.to(offset.dtype) * table.dim_strides[i]
+    return table.base + offset, valid
 
 
-# `debug` keeps a kernel's assertions. They come last because each ends in a barrier.
+# `debug=True` keeps a kernel's assertions. They come last because each one ends in a barrier.
 @triton.jit(debug=True)
 def tilewright_gather(
-    table: tl.tuple,
+    table: _Table,
     out: tl.tensor,
     out_strides: tl.tuple,
     sizes: tl.tuple,
@@ -53,15 +64,15 @@ def tilewright_gather(
 ) -> None:
     wait_for_predecessor(PDL)
     coordinates, mask = locate(sizes, ROWS, INDEX)
-    place, valid = follow(table, coordinates, mask, WRAP)
-    values = tl.load(place + lanes(COLUMNS), valid)
+    address, valid = _addresses(table, coordinates, mask, WRAP)
+    values = tl.load(address + lanes(COLUMNS), valid)
     tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, valid)
     tl.device_assert(valid == mask, "index out of bounds")
 
 
 @triton.jit(debug=True)
 def tilewright_scatter(
-    table: tl.tuple,
+    table: _Table,
     source: tl.tensor,  # a pointer, or the one value to write
     source_strides: tl.tuple,
     scale: tl.tensor,  # None to overwrite; otherwise `scale * source` is added
@@ -73,17 +84,19 @@ def tilewright_scatter(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    DTYPE: tl.constexpr = table[0].dtype.element_ty
+    DTYPE: tl.constexpr = table.base.dtype.element_ty
     coordinates, mask = locate(sizes, ROWS, INDEX)
     if source.dtype.is_ptr():
         values = tl.load(source + offset_of(coordinates, source_strides) + lanes(COLUMNS), mask)
     else:
         values = tl.broadcast_to(cast(source, DTYPE), (ROWS, COLUMNS))
-    place, valid = follow(table, coordinates, mask, WRAP)
+    address, valid = _addresses(table, coordinates, mask, WRAP)
     if scale is None:
-        tl.store(place + lanes(COLUMNS), values, valid)
+        tl.store(address + lanes(COLUMNS), values, valid)
     else:
-        tl.atomic_add(place + lanes(COLUMNS), cast(widen(values) * round_to(scale, DTYPE), DTYPE), valid, sem="relaxed")
+        tl.atomic_add(
+            address + lanes(COLUMNS), cast(widen(values) * round_to(scale, DTYPE), DTYPE), valid, sem="relaxed"
+        )
     tl.device_assert(valid == mask, "index out of bounds")
 
 
@@ -92,23 +105,23 @@ class Selection(NamedTuple):
 
     table: Spec
     shape: Shape
-    strides: Shape  # through the table along `shape`, and 0 where only the indices move
+    strides: Shape  # of the table along `shape`; 0 in the dimensions that come from the indices
     dims: Sequence[int]
     indices: Sequence[Spec]  # with strides along `shape`
     wrap: bool = False  # a negative index counts from the end
 
 
 def slices(table: Spec, dim: int, index: Spec) -> Selection:
-    """The table with `dim` replaced by all of the index's dimensions."""
+    """Selects as `index_select` and `embedding` do: the index's dimensions take the place of `dim`."""
     before, after = (0,) * dim, (0,) * (len(table.shape) - dim - 1)
     shape = table.shape[:dim] + index.shape + table.shape[dim + 1 :]
     strides = table.strides[:dim] + (0,) * len(index.shape) + table.strides[dim + 1 :]
-    spread = view(index, (1,) * dim + index.shape + (1,) * len(after), before + index.strides + after)
-    return Selection(table, shape, strides, (dim,), (spread,))
+    expanded = view(index, (1,) * dim + index.shape + (1,) * len(after), before + index.strides + after)
+    return Selection(table, shape, strides, (dim,), (expanded,))
 
 
 def elements(table: Spec, dim: int, index: Spec) -> Selection:
-    """One element for each of the index's, which gives its coordinate along `dim`."""
+    """Selects as `gather` does: each index element gives one table element's coordinate along `dim`."""
     if len(index.shape) != len(table.shape):
         raise Decline("the index's rank is not the tensor's")
     if any([d != dim and size > table.shape[d] for d, size in enumerate(index.shape)]):
@@ -119,9 +132,9 @@ def elements(table: Spec, dim: int, index: Spec) -> Selection:
 def gather(p: Planner, out: Spec, selection: Selection) -> None:
     """Plans `out[...] = selection`."""
     if has_work(selection):
-        walk, table = _plan(p, selection, as_bits(selection.table), [out], out.strides)
+        walk, table, out_strides = _plan(p, selection, as_bits(selection.table), [out], out.strides)
         wide = is_wide(out, selection.table, *selection.indices)
-        walk.launch(p, tilewright_gather, table, as_bits(out), walk.strides[1], wide=wide, WRAP=selection.wrap)
+        walk.launch(p, tilewright_gather, table, as_bits(out), out_strides, wide=wide, WRAP=selection.wrap)
 
 
 def scatter(p: Planner, selection: Selection, source: Spec | Scalar, scale: Scalar | None = None) -> None:
@@ -143,23 +156,16 @@ def scatter(p: Planner, selection: Selection, source: Spec | Scalar, scale: Scal
             destination, source = as_bits(destination), as_bits(source)
         sources = [source]
         order = order if 0 in source.strides else source.strides
-    walk, table = _plan(p, selection, destination, sources, order)
+    walk, table, source_strides = _plan(p, selection, destination, sources, order)
     if scale is not None and dtype in dtypes.HALVES and walk.width == 1 and p.policy.mode == "fast":
         raise Decline("PyTorch is faster at adding single 16-bit floats, which it pads to pairs")
-    walk.launch(
-        p,
-        tilewright_scatter,
-        table,
-        source,
-        walk.strides[1] if sources else (),
-        tl.constexpr(None) if scale is None else scale,
-        wide=is_wide(destination, *sources, *selection.indices),
-        WRAP=selection.wrap,
-    )
+    args = (table, source, source_strides, tl.constexpr(None) if scale is None else scale)
+    wide = is_wide(destination, *sources, *selection.indices)
+    walk.launch(p, tilewright_scatter, *args, wide=wide, WRAP=selection.wrap)
 
 
 def has_work(selection: Selection) -> bool:
-    """Declines a selection whose indices no kernel can check."""
+    """Whether anything is selected. Declines bad index dtypes, and indices that no launch would bounds-check."""
     for index in selection.indices:
         if index.dtype not in INDEX_DTYPES:
             raise Decline("an index is a mask, or is neither int64 nor int32")
@@ -170,11 +176,12 @@ def has_work(selection: Selection) -> bool:
     return False
 
 
-def _plan(p: Planner, selection: Selection, table: Spec, others: list[Spec], order: Shape) -> tuple[Walk, Any]:
-    """The walk, and the `table` argument that `follow` takes."""
+def _plan(p: Planner, selection: Selection, table: Spec, other: list[Spec], order: Shape) -> tuple[Walk, _Table, Any]:
+    """`other` holds the output or the source, unless that is a scalar. Its strides are the last result."""
     _, shape, strides, dims, indices, _ = selection
-    extents = tuple([table.shape[dim] for dim in dims])
-    steps = tuple([table.strides[dim] for dim in dims])
-    tensors = [view(table, shape, strides), *others]
-    walk = plan_walk(p, shape, tensors, [x.strides for x in indices], offsets=steps, order=order, steady_rulers=True)
-    return walk, (table, walk.strides[0], tuple(indices), walk.rulers, extents, Multiple(steps, walk.width))
+    sizes, steps = tuple([table.shape[dim] for dim in dims]), tuple([table.strides[dim] for dim in dims])
+    tensors = [view(table, shape, strides), *other]
+    walk = plan_walk(p, shape, tensors, [x.strides for x in indices], offsets=steps, order=order, uniform_extras=True)
+    table_strides, other_strides = walk.strides if other else (*walk.strides, ())
+    argument = _Table(table, table_strides, tuple(indices), walk.extra_strides, sizes, Multiple(steps, walk.width))
+    return walk, argument, other_strides

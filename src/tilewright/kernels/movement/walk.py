@@ -1,8 +1,8 @@
-"""A walk over a shape in whole vectors, for kernels that work out an address for each vector.
+"""The iteration space of the movement kernels, which compute one address for each vector.
 
-Dimensions are merged, run from the fastest to the slowest, and count vectors. A vector is COLUMNS neighbouring
-elements of every tensor, or one element where a tensor does not allow that. Every stride is a run-time value,
-so a binary depends on the merged rank and on no size.
+Dimensions are merged, ordered from fastest to slowest, and measured in vectors. A vector is COLUMNS adjacent elements
+of every tensor, or one element if some tensor's layout does not allow that. Every stride is a run-time value, so a
+binary depends on the merged rank but not on any size.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH
 from tilewright.kernels.lang.indexing import unravel
 
-_FEW_ELEMENTS = 2**20  # up to here the launch costs more than the lack of vectors
+_LAUNCH_BOUND_ELEMENTS = 2**20  # up to this size, launch overhead costs more than unvectorised accesses do
 
 
 @triton.jit
 def locate(sizes: tl.tuple, ROWS: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
-    """The coordinates of this program's vectors, as a column, and which of them exist."""
+    """Returns the coordinates and the mask of this program's vectors, each of shape [ROWS, 1]."""
     coordinates = unravel(tl.program_id(0).to(INDEX) * ROWS + tl.arange(0, ROWS)[:, None], sizes)
     return coordinates, coordinates[len(sizes) - 1] < sizes[len(sizes) - 1]
 
@@ -39,13 +39,13 @@ def lanes(COLUMNS: tl.constexpr) -> tl.tensor:
 class Walk(NamedTuple):
     sizes: Shape
     strides: list[Multiple]  # of each tensor
-    rulers: tuple[Shape, ...]
+    extra_strides: tuple[Shape, ...]  # as given to `plan_walk`, over the merged dimensions
     width: int  # elements in a vector
 
     @property
     def misses_vectors(self) -> bool:
-        """Whether it is long enough that a kernel of PyTorch's which does use vectors would be faster."""
-        return self.width == 1 and prod(self.sizes) > _FEW_ELEMENTS
+        """Whether the walk is unvectorised, and so large that a vectorised PyTorch kernel would be faster."""
+        return self.width == 1 and prod(self.sizes) > _LAUNCH_BOUND_ELEMENTS
 
     def launch(self, p: Planner, kernel: Any, *args: Any, wide: bool, **constants: Any) -> None:
         """The kernel takes `args`, then `sizes`, and the constants ROWS, COLUMNS and INDEX."""
@@ -64,20 +64,21 @@ def plan_walk(
     p: Planner,
     shape: Shape,
     tensors: Sequence[Spec],
-    rulers: Sequence[Shape] = (),
+    extra_strides: Sequence[Shape] = (),
     *,
     offsets: Sequence[int] = (),
     order: Shape | None = None,
-    steady_rulers: bool = False,
+    uniform_extras: bool = False,
 ) -> Walk:
+    """Merges the dimensions of `shape`, and chooses the vector width.
+
+    tensors: have one itemsize, and strides along `shape`.
+    extra_strides: other linear functions of the coordinates that the kernel needs, such as an index tensor's offset.
+    offsets: anything else that the kernel adds to an address, in elements. The vector width must divide them.
+    order: strides whose memory order the walk follows. The default is the first tensor's.
+    uniform_extras: vectorise only if each extra function is constant within a vector.
     """
-    tensors: of one itemsize, with strides along `shape`.
-    rulers: the strides of anything else that the kernel measures, such as an index tensor or a coordinate.
-    offsets: whatever else the kernel adds to a tensor's address, or multiples of it, in elements.
-    order: strides in whose memory order to walk, if not the first tensor's.
-    steady_rulers: no ruler may change within a vector.
-    """
-    sizes, steps = merge_dimensions(shape, [order or tensors[0].strides, *[x.strides for x in tensors], *rulers])
+    sizes, steps = merge_dimensions(shape, [order or tensors[0].strides, *[x.strides for x in tensors], *extra_strides])
     end = 1 + len(tensors)
     width = p.target.vector_bytes // tensors[0].dtype.itemsize
     common = gcd(sizes[0], *offsets)
@@ -86,7 +87,7 @@ def plan_walk(
     if (
         common % width
         or steps[0][1:end] != (1,) * len(tensors)
-        or (steady_rulers and any(steps[0][end:]))
+        or (uniform_extras and any(steps[0][end:]))
         or not all([x.aligned for x in tensors])
     ):
         width = 1

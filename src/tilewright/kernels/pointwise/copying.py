@@ -1,4 +1,4 @@
-"""The pointwise kernel as a copy."""
+"""Copies that run on the pointwise kernel."""
 
 from __future__ import annotations
 
@@ -17,8 +17,12 @@ def copy(x: Value) -> Value:
     return x
 
 
+def as_bits(x: Spec) -> Spec:
+    """Views `x` as integers. Moving those keeps NaN payloads, and lets all dtypes of one width share a binary."""
+    return x.reinterpret(SAME_WIDTH_INTEGER[x.dtype.itemsize])
+
+
 def copy_bits(p: Planner, out: Spec, source: Spec) -> Spec:
-    """NaN payloads survive, and every dtype of a width shares one binary."""
     bits = SAME_WIDTH_INTEGER[out.dtype.itemsize]
     tiling.launch(p, copy, [out.reinterpret(bits)], [source.reinterpret(bits)], (bits, bits))
     return out

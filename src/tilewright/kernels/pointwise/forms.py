@@ -20,7 +20,7 @@ Operator = OpOverloadPacket | OpOverload
 def forms(*operators: Operator, **options: Any) -> Callable[[_Function], _Function]:
     """Declares `planner(p, *inputs, out=None)` for every form of the operators.
 
-    A packet such as `aten.add` stands for its overloads and those of `aten.add_`, less any declared before.
+    A packet such as `aten.add` stands for all overloads of `add` and `add_` that are not yet registered.
     """
 
     def register(planner: _Function) -> _Function:

@@ -1,4 +1,4 @@
-"""A scalar formula, with the rules that make a tensor operator of it."""
+"""Turns a scalar formula into a tensor operator: type promotion, broadcasting and output handling."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from tilewright.core.layout import broadcast_shape, may_overlap_itself, result_s
 from tilewright.core.spec import Shape
 from tilewright.kernels.pointwise import tiling
 
-# A formula's annotations give each parameter its role. All are tensors to Triton, and 16-bit floats
-# arrive as float32. `tl.constexpr` marks a static one, and one named DTYPE receives the promoted dtype.
+# A formula's annotations give each parameter its role. Triton sees all of them as tensors, with 16-bit floats widened
+# to float32. A `tl.constexpr` parameter is a compile-time argument, and one named DTYPE receives the promoted dtype.
 Value: TypeAlias = tl.tensor  # a tensor or number that takes part in type promotion
-Param: TypeAlias = tl.tensor  # a number that does not, and must fit the promoted dtype
-Fill: TypeAlias = tl.tensor  # likewise, but of any kind, rounded to the promoted dtype; may be a 0-d tensor
+Param: TypeAlias = tl.tensor  # a number outside promotion that must fit the promoted dtype, such as `alpha`
+Fill: TypeAlias = tl.tensor  # a number or 0-d tensor outside promotion that is converted to the promoted dtype
 Mask: TypeAlias = tl.tensor  # a bool tensor, which stays bool
 
 
@@ -31,12 +31,12 @@ class Promote(Enum):
 
 
 class Typing(NamedTuple):
-    """All that follows from the arguments' dtypes alone."""
+    """The outcome of type promotion. It depends only on the arguments' dtypes, so it is cached."""
 
     results: tuple[torch.dtype, ...]
-    inputs: tuple[torch.dtype, ...]  # what each input is rounded to
-    must_fit: tuple[tuple[int, torch.dtype], ...]  # positions of numbers, and where they must fit
-    statics: tuple[tl.constexpr, ...] = ()  # after the call's own
+    inputs: tuple[torch.dtype, ...]  # the dtype that each input is rounded to
+    must_fit: tuple[tuple[int, torch.dtype], ...]  # (argument position, dtype) of each number to range-check
+    statics: tuple[tl.constexpr, ...] = ()  # compile-time arguments, passed after those that the caller gives
 
 
 class InPlace(NamedTuple):
@@ -49,7 +49,7 @@ Destination = Spec | InPlace | None
 
 
 class Formula:
-    """Calling one plans it: `add(p, x, y, alpha, out=None)`."""
+    """A scalar formula and its dtype rules. Calling it plans the operator: `add(p, x, y, alpha, out=None)`."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Formula:
     def __call__(
         self, p: Planner, *args: Any, out: Destination | tuple[Spec, ...] = None, strides: Shape | None = None
     ) -> Any:
-        """A new result has `strides`, or those that PyTorch gives an elementwise result."""
+        """`strides` overrides the layout of a new result, which by default is the one that TensorIterator gives."""
         inputs = args[: len(self._roles)]
         key = (p.policy.default_dtype, *map(kind_of, inputs))
         typing = self._typings.get(key)
@@ -111,7 +111,7 @@ class Formula:
                 rounded_to.append(torch.bool)
             elif isinstance(x, Spec):
                 rounded_to.append(common)
-            elif not isinstance(x, Number):  # a constant of the planner's
+            elif not isinstance(x, Number):  # a Python constant that the planner supplies
                 rounded_to.append(compute)
             elif role == "Param":
                 if not dtypes.can_cast(x.dtype, common) or (x.dtype is torch.bool and common is not torch.bool):
@@ -147,7 +147,7 @@ def formula(*args: Any, **options: Any) -> Callable[[Callable[..., Any]], Formul
 
 
 def kind_of(x: Any) -> tuple[Any, ...] | None:
-    """All that type promotion sees of an argument."""
+    """The properties of an argument that affect type promotion, as a cache key."""
     if type(x) is Spec:
         return x.dtype, not x.shape
     return (x.dtype, x.wrapped, None) if type(x) is Number else None
@@ -170,7 +170,7 @@ def apply(
     *,
     casts_out: bool = True,
 ) -> list[Spec]:
-    """Broadcasts, makes or checks the outputs, and launches."""
+    """Broadcasts the inputs, allocates or checks the outputs, and plans the launch."""
     tensors, arguments = [], list(inputs)
     for position, x in enumerate(inputs):
         if type(x) is Spec:
@@ -184,7 +184,7 @@ def apply(
         raise Decline("the shapes do not broadcast")
     destinations = out if type(out) is tuple else (out,) * len(typing.results)
     if strides is None and type(out) is not InPlace:
-        # Outputs that are given have the first say.
+        # As in TensorIterator, the layouts of given outputs take priority over those of the inputs.
         given = [x for x in destinations if type(x) is Spec and x.shape == shape] if out else []
         strides = result_strides(shape, given + tensors, beside_numbers=len(tensors) < len(inputs))
     outputs = []
@@ -203,7 +203,7 @@ def apply(
 
 
 def output_for(p: Planner, out: Any, shape: Shape, dtype: torch.dtype, strides: Shape | None) -> Spec:
-    """The tensor that receives a result: a new one, or `out` if it can take `shape`. Its dtype is not checked."""
+    """Returns a new tensor, or `out` if it has or can be resized to `shape`. The dtype of `out` is not checked."""
     if out is None:
         return p.empty(shape, dtype, strides)
     tensor = out.tensor if type(out) is InPlace else out
@@ -215,3 +215,13 @@ def output_for(p: Planner, out: Any, shape: Shape, dtype: torch.dtype, strides: 
     if may_overlap_itself(tensor):
         raise Decline("the output's elements overlap each other")
     return tensor
+
+
+def result_for(p: Planner, out: Destination, shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> Spec:
+    """Like `output_for`, for an operator that never casts its result: `out` must have exactly `dtype`."""
+    if dtype not in dtypes.ALL:
+        raise Decline(f"{dtypes.short_name(dtype)} is not served")
+    result = output_for(p, out, shape, dtype, strides)
+    if result.dtype is not dtype:
+        raise Decline("the output's dtype is not the result's")
+    return result

@@ -1,8 +1,8 @@
-"""The one pointwise kernel.
+"""The pointwise kernel.
 
-A walk turns a tile's number into coordinates and a mask, and `evaluate` does the rest for every walk.
-Dimensions are merged and run from the fastest to the slowest. `operands` holds the outputs and then the
-inputs, each with its own tuple of `strides`; a number has none.
+A WALK function maps a tile index to coordinates and a mask, and `evaluate` loads, computes and stores at them.
+Dimensions are merged, and ordered from fastest to slowest. `operands` holds the outputs and then the inputs, and
+`strides` has one tuple for each operand, which is empty for a scalar.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def pointwise(
     tiles: tl.tensor,
     statics: tl.tuple,
     FORMULA: tl.constexpr,
-    DTYPES: tl.constexpr,  # each operand's value is rounded to its own, on the way in or out
+    DTYPES: tl.constexpr,  # the dtype that each operand is rounded to, after its load or before its store
     OUTPUTS: tl.constexpr,
     WALK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -43,28 +43,28 @@ def pointwise(
     for tile in range(first, tiles if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
         coordinates, mask = WALK(tl.cast(tile, INDEX), sizes, ROWS, COLUMNS)
         evaluate(operands, strides, coordinates, mask, statics, FORMULA, DTYPES, OUTPUTS)
-        if len(sizes) == 1 and COLUMNS > 1:  # noqa: SIM102 (this test is static, the next is not)
+        if len(sizes) == 1 and COLUMNS > 1:  # noqa: SIM102 (only the outer test is made at compile time)
             if tile == tiles - 1:
-                evaluate_rest(operands, strides, sizes[0].to(INDEX), statics, FORMULA, DTYPES, OUTPUTS, COLUMNS)
+                evaluate_tail(operands, strides, sizes[0].to(INDEX), statics, FORMULA, DTYPES, OUTPUTS, COLUMNS)
 
 
 @triton.jit
 def by_vectors(tile: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """Each row is a run of COLUMNS elements of dimension 0. Rows pass from line to line, so no lane idles."""
+    """A tile is ROWS consecutive vectors of COLUMNS elements. It wraps into outer dimensions, so no lane idles."""
     vector = tile * ROWS + tl.arange(0, ROWS)[:, None]
     counts = (sizes[0] // COLUMNS,) + sizes[1:]
-    place = unravel(vector, counts)
-    column = place[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    return (column,) + place[1:], place[len(sizes) - 1] < counts[len(sizes) - 1]
+    index = unravel(vector, counts)
+    column = index[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return (column,) + index[1:], index[len(sizes) - 1] < counts[len(sizes) - 1]
 
 
 @triton.jit
 def by_blocks(tile: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """A block of dimensions 0 and 1, which each operand reads along its own fast one."""
-    place = unravel(tile, (tl.cdiv(sizes[0], COLUMNS), tl.cdiv(sizes[1], ROWS)) + sizes[2:])
-    column = place[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    row = place[1] * ROWS + tl.arange(0, ROWS)[:, None]
-    return (column, row) + place[2:], (column < sizes[0]) & (row < sizes[1])
+    """A 2-D tile over dimensions 0 and 1, so that transposed and untransposed operands are both coalesced."""
+    index = unravel(tile, (tl.cdiv(sizes[0], COLUMNS), tl.cdiv(sizes[1], ROWS)) + sizes[2:])
+    column = index[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = index[1] * ROWS + tl.arange(0, ROWS)[:, None]
+    return (column, row) + index[2:], (column < sizes[0]) & (row < sizes[1])
 
 
 @triton.jit
@@ -96,7 +96,7 @@ def evaluate(
 
 
 @triton.jit
-def evaluate_rest(
+def evaluate_tail(
     operands: tl.tuple,
     strides: tl.tuple,
     length: tl.tensor,
@@ -106,6 +106,6 @@ def evaluate_rest(
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The elements past the last whole vector go apart, so that one vectorised binary serves every length."""
-    rest = length // COLUMNS * COLUMNS + tl.arange(0, COLUMNS)
-    evaluate(operands, strides, (rest,), rest < length, statics, FORMULA, DTYPES, OUTPUTS)
+    """Handles the elements after the last whole vector, so that one vectorised binary serves every length."""
+    tail = length // COLUMNS * COLUMNS + tl.arange(0, COLUMNS)
+    evaluate(operands, strides, (tail,), tail < length, statics, FORMULA, DTYPES, OUTPUTS)

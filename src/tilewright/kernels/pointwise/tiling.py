@@ -1,4 +1,4 @@
-"""Chooses how the pointwise kernel walks its operands, and launches it."""
+"""Chooses the pointwise kernel's tiling and vector width, and launches it."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from tilewright.kernels.hints import INT32_REACH, ONE, ZERO, is_wide
 from tilewright.kernels.pointwise.kernel import by_blocks, by_vectors, pointwise
 from tilewright.targets import Target
 
-# An input whose value is each element's position in a 1-D output: the kernel adds the offset to this zero.
+# Pass this as an input to get each element's index in a 1-D output: the kernel adds the offset to it, with no load.
 POSITION = 0
 
-_FEWEST_BLOCKS = 16  # below this the cache hides a transposed read, and a kernel of its own is not worth compiling
+_MIN_TRANSPOSE_TILES = 16  # with fewer, the cache hides uncoalesced reads and a 2-D tile is not worth a compile
 
-# The walk, its sizes, each tensor's strides, the number of tiles, and a tile's rows, columns and warps.
+# (walk, sizes, each tensor's strides, tiles, rows, columns, warps): a plain tuple, because it is made for every plan.
 _Tiling = tuple[Any, tuple[Any, ...], list[Any], int, int, int, int]
 
 
@@ -35,24 +35,24 @@ def launch(
     dtypes: tuple[torch.dtype, ...],
     statics: tuple[tl.constexpr, ...] = (),
 ) -> None:
-    """Plans `outputs = formula(*inputs, *statics)`. `dtypes` has the outputs' and then the inputs' own.
+    """Plans `outputs = formula(*inputs, *statics)`. The inputs broadcast to the one shape of the outputs.
 
-    The outputs share one shape, to which the inputs broadcast.
+    `dtypes` gives the dtype that each operand is rounded to, outputs first.
     """
     shape = outputs[0].shape
     numel = prod(shape)
     if numel == 0:
         return
     operands = (*outputs, *inputs)
-    tensors, unwalked = [], []
-    for place, x in enumerate(operands):
-        # An input of one element is read once, like a number, so it has no say in the walk.
+    tensors, scalars = [], []
+    for position, x in enumerate(operands):
+        # A one-element input is loaded once, like a scalar, so its layout does not affect the tiling.
         if type(x) is Spec and (x.shape == shape or x.numel > 1 or numel == 1):
             tensors.append(x)
         else:
-            unwalked.append(place)
+            scalars.append(position)
 
-    _, stored, shapes, layouts, aligned, small, _ = zip(*tensors)
+    _, stored_dtypes, shapes, layouts, aligned, small_storage, _ = zip(*tensors)
     count = len(tensors)
     if shapes.count(shape) < count:
         sizes, steps = merge_dimensions(shape, [broadcast_strides(x, shape) for x in tensors])
@@ -62,13 +62,13 @@ def launch(
         sizes, steps = [numel], [(1,) * count]
 
     target = p.target
-    # The widest dtype sets the vector, so that each thread holds the same elements of every tensor.
-    width = target.vector_bytes // _widest(stored)
-    tiling = _blocks(target, aligned, sizes, steps, width) or _vectors(target, aligned, sizes, steps, width)
+    # The widest dtype sets the vector width, so that each thread holds the same elements of every tensor.
+    width = target.vector_bytes // _largest_itemsize(stored_dtypes)
+    tiling = _block_tiling(target, aligned, sizes, steps, width) or _vector_tiling(target, aligned, sizes, steps, width)
     walk, hinted_sizes, strides, tiles, rows, columns, warps = tiling
-    for place in unwalked:
-        strides.insert(place, (1,) if type(operands[place]) is int else ())
-    wide = numel > INT32_REACH or (not all(small) and is_wide(*tensors))
+    for position in scalars:
+        strides.insert(position, (1,) if type(operands[position]) is int else ())
+    wide = numel > INT32_REACH or (not all(small_storage) and is_wide(*tensors))
     programs = min(tiles, target.max_grid[0])
     p.launch(
         pointwise,
@@ -91,29 +91,31 @@ def launch(
 
 
 @cache
-def _widest(dtypes: tuple[torch.dtype, ...]) -> int:
+def _largest_itemsize(dtypes: tuple[torch.dtype, ...]) -> int:
     return max(dtype.itemsize for dtype in dtypes)
 
 
-def _vectors(target: Target, aligned: Sequence[bool], sizes: list[int], steps: list[Shape], width: int) -> _Tiling:
-    """Follows the output's memory order, in vectors if every tensor allows them."""
+def _vector_tiling(
+    target: Target, aligned: Sequence[bool], sizes: list[int], steps: list[Shape], width: int
+) -> _Tiling:
+    """Tiles in the output's memory order, with vector accesses if every tensor allows them."""
     tiles = target.pointwise
-    strides = list(map(_in_vectors, zip(*steps), aligned, repeat(width)))
+    strides = list(map(_hinted_strides, zip(*steps), aligned, repeat(width)))
     rows, warps = tiles.warps * target.warp_size, tiles.warps
     numel = prod(sizes)
     if not all(strides) or (len(sizes) > 1 and sizes[0] % width):
         width, rows, strides = 1, rows * tiles.scalars_per_thread, list(zip(*steps))
     elif numel > target.cores * tiles.resident_programs * rows * width:
         rows *= tiles.vectors_per_thread
-    if tiles.max_tile or tiles.tile_warps:  # a foreach call comes here for each tensor, so the call is worth saving
+    if tiles.max_tile or tiles.tile_warps:  # skipping the call matters, as foreach plans every tensor of a list
         rows, warps = tiles.fit(rows, width)
     vectors, rest = divmod(numel, width)
     return by_vectors, tuple(sizes), strides, cdiv(vectors, rows) + (rest > 0), rows, width, warps
 
 
-@lru_cache(maxsize=256)  # operands share their merged strides, and a new length often leaves them as they were
-def _in_vectors(strides: Shape, aligned: bool, width: int) -> Any:
-    """A tensor's strides with their hints, or None if it cannot be read in vectors."""
+@lru_cache(maxsize=256)  # merged strides repeat unit_dim operands, and unit_dim calls that differ only in length
+def _hinted_strides(strides: Shape, aligned: bool, width: int) -> Any:
+    """Returns a tensor's strides with vectorisation hints, or None if it cannot be read in vectors."""
     inner, outer = strides[0], strides[1:]
     if inner == 0:
         return (ZERO,) + outer
@@ -122,23 +124,23 @@ def _in_vectors(strides: Shape, aligned: bool, width: int) -> Any:
     return Multiple((ONE,) + outer, width) if outer else (ONE,)
 
 
-def _blocks(
+def _block_tiling(
     target: Target, aligned: Sequence[bool], sizes: list[int], steps: list[Shape], width: int
 ) -> _Tiling | None:
-    """A 2-D tile, if an input's fast dimension is not the output's."""
+    """Returns a 2-D tiling if an input is contiguous along another dimension than the output, and otherwise None."""
     if len(sizes) == 1 or max(steps[0]) < 2:
         return None
     side = target.pointwise.transpose_side
     area = side * side
-    if prod(sizes) < _FEWEST_BLOCKS * area:
+    if prod(sizes) < _MIN_TRANSPOSE_TILES * area:
         return None
-    across = next((d for d in range(1, len(sizes)) for a, b in zip(steps[0], steps[d]) if a > 1 == b), 0)
-    if not across or sizes[0] * sizes[across] < area // 4 or not target.pointwise.transposes:
+    unit_dim = next((d for d in range(1, len(sizes)) for a, b in zip(steps[0], steps[d]) if a > 1 == b), 0)
+    if not unit_dim or sizes[0] * sizes[unit_dim] < area // 4 or not target.pointwise.transposes:
         return None
-    if across > 1:
-        sizes[1], sizes[across], steps[1], steps[across] = sizes[across], sizes[1], steps[across], steps[1]
+    if unit_dim > 1:
+        sizes[1], sizes[unit_dim], steps[1], steps[unit_dim] = sizes[unit_dim], sizes[1], steps[unit_dim], steps[1]
 
-    # Three shapes of block each way: enough to fit a short dimension, and few enough to compile.
+    # The short side has one of three sizes, which fits a short dimension without many more binaries.
     short = min(sizes[0], sizes[1])
     narrow = side // 16 if short <= side // 16 else side // 4 if short <= side // 4 else side
     columns, rows = (narrow, area // narrow) if sizes[0] == short else (area // narrow, narrow)
@@ -146,8 +148,8 @@ def _blocks(
     by_tensor = list(zip(*steps))
     for is_aligned, (first, second, *outer) in zip(aligned, by_tensor):
         if first == 1 or second == 1:
-            run, other = (sizes[0], second) if first == 1 else (sizes[1], first)
-            if not is_aligned or gcd(width, run, other, *outer) < width:
+            length, other = (sizes[0], second) if first == 1 else (sizes[1], first)
+            if not is_aligned or gcd(width, length, other, *outer) < width:
                 width = 1
 
     def hint(value: int) -> Any:

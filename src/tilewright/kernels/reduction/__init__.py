@@ -1,6 +1,6 @@
-"""The reduction template: an operator is its start value, combine step and finish."""
+"""The reduction template: an operator is a start state, a combine function and a finish function."""
 
-from tilewright.kernels.reduction.forms import Dims, reduced_dims, reduced_shape, require_elements, result
+from tilewright.kernels.reduction.dims import Dims, reduced_dims, reduced_shape, require_elements
 from tilewright.kernels.reduction.tiling import Reduction, launch
 
-__all__ = ["Dims", "Reduction", "launch", "reduced_dims", "reduced_shape", "require_elements", "result"]
+__all__ = ["Dims", "Reduction", "launch", "reduced_dims", "reduced_shape", "require_elements"]

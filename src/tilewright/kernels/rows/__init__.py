@@ -1,4 +1,4 @@
-"""The row template: an operator measures each row, then maps its elements."""
+"""The row template: an operator reduces each row to statistics, then maps the row's elements with them."""
 
 from tilewright.kernels.rows.tiling import RowOperator, launch
 

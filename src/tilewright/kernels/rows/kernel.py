@@ -1,7 +1,7 @@
-"""The one row kernel: measure each row, then map its elements with what was measured.
+"""The row kernel: it reduces each row to statistics, then maps the row's elements with them.
 
-A tile is [ROWS, COLUMNS]. `operands` holds the outputs and then the inputs. Each has a pair of `strides`, over the
-columns and over the row dimensions; a number has none.
+A tile is [ROWS, COLUMNS]. `operands` holds the outputs and then the inputs. For each operand, `strides` has a pair
+of column strides and row strides, or is empty for a scalar.
 """
 
 from __future__ import annotations
@@ -17,9 +17,10 @@ from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
 from tilewright.kernels.lang.states import broadcast_each
 
-# What one launch does. A row that fits a tile is RESIDENT, and is read once. A longer one is STREAMED
-# twice by one program or, where rows are few, MEASURED in pieces by one launch and MAPPED by a later one.
-RESIDENT, STREAMED, MEASURED, MAPPED = map(tl.constexpr, range(4))
+# What one launch does. A row that fits in a tile is RESIDENT in registers, and is read once. A longer row is STREAMED:
+# one program reads it twice. If such rows are few, each is split across programs: a SPLIT_REDUCE launch writes partial
+# statistics, the reduction kernel combines them, and a SPLIT_MAP launch writes the results.
+RESIDENT, STREAMED, SPLIT_REDUCE, SPLIT_MAP = map(tl.constexpr, range(4))
 
 
 def _name_in_profiles(specialisation: Any) -> str:
@@ -32,13 +33,13 @@ def rows(
     strides: tl.tuple,
     sizes: tl.tuple,  # of the row dimensions
     width: tl.tensor,
-    schedule: tl.tuple,  # (programs, programs for each tile of rows)
-    partials: tl.tuple,  # each statistic, by row and piece when MEASURED and by row when MAPPED
-    column_sums: tl.tuple,  # by program and column, of what MAP returns after the outputs
+    schedule: tl.tuple,
+    partials: tl.tuple,  # one buffer for each statistic: [row, split] in SPLIT_REDUCE, and [row] in SPLIT_MAP
+    column_sums: tl.tuple,  # [program, column] sums over the rows, of each value that MAP returns after the outputs
     start: tl.tuple,
     params: tl.tuple,
-    MEASURE: tl.constexpr,
-    MERGE: tl.constexpr,
+    REDUCE: tl.constexpr,
+    COMBINE: tl.constexpr,
     MAP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PADDING: tl.constexpr,
@@ -51,84 +52,91 @@ def rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    programs, sharers = schedule
+    programs, splits = schedule  # `splits` programs share each tile of rows
     first = tl.program_id(0)
-    totals = ()  # type: tl.tuple
+    sums = ()  # type: tl.tuple
     for i in tl.static_range(len(column_sums)):
-        totals = totals + (tl.zeros((ROWS, COLUMNS), column_sums[i].dtype.element_ty),)
+        sums = sums + (tl.zeros((ROWS, COLUMNS), column_sums[i].dtype.element_ty),)
 
     for program in tl.range(
         first, programs if LOOP else first + 1, tl.num_programs(0) if LOOP else 1, num_stages=STAGES
     ):
-        tile, share = tl.cast(program, INDEX), tl.cast(0, INDEX)
-        if PHASE >= MEASURED:
-            tile, share = tile // sharers, tile % sharers
-        place = unravel(tile, (tl.cdiv(sizes[0], ROWS),) + sizes[1:])
+        tile, split = tl.cast(program, INDEX), tl.cast(0, INDEX)
+        if PHASE >= SPLIT_REDUCE:
+            tile, split = tile // splits, tile % splits
+        index = unravel(tile, (tl.cdiv(sizes[0], ROWS),) + sizes[1:])
         lanes = tl.arange(0, ROWS)[:, None]
-        row = (place[0] * ROWS + lanes,) + place[1:]
-        view = (row, row[0] < sizes[0], width)
-        slots = tile * ROWS + lanes
+        row = (index[0] * ROWS + lanes,) + index[1:]
+        row_mask = row[0] < sizes[0]
+        bounds = (row, row_mask, width)
+        flat_row = tile * ROWS + lanes
 
-        if PHASE != STREAMED and PHASE != MEASURED:
-            values, mask, columns = _read(operands, strides, view, share, OUTPUTS, PADDING, COLUMNS, "")
+        if PHASE != STREAMED and PHASE != SPLIT_REDUCE:
+            values, mask, columns = _load(operands, strides, bounds, split, OUTPUTS, PADDING, COLUMNS, "")
             if PHASE == RESIDENT:
-                statistics = MEASURE(values, mask, columns, params)  # type: tl.tuple
+                statistics = REDUCE(values, mask, columns, params)  # type: tl.tuple
             else:
                 statistics = ()
                 for i in tl.static_range(len(partials)):
-                    statistics = statistics + (tl.load(partials[i] + slots),)
+                    statistics = statistics + (tl.load(partials[i] + flat_row),)
             results = MAP(values, statistics, params)
-            _write(operands, strides, view, share, results, OUTPUTS, COLUMNS, "")
+            _store(operands, strides, bounds, split, results, OUTPUTS, COLUMNS, "")
             if len(column_sums) > 0:
-                totals = _add_rows(totals, results[OUTPUTS:], view[1])
+                sums = _add_rows(sums, results[OUTPUTS:], row_mask)
         else:
             steps = tl.cdiv(width, COLUMNS).to(INDEX)
             statistics = broadcast_each(start, (ROWS, 1))
-            for step in range(share, steps, sharers if PHASE == MEASURED else 1):
-                values, mask, columns = _read(operands, strides, view, step, OUTPUTS, PADDING, COLUMNS, "")
-                statistics = MERGE(*statistics, *MEASURE(values, mask, columns, params))
-            if PHASE == MEASURED:
+            for step in range(split, steps, splits if PHASE == SPLIT_REDUCE else 1):
+                values, mask, columns = _load(operands, strides, bounds, step, OUTPUTS, PADDING, COLUMNS, "")
+                statistics = COMBINE(*statistics, *REDUCE(values, mask, columns, params))
+            if PHASE == SPLIT_REDUCE:
                 for i in tl.static_range(len(partials)):
-                    tl.store(partials[i] + slots * sharers + share, statistics[i])
+                    tl.store(partials[i] + flat_row * splits + split, statistics[i])
             else:
-                for back in range(0, steps):  # from the end, which the cache is likeliest to hold
+                for back in range(0, steps):  # backwards, since the end of the row is most likely still cached
                     at = steps - 1 - back
-                    values, mask, columns = _read(operands, strides, view, at, OUTPUTS, PADDING, COLUMNS, LAST_USE)
+                    values, mask, columns = _load(operands, strides, bounds, at, OUTPUTS, PADDING, COLUMNS, LAST_USE)
                     results = MAP(values, statistics, params)
-                    _write(operands, strides, view, at, results, OUTPUTS, COLUMNS, LAST_USE)
+                    _store(operands, strides, bounds, at, results, OUTPUTS, COLUMNS, LAST_USE)
 
     column = tl.arange(0, COLUMNS)
     for i in tl.static_range(len(column_sums)):
-        tl.store(column_sums[i] + first * width + column, tl.sum(totals[i], 0), column < width)
+        tl.store(column_sums[i] + first * width + column, tl.sum(sums[i], 0), column < width)
 
 
 @triton.jit
-def _add_rows(totals: tl.tuple, terms: tl.tuple, in_rows: tl.tensor) -> tl.tuple:
+def _add_rows(sums: tl.tuple, terms: tl.tuple, row_mask: tl.tensor) -> tl.tuple:
     added = ()  # type: tl.tuple
-    for i in tl.static_range(len(totals)):
-        added = added + (totals[i] + tl.where(in_rows, terms[i], 0),)
+    for i in tl.static_range(len(sums)):
+        added = added + (sums[i] + tl.where(row_mask, terms[i], 0),)
     return added
 
 
 @triton.jit
-def _read(
+def _offsets(row: tl.tuple, column: tl.tensor, column_strides: tl.tuple, row_strides: tl.tuple) -> tl.tuple:
+    return offset_of(row, row_strides), offset_of((column,), column_strides)
+
+
+@triton.jit
+def _load(
     operands: tl.tuple,
     strides: tl.tuple,
-    view: tl.tuple,
+    bounds: tl.tuple,
     step: tl.tensor,
     OUTPUTS: tl.constexpr,
     PADDING: tl.constexpr,
     COLUMNS: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> tl.tuple:
-    row, in_rows, width = view
+    """Returns the inputs' values in one step's columns, the column mask, and the number of columns in the mask."""
+    row, row_mask, width = bounds
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     values = ()  # type: tl.tuple
     for i in tl.static_range(OUTPUTS, len(operands)):
         value = operands[i]
         if len(strides[i]) > 0:
-            value = value + offset_of(row, strides[i][1]) + offset_of((column,), strides[i][0])
-            value, mask = tl.broadcast(value, in_rows)
+            row_offset, column_offset = _offsets(row, column, *strides[i])
+            value, mask = tl.broadcast(value + row_offset + column_offset, row_mask)
             if value.shape[1] > 1:
                 mask = mask & (column < width)
             value = widen(tl.load(value, mask, other=PADDING, eviction_policy=EVICTION))
@@ -137,23 +145,22 @@ def _read(
 
 
 @triton.jit
-def _write(
+def _store(
     operands: tl.tuple,
     strides: tl.tuple,
-    view: tl.tuple,
+    bounds: tl.tuple,
     step: tl.tensor,
     results: tl.tuple,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> None:
-    row, in_rows, width = view
+    row, row_mask, width = bounds
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     for i in tl.static_range(OUTPUTS):
-        target = operands[i] + offset_of(row, strides[i][1])
-        if results[i].shape[1] > 1:
-            target = target + offset_of((column,), strides[i][0])
-            result = cast(results[i], target.dtype.element_ty)
-            tl.store(target, result, in_rows & (column < width), eviction_policy=EVICTION)
-        else:  # one value for each row
-            tl.store(target, cast(results[i], target.dtype.element_ty), in_rows & (step == 0))
+        row_offset, column_offset = _offsets(row, column, *strides[i])
+        out, result = operands[i] + row_offset, cast(results[i], operands[i].dtype.element_ty)
+        if result.shape[1] > 1:
+            tl.store(out + column_offset, result, row_mask & (column < width), eviction_policy=EVICTION)
+        else:  # a statistic, with one value for each row
+            tl.store(out, result, row_mask & (step == 0))

@@ -16,26 +16,26 @@ from tilewright.kernels import reduction
 from tilewright.kernels.hints import ONE, ZERO, index_dtype, power_of_two
 from tilewright.kernels.lang import states
 from tilewright.kernels.packing import MANY_ROWS, needs_packing, packing_for
-from tilewright.kernels.rows.kernel import MAPPED, MEASURED, RESIDENT, STREAMED, rows
+from tilewright.kernels.rows.kernel import RESIDENT, SPLIT_MAP, SPLIT_REDUCE, STREAMED, rows
 from tilewright.targets import Target
 
-_STEPS_WORTH_A_SPLIT = 4  # fewer take one program less time than two more launches
-_TILES_WORTH_COLUMN_SUMS = 4  # for each program, whose partial sums cost about as much as one tile
-_INVARIANT_STEPS_WORTH_A_SPLIT = 32  # a split then falls on large batches too, so a vocabulary is streamed
+_MIN_SPLIT_STEPS = 4  # one program finishes a shorter row sooner than two more launches would
+_MIN_INVARIANT_SPLIT_STEPS = 32  # large batches must then split too, so rows as long as a vocabulary are streamed
+_MIN_COLUMN_SUM_TILES = 4  # per program, since writing its partial column sums costs about as much as one tile
 
 
 class RowOperator(NamedTuple):
     """An operator's device functions. Statistics are a tuple of [rows, 1] values."""
 
-    measure: Any  # (the inputs' values, mask, the number of columns in it, params) -> statistics
-    merge: Any  # (*statistics, *statistics) -> statistics
+    reduce: Any  # (the inputs' values, column mask, the number of columns in the mask, params) -> statistics
+    combine: Any  # (*statistics, *statistics) -> statistics
     map: Any  # (the inputs' values, statistics, params) -> (*results, *saved statistics, *terms of column sums)
-    start: tuple[float, ...]  # the statistics of no elements
-    padding: float = 0.0  # what inputs read as past the end of a row
-    shared: int = 0  # how many of the last inputs are the same for every row
+    start: tuple[float, ...]  # the identity of `combine`
+    padding: float = 0.0  # the value that inputs have past the end of a row
+    shared: int = 0  # the number of trailing inputs that all rows share, such as a weight and a bias
 
 
-class _Tile(NamedTuple):
+class _RowTile(NamedTuple):
     rows: int
     columns: int
     warps: int
@@ -51,9 +51,9 @@ def launch(
     params: tuple[Any, ...] = (),
     column_sums: Sequence[Spec] = (),
 ) -> bool:
-    """A row spans dimensions `first` to `last` of the first output, to whose shape all else broadcasts.
+    """A row spans dimensions `first` to `last` of the first output. All other operands broadcast to its shape.
 
-    Returns whether the contiguous `column_sums` were filled in the same pass, which takes many rows of modest width.
+    Returns whether the contiguous `column_sums` were filled too. That happens only for many rows of modest width.
     """
     dims = range(first, last + 1)
     if not outputs[0].shape or not needs_packing(p, outputs[0].shape, dims):
@@ -82,7 +82,7 @@ def _plan(
     column_sums: Sequence[Spec],
     invariant: bool = False,
 ) -> bool:
-    """An `invariant` plan takes packed rows, and lets their number decide nothing but the grid."""
+    """A batch-`invariant` plan needs packed rows. The number of rows then affects only the grid."""
     shape = outputs[0].shape
     if 0 in shape:
         return False
@@ -98,14 +98,16 @@ def _plan(
     if sizes == [1]:
         row_steps = [(0,) * len(tensors)]
 
-    # Along a dimension other than the last, it is the rows that lie side by side in memory.
-    sideways = row_steps[0][0] == 1 < width
+    # As in an outer reduction, adjacent rows may be adjacent in memory. Vectors then run across the rows.
+    outer = row_steps[0][0] == 1 < width
     vector = p.target.vector_bytes // max([x.dtype.itemsize for x, step in zip(tensors, columns) if step], default=1)
-    hinted, vector = _hint(tensors, columns, list(zip(*row_steps)), sizes[0] if sideways else width, sideways, vector)
+    hinted, vector = _hint_strides(tensors, columns, list(zip(*row_steps)), sizes[0] if outer else width, outer, vector)
     compute = compute_dtype(tensors[len(outputs)].dtype)
-    held = [compute.itemsize if x.shape == shape else x.dtype.itemsize for x, step in zip(tensors, columns) if step]
+    register_bytes = [
+        compute.itemsize if x.shape == shape else x.dtype.itemsize for x, step in zip(tensors, columns) if step
+    ]
     row_count = MANY_ROWS if invariant else sizes[0]
-    tile = _tile(p.target, width, row_count, sideways, vector, sum(held[1:]) or compute.itemsize)
+    tile = _tile(p.target, width, row_count, outer, vector, sum(register_bytes[1:]) or compute.itemsize)
 
     row_tiles, steps = cdiv(sizes[0], tile.rows) * prod(sizes[1:]), cdiv(width, tile.columns)
     start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
@@ -113,23 +115,23 @@ def _plan(
     all_strides = tuple([next(remaining) if type(x) is Spec else () for x in operands])
 
     def launch_phase(
-        phase: tl.constexpr, sharers: int = 1, partials: tuple[Spec, ...] = (), sums: tuple[Spec, ...] = ()
+        phase: tl.constexpr, splits: int = 1, partials: tuple[Spec, ...] = (), sums: tuple[Spec, ...] = ()
     ) -> None:
-        programs = sums[0].shape[0] if sums else min(row_tiles * sharers, p.target.max_grid[0])
+        programs = sums[0].shape[0] if sums else min(row_tiles * splits, p.target.max_grid[0])
         p.launch(
             rows,
             (programs,),
             operands,
             all_strides,
-            (Multiple(sizes[0], vector if sideways else 1), *sizes[1:]),
-            Multiple(width, 1 if sideways else vector),
-            (row_tiles * sharers, sharers),
+            (Multiple(sizes[0], vector if outer else 1), *sizes[1:]),
+            Multiple(width, 1 if outer else vector),
+            (row_tiles * splits, splits),
             partials,
             sums,
             start,
             params,
-            MEASURE=operator.measure,
-            MERGE=operator.merge,
+            REDUCE=operator.reduce,
+            COMBINE=operator.combine,
             MAP=operator.map,
             OUTPUTS=len(outputs),
             PADDING=operator.padding,
@@ -137,15 +139,15 @@ def _plan(
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             INDEX=index_dtype(prod(shape), tensors),
-            LOOP=bool(sums) or programs < row_tiles * sharers,
+            LOOP=bool(sums) or programs < row_tiles * splits,
             STAGES=p.target.rows.summing_stages if sums else None,
             num_warps=tile.warps,
         )
 
     fits = steps == 1 and width * compute.itemsize <= p.target.rows.summing_bytes
-    if column_sums and vector > 1 and not sideways and fits:
+    if column_sums and vector > 1 and not outer and fits:
         summing, programs = _summing_tile(p.target, tile, compute.itemsize)
-        if invariant or row_tiles >= _TILES_WORTH_COLUMN_SUMS * programs:
+        if invariant or row_tiles >= _MIN_COLUMN_SUM_TILES * programs:
             tile, sums = summing, tuple([p.empty((min(programs, row_tiles), width), compute) for _ in column_sums])
             launch_phase(RESIDENT, sums=sums)
             flat = [total._replace(shape=(width,), strides=(1,)) for total in column_sums]
@@ -154,67 +156,66 @@ def _plan(
             reduction.launch(p, add, flat, sums, [0], (compute,) * len(sums), zeros, any_order=True)
             return True
 
-    pieces = min(steps, 2 * p.target.cores // (1 if invariant else row_tiles))
-    if pieces < 3 or steps < (_INVARIANT_STEPS_WORTH_A_SPLIT if invariant else _STEPS_WORTH_A_SPLIT):
+    splits = min(steps, 2 * p.target.cores // (1 if invariant else row_tiles))
+    if splits < 3 or steps < (_MIN_INVARIANT_SPLIT_STEPS if invariant else _MIN_SPLIT_STEPS):
         launch_phase(RESIDENT if steps == 1 else STREAMED)
         return False
-    partials = tuple([p.empty((row_tiles * tile.rows, pieces), compute) for _ in start])
+    partials = tuple([p.empty((row_tiles * tile.rows, splits), compute) for _ in start])
     statistics = tuple([p.empty((row_tiles * tile.rows,), compute) for _ in start])
-    launch_phase(MEASURED, pieces, partials)
-    reduction.launch(p, reduction.Reduction(operator.merge), statistics, partials, [1], (compute,) * len(start), start)
-    launch_phase(MAPPED, steps, statistics)
+    launch_phase(SPLIT_REDUCE, splits, partials)
+    combine = reduction.Reduction(operator.combine)
+    reduction.launch(p, combine, statistics, partials, [1], (compute,) * len(start), start)
+    launch_phase(SPLIT_MAP, steps, statistics)
     return False
 
 
-def _hint(
-    tensors: list[Spec], columns: Sequence[int], row_strides: list[Any], run: int, sideways: bool, vector: int
+def _hint_strides(
+    tensors: list[Spec], columns: Sequence[int], row_strides: list[Any], fast_size: int, outer: bool, vector: int
 ) -> tuple[list[Any], int]:
-    """Each tensor's pair of strides, and the vector that all of them allow along a `run` of memory."""
-    groups = [(own, (column,)) if sideways else ((column,), own) for column, own in zip(columns, row_strides)]
-    if run % vector or any(
-        [
-            along[0] == 1 and (not x.aligned or gcd(*along[1:], *across) % vector)
-            for x, (along, across) in zip(tensors, groups)
-        ]
-    ):
+    """Returns each tensor's hinted (column, row) strides, and the vector width that all tensors allow."""
+    if fast_size % vector:
         vector = 1
+    groups = [(own, (column,)) if outer else ((column,), own) for column, own in zip(columns, row_strides)]
+    for x, (along, across) in zip(tensors, groups):
+        if along[0] == 1 and (not x.aligned or gcd(*along[1:], *across) % vector):
+            vector = 1
     hinted = []
     for x, (along, across) in zip(tensors, groups):
         if along[0] == 1:
             along, across = Multiple((ONE,) + along[1:], vector), Multiple(across, vector)
-        elif along[0] == 0 and not sideways and x.shape != tensors[0].shape:
-            # One value for each row. An expanded input must still fill its tile, or a row's sum would count it once.
+        elif along[0] == 0 and not outer and x.shape != tensors[0].shape:
+            # Load one value per row. An expanded input must not take this path: a row's sum would count it only once.
             along = (ZERO,)
-        hinted.append((across, along) if sideways else (along, across))
+        hinted.append((across, along) if outer else (along, across))
     return hinted, vector
 
 
-def _tile(target: Target, width: int, row_count: int, sideways: bool, vector: int, bytes_per_element: int) -> _Tile:
-    """`bytes_per_element` is what a thread holds in registers for one element of the row."""
+def _tile(target: Target, width: int, row_count: int, outer: bool, vector: int, bytes_per_element: int) -> _RowTile:
+    """`bytes_per_element` is the register space that all inputs together need for one element of a row."""
     tiles, warp = target.rows, target.warp_size
-    most_warps = 1024 // warp
+    max_warps = 1024 // warp
     bytes_per_element = power_of_two(bytes_per_element)
     resident = tiles.resident_bytes // bytes_per_element // (1 if vector > 1 else 2)
     columns = power_of_two(max(width, 8))
     smallest = 4 * warp * tiles.small_per_thread
-    if sideways:
+    if outer:
         rows = min(power_of_two(row_count), max(smallest // columns, 32))
         if rows * columns > resident // 2:
             rows = min(rows, 16)
             columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
     elif columns > resident:
-        return _Tile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, most_warps))
+        return _RowTile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, max_warps))
     elif vector == 1 and warp < columns <= smallest:
-        # One warp for whole rows: element by element, several would share even a short row and meet at barriers.
-        return _Tile(max(smallest // 2 // columns, 1), columns, 1)
+        # Use one warp. Without vectors, Triton would spread even a short row over several warps, which needs barriers.
+        return _RowTile(max(smallest // 2 // columns, 1), columns, 1)
     else:
         rows = max(smallest // columns, 1)
     per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
-    return _Tile(rows, columns, min(max(rows * columns // (per_thread * warp), 4), most_warps))
+    return _RowTile(rows, columns, min(max(rows * columns // (per_thread * warp), 4), max_warps))
 
 
-def _summing_tile(target: Target, tile: _Tile, itemsize: int) -> tuple[_Tile, int]:
-    """The tile with warps enough to hold column sums too, and as many programs as stay on the chip together."""
+def _summing_tile(target: Target, tile: _RowTile, itemsize: int) -> tuple[_RowTile, int]:
+    """Returns the tile with enough warps to hold column sums too, and the number of programs resident at once."""
     tiles = target.rows
     threads = tile.rows * tile.columns * itemsize // tiles.summing_bytes_per_thread
     threads = min(max(threads, 4 * target.warp_size), 1024)

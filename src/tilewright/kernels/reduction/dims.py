@@ -1,20 +1,17 @@
-"""PyTorch's conventions for a reduction's dims, result shape and `out=` tensors."""
+"""PyTorch's conventions for a reduction's `dim` argument and result shape."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
-from tilewright.core import Decline, Planner, Spec
+from tilewright.core import Decline, Spec
 from tilewright.core.spec import Shape
-from tilewright.kernels.pointwise.formula import output_for
 
 Dims = int | Sequence[int] | None
 
 
 def reduced_dims(x: Spec, dims: Dims) -> list[int]:
-    """Sorted and non-negative. None, or no dims, means all."""
+    """Returns the dimensions sorted and non-negative. None or an empty sequence means all of them."""
     rank = len(x.shape)
     if rank > 64:
         raise Decline("PyTorch reduces at most 64 dimensions")
@@ -31,13 +28,6 @@ def reduced_dims(x: Spec, dims: Dims) -> list[int]:
 
 def reduced_shape(x: Spec, dims: Sequence[int], keepdim: bool) -> Shape:
     return tuple([1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims])
-
-
-def result(p: Planner, out: Spec | None, shape: Shape, dtype: torch.dtype) -> Spec:
-    """A new contiguous tensor, or `out` if it has that dtype."""
-    if out is not None and out.dtype is not dtype:
-        raise Decline("the output's dtype is not the result's")
-    return output_for(p, out, shape, dtype, None)
 
 
 def require_elements(x: Spec, dims: Sequence[int]) -> None:
