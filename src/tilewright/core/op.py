@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
+
+from tilewright.compat import OpOverload, dispatch_key_for_device, has_any_kernel, has_kernel_for_key, schema_of
 
 PlannerFunction = Callable[..., Any]
 _Function = TypeVar("_Function", bound=PlannerFunction)
@@ -45,11 +46,11 @@ class Op:
     def runs_on(self, device_type: str) -> bool:
         """Whether PyTorch has a kernel there, for ours to replace and for declined calls to go to."""
         explicit = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-        return _has_kernel(self.overload, torch._C._dispatch_key_for_device(device_type), *explicit)
+        return _has_kernel(self.overload, dispatch_key_for_device(device_type), *explicit)
 
     @property
     def run_time_arguments(self) -> tuple[str, ...]:
-        arguments = self.overload._schema.arguments
+        arguments = schema_of(self.overload).arguments
         numbers = [a.name for a in arguments if _holds_numbers(a.type) and a.name not in self.static]
         return (*numbers, *self.host_scalars)
 
@@ -80,12 +81,12 @@ def is_composite(overload: OpOverload) -> bool:
 
 def has_own_kernel(overload: OpOverload) -> bool:
     """False for TorchScript's overloads, and for those that only call another form."""
-    registered = torch._C._dispatch_has_kernel(overload.name())
+    registered = has_any_kernel(overload.name())
     return registered and not is_composite(overload) and torch.Tag.generated not in overload.tags
 
 
 def _has_kernel(overload: OpOverload, *keys: str) -> bool:
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
+    return any(has_kernel_for_key(overload.name(), key) for key in keys)
 
 
 def _holds_numbers(schema_type: Any) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+
+from tilewright.compat import tree_map
 
 _ULPS = 4
 FLOAT32_EPS = 2.0**-23

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tilewright.compat import builtin_functions, is_torch_function_mode_enabled
 from tilewright.core import dtypes
 from tilewright.runtime import native
 
@@ -14,7 +15,7 @@ from tilewright.runtime import native
 def serve(device_type: str | None) -> None:
     """For values on that type of device, or for none."""
     handler = partial(_full, device_type) if device_type else None
-    native.load().redirect(torch._C._VariableFunctions.full, torch.Tensor, handler)
+    native.load().redirect(builtin_functions.full, torch.Tensor, handler)
 
 
 def _full(device_type: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +29,7 @@ def _full(device_type: str, /, *args: Any, **kwargs: Any) -> Any:
     if value.dim() or value.requires_grad or value.dtype not in dtypes.ALL or value.device.type != device_type:
         return NotImplemented
     # A mode may yet choose the device. If so, it calls the function again.
-    if torch._C._is_torch_function_mode_enabled():
+    if is_torch_function_mode_enabled():
         return NotImplemented
 
     inferred = torch.bool if value.dtype is torch.bool else torch.int64

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
+from tilewright.compat import dispatch_key_for_device, hide_from_dynamo, schema_of
 from tilewright.compiler.build import ExceedsSharedMemory
 from tilewright.core import Decline, InapplicableConstraint, Op, Plan, Planner, Policy
 from tilewright.runtime import native
@@ -25,14 +25,6 @@ _MEMORY_FORMATS = dict(
 )
 
 _Answer = tuple[Plan | str, Sequence[Any], bool]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def hide_from_dynamo(function: _Function) -> _Function:
-    """For what the native module calls. torch.compile would trace it when an eager op runs inside a compiled region."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 class Override:
@@ -43,18 +35,17 @@ class Override:
         self._device_type = device_type
         self._fall_back = fall_back
         self._warned = False
-        module, schema = native.load(), op.overload._schema
+        module, schema = native.load(), schema_of(op.overload)
         enums = {"ScalarType": dict(enumerate(module.dtypes)), "Layout": _LAYOUTS, "MemoryFormat": _MEMORY_FORMATS}
         self._enums = [
             (position, enums[name])
             for position, argument in enumerate(schema.arguments)
             if (name := str(argument.real_type).removeprefix("Optional[").removesuffix("]")) in enums
         ]
-        key = torch._C._dispatch_key_for_device(device_type)
         self._native = module.Override(
             schema.name,
             schema.overload_name,
-            key,
+            dispatch_key_for_device(device_type),
             op.run_time_arguments,
             self._answer,
             fall_back,
@@ -73,7 +64,7 @@ class Override:
         """The calls that ran, and those declined by reason."""
         return self._native.counts(reset)
 
-    @hide_from_dynamo
+    @hide_from_dynamo  # or torch.compile would trace it when an eager op runs inside a compiled region
     def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> _Answer:
         """Returns the plan or the reason to decline, the plan's launchers, and whether the answer may be cached."""
         try:

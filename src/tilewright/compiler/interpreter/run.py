@@ -21,6 +21,7 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from tilewright.compat import disable_torch_function
 from tilewright.compiler.interpreter import fixes, shortcuts
 from tilewright.compiler.lock import LANGUAGE_LOCK
 from tilewright.compiler.variant import TRITON_DTYPES, Argument, Variant
@@ -33,7 +34,7 @@ Patch = tuple[Any, str, Any]
 def interpret(variant: Variant, grid: tuple[int, int, int], words: bytes) -> None:
     values = variant.unpack(words)
     builder = interpreter.interpreter_builder
-    with _interpreted_language(), np.errstate(all="ignore"), torch._C.DisableTorchFunction():
+    with _interpreted_language(), np.errstate(all="ignore"), disable_torch_function():
         parameters = variant.map(lambda argument: _parameter(argument, values), lambda constant: constant.value)
         outer = dict(vars(builder))  # the interpreter calls torch, which may bring it back here
         builder.set_grid_dim(*grid)

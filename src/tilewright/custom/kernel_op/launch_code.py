@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tilewright.compat import tree_leaves
 from tilewright.compiler.interpreter.run import interpret
 from tilewright.compiler.variant import Variant
 from tilewright.core import Descriptor, Multiple, Scalar, Spec

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tilewright.compat import call_at_key, disable_torch_function, enable_torch_function, storage_id
 from tilewright.core import Decline, Descriptor, Launch, Number, Planner, Spec
 from tilewright.core.spec import ALIGNMENT, spec_of
 from tilewright.custom.kernel_op.dry_launches import name_of
@@ -17,7 +18,7 @@ from tilewright.custom.kernel_op.interception import Interceptor, Invocation
 from tilewright.kernels.hints import reach
 
 # The rule for meta tensors is in Python. It is slow, and gives other strides to dimensions of size 1.
-_empty_like = partial(torch.ops.aten.empty_like.default._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
+_empty_like = partial(call_at_key, torch.ops.aten.empty_like.default, torch.DispatchKey.CompositeExplicitAutograd)
 _LIKE_ANOTHER = {"empty_like", "new_empty", "new_empty_strided"}
 _ALLOCATIONS = {"empty", "empty_strided", *_LIKE_ANOTHER}
 # Their answers are in a plan's key. `storage_offset` and `requires_grad`, for example, are not.
@@ -44,7 +45,7 @@ def plan(p: Planner, function: Callable[..., Any], args: tuple[Any, ...]) -> Any
     trace = _Trace(p)
     try:
         stand_ins = list(map(trace.stand_in, args))
-        with torch._C._EnableTorchFunction(), trace, _Launches(trace):
+        with enable_torch_function(), trace, _Launches(trace):
             result = function(*stand_ins)
         return trace.finish(result)
     except (_NotPlain, Unsupported) as reason:
@@ -97,17 +98,17 @@ class _Trace(TorchFunctionMode):
         if type(value) is Spec:
             self._input_count += 1
             tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
-            self._wholes[_storage(tensor)] = value, tensor
+            self._wholes[storage_id(tensor)] = value, tensor
             return tensor
         if type(value) is tuple:
             return list(map(self.stand_in, value))
         return _Float(value) if type(value) is Number else value
 
     def spec_of(self, tensor: torch.Tensor) -> Spec:
-        with torch._C.DisableTorchFunction():
-            if _storage(tensor) not in self._wholes:
+        with disable_torch_function():
+            if storage_id(tensor) not in self._wholes:
                 raise _NotPlain("it uses a tensor that is not one of its arguments")
-            whole, _ = self._wholes[_storage(tensor)]
+            whole, _ = self._wholes[storage_id(tensor)]
             view, offset = spec_of(tensor, whole.slot), tensor.storage_offset() * tensor.itemsize
         if offset % ALIGNMENT and not whole.aligned:
             raise _NotPlain("it takes a view of a tensor that is not aligned")
@@ -152,7 +153,7 @@ class _Trace(TorchFunctionMode):
         if name not in _VIEWS:
             raise _NotPlain(f"it calls {name}")
         result = function(*args, **kwargs)
-        if any([_storage(view) not in self._wholes for view in (result if type(result) is tuple else [result])]):
+        if any([storage_id(view) not in self._wholes for view in (result if type(result) is tuple else [result])]):
             raise _NotPlain(f"{name} makes a copy")
         return result
 
@@ -163,7 +164,7 @@ class _Trace(TorchFunctionMode):
         if kwargs.keys() - {"size", "stride", "dtype", "device", "memory_format"}:
             raise _NotPlain(f"it gives {name} an unusual argument")
         tensor = (_empty_like if name == "empty_like" else function)(*args, **{**kwargs, "device": "meta"})
-        self._wholes[_storage(tensor)] = spec_of(tensor, len(self._wholes)), tensor
+        self._wholes[storage_id(tensor)] = spec_of(tensor, len(self._wholes)), tensor
         return tensor
 
 
@@ -192,7 +193,3 @@ def extent(x: Spec) -> int:
 
 def _has_descriptor(value: Any) -> bool:
     return type(value) is Descriptor or (isinstance(value, tuple) and any(map(_has_descriptor, value)))
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata

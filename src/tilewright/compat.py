@@ -1,0 +1,106 @@
+"""Every private name of PyTorch that we use, so that a new release of it can break only this module.
+
+Most are plain aliases, because Dynamo recognises them by identity. runtime/native/registration.h has the two in C++.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+
+# Context managers
+below_autograd = torch._C._AutoDispatchBelowAutograd
+below_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
+disable_autocast = torch._C._DisableAutocast
+disable_torch_function = torch._C.DisableTorchFunction
+enable_torch_function = torch._C._EnableTorchFunction
+
+# The calling thread's state
+current_autograd_node = torch._C._current_autograd_node
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_functorch_active = torch._C._are_functorch_transforms_active
+is_jit_tracing = torch._C._is_tracing
+is_torch_function_mode_enabled = torch._C._is_torch_function_mode_enabled
+
+# The dispatcher
+all_operator_names = torch._C._dispatch_get_all_op_names
+dispatch_key_for_device = torch._C._dispatch_key_for_device
+has_any_kernel = torch._C._dispatch_has_kernel
+has_kernel_for_key = torch._C._dispatch_has_kernel_for_dispatch_key
+parse_schema = torch._C.parse_schema
+
+# PyTorch's own functions, whatever a program has put in their place
+builtin_functions = torch._C._VariableFunctions
+builtin_sdpa = torch._C._nn.scaled_dot_product_attention
+
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+spin_gpu = torch.cuda._sleep  # for a number of clock cycles
+
+
+def schema_of(overload: OpOverload) -> torch.FunctionSchema:
+    return overload._schema
+
+
+def call_at_key(overload: OpOverload, key: torch.DispatchKey, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the kernel that is registered for that dispatch key."""
+    return overload._op_dk(key, *args, **kwargs)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike an address, this also tells meta tensors' storages apart."""
+    return tensor.untyped_storage()._cdata
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own or global ones, forward or backward."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_tracing_by_dispatch() -> bool:
+    """In a fake mode, or under make_fx or a non-strict export. Dynamo cannot trace this question."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch) or (
+        torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    )
+
+
+def is_forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def hide_from_dynamo(function: _Function) -> _Function:
+    """Keeps torch.compile from tracing it and all that it calls. `torch.compiler.disable` would import Dynamo."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
