@@ -124,7 +124,7 @@ def switch_during_backward(device, steps):
 
 
 def fork_while_others_work(forks):
-    """The first fork comes while a thread is loading the native core. Returns the children's exit codes."""
+    """The first fork comes while a thread is loading the native module. Returns the children's exit codes."""
     loading, done, build = threading.Event(), threading.Event(), native.build
 
     def slow_build():

@@ -1,4 +1,4 @@
-"""The native core's folder, Triton's cache and the tuning store: shared, interrupted, read-only, full and damaged."""
+"""The native module's folder, Triton's cache and the tuning store: shared, interrupted, read-only, full and damaged."""
 
 import shlex
 import shutil

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.quick
 
 @pytest.fixture
 def misses(monkeypatch):
-    """One entry for each time that the native core called into Python."""
+    """One entry for each time that the native module called into Python."""
     calls = []
     monkeypatch.setattr(override, "Planner", lambda *args: calls.append(args) or Planner(*args))
     native.load().clear_plans()

@@ -1,6 +1,6 @@
 """Child processes, and the faults that they suffer.
 
-A child starts from a server that has imported Tilewright but has not loaded the native core or touched a GPU.
+A child starts from a server that has imported Tilewright but has not loaded the native module or touched a GPU.
 It works on CPU tensors, so these tests are the same on any machine.
 """
 

@@ -1,4 +1,4 @@
-"""What Triton's AMD back end takes and does on an architecture. It ignores or overrules much that does not apply."""
+"""The options and features of Triton's AMD back end, which silently ignores an option that does not apply."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def check_variant(variant: Variant, target: Target) -> None:
 
 
 def scheduling_features(target: Target) -> dict[str, bool]:
-    """As the back end itself decides them, so its version and its environment variables count."""
+    """Asks the back end itself, so the answers follow its version and its environment variables."""
     arch = target.arch
     async_copy = _ask("is_async_copy_enabled", arch) or bool(triton.knobs.amd.use_async_copy)
     return {
@@ -79,7 +79,7 @@ def scheduling_features(target: Target) -> dict[str, bool]:
 
 
 def _ask(question: str, *args: Any) -> bool:
-    """A Triton that lacks the question lacks the feature."""
+    """Calls one of the back end's predicates. A Triton that lacks the predicate lacks the feature."""
     answer = getattr(import_module("triton.backends.amd.compiler"), question, None)
     return bool(answer and answer(*args))
 

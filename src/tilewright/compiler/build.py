@@ -78,7 +78,7 @@ def binary_key(variant: Variant, target: Target) -> str:
 
 
 def load_variant(variant: Variant, target: Target, metadata: Path, binary: Path) -> CompiledKernel:
-    """What `compile_variant` gave on another machine, from its two files."""
+    """Loads a kernel that `compile_variant` built on another machine."""
     with LANGUAGE_LOCK:
         return CompiledKernel(
             _entry_source(variant, target), {file.name: str(file) for file in (metadata, binary)}, binary.stem
@@ -89,7 +89,7 @@ def _options(variant: Variant, target: Target) -> dict[str, Any]:
     # Only a kernel declared with `triton.jit(debug=True)` keeps its device assertions.
     options: dict[str, Any] = {} if variant.foreign else {**_OPTIONS, "debug": bool(variant.kernel.debug)}
     options |= {**variant.options, "num_warps": variant.num_warps, "launch_pdl": _is_dependent(variant, target)}
-    if "maxnreg" in options and not variant.foreign:  # ptxas would obey it even if the program could then not start
+    if "maxnreg" in options and not variant.foreign:  # ptxas obeys a value too large to launch with
         options["maxnreg"] = min(options["maxnreg"], REGISTERS_PER_CORE // (variant.num_warps * target.warp_size))
     return options
 

@@ -1,7 +1,7 @@
 """A digest of kernels and constants that is the same in every process.
 
-Triton's own will not do. A function's depends on which of its callees were hashed before it, and a function inside
-a tuple counts by its name alone.
+Triton's own digest of a function depends on which of its callees were hashed before it, and covers only the name of
+a function inside a tuple.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ _returned: list[Any] = []
 def result_dtypes(
     function: Any, dtypes: tuple[torch.dtype, ...], statics: tuple[tl.constexpr, ...], target: Target
 ) -> list[torch.dtype]:
-    """Of `function(*tiles, *statics)`, given the tiles' dtypes. Triton's own error tells of a fault in it."""
+    """Of `function(*tiles, *statics)`, given the tiles' dtypes. A fault in the function raises Triton's own error."""
     variant = Variant(Launch(_probe, (1,), (statics,), {"FUNCTION": function, "DTYPES": dtypes}, 1))
     with LANGUAGE_LOCK:
         if target.interpreted:

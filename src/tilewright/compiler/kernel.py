@@ -1,4 +1,4 @@
-"""A compiled kernel as plain data, with what it takes of the chip."""
+"""A compiled kernel as plain data, with its use of registers and shared memory."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _MATRIX_INSTRUCTION = re.compile(
     r"^\s*(?:@\S+\s+)?((?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma)[\w.:]*)", re.MULTILINE
 )
 _NVIDIA_RESERVED_SHARED_BYTES = 1024  # for each program
-_NVIDIA_RESIDENT = {80: (64, 32), 86: (48, 16), 90: (64, 32), 100: (64, 32)}  # warps and programs on one core
+_NVIDIA_RESIDENT = {80: (64, 32), 86: (48, 16), 90: (64, 32), 100: (64, 32)}  # warps and programs on one SM
 _NVIDIA_USUAL_RESIDENT = (48, 24)
-_AMD_SIMDS = 4  # of a compute unit or, with waves of 32, of the pair of them that shares a program
+_AMD_SIMDS = 4  # of a compute unit or, with waves of 32, of a workgroup processor, which is two of them
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Kernel:
     shared_bytes: int
     registers: int  # of one thread
     spills: int  # 32-bit words of one thread
-    occupancy: float  # an estimate of the share of a core's warp slots that it can fill
+    occupancy: float  # an estimate of the share of an SM's warp slots that it can fill
     matrix_instruction: str | None  # the most frequent one
     _metadata: str = field(repr=False)  # Triton's, as JSON
 

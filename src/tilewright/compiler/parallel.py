@@ -1,4 +1,4 @@
-"""Compiles many variants at once, in processes, because a lock serialises the compiles of one."""
+"""Compiles many variants at once, in processes, because a lock serialises the compiles within a process."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from tilewright.compiler.kernel import Kernel, describe
 from tilewright.compiler.variant import Variant
 from tilewright.targets import Target
 
-_MOST_THREADS = 1024  # in one program
-_MOST_DEFAULT_JOBS = 16  # each may take a gigabyte
+_MAX_THREADS = 1024  # in one program
+_MAX_DEFAULT_JOBS = 16  # each may take a gigabyte
 
 _inherited: dict[str, tuple[Variant, Target]] = {}  # filled only in a worker
 
@@ -41,7 +41,7 @@ def compile_all(
     variants: Mapping[str, Variant], target: Target, jobs: int | None
 ) -> Iterator[tuple[str, Kernel | Failure]]:
     """Each key with its result, as they finish."""
-    jobs = min(jobs or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_JOBS), len(variants))
+    jobs = min(jobs or min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_JOBS), len(variants))
     if jobs <= 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
         yield from ((key, _compile(variant, target)) for key, variant in variants.items())
         return
@@ -61,7 +61,7 @@ def _inherit(variants: Mapping[str, Variant], target: Target) -> None:
 
 
 def _exit_with_parent() -> None:
-    """If it is killed, the pool's workers would wait for their next job for ever."""
+    """If the parent is killed, the pool's workers would otherwise wait for their next job for ever."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
@@ -73,8 +73,8 @@ def _compile_inherited(key: str) -> Kernel | Failure:
 
 def _compile(variant: Variant, target: Target) -> Kernel | Failure:
     name = variant.kernel.__name__
-    if (threads := variant.num_warps * target.warp_size) > _MOST_THREADS:
-        return Failure(f"{name} needs {threads} threads, and a program of {target.name} has {_MOST_THREADS}")
+    if (threads := variant.num_warps * target.warp_size) > _MAX_THREADS:
+        return Failure(f"{name} needs {threads} threads, and a program of {target.name} has {_MAX_THREADS}")
     try:
         compiled = compile_variant(variant, target)
     except ExceedsSharedMemory as error:

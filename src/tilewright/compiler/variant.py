@@ -99,7 +99,7 @@ class Variant:
         return visit(self.parameters)
 
     def unpack(self, words: bytes) -> Iterator[Any]:
-        """The run-time arguments, from the words that the native core filled in. A pointer is its address."""
+        """The run-time arguments, from the words that the native module filled in. A pointer is its address."""
         return iter(self._words.unpack(words))
 
     def pack(self, values: Iterator[Any]) -> bytes:

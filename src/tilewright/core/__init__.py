@@ -1,4 +1,4 @@
-"""The nouns that planners and their consumers share."""
+"""The types that planners and their consumers share."""
 
 from tilewright.core.layout import cdiv
 from tilewright.core.op import REGISTRY, Op, op

@@ -71,7 +71,7 @@ class Launch(NamedTuple):
     constants: dict[str, Any]
     num_warps: int
     options: tuple[tuple[str, int], ...] = ()  # for Triton's back end, such as num_stages
-    # Dependent launch. With "release" the next kernel's programs may take their places early, which is safe only
+    # Dependent launch. With "release" the next kernel's programs may be scheduled early, which is safe only
     # inside one plan, where that kernel is known to wait.
     pdl: Literal["off", "wait", "release"] = "off"
 
@@ -104,7 +104,7 @@ def map_items(function: Callable[[Any], Any], items: Iterable[Any]) -> tuple[Any
 
 
 def dtypes_in(value: Any) -> Iterator[torch.dtype]:
-    """Those that a launch's arguments or constants have or name."""
+    """Every dtype that a launch's arguments or constants have or name."""
     match value:
         case torch.dtype():
             yield value

@@ -56,7 +56,7 @@ class Planner:
         self.decisions: list[Any] = []
         self.attempt = attempt
         self.problems: list[Any] = []  # what `tilewright tune` could time for this call, even if it is declined
-        self.winner_for = winner_for  # what it stored for a problem, or None
+        self.winner_for = winner_for  # gives the tuner's stored winner for a problem, or None
         self._next_slot = tensor_count
         self._buffers: list[Spec] = []
         self._bounds: list[Bound] = []
@@ -75,7 +75,7 @@ class Planner:
         return buffer
 
     def never_decline_for_speed(self) -> None:
-        """For an operator of our own: fast mode would decline, and nothing would take the call."""
+        """For an operator of our own, which has no PyTorch kernel to take a call that fast mode declines."""
         self.policy = replace(self.policy, mode="all")
 
     def resize(self, out: Spec, shape: Shape, strides: Shape | None = None) -> Spec:
@@ -109,7 +109,7 @@ class Planner:
         if not missing:
             return
         if torch.uint8 in dtypes and any([dtype.is_floating_point for dtype in dtypes]):
-            dtypes += (torch.int64,)  # a float is cast to uint8 by way of it
+            dtypes += (torch.int64,)  # a float is cast to uint8 by way of int64
         for dtype in dtypes:
             if dtype in missing:
                 raise Decline(f"{self.target.name} has no {str(dtype).removeprefix('torch.')}")
@@ -120,7 +120,7 @@ class Planner:
         return launches
 
     def finish(self, result: Result | tuple[Result, ...]) -> Plan:
-        """Every plan passes here, so this is where the target's limits are held."""
+        """Every plan passes through here, so this enforces the target's limits."""
         target, launches = self.target, self._launches
         for index, launch in enumerate(launches):
             grid = launch.grid
@@ -128,7 +128,7 @@ class Planner:
                 raise Decline("the grid would pass the target's limit")
             if target.missing_dtypes:
                 self.computes_in(*dtypes_in((launch.args, tuple(launch.constants.values()))))
-            if launch.num_warps > target.max_warps:  # no kernel is written for one number of warps
+            if launch.num_warps > target.max_warps:  # every kernel works with any number of warps
                 launches[index] = launch._replace(num_warps=target.max_warps)
         results = () if result is None else (result,) if isinstance(result, (Spec, list, int)) else result
         if len(launches) > 1 and target.dependent_launch:

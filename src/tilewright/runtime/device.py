@@ -83,7 +83,7 @@ def tuning_store() -> Store:
 
 
 def tuned_winners(target: Target, name: str) -> Winners:
-    """For a chip that is not here, and that the user calls `name`."""
+    """The stored winners for a chip that is not in this machine, and that the user calls `name`."""
     return Winners(tuning_store(), target.name, _tuned_card(target, name))
 
 
@@ -119,7 +119,7 @@ def _detect(device_type: str, index: int) -> Device:
 
 
 def check_bundle(device_type: str) -> None:
-    """Raises now for a bundle that does not suit the device. Inside a call it would only warn, and leave the call."""
+    """Raises at once if the bundle does not suit the device. Inside an operator it would only warn and decline."""
     if device_type != "cpu" and _bundle_folder():
         device_for(device_type, torch.accelerator.current_device_index())
 

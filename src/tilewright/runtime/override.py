@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,27 +42,11 @@ class Override:
             for position, argument in enumerate(schema.arguments)
             if (name := str(argument.real_type).removeprefix("Optional[").removesuffix("]")) in enums
         ]
-        self._native = module.Override(
-            schema.name,
-            schema.overload_name,
-            dispatch_key_for_device(device_type),
-            op.run_time_arguments,
-            self._answer,
-            fall_back,
-            op.elementwise,
-            op.accumulates,
-            op.multiplies_matrices,
-        )
-
-    def install(self) -> None:
-        self._native.install()
-
-    def remove(self) -> None:
-        self._native.remove()
-
-    def counts(self, reset: bool) -> tuple[int, dict[str, int]]:
-        """The calls that ran, and those declined by reason."""
-        return self._native.counts(reset)
+        key = dispatch_key_for_device(device_type)
+        self._native = module.Override(schema.name, schema.overload_name, key, op, self._answer, fall_back)
+        self.install: Callable[[], None] = self._native.install
+        self.remove: Callable[[], None] = self._native.remove
+        self.counts: Callable[[bool], tuple[int, dict[str, int]]] = self._native.counts  # ran, and declined by reason
 
     @hide_from_dynamo  # or torch.compile would trace it when an eager op runs inside a compiled region
     def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> _Answer:
@@ -119,7 +103,7 @@ class Override:
         return reason
 
 
-# All that were ever made, by overload name and device type: each holds its counts.
+# By overload name and device type. An override is kept after its removal, because it holds its counts.
 OVERRIDES: dict[tuple[str, str], Override] = {}
 
 

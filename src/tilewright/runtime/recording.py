@@ -10,7 +10,7 @@ from pathlib import Path
 from tilewright import files
 from tilewright.runtime.formats import workload
 
-_SECONDS_BETWEEN_SAVES = 1.0  # the most that is lost if the process dies without running its exit handlers
+_SECONDS_BETWEEN_SAVES = 1.0  # bounds what is lost if the process dies without running its exit handlers
 _HEADER_BYTES = 1024
 
 

@@ -14,7 +14,7 @@ class Report:
     ran: dict[str, int]  # calls by overload
     declined: dict[str, int]
     reasons: dict[str, dict[str, int]]  # declined calls by overload and reason
-    compiles: int  # kernels first needed in this process, those from Triton's disk cache included, and a bundle's not
+    compiles: int  # kernels compiled or read from Triton's disk cache, but not those loaded from a bundle
 
     def __repr__(self) -> str:
         ran, declined = sum(self.ran.values()), sum(self.declined.values())

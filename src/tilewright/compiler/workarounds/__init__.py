@@ -1,1 +1,1 @@
-"""Faults of Triton that we work around. Each module says which version ends it."""
+"""Faults of Triton that we work around. Where a later version mends one, its module says so."""

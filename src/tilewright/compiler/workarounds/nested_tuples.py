@@ -5,23 +5,17 @@ A loop or a call rebuilds the tuple from that type, and the constexpr turns into
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import triton.language as tl
 from triton.compiler.code_generator import ASTFunction
 
 
-@contextmanager
-def keeping_nested_constants() -> Iterator[None]:
-    """The caller holds LANGUAGE_LOCK."""
+def keeping_nested_constants() -> Any:
+    """A context manager, whose caller holds LANGUAGE_LOCK."""
     deserialize = ASTFunction.deserialize
-    ASTFunction.deserialize = lambda self, function: _retyped(deserialize(self, function))
-    try:
-        yield
-    finally:
-        ASTFunction.deserialize = deserialize
+    return mock.patch.object(ASTFunction, "deserialize", lambda *args: _retyped(deserialize(*args)))
 
 
 def _retyped(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Drops a wait for matrix instructions that directly follows another.
 
-Triton ends a tile with one wait for each accumulator. The second does nothing, but ptxas then runs every matrix
-instruction of the kernel alone, which costs a third of its speed.
+Triton ends a tile with one wait for each accumulator. The second does nothing, but ptxas then serialises every
+wgmma instruction of the kernel, which costs a third of its speed.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Refuses a kernel that an older Triton would compile to a wrong answer.
 
-Triton 3.6 takes the lanes that share a reduction to be one run of bits in the lane's number. After a reshape they may
-not be, and it then counts some lanes twice and others never. 3.9 is right.
+Triton 3.6 assumes that the lanes of one reduction differ in a contiguous run of lane-id bits. After a reshape they may
+not, and it then counts some lanes twice and others never. Triton 3.9 is right.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def has_scattered_lanes(ttgir: str) -> bool:
     layouts = dict(_LAYOUT.findall(ttgir))
     for axis, operand in _REDUCTION.findall(ttgir) if layouts else ():
         if layout := re.search(r"#linear\d*", operand):
-            steps = json.loads(layouts[layout[0]])  # for each bit of a lane's number, along each dimension
+            steps = json.loads(layouts[layout[0]])  # for each bit of a lane id, along each dimension
             dimensions = list(range(len(steps[0])))
             for sliced in reversed(re.findall(r"dim = (\d)", operand)):
                 del dimensions[int(sliced)]

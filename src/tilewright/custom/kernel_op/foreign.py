@@ -71,10 +71,10 @@ def launch_of(invocation: Invocation, backend: str, spec_of: SpecOf) -> Launch:
 
 def for_back_end(invocation: Invocation, backend: str) -> Invocation:
     """Without the options that only another back end has, such as `waves_per_eu` on NVIDIA."""
-    strangers = (invocation.kwargs.keys() & _options_of_others(backend)).difference(invocation.kernel.arg_names)
-    if not strangers:
+    inapplicable = (invocation.kwargs.keys() & _options_of_others(backend)).difference(invocation.kernel.arg_names)
+    if not inapplicable:
         return invocation
-    return invocation._replace(kwargs={name: x for name, x in invocation.kwargs.items() if name not in strangers})
+    return invocation._replace(kwargs={name: x for name, x in invocation.kwargs.items() if name not in inapplicable})
 
 
 @contextmanager

@@ -26,8 +26,8 @@ class Invocation(NamedTuple):
     kwargs: dict[str, Any]
 
     def run(self) -> Any:
-        """As Triton would. A wrapper's launch of the kernel inside it is intercepted in turn."""
-        run = next(run for kind, run in _tritons.items() if isinstance(self.kernel, kind))
+        """Launches as Triton would. The inner launch of an autotuner or a heuristic is intercepted in turn."""
+        run = next(run for kind, run in _original_runs.items() if isinstance(self.kernel, kind))
         return run(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
 
     def run_if_settled(self) -> bool:
@@ -55,7 +55,7 @@ class Invocation(NamedTuple):
 
 
 class Interceptor:
-    """A context manager. As it stands, it lets every launch through."""
+    """A context manager. This base class lets every launch through."""
 
     def on_kernel(self, launch: Invocation) -> Any:
         return launch.run()
@@ -70,7 +70,7 @@ class Interceptor:
         with _lock:
             if not _open:
                 for kind, handler in _HANDLERS.items():
-                    _tritons[kind], kind.run = kind.run, _STAND_INS[handler]
+                    _original_runs[kind], kind.run = kind.run, _STAND_INS[handler]
             _open.setdefault(threading.get_ident(), []).append(self)
 
     def __exit__(self, *error: object) -> None:
@@ -80,7 +80,7 @@ class Interceptor:
             if not mine:
                 del _open[threading.get_ident()]
             if not _open:
-                for kind, run in _tritons.items():
+                for kind, run in _original_runs.items():
                     kind.run = run
 
 
@@ -107,13 +107,13 @@ def _stand_in(kind: type, handler: str) -> Callable[..., Any]:
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         interceptors = _open.get(threading.get_ident())
         if warmup or not interceptors:
-            return _tritons[kind](kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            return _original_runs[kind](kernel, *args, grid=grid, warmup=warmup, **kwargs)
         return getattr(interceptors[-1], handler)(Invocation(kernel, grid, args, kwargs))
 
     return run
 
 
 _STAND_INS = {handler: _stand_in(kind, handler) for kind, handler in _HANDLERS.items()}
-_tritons: dict[Any, Callable[..., Any]] = {}  # the methods that were swapped out
+_original_runs: dict[Any, Callable[..., Any]] = {}  # by the kind of kernel
 _open: dict[int, list[Interceptor]] = {}  # by thread, the innermost last
 _lock = fork_safe_lock()

@@ -33,7 +33,7 @@ def run(function: Callable[[], Any], device: torch.device, read_only: Sequence[t
 
 
 def shapes_of(function: Callable[[], Any]) -> Any:
-    """For fake tensors."""
+    """Runs it on fake tensors, and skips its launches."""
     with _Skipped(), _NoAddresses():
         return function()
 
@@ -93,7 +93,7 @@ def _at_its_address(tensor: torch.Tensor) -> Spec:
 
 
 def _values(argument: Any) -> Iterator[Any]:
-    """The run-time ones, in the order of native/convert.h."""
+    """The run-time values, in the order of native/convert.h."""
     match argument:
         case Spec():
             yield argument.offset

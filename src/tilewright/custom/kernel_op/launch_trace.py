@@ -17,12 +17,12 @@ from tilewright.custom.kernel_op.foreign import RunTimeFloat, Unsupported, launc
 from tilewright.custom.kernel_op.interception import Interceptor, Invocation
 from tilewright.kernels.hints import reach
 
-# The rule for meta tensors is in Python. It is slow, and gives other strides to dimensions of size 1.
+# PyTorch's meta kernel for empty_like is in Python. It is slow, and gives other strides to dimensions of size 1.
 _empty_like = partial(call_at_key, torch.ops.aten.empty_like.default, torch.DispatchKey.CompositeExplicitAutograd)
 _LIKE_ANOTHER = {"empty_like", "new_empty", "new_empty_strided"}
 _ALLOCATIONS = {"empty", "empty_strided", *_LIKE_ANOTHER}
-# Their answers are in a plan's key. `storage_offset` and `requires_grad`, for example, are not.
-_QUESTIONS = {
+# These read only what is in a plan's key. `storage_offset` and `requires_grad`, for example, are not.
+_METADATA_QUERIES = {
     *("shape", "size", "stride", "numel", "nelement", "dim", "ndim", "ndimension", "__len__", "is_contiguous"),
     *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "layout"),
     *("promote_types", "result_type"),
@@ -36,7 +36,7 @@ _VIEWS = {
 }
 
 
-class _NotPlain(BaseException):
+class _NotReplayable(BaseException):
     """Not an Exception, which the user's code might catch."""
 
 
@@ -48,17 +48,17 @@ def plan(p: Planner, function: Callable[..., Any], args: tuple[Any, ...]) -> Any
         with enable_torch_function(), trace, _Launches(trace):
             result = function(*stand_ins)
         return trace.finish(result)
-    except (_NotPlain, Unsupported) as reason:
+    except (_NotReplayable, Unsupported) as reason:
         raise Decline(str(reason)) from None
     except Exception as error:  # a real fault is raised again by the real call
         raise Decline(f"it raises {type(error).__name__} on tensors that have no values") from error
 
 
 def _refusing(reason: str) -> Callable[[type], Any]:
-    """Makes every use of an instance end the trace, but for those that its class defines."""
+    """Makes every numeric operation on an instance end the trace, except those that its class defines."""
 
     def refuse(*args: Any) -> NoReturn:
-        raise _NotPlain(reason)
+        raise _NotReplayable(reason)
 
     def decorate(kind: type) -> type:
         for name in {*vars(int), *vars(float)} - {*vars(kind), "__new__", "__getattribute__"}:
@@ -91,14 +91,14 @@ class _Trace(TorchFunctionMode):
         on_an_accelerator = p.target.device_type != "cpu" and torch.accelerator.is_available()
         index = torch.accelerator.current_device_index() if on_an_accelerator else 0
         self._device = torch.device("cpu") if p.target.interpreted else torch.device(p.target.device_type, index)
-        self._wholes: dict[int, tuple[Spec, torch.Tensor]] = {}  # by storage, in the order of their slots
+        self._bases: dict[int, tuple[Spec, torch.Tensor]] = {}  # by storage, in the order of their slots
         self._input_count = 0
 
     def stand_in(self, value: Any) -> Any:
         if type(value) is Spec:
             self._input_count += 1
             tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
-            self._wholes[storage_id(tensor)] = value, tensor
+            self._bases[storage_id(tensor)] = value, tensor
             return tensor
         if type(value) is tuple:
             return list(map(self.stand_in, value))
@@ -106,28 +106,28 @@ class _Trace(TorchFunctionMode):
 
     def spec_of(self, tensor: torch.Tensor) -> Spec:
         with disable_torch_function():
-            if storage_id(tensor) not in self._wholes:
-                raise _NotPlain("it uses a tensor that is not one of its arguments")
-            whole, _ = self._wholes[storage_id(tensor)]
-            view, offset = spec_of(tensor, whole.slot), tensor.storage_offset() * tensor.itemsize
-        if offset % ALIGNMENT and not whole.aligned:
-            raise _NotPlain("it takes a view of a tensor that is not aligned")
-        aligned = view.aligned and whole.aligned
-        return view._replace(aligned=aligned, small_storage=whole.small_storage, offset=int(offset))
+            if storage_id(tensor) not in self._bases:
+                raise _NotReplayable("it uses a tensor that is not one of its arguments")
+            base, _ = self._bases[storage_id(tensor)]
+            view, offset = spec_of(tensor, base.slot), tensor.storage_offset() * tensor.itemsize
+        if offset % ALIGNMENT and not base.aligned:
+            raise _NotReplayable("it takes a view of a tensor that is not aligned")
+        aligned = view.aligned and base.aligned
+        return view._replace(aligned=aligned, small_storage=base.small_storage, offset=int(offset))
 
     def finish(self, result: Any) -> Any:
-        """Tells the planner. A buffer that is returned as a view is allocated with the view's layout."""
-        buffers = {spec.slot: spec for spec, _ in list(self._wholes.values())[self._input_count :]}
+        """Writes the plan. A buffer that is returned as a view is allocated with the view's layout."""
+        buffers = {spec.slot: spec for spec, _ in list(self._bases.values())[self._input_count :]}
         unreturned = dict(buffers)
 
         def returned(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(returned, value))
             if not isinstance(value, torch.Tensor):
-                raise _NotPlain("it returns something other than tensors")
+                raise _NotReplayable("it returns something other than tensors")
             spec = self.spec_of(value)
-            if not (whole := unreturned.pop(spec.slot, None)) or spec.offset or extent(spec) != extent(whole):
-                raise _NotPlain("it returns part of a tensor")
+            if not (base := unreturned.pop(spec.slot, None)) or spec.offset or extent(spec) != extent(base):
+                raise _NotReplayable("it returns part of a tensor")
             buffers[spec.slot] = spec
             return spec
 
@@ -140,7 +140,7 @@ class _Trace(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
-        if name in _QUESTIONS:
+        if name in _METADATA_QUERIES:
             return function(*args, **kwargs)
         if name in _ALLOCATIONS:
             return self._allocate(name, function, args, kwargs)
@@ -151,20 +151,20 @@ class _Trace(TorchFunctionMode):
         if name in ("is_cpu", "is_cuda", "is_meta"):
             return name == f"is_{self._device.type}"
         if name not in _VIEWS:
-            raise _NotPlain(f"it calls {name}")
+            raise _NotReplayable(f"it calls {name}")
         result = function(*args, **kwargs)
-        if any([storage_id(view) not in self._wholes for view in (result if type(result) is tuple else [result])]):
-            raise _NotPlain(f"{name} makes a copy")
+        if any([storage_id(view) not in self._bases for view in (result if type(result) is tuple else [result])]):
+            raise _NotReplayable(f"{name} makes a copy")
         return result
 
     def _allocate(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         device = kwargs.get("device", self._device if name in _LIKE_ANOTHER else None)
         if device is None or torch.device(device) not in (self._device, torch.device(self._device.type)):
-            raise _NotPlain("it allocates without naming its arguments' device")
+            raise _NotReplayable("it allocates without naming its arguments' device")
         if kwargs.keys() - {"size", "stride", "dtype", "device", "memory_format"}:
-            raise _NotPlain(f"it gives {name} an unusual argument")
+            raise _NotReplayable(f"it gives {name} an unusual argument")
         tensor = (_empty_like if name == "empty_like" else function)(*args, **{**kwargs, "device": "meta"})
-        self._wholes[storage_id(tensor)] = spec_of(tensor, len(self._wholes)), tensor
+        self._bases[storage_id(tensor)] = spec_of(tensor, len(self._bases)), tensor
         return tensor
 
 
@@ -176,14 +176,14 @@ class _Launches(Interceptor):
     def on_kernel(self, launch: Invocation) -> None:
         planned = launch_of(launch, self._target.backend, self._trace.spec_of)
         if _has_descriptor(planned.args) and not (self._target.has_tma or self._target.interpreted):
-            raise _NotPlain("it passes a descriptor, and the chip has no TMA")
+            raise _NotReplayable("it passes a descriptor, and the chip has no TMA")
         self._trace.launches.append(planned)
 
     def on_autotuner(self, launch: Invocation) -> None:
         if self._target.interpreted:
             next(launch.candidates()).run()
         elif not launch.run_if_settled():
-            raise _NotPlain("an autotuner has yet to time its configs")
+            raise _NotReplayable("an autotuner has yet to time its configs")
 
 
 def extent(x: Spec) -> int:

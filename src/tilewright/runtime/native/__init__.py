@@ -1,4 +1,4 @@
-"""Builds the native core against the installed torch on first use, and loads it."""
+"""Builds the native module against the installed torch on first use, and loads it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ import platformdirs
 import torch
 from filelock import FileLock
 
-from tilewright import core
 from tilewright.core.locks import fork_safe_lock
 
 _SOURCES = Path(__file__).parent
@@ -26,27 +25,25 @@ _MODULE = "tilewright_core"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Without per-operator headers, PyTorch's Python bindings bring in the declaration of every operator.
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS", "-fPIC", "-shared", "-fvisibility=hidden")
-# These only shorten the build: GCC then optimises on every core, and collects no garbage while it parses.
+# These only shorten the build: GCC then optimises on every CPU core, and collects no garbage while it parses.
 _GCC_FLAGS = ("-flto=auto", "--param=lto-min-partition=4000", "--param=ggc-min-heapsize=1500000")
 
 _lock = fork_safe_lock()
-_core: Any = None
+_module: Any = None
 
 
 def load() -> Any:
-    """The native core's module, with `dtypes` holding torch's dtypes by their codes."""
-    global _core
-    if _core is None:
+    """The native module, whose `dtypes` lists torch's dtypes in the order of their codes."""
+    global _module
+    if _module is None:
         with _lock:
-            if _core is None:
-                module = _import(build())
-                module.dtypes = module.bind_types(core)
-                _core = module
-    return _core
+            if _module is None:
+                _module = _import(build())
+    return _module
 
 
 def is_loaded() -> bool:
-    return _core is not None
+    return _module is not None
 
 
 def cache_folder() -> Path:
@@ -76,14 +73,14 @@ def build() -> Path:
                 _compile(command, library)
     except OSError as error:
         raise RuntimeError(
-            f"Tilewright cannot build its native core in {library.parent}: {error}. "
+            f"Tilewright cannot build its native module in {library.parent}: {error}. "
             "Set TILEWRIGHT_CACHE_DIR to a folder that you can write to."
         ) from error
     return library
 
 
 def _is_intact(library: Path) -> bool:
-    """It ends in its checksum, which the loader ignores. Loading one that was cut short would kill the process."""
+    """We append a checksum, which the loader ignores, because loading a truncated library kills the process."""
     try:
         content = library.read_bytes()
     except OSError:
@@ -98,13 +95,13 @@ def _compile_command() -> list[str]:
     if compiler is None:
         cause = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none is on PATH"
         raise RuntimeError(
-            f"Tilewright needs a C++ compiler to build its native core, and {cause}. "
+            f"Tilewright needs a C++ compiler to build its native module, and {cause}. "
             "Install g++ 11 or newer (on Debian or Ubuntu: apt-get install g++), or set CXX to your compiler."
         )
     python_headers = Path(sysconfig.get_paths()["include"])
     if not (python_headers / "Python.h").exists():
         raise RuntimeError(
-            f"Tilewright needs Python's headers to build its native core, and {python_headers} has no Python.h. "
+            f"Tilewright needs Python's headers to build its native module, and {python_headers} has no Python.h. "
             "Install them (on Debian or Ubuntu: apt-get install python3-dev)."
         )
     torch_folder = Path(torch.__file__).parent
@@ -127,13 +124,13 @@ def _is_gcc(program: str) -> bool:
 
 def _compile(command: list[str], library: Path) -> None:
     if sys.stderr is not None and sys.stderr.isatty():
-        print("Tilewright is building its native core, once for this torch version...", file=sys.stderr)
+        print("Tilewright is building its native module, once for this torch version...", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="tmp", dir=library.parent) as folder:
         unfinished = Path(folder) / library.name
         result = subprocess.run([*command, "-o", str(unfinished)], capture_output=True, text=True, check=False)
         if result.returncode != 0:
             raise RuntimeError(
-                f"Tilewright's native core did not build with {command[0]}. It needs C++20 (g++ 11 or newer, which "
+                f"Tilewright's native module did not build with {command[0]}. It needs C++20 (g++ 11 or newer, which "
                 f"CXX chooses) and room in {cache_folder()} (which TILEWRIGHT_CACHE_DIR chooses).\n"
                 f"{result.stderr[-4000:]}"
             )
@@ -150,7 +147,7 @@ def _import(library: Path) -> Any:
         spec.loader.exec_module(module)
     except ImportError as error:
         raise RuntimeError(
-            f"Tilewright's native core does not load: {error}. Delete {library} to rebuild it, or if its file system "
+            f"Tilewright's native module does not load: {error}. Delete {library} to rebuild it, or if its file system "
             "runs no code, set TILEWRIGHT_CACHE_DIR to another."
         ) from error
     return module

@@ -11,14 +11,14 @@
 
 namespace tilewright {
 
-// Two generations. When the young one is full it becomes the old one, and a plan that was not used in
-// the meantime goes with the generation that it replaces. A hit on a young plan does no bookkeeping.
+// An approximate LRU cache in two generations. When the young one is full, it replaces the old one, whose plans are
+// dropped. A hit on an old plan moves it to the young generation, and a hit on a young plan does no bookkeeping.
 class PlanCache {
  public:
   using Entry = std::shared_ptr<const Plan>;
   static constexpr size_t kGeneration = 16384;
 
-  // `dropped` is declared first so that it dies after the unlock: freeing a plan may take the GIL.
+  // `dropped` is declared before the lock so that it is destroyed after the unlock: freeing a plan may take the GIL.
   Entry find(std::string_view key) {
     Generation dropped;
     const std::lock_guard lock(mutex);

@@ -26,13 +26,13 @@ struct Header {
   uint16_t rank = 0;
 };
 
-// Why a call has no key. No planner is asked about these.
-enum class Obstacle { None, OtherDevice, SpecialTensor, SpecialValue };
+// The native module's own reasons to decline a call. No planner is asked about the first three.
+enum class Obstacle { OtherDevice, SpecialTensor, SpecialValue, OutOfBounds, Overlap, None };
 
 struct Parameter {
   bool run_time;  // a number or 0-d CPU tensor here is a kernel argument: only its type is in the key
   bool written;
-  bool listed = false;
+  bool listed = false;  // an item of a list
 };
 
 struct Operand {
@@ -140,7 +140,7 @@ class KeyedCall {
     run_on(impl.device());
     operands.push_back({&tensor, parameter.written, parameter.listed});
     writes |= parameter.written;
-    // Base and offset are aligned each on its own, so that the bit survives a move of the storage.
+    // Both the base and the offset must be aligned, so that the tensor stays aligned if its storage is reallocated.
     const c10::Storage& storage = impl.unsafe_storage();
     const auto address = reinterpret_cast<uintptr_t>(storage.data()) | (impl.storage_offset() * impl.itemsize());
     push(Header{.tag = Tag::Tensor,
@@ -165,7 +165,7 @@ class KeyedCall {
     }
   }
 
-  // Dense memory that means what it says: no conj or neg bit, names, subclass, or freed storage.
+  // Whether a kernel can read the values from memory: no conj or neg bit, names, subclass or freed storage.
   static bool is_plain(const c10::TensorImpl& impl) {
     using c10::DispatchKey;
     static const c10::DispatchKeySet ordinary =

@@ -1,4 +1,4 @@
-// Keys to a planner's arguments, and its answer to a replayable plan. All of this runs with the GIL.
+// Decodes a key into a planner's arguments, and converts its answer into a replayable plan. Both need the GIL.
 #pragma once
 
 #include "plan.h"
@@ -39,7 +39,7 @@ class KeyReader {
         return make(types_.spec, py::make_tuple(tensors_++, dtype(header), shape, strides, header.aligned,
                                                 header.small_storage, /*offset=*/0));
       }
-      default:  // a device argument can only be the call's own device, so it says no more than None
+      default:  // a device argument can only be the call's own device, so the planner gets None
         return py::none();
     }
   }
@@ -153,7 +153,7 @@ class PlanReader {
     return {Source::Constant, {}, 0, to_word(constant, width)};
   }
 
-  // A replay moves each result out, whole.
+  // A replay moves each result out of its slot, so a slot can be returned only once.
   size_t result_slot(py::handle spec) {
     const size_t slot = tensor_slot(spec);
     TORCH_CHECK(std::ranges::count(returned_, slot) == 0, "a Tilewright plan returns one tensor twice");

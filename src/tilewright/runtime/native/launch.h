@@ -40,7 +40,7 @@ class PythonLauncher final : public Launcher {
  public:
   explicit PythonLauncher(py::object callable) : callable_(callable.release()) {}
 
-  // The last plan that uses it may die on a thread without the GIL.
+  // The last plan that uses it may be destroyed on a thread that does not hold the GIL.
   ~PythonLauncher() override {
     if (!Py_IsInitialized()) return;
     py::gil_scoped_acquire gil;
@@ -72,30 +72,44 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
-// Entry points that Python looks up, so that the build needs no CUDA header or library.
+// Entry points that Python looks up by name, so that the build needs no CUDA header or library.
 struct CudaDriver {
-  int (*launch_kernel)(const LaunchConfig* config, void* function, void** arguments, void** extra);
-  int (*get_context)(void** context);
-  int (*set_context)(void* context);
+  int (*launch_kernel)(const LaunchConfig* config, uintptr_t function, void** arguments, void** extra);
+  int (*get_context)(uintptr_t* context);
+  int (*set_context)(uintptr_t context);
   int (*context_device)(int* device);
   int (*error_string)(int error, const char** text);
   int (*current_stream)(int32_t device, void** stream);
   EncodeTensorMap encode_tensor_map;
+
+  explicit CudaDriver(const py::function& address_of) {
+    const auto look_up = [&]<typename Pointer>(Pointer& pointer, const char* name) {
+      pointer = reinterpret_cast<Pointer>(address_of(name).cast<uintptr_t>());
+    };
+    look_up(launch_kernel, "cuLaunchKernelEx");
+    look_up(get_context, "cuCtxGetCurrent");
+    look_up(set_context, "cuCtxSetCurrent");
+    look_up(context_device, "cuCtxGetDevice");
+    look_up(error_string, "cuGetErrorString");
+    look_up(current_stream, "aoti_torch_get_current_cuda_stream");
+    look_up(encode_tensor_map, "cuTensorMapEncodeTiled");
+  }
+};
+
+struct LoadedKernel {
+  int device;
+  uintptr_t context;  // the device's primary one
+  uintptr_t function;
+  unsigned threads;
+  unsigned shared_bytes;
+  bool dependent;
+  std::vector<TensorMapFormat> formats;
 };
 
 class CudaLauncher final : public Launcher {
  public:
-  CudaLauncher(CudaDriver driver, int device, void* context, void* function, unsigned threads,
-               unsigned shared_bytes, bool dependent, std::vector<TensorMapFormat> formats)
-      : driver_(driver),
-        device_(device),
-        context_(context),
-        function_(function),
-        threads_(threads),
-        shared_bytes_(shared_bytes),
-        dependent_(dependent),
-        formats_(std::move(formats)) {
-    TORCH_CHECK(formats_.size() <= kMaxTensorMaps, "a kernel may take at most ", kMaxTensorMaps, " descriptors");
+  CudaLauncher(CudaDriver driver, LoadedKernel kernel) : driver_(driver), kernel_(std::move(kernel)) {
+    TORCH_CHECK(kernel_.formats.size() <= kMaxTensorMaps, "a kernel may take at most ", kMaxTensorMaps, " descriptors");
   }
 
   void launch(Grid grid, std::span<uint64_t> words, c10::DeviceIndex device) const override {
@@ -110,19 +124,20 @@ class CudaLauncher final : public Launcher {
 
     // A new thread has no context until its first CUDA runtime call, which a cached allocation skips. Another context
     // of the same device must stay current: a green context limits the kernel's SMs and has its own default stream.
-    void* previous = nullptr;
+    uintptr_t previous = 0;
     driver_.get_context(&previous);
-    const bool switches = previous != context_ && !(previous && context_is_on_our_device());
-    if (switches) driver_.set_context(context_);
+    const bool switches = previous != kernel_.context && !(previous && context_is_on_our_device());
+    if (switches) driver_.set_context(kernel_.context);
     int error = 0;
     std::array<TensorMap, kMaxTensorMaps> maps;
-    for (size_t i = 0; i < formats_.size() && error == 0; ++i) {
-      error = formats_[i].encode(driver_.encode_tensor_map, words.data(), maps[i]);
-      arguments[formats_[i].word] = &maps[i];
+    for (size_t i = 0; i < kernel_.formats.size() && error == 0; ++i) {
+      error = kernel_.formats[i].encode(driver_.encode_tensor_map, words.data(), maps[i]);
+      arguments[kernel_.formats[i].word] = &maps[i];
     }
     DependentLaunch attribute;
-    const LaunchConfig config{grid, {threads_, 1, 1}, shared_bytes_, stream, &attribute, dependent_};
-    if (error == 0) error = driver_.launch_kernel(&config, function_, arguments.data(), nullptr);
+    const Grid block{kernel_.threads, 1, 1};
+    const LaunchConfig config{grid, block, kernel_.shared_bytes, stream, &attribute, kernel_.dependent};
+    if (error == 0) error = driver_.launch_kernel(&config, kernel_.function, arguments.data(), nullptr);
     if (switches && previous) driver_.set_context(previous);
 
     if (error != 0) {
@@ -139,17 +154,11 @@ class CudaLauncher final : public Launcher {
   static constexpr int kOutOfMemory = 2;
 
   CudaDriver driver_;
-  int device_;
-  void* context_;  // the device's primary one
-  void* function_;
-  unsigned threads_;
-  unsigned shared_bytes_;
-  bool dependent_;
-  std::vector<TensorMapFormat> formats_;
+  LoadedKernel kernel_;
 
   bool context_is_on_our_device() const {
     int current = -1;
-    return driver_.context_device(&current) == 0 && current == device_;
+    return driver_.context_device(&current) == 0 && current == kernel_.device;
   }
 };
 

@@ -18,7 +18,7 @@ class Override;
 // Never destroyed: other threads may be inside a kernel while the process exits.
 struct State {
   PlanCache plans;
-  PythonTypes types;
+  const PythonTypes types;
   Observer observer;
   std::atomic<int8_t> switch_position{0};
   std::atomic<bool> batch_invariant{false};
@@ -39,23 +39,22 @@ struct State {
 // One operator on one type of device. Never destroyed, so it can be removed while a thread is inside it.
 class Override {
  public:
-  // Op in core/op.py describes all but the first.
-  struct Traits {
-    bool falls_back;  // a declined call goes to the kernel beneath ours, instead of raising
-    bool elementwise;
-    bool accumulates;
-    bool multiplies_matrices;
-  };
-
-  Override(c10::OperatorHandle op, c10::DispatchKey key, std::vector<Parameter> parameters, py::object planner,
-           Traits traits)
-      : op_(std::move(op)),
-        key_(key),
-        device_type_(c10::dispatchKeyToDeviceType(key)),
-        parameters_(std::move(parameters)),
+  // `declared` is an Op of core/op.py. With `falls_back`, a declined call goes to the kernel beneath ours.
+  Override(const std::string& name, const std::string& overload, const std::string& key, py::handle declared,
+           py::object planner, bool falls_back)
+      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str())),
+        key_(c10::parseDispatchKey(key)),
         planner_(std::move(planner)),
-        traits_(traits),
-        next_(State::get().chain(op_)) {
+        falls_back_(falls_back),
+        elementwise_(declared.attr("elementwise").cast<bool>()),
+        accumulates_(declared.attr("accumulates").cast<bool>()),
+        multiplies_matrices_(declared.attr("multiplies_matrices").cast<bool>()) {
+    const py::tuple run_time = declared.attr("run_time_arguments");
+    for (const c10::Argument& argument : op_.schema().arguments()) {
+      parameters_.push_back({.run_time = run_time.contains(argument.name()),
+                             .written = argument.alias_info() && argument.alias_info()->isWrite()});
+    }
+    next_ = State::get().chain(op_);
     State::get().chain(op_) = this;
   }
 
@@ -71,7 +70,7 @@ class Override {
     registration_.remove();
   }
 
-  // Returns (calls that ran, {reason: calls declined})
+  // Returns (calls that ran, {reason: calls declined}).
   py::tuple counts(bool reset) {
     const auto read = [&](Counter& counter) { return reset ? counter.exchange(0) : counter.load(); };
     py::dict declined;
@@ -87,20 +86,23 @@ class Override {
 
   const c10::OperatorHandle op_;
   const c10::DispatchKey key_;
-  const c10::DeviceType device_type_;
-  const std::vector<Parameter> parameters_;
+  const c10::DeviceType device_type_ = c10::dispatchKeyToDeviceType(key_);
   const py::object planner_;
-  const Traits traits_;
-  Override* const next_;
+  const bool falls_back_, elementwise_, accumulates_, multiplies_matrices_;
+  std::vector<Parameter> parameters_;
+  Override* next_;
   Registration registration_{op_, key_};
 
   Counter ran_{0};
   std::map<std::string, Counter> declined_;  // grows only under the GIL, and its counters never move
-  Counter& other_device_ = declined_["its tensors are on different devices"];
-  Counter& special_tensor_ = declined_["a tensor is conjugated, negated, named, a subclass or without memory"];
-  Counter& special_value_ = declined_["a number is complex or does not fit int64"];
-  Counter& out_of_bounds_ = declined_["a number is outside the range that the kernel serves"];
-  Counter& overlap_ = declined_["an output overlaps another argument in memory"];
+  const std::array<Counter*, 6> counter_of_{  // by Obstacle
+      &declined_["its tensors are on different devices"],
+      &declined_["a tensor is conjugated, negated, named, a subclass or without memory"],
+      &declined_["a number is complex or does not fit int64"],
+      &declined_["a number is outside the range that the kernel serves"],
+      &declined_["an output overlaps another argument in memory"], nullptr};
+
+  Counter* counter(Obstacle obstacle) const { return counter_of_[static_cast<size_t>(obstacle)]; }
 
   // The dispatcher's tables are not locked, so a thread that races `install` can see half an entry.
   // A plain function survives that, whereas a functor could be handed another kernel's state.
@@ -121,12 +123,12 @@ class Override {
       (declined ? *declined : ran_).fetch_add(1, std::memory_order_relaxed);
       if (!declined) return;
     }
-    TORCH_CHECK_VALUE(traits_.falls_back, op_.schema().name(), " cannot run: ", reason(declined));
+    TORCH_CHECK_VALUE(falls_back_, op_.schema().name(), " cannot run: ", reason(declined));
     std::unique_lock lock(State::get().mutex);
     const c10::KernelFunction next = registration_.beneath(layer);
     lock.unlock();
     next.callBoxed(op_, keys, &stack);
-    if (declined && traits_.accumulates && State::get().batch_invariant) {
+    if (declined && accumulates_ && State::get().batch_invariant) {
       TORCH_WARN("Tilewright cannot keep ", op_.operator_name(), " batch invariant: PyTorch's kernel ran, because ",
                  reason(declined));
     }
@@ -140,21 +142,12 @@ class Override {
     const c10::IValue* argument = stack.data() + stack.size() - parameters_.size();
     for (const Parameter parameter : parameters_) {
       call.add(*argument++, parameter);
-      switch (call.obstacle) {
-        case Obstacle::None:
-          continue;
-        case Obstacle::OtherDevice:
-          return &other_device_;
-        case Obstacle::SpecialTensor:
-          return &special_tensor_;
-        case Obstacle::SpecialValue:
-          return &special_value_;
-      }
+      if (call.obstacle != Obstacle::None) return counter(call.obstacle);
     }
-    if (device_type_ != c10::kCPU && !call.device().has_index()) return &other_device_;
+    if (device_type_ != c10::kCPU && !call.device().has_index()) return counter(Obstacle::OtherDevice);
     Ambient ambient{.device_index = call.device().index(),
                     .switch_position = state.switch_position.load(std::memory_order_relaxed)};
-    if (traits_.multiplies_matrices) ambient.read_matrix_settings();
+    if (multiplies_matrices_) ambient.read_matrix_settings();
     std::memcpy(call.key.data() + 1, &ambient, sizeof ambient);
 
     PlanCache::Entry plan = state.plans.find(call.bytes());
@@ -163,23 +156,22 @@ class Override {
       if (plan->lasting) state.plans.insert(plan);
     }
     if (plan->declined) return plan->declined;
-    const Plan::Outcome outcome = state.observer.present() ? replay_observed(*plan, call, ambient, stack)
-                                                           : plan->replay(call, stack, parameters_.size());
-    return outcome == Plan::Outcome::Ran ? nullptr : outcome == Plan::Outcome::Overlap ? &overlap_ : &out_of_bounds_;
+    if (state.observer.present()) return counter(replay_observed(*plan, call, ambient, stack));
+    return counter(plan->replay(call, stack, parameters_.size()));
   }
 
-  [[gnu::cold]] Plan::Outcome replay_observed(const Plan& plan, const KeyedCall& call, const Ambient& ambient,
-                                              torch::jit::Stack& stack) {
+  [[gnu::cold]] Obstacle replay_observed(const Plan& plan, const KeyedCall& call, const Ambient& ambient,
+                                         torch::jit::Stack& stack) {
     const py::gil_scoped_acquire gil;
     const auto arguments = torch::jit::last(stack, parameters_.size());
     const py::object finish =
         State::get().observer.before(c10::toString(op_.operator_name()), device_type_, settings(ambient), arguments);
-    const Plan::Outcome outcome = [&] {
+    const Obstacle obstacle = [&] {
       const py::gil_scoped_release no_gil;
       return plan.replay(call, stack, parameters_.size());
     }();
-    if (outcome == Plan::Outcome::Ran) Observer::after(finish, torch::jit::last(stack, plan.results.size()));
-    return outcome;
+    if (obstacle == Obstacle::None) Observer::after(finish, torch::jit::last(stack, plan.results.size()));
+    return obstacle;
   }
 
   static py::tuple settings(const Ambient& ambient) {
@@ -204,7 +196,7 @@ class Override {
       plan->declined = &declined_[outcome.cast<std::string>()];
     } else {
       PlanReader(call, types).read(outcome, launchers, *plan);
-      plan->elementwise = traits_.elementwise;
+      plan->elementwise = elementwise_;
     }
     plan->lasting = lasting;
     return plan;

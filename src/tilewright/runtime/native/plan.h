@@ -98,8 +98,6 @@ inline bool same_elements(const at::Tensor& a, const at::Tensor& b) {
 }
 
 struct Plan {
-  enum class Outcome { Ran, OutOfBounds, Overlap };
-
   std::string key;
   Counter* declined = nullptr;  // set if the planner declined; nothing below is used then
   bool lasting = true;          // false if it declined for a cause that may pass, such as a full disk
@@ -109,10 +107,10 @@ struct Plan {
   std::vector<Result> results;
   bool elementwise = false;  // an output may be the very elements of an input
 
-  // Replaces the call's arguments on the stack with its results, or leaves the stack as it was.
-  Outcome replay(const KeyedCall& call, std::vector<c10::IValue>& stack, size_t argument_count) const {
+  // Replaces the call's arguments on the stack with its results, or returns why not and leaves the stack alone.
+  Obstacle replay(const KeyedCall& call, std::vector<c10::IValue>& stack, size_t argument_count) const {
     for (const Bound& bound : bounds) {
-      if (!bound.holds(call.numbers[bound.slot].toDouble())) return Outcome::OutOfBounds;
+      if (!bound.holds(call.numbers[bound.slot].toDouble())) return Obstacle::OutOfBounds;
     }
     c10::OptionalDeviceGuard guard;
     if (!call.on_current_device()) guard.reset_device(call.device());
@@ -120,13 +118,13 @@ struct Plan {
     c10::SmallVector<at::Tensor, 4> allocated;
     for (const Buffer& buffer : buffers) {
       if (buffer.slot < operand_count) {
-        if (shares_storage(call, buffer.slot)) return Outcome::Overlap;
+        if (shares_storage(call, buffer.slot)) return Obstacle::Overlap;
         resize(*call.operands[buffer.slot].tensor, buffer);
       } else {
         allocated.push_back(allocate(buffer, call.device()));
       }
     }
-    if (call.writes && writes_over_an_operand(call)) return Outcome::Overlap;
+    if (call.writes && writes_over_an_operand(call)) return Obstacle::Overlap;
 
     c10::SmallVector<uintptr_t, 12> addresses;
     for (const auto [tensor, written, listed] : call.operands) {
@@ -162,7 +160,7 @@ struct Plan {
     }
     stack.erase(stack.end() - argument_count, stack.end());
     for (c10::IValue& value : values) stack.push_back(std::move(value));
-    return Outcome::Ran;
+    return Obstacle::None;
   }
 
  private:

@@ -31,23 +31,31 @@ TILEWRIGHT_RECORD(Plan, buffers, bounds, launches, results);
 
 // Returns the Python class, after checking that its fields are the ones declared above.
 template <typename Record>
-py::object record_class(py::handle package) {
-  const py::object type = package.attr(Record::kName);
+py::object record_class() {
+  const py::object type = py::module_::import("tilewright.core").attr(Record::kName);
   const auto fields = py::str(", ").attr("join")(type.attr("_fields")).cast<std::string>();
-  TORCH_CHECK(fields == Record::kFields, Record::kName, " has the fields (", fields, "), but records.h declares (",
-              Record::kFields, ")");
+  TORCH_CHECK(fields == Record::kFields, Record::kName, " has the fields ", fields, ", and not ", Record::kFields);
   return type;
 }
 
 struct PythonTypes {
-  py::object spec;
-  py::object number;
-  py::object scalar;
-  py::object multiple;
-  py::object descriptor;
-  py::tuple dtypes;  // by ScalarType
+  py::object spec = record_class<record::Spec>();
+  py::object number = record_class<record::Number>();
+  py::object scalar = record_class<record::Scalar>();
+  py::object multiple = record_class<record::Multiple>();
+  py::object descriptor = record_class<record::Descriptor>();
+  py::object value_name = py::module_::import("sys").attr("intern")("value");  // for reading a tl.constexpr
+  py::list dtypes;                                                             // by ScalarType
   py::dict scalar_types;
-  py::object value_name;  // "value", interned, for reading a tl.constexpr
+
+  PythonTypes() {
+    record_class<record::Bound>(), record_class<record::Launch>(), record_class<record::Plan>();
+    for (int code = 0; code < static_cast<int>(c10::ScalarType::Undefined); ++code) {
+      const std::string name(c10::getDtypeNames(static_cast<c10::ScalarType>(code)).first);
+      dtypes.append(py::getattr(py::module_::import("torch"), name.c_str(), py::none()));
+      scalar_types[dtypes[code]] = code;
+    }
+  }
 
   c10::ScalarType scalar_type(py::handle dtype) const {
     return static_cast<c10::ScalarType>(scalar_types[dtype].cast<int>());
