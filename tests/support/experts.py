@@ -9,7 +9,7 @@ from support import DEVICE, current_device, randn
 from support.compare import in_float64
 from support.products import assert_product
 from tilewright.core.tolerance import is_float
-from tilewright.verification import formulas
+from tilewright.operators import activations
 
 PATHS = {
     "pointer": {"is_persistent": False, "split_k": 1, "fused_scatter": False},
@@ -34,6 +34,10 @@ def matrices(experts, rows, columns, dtype):
     return (randn(experts, rows, columns) / max(columns, 1) ** 0.5).to(dtype)
 
 
+def activate(x, activation, interleaved):
+    return activation(x) if callable(activation) else activations.activate(x, activation, interleaved)
+
+
 def plain_grouped(
     x,
     w,
@@ -46,15 +50,23 @@ def plain_grouped(
     activation=None,
     interleaved=False,
 ):
-    tokens = slots = None
+    slots = tokens = torch.arange(len(x), device=x.device)
     if ids is not None:
-        ends, tokens, slots, _ = formulas.sort_slots(ids, len(w))
-    x = x[tokens] if gather else x
-    rows = formulas.grouped(x, w, bias, ends)
+        members = [(ids.flatten() == group).nonzero()[:, 0] for group in range(len(w))]
+        slots, ends = torch.cat(members), torch.tensor(list(map(len, members))).cumsum(0)
+        tokens = slots // max(ids.shape[1], 1)
+    stops = ends.clamp(0, len(w) if w.ndim == 2 else len(slots)).cummax(0).values.tolist()
+    spans = list(map(slice, [0, *stops], stops))
     if w.ndim == 2:
-        return rows
-    rows = formulas.activate(rows, activation, interleaved)
-    return formulas.placed(rows, row_scale, slots, tokens if scatter else None, len(ids if scatter else x))
+        return torch.stack([x[:, span] @ w[span] for span in spans])
+    inputs, biases = x[tokens] if gather else x, [0] * len(w) if bias is None else bias
+    rows = torch.cat([inputs[span] @ matrix + addend for span, matrix, addend in zip(spans, w, biases)])
+    rows = activate(rows, activation, interleaved)
+    if row_scale is not None:
+        rows = (rows * row_scale.flatten()[slots][: len(rows), None]).to(rows.dtype)
+    if scatter:
+        return rows.new_zeros(len(ids), rows.shape[1]).index_add(0, tokens, rows)
+    return F.pad(rows, (0, 0, 0, (len(x) if ids is None else ids.numel()) - len(rows)))
 
 
 def plain_experts(
@@ -74,7 +86,7 @@ def plain_experts(
         tokens, choices = torch.where(ids == expert)
         before = F.linear(x[tokens], first, None if gate_up_bias is None else gate_up_bias[expert])
         rows = F.linear(
-            formulas.activate(before, activation, interleaved), second, None if down_bias is None else down_bias[expert]
+            activate(before, activation, interleaved), second, None if down_bias is None else down_bias[expert]
         )
         total = total.index_add(0, tokens, (rows * weights[tokens, choices, None]).to(x.dtype))
     return total

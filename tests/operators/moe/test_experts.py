@@ -22,8 +22,8 @@ from support.products import LAYOUTS, assert_product, watching
 
 import tilewright as tw
 from tilewright.moe import MXFP4, BlockFP8, experts
-from tilewright.operators.moe import experts_operators
-from tilewright.verification.formulas import GATED, UNGATED
+from tilewright.operators.activations import GATED, UNGATED
+from tilewright.operators.moe.experts_operators import ExpertsGateUpGradient
 
 T, H, INNER, E = (333, 320, 192, 8) if ON_GPU else (9, 32, 32, 3)
 BY_TOKEN = ("x", "ids", "weights")
@@ -205,6 +205,39 @@ def test_errors_name_the_shapes(message):
         experts(**layer() | ERRORS[message]())
 
 
+@pytest.mark.parametrize("activation", ["swiglu", halves_multiplied])
+@pytest.mark.parametrize("name", ["x", "gate_up", "down", "ids", "weights", "down_bias"])
+@pytest.mark.parametrize("value", ["text", MXFP4(None, None)], ids=["str", "empty MXFP4"])
+def test_an_argument_that_is_no_tensor_is_named(name, value, activation):
+    with pytest.raises(TypeError, match=f"^{name} must be a tensor"):
+        experts(**layer(activation=activation) | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: experts(**layer() | {"weights": None}), "weights must be a tensor, not NoneType"),
+        (lambda: experts(**layer(activation=None)), "activation must be a name or a callable"),
+        (lambda: experts(**layer(activation=torch.nn.functional.relu)), "a callable gets both halves of a gate"),
+        (lambda: experts(**layer(expected_tokens=torch.inf)), "expected"),
+        (lambda: tw.moe.route(None, 2), "logits must be a tensor"),
+        (lambda: tw.moe.route(randn(2, 4), 2, out_dtype="bf16"), "out_dtype"),
+        (lambda: tw.moe.sort(None, 2), "ids must be a tensor"),
+        (lambda: tw.matmul(randn(2, 4), None, groups=tensor([2])), "w must be a tensor"),
+    ],
+)
+def test_a_wrong_type_is_named(call, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        call()
+
+
+def test_packed_weights_have_no_gradient():
+    arguments = packed(layer(), BlockFP8)
+    arguments["down"].scales.requires_grad_()
+    with pytest.raises(RuntimeError, match=r"no gradient for .*down_scales; detach"):
+        experts(**arguments)
+
+
 @pytest.mark.parametrize(
     ("packing", "options"),
     [
@@ -309,13 +342,13 @@ def test_one_graph_serves_every_token_count_around_a_callable():
 
 def test_the_pre_activations_go_before_the_last_gradient_unless_the_graph_is_retained(monkeypatch):
     given, kept, alive = layer(), [], []
-    finish = experts_operators.gate_up_gradient
+    finish = ExpertsGateUpGradient.call
     monkeypatch.setattr(
-        experts_operators, "gate_up_gradient", lambda *args: alive.append(kept[0]() is not None) or finish(*args)
+        ExpertsGateUpGradient, "call", lambda *args: alive.append(kept[0]() is not None) or finish(*args)
     )
     gate_up = given["gate_up"].requires_grad_()
     y = experts(**given)
-    kept.append(weakref.ref(y.grad_fn.saved_tensors[-1].untyped_storage()))
+    kept.append(weakref.ref(y.grad_fn.saved_tensors[-5].untyped_storage()))
     first, second = (torch.autograd.grad(y.sum(), gate_up, retain_graph=retain)[0] for retain in (True, False))
     assert torch.equal(first, second) and alive == [True, False]
 

@@ -8,12 +8,16 @@ from support.compare import assert_agrees
 import tilewright as tw
 from tilewright.compiler.build import compile_variant
 from tilewright.compiler.variant import Variant
+from tilewright.operators.moe.route import Route
 from tilewright.targets import GFX942, SM90
-from tilewright.verification.formulas import route as plain_route
 
 INF, NAN = float("inf"), float("nan")
 FORMS = [{"scores": scores, "renormalize": flag} for scores in ("softmax", "sigmoid") for flag in (True, False)]
 forms = pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form['scores']}-{form['renormalize']}")
+
+
+def plain_route(logits, k, scores="softmax", renormalize=True):
+    return Route(logits, k, scores, renormalize, None).reference()
 
 
 def both_ways(route, logits, k, grad, **form):

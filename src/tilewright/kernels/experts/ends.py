@@ -24,8 +24,8 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tilewright_settle_ends(
-    settled: tl.tensor,
+def tilewright_sanitize_ends(
+    sanitized: tl.tensor,
     outputs: tl.tuple,
     groups: tl.tuple,
     BINS: tl.constexpr,
@@ -40,7 +40,7 @@ def tilewright_settle_ends(
     ends = tl.load(groups.pointer + group.to(INDEX) * groups.stride, group < count, other=0)
     ends = tl.minimum(tl.maximum(ends, 0), length).to(tl.int32)
     if tl.program_id(0) == 0:
-        tl.store(settled + group, tl.associative_scan(ends, 0, _larger), group < count)
+        tl.store(sanitized + group, tl.associative_scan(ends, 0, _larger), group < count)
     for first in range(tl.max(ends) + tl.program_id(0) * ROWS, length, tl.num_programs(0) * ROWS):
         rows = tl.cast(first, INDEX) + tl.arange(0, ROWS)[:, None]
         for i in tl.static_range(len(outputs)):
@@ -49,14 +49,14 @@ def tilewright_settle_ends(
                 tl.store(pointers(outputs[i], rows, columns), 0, (rows < length) & (columns < outputs[i].width))
 
 
-def settle(p: Planner, ends: Spec, length: int, outputs: Sequence[Spec] = ()) -> Spec:
+def sanitize_ends(p: Planner, ends: Spec, length: int, outputs: Sequence[Spec] = ()) -> Spec:
     """Ends that never go backwards or leave [0, length]. The `outputs`' rows after the last become zeros."""
-    settled, (rows, columns) = p.empty(ends.shape, torch.int32), _ZEROED_TILE
+    sanitized, (rows, columns) = p.empty(ends.shape, torch.int32), _ZEROED_TILE
     programs = min(cdiv(length, rows), 2 * p.target.cores, p.target.max_grid[0]) if outputs else 1
     p.launch(
-        tilewright_settle_ends,
+        tilewright_sanitize_ends,
         (max(programs, 1),),
-        settled,
+        sanitized,
         tuple(map(row_matrix, outputs)),
         GroupTable(ends, ends.strides[0], ends.numel, length),
         BINS=max(power_of_two(ends.numel), _FEWEST_BINS),
@@ -64,4 +64,4 @@ def settle(p: Planner, ends: Spec, length: int, outputs: Sequence[Spec] = ()) ->
         COLUMNS=columns,
         INDEX=index_dtype(length, [ends, *outputs]),
     )
-    return settled
+    return sanitized

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -10,7 +9,9 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.gemm.activations import Activation
+from tilewright.kernels.gemm.gates import parts
 from tilewright.kernels.gemm.loads import gather_row_index
+from tilewright.kernels.gemm.matrices import as_matrices
 from tilewright.kernels.gemm.scatter import RowMatrix, pointers, row_matrix, row_tile
 from tilewright.kernels.gemm.schedule import GroupTable, span_of
 from tilewright.kernels.hints import index_dtype
@@ -92,36 +93,37 @@ def _store(x: tl.tuple, row: tl.tensor, columns: tl.tensor, values: tl.tensor) -
 def activation_backward(
     p: Planner,
     activation: Activation,
+    interleaved: bool,
     hidden: Spec,
-    pre: Sequence[Spec],
-    grad_pre: Sequence[Spec],
+    pre: Spec,
+    grad_pre: Spec,
+    grad_weights: Spec,
     routed: RowWeights,
     filled: Spec,
     down: DownBias | None = None,
-) -> Spec:
-    """Returns the routing weights' gradient. The kernel's parameters say what the others are."""
-    gradient, rows = p.empty(routed.weights.shape, routed.weights.dtype), hidden.shape[1]
+) -> None:
+    """The kernel's parameters say what the arguments are."""
+    rows = hidden.shape[1]
     columns, warps = row_tile(p, hidden)
     p.launch(
         tilewright_experts_gradients,
         (min(rows, p.target.max_grid[0]),),
         row_matrix(hidden),
-        tuple(map(row_matrix, pre)),
-        tuple(map(row_matrix, grad_pre)),
+        tuple(map(row_matrix, parts(as_matrices(pre), activation.gated))),
+        tuple(map(row_matrix, parts(grad_pre, activation.gated and not interleaved))),
         routed,
         filled,
-        gradient,
+        grad_weights,
         down,
         rows,
         FORWARD=activation.forward,
         BACKWARD=activation.backward,
         COLUMNS=columns,
         INDEX=index_dtype(
-            rows, [hidden, *pre, *grad_pre, *([down.bias.pointer, down.grad_out.pointer, down.ids] if down else [])]
+            rows, [hidden, pre, grad_pre, *([down.bias.pointer, down.grad_out.pointer, down.ids] if down else [])]
         ),
         num_warps=warps,
     )
-    return gradient
 
 
 @triton.jit
@@ -154,13 +156,13 @@ def tilewright_group_sums(
         _store(out, group.to(INDEX), columns, tl.sum(total, 0))
 
 
-def group_sums(p: Planner, out: Spec, source: Spec, ends: Spec, routed: RowWeights | None) -> None:
-    """Row g of `out` is the sum of group g's rows of `source`. Both are a batch of one matrix."""
-    (rows, columns), (_, groups, width) = _SUM_TILE, out.shape
+def group_sums(p: Planner, out: Spec, source: Spec, ends: Spec, routed: RowWeights | None = None) -> None:
+    """Row g of `out` is the sum of group g's rows of `source`, which is a batch of one matrix."""
+    (rows, columns), (groups, width) = _SUM_TILE, out.shape
     p.launch(
         tilewright_group_sums,
         (min(groups * cdiv(width, columns), p.target.max_grid[0]),),
-        row_matrix(out),
+        row_matrix(as_matrices(out)),
         row_matrix(source),
         GroupTable(ends, ends.strides[0], groups, source.shape[1]),
         routed,

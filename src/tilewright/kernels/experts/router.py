@@ -20,14 +20,19 @@ MOST_EXPERTS = 1024  # one warp holds a token's logits in registers
 _SMALLEST_TILE = 128
 
 
-def launch(p: Planner, kernel: Any, logits: Spec, k: int, sigmoid: bool, renormalize: bool, *others: Spec) -> None:
+def launch(p: Planner, kernel: Any, logits: Spec, k: int, scores: str, renormalize: bool, *others: Spec) -> None:
     """The tile follows from the expert count and no stride is hinted, so a token's sums have one order in any batch."""
     tokens, experts = logits.shape
     block = power_of_two(experts)
     rows = max(_SMALLEST_TILE // block, 1)
     grid = (min(cdiv(tokens, rows), p.target.max_grid[0]),)
     matrices = [RowMatrix(x, *x.strides) for x in (logits, *others)]
-    constants: dict[str, Any] = {"SIGMOID": sigmoid, "RENORMALIZE": renormalize, "ROWS": rows, "BLOCK": block}
+    constants: dict[str, Any] = {
+        "SIGMOID": scores == "sigmoid",
+        "RENORMALIZE": renormalize,
+        "ROWS": rows,
+        "BLOCK": block,
+    }
     p.computes_in(torch.int64)
     p.launch(kernel, grid, *matrices, tokens, experts, k, num_warps=1, **constants)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.core import Decline, Planner, Spec, cdiv
+from tilewright.core.spec import Shape
 from tilewright.kernels.gemm import Grouping, Groups, Indexed, Scatter
 from tilewright.kernels.hints import power_of_two
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
@@ -25,10 +26,10 @@ _TABLE_ELEMENTS = 8192  # of the counts, in one step
 class SortedSlots(NamedTuple):
     """Slot s is choice s % K of token s // K. A row is a place in the sorted order, where empty slots come last."""
 
-    ends: Spec  # [E]: the row after each expert's last
-    tokens: Spec  # [T * K]: each row's token
-    slots: Spec  # [T * K]: each row's slot
-    rows: Spec  # [T, K]: each slot's row
+    ends: Any  # [E]: the row after each expert's last
+    tokens: Any  # [T * K]: each row's token
+    slots: Any  # [T * K]: each row's slot
+    rows: Any  # [T, K]: each slot's row
 
     @property
     def filled(self) -> Spec:
@@ -116,12 +117,18 @@ def tilewright_sort_slots(
         next_empty += tl.sum(1 - filled.to(tl.int32))
 
 
-def sort(p: Planner, ids: Spec, experts: int) -> SortedSlots:
+def shapes(ids: Any, experts: int) -> list[Shape]:
+    """The shapes of a SortedSlots' tensors, which are int32."""
+    tokens, per_token = ids.shape
+    return [(experts,), (tokens * per_token,), (tokens * per_token,), (tokens, per_token)]
+
+
+def launch(p: Planner, ids: Spec, routing: SortedSlots) -> None:
     """`ids` is [T, K]. One outside [0, experts) is an empty slot."""
-    count, bins = ids.numel, max(power_of_two(experts), _FEWEST_BINS)
+    count, experts = ids.numel, routing.ends.numel
+    bins = max(power_of_two(experts), _FEWEST_BINS)
     if count > 2**30 or experts > MOST_EXPERTS:
         raise Decline(f"there are more than 2**30 slots or {MOST_EXPERTS} experts")
-    routing = SortedSlots(*[p.empty(shape, torch.int32) for shape in ((experts,), (count,), (count,), ids.shape)])
     blocks = cdiv(count, _BLOCK.value) or 1
     share = cdiv(blocks, min(2 * p.target.cores, p.target.max_grid[0])) * _BLOCK.value
     programs = cdiv(count, share) or 1
@@ -132,4 +139,3 @@ def sort(p: Planner, ids: Spec, experts: int) -> SortedSlots:
         p.launch(tilewright_count_slots, (programs,), table, ids, sizes, BINS=bins)
     table_rows = _TABLE_ELEMENTS // max(bins, 128)
     p.launch(tilewright_sort_slots, (programs,), routing, table, ids, sizes, BINS=bins, TABLE_ROWS=table_rows)
-    return routing

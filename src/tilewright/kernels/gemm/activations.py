@@ -34,6 +34,16 @@ class Activation(NamedTuple):
 
 
 @triton.jit
+def _identity(x: tl.tensor) -> tl.tensor:
+    return x
+
+
+@triton.jit
+def _identity_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return grad
+
+
+@triton.jit
 def relu(x: tl.tensor) -> tl.tensor:
     return tl.where(x <= 0, 0, x)
 
@@ -135,6 +145,7 @@ def _clamped(gate: tl.tensor, up: tl.tensor) -> tl.tuple:
     return tl.where(gate > _CLAMP, _CLAMP, gate), tl.where(up > _CLAMP, _CLAMP, tl.where(up < -_CLAMP, -_CLAMP, up))
 
 
+IDENTITY = Activation(_identity, _identity_backward)
 BUILT_IN = {
     "relu": Activation(relu, relu_backward),
     "gelu": Activation(gelu, gelu_backward),

@@ -19,6 +19,8 @@ from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _SLOTS_IN_FLIGHT = 8
+# Pins for a layer's products that do not scatter. A caller's pin of this field is meant for the ones that do.
+NO_SCATTER = (("fused_scatter", False),)
 
 
 class Scatter(NamedTuple):

@@ -1,70 +1,136 @@
-"""A matrix and a bias for each expert, as operators take them: their rules, and their form for the planner."""
+"""A matrix and a bias for each expert, as operators take them."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import short_name
-from tilewright.kernels.gemm import Packed, WeightFormat
+from tilewright.kernels import gemm
+from tilewright.kernels.gemm import Grouping, Groups, Packed, WeightFormat
 from tilewright.kernels.gemm.matrices import transposed
+from tilewright.kernels.gemm.scatter import NO_SCATTER
 from tilewright.kernels.pointwise.copying import contiguous
-from tilewright.operators.moe.packed import Weights
-from tilewright.operators.product_calls import described
+from tilewright.operators.checks import described
+from tilewright.operators.define import Output, Sampler
+from tilewright.operators.moe.packed import MXFP4, BlockFP8, Weights
+from tilewright.operators.moe.sort import check_expert_count
 
 
-def values_and_scales(w: Weights) -> tuple[Tensor, Tensor | None]:
+class ExpertWeights(NamedTuple):
+    name: str  # of the argument
+    w: Any  # [E, out, in], or packed values
+    scales: Any  # None unless they are packed
+    bias: Any
+    transposed: bool  # w is [E, in, out]
+
+    def checked_shape(self, dtype: torch.dtype) -> tuple[Any, ...]:
+        """[E, out, in]. Raises unless the weights can multiply an x of `dtype`."""
+        name, w, scales, shape = self.name, self.w, self.scales, tuple(self.w.shape)
+        if scales is None:
+            if len(shape) != 3 or w.dtype is not dtype:
+                wanted = f"packed, or {short_name(dtype)} as x is with 3 dimensions"
+                raise ValueError(f"{name} must be {wanted}, not {described(w)}")
+            return (shape[0], shape[2], shape[1]) if self.transposed else shape
+        if self.transposed:
+            raise ValueError(f"{name} is packed, which is always [E, out, in]; drop transposed=True")
+        if dtype is torch.float64:  # Triton 3.6 cannot compile a float64 dot of values that were loaded as bytes
+            raise ValueError(f"{name} is packed, which needs x in bfloat16, float16 or float32, not float64")
+        parts = (w.dtype, scales.dtype, len(shape))
+        if parts == (torch.uint8, torch.uint8, 4) and shape == (*scales.shape, 16):
+            return shape[0], shape[1], shape[2] * 32
+        blocks = (*shape[:1], *[(size + 127) // 128 for size in shape[1:]])
+        if parts == (torch.float8_e4m3fn, torch.float32, 3) and tuple(scales.shape) == blocks:
+            return shape
+        raise ValueError(
+            f"{name} is {described(w)} with scales {described(scales)}. "
+            "MXFP4 is uint8 [E, N, K/32, 16] with uint8 [E, N, K/32]; BlockFP8 is float8_e4m3fn [E, N, K] with "
+            "float32 [E, ceil(N/128), ceil(K/128)]"
+        )
+
+    def check_bias(self, name: str, shape: tuple[Any, ...], dtype: torch.dtype) -> None:
+        if (bias := self.bias) is not None and (tuple(bias.shape) != shape or bias.dtype not in (dtype, torch.float32)):
+            raise ValueError(f"{name} is {described(bias)}; it must be {list(shape)}, in x's dtype or float32")
+
+    def for_matmul(self) -> Any:
+        """As `tilewright.matmul` takes its w."""
+        return (self.w, self.scales) if self.scales is not None else self.w if self.transposed else self.w.mT
+
+    def operand(self, p: Planner) -> Spec | Packed:
+        """For the GEMM, as [E, out, in]."""
+        w, scales = self.w, self.scales
+        if scales is None:
+            return transposed(w) if self.transposed else w
+        if w.strides[2:] not in ((1,), (16, 1)):
+            w = contiguous(p, w)
+        if w.dtype is not torch.uint8:
+            return Packed(WeightFormat.BLOCK_FP8, w, scales)
+        values = w._replace(shape=(*w.shape[:2], w.shape[2] * 16), strides=(*w.strides[:2], 1))
+        return Packed(WeightFormat.MXFP4, values, scales)
+
+    def backward_operand(self, p: Planner) -> Spec | Packed:
+        """As [E, in, out]."""
+        return w._replace(k_major=False) if isinstance(w := self.operand(p), Packed) else transposed(w)
+
+    def terms(self) -> list[list[Spec]]:
+        """For the epilogue: no factors, and each expert's bias."""
+        if self.bias is None:
+            return [[], []]
+        (experts, width), (across, along) = self.bias.shape, self.bias.strides
+        return [[], [self.bias._replace(shape=(experts, 1, width), strides=(across, 0, along))]]
+
+    def gradient(self) -> Output:
+        """[E, out, in], laid out as the weights are so that autograd need not copy it."""
+        shape = _, rows, columns = self.checked_shape(self.w.dtype)
+        strides = self.w.strides if isinstance(self.w, Spec) else self.w.stride()
+        by_rows = strides[1 if self.transposed else 2] == 1
+        return Output(shape, self.w.dtype, (rows * columns, *((columns, 1) if by_rows else (1, rows))))
+
+    def plain(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor | None]]:
+        """Each expert's weight and bias for `F.linear`. `verify` may have widened the tensors of packed weights."""
+        w, scales = self.w.mT if self.transposed else self.w, self.scales
+        if scales is not None:
+            packed = MXFP4(w, scales) if w.dtype is torch.uint8 else BlockFP8(w.to(torch.float8_e4m3fn), scales.float())
+            w = packed.dequantize(dtype)
+        return list(zip(w, [None] * len(w) if self.bias is None else self.bias.to(dtype)))
+
+    @classmethod
+    def sample(cls, draw: Sampler, name: str, shape: tuple[int, ...], packing: Any, transposed: bool) -> ExpertWeights:
+        w = draw.weights(name, *shape)
+        w, scales = packing.quantize(w) if packing else (w.mT if transposed else w, None)
+        return cls(name, w, scales, draw.maybe(f"{name}_bias", *shape[:2]), transposed)
+
+
+def sample_format(draw: Sampler) -> tuple[Any, int]:
+    """MXFP4, BlockFP8 or None, and the `unit` of its matrices' sides."""
+    name = draw.pick("format", ("plain", "MXFP4", "BlockFP8"), costly=True, usually=0.4)
+    if name == "plain":
+        return None, 0
+    draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+    return (MXFP4, 32) if name == "MXFP4" else (BlockFP8, 0)
+
+
+def values_and_scales(name: str, w: Weights) -> tuple[Tensor, Tensor | None]:
     if not isinstance(w, tuple):
         return w, None
-    if (w[0].requires_grad or w[1].requires_grad) and torch.is_grad_enabled():
-        raise RuntimeError("packed experts are frozen, and have no gradient; detach their values and scales")
-    return w[0], w[1]
+    if len(w) != 2 or not isinstance(w[0], Tensor) or not isinstance(w[1], Tensor):
+        raise TypeError(f"{name} must be a tensor, or an MXFP4 or BlockFP8 of two, not {[type(x).__name__ for x in w]}")
+    return w
 
 
-def weight_shape(name: str, w: Any, scales: Any, is_transposed: bool, dtype: torch.dtype) -> tuple[Any, ...]:
-    """[E, out, in], of plain weights or of packed ones with their scales."""
-    shape = tuple(w.shape)
-    if scales is None:
-        if len(shape) != 3 or w.dtype is not dtype:
-            given = described(w)
-            raise ValueError(f"{name} must be packed, or {short_name(dtype)} as x is with 3 dimensions, not {given}")
-        return (shape[0], shape[2], shape[1]) if is_transposed else shape
-    if is_transposed:
-        raise ValueError(f"{name} is packed, which is always [E, out, in]; drop transposed=True")
-    if dtype is torch.float64:  # Triton 3.6 cannot compile a float64 dot of values that were loaded as bytes
-        raise ValueError(f"{name} is packed, which needs x in bfloat16, float16 or float32, not float64")
-    parts = (w.dtype, scales.dtype, len(shape))
-    if parts == (torch.uint8, torch.uint8, 4) and shape == (*scales.shape, 16):
-        return shape[0], shape[1], shape[2] * 32
-    blocks = (*shape[:1], *[(size + 127) // 128 for size in shape[1:]])
-    if parts == (torch.float8_e4m3fn, torch.float32, 3) and tuple(scales.shape) == blocks:
-        return shape
-    raise ValueError(
-        f"{name} is {described(w)} with scales {described(scales)}. "
-        "MXFP4 is uint8 [E, N, K/32, 16] with uint8 [E, N, K/32]; BlockFP8 is float8_e4m3fn [E, N, K] with "
-        "float32 [E, ceil(N/128), ceil(K/128)]"
-    )
+def check_options(experts: int, gated: bool, interleaved: bool, expected: int) -> None:
+    check_expert_count(experts)
+    if interleaved and not gated:
+        raise ValueError("interleaved=True needs a gated activation")
+    if expected < 0:
+        raise ValueError(f"expected_tokens must not be negative, and is {expected}")
 
 
-def weight_operand(p: Planner, w: Spec, scales: Spec | None, is_transposed: bool) -> Spec | Packed:
-    if scales is None:
-        return transposed(w) if is_transposed else w
-    if w.strides[2:] not in ((1,), (16, 1)):
-        w = contiguous(p, w)
-    if w.dtype is not torch.uint8:
-        return Packed(WeightFormat.BLOCK_FP8, w, scales)
-    values = w._replace(shape=(*w.shape[:2], w.shape[2] * 16), strides=(*w.strides[:2], 1))
-    return Packed(WeightFormat.MXFP4, values, scales)
-
-
-def check_bias(name: str, bias: Any, shape: tuple[Any, ...], dtype: torch.dtype) -> None:
-    if bias is not None and (tuple(bias.shape) != shape or bias.dtype not in (dtype, torch.float32)):
-        raise ValueError(f"{name} is {described(bias)}; it must be {list(shape)}, in x's dtype or float32")
-
-
-def fake_weight_gradient(w: Tensor) -> Tensor:
-    """As `layer.weight_gradient` lays it out, for w [E, out, in]."""
-    return w.new_empty(w.shape) if w.stride(2) == 1 else w.new_empty(w.mT.shape).mT
+def weight_gradient(p: Planner, out: Spec, grad: Spec, x: Spec, ends: Spec) -> None:
+    """Plans each group's `grad.T @ x`, as the transposed product where `out` is stored by columns."""
+    out, left, right = (out, grad, x) if out.strides[2] == 1 else (transposed(out), x, grad)
+    groups = Groups(Grouping.DEPTH, ends)
+    gemm.launch(p, [out], transposed(left), [transposed(right)], gemm.PLAIN, groups=groups, pins=NO_SCATTER)

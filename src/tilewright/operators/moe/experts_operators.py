@@ -1,49 +1,62 @@
-"""The operators behind `tilewright.moe.experts`: their rules, their planners, and their shapes for torch.compile.
-
-These have no PyTorch kernel to fall back on, so a planner raises for bad input and may name sizes.
-"""
+"""The operators behind `tilewright.moe.experts`."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS, short_name
-from tilewright.kernels.experts import layer
+from tilewright.kernels import gemm
+from tilewright.kernels.experts import gradients, sort
 from tilewright.kernels.experts.sort import SortedSlots
-from tilewright.kernels.gemm import activations
-from tilewright.operators import library
-from tilewright.operators.moe.expert_weights import check_bias, fake_weight_gradient, weight_operand, weight_shape
-from tilewright.operators.moe.sort import check_expert_count, fake_routing
-from tilewright.operators.product_calls import PRODUCT_TRAITS, described
+from tilewright.kernels.gemm import Epilogue, Grouping, Groups, Indexed, Scatter, activations, gates
+from tilewright.kernels.gemm.matrices import as_matrices
+from tilewright.kernels.gemm.scatter import NO_SCATTER, gather_rows, row_matrix
+from tilewright.kernels.pointwise.copying import contiguous
+from tilewright.operators.activations import activate, require_backward, sample_activation
+from tilewright.operators.checks import described
+from tilewright.operators.define import PRODUCT, Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
+from tilewright.operators.moe.expert_weights import ExpertWeights, check_options, sample_format, weight_gradient
+from tilewright.operators.moe.sort import SortSlots, sample_ids
 
-SCHEMA = (
-    "Tensor x, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor weights, Tensor ids, "
-    "Tensor? gate_up_scales, Tensor? down_scales, str activation, bool interleaved, bool transposed, SymInt expected"
-)
+# With at most one slot for this many experts, slots seldom share one, and a sort would cost more than it saves.
+_UNSORTED_SHARE = 4
+_OPTIONAL_GRADIENTS = ("x", "gate_up", "down", "gate_up_bias", "down_bias")  # in the order of `wanted`
 
 
-class Arguments(NamedTuple):
-    """In SCHEMA's order. A tensor is a Spec for the planner, and a fake tensor for torch.compile."""
+class ExpertsLayer(Declaration):
+    """The arguments that the forward and both backward operators share."""
 
-    x: Any
-    gate_up: Any
-    down: Any
-    gate_up_bias: Any
-    down_bias: Any
-    weights: Any
-    ids: Any
-    gate_up_scales: Any
-    down_scales: Any
+    x: TensorLike
+    gate_up: TensorLike
+    down: TensorLike
+    gate_up_bias: TensorLike | None
+    down_bias: TensorLike | None
+    weights: TensorLike
+    ids: TensorLike
+    gate_up_scales: TensorLike | None
+    down_scales: TensorLike | None
     activation: str  # or empty for a callable, which runs between two grouped products and may take any width
     interleaved: bool
     transposed: bool
-    expected: int
+    expected: SymInt
 
-    def sizes(self) -> tuple[Any, Any, Any]:
-        """(experts, the pre-activations' width, the result's). Raises if the arguments do not go together."""
+    public = "tilewright.moe.experts"
+
+    def projections(self) -> tuple[ExpertWeights, ExpertWeights]:
+        return (
+            ExpertWeights("gate_up", self.gate_up, self.gate_up_scales, self.gate_up_bias, self.transposed),
+            ExpertWeights("down", self.down, self.down_scales, self.down_bias, self.transposed),
+        )
+
+    def checked_outputs(self) -> tuple[Output, Output]:
+        """The result and the pre-activations. Raises if the arguments do not go together."""
         x, ids = self.x, self.ids
         gated = not self.activation or activations.named(self.activation).gated
         if len(x.shape) != 2 or len(ids.shape) != 2 or ids.shape[0] != x.shape[0] or self.weights.shape != ids.shape:
@@ -54,93 +67,162 @@ class Arguments(NamedTuple):
         if x.dtype not in FLOATS or self.weights.dtype not in FLOATS or ids.dtype not in (torch.int32, torch.int64):
             kinds = [short_name(tensor.dtype) for tensor in (x, self.weights, ids)]
             raise ValueError("x and weights must be floats and ids int32 or int64, not {}, {} and {}".format(*kinds))
-        up = weight_shape("gate_up", self.gate_up, self.gate_up_scales, self.transposed, x.dtype)
-        down = weight_shape("down", self.down, self.down_scales, self.transposed, x.dtype)
-        if up != (down[0], down[2] * (1 + gated) if self.activation else up[1], x.shape[1]):
-            inner = "2I" if gated else "I"
-            layout = f"[E, H, {inner}] and [E, I, H]" if self.transposed else f"[E, {inner}, H] and [E, H, I]"
+        up, down = self.projections()
+        up_shape, (experts, width, inner) = up.checked_shape(x.dtype), down.checked_shape(x.dtype)
+        pre_width = inner * (1 + gated) if self.activation else up_shape[1]
+        if up_shape != (experts, pre_width, x.shape[1]):
+            side = "2I" if gated else "I"
+            layout = f"[E, H, {side}] and [E, I, H]" if self.transposed else f"[E, {side}, H] and [E, H, I]"
             raise ValueError(
                 f"gate_up {list(self.gate_up.shape)} and down {list(self.down.shape)} must be {layout}, "
                 f"for x {list(x.shape)} and activation={self.activation or 'a callable'!r}"
             )
-        check_expert_count(up[0])
-        check_bias("gate_up_bias", self.gate_up_bias, up[:2], x.dtype)
-        check_bias("down_bias", self.down_bias, down[:2], x.dtype)
-        if self.interleaved and not gated:
-            raise ValueError("interleaved=True needs a gated activation")
-        if self.expected < 0:
-            raise ValueError(f"expected_tokens must not be negative, and is {self.expected}")
-        return up[0], up[1], down[1]
+        check_options(experts, gated, self.interleaved, self.expected)
+        up.check_bias("gate_up_bias", (experts, pre_width), x.dtype)
+        down.check_bias("down_bias", (experts, width), x.dtype)
+        return Output((x.shape[0], width), x.dtype), Output((ids.shape[0] * ids.shape[1], pre_width), x.dtype)
 
-    def planned(self, p: Planner) -> layer.Layer:
-        self.sizes()
-        p.never_decline_for_speed()
-        up = weight_operand(p, self.gate_up, self.gate_up_scales, self.transposed)
-        down = weight_operand(p, self.down, self.down_scales, self.transposed)
-        biases, activation = (self.gate_up_bias, self.down_bias), activations.named(self.activation)
-        return layer.Layer(
-            self.x, self.ids, self.weights, up, down, *biases, activation, self.interleaved, self.expected
+
+def _case(name: str, tokens: Any, **rest: Any) -> Case:
+    usual: Any = {"hidden": (2048, 96), "inner": (1024, 160), "experts": (32, 5), "slots": 4, "trains": False}
+    return Case(f"experts, {name}", tokens=tokens, tuned=True, **usual | rest)
+
+
+class Experts(ExpertsLayer, name="experts", **PRODUCT):
+    keep: bool  # also return what the backward needs: the pre-activations, gates first, and the sorted slots
+
+    cases = (
+        _case("decode", (16, 3)),
+        _case("training", (4096, 2053), trains=True),
+        *[_case(f"MXFP4, {n} tokens", (n, min(n, 37)), format="MXFP4") for n in (1, 16, 4096)],
+        *[_case(f"block fp8, {n} tokens", (n, min(n, 37)), format="BlockFP8") for n in (1, 4096)],
+        _case("one packed row", 1, format="MXFP4", pins={"block_m": 1, "block_n": 4, "block_k": 1024, "num_warps": 1}),
+    )
+
+    @property
+    def constants(self) -> tuple[str, ...]:  # type: ignore[override]
+        packed = [w.name for w in self.projections() if w.scales is not None]
+        return (*packed, *[f"{name}_scales" for name in packed])
+
+    def outputs(self) -> list[Output]:
+        result, pre = self.checked_outputs()
+        return [result, pre, *SortSlots(self.ids, self.down.shape[0]).outputs()] if self.keep else [result]
+
+    def plan(self, p: Planner, out: Spec, pre: Spec | None = None, *tables: Spec) -> None:
+        x, ids, activation = as_matrices(self.x), self.ids, activations.named(self.activation)
+        up, down = self.projections()
+        up_operand, down_operand = up.operand(p), down.operand(p)
+        (experts, _, inner), (tokens, per_token) = down_operand.shape, ids.shape
+        hidden, weights = p.empty((1, ids.numel, inner), x.dtype), contiguous(p, self.weights)
+        few = tokens == 1 or ids.numel * _UNSORTED_SHARE <= experts
+        if few and not self.keep and not dict(p.policy.pins).get("fused_scatter"):
+            ids = contiguous(p, ids)._replace(shape=(ids.numel,), strides=(1,))
+            groups, source = Groups(Grouping.CHOSEN, ids), Indexed(x, per_token)
+            scatter = Scatter(per_token, ids, experts, factors=weights)
+        else:
+            routing = SortedSlots(*(tables or [p.empty(shape, torch.int32) for shape in sort.shapes(ids, experts)]))
+            sort.launch(p, ids, routing)
+            groups, source, scatter = routing.groups(self.expected), routing.gathered(x), routing.scatter(weights)
+
+        outputs = [hidden, *(gates.parts(as_matrices(pre), activation.gated) if pre else ())]
+        terms = gates.group_parts(up.terms(), activation.gated, self.interleaved)
+        halves = gates.weight_parts(up_operand, activation.gated, self.interleaved)
+        epilogue = Epilogue(gemm.affine, terms, activation.forward)
+        gemm.launch(p, outputs, source, halves, epilogue, groups=groups, pins=NO_SCATTER)
+        epilogue = Epilogue(gemm.affine, down.terms())
+        gemm.launch(p, [as_matrices(out)], hidden, [down_operand], epilogue, groups=groups, scatter=scatter)
+
+    def save(self, out: Tensor, *kept: Tensor) -> Sequence[Tensor]:
+        return kept
+
+    def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
+        require_backward(self.public, self.activation)
+        *layer, _keep = self.call.arguments_of(self)
+        wanted = [getattr(needs, name) for name in _OPTIONAL_GRADIENTS]
+        names = ["weights", *compress(_OPTIONAL_GRADIENTS, wanted)]
+        found = dict(zip(names, ExpertsBackward.call(*layer, grads[0], saved, wanted)))
+        del saved[0]  # Free the pre-activations before allocating gate_up's gradient, to lower peak memory.
+        if needs.gate_up:
+            found["gate_up"] = ExpertsGateUpGradient.call(*layer, found["gate_up"], saved)
+        return {name: x.mT if self.transposed and name in ("gate_up", "down") else x for name, x in found.items()}
+
+    def reference(self) -> list[Tensor]:
+        x, (up, down) = self.x, [w.plain(self.x.dtype) for w in self.projections()]
+        total = x.new_zeros(self.checked_outputs()[0].shape)
+        for expert, (first, second) in enumerate(zip(up, down)):
+            tokens, choices = torch.where(self.ids == expert)
+            rows = F.linear(activate(F.linear(x[tokens], *first), self.activation, self.interleaved), *second)
+            total = total.index_add(0, tokens, (rows * self.weights[tokens, choices, None]).to(x.dtype))
+        return [total]
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        (packing, unit), (activation, interleaved, parts) = sample_format(draw), sample_activation(draw)
+        experts, hidden, inner = draw.size("experts", 8, least=1), draw.side("hidden", unit), draw.side("inner", unit)
+        ids, transposed = sample_ids(draw, experts), not packing and draw.flag("transposed")
+        x, weights = draw.view("x", (len(ids), hidden)), draw.view("weights", ids.shape, draw.wide("weights"))
+        up = ExpertWeights.sample(draw, "gate_up", (experts, parts * inner, hidden), packing, transposed)
+        down = ExpertWeights.sample(draw, "down", (experts, hidden, inner), packing, transposed)
+        tensors = x, up.w, down.w, up.bias, down.bias, weights, ids, up.scales, down.scales
+        return cls(*tensors, activation, interleaved, transposed, expected=0, keep=False)
+
+
+class ExpertsBackward(ExpertsLayer, name="experts_backward", **PRODUCT):
+    """Returns the routing weights' gradient, then the wanted ones of _OPTIONAL_GRADIENTS. A matrix's is [E, out, in].
+
+    For gate_up it returns the pre-activations' gradient, which the next operator finishes once this scratch is free.
+    """
+
+    grad: TensorLike
+    saved: list[TensorLike]
+    wanted: list[bool]
+
+    def outputs(self) -> list[Output]:
+        (result, pre), (_, down) = self.checked_outputs(), self.projections()
+        if (tuple(self.grad.shape), self.grad.dtype) != (result.shape, result.dtype):
+            raise ValueError(f"the gradient is {described(self.grad)}, which the result was not")
+        tensors = {name: getattr(self, name) for name in ["weights", *compress(_OPTIONAL_GRADIENTS, self.wanted)]}
+        shapes = {name: (1, *pre.shape) if name == "gate_up" else x.shape for name, x in tensors.items()}
+        return [down.gradient() if name == "down" else Output(shapes[name], x.dtype) for name, x in tensors.items()]
+
+    def plan(self, p: Planner, grad_weights: Spec, *others: Spec) -> None:
+        out, (pre, *tables) = dict(zip(compress(_OPTIONAL_GRADIENTS, self.wanted), others)), self.saved
+        routing, activation, dtype = SortedSlots(*tables), activations.named(self.activation), self.x.dtype
+        up, down = [w.backward_operand(p) for w in self.projections()]
+        groups, routed = routing.groups(self.expected), gradients.RowWeights(routing.slots, contiguous(p, self.weights))
+
+        # Two products read the sorted gradient, one of them along K, where TMA cannot gather.
+        grad = gather_rows(p, routing.gathered(as_matrices(self.grad)))
+        hidden = p.empty((1, self.ids.numel, down.shape[1]), dtype)
+        grad_pre = out.get("gate_up") or p.empty((1, *pre.shape), dtype)
+        gemm.launch(p, [hidden], grad, [down], gemm.PLAIN, groups=groups, pins=NO_SCATTER)
+        bias = self.down_bias and row_matrix(as_matrices(self.down_bias))
+        down_bias = bias and gradients.DownBias(bias, row_matrix(grad), contiguous(p, self.ids))
+        gradients.activation_backward(
+            p, activation, self.interleaved, hidden, pre, grad_pre, grad_weights, routed, routing.filled, down_bias
         )
 
-
-def _plan_forward(p: Planner, *args: Any) -> list[Spec]:
-    return layer.forward(p, Arguments(*args[:-1]).planned(p), keep=args[-1])
-
-
-def _fake_forward(*args: Any) -> list[torch.Tensor]:
-    call = Arguments(*args[:-1])
-    (experts, before, width), (tokens, per_token) = call.sizes(), call.ids.shape
-    results = [call.x.new_empty(tokens, width)]
-    if args[-1]:
-        results += [call.x.new_empty(tokens * per_token, before), *fake_routing(call.ids, experts)]
-    return results
+        if "down" in out:
+            weight_gradient(p, out["down"], grad, hidden, routing.ends)
+        if "down_bias" in out:
+            gradients.group_sums(p, out["down_bias"], grad, routing.ends, routed)
+        if "gate_up_bias" in out:
+            gradients.group_sums(p, out["gate_up_bias"], grad_pre, routing.ends)
+        if "x" in out:
+            scatter = routing.scatter()._replace(scratch=grad if self.grad.shape == self.x.shape else None)
+            gemm.launch(p, [as_matrices(out["x"])], grad_pre, [up], gemm.PLAIN, groups=groups, scatter=scatter)
 
 
-def _plan_backward(p: Planner, *args: Any) -> list[Spec]:
-    call, (grad, (kept, *routing), wanted) = Arguments(*args[:-3]), args[-3:]
-    if (grad.shape, grad.dtype) != ((call.x.shape[0], call.sizes()[2]), call.x.dtype):
-        raise ValueError(f"the gradient is {described(grad)}, which the result was not")
-    return layer.backward(p, call.planned(p), grad, kept, SortedSlots(*routing), wanted)
+class ExpertsGateUpGradient(ExpertsLayer, name="experts_gate_up_gradient", **PRODUCT):
+    pulled: TensorLike  # the pre-activations' gradient
+    routing: list[TensorLike]
 
+    def outputs(self) -> Output:
+        (_, pre), (up, _) = self.checked_outputs(), self.projections()
+        if (tuple(self.pulled.shape), self.pulled.dtype) != ((1, *pre.shape), pre.dtype):
+            raise ValueError(f"the gradient is {described(self.pulled)}, which the pre-activations were not")
+        return up.gradient()
 
-def _fake_backward(*args: Any) -> list[torch.Tensor]:
-    """A weight's gradient is [E, out, in], whatever `transposed` says."""
-    call, (_, (kept, *_), wanted) = Arguments(*args[:-3]), args[-3:]
-    results = [call.weights.new_empty(call.weights.shape)]
-    for place, x in enumerate(call[:5]):
-        if wanted[place] and place == 2:
-            results.append(fake_weight_gradient(x.mT if call.transposed else x))
-        elif wanted[place]:
-            results.append(x.new_empty((1, *kept.shape) if place == 1 else x.shape))
-    return results
-
-
-def _plan_gate_up_gradient(p: Planner, *args: Any) -> Spec:
-    call, (pulled, routing) = Arguments(*args[:-2]), args[-2:]
-    if (pulled.shape, pulled.dtype) != ((1, call.ids.numel, call.sizes()[1]), call.x.dtype):
-        raise ValueError(f"the gradient is {described(pulled)}, which the pre-activations were not")
-    return layer.gate_up_gradient(p, call.planned(p), pulled, SortedSlots(*routing))
-
-
-def _fake_gate_up_gradient(*args: Any) -> torch.Tensor:
-    call = Arguments(*args[:-2])
-    return fake_weight_gradient(call.gate_up.mT if call.transposed else call.gate_up)
-
-
-forward = library.define(
-    "experts", f"({SCHEMA}, bool keep) -> Tensor[]", _plan_forward, _fake_forward, **PRODUCT_TRAITS
-)
-backward = library.define(
-    "experts_backward",
-    f"({SCHEMA}, Tensor grad, Tensor[] saved, bool[] wanted) -> Tensor[]",
-    _plan_backward,
-    _fake_backward,
-    **PRODUCT_TRAITS,
-)
-gate_up_gradient = library.define(
-    "experts_gate_up_gradient",
-    f"({SCHEMA}, Tensor pulled, Tensor[] routing) -> Tensor",
-    _plan_gate_up_gradient,
-    _fake_gate_up_gradient,
-    **PRODUCT_TRAITS,
-)
+    def plan(self, p: Planner, out: Spec) -> None:
+        routing = SortedSlots(*self.routing)
+        weight_gradient(p, out, self.pulled, gather_rows(p, routing.gathered(as_matrices(self.x))), routing.ends)

@@ -17,6 +17,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves
 
 from tilewright.core.dtypes import short_name
+from tilewright.operators.checks import require_tensors
 from tilewright.operators.moe.expert_weights import values_and_scales
 from tilewright.operators.moe.experts import experts
 from tilewright.operators.moe.packed import Weights
@@ -96,6 +97,7 @@ def _offer(
     x: Tensor, gate_up: Weights, down: Weights, ids: Tensor, weights: Tensor, group: Any, options: dict[str, Any]
 ) -> _Offer:
     """Raises what the layer itself would, by running it on no tokens."""
+    require_tensors(x=x, ids=ids, weights=weights)
     if not x.shape[:1] == ids.shape[:1] == weights.shape[:1]:
         raise ValueError(f"x {list(x.shape)}, ids {list(ids.shape)} and weights {list(weights.shape)} differ in tokens")
     if x.device.type not in (served := _device_types(group)):
@@ -166,7 +168,7 @@ def _parameters(gate_up: Weights, down: Weights, options: dict[str, Any]) -> lis
 
 
 def _expert_count(gate_up: Weights) -> int:
-    return values_and_scales(gate_up)[0].shape[0]
+    return values_and_scales("gate_up", gate_up)[0].shape[0]
 
 
 def _device_types(group: Any) -> list[str]:

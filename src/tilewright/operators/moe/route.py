@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import FLOATS, short_name
-from tilewright.kernels.experts import router as routing
-from tilewright.operators import library
-from tilewright.operators.derivatives import refuse_second_derivative, refuse_tangents
-from tilewright.operators.exporting import exportable
+from tilewright.core.dtypes import FLOATS, compute_dtype, short_name
+from tilewright.kernels.experts import router
+from tilewright.operators.checks import require_floats
+from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike
+from tilewright.operators.exporting import serve_version_1
 
 
-@exportable
 def route(
     logits: Tensor,
     k: int,
@@ -32,96 +32,77 @@ def route(
     renormalize: scale the k weights to sum to 1. For a softmax, that equals taking it after the top-k.
     out_dtype: of the weights. None is the logits' dtype.
     """
-    if not isinstance(logits, Tensor):
-        raise TypeError(f"logits must be a tensor, not {type(logits).__name__}")
-    if logits.ndim != 2:
-        if logits.ndim == 0:
-            raise ValueError("logits must be [..., experts], not a 0-d tensor")
-        rows = logits.unsqueeze(0).flatten(0, -2)
-        weights, ids = route(rows, k, scores=scores, renormalize=renormalize, out_dtype=out_dtype)
+    if isinstance(logits, Tensor) and logits.ndim not in (0, 2):
+        weights, ids = Route.call(logits.unsqueeze(0).flatten(0, -2), k, scores, renormalize, out_dtype)
         return weights.view(*logits.shape[:-1], k), ids.view(*logits.shape[:-1], k)
-    refuse_tangents("tilewright.moe.route", (logits,))
-    if logits.requires_grad and torch.is_grad_enabled():
-        return _Differentiable.apply(logits, k, scores, renormalize, out_dtype)
-    return _forward(logits, k, scores, renormalize, out_dtype)
+    return Route.call(logits, k, scores, renormalize, out_dtype)
 
 
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, k: int, scores: str, renormalize: bool, out_dtype: torch.dtype | None
-    ) -> tuple[Tensor, Tensor]:
-        weights, ids = _forward(logits, k, scores, renormalize, out_dtype)
-        ctx.save_for_backward(logits)
-        ctx.mark_non_differentiable(ids)
-        ctx.scores, ctx.renormalize = scores, renormalize
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)  # or a kernel fills zeros for the ids
-        return weights, ids
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, for_ids: None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("tilewright.moe.route")
-        for_logits = None if grad is None else _backward(grad, ctx.saved_tensors[0], ctx.scores, ctx.renormalize)
-        return for_logits, None, None, None, None
+serve_version_1("route", route)
 
 
-def _check(logits: Spec | Tensor, k: int, scores: str, out_dtype: torch.dtype | None) -> None:
-    for name, dtype in (("logits", logits.dtype), ("out_dtype", out_dtype or logits.dtype)):
-        if dtype not in FLOATS:
-            raise TypeError(f"{name} must be a float of 16 to 64 bits, not {short_name(dtype)}")
-    if scores not in ("softmax", "sigmoid"):
-        raise ValueError(f"scores must be 'softmax' or 'sigmoid', not {scores!r}")
-    _, experts = logits.shape
-    if experts > routing.MOST_EXPERTS:
-        raise ValueError(f"route takes up to {routing.MOST_EXPERTS} experts, and the logits have {experts}")
-    if not 0 <= k <= experts:
-        raise ValueError(f"k must be from 0 to the number of experts, {experts}, not {k}")
+class Route(Declaration, name="route"):
+    logits: TensorLike
+    k: int
+    scores: str
+    renormalize: bool
+    out_dtype: torch.dtype | None
+
+    public = "tilewright.moe.route"
+    cases = (Case("route", tokens=(4096, 131), experts=(32, 11), k=(4, 3)),)
+
+    def outputs(self) -> tuple[Output, Output]:
+        require_floats(logits=self.logits)
+        if (dtype := self.out_dtype or self.logits.dtype) not in FLOATS:
+            raise TypeError(f"out_dtype must be a float of 16 to 64 bits, not {short_name(dtype)}")
+        if self.scores not in ("softmax", "sigmoid"):
+            raise ValueError(f"scores must be 'softmax' or 'sigmoid', not {self.scores!r}")
+        if len(self.logits.shape) != 2:
+            raise ValueError(f"logits must be [..., experts], not a {len(self.logits.shape)}-d tensor")
+        tokens, experts = self.logits.shape
+        if experts > router.MOST_EXPERTS:
+            raise ValueError(f"route takes up to {router.MOST_EXPERTS} experts, and the logits have {experts}")
+        if not 0 <= self.k <= experts:
+            raise ValueError(f"k must be from 0 to the number of experts, {experts}, not {self.k}")
+        return Output((tokens, self.k), dtype), Output((tokens, self.k), torch.int64)
+
+    def plan(self, p: Planner, weights: Spec, ids: Spec) -> None:
+        if self.k:
+            router.launch(p, router.route, self.logits, self.k, self.scores, self.renormalize, weights, ids)
+
+    def differentiable_results(self) -> int:
+        return 1
+
+    def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
+        return {"logits": RouteBackward.call(grads[0], self.logits, self.scores, self.renormalize)}
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        wide = self.logits.to(compute_dtype(self.logits.dtype))
+        ids = wide.sort(dim=-1, descending=True, stable=True).indices[..., : self.k].contiguous()
+        weights = (wide.softmax(-1) if self.scores == "softmax" else wide.sigmoid()).gather(-1, ids)
+        weights = weights / weights.sum(-1, keepdim=True) if self.renormalize else weights
+        return weights.to(self.out_dtype or self.logits.dtype), ids
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        logits = draw.view("logits", (draw.size("tokens"), experts := draw.size("experts", least=1)))
+        scores = draw.pick("scores", ("softmax", "sigmoid"), costly=True)
+        return cls(logits, min(draw.size("k", 8), experts), scores, not draw.flag("unnormalized"), None)
 
 
-def _plan_forward(
-    p: Planner, logits: Spec, k: int, scores: str, renormalize: bool, out_dtype: torch.dtype | None
-) -> tuple[Spec, Spec]:
-    _check(logits, k, scores, out_dtype)
-    shape = (logits.shape[0], k)
-    weights, ids = p.empty(shape, out_dtype or logits.dtype), p.empty(shape, torch.int64)
-    if k:
-        routing.launch(p, routing.route, logits, k, scores == "sigmoid", renormalize, weights, ids)
-    return weights, ids
+class RouteBackward(Declaration, name="route_backward"):
+    grad: TensorLike
+    logits: TensorLike
+    scores: str
+    renormalize: bool
 
+    def outputs(self) -> Output:
+        weights, _ = Route(self.logits, self.grad.shape[-1], self.scores, self.renormalize, self.grad.dtype).outputs()
+        if tuple(self.grad.shape) != weights.shape:
+            raise ValueError(f"the gradient is {list(self.grad.shape)}, and the logits were {list(self.logits.shape)}")
+        return Output(self.logits.shape, self.logits.dtype)
 
-def _fake_forward(
-    logits: Tensor, k: int, scores: str, renormalize: bool, out_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor]:
-    _check(logits, k, scores, out_dtype)
-    shape = (logits.shape[0], k)
-    return logits.new_empty(shape, dtype=out_dtype), logits.new_empty(shape, dtype=torch.int64)
-
-
-def _plan_backward(p: Planner, grad: Spec, logits: Spec, scores: str, renormalize: bool) -> Spec:
-    tokens, k = grad.shape
-    _check(logits, k, scores, grad.dtype)
-    if tokens != logits.shape[0]:
-        raise ValueError(f"the gradient is {list(grad.shape)}, and the logits were {list(logits.shape)}")
-    result = p.empty(logits.shape, logits.dtype)
-    if result.numel:
-        routing.launch(p, routing.route_backward, logits, k, scores == "sigmoid", renormalize, grad, result)
-    return result
-
-
-def _fake_backward(grad: Tensor, logits: Tensor, scores: str, renormalize: bool) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
-_forward = library.define(
-    "route",
-    "(Tensor logits, int k, str scores, bool renormalize, ScalarType? out_dtype) -> (Tensor, Tensor)",
-    _plan_forward,
-    _fake_forward,
-)
-_backward = library.define(
-    "route_backward",
-    "(Tensor grad, Tensor logits, str scores, bool renormalize) -> Tensor",
-    _plan_backward,
-    _fake_backward,
-)
+    def plan(self, p: Planner, out: Spec) -> None:
+        if out.numel:
+            k = self.grad.shape[1]
+            router.launch(p, router.route_backward, self.logits, k, self.scores, self.renormalize, self.grad, out)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import short_name
-from tilewright.kernels.experts import sort as routing
-from tilewright.operators import library
+from tilewright.kernels.experts import sort as sort_kernels
+from tilewright.kernels.experts.sort import MOST_EXPERTS, SortedSlots
+from tilewright.operators.checks import described
+from tilewright.operators.define import Declaration, Output, Sampler, SymInt, TensorLike
 
 
 class Routing:
@@ -20,20 +21,18 @@ class Routing:
     Kernels use its int32 tensors as addresses, so it takes none from a caller, and each attribute is a copy.
     """
 
-    _tensors: list[Tensor]  # as in kernels.experts.sort.Routing
-
     def __init__(self, ids: Tensor, num_experts: int) -> None:
-        self._tensors = _sort(ids, num_experts)
+        self._sorted = SortedSlots(*SortSlots.call(ids, num_experts))
 
     @property
     def ends(self) -> Tensor:
         """[E]: the row after each expert's last."""
-        return self._tensors[0].clone()
+        return self._sorted.ends.clone()
 
     @property
     def slots(self) -> Tensor:
         """[T * K]: each row's slot."""
-        return self._tensors[2].clone()
+        return self._sorted.slots.clone()
 
 
 def sort(ids: Tensor, num_experts: int) -> Routing:
@@ -41,27 +40,38 @@ def sort(ids: Tensor, num_experts: int) -> Routing:
     return Routing(ids, num_experts)
 
 
-def _check(ids: Any, experts: int) -> None:
-    if len(ids.shape) != 2 or ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"ids must be int32 or int64 [T, K], not {short_name(ids.dtype)} {list(ids.shape)}")
-    check_expert_count(experts)
+class SortSlots(Declaration, name="sort_slots"):
+    """Returns the fields of a SortedSlots."""
+
+    ids: TensorLike
+    experts: SymInt
+
+    def outputs(self) -> list[Output]:
+        if len(self.ids.shape) != 2 or self.ids.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"ids must be int32 or int64 [T, K], not {described(self.ids)}")
+        check_expert_count(self.experts)
+        return [Output(shape, torch.int32) for shape in sort_kernels.shapes(self.ids, self.experts)]
+
+    def plan(self, p: Planner, *tables: Spec) -> None:
+        sort_kernels.launch(p, self.ids, SortedSlots(*tables))
+
+    def reference(self) -> list[Tensor]:
+        ids, experts = self.ids.flatten().long(), self.experts
+        keys, slots = ids.masked_fill(ids < 0, experts).clamp(max=experts).sort(stable=True)
+        ends = torch.searchsorted(keys, torch.arange(experts, device=ids.device), right=True)
+        tokens, rows = slots // max(self.ids.shape[1], 1), slots.argsort().view(self.ids.shape)
+        return [table.int() for table in (ends, tokens, slots, rows)]
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        return cls(sample_ids(draw, experts := draw.size("experts", least=1)), experts)
 
 
 def check_expert_count(experts: int) -> None:
-    if not 0 < experts <= routing.MOST_EXPERTS:
-        raise ValueError(f"there must be 1 to {routing.MOST_EXPERTS} experts, not {experts}")
+    if not 0 < experts <= MOST_EXPERTS:
+        raise ValueError(f"there must be 1 to {MOST_EXPERTS} experts, not {experts}")
 
 
-def _plan(p: Planner, ids: Spec, experts: int) -> list[Spec]:
-    _check(ids, experts)
-    return list(routing.sort(p, ids, experts))
-
-
-def fake_routing(ids: Tensor, experts: int) -> list[Tensor]:
-    _check(ids, experts)
-    return [
-        ids.new_empty(shape, dtype=torch.int32) for shape in ((experts,), (ids.numel(),), (ids.numel(),), ids.shape)
-    ]
-
-
-_sort = library.define("sort_slots", "(Tensor ids, SymInt experts) -> Tensor[]", _plan, fake_routing)
+def sample_ids(draw: Sampler, experts: int) -> Tensor:
+    """Some slots are empty."""
+    return draw.indices("ids", (draw.size("tokens"), draw.pick("slots", (2, 1, 3), costly=True)), -1, experts + 1)
