@@ -19,7 +19,7 @@ from tilewright.kernels import gemm
 from tilewright.kernels.gemm import Layout, Problem
 from tilewright.kernels.gemm.epilogue import in_vectors
 from tilewright.kernels.gemm.matrices import layout_of
-from tilewright.operators import library
+from tilewright.operators.library import Operator
 from tilewright.targets import Target
 from tilewright.tuning.timing import Call
 
@@ -156,7 +156,7 @@ def _swiglu_tile(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 @cache
 def _operator() -> Any:
     schema = "(Tensor x, Tensor[] weights, Tensor(a!) out, bool low_precision) -> ()"
-    return library.define("scratch_product", schema, _plan, lambda *args: None, multiplies_matrices=True)
+    return Operator("scratch_product", schema, _plan, lambda *args: None, multiplies_matrices=True).overload
 
 
 def _plan(p: Planner, x: Spec, weights: tuple[Spec, ...], out: Spec, low_precision: bool) -> None:
