@@ -177,6 +177,6 @@ def test_error_inputs(info):
 
 def test_a_composite_overload_cannot_be_registered():
     """Autograd differentiates its parts, so a kernel for the whole would cut the gradient."""
-    with pytest.raises(ValueError, match="matmul has no kernel of its own"):
-        op(torch.ops.aten.matmul.default)(lambda p, x, y: None)
-    assert "matmul" not in tw.ops() and len(tw.ops()) >= 450
+    with pytest.raises(ValueError, match="einsum has no kernel of its own"):
+        op(torch.ops.aten.einsum.default)(lambda p, *args: None)
+    assert "einsum" not in tw.ops() and len(tw.ops()) >= 450

@@ -9,6 +9,7 @@ from support.moe_models import our_kernels_ran
 
 import tilewright as tw
 from released import FROZEN, calls, surface
+from tilewright import matmul, moe, nn  # noqa: F401 (defines the operators of the exported programs)
 
 PROGRAMS = sorted(path.stem for path in (FROZEN / "programs").glob("*.pt2"))
 needs_the_writers_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 saved the programs")
