@@ -96,5 +96,5 @@ def results_and_gradients(function, tensors):
 
 
 def bundled():
-    """A user's kernel, whose source stays, and one of ours, whose source changes between releases."""
+    """A user's kernel, and one of ours."""
     return released_scale(torch.empty(256), 2.0).neg()

@@ -72,23 +72,21 @@ def launched_variants():
     return list(map(Variant, device.launches))
 
 
-@pytest.mark.xfail(strict=True, reason="a dry run compiles a user's kernel without the dependent-launch wait")
 def test_a_bundle_of_the_same_function_still_holds_every_kernel_that_it_launches():
     build = build_kernels(trace(calls.bundled, (), SM90, "fast"), SM90, None, {}, jobs=1)
     assert [binary_key(variant, SM90) for variant in launched_variants()] == list(build.kernels)
 
 
-def test_a_bundle_serves_an_unchanged_kernel_and_compiles_an_edited_one():
+def test_a_bundle_opens_and_its_outdated_kernels_are_compiled_with_one_warning():
     if triton.__version__ != "3.6.0":
         with pytest.raises(ValueError, match=r"compiled for triton 3\.6\.0"):
             Bundle(FROZEN / "bundle-v1", SM90)
         return
     bundle = Bundle(FROZEN / "bundle-v1", SM90)
-    users, ours = launched_variants()
     binaries = [path.read_bytes() for path in (FROZEN / "bundle-v1").glob("*.cubin")]
-    assert bundle.kernel(users).kernel in binaries
-    with pytest.warns(RuntimeWarning, match="compiles a pointwise kernel"):
-        assert bundle.kernel(ours).kernel not in binaries
+    with pytest.warns(RuntimeWarning, match="any other that the bundle .* lacks") as caught:
+        kernels = [bundle.kernel(variant).kernel for variant in launched_variants()]
+    assert len(caught) == 1 and len(kernels) == 2 and not set(kernels) & set(binaries)
 
 
 def test_benchmark_json_keeps_its_keys(tmp_path):
