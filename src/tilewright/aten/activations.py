@@ -77,7 +77,7 @@ def gelu(x: Value, TANH: tl.constexpr, DTYPE: tl.constexpr) -> Value:
 def gelu_backward(grad: Value, x: Value, TANH: tl.constexpr, DTYPE: tl.constexpr) -> Value:
     if TANH:
         tanh = _gelu_tanh(x)
-        slope = 0.5 + 0.5 * tanh + 0.5 * x * (1 - tanh * tanh) * ((1 + x * x * 3 * _TANH_CUBIC) * _TANH_SCALE)
+        slope = 0.5 + 0.5 * tanh + 0.5 * x * (1 - tanh * tanh) * ((1 + x * x * (3 * _TANH_CUBIC)) * _TANH_SCALE)
     else:
         slope = tm.normal_cdf(x, DTYPE.primitive_bitwidth == 16) + x * (libdevice.exp(-0.5 * x * x) * _INV_SQRT_2PI)
     return grad * slope

@@ -23,6 +23,15 @@ from tilewright.kernels.rows import RowOperator
 
 aten = torch.ops.aten
 
+# Up to this many equal 16-bit values add up in float32 without rounding.
+_EXACT_SUM_WIDTH = {torch.float16: 2**13, torch.bfloat16: 2**16}
+
+
+class _LayerNormParams(NamedTuple):
+    width: Any
+    eps: Any
+    refine_mean: Any  # constexpr
+
 
 class _BackwardParams(NamedTuple):
     width: Any
@@ -31,20 +40,28 @@ class _BackwardParams(NamedTuple):
 
 
 @triton.jit
-def row_moments(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
+def _row_mean(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Scaling by a power of two keeps the sum from overflowing. It is exact, and fuses into the additions."""
+    SCALE: tl.constexpr = 1.0 / x.shape[1]
+    return tm.divide(tl.sum(x * SCALE, 1, keep_dims=True), count * SCALE)
+
+
+@triton.jit
+def row_moments(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: _LayerNormParams) -> tl.tuple:
     x, _, _ = values
     count = columns.to(x.dtype)
-    mean = tm.divide(tl.sum(x, 1, keep_dims=True), count)
+    mean = _row_mean(x, count)
+    if params.refine_mean:  # in a nearly constant row, rstd would magnify the sum's rounding error to the order of 1
+        mean += _row_mean(tl.where(mask, x - mean, 0), count)
     centred = tl.where(mask, x - mean, 0)
     return tl.broadcast_to(count, mean.shape), mean, tl.sum(centred * centred, 1, keep_dims=True)
 
 
 @triton.jit
-def layer_norm(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
+def layer_norm(values: tl.tuple, statistics: tl.tuple, params: _LayerNormParams) -> tl.tuple:
     x, weight, bias = values
     _, mean, m2 = statistics
-    width, eps = params
-    rstd = libdevice.rsqrt(tm.divide(m2, width) + eps)
+    rstd = libdevice.rsqrt(tm.divide(m2, params.width) + params.eps)
     return weight * (rstd * (x - mean)) + bias, mean, rstd
 
 
@@ -66,8 +83,9 @@ def rms_norm(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tup
 @triton.jit
 def sum_and_dot(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: _BackwardParams) -> tl.tuple:
     grad, x, mean, rstd, weight = values
-    grad_x_hat = tl.where(mask, grad * weight, 0)
-    return tl.sum(grad_x_hat, 1, keep_dims=True), tl.sum(grad_x_hat * ((x - mean) * rstd), 1, keep_dims=True)
+    x_hat = tl.where(mask, (x - mean) * rstd, 0)  # past the row's end, a huge mean would give inf, and then 0 * inf
+    grad_x_hat = grad * weight
+    return tl.sum(grad_x_hat, 1, keep_dims=True), tl.sum(grad_x_hat * x_hat, 1, keep_dims=True)
 
 
 @triton.jit
@@ -126,7 +144,9 @@ def plan_layer_norm(
     saved = x.dtype if p.target.device_type == "cpu" else compute
     outputs = (p.empty(x.shape, x.dtype), *(p.empty(_statistics_shape(x, first), saved) for _ in range(2)))
     inputs = [x, weight or Scalar(1, compute), bias or Scalar(0, compute)]
-    params = (Scalar(math.prod(normalized), compute), Scalar(eps, compute))
+    width = math.prod(normalized)
+    refine_mean = tl.constexpr(width > _EXACT_SUM_WIDTH.get(x.dtype, 1))
+    params = _LayerNormParams(Scalar(width, compute), Scalar(eps, compute), refine_mean)
     rows.launch(p, LAYER_NORM, outputs, inputs, first, len(x.shape) - 1, params)
     return outputs
 

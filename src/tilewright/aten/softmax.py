@@ -25,7 +25,7 @@ _LAUNCH_BOUND_ELEMENTS = 2**20  # up to this size, our lower launch overhead out
 
 
 @triton.jit
-def exponentials(x: tl.tensor, row_max: tl.tensor, FAST_EXP: tl.constexpr) -> tl.tensor:
+def _shifted_exp(x: tl.tensor, row_max: tl.tensor, FAST_EXP: tl.constexpr) -> tl.tensor:
     """exp(x - row_max). One block of a row may be all -inf, and must then give zeros and not NaN."""
     return _exp(x - tl.where(row_max == -math.inf, 0, row_max), FAST_EXP)
 
@@ -36,18 +36,17 @@ def _exp(x: tl.tensor, FAST_EXP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def peak_and_total(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
-    FAST_EXP: tl.constexpr = params[0]
+def max_and_sum_exp(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
     (x,) = values
     row_max = tl.max(x, 1, keep_dims=True)
-    return row_max, tl.sum(exponentials(x, row_max, FAST_EXP), 1, keep_dims=True)
+    return row_max, tl.sum(_shifted_exp(x, row_max, *params), 1, keep_dims=True)
 
 
 @triton.jit
 def softmax(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
     (x,) = values
     row_max, sum_exp = statistics
-    return (exponentials(x, row_max, *params) * tm.reciprocal(sum_exp),)
+    return (_shifted_exp(x, row_max, *params) * tm.reciprocal(sum_exp),)
 
 
 @triton.jit
@@ -117,7 +116,7 @@ def _backward(
 
 
 for _packet, _map in [(aten._softmax, softmax), (aten._log_softmax, log_softmax)]:
-    _operator = RowOperator(peak_and_total, states.exponentials, _map, start=(-math.inf, 0), padding=-math.inf)
+    _operator = RowOperator(max_and_sum_exp, states.exponentials, _map, start=(-math.inf, 0), padding=-math.inf)
     op(_packet.default, _packet.out, accumulates=True)(partial(_forward, _operator))
 
 for _packet, _operator in [

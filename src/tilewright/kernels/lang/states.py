@@ -54,7 +54,9 @@ def welford(
 ) -> tl.tuple:
     """Chan's parallel form of Welford's update. `m2` is the sum of squared deviations from the mean."""
     count = count_a + count_b
-    weight = count_b / tl.maximum(count, 1)
+    # An empty `a` needs a weight of exactly 1, but `/` is approximate and n / n may miss it. The test of count_b lets
+    # the compiler drop this select from the loop that adds single elements.
+    weight = tl.where((count_a == 0) & (count_b != 1), 1, count_b / count)
     delta = mean_b - mean_a
     mean = tl.where(count_b == 0, mean_a, mean_a + delta * weight)
     return count, mean, m2_a + m2_b + delta * (weight * count_a) * delta
