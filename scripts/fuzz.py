@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from fuzzing.draw import Pair
-from fuzzing.own_calls import FUNCTIONS
+from fuzzing.own import FUNCTIONS
 from fuzzing.pairs import FAMILIES, run_pair
 
 import tilewright as tw

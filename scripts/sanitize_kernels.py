@@ -11,11 +11,12 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from typing import Any
 
+import declared_cases
 import torch
 import torch.nn.functional as F
+from declared_cases import train
 from target_matrix import entry_points
 
 import tilewright as tw
@@ -23,7 +24,6 @@ from tilewright.runtime.device import DEVICES
 from tilewright.tuning.timing import synchronize
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_HIDDEN, _INNER, _EXPERTS, _CHOSEN = 96, 160, 5, 2
 
 
 def new(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -35,46 +35,7 @@ def ids(below: int, *shape: int) -> torch.Tensor:
     return torch.randint(below, shape).to(DEVICE)
 
 
-def train(function: Callable[..., Any], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    results = function(*[x.requires_grad_() for x in inputs])
-    results = results if isinstance(results, tuple) else (results,)
-    return torch.autograd.grad(results, inputs, [new(*x.shape, dtype=x.dtype) for x in results])
-
-
-def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> torch.Tensor:
-    return tw.matmul(new(m, k, dtype=dtype), new(n, k, dtype=dtype).t(), **options)
-
-
-def experts(tokens: int, *given: Any) -> torch.Tensor:
-    x, gate_up, down = given or (new(tokens, _HIDDEN), *plain_weights())
-    return tw.moe.experts(x, gate_up, down, ids(_EXPERTS + 1, tokens, _CHOSEN), new(tokens, _CHOSEN))
-
-
-def plain_weights() -> list[torch.Tensor]:
-    return [new(_EXPERTS, 2 * _INNER, _HIDDEN), new(_EXPERTS, _HIDDEN, _INNER)]
-
-
-def mxfp4(w: torch.Tensor) -> tw.moe.MXFP4:
-    blocks = (*w.shape[:2], w.shape[2] // 32)
-    return tw.moe.MXFP4(new(*blocks, 16, dtype=torch.uint8), new(*blocks, dtype=torch.uint8))
-
-
-def one_packed_row() -> None:
-    with tw.gemm.constraints(block_m=1, block_n=4, block_k=1024, num_warps=1, num_stages=1):
-        experts(1, new(1, _HIDDEN), *map(mxfp4, plain_weights()))
-
-
-def grouped_bias() -> None:
-    x, w, ends = new(37, 24), new(3, 24, 40), torch.tensor([5, 5, 33], dtype=torch.int32).to(DEVICE)
-    train(lambda bias: tw.matmul(x, w, bias, groups=ends), new(3, 40))
-
-
-def heads(queries: int, keys: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    q, k, v = (new(2, length, count, 64).transpose(1, 2) for length, count in ((queries, 4), (keys, 2), (keys, 2)))
-    return q, k, v
-
-
-CASES: dict[str, Callable[[], object]] = {
+ATEN: dict[str, Callable[[], object]] = {
     "pointwise": lambda: (F.gelu(new(4099)), new(37, 131)[:, 1::2] + new(65), new(263, 517).t().contiguous()),
     "reductions": lambda: (new(300_007).sum(), new(1031, 67).mean(0), new(37, 131).max(1), new(5, 1031).var(1)),
     "softmax": lambda: [train(lambda x: x.softmax(1), new(*shape)) for shape in ((37, 131), (2, 70_001), (263, 9001))],
@@ -88,32 +49,16 @@ CASES: dict[str, Callable[[], object]] = {
     "scans": lambda: (new(70_001).cumsum(0), new(37, 131).cumsum(0), new(37, 131).cumsum(1)),
     "sort": lambda: (new(5, 37).sort(), new(2, 4099).sort()),
     "topk": lambda: (new(37, 31).topk(2), new(3, 20_001).topk(7)),
-    "route": lambda: train(lambda logits: tw.moe.route(logits, 3)[0], new(131, 11)),
-    "pointer product": lambda: (linear(67, 131, 37, is_persistent=False), linear(67, 35, 37, torch.float32)),
-    "persistent product": lambda: linear(263, 272, 136, is_persistent=True, activation="swiglu"),
-    "split product": lambda: (linear(37, 40, 4104, split_k=3), linear(1, 131, 1032)),
-    "fp8 product": lambda: linear(67, 144, 208, torch.float8_e4m3fn),
-    "groups' bias": grouped_bias,
-    "experts": lambda: (experts(3), train(partial(experts, 2053), new(2053, _HIDDEN), *plain_weights())),
-    "packed experts": lambda: experts(37, new(37, _HIDDEN), *map(mxfp4, plain_weights())),
-    "one packed row": one_packed_row,
-    "attention": lambda: train(partial(tw.nn.attention, causal=True), *heads(131, 157)),
-    "masked attention": lambda: tw.nn.attention(*heads(37, 67), new(2, 1, 37, 67), sinks=new(4)),
-    "decoding": lambda: tw.nn.attention(*heads(1, 4099)),
-    "rms_norm": lambda: train(lambda x, w, r: tw.nn.rms_norm(x, w, residual=r), new(37, 136), new(136), new(37, 136)),
-    "rope": lambda: train(partial(tw.nn.rope, cos=new(1, 37, 64), sin=new(1, 37, 64)), *heads(37, 37)[:2]),
-    "swiglu": lambda: train(tw.nn.swiglu, new(37, 131), new(37, 131)),
-    "cross-entropy": lambda: train(
-        partial(tw.nn.linear_cross_entropy, target=ids(1031, 37)), new(37, 72), new(1031, 72)
-    ),
 }
+CASES = [*ATEN, *declared_cases.CASES]
 
 
 def run(case: str) -> tuple[list[str], set[str]]:
     """What was declined, and the kernels that this process has launched."""
     torch.manual_seed(0)
+    function = ATEN[case] if case in ATEN else declared_cases.prepared(case, DEVICE)
     with tw.enabled("all", device=DEVICE):
-        CASES[case]()
+        function()
     synchronize()
     report = tw.report(reset=True)
     print(f"{case}: {sum(report.ran.values())} calls, {report.compiles} kernels", flush=True)

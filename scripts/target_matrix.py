@@ -1,6 +1,6 @@
 """Compiles every kernel family for every NVIDIA and AMD architecture, with no GPU, and prints one table.
 
-Every kernel must compile and fit the chip. The planners' own choices for PRODUCTS must also use the matrix
+Every kernel must compile and fit the chip. A case that is declared as `tuned` must also use the matrix
 instruction and not spill. The exit status is 1 if one does not, or if no case launches some kernel of the package.
 """
 
@@ -13,16 +13,17 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from importlib import import_module
 from itertools import product
 from multiprocessing.connection import wait
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import declared_cases
 import torch
 import torch.nn.functional as F
 import triton
+from declared_cases import train
 from rich.console import Console
 from rich.progress import track
 from triton.runtime.cache import triton_key
@@ -38,8 +39,6 @@ from tilewright.targets import NAMED, Target
 TARGETS = {target.name: target for target in NAMED.values()}
 # These hold no kernel that an operator launches.
 _OTHER_PACKAGES = ("__main__", "bench", "cli", "models", "testing")
-_LIMIT = "for gfx1250, Triton 3.6 has no WMMA and cannot link a kernel of many arguments"
-_HIDDEN, _INNER, _EXPERTS, _CHOSEN = 2048, 1024, 32, 4
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -50,93 +49,28 @@ def ids(*shape: int) -> torch.Tensor:
     return empty(*shape, dtype=torch.int64)
 
 
-def train(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> object:
-    with torch.enable_grad():
-        result = function(*[x.requires_grad_() for x in inputs])
-        return torch.autograd.grad(result, inputs, torch.empty_like(result))
-
-
 def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return F.rms_norm(x, weight.shape, weight)
 
 
-def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> object:
-    return tw.matmul(empty(m, k, dtype=dtype), empty(n, k, dtype=dtype).t(), **options)
-
-
-def experts(tokens: int, *weights: Any, **options: Any) -> torch.Tensor:
-    x, gate_up, down = weights or (empty(tokens, _HIDDEN), *plain_weights())
-    return tw.moe.experts(x, gate_up, down, ids(tokens, _CHOSEN), empty(tokens, _CHOSEN), **options)
-
-
-def plain_weights() -> list[torch.Tensor]:
-    return [empty(_EXPERTS, 2 * _INNER, _HIDDEN), empty(_EXPERTS, _HIDDEN, _INNER)]
-
-
-def packed_experts(tokens: int, packing: Any) -> object:
-    return experts(tokens, empty(tokens, _HIDDEN), *map(packing, plain_weights()))
-
-
-def mxfp4(w: torch.Tensor) -> tw.moe.MXFP4:
-    blocks = (*w.shape[:2], w.shape[2] // 32)
-    return tw.moe.MXFP4(empty(*blocks, 16, dtype=torch.uint8), empty(*blocks, dtype=torch.uint8))
-
-
-def block_fp8(w: torch.Tensor) -> tw.moe.BlockFP8:
-    scales = empty(_EXPERTS, w.shape[1] // 128, w.shape[2] // 128, dtype=torch.float32)
-    return tw.moe.BlockFP8(empty(*w.shape, dtype=torch.float8_e4m3fn), scales)
-
-
-def fused_layers() -> None:
-    heads, angles = empty(2, 8, 512, 128), empty(1, 512, 128)
-    tw.nn.rope(heads, heads, angles, angles)
-    train(tw.nn.swiglu, empty(512, 4096), empty(512, 4096))
-    train(lambda x, weight: tw.nn.rms_norm(x, weight, residual=x)[0], empty(4096, 4096), empty(4096))
-
-
-def grouped_bias() -> None:
-    x, w, ends = empty(64, 64), empty(4, 64, 64), empty(4, dtype=torch.int32)
-    train(lambda bias: tw.matmul(x, w, bias, groups=ends), empty(4, 64))
-
-
-KERNELS: dict[str, Callable[[Target], object]] = {
-    "pointwise": lambda _: (F.gelu(empty(4096, 4096)), empty(2, 512, 512).mT.contiguous()),
-    "reductions": lambda _: (empty(2**22 + 1).sum(), empty(4096, 64).mean(0)),
-    "rows": lambda _: (empty(4096, 2**14).softmax(1), train(rms_norm, empty(2**14, 4096), empty(4096))),
-    "foreach": lambda _: (torch._foreach_neg([empty(9)]), torch._foreach_norm([empty(9)])),
-    "nll_loss": lambda _: train(lambda x: F.nll_loss(x, ids(8), reduction="none"), empty(8, 5)),
-    "rearranging": lambda _: (torch.cat([empty(9, 64)] * 2, 1), empty(9, 64).flip(0), empty(9, 64).tril()),
-    "indexing": lambda _: (
+ATEN: dict[str, Callable[[], object]] = {
+    "pointwise": lambda: (F.gelu(empty(4096, 4096)), empty(2, 512, 512).mT.contiguous()),
+    "reductions": lambda: (empty(2**22 + 1).sum(), empty(4096, 64).mean(0)),
+    "rows": lambda: (empty(4096, 2**14).softmax(1), train(rms_norm, empty(2**14, 4096), empty(4096))),
+    "foreach": lambda: (torch._foreach_neg([empty(9)]), torch._foreach_norm([empty(9)])),
+    "nll_loss": lambda: train(lambda x: F.nll_loss(x, ids(8), reduction="none"), empty(8, 5)),
+    "rearranging": lambda: (torch.cat([empty(9, 64)] * 2, 1), empty(9, 64).flip(0), empty(9, 64).tril()),
+    "indexing": lambda: (
         train(lambda table: F.embedding(ids(20), table), empty(320, 2048)),
         empty(9, 64).index_add_(0, ids(3), empty(3, 64)),
     ),
-    "scans": lambda _: empty(2**20).cumsum(0),
-    "sort": lambda _: empty(4, 4096).sort(),
-    "topk": lambda _: (empty(64, 32).topk(2), empty(4, 2**15).topk(8)),
-    "route": lambda _: train(lambda logits: tw.moe.route(logits, 4)[0], empty(4096, 32)),
-    "fused layers": lambda _: fused_layers(),
-    "linear loss": lambda _: train(partial(tw.nn.linear_cross_entropy, target=ids(8)), empty(8, 64), empty(2**17, 64)),
-    "attention": lambda _: train(partial(tw.nn.attention, causal=True), *[empty(2, h, 2048, 128) for h in (32, 8, 8)]),
-    "attention, decode": lambda _: tw.nn.attention(
-        empty(2, 32, 1, 128), empty(2, 8, 8192, 128), empty(2, 8, 8192, 128), empty(2, 1, 1, 8192, dtype=torch.bool)
-    ),
-    "one row": lambda _: linear(1, 4096, 4096),
-    "float32": lambda _: linear(4096, 4096, 4096, torch.float32),
-    "groups' bias": lambda _: grouped_bias(),
+    "scans": lambda: empty(2**20).cumsum(0),
+    "sort": lambda: empty(4, 4096).sort(),
+    "topk": lambda: (empty(64, 32).topk(2), empty(4, 2**15).topk(8)),
 }
-PRODUCTS: dict[str, Callable[[Target], object]] = {
-    "256 cubed": lambda _: linear(256, 256, 256),
-    "4096 cubed": lambda _: linear(4096, 4096, 4096),
-    "16 rows": lambda _: linear(16, 4096, 4096),
-    "split K": lambda _: linear(64, 64, 2**15),
-    "swiglu": lambda _: linear(4096, 8192, 4096, activation="swiglu"),
-    "fp8": lambda target: [linear(4096, 4096, 4096, dtype) for dtype in sorted(target.gemm.fp8_dtypes, key=str)[:1]],
-    "experts, decode": lambda _: experts(16),
-    "experts, training": lambda _: train(lambda *given: experts(4096, *given), empty(4096, _HIDDEN), *plain_weights()),
-    "experts, MXFP4": lambda _: [packed_experts(tokens, mxfp4) for tokens in (1, 16, 4096)],
-    "experts, block fp8": lambda _: [packed_experts(tokens, block_fp8) for tokens in (1, 4096)],
-}
-CASES = KERNELS | PRODUCTS
+# A case with pins is for the sanitizers. Here the planners' own choices are on trial.
+OWN = {name: case for name, (_, case) in declared_cases.CASES.items() if not case.pins}
+CASES = [*ATEN, *OWN]
 
 Place = tuple[str, str]  # a case and a target
 
@@ -150,22 +84,29 @@ class Cell(NamedTuple):
         return "FAIL" if self.failures else "limit" if self.limit else str(self.kernels or "-")
 
 
-def is_limited(target: Target) -> bool:
-    return target.name == "gfx1250" and triton.__version__.startswith("3.6.")
+def limit_of(target: Target) -> str | None:
+    if target.name == "gfx1250" and triton.__version__.startswith("3.6."):
+        return "for gfx1250, Triton 3.6 has no WMMA and cannot link a kernel of many arguments"
+    return "sm75 has no matrix instruction for bfloat16" if target.name == "sm75" else None
 
 
 def calls_of(case: str, target: Target) -> list[Call]:
+    fp8 = min(target.gemm.fp8_dtypes, key=str, default=None)
+    function = ATEN[case] if case in ATEN else declared_cases.prepared(case, "meta", fp8)
     # With no matrix instruction, a large tile takes half a minute to compile.
-    with tw.gemm.constraints(block_m=16, block_n=32, block_k=32) if is_limited(target) else nullcontext():
-        return trace(CASES[case], (target,), target, "all")
+    with tw.gemm.constraints(block_m=16, block_n=32, block_k=32) if limit_of(target) else nullcontext():
+        return trace(function, (), target, "all")
 
 
 def check(case: str, target: Target, calls: list[Call]) -> Cell:
     build = build_kernels(calls, target, None, {}, jobs=1)
     failures = build.failures + [f"{op} is declined: {reason}" for op, reason in build.declined]
-    if is_limited(target) and (case in PRODUCTS or failures):
-        return Cell(len(build.kernels), [text for text in failures if "LLD failed to link" not in text], _LIMIT)
-    for kernel in build.kernels.values() if case in PRODUCTS else ():
+    tuned = case in OWN and OWN[case].tuned
+    if limit_of(target) and (tuned or failures):
+        return Cell(
+            len(build.kernels), [text for text in failures if "LLD failed to link" not in text], limit_of(target)
+        )
+    for kernel in build.kernels.values() if tuned else ():
         if kernel.spills:
             failures.append(f"{kernel.name} spills {kernel.spills} words")
         if not kernel.matrix_instruction and "tt.dot" in str(kernel.stages["ttir"]):

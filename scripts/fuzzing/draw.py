@@ -12,6 +12,7 @@ import torch
 from tilewright.core import dtypes
 from tilewright.core.layout import strides_in_order
 from tilewright.core.spec import ALIGNMENT
+from tilewright.operators.sampling import Sampler
 
 T = TypeVar("T")
 
@@ -40,10 +41,9 @@ class Pair(NamedTuple):
         return f"{self.family}/{self.theme}/{self.number}"
 
 
-class Draw:
-    def __init__(self, pair: Pair, device: str, twist: str | None = None, sample: int = 0) -> None:
-        """Another `sample` makes the same choices, and fills the tensors with other values."""
-        self.pair, self.device, self.twist, self._sample = pair, device, twist, sample
+class Draw(Sampler):
+    def __init__(self, pair: Pair, device: str, twist: str | None = None) -> None:
+        self.pair, self.device, self.twist = pair, device, twist
         self.choices: dict[str, Any] = {}
         self.values: Sequence[str] = ("normal", "ties")  # the kinds that the operator is defined on
         self.dtypes: Sequence[torch.dtype] = DTYPES
@@ -53,7 +53,6 @@ class Draw:
         self._shareable: list[tuple[torch.Tensor, float]] = []  # with the spread of its values
 
     def pick(self, name: str, options: Sequence[T], *, costly: bool = False, usually: float = 0) -> T:
-        """`usually` is the chance of taking the first option without looking at the others."""
         random = self._random(name, costly)
         choice = options[0] if random.random() < usually else random.choice(options)
         if others := [option for option in options if repr(option) != repr(choice)]:
@@ -69,16 +68,12 @@ class Draw:
         random = self._random("twist", False)
         return Draw(self.pair, self.device, random.choice(random.choice([free, costly[:_COSTLY_TWISTS] or free])))
 
-    def dtype(self) -> torch.dtype:
-        return self.pick("dtype", self.dtypes, costly=True)
-
     def number(self, name: str, *, costly: bool = False) -> Any:
         kinds = (float, int) if self.dtype().is_floating_point else (int, float, bool)
         kind = self.pick(f"{name}.type", kinds, costly=not self.dtype().is_floating_point, usually=0.7)
         return self.pick(name, _NUMBERS[kind], costly=costly)
 
     def size(self, name: str, most: float | None = None, *, least: int = 0, costly: bool = True) -> int:
-        """By default, a side of a matrix."""
         most = most or math.sqrt(self.elements)
         classes = [sizes for sizes in _SIZES if least <= sizes[0] and sizes[-1] <= max(most, 2 * least)]
         sizes = self.pick(f"{name}.class", classes[len(classes) // 2 :] + classes, costly=costly)
@@ -124,6 +119,10 @@ class Draw:
         self._shareable.append((x, spread))
         return x
 
+    def output(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        x = self.view(name, shape, dtype, shared=False)
+        return x.contiguous() if 0 in x.stride() else x
+
     def indices(self, name: str, shape: Sequence[int], low: int, high: int, *, narrow: bool = True) -> torch.Tensor:
         """In range, and in memory of their own: a bad one would trip a device-side assertion."""
         dtype = self.pick(f"{name}.dtype", (torch.int64, torch.int32)[: 1 + narrow], costly=True)
@@ -144,6 +143,10 @@ class Draw:
             return x.long().to(dtype)
         if kind == "edges":
             x = (x / (x.abs() < 5)).where(x.abs() > 0.2, x / x.sign().sub(1) * 0)  # infinities, zeros and NaN
+        if kind == "masked":  # as logits are, by a huge finite bias
+            x = x.masked_fill(x < -1, torch.finfo(dtype).min / 2)
+        if kind == "large":  # float16 is near overflow
+            x = (x * 4e3).clamp(-6e4, 6e4)
         x = x.round() + 0 if kind == "ties" else x
         return (x if spread == _SPREAD else x * (spread / _SPREAD)).to(dtype)
 
@@ -164,7 +167,7 @@ class Draw:
         return strides, offset, offset + math.prod(room) * (1 + (layout == "stepped")) + _MARGIN
 
     def _generator(self, name: str) -> torch.Generator:
-        seed = self._random(f"{name}.data", False).getrandbits(48) + self._sample
+        seed = self._random(f"{name}.data", False).getrandbits(48)
         return torch.Generator(self.device).manual_seed(seed)
 
     def _random(self, name: str, costly: bool) -> Random:

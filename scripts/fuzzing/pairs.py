@@ -1,4 +1,4 @@
-"""Runs a call, its twin and the call again. An ATen overload runs under `tilewright.verify`."""
+"""Runs a call, its twin and the call again. Each runs under `tilewright.verify`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fuzzing import own
 from fuzzing.calls import arguments_for
 from fuzzing.conditions import Margins, Result, policy
 from fuzzing.draw import Draw, Pair
-from fuzzing.own_calls import FUNCTIONS
+from fuzzing.own import FUNCTIONS
 from fuzzing.shapes import Arguments
 from tilewright.core import REGISTRY, Op
 

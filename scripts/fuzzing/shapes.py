@@ -193,11 +193,13 @@ def _attention(d: Draw) -> Arguments:
     by_token = d.pick("by token", (True, False))
 
     def heads(name: str, count: int, length: int) -> torch.Tensor:
-        x = d.random(name, (batch, length, count, depth), dtype).transpose(1, 2) / 2
+        spread = d.magnitude("v" if name == "v" else "scores")
+        x = d.random(name, (batch, length, count, depth), dtype, spread).transpose(1, 2)
         return x if by_token else x.contiguous()
 
     hidden = d.pick("hidden", (None, "causal") if "flash" in family else (None, "causal", "mask"), costly=True)
-    mask = d.random("mask", (batch, 2, queries, keys + -keys % 16), dtype)[..., :keys] if hidden == "mask" else None
+    padded = batch, 2, queries, keys + -keys % 16
+    mask = d.hiding("mask", d.random("mask", padded, dtype))[..., :keys] if hidden == "mask" else None
     given: Arguments = {
         "query": heads("q", 2, queries),
         "key": heads("k", key_heads, keys),

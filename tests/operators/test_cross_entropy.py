@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support import DEVICE, ON_GPU, randn, tensor
-from support.layers import assert_as_eager
+from support.layers import assert_as_eager, both_ways
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
@@ -151,3 +151,10 @@ def test_a_vocabulary_with_no_host_sync():
 def test_bad_input_is_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tw.nn.linear_cross_entropy(**problem() | change)
+
+
+@pytest.mark.parametrize("softcap", [float("inf"), 1e39])
+def test_a_cap_beyond_float32_caps_nothing(softcap):
+    given = {"x": randn(5, 16), "weight": randn(9, 16), "target": torch.arange(5, device=DEVICE)}
+    found = both_ways(tw.nn.linear_cross_entropy, given | {"softcap": softcap})
+    torch.testing.assert_close(found, both_ways(eager_layers.linear_cross_entropy, given))

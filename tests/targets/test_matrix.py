@@ -12,11 +12,12 @@ from tilewright.compiler import parallel
 
 # Other tests compile every kernel for sm90 and gfx942.
 OTHER_TARGETS = [name for name in matrix.TARGETS if name not in ("sm90", "gfx942")]
+UNTUNED = [name for name in matrix.CASES if name in matrix.ATEN or not matrix.OWN[name].tuned]
 SHARE = [
     *[("4096 cubed", name) for name in matrix.TARGETS],
-    *zip(random.Random(0).sample(list(matrix.KERNELS), len(OTHER_TARGETS)), OTHER_TARGETS),
+    *zip(random.Random(0).sample(UNTUNED, len(OTHER_TARGETS)), OTHER_TARGETS),
     ("256 cubed", "sm120"),
-    ("swiglu", "sm89"),
+    ("gated product", "sm89"),
     ("fp8", "gfx950"),
     ("fp8", "sm89"),
     ("experts, training", "sm86"),
@@ -32,7 +33,7 @@ def test_a_share(case, target):
 
 def test_no_kernel_is_left_out(monkeypatch):
     assert not matrix.missing_kernels()
-    monkeypatch.setattr(matrix, "CASES", {"sort": matrix.CASES["sort"]})
+    monkeypatch.setattr(matrix, "CASES", ["sort"])
     missing = {name.rpartition(".")[2] for name in matrix.missing_kernels()}
     assert {"gemm", "tilewright_gather", "scan_segments"} <= missing and not {"sort_runs", "locate"} & missing
 

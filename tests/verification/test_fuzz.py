@@ -8,7 +8,7 @@ import fuzz
 import pytest
 from fuzzing.calls import arguments_for
 from fuzzing.draw import Draw, Pair
-from fuzzing.own_calls import FUNCTIONS
+from fuzzing.own import FUNCTIONS
 from fuzzing.pairs import FAMILIES
 from support import DEVICE, ON_GPU
 from support.planted import planted
@@ -69,8 +69,8 @@ def test_a_gradient_that_is_blind_to_strides_is_found_and_replayed(run):
     name = "tilewright::glu_backward"
     right = OWN_OPS[name].planner
     with planted(name, lambda p, grad, *rest: right(p, grad._replace(strides=contiguous_strides(grad.shape)), *rest)):
-        failed, output = run("--only", "tw.swiglu", "--calls", 60)
-        pairs = re.findall(r"--replay (\S+)\n(?:The twin.*\n)?tw.swiglu: gate's gradient differs", output)
+        failed, output = run("--only", "tw.glu", "--calls", 60)
+        pairs = re.findall(r"--replay (\S+)\n(?:The twin.*\n)?.*gate's gradient differs", output)
         assert failed and pairs and run("--replay", pairs[0])[0], output
     assert not run("--replay", pairs[0])[0]
 
@@ -79,8 +79,8 @@ def test_a_key_that_is_blind_to_a_number_is_found_by_a_twin(run):
     name, scales = "tilewright::attention", {}
     right = OWN_OPS[name].planner
     with planted(name, lambda p, *args: right(p, *args[:-2], scales.setdefault(args[:-2], args[-2]), args[-1])):
-        failed, output = run("--only", "tw.decode", "--calls", 90)
-    assert failed and re.search(r"was right: scale is .*\ntw.decode: result 0 differs", output), output
+        failed, output = run("--only", "tw.attention", "--calls", 90)
+    assert failed and re.search(r"was right: scale is .*\n.*the result differs", output), output
 
 
 def test_a_run_in_which_no_call_is_served_ends_and_fails(run, monkeypatch):

@@ -143,11 +143,12 @@ def tilewright_target_losses(
         raw = tl.load(scratch.target_logit + row, in_rows, other=1)
         row_max = tl.load(scratch.row_max + row, in_rows, other=1)
         sum_exp = tl.load(scratch.sum_exp + row, in_rows, other=1)
-        logit = _capped(raw, params.cap)[0]
+        margin = row_max - _capped(raw, params.cap)[0]
         if params.smoothing is not None:
             sum_logits = tl.load(scratch.sum_logits + row, in_rows, other=1)
-            logit = logit * (1 - params.smoothing) + sum_logits * tm.divide(params.smoothing, params.classes)
-        tl.store(losses + row, tl.where(counted, row_max - logit + libdevice.log(sum_exp), 0), in_rows)
+            mean_margin = row_max - tm.divide(sum_logits, params.classes)
+            margin = margin * (1 - params.smoothing) + mean_margin * params.smoothing
+        tl.store(losses + row, tl.where(counted, margin + libdevice.log(sum_exp), 0), in_rows)
         if scratch.factor is not None:
             gradient = _gradient(raw, 1.0, tl.load(scratch.factor + row, in_rows, other=1), row_max, sum_exp, params)
             tl.store(address, cast(gradient, address.dtype.element_ty), counted)

@@ -14,7 +14,14 @@ from torch import Tensor
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels.pointwise import tiling as pointwise
-from tilewright.operators.checks import autocast_dtype, described, in_places, require_floats, require_tensors
+from tilewright.operators.checks import (
+    any_requires_grad,
+    autocast_dtype,
+    described,
+    in_places,
+    require_floats,
+    require_tensors,
+)
 from tilewright.operators.cross_entropy_chunks import Chunks, plain_losses
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike, like
 
@@ -64,7 +71,7 @@ class LinearLoss(Declaration, name="linear_loss"):
     softcap: float | None
     label_smoothing: float | None
     dtype: torch.dtype  # of the products, which autocast may narrow
-    keep: list[bool]  # which gradients to return too: x's, weight's and bias's
+    keep: list[int]  # 1 to return x's, weight's and bias's gradient too. torch.jit.trace cannot record a list of bools
 
     public, constants = "tilewright.nn.linear_cross_entropy", ("divisor",)
     cases = (Case("linear loss", tokens=(8, 37), width=(64, 72), classes=(2**17, 1031)),)
@@ -76,16 +83,16 @@ class LinearLoss(Declaration, name="linear_loss"):
     def run(self) -> list[Tensor]:
         divisor = self.divisor
         factors = divisor.reciprocal().expand(self.target.shape) if divisor is not None and self.keep else None
-        losses, *gradients = self._chunks(factors, self.keep or [False] * 3)
+        losses, *gradients = self._chunks(factors, list(map(bool, self.keep or [0] * 3)))
         return [losses if divisor is None else losses.sum() / divisor, *gradients]
 
-    def keeps(self) -> list[bool]:
+    def keeps(self) -> list[int]:
         recomputes = self.divisor is None or self.dtype is torch.float16
-        return [] if recomputes else [x is not None and x.requires_grad for x in self._operands()]
+        return [] if recomputes else [int(any_requires_grad(x)) for x in self._operands()]
 
     def save(self, loss: Tensor, *gradients: Tensor) -> Sequence[Tensor]:
         if gradients:
-            self.dtypes = [x.dtype for x in self._operands() if x is not None and x.requires_grad]
+            self.dtypes = [x.dtype for x in self._operands() if any_requires_grad(x)]
             self.x = self.weight = self.bias = self.target = self.divisor = None
         return gradients
 

@@ -77,7 +77,7 @@ class Chunks(Declaration, name="linear_cross_entropy"):
         return [losses, *gradients]
 
 
-class CrossEntropy(Declaration, name="cross_entropy_"):
+class CrossEntropy(Declaration, name="cross_entropy"):
     """Each row's loss. The logits are overwritten: given `factors`, with each row's gradient times its factor."""
 
     logits: Written

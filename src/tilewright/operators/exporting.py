@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tilewright.operators.library import tensors_in
+from tilewright.operators.library import resolve_lazy_views, tensors_in
 from tilewright.operators.tracing import is_exporting  # noqa: F401 (until operators/moe is ported)
 
 _library = torch.library.Library("tilewright_exported", "FRAGMENT")
@@ -53,6 +53,7 @@ def exported(name: str, schema: str, function: Callable[..., Any]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():  # so that `run_decompositions` leaves it whole
             return overload(*args, **kwargs)
 
+    resolve_lazy_views(_library, name)
     _library.impl(name, above_autograd, "Autograd")
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, function, lib=_library)

@@ -62,8 +62,7 @@ class Operator:
         self._installed: set[str] = set()
         if not composite:
             OWN_OPS[self.op.name] = self.op
-        library.impl(name, self._resolve_views, "Negative")
-        library.impl(name, self._resolve_views, "Conjugate")
+        resolve_lazy_views(library, name)
         library.impl(name, self._autograd, "Autograd")
         library.impl(name, composite or self._first_call, "CompositeExplicitAutograd")
         library.impl(name, self._refuse_vmap, "FuncTorchBatched")
@@ -127,18 +126,6 @@ class Operator:
             raise RuntimeError(f"{self.op.name} needs its tensors on one device, and they are on meta and {others[0]}")
         return self._fake(*args, **kwargs)
 
-    def _resolve_views(self, /, *args: Any, **kwargs: Any) -> Any:
-        """For negated and conjugated views. PyTorch's fallback expects an operator to return what it writes."""
-        parameters = self.overload._schema.arguments
-        given = dict(zip([x.name for x in parameters], args)) | kwargs
-        plain = tree_map_only(Tensor, lambda x: x.resolve_conj().resolve_neg(), given)
-        result = self.overload(**plain)
-        for written in [x.name for x in parameters if x.is_write and x.name in given]:
-            for view, copy in zip(tensors_in([given[written]]), tensors_in([plain[written]])):
-                if view.is_neg() or view.is_conj():
-                    view.copy_(copy)
-        return result
-
     def _refuse_vmap(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         """A mapped tensor hides that it requires grad, so PyTorch's loop over the batch would lose the gradient."""
         raise RuntimeError(f"{self.op.name} does not work under torch.vmap; give it the whole batch, or loop over it")
@@ -149,6 +136,25 @@ class Operator:
 
 def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[..., Any], **options: Any) -> Any:
     return Operator(name, schema, planner, fake, **options).overload
+
+
+def resolve_lazy_views(library: torch.library.Library, name: str) -> None:
+    """For negated and conjugated views. PyTorch's own fallback can abort unless an operator returns what it writes."""
+    overload = getattr(getattr(torch.ops, library.ns), name).default
+    parameters = overload._schema.arguments
+
+    def resolved(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip([x.name for x in parameters], args)) | kwargs
+        plain = tree_map_only(Tensor, lambda x: x.resolve_conj().resolve_neg(), given)
+        result = overload(**plain)
+        for written in [x.name for x in parameters if x.is_write and x.name in given]:
+            for view, copy in zip(tensors_in([given[written]]), tensors_in([plain[written]])):
+                if view.is_neg() or view.is_conj():
+                    view.copy_(copy)
+        return result
+
+    library.impl(name, resolved, "Negative")
+    library.impl(name, resolved, "Conjugate")
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

@@ -76,9 +76,9 @@ class Sampler(ABC):
         """A spread that is now and then extreme. At the largest, float16 is near overflow."""
         return self.pick(f"{name}_magnitude", (1, 1e-4, 30, 1e4), usually=0.6)
 
-    def bias(self, name: str, shape: Sequence[int]) -> Tensor:
-        """For attention's scores. It may hide keys and whole rows, by -inf or by a huge finite number."""
-        bias, lowest = self.view(name, shape), torch.finfo(self.dtype()).min
+    def hiding(self, name: str, bias: Tensor) -> Tensor:
+        """A bias on scores that may now hide some keys and whole rows, by -inf or by a huge finite number."""
+        lowest = torch.finfo(bias.dtype).min
         hidden = self.pick(f"{name}_hides_by", (None, -torch.inf, lowest, max(lowest, -1e9), -1e4))
         return bias if hidden is None else bias.masked_fill((bias < -0.5) | (bias[..., :1] > 0.5), hidden)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tilewright.core.dtypes import FP8
+from tilewright.core.dtypes import FLOATS, FP8
 from tilewright.core.tolerance import FLOAT32_EPS, is_float
 from tilewright.verification.call import Call, Outcome, Unchecked
 from tilewright.verification.message import first_wrong
@@ -30,11 +30,12 @@ def difference_from_reference(call: Call, ours: Outcome, stock: Outcome | None =
     sums = call.op.accumulates or call.is_gradient
     baseline = call if sums else widened(call, torch.float32)
     plain = _run(baseline)
+    share = 0 if sums else _LAYER_ULPS * _coarsest_eps(call)
     for allowed in _allowances(baseline, plain, exact):
         masks = {}
         for name, x in exact.items():
-            masks[name] = ~_close(ours[name], x, allowed[name], 1 if sums else _LAYER_ULPS) & ~x.isnan()
-            masks[name] &= ~_close(ours[name], (stock or plain)[name], allowed[name] if stock else 0, 1)
+            masks[name] = ~_close(ours[name], x, allowed[name], share) & ~x.isnan()
+            masks[name] &= ~_close(ours[name], (stock or plain)[name], allowed[name] if stock else 0)
         if not (failed := [name for name, wrong in masks.items() if wrong.any()]):
             return None
     name, plain = failed[0], plain if sums else _run(call)
@@ -65,9 +66,8 @@ def _allowances(call: Call, plain: Outcome, exact: Outcome) -> Iterator[Outcome]
     floors = {name: max(each[name] for each in moved) + share * largest(x) for name, x in exact.items()}
     yield {name: 2 * errors[name] + floors[name] for name in exact}
 
-    step = 4 * max(torch.finfo(x.dtype).eps for x in call.tensors.values() if is_float(x) and x.dtype not in FP8)
     for seed in range(1, _OTHER_INPUTS + 1):
-        other = nudged(call, step, seed)
+        other = nudged(call, 4 * _coarsest_eps(call), seed)
         errors = {name: max(x, errors[name]) for name, x in _distances(_run(other), _run(widened(other))).items()}
         yield {name: 2 * errors[name] + floors[name] for name in exact}
 
@@ -81,15 +81,19 @@ def _share_of_terms(call: Call) -> float:
     return 4 * drift(call) * (torch.finfo(torch.float64).eps if dtypes == {torch.float64} else FLOAT32_EPS)
 
 
+def _coarsest_eps(call: Call) -> float:
+    return max((torch.finfo(x.dtype).eps for x in call.tensors.values() if x.dtype in FLOATS), default=0)
+
+
 def _distances(outcome: Outcome, exact: Outcome) -> dict[str, float]:
     return {name: float(largest(outcome[name].double() - x)) for name, x in exact.items()}
 
 
-def _close(ours: Tensor, other: Tensor, allowed: float, ulps: int) -> Tensor:
+def _close(ours: Tensor, other: Tensor, allowed: float, share: float = 0) -> Tensor:
     """An infinity counts as the largest finite number, which is as near as rounding can bring it."""
     if not ours.is_floating_point():
         return ours == other
     info = torch.finfo(ours.dtype)
     ours, other = (x.double().clamp(-info.max, info.max) for x in (ours, other))
-    near = (ours - other).abs() <= allowed + ulps * info.eps * other.abs().clamp(min=info.tiny)
+    near = (ours - other).abs() <= allowed + max(share, info.eps) * other.abs().clamp(min=info.tiny)
     return near | (ours.isnan() & other.isnan())

@@ -73,7 +73,7 @@ def test_each_target_gets_its_own_assembly(target, stage, pure, impure):
     assert pure in xor.stages[stage] and "\"a\" ^ 'b'" in xor.stages[stage] and impure in copy.stages[stage]
 
 
-def test_compiled_results_are_eagers_from_one_graph_for_any_size(monkeypatch):
+def test_compiled_results_are_eagers_from_one_graph_for_any_size():
     def everything(examples):
         return {name: outcome(bound(case.op, case), case, examples[name]) for name, case in gallery.items()}
 
@@ -82,7 +82,8 @@ def test_compiled_results_are_eagers_from_one_graph_for_any_size(monkeypatch):
     for rows, columns in [(150, 136), (67, 200)] if ON_GPU else [(3, 16), (5, 24)]:
         examples = {name: case.examples for name, case in cases(DEVICE, rows, columns).items()}
         first, second = (tree_map_only(torch.Tensor, torch.clone, examples) for _ in range(2))
-        assert_same_bits(compiled(first), everything(second))
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_same_bits(compiled(first), everything(second))
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+import triton.language as tl
 from gallery import plain
-from support import DEVICE, Calling, ours, randn
+from support import DEVICE, ON_GPU, Calling, ours, randn
 from support.scaling import path, scale_kernel, scaled
 from torch import Tensor
 from triton.runtime import jit
@@ -54,7 +55,7 @@ def test_modes_subclasses_and_export_see_the_operator():
     with torch.inference_mode(), torch.device(DEVICE):
         assert torch.equal(plain.add(x, x), x + x)
     program = torch.export.export(Calling(lambda x: plain.add(x, x)), (x,))
-    assert "user_add" in str(program.graph) and torch.equal(program.module()(x), x + x)
+    assert "tilewright_user.add" in str(program.graph) and torch.equal(program.module()(x), x + x)
     assert (torch.autograd.grad(program.module()(x.requires_grad_()).sum(), x)[0] == 2).all()
 
 
@@ -183,3 +184,44 @@ def test_a_negated_view_is_read_and_written():
     plain.add_in_place(x, y)
     tw.matmul(x[None], torch.eye(4, device=DEVICE) * 2, out=y[None])
     assert z[:, 0].tolist() == [4j, 8j]
+    getattr(torch.ops.tilewright_exported, f"user_{plain.add_in_place._registered.name}")(x, y)  # as in a saved program
+    assert z[:, 0].tolist() == [12j, 8j]
+
+
+@triton.jit
+def reverse_kernel(source, target, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, tl.load(source + n - 1 - at, at < n), at < n)
+
+
+@tw.kernel_op(mutates="target")
+def reverse_into(source: Tensor, target: Tensor) -> None:
+    reverse_kernel[(triton.cdiv(source.numel(), 4),)](source, target, source.numel(), BLOCK=4)
+
+
+def test_a_graph_may_pass_one_buffer_to_read_and_to_write():
+    """Inductor does, once it has dropped a clone."""
+    x = torch.arange(2**12 if ON_GPU else 16, device=DEVICE)
+    expected = x.flip(0)
+    reverse_into._overload(x, x)
+    assert torch.equal(x, expected)
+
+
+def test_inductor_may_drop_a_clone_of_what_is_written():
+    def step(x):
+        y = x + 1
+        reverse_into(y.clone(), y)
+        return y
+
+    x = torch.arange(2**12 if ON_GPU else 16, device=DEVICE)
+    assert torch.equal(torch.compile(step, fullgraph=True)(x), (x + 1).flip(0))
+
+
+def test_an_eager_call_keeps_its_aliases():
+    @tw.kernel_op(mutates="target")
+    def add_twice(target: Tensor, source: Tensor) -> None:
+        plain.add_in_place(target, source), plain.add_in_place(target, source)
+
+    x = torch.ones(4, device=DEVICE)
+    add_twice(x, x)
+    assert x.tolist() == [4] * 4

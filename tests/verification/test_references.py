@@ -1,10 +1,11 @@
-"""`verify` on Tilewright's own operators, which it compares with formulas."""
+"""`verify` where it compares with a reference: our own operators, attention, and grouped and fp8 products."""
 
 import tempfile
 import textwrap
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import DEVICE, randn, tensor
 from support.attention import inputs, left_padded
 from support.experts import matrices, random_ids
@@ -14,7 +15,8 @@ from support.planted import planted
 import tilewright as tw
 from tilewright import verification
 from tilewright.core.op import OWN_OPS
-from tilewright.verification.comparison import Unchecked, difference
+from tilewright.operators.define import DECLARED
+from tilewright.verification.comparison import difference
 
 
 def verifying(include=()):
@@ -68,13 +70,11 @@ def every_operator():
 def test_every_operator_agrees_and_each_of_its_tensors_is_checked(outcomes):
     with verifying() as verified:
         every_operator()
-    ours = {name for name, op in OWN_OPS.items() if op.planner.__module__.startswith("tilewright.operators.")}
-    of_users = {name for name, op in OWN_OPS.items() if hasattr(op.planner, "__self__")}
-    assert set(verified.agreed) == ours - of_users and not verified.unchecked
+    assert set(verified.agreed) == DECLARED.keys() & OWN_OPS.keys() and not verified.unchecked
     for call, outcome in outcomes:
         for name, x in outcome.items():
             wrong = x.contiguous().flatten().clone()
-            wrong[(wrong.abs() * (wrong > -1e4)).argmax()] *= -1  # the largest, but for the log sums of padding
+            wrong[wrong.abs().argmax()] *= -1
             assert name in (difference(call, outcome | {name: wrong.view(x.shape)}) or ""), (call.op.name, name)
 
 
@@ -91,7 +91,7 @@ def test_a_wrong_layer_in_a_patched_model_is_named_and_reproduced():
 
 
 def test_a_patched_model_trains_and_generates_as_without():
-    """The twins use autograd, inside a checkpoint and inside a backward pass."""
+    """The references use autograd, inside a checkpoint and inside a backward pass."""
     model = twins("gpt_oss", num_hidden_layers=1)[0].train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -121,22 +121,106 @@ def test_rounding_is_no_alarm():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_nan_from_nowhere_is_a_mismatch_unless_float16_may_have_overflowed(outcomes, dtype):
+def test_a_nan_from_nowhere_is_a_mismatch(outcomes, dtype):
     with verifying():
         tw.nn.swiglu(*randn(2, 4, dtype=dtype))
     ((call, outcome),) = outcomes
     outcome["the result"][1] = torch.nan
-    if dtype is torch.float16:
-        with pytest.raises(Unchecked, match="float16"):
-            difference(call, outcome)
-    else:
-        assert "At [1] it is nan" in difference(call, outcome)
+    assert "At [1] it is nan" in difference(call, outcome)
 
 
-def test_squares_that_overflow_float32_are_no_alarm():
+def test_overflow_is_no_alarm():
+    large = torch.full((2, 8), 6e4, dtype=torch.float16, device=DEVICE)
     with verifying() as verified:
-        tw.nn.rms_norm(randn(2, 8) * 1e25, randn(8))
-    assert "1 not checked: a NaN or a huge number came in" in str(verified)
+        tw.nn.rms_norm(randn(2, 8) * 1e25, randn(8))  # the squares pass float32's range, as in the formula
+        tw.nn.rms_norm(large, large[0] / 6e4, residual=large)
+    assert verified.agreed.total() == 1 and "the plain formula overflows" in str(verified)
+
+
+def sdpa(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def heads():
+    return [leaf(1, 2, 48, 64) for _ in "qkv"]
+
+
+def experts():
+    weights = [matrices(3, 32, size, torch.bfloat16).requires_grad_() for size in (32, 16)]
+    return tw.moe.experts(leaf(24, 32), *weights, random_ids(24, 2, 3), leaf(24, 2))
+
+
+def grouped():
+    x, w = randn(32, 64, dtype=torch.bfloat16), randn(2, 32, 64, dtype=torch.bfloat16).mT
+    return torch._grouped_mm(x, w, tensor([16, 32], torch.int32))
+
+
+def scaled():
+    x, one = randn(32, 64).to(torch.float8_e4m3fn), torch.ones((), device=DEVICE)
+    return torch._scaled_mm(x, x.mT, one, one, out_dtype=torch.bfloat16)
+
+
+SUMS = {
+    "tilewright::matmul": lambda: train(tw.matmul(leaf(48, 64), leaf(64, 32), activation="silu")),
+    "tilewright::attention": lambda: train(tw.nn.attention(*heads(), causal=True)),
+    "tilewright::experts": lambda: train(experts()),
+    "_scaled_dot_product": lambda: train(sdpa(*heads())),
+    "_grouped_mm": grouped,
+    "_scaled_mm": scaled,
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_a_sum_that_is_a_fortieth_too_large_is_found(outcomes, name):
+    """That is under 3% of the largest result everywhere."""
+    with verifying(include=None):
+        SUMS[name]()
+    checked = [(call, outcome) for call, outcome in outcomes if call.op.name.startswith(name)]
+    assert checked
+    for call, outcome in checked:
+        for result in [x for x in ("the result", "result 0", "x's gradient", "v's gradient") if x in outcome]:
+            wrong = outcome[result].clone().mul_(1.025)
+            assert result in (difference(call, outcome | {result: wrong}) or ""), call.op.name
+
+
+def with_wrong_lse(attend):
+    """Trains through a forward whose saved log-sum-exp is then off by log(2), which halves the gradients."""
+
+    def pack(x):
+        return x + 0.7 if x.dtype is torch.float32 else x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        result = attend(*heads())
+    train(result)
+
+
+@pytest.mark.parametrize("attend", [tw.nn.attention, sdpa])
+def test_a_wrong_statistic_from_the_forward_cannot_hide(attend):
+    with pytest.raises(AssertionError, match=r"attention\w*_backward disagrees"), verifying(include=None):
+        with_wrong_lse(attend)
+
+
+def test_a_wrong_gradient_is_named_and_reproduced():
+    name = "tilewright::glu_backward"
+    right = OWN_OPS[name].planner
+    with planted(name, lambda p, grad, gate, up, activation, again: right(p, grad, gate, up, "geglu", again)):
+        with pytest.raises(AssertionError, match=r"glu_backward disagrees.*gate's gradient") as caught, verifying():
+            train(tw.nn.swiglu(leaf(4, 32), leaf(4, 32)))
+        lines = textwrap.dedent("\n".join(line for line in str(caught.value).splitlines() if line.startswith("    ")))
+        with pytest.raises(AssertionError, match="glu_backward disagrees"):
+            exec(lines, {})
+    exec(lines, {})
+
+
+def test_a_backward_whose_inputs_are_gone_is_named_as_unchecked():
+    earlier = tw.nn.swiglu(leaf(4), leaf(4))
+    with verifying() as verified:
+        x = leaf(4, 8) * 2
+        later = tw.nn.rms_norm(x, leaf(8), residual=leaf(4, 8))[0]
+        x.add_(1)
+        train(earlier, later)
+    assert "1 not checked: a gradient is checked from its forward's inputs" in str(verified)
+    assert "1 not checked: an input was changed in place" in str(verified)
 
 
 @tw.pointwise
