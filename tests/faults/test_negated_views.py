@@ -4,11 +4,7 @@ import pytest
 from faults import scenes
 from support.faults import Child
 
-NEEDS_A_KERNEL = pytest.mark.xfail(strict=True, reason="tilewright_exported's operators have no Negative kernel")
 
-
-@pytest.mark.parametrize(
-    "way", ["directly", "switched on", "in inference mode", pytest.param("exported", marks=NEEDS_A_KERNEL)]
-)
+@pytest.mark.parametrize("way", ["directly", "switched on", "in inference mode", "exported"])
 def test_a_kernel_op_writes_to_a_negated_view(way):
     assert Child(scenes.add_ten_to_a_negated_view, way).result() == [-9j, -8j]
