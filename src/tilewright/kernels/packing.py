@@ -18,7 +18,7 @@ from tilewright.core.layout import broadcast_strides, strides_in_order
 from tilewright.core.spec import Shape
 from tilewright.kernels.pointwise.copying import copy_bits
 
-# Stands for the number of rows where a tile is chosen, so that large batches get their usual one.
+# The row count for which a batch-invariant tile is chosen, so that large batches keep their usual tile.
 MANY_ROWS = 2**30
 
 
@@ -26,7 +26,7 @@ class Packing(NamedTuple):
     """Sees tensors that broadcast to `shape` as [rows, length], both in PyTorch's order."""
 
     shape: Shape
-    dims: Sequence[int]  # that a row spans, sorted
+    dims: Sequence[int]  # the dimensions that a row spans, sorted
     vector: int  # elements; unless it is 1, every row starts on a vector
 
     @property
@@ -66,7 +66,7 @@ class Packing(NamedTuple):
 
     def _view(self, x: Spec) -> Spec | None:
         strides = broadcast_strides(x, self.shape)
-        (rows, across), (length, along) = (_run(self.shape, strides, dims) for dims in (self.others, self.dims))
+        (rows, across), (length, along) = (_collapsed(self.shape, strides, dims) for dims in (self.others, self.dims))
         if across is None or (length > 1 and along != 1):
             return None
         if self.vector > 1 and (not x.aligned or across % self.vector):
@@ -80,7 +80,7 @@ class Packing(NamedTuple):
         return scratch, self._matrix(scratch, scratch.numel // length, length, length)
 
     def _matrix(self, x: Spec, rows: int, length: int, row_stride: int) -> Spec:
-        # Alignment that only some batches have is kept from the compiler.
+        # Alignment that only some batches would have is hidden from the compiler.
         return x._replace(shape=(rows, length), strides=(row_stride, int(length > 1)), aligned=self.vector > 1)
 
 
@@ -102,7 +102,7 @@ def _spans(x: Spec, shape: Shape, dims: Sequence[int]) -> bool:
     return any([padded[dim] > 1 for dim in dims])
 
 
-def _run(shape: Shape, strides: Shape, dims: Sequence[int]) -> tuple[int, int | None]:
+def _collapsed(shape: Shape, strides: Shape, dims: Sequence[int]) -> tuple[int, int | None]:
     """The number of elements over `dims`, and the one stride that visits them in order, if there is one."""
     steps = [(shape[dim], strides[dim]) for dim in dims if shape[dim] > 1]
     even = all([outer == size * inner for (_, outer), (size, inner) in pairwise(steps)])

@@ -8,17 +8,15 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-import triton
-import triton.language as tl
 
 from tilewright.core import Planner, Policy, Spec
 from tilewright.core.dtypes import FP8
 from tilewright.core.spec import ALIGNMENT, spec_of
 from tilewright.kernels import gemm
-from tilewright.kernels.gemm import Layout, Problem
+from tilewright.kernels.gemm import Layout, Problem, activations
 from tilewright.kernels.gemm.epilogue import in_vectors
 from tilewright.kernels.gemm.matrices import layout_of
+from tilewright.operators.activations import activate
 from tilewright.operators.library import Operator
 from tilewright.targets import Target
 from tilewright.tuning.timing import Call
@@ -76,15 +74,13 @@ class ScratchProduct:
             if multiply is None or not _runs(multiply):
                 yield None
             else:
-                yield (lambda: _swiglu(*multiply().chunk(2, -1))) if problem.gated else multiply  # type: ignore[attr-defined]
+                yield (lambda: activate(multiply(), "swiglu", False)) if problem.gated else multiply  # type: ignore[arg-type]
 
     def _reference(self) -> torch.Tensor:
         exact = torch.float64 if self._problem.dtype.itemsize >= 4 else torch.float32
         with _float32_products("ieee"):
             product = self._x.to(exact) @ self._w.to(exact).mT
-        if not self._problem.gated:
-            return product
-        return _swiglu(*(product.chunk(2, -1) if len(self._weights) == 2 else (product[..., ::2], product[..., 1::2])))
+        return activate(product, "swiglu" if self._problem.gated else None, interleaved=len(self._weights) == 1)
 
 
 def _operand(problem: Problem, lines: int, layout: Layout, generator: torch.Generator) -> torch.Tensor:
@@ -144,15 +140,6 @@ def _float32_products(precision: str) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def _swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return F.silu(gate) * up
-
-
-@triton.jit
-def _swiglu_tile(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate / (1 + tl.exp(-gate)) * up
-
-
 @cache
 def _operator() -> Any:
     schema = "(Tensor x, Tensor[] weights, Tensor(a!) out, bool low_precision) -> ()"
@@ -163,5 +150,5 @@ def _plan(p: Planner, x: Spec, weights: tuple[Spec, ...], out: Spec, low_precisi
     # Fast mode must not decline what is being timed, and the precision is the problem's and not this process's.
     p.policy = Policy("all", pins=p.policy.pins)
     gated = len(weights) * weights[0].shape[1] > out.shape[2]
-    epilogue = gemm.Epilogue(gemm.affine, ([],) * 4, _swiglu_tile) if gated else gemm.Epilogue(gemm.affine, ([], []))
+    epilogue = gemm.Epilogue(gemm.affine, ([],) * 4, activations.swiglu) if gated else gemm.PLAIN
     gemm.launch(p, [out], x, weights, epilogue, fast_accumulation=low_precision)

@@ -51,11 +51,6 @@ class _Elements(NamedTuple):
 
 
 @triton.jit
-def as_accumulated(products: tl.tuple, terms: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
-    return products
-
-
-@triton.jit
 def affine(products: tl.tuple, terms: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
     """The activation's result, if there is an activation, and then its inputs."""
     values = ()  # type: tl.tuple
@@ -77,13 +72,13 @@ def _times(value: tl.tensor, factors: tl.tuple) -> tl.tensor:
 class Epilogue(NamedTuple):
     """Its tensors have three dimensions, and broadcast to the outputs."""
 
-    function: Any = as_accumulated  # (products, their Terms, ACTIVATION) -> at least a value for each output
-    terms: Sequence[Sequence[Spec | Scalar]] = ()  # the fields of each product's Terms, in turn
+    function: Any  # (products, their Terms, ACTIVATION) -> at least a value for each output
+    terms: Sequence[Sequence[Spec | Scalar]]  # the fields of each product's Terms, in turn
     activation: Any = None
     row_scale: Spec | Indexed | None = None  # multiplies the first output last
 
 
-PLAIN = Epilogue(affine, ((), ()))
+PLAIN = Epilogue(affine, Terms((), ()))
 
 
 def epilogue_arguments(

@@ -12,7 +12,7 @@ from tilewright.core import Decline, InapplicableConstraint, Planner, Spec, cdiv
 from tilewright.core.policy import Pins
 from tilewright.kernels.gemm import matrices, packed
 from tilewright.kernels.gemm.config import GemmConfig, merged
-from tilewright.kernels.gemm.epilogue import Epilogue, epilogue_arguments, in_vectors
+from tilewright.kernels.gemm.epilogue import PLAIN, Epilogue, epilogue_arguments, in_vectors
 from tilewright.kernels.gemm.heuristics import fast_mode
 from tilewright.kernels.gemm.heuristics.ranking import led_by, rank_under
 from tilewright.kernels.gemm.heuristics.resources import (
@@ -160,7 +160,7 @@ def _finish(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | In
         return _multiply(p, product, outputs, epilogue)
     n = problem.n // (1 + problem.gated)
     partials = [p.empty((problem.batch * splits, problem.m, n), problem.accumulator) for _ in range(1 + problem.gated)]
-    _multiply(p, product, partials, Epilogue())
+    _multiply(p, product, partials, PLAIN._replace(terms=[*PLAIN.terms] * len(partials)))
 
     rows, columns = _SUM_TILE
     schedule = TileSchedule(most_row_tiles(problem, rows), cdiv(n, columns), problem.batch)
