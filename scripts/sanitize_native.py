@@ -1,4 +1,4 @@
-"""Builds the native core with AddressSanitizer and ThreadSanitizer, and runs its tests on the fake driver.
+"""Builds the native module with AddressSanitizer and ThreadSanitizer, and runs its tests on the fake driver.
 
 It needs g++'s libasan and libtsan, and no GPU. The first report ends the run.
 """

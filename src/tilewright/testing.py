@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright import targets
 from tilewright.aot import crosscompile
+from tilewright.compat import tree_leaves, tree_map_only
 from tilewright.core.spec import ALIGNMENT
 from tilewright.custom.kernel_op.decorator import KernelOp
 from tilewright.runtime.device import device_for

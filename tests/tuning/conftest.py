@@ -6,7 +6,7 @@ from tilewright.runtime.device import DEVICES, tuning_store
 
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch, restart):
-    """An empty one, for this process and its children, which still share the built native core."""
+    """An empty one, for this process and its children, which still share the built native module."""
     native.load()
     cache = tmp_path / "cache"
     cache.mkdir()

@@ -7,11 +7,11 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from tilewright import targets
 from tilewright.aot import dry_run
 from tilewright.aot.build import build_kernels
+from tilewright.compat import tree_map_only
 from tilewright.compiler.amd import AmdOptions
 from tilewright.compiler.kernel import Kernel
 from tilewright.core import Policy

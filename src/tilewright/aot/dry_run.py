@@ -1,4 +1,4 @@
-"""Plans calls for any target without running them: no GPU, no compile and no native core."""
+"""Plans calls for any target without running them: no GPU, no compile and no native module."""
 
 from __future__ import annotations
 
@@ -10,12 +10,18 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 import tilewright.aten  # noqa: F401 (fills the registry)
 from tilewright.aot.gpu_fusions import AsOnAGpu
+from tilewright.compat import (
+    OpOverload,
+    TorchDispatchMode,
+    call_at_key,
+    enable_torch_function,
+    has_kernel_for_key,
+    schema_of,
+    tree_map_only,
+)
 from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy, Spec
 from tilewright.core.op import OWN_OPS
 from tilewright.core.spec import spec_of
@@ -108,7 +114,7 @@ class _Tracer(TorchDispatchMode):
             if name in OWN_OPS and (code := OWN_OPS[name].launch_code):
                 with (
                     self,
-                    torch._C._EnableTorchFunction(),
+                    enable_torch_function(),
                     AsOnDevice(self._target.device_type),
                     self.launches_for(name),
                 ):
@@ -116,7 +122,7 @@ class _Tracer(TorchDispatchMode):
             if name not in REGISTRY and (key := _forwarding_kernel(overload)):
                 before = len(self.calls)
                 with self, suppress(NotImplementedError):  # convolution's looks for a back end, and meta has none
-                    return overload._op_dk(key, *args, **kwargs or {})
+                    return call_at_key(overload, key, *args, **kwargs or {})
                 del self.calls[before:]
             self._add(name, _arguments(name, overload, args, kwargs or {}))
         return overload(*args, **kwargs or {})
@@ -124,7 +130,7 @@ class _Tracer(TorchDispatchMode):
 
 def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:
     """Where an ATen overload only calls others, which may be served: `sort` calls `sort.stable`."""
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    has_kernel = partial(has_kernel_for_key, overload.name())
     if overload.namespace != "aten" or has_kernel("CPU"):
         return None
     keys = (torch.DispatchKey.CompositeExplicitAutograd, torch.DispatchKey.CompositeImplicitAutograd)
@@ -132,9 +138,9 @@ def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:
 
 
 def _arguments(name: str, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """What the native core would hand the planner (native/call.h)."""
+    """What the native module would hand the planner (native/call.h)."""
     run_time = op.run_time_arguments if (op := _op_named(name)) else ()
-    parameters = overload._schema.arguments
+    parameters = schema_of(overload).arguments
     given = dict(zip([parameter.name for parameter in parameters], args)) | kwargs
     tensor_slots, number_slots = count(), count()
     described = []

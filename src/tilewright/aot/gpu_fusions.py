@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from tilewright.compat import below_autograd
 from tilewright.core.dtypes import HALVES
 from tilewright.targets import Target
 
@@ -27,7 +28,7 @@ class AsOnAGpu(TorchFunctionMode):
             return _attention(self._prefers_cudnn, *args, **kwargs or {})
         # Below autograd, the overload reaches a dispatch mode whole.
         fused = function in (torch._fused_rms_norm, aten._fused_rms_norm, aten._fused_rms_norm.default)
-        with torch._C._AutoDispatchBelowAutograd() if fused else nullcontext():
+        with below_autograd() if fused else nullcontext():
             return function(*args, **kwargs or {})
 
 
@@ -40,7 +41,7 @@ def _rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = None, ep
 class _FusedRmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, shape: Any, weight: Any, eps: Any) -> torch.Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             result, rstd = torch._fused_rms_norm(x, shape, weight, eps)
         ctx.save_for_backward(x, rstd, weight)
         ctx.shape = shape

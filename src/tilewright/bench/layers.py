@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from tilewright import nn
 from tilewright.bench import runner
 from tilewright.bench.runner import Row
 from tilewright.bench.workloads import Data
+from tilewright.compat import tree_leaves
 from tilewright.operators.glu import glu_linear
 from tilewright.tuning import timing
 from tilewright.verification import eager_layers

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from torch.utils._pytree import tree_leaves
-
 from tilewright.bench import runner
 from tilewright.bench.runner import Row
+from tilewright.compat import tree_leaves
 from tilewright.core.policy import Mode
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled

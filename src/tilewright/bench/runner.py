@@ -10,10 +10,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from tilewright.bench import workloads
 from tilewright.bench.workloads import Data, Workload
+from tilewright.compat import tree_leaves
 from tilewright.core.policy import Mode
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled

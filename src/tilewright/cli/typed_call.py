@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.aot import dry_run
+from tilewright.compat import all_operator_names
 from tilewright.core import REGISTRY, Policy
 from tilewright.core.dtype_names import dtype_named, find_dtype
 from tilewright.core.dtypes import short_name
@@ -73,7 +74,7 @@ def _is_about_types(error: Exception) -> bool:
 def _functions(name: str) -> list[Callable[..., Any]]:
     """A name may have several signatures: `embedding` takes its weight first in torch and last in F."""
     stem, _, overload = name.partition(".")
-    dispatched = {op.removeprefix("aten::") for op in torch._C._dispatch_get_all_op_names() if op.startswith("aten::")}
+    dispatched = {op.removeprefix("aten::") for op in all_operator_names() if op.startswith("aten::")}
     operators = {op.partition(".")[0] for op in dispatched}
     layers = {key for key, value in vars(F).items() if getattr(value, "__module__", "") == F.__name__ and key[0] != "_"}
     if stem in operators and overload:

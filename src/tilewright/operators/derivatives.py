@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilewright.compat import is_forward_ad_active
+
 
 def reference_gradients(function: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Any]) -> Sequence[Any]:
     """Of `function(*inputs)`, given its results' gradients or None. The program's own autograd does not notice."""
@@ -25,7 +27,7 @@ def reference_gradients(function: Callable[..., Any], inputs: Sequence[Tensor], 
 
 
 def refuse_tangents(owner: str, arguments: Iterable[Any]) -> None:
-    if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+    if is_forward_ad_active() and any(map(_has_tangent, arguments)):
         raise RuntimeError(f"{owner} has no forward-mode derivative")
 
 

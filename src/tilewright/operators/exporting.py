@@ -10,10 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from tilewright.compat import (
+    below_autograd,
+    is_exporting,  # noqa: F401 (until operators/moe is ported)
+    tree_leaves,
+)
 from tilewright.operators.library import resolve_lazy_views, tensors_in
-from tilewright.operators.tracing import is_exporting  # noqa: F401 (until operators/moe is ported)
 
 _library = torch.library.Library("tilewright_exported", "FRAGMENT")
 
@@ -50,7 +53,7 @@ def exported(name: str, schema: str, function: Callable[..., Any]) -> Any:
     def above_autograd(*args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and any([x.requires_grad for x in tensors_in([*args, *kwargs.values()])]):
             return function(*args, **kwargs)
-        with torch._C._AutoDispatchBelowAutograd():  # so that `run_decompositions` leaves it whole
+        with below_autograd():  # so that `run_decompositions` leaves it whole
             return overload(*args, **kwargs)
 
     resolve_lazy_views(_library, name)

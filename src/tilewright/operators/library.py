@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map_only
 
+from tilewright.compat import below_autograd, dispatch_key_for_device, schema_of, tree_map_only
 from tilewright.core import Op
 from tilewright.core.locks import fork_safe_lock
 from tilewright.core.op import OWN_OPS, PlannerFunction
@@ -96,7 +96,7 @@ class Operator:
     def _redispatch(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._composite and not is_traced():  # so that a flop counter or a checkpoint policy sees its products
             return self._composite(*args, **kwargs)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return self.overload(*args, **kwargs)
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +113,7 @@ class Operator:
             if device_type not in self._installed:
                 override_for(op, device_type, fall_back=bool(op.without_plan)).install()
                 shortcut = native.load().Shortcut(self.overload.name())
-                shortcut.serve_autograd(torch._C._dispatch_key_for_device(device_type))
+                shortcut.serve_autograd(dispatch_key_for_device(device_type))
                 self.shortcut = shortcut.call
                 self._installed.add(device_type)
         return self.overload(*args, **kwargs)
@@ -141,7 +141,7 @@ def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[...,
 def resolve_lazy_views(library: torch.library.Library, name: str) -> None:
     """For negated and conjugated views. PyTorch's own fallback can abort unless an operator returns what it writes."""
     overload = getattr(getattr(torch.ops, library.ns), name).default
-    parameters = overload._schema.arguments
+    parameters = schema_of(overload).arguments
 
     def resolved(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip([x.name for x in parameters], args)) | kwargs

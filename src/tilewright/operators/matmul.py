@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.compat import is_any_autocast_enabled
 from tilewright.kernels.gemm import GemmConfig
 from tilewright.kernels.gemm.config import fields_of
 from tilewright.operators.activations import UserFormula, activation_name
@@ -60,7 +61,7 @@ def matmul(
     if pins and (misplaced := [name for name in KEYWORDS if name in pins]):
         raise ValueError(f"{misplaced[0]} needs groups=")
     # Host time counts here, so the arguments are checked by the planner, once for each signature.
-    if out is None and torch._C._is_any_autocast_enabled():
+    if out is None and is_any_autocast_enabled():
         x, w, bias = autocast(x), autocast(w), autocast(bias)
     if config is not None:
         pins = fields_of(config, pins)

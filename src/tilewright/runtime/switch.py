@@ -14,9 +14,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 from tilewright.aten.unserved import WATCHED  # importing from the package fills the registry
+from tilewright.compat import OpOverload, OpOverloadPacket
 from tilewright.core import REGISTRY
 from tilewright.core.locks import fork_safe_lock
 from tilewright.core.policy import Mode

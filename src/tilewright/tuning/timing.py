@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from tilewright.compat import spin_gpu
+
 Call = Callable[[], object]
 
 _L2_FLUSH_BYTES = 128 * 2**20
@@ -21,7 +23,7 @@ def gpu_time(call: Call, repeats: int = 25, spin_cycles: int = _SPIN_CYCLES) -> 
     call()
     for start, end in pairs:
         flush.zero_()
-        torch.cuda._sleep(spin_cycles)
+        spin_gpu(spin_cycles)
         start.record()
         call()
         end.record()

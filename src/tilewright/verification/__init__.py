@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tilewright.compat import disable_torch_function, hide_from_dynamo, schema_of
 from tilewright.core import REGISTRY, Op
 from tilewright.core.policy import Mode
 from tilewright.kernels.gemm.activations import BUILT_IN
@@ -20,7 +21,7 @@ from tilewright.operators.define import DECLARED, Declaration, Declared, Gradien
 from tilewright.operators.tracing import is_traced
 from tilewright.runtime import native
 from tilewright.runtime.ambient import policy_of
-from tilewright.runtime.override import OVERRIDES, hide_from_dynamo
+from tilewright.runtime.override import OVERRIDES
 from tilewright.runtime.switch import Names, enabled
 from tilewright.verification.aten_references import reference_for
 from tilewright.verification.call import Call, Outcome, Unchecked
@@ -61,7 +62,7 @@ class Verification:
         override = OVERRIDES[overload, device_type]
         op = override.op
         with self._attempt():
-            arguments = dict(zip([x.name for x in op.overload._schema.arguments], override.with_enums(args)))
+            arguments = dict(zip([x.name for x in schema_of(op.overload).arguments], override.with_enums(args)))
             call = Call(op, arguments, policy_of(ambient), device_type, _reference(op))
             if op.name in DECLARED and _backward.calls is not None:
                 _backward.calls.append(call._replace(arguments={}))
@@ -112,7 +113,7 @@ class Verification:
     @contextmanager
     def _attempt(self) -> Iterator[None]:
         try:
-            with torch._C.DisableTorchFunction():
+            with disable_torch_function():
                 yield
         except Unchecked as reason:
             self.unchecked[str(reason)] += 1

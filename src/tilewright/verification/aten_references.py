@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.compat import schema_of
 from tilewright.operators.derivatives import reference_gradients
 from tilewright.operators.plain_attention import plain_attention
 from tilewright.verification.call import Call, Unchecked
@@ -27,7 +28,7 @@ def with_stock_forward(call: Call) -> Call:
     """Attention's backward, given what PyTorch's own forward saves. A fault in our log sums then cannot hide."""
     forward, given = getattr(torch.ops.aten, call.op.name.removesuffix("_backward")).default, call.arguments
     offered = given | {"compute_log_sumexp": True}
-    results = forward(**{x.name: offered[x.name] for x in forward._schema.arguments if x.name in offered})
+    results = forward(**{x.name: offered[x.name] for x in schema_of(forward).arguments if x.name in offered})
     if (results[0] - given["out"]).abs().max() > _OTHER_CALLS_RESULT * given["out"].abs().max():
         raise Unchecked("attention's backward was given the result of other keys, as in ring attention")
     return call._replace(arguments=given | {"out": results[0], "logsumexp": results[1]})

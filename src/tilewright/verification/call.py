@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
+from tilewright.compat import schema_of, storage_id, tree_leaves, tree_map
 from tilewright.core import REGISTRY, Op, Policy
 from tilewright.core.spec import ALIGNMENT
 from tilewright.runtime import native
@@ -44,7 +44,7 @@ class Call(NamedTuple):
     @property
     def written(self) -> set[str]:
         """The names of the tensors that it may write."""
-        arguments = {argument.name for argument in self.op.overload._schema.arguments if argument.is_write}
+        arguments = {argument.name for argument in schema_of(self.op.overload).arguments if argument.is_write}
         return {name for name in self.tensors if name.partition("[")[0] in arguments}
 
     @property
@@ -55,14 +55,14 @@ class Call(NamedTuple):
         """With new memory, and the same strides, alignment and aliasing."""
         sharing = defaultdict(list)
         for x in self.tensors.values():
-            sharing[x.untyped_storage()._cdata if x.numel() else id(x), x.dtype].append(x)
+            sharing[storage_id(x) if x.numel() else id(x), x.dtype].append(x)
         copies = {id(x): copy for views in sharing.values() for x, copy in zip(views, _copies(views))}
         return self._replace(arguments=tree_map(lambda x: copies.get(id(x), x), self.arguments))
 
     def run(self) -> Outcome:
         """Inside an observer this is PyTorch's kernel. It changes neither this call's tensors nor the RNG."""
         overload = self.op.overload
-        call = self.copy() if overload._schema.is_mutable else self
+        call = self.copy() if schema_of(overload).is_mutable else self
         if torch.Tag.nondeterministic_seeded in overload.tags:
             devices = {x.device for x in self.tensors.values() if not x.is_cpu}
             with torch.random.fork_rng(devices, device_type=self.device_type):
@@ -77,7 +77,7 @@ class Call(NamedTuple):
         return {name: x for name, x in outcome.items() if x is not None and name not in inputs}
 
     def outcome(self, results: Any) -> Outcome:
-        schema = self.op.overload._schema
+        schema = schema_of(self.op.overload)
         leaves = tree_leaves(results) if schema.returns else []
         if self.gradients_of:
             return {f"{name}'s gradient": x for name, x in zip(self.gradients_of, leaves)}

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright.compat import write_count
 from tilewright.core import Policy
 from tilewright.operators.define import Declared
 from tilewright.operators.derivatives import reference_gradients
@@ -31,7 +32,7 @@ class ForwardInputs:
 
     def _current_states(self) -> list[tuple[int, int]]:
         tensors = [x for x in self._arguments.values() if isinstance(x, Tensor) and not x.is_inference()]
-        return [(x._version, x.untyped_storage().nbytes()) for x in tensors]
+        return [(write_count(x), x.untyped_storage().nbytes()) for x in tensors]
 
 
 def _gradients(operator: Declared, wanted: list[str], /, grads: list[Any], **arguments: Any) -> Sequence[Tensor]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tilewright.compat import current_autograd_node, schema_of
 from tilewright.core.dtypes import short_name
 from tilewright.verification.call import Call, is_number
 
@@ -44,7 +45,7 @@ def first_wrong(name: str, wrong: torch.Tensor, ours: torch.Tensor, stock: torch
 
 
 def _origin() -> list[str]:
-    node = torch._C._current_autograd_node()
+    node = current_autograd_node()
     frame = _calling_line(sys._getframe())
     if node and not frame:  # autograd's own threads have no Python frames, so ask the thread that waits for them
         waiting = [x for x in sys._current_frames().values() if x.f_code.co_name == "_engine_run_backward"]
@@ -87,13 +88,13 @@ def _reproduction(call: Call, path: str) -> list[str]:
     wraps = any(isinstance(x, torch.Tensor) and is_number(x) for x in call.arguments.values())
     words = [
         f"{f'{argument.name}=' * argument.kwarg_only}{_source(argument.name, value)}"
-        for argument, value in zip(overload._schema.arguments, call.arguments.values())
+        for argument, value in zip(schema_of(overload).arguments, call.arguments.values())
     ]
     forward = f"torch.ops.{overload.overloadpacket if wraps else overload}({', '.join(words)})"
     if not call.is_gradient:
         return [*lines, f"    {forward}"]
     used = [place for place, grad in enumerate(call.arguments["grads"]) if grad is not None]
-    roots = "[results]" if str(overload._schema).endswith("-> Tensor") else f"[results[i] for i in {used}]"
+    roots = "[results]" if str(schema_of(overload)).endswith("-> Tensor") else f"[results[i] for i in {used}]"
     return [
         *lines,
         f"    inputs = [saved[name].requires_grad_() for name in {list(call.gradients_of)}]",

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map, tree_map_only
 
+from tilewright.compat import schema_of, tree_map, tree_map_only
 from tilewright.core.dtypes import FLOATS
 from tilewright.core.tolerance import FLOAT32_EPS, is_float
 from tilewright.verification.call import Call, Outcome, is_number
@@ -31,7 +31,7 @@ def sums(call: Call) -> bool:
 
 def as_computed(call: Call, ours: Outcome, stock: Outcome) -> tuple[Outcome, Outcome]:
     """A result that was rounded to an input's dtype, and only then cast to a wider `out=`, has that dtype's error."""
-    name, arguments = "the result", call.op.overload._schema.arguments
+    name, arguments = "the result", schema_of(call.op.overload).arguments
     if not (arguments[-1].is_out and is_float(stock.get(name))):
         return ours, stock
     given = {x.dtype if x.is_floating_point() else call.policy.default_dtype for x in call.tensors.values()}
@@ -87,7 +87,7 @@ def _nudged_outcomes(call: Call) -> Iterator[Outcome]:
     """With each float argument in turn moved by a share of itself. A result then moves by that share of its terms."""
     wide = widened(call)
     names = {name.partition("[")[0] for name, x in call.tensors.items() if x.is_floating_point()}
-    for argument in call.op.overload._schema.arguments:
+    for argument in schema_of(call.op.overload).arguments:
         if argument.name in names and not argument.is_out:
             for seed in range(_TRIALS if sums(call) else 1):
                 yield settled(call, nudged(wide, _NUDGE, seed, only=argument.name).run())

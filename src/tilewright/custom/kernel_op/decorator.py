@@ -10,13 +10,14 @@ from typing import Any, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from tilewright.compat import is_exporting
 from tilewright.custom.kernel_op.operator import ALIASES_ARE_MEANT, LaunchOperator
 from tilewright.custom.parameters import Parameters
 from tilewright.operators import library
 from tilewright.operators.derivatives import refuse_tangents
 from tilewright.operators.exporting import exported
 from tilewright.operators.library import tensors_in
-from tilewright.operators.tracing import is_exporting, is_traced
+from tilewright.operators.tracing import is_traced
 
 
 class KernelOp(library.Decorated):

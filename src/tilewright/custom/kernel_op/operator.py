@@ -8,8 +8,8 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from tilewright.compat import below_view_tracking, disable_autocast, parse_schema, shares_storage, tree_map_only
 from tilewright.core import Decline, Planner
 from tilewright.core.spec import spec_of
 from tilewright.custom.kernel_op import launch_code, launch_trace
@@ -34,7 +34,7 @@ class LaunchOperator:
         except ValueError as error:
             reason = str(error).removeprefix("infer_schema(func): ").replace("mutates_args", "mutates")
             raise TypeError(f"{self._name} cannot be a kernel_op: {reason}") from None
-        schema = torch._C.parse_schema("op" + text)
+        schema = parse_schema("op" + text)
         self._arguments, self.returns = schema.arguments, len(schema.returns)
         self.returns_list = any([isinstance(x.type, torch.ListType) for x in schema.returns])
         self.tensor_places = [place for place, x in enumerate(self._arguments) if "Tensor" in str(x.type)]
@@ -78,7 +78,7 @@ class LaunchOperator:
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         # A compiled graph runs without autocast, and a replay's results are no views that autograd knows of.
-        with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+        with disable_autocast(), below_view_tracking():
             result = self._function(*args, **kwargs)
         if isinstance(result, list | tuple):
             if self.returns_list:
@@ -131,4 +131,4 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
 
 
 def _shares_memory(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
-    return any([torch._C._is_alias_of(tensor, other) for other in others])  # type: ignore[attr-defined]
+    return any([shares_storage(tensor, other) for other in others])  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tilewright.compat import builtin_functions
 from tilewright.custom.kernel_op.interception import host_functions
 
 _LIBRARIES = ("torch", "triton", "math", "operator", "itertools", "functools")
@@ -131,8 +132,10 @@ def _is_pure(value: Any) -> bool:
         return True
     if isinstance(value, type | BuiltinFunctionType) and value.__module__ in _PURE_MODULES:
         return True
+    if isinstance(value, type) and value.__bases__ == (tuple,) and hasattr(value, "_fields"):  # a NamedTuple class
+        return all([name.startswith("_") or name in value._fields for name in vars(value)])
     name = getattr(value, "__name__", None)
-    return isinstance(name, str) and getattr(torch._C._VariableFunctions, name, _MISSING) is value
+    return isinstance(name, str) and getattr(builtin_functions, name, _MISSING) is value
 
 
 def _in_a_library(module: str | None) -> bool:

@@ -11,6 +11,7 @@ from transformers import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from tilewright.compat import builtin_sdpa
 from tilewright.kernels.attention.problem import LARGEST_DEPTH
 from tilewright.models.patch.linears import (
     batch_invariant,
@@ -91,7 +92,7 @@ def _can_serve(self: Any, x: Any, mask: Any, sinks: Any, cache: Any, implementat
     # Context and sequence parallelism put their own function in one of these two places.
     if ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None) is not _IMPLEMENTATIONS[implementation]:
         return False
-    if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+    if F.scaled_dot_product_attention is not builtin_sdpa:
         return False
     if not _UNDERSTOOD.issuperset(kwargs) or kwargs.get("output_attentions"):
         return False

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from tilewright.compat import is_any_autocast_enabled, is_forward_ad_active, is_functorch_active, is_jit_tracing
 from tilewright.models.experts import unhooked
 from tilewright.operators.joint_linears import joint_linears
 from tilewright.operators.projections import project
@@ -30,10 +30,7 @@ def served(x: Any) -> bool:
     if type(x) not in _PLAIN_TYPES or x.dtype not in _DTYPES:
         return False
     return torch.compiler.is_compiling() or not (
-        x.is_nested
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        x.is_nested or is_functorch_active() or is_forward_ad_active() or is_jit_tracing()
     )
 
 
@@ -74,7 +71,7 @@ def _warn_of_unmeasured(target: str) -> None:
 
 def is_decoding(x: Tensor) -> bool:
     """Whether to multiply `x` by `project`. It rounds less often, so batch invariance rules it out."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_any_autocast_enabled():
         return False
     settings = current_settings()
     return (
