@@ -54,6 +54,62 @@ def test_either_direction_may_be_ours(kernel, directions):
             torch.testing.assert_close(got, wanted, atol=0.1, rtol=0.05)
 
 
+MASKED_KERNELS = [kernel for kernel in KERNELS if kernel != "flash_attention"]
+
+
+def _with_biased_rows(bias, dtype=torch.bfloat16):
+    mask = torch.zeros(1, 1, 72, 128, dtype=dtype, device=DEVICE)
+    mask[:, :, :8] = bias
+    return [*inputs(72, 128, 64, key_heads=2, dtype=dtype), mask]
+
+
+@pytest.mark.parametrize("bias", [-1e30, -2.3e38, 1e30])
+@pytest.mark.parametrize("directions", [("", "_backward"), ("_backward",)], ids=["both", "backward"])
+@pytest.mark.parametrize("kernel", MASKED_KERNELS)
+def test_a_row_of_huge_biases_has_the_formulas_gradients(kernel, directions, bias):
+    """PyTorch's own backward gives each key of such a row a weight of 1."""
+    names, tensors = [PREFIX + kernel + direction for direction in directions], _with_biased_rows(bias)
+    with sdpa_kernel(KERNELS[kernel]), ours(include=[f"{name}.default" for name in names]):
+        result = with_gradients(F.scaled_dot_product_attention, *tensors)
+    assert tw.report().ran == dict.fromkeys(names, 1)
+    assert_as_exact(result, with_gradients(reference, *tensors), with_gradients(reference, *in_float64(tensors)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("directions", [("", "_backward"), ("",), ("_backward",)], ids=["both", "forward", "backward"])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [
+        ("cudnn_attention", torch.bfloat16),
+        ("efficient_attention", torch.bfloat16),
+        ("efficient_attention", torch.float32),
+    ],
+)
+def test_a_row_of_lowest_values_gives_zeros_as_in_pytorch(kernel, dtype, directions):
+    names = [PREFIX + kernel + direction for direction in directions]
+    tensors = _with_biased_rows(torch.finfo(dtype).min, dtype)
+    with sdpa_kernel(KERNELS[kernel]):
+        stock = with_gradients(F.scaled_dot_product_attention, *tensors)
+        with ours(include=[f"{name}.default" for name in names]):
+            result = with_gradients(F.scaled_dot_product_attention, *tensors)
+    assert tw.report().ran == dict.fromkeys(names, 1) and not result[0][:, :, :8].any()
+    torch.testing.assert_close(result, stock, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 1e4), (torch.bfloat16, 3e4)])
+@pytest.mark.parametrize("directions", [("", "_backward"), ("_backward",)], ids=["both", "backward"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_large_scores(kernel, directions, dtype, size):
+    names = [PREFIX + kernel + direction for direction in directions]
+    q, k, v = inputs(200, 200, 64, key_heads=2, dtype=dtype)
+    tensors = [q * size, k * size, v]
+    with sdpa_kernel(KERNELS[kernel]), ours(include=[f"{name}.default" for name in names]):
+        result = with_gradients(F.scaled_dot_product_attention, *tensors, is_causal=True)
+    assert tw.report().ran == dict.fromkeys(names, 1)
+    plain, exact = (with_gradients(reference, *x, causal=True) for x in (tensors, in_float64(tensors)))
+    assert_as_exact(result, plain, exact)
+
+
 @pytest.mark.gpu
 def test_flash_lets_the_last_query_see_the_last_key():
     tensors = inputs(40, 90, 64, key_heads=2)

@@ -7,6 +7,7 @@ import torch
 from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, standing_in, with_target
 from support.attention import assert_as_exact, heads, inputs, left_padded, with_gradients
 from support.compare import in_float64
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import tilewright as tw
 from tilewright.targets import SM90, interpreting
@@ -73,6 +74,84 @@ def test_a_row_of_lowest_values_attends_evenly_as_in_pytorch():
     q, k, v = inputs(2, 9, dtype=torch.float32)
     mask = torch.full((2, 9), torch.finfo(torch.float32).min, device=DEVICE)
     torch.testing.assert_close(tw.nn.attention(q, k, v, mask), v.mean(2, keepdim=True).expand(q.shape))
+
+
+HUGE_BIASES = [
+    (torch.float32, torch.finfo(torch.float32).min),
+    (torch.float32, -1e9),
+    (torch.bfloat16, torch.finfo(torch.bfloat16).min),
+    (torch.bfloat16, 1e30),
+    (torch.float16, -1e30),
+    (torch.float16, -65504.0),
+]
+
+
+@pytest.mark.parametrize(("dtype", "bias"), HUGE_BIASES)
+@pytest.mark.parametrize(
+    ("queries", "options", "has_sinks"),
+    [(37, {}, False), (70, {"causal": True, "window": 50}, True), (1, {}, True)],
+    ids=["plain", "window and sinks", "decode"],
+)
+def test_rows_whose_keys_all_carry_a_huge_bias(queries, options, has_sinks, dtype, bias):
+    mask = torch.zeros(queries, 131, device=DEVICE)
+    mask[::3] = bias
+    if has_sinks:  # the first ties with the biased keys
+        options = options | {"sinks": torch.tensor([bias, 1.0], device=DEVICE)}
+    tensors = [*inputs(queries, 131, dtype=dtype), mask]
+    # float64 keeps the scores that a bias of -1e9 swallows in float32, so `check` alone would allow too much.
+    plain = with_gradients(reference, *tensors, **options)
+    torch.testing.assert_close(check(*tensors, **options), plain, atol=0.03, rtol=0.03)
+
+
+@pytest.mark.parametrize(("queries", "window"), [(90, None), (90, 4), (3, 2)])
+def test_causal_queries_that_see_only_padding(queries, window):
+    mask = torch.full((2, 1, 1, 90), -1e30, device=DEVICE)
+    mask[0, ..., 70:80] = mask[1, ..., 5:60:9] = 0
+    check(*inputs(queries, 90, batch=2), mask, causal=True, window=window)
+
+
+@pytest.fixture
+def fused_multiply_add(monkeypatch):
+    """The interpreter rounds the product in `tl.fma`, and a GPU does not."""
+
+    def create_fma(self, x, y, z):
+        return TensorHandle((x.data.astype("float64") * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_fma", create_fma)
+
+
+@pytest.mark.usefixtures("fused_multiply_add")
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float16, 1e4), (torch.float16, 1e3), (torch.bfloat16, 3e4), (torch.bfloat16, 1e15), (torch.float32, 1e6)],
+)
+@pytest.mark.parametrize(("queries", "depth"), [(200, 64), (2, 80)])
+def test_large_scores(queries, depth, dtype, size):
+    q, k, v = inputs(queries, 200, depth, dtype=dtype)
+    sinks = randn(2) if depth == 80 else None
+    check(q * size, k * size, v, causal=True, sinks=sinks)
+
+
+@pytest.mark.usefixtures("fused_multiply_add")
+@pytest.mark.parametrize("score", [2**12, 2**26, -(2**26), 2**31, -(2**31)])
+def test_equal_large_scores_share_the_weight(score):
+    q, k, v = inputs(40, 140, 64)
+    q[..., 0], q[..., 1:], k[..., 0] = 3, 0, score
+    out, _, _, grad_v = with_gradients(tw.nn.attention, q, k, v, causal=True)
+    wanted = with_gradients(reference, *in_float64((q * 0, k, v)), causal=True)
+    torch.testing.assert_close(in_float64([out, grad_v]), wanted[::3], atol=0.01, rtol=0.01)
+    assert tw.report().ran["tilewright::attention_backward"] == 1
+
+
+def test_backward_over_some_of_the_keys_keeps_the_given_lse():
+    """Ring attention passes each chunk of keys with the result and the lse of all of them."""
+    q, k, v = inputs(20, 80, dtype=torch.float32)
+    mask, grad = torch.full((1, 80), 300.0, device=DEVICE), torch.ones_like(q)
+    out, lse = torch.ops.tilewright.attention(q, k, v, mask, None, False, None, None, True)
+    half = k[:, :, :40], v[:, :, :40], mask[:, :40]
+    grad_v = torch.ops.tilewright.attention_backward(grad, out, lse, q, *half, False, None, None)[2]
+    (wanted,) = torch.autograd.grad(reference(q, k, v.requires_grad_(), mask), v, grad)
+    torch.testing.assert_close(grad_v, wanted[:, :, :40], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("queries", [1, 40])

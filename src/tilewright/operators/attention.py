@@ -58,10 +58,8 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("tilewright.nn.attention")
         out, log_sums, q, k, v, mask, sinks = ctx.saved_tensors
-        for_q, for_k, for_v, pulls = _backward(grad, out, log_sums, q, k, v, mask, *ctx.options)
-        for_sinks = None
-        if ctx.needs_input_grad[4]:
-            for_sinks = -((sinks.float()[:, None] - log_sums).exp() * pulls).sum((0, 2)).to(sinks.dtype)
+        for_q, for_k, for_v, by_row = _backward(grad, out, log_sums, q, k, v, mask, *ctx.options, sinks)
+        for_sinks = by_row.sum((0, 2)).to(sinks.dtype) if ctx.needs_input_grad[4] else None
         return for_q, for_k, for_v, None, for_sinks, None, None, None
 
 
@@ -98,11 +96,12 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Any, *optio
 
 
 def _plan_backward(p: Planner, grad: Spec, out: Spec, log_sums: Spec, *args: Any) -> tuple[Spec, ...]:
-    problem = _problem(*args)
+    problem, sinks = _problem(*args[:7]), args[7] if args[7:] else None  # an older workload file has no sinks
+    _check_sinks(sinks, problem.q)
     if not template.fits_backward(problem, grad, out, log_sums):
         raise ValueError(f"the gradient is {described(grad)}, and the result was {described(out)}")
     gradients = tuple([p.empty(x.shape, x.dtype, template.heads_inside(x.shape)) for x in problem[:3]])
-    return (*gradients, template.backward(p, problem, grad, out, log_sums, gradients))
+    return (*gradients, template.backward(p, problem, grad, out, log_sums, gradients, sinks))
 
 
 def _fake_backward(grad: Tensor, out: Tensor, log_sums: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -123,7 +122,8 @@ _forward = library.define(
 )
 _backward = library.define(
     "attention_backward",
-    f"(Tensor grad, Tensor out, Tensor log_sums, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"(Tensor grad, Tensor out, Tensor log_sums, {_INPUTS}, {_OPTIONS}, Tensor? sinks=None)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _plan_backward,
     _fake_backward,
     static=["scale"],

@@ -1,4 +1,4 @@
-"""The attention template: tiles of scores that never leave the chip, forward and backward."""
+"""Fused attention, forward and backward. The scores stay on chip, a tile at a time."""
 
 from tilewright.kernels.attention.planning import backward, forward
 from tilewright.kernels.attention.problem import Problem, fault_in, fits_backward, heads_inside

@@ -1,10 +1,12 @@
-"""How the kernels read and write tensors of [batch, heads, lines, columns].
+"""How the kernels read and write tensors of [batch, heads, length, head_dim].
 
-A tensor is passed as (pointer, its strides), or as (descriptor,). `sizes` is (batch, key heads, query heads for
-each key head, queries, keys).
+A row is one query of one head. The query heads that share a KV head alternate in its rows, so that one tile of K and V
+serves them all. `kv_id` numbers the KV heads of the whole batch.
 """
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,58 +14,64 @@ import triton.language as tl
 from tilewright.kernels.lang.indexing import offset_of
 
 
-@triton.jit
-def place_of(lane: tl.tensor, row: tl.tensor, sizes: tl.tuple) -> tl.tuple:
-    """The batch, head and query of rows. The heads that share keys take turns, so one tile of keys serves them all."""
-    key_heads, group = sizes[1], sizes[2]
-    return lane // key_heads, lane % key_heads * group + row % group, row // group
+class View(NamedTuple):
+    base: Any  # a pointer, or a TMA descriptor
+    strides: Any  # None for a descriptor
+    index_dtype: tl.constexpr
+    head_dim: tl.constexpr
+    width: tl.constexpr  # of a tile that holds a head
+
+
+class Rows(NamedTuple):
+    batch: tl.tensor
+    head: tl.tensor
+    query: tl.tensor
 
 
 @triton.jit
-def address(x: tl.tuple, place: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+def locate_rows(kv_id: tl.tensor, row: tl.tensor, sizes: tl.tuple) -> Rows:
+    return Rows(kv_id // sizes.kv_heads, kv_id % sizes.kv_heads * sizes.group + row % sizes.group, row // sizes.group)
+
+
+@triton.jit
+def address(x: View, coordinates: tl.tuple) -> tl.tensor:
+    """Coordinates that are left out at the end are zero."""
     wide = ()  # type: tl.tuple
-    for i in tl.static_range(len(place)):
-        wide = wide + (tl.cast(place[i], INDEX),)
-    return x[0] + offset_of(wide, x[1])
+    for dim in tl.static_range(len(coordinates)):
+        wide = wide + (tl.cast(coordinates[dim], x.index_dtype),)
+    return x.base + offset_of(wide, x.strides[: len(coordinates)])
 
 
 @triton.jit
-def load_rows(x: tl.tuple, place: tl.tuple, DEPTH: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
-    pointers, inside = _row_elements(x, place, DEPTH, INDEX)
-    return tl.load(pointers, inside, other=0.0)
+def load_rows(x: View, rows: tl.tuple) -> tl.tensor:
+    return tl.load(*_row_elements(x, rows), other=0.0)
 
 
 @triton.jit
-def store_rows(
-    x: tl.tuple, place: tl.tuple, live: tl.tensor, tile: tl.tensor, DEPTH: tl.constexpr, INDEX: tl.constexpr
-) -> None:
-    pointers, inside = _row_elements(x, place, DEPTH, INDEX)
-    tl.store(pointers, tile.to(pointers.dtype.element_ty), live[:, None] & inside)
+def store_rows(x: View, rows: tl.tuple, valid: tl.tensor, tile: tl.tensor) -> None:
+    pointers, inside = _row_elements(x, rows)
+    tl.store(pointers, tile.to(pointers.dtype.element_ty), valid[:, None] & inside)
 
 
 @triton.jit
-def load_lines(
-    x: tl.tuple, start: tl.tuple, length: tl.tensor, LINES: tl.constexpr, DEPTH: tl.constexpr, INDEX: tl.constexpr
-) -> tl.tensor:
-    """Consecutive lines of one head. Those outside the tensor are zero."""
+def load_block(x: View, start: tl.tuple, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Load BLOCK consecutive positions of one head. Those outside the tensor are zero."""
     batch, head, first = start
-    if len(x) == 1:
-        tile = x[0].load([batch, head, first, 0]).reshape(LINES, padded(DEPTH))
+    if x.strides is None:
+        tile = x.base.load([batch, head, first, 0]).reshape(BLOCK, x.width)
     else:
-        line = first + tl.arange(0, LINES)
-        pointers, inside = _row_elements(x, (batch, head, line), DEPTH, INDEX)
-        tile = tl.load(pointers, ((line >= 0) & (line < length))[:, None] & inside, other=0.0)
+        position = first + tl.arange(0, BLOCK)
+        pointers, inside = _row_elements(x, (batch, head, position))
+        tile = tl.load(pointers, ((position >= 0) & (position < length))[:, None] & inside, other=0.0)
     return tile
 
 
 @triton.jit
-def _row_elements(x: tl.tuple, place: tl.tuple, DEPTH: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
-    column = tl.arange(0, padded(DEPTH))[None, :]
-    pointers = address((x[0], x[1][:3]), place, INDEX)[:, None] + column.to(INDEX) * x[1][3]
-    return pointers, column < DEPTH
+def _row_elements(x: View, rows: tl.tuple) -> tl.tuple:
+    column = tl.arange(0, x.width)[None, :]
+    return address(x, rows)[:, None] + column.to(x.index_dtype) * x.strides[-1], column < x.head_dim
 
 
-@triton.constexpr_function
-def padded(depth: int) -> int:
-    """The width of a tile that holds a head."""
-    return max(1 << (depth - 1).bit_length(), 16)
+@triton.jit
+def matmul(left: tl.tensor, right: tl.tensor, acc: tl.tensor | None = None) -> tl.tensor:
+    return tl.dot(left, right, acc, input_precision="ieee")

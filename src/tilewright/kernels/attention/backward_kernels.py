@@ -1,126 +1,113 @@
 """The two backward kernels. Each recomputes the weights and owns what it writes, so the sums repeat bit for bit.
 
-The first also leaves `statistics` for the second: each row's log sum as `weights_of` takes it, and its pull, which is
-the product of its result with that result's gradient.
+The dq kernel stores (shift, log2_norm, delta) for each row. A weight is exp2((score - shift) * qk_scale + log2_norm),
+and delta is the dot product of the row's result with its gradient. Ordinarily the shift is the lse and log2_norm is 0.
+A large lse has rounded away the log of the sum, so such a row's maximum and sum are computed again and kept apart.
 """
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
-from tilewright.kernels.attention.access import (
-    address,
-    load_lines,
-    load_rows,
-    padded,
-    place_of,
-    store_rows,
-)
-from tilewright.kernels.attention.forward_kernels import at_least_one, hide_keys, query_tile
-from tilewright.kernels.attention.visibility import (
-    NOWHERE,
-    SCANNED_ROWS,
-    add_mask,
-    hide,
-    scores_of,
-    span_of,
-    weights_of,
-)
+from tilewright.kernels.attention.access import Rows, View, address, load_block, load_rows, matmul, store_rows
+from tilewright.kernels.attention.forward_kernels import LOG2_E, add_sink, at_least_one, finite, softmax_step
+from tilewright.kernels.attention.visibility import Inputs, add_mask, mask_keys, queries_seeing, query_tile, span_of
+
+
+class Gradients(NamedTuple):
+    out: View
+    q: View
+    k: View
+    v: View
+    by_row: View  # each row's share of its sink's gradient or, without sinks, its delta
+    stats: View  # [batch, heads, queries, 4], so that one vector load brings a row's three statistics
+    saved: Any = None  # the forward's Results, which only the dq kernel reads
 
 
 @triton.jit
-def for_queries(
-    work: tl.tuple, tensors: tl.tuple, call: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr, INDEX: tl.constexpr
-) -> None:
-    lane, rank = work
-    q, k, v, grad, out, log_sums, for_q, statistics = tensors
-    sizes, sight, scale = call
-    KEYS: tl.constexpr = TILE.keys
-    rows, keys = sizes[2] * sizes[3], sizes[4]
-    row, place, outer, view = query_tile(lane, rank, sizes, sight, TILE.rows, INDEX)
-    queries, grads = load_rows(q, place, FORM.depth, INDEX), load_rows(grad, place, FORM.value_depth, INDEX)
-    pull = tl.sum(load_rows(out, place, FORM.value_depth, INDEX).to(tl.float32) * grads.to(tl.float32), 1)
-    level = tl.load(address(log_sums, place, INDEX))
-    level = tl.where(level == float("-inf"), 0.0, level)  # another kernel's mark of a row that saw nothing
-    if FORM.folded:
-        level /= scale
-    tl.store(address(statistics[0], place, INDEX), level, row < rows)
-    tl.store(address(statistics[1], place, INDEX), pull, row < rows)
+def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradients, FORM: tl.constexpr) -> None:
+    tile = query_tile(inputs, kv_id, rank, FORM.rows)
+    rows, unit = tile.rows, inputs.scale if FORM.fold_scale else 1.0  # the scale that the scores still lack
+    begin, end = tile.outer
+    q, do = load_rows(inputs.q, rows), load_rows(grads.out, rows)
+    delta = tl.sum(load_rows(grads.saved.out, rows).to(tl.float32) * do.to(tl.float32), 1)
+    lse = finite(tl.load(address(grads.saved.lse, rows)))  # some of PyTorch's kernels save -inf for an empty row
+    sink = float("-inf")
+    if grads.saved.sinks is not None:
+        sink = tl.load(address(grads.saved.sinks, (rows.head,))).to(tl.float32)
+    shift, log2_norm, sink_weight = lse / unit, tl.zeros_like(lse), tl.exp(sink - lse)
 
-    total = tl.zeros(queries.shape, tl.float32)
-    for start in range(outer[0], at_least_one(*outer), KEYS):
-        at = (place[0], lane % sizes[1], start)
-        key_tile = load_lines(k, at, keys, KEYS, FORM.depth, INDEX)
-        values = load_lines(v, at, keys, KEYS, FORM.value_depth, INDEX)
-        scores = scores_of(queries, key_tile, scale, FORM.folded)
-        for_weights = tl.dot(grads, tl.trans(values), input_precision="ieee")
-        scores = hide_keys(scores, start, view, sight, keys, INDEX)
-        for_scores = weights_of(scores, level[:, None], scale, FORM.folded) * (for_weights - pull[:, None])
-        total = tl.dot(for_scores.to(key_tile.dtype), key_tile, total, input_precision="ieee")
-    store_rows(for_q, place, row < rows, total * scale, FORM.depth, INDEX)
+    large = tl.abs(lse) > (16.0 if q.dtype == tl.float32 else 256.0)  # above this, its rounding shows in the dtype
+    if tl.max(large.to(tl.int32)) != 0:
+        key_max, row_sum, dp_sum = log2_norm - float("inf"), log2_norm, log2_norm
+        for start in range(begin, at_least_one(begin, end), FORM.keys):
+            _k, scores, dp = _products(q, do, inputs, tile, start, FORM)
+            key_max, p, alpha = softmax_step(scores, key_max, unit * LOG2_E)
+            row_sum, dp_sum = row_sum * alpha + tl.sum(p, 1), dp_sum * alpha + tl.sum(p * dp, 1)
+        row_max, row_sum, alpha = add_sink(key_max * unit, row_sum, sink)
+        # If the given lse is higher by more than rounding, it covers other keys too, as in ring attention. Keep it.
+        large &= row_max + tl.log(row_sum) >= lse - tl.abs(lse) * 2.0**-20
+        shift = tl.where(large, finite(key_max), shift)
+        log2_norm = tl.where(large, (key_max * unit - row_max) * LOG2_E - tl.log2(row_sum), 0.0)
+        delta = tl.where(large, tl.div_rn(dp_sum * alpha, row_sum), delta)  # cancels dp exactly in a one-hot row
+        sink_weight = tl.where(large, tl.exp(sink - row_max) / row_sum, sink_weight)
+    stats = tl.interleave(tl.join(shift, delta), tl.join(log2_norm, delta))
+    tl.store(address(grads.stats, rows)[:, None] + tl.arange(0, 4), stats, tile.valid[:, None])
+    tl.store(address(grads.by_row, rows), delta if grads.saved.sinks is None else -sink_weight * delta, tile.valid)
+
+    dq = tl.zeros(q.shape, tl.float32)
+    for start in range(begin, at_least_one(begin, end), FORM.keys):
+        k, scores, dp = _products(q, do, inputs, tile, start, FORM)
+        p = tl.exp2(tl.fma(scores - shift[:, None], unit * LOG2_E, log2_norm[:, None]))
+        dq = matmul((p * (dp - delta[:, None])).to(k.dtype), k, dq)
+    store_rows(grads.q, rows, tile.valid, dq * inputs.scale)
 
 
 @triton.jit
-def for_keys(
-    work: tl.tuple, tensors: tl.tuple, call: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr, INDEX: tl.constexpr
-) -> None:
+def _products(
+    q: tl.tensor, do: tl.tensor, inputs: Inputs, tile: tl.tuple, start: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """Return the keys from `start`, their masked scores, and the gradients of their weights."""
+    at, kv_len = (tile.rows.batch, tile.kv_head, start), inputs.sizes.kv_len
+    k, v = load_block(inputs.k, at, kv_len, FORM.keys), load_block(inputs.v, at, kv_len, FORM.keys)
+    scores, dp = matmul(q, k.T), matmul(do, v.T)
+    return k, mask_keys(scores, inputs, tile, start, FORM), dp
+
+
+@triton.jit
+def backward_dkdv(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradients, FORM: tl.constexpr) -> None:
     """Tiles are [keys, queries]. A query past the end reads as zero, and so adds nothing."""
-    lane, rank = work
-    q, k, v, grad, gradients, statistics = tensors
-    sizes, sight, scale = call
-    ROWS: tl.constexpr = TILE.rows
-    KEYS: tl.constexpr = TILE.keys
-    _, key_heads, group, length, keys = sizes
-    batch, key_head, first = lane // key_heads, lane % key_heads, rank * KEYS
-    key = first + tl.arange(0, KEYS)
-    outer, inner, reads_mask = _watchers(sight, lane, (first, tl.minimum(first + KEYS, keys)), sizes, INDEX)
-    key_tile = load_lines(k, (batch, key_head, first), keys, KEYS, FORM.depth, INDEX)
-    values = load_lines(v, (batch, key_head, first), keys, KEYS, FORM.value_depth, INDEX)
+    ROWS: tl.constexpr = FORM.rows
+    _, kv_heads, group, q_len, kv_len = inputs.sizes
+    batch, kv_head, first = kv_id // kv_heads, kv_id % kv_heads, rank * FORM.keys
+    key, qk_scale = first + tl.arange(0, FORM.keys), (inputs.scale if FORM.fold_scale else 1.0) * LOG2_E
+    begin, end, inner_begin, inner_end, reads_mask = queries_seeing(inputs, kv_id, first, FORM.keys)
+    k = load_block(inputs.k, (batch, kv_head, first), kv_len, FORM.keys)
+    v = load_block(inputs.v, (batch, kv_head, first), kv_len, FORM.keys)
 
-    for_k = tl.zeros((KEYS, padded(FORM.depth)), tl.float32)
-    for_v = tl.zeros((KEYS, padded(FORM.value_depth)), tl.float32)
-    for step in range(at_least_one(0, tl.cdiv(tl.maximum(outer[1] - outer[0], 0), ROWS) * group)):
-        head, start = key_head * group + step % group, outer[0] + step // group * ROWS
-        queries = load_lines(q, (batch, head, start), length, ROWS, FORM.depth, INDEX)
-        grads = load_lines(grad, (batch, head, start), length, ROWS, FORM.value_depth, INDEX)
+    dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+    for step in range(at_least_one(0, tl.cdiv(tl.maximum(end - begin, 0), ROWS) * group)):
+        head, start = kv_head * group + step % group, begin + step // group * ROWS
+        q = load_block(inputs.q, (batch, head, start), q_len, ROWS)
+        do = load_block(grads.out, (batch, head, start), q_len, ROWS)
         query = start + tl.arange(0, ROWS)
-        level = tl.load(address(statistics[0], (batch, head, query), INDEX), query < length, other=0.0)
-        pull = tl.load(address(statistics[1], (batch, head, query), INDEX), query < length, other=0.0)
+        stats = address(grads.stats, (batch, head, query))[:, None] + tl.arange(0, 4)
+        even, odd = tl.load(stats, (query < q_len)[:, None], 0.0).reshape(ROWS, 2, 2).split()
+        shift, delta = even.split()
+        log2_norm, _padding = odd.split()
 
-        scores = scores_of(key_tile, queries, scale, FORM.folded)
-        for_weights = tl.dot(values, tl.trans(grads), input_precision="ieee")
-        place = (batch, head, tl.minimum(query, length - 1)[None, :])
-        scores = add_mask(scores, sight, place + (key[:, None],), keys, reads_mask, INDEX)
-        if (start < inner[0]) | (start + ROWS > inner[1]):
-            span = span_of(sight, place, keys, INDEX)
-            scores = hide(scores, key[:, None], span[0], tl.where(query[None, :] < length, span[1], 0))
-        weights = weights_of(scores, level[None, :], scale, FORM.folded)
-        for_v = tl.dot(weights.to(grads.dtype), grads, for_v, input_precision="ieee")
-        for_scores = weights * (for_weights - pull[None, :])
-        for_k = tl.dot(for_scores.to(queries.dtype), queries, for_k, input_precision="ieee")
-    store_rows(gradients[0], (batch, key_head, key), key < keys, for_k * scale, FORM.depth, INDEX)
-    store_rows(gradients[1], (batch, key_head, key), key < keys, for_v, FORM.value_depth, INDEX)
-
-
-@triton.jit
-def _watchers(sight: tl.tuple, lane: tl.tensor, tile: tl.tuple, sizes: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
-    """For an interval of keys: the queries that see any of it, those that see all of it plainly, and whether to read
-    the mask.
-    """
-    begin, end = tl.maximum(tile[0] - sight[1], 0), tl.minimum(tile[1] - sight[0], sizes[3])
-    inner, reads_mask = (tile[1] - 1 - sight[1], tile[0] + 1 - sight[0]), begin * 0
-    if len(sight) > 2:
-        first_row, stop_row = begin * sizes[2], end * sizes[2]
-        begin, end, last_partial = tl.cast(NOWHERE, tl.int32), end * 0, end * 0 - 1
-        for start in range(first_row, stop_row, SCANNED_ROWS):
-            place = place_of(lane, tl.minimum(start + tl.arange(0, SCANNED_ROWS), stop_row - 1), sizes)
-            first, stop, irregular = span_of(sight, place, sizes[4], INDEX)
-            sees = (first < tile[1]) & (stop > tile[0])
-            partial = (first > tile[0]) | (stop < tile[1]) | (irregular != 0)
-            begin = tl.minimum(begin, tl.min(tl.where(sees, place[2], NOWHERE)))
-            end = tl.maximum(end, tl.max(tl.where(sees, place[2] + 1, 0)))
-            last_partial = tl.maximum(last_partial, tl.max(tl.where(partial, place[2], -1)))
-            reads_mask = tl.maximum(reads_mask, tl.max(tl.where(sees, irregular, 0)))
-        inner = (last_partial + 1, inner[1])
-    return (begin, end), inner, reads_mask
+        scores, dp = matmul(k, q.T), matmul(v, do.T)
+        rows = Rows(batch, head, tl.minimum(query, q_len - 1)[None, :])
+        scores = add_mask(scores, inputs, rows, key[:, None], reads_mask, FORM)
+        if (start < inner_begin) | (start + ROWS > inner_end):
+            low, high, _irregular = span_of(inputs, rows)
+            high = tl.where(query[None, :] < q_len, high, 0)
+            scores = tl.where((key[:, None] >= low) & (key[:, None] < high), scores, float("-inf"))
+        p = tl.exp2(tl.fma(scores - shift[None, :], qk_scale, log2_norm[None, :]))
+        dv = matmul(p.to(do.dtype), do, dv)
+        dk = matmul((p * (dp - delta[None, :])).to(q.dtype), q, dk)
+    store_rows(grads.k, (batch, kv_head, key), key < kv_len, dk * inputs.scale)
+    store_rows(grads.v, (batch, kv_head, key), key < kv_len, dv)

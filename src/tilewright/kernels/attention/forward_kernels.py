@@ -1,184 +1,169 @@
 """The forward kernel, and the one that merges its splits of the keys.
 
-A row's state is (its highest score, the sum of its weights, the weighted sum of values), with weights taken relative
-to that score. `results` is (out, the log of each row's sum, sinks), of which the last two may be empty.
+The online softmax keeps each row's maximum score, and relative to it the sum of the weights and of the weighted values.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from tilewright.kernels.attention.access import (
-    address,
-    load_lines,
-    load_rows,
-    padded,
-    place_of,
-    store_rows,
-)
-from tilewright.kernels.attention.visibility import (
-    LOG2_E,
-    add_mask,
-    hide,
-    reach_of,
-    scores_of,
-    sequence_start,
-    span_of,
-    weights_of,
-)
+from tilewright.kernels.attention.access import View, address, load_block, load_rows, locate_rows, matmul, store_rows
+from tilewright.kernels.attention.visibility import Inputs, mask_keys, query_tile, sequence_start
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Results(NamedTuple):
+    out: View
+    lse: View | None  # the log of each softmax's denominator
+    sinks: View | None
+
+
+class Partials(NamedTuple):
+    stats: tl.tensor  # row_max and row_sum, for each split of each row
+    acc: View  # [rows * splits, padded head_dim]
+    splits: tl.tensor
+    steps: tl.tensor  # tiles of keys in a split, or 0 to share them out evenly
 
 
 @triton.jit
-def forward(
-    work: tl.tuple, tensors: tl.tuple, call: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr, INDEX: tl.constexpr
-) -> None:
-    """`partials` may stand in for the results: (splits, the steps in each or 0 to share them out, states)."""
-    lane, rank = work
-    q, k, v, results, partials = tensors
-    sizes, sight, scale = call
-    ROWS: tl.constexpr = TILE.rows
-    KEYS: tl.constexpr = TILE.keys
-    rows, keys = sizes[2] * sizes[3], sizes[4]
-    if len(partials) > 0:
-        lane, split = lane // partials[0], lane % partials[0]
-    row, place, outer, view = query_tile(lane, rank, sizes, sight, ROWS, INDEX)
-    begin, end = outer
+def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple, FORM: tl.constexpr) -> None:
+    """`results` is Partials if the keys are split, and Results if not."""
+    ROWS: tl.constexpr = FORM.rows
+    KEYS: tl.constexpr = FORM.keys
+    kv_id = head // results.splits if FORM.split else head
+    tile = query_tile(inputs, kv_id, rank, ROWS)
+    begin, end = tile.outer
     if FORM.anchored:  # a row then meets the same tiles of keys whatever pads it, and whichever rows are beside it
-        begin -= (begin - sequence_start(sight, lane, sizes, INDEX)) & (KEYS - 1)
-    if len(partials) > 0:
-        even = tl.cdiv(tl.cdiv(tl.maximum(end - begin, 0), KEYS), partials[0])
-        share = tl.where(partials[1] > 0, partials[1], even) * KEYS
+        begin -= (begin - sequence_start(inputs, kv_id)) & (KEYS - 1)
+    if FORM.split:
+        split, even = head % results.splits, tl.cdiv(tl.cdiv(tl.maximum(end - begin, 0), KEYS), results.splits)
+        share = tl.where(results.steps > 0, results.steps, even) * KEYS
         begin += split * share
         end = tl.minimum(end, begin + share)
 
-    queries = load_rows(q, place, FORM.depth, INDEX)
-    top = tl.full((ROWS,), float("-inf"), tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, padded(FORM.value_depth)), tl.float32)
+    q = load_rows(inputs.q, tile.rows)
+    row_max, row_sum = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    offset, acc = row_max, tl.zeros((ROWS, inputs.v.width), tl.float32)
     for start in range(begin, at_least_one(begin, end), KEYS):
-        at = (place[0], lane % sizes[1], start)
-        scores = scores_of(queries, load_lines(k, at, keys, KEYS, FORM.depth, INDEX), scale, FORM.folded)
-        scores = hide_keys(scores, start, view, sight, keys, INDEX)
-        previous, top = top, tl.maximum(top, tl.max(scores, 1))
-        level = _finite(top)
-        weights = weights_of(scores, level[:, None], scale, FORM.folded)
-        shrink = tl.exp2((previous - level) * (scale * LOG2_E if FORM.folded else LOG2_E))
-        total = tl.fma(total, shrink, tl.sum(weights, 1))
-        values = load_lines(v, at, keys, KEYS, FORM.value_depth, INDEX)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * shrink[:, None], input_precision="ieee")
+        at = (tile.rows.batch, tile.kv_head, start)
+        k = load_block(inputs.k, at, inputs.sizes.kv_len, KEYS)
+        scores = mask_keys(matmul(q, k.T), inputs, tile, start, FORM)
+        if FORM.fold_scale:
+            row_max, offset, p, alpha = _fused_softmax_step(scores, row_max, offset, inputs.scale * LOG2_E)
+        else:
+            row_max, p, alpha = softmax_step(scores, row_max, LOG2_E)
+        row_sum = tl.fma(row_sum, alpha, tl.sum(p, 1))
+        v = load_block(inputs.v, at, inputs.sizes.kv_len, KEYS)
+        acc = matmul(p.to(v.dtype), v, acc * alpha[:, None])
 
-    if FORM.folded:
-        top *= scale
-    if len(partials) > 0:
-        slot = (lane.to(INDEX) * rows + row) * partials[0] + split
-        at_top, at_total, at_mixed = _state_at(partials[2], slot, mixed.shape[1])
-        tl.store(at_top, top, row < rows)
-        tl.store(at_total, total, row < rows)
-        tl.store(at_mixed, mixed, (row < rows)[:, None])
+    if FORM.fold_scale:  # the weights are relative to `offset`, rounding and all
+        row_max = tl.where(_is_huge(row_max, inputs.scale * LOG2_E), row_max * inputs.scale, offset * (1 / LOG2_E))
+    if FORM.split:
+        at_max, at_acc = _partial_at(results, kv_id * inputs.sizes.group * inputs.sizes.q_len + tile.row, split)
+        tl.store(at_max, row_max, tile.valid)
+        tl.store(at_max + 1, row_sum, tile.valid)
+        tl.store(at_acc, acc, tile.valid[:, None])
     else:
-        _finish((top, total, mixed), results, place, row < rows, FORM.value_depth, INDEX)
+        _finish(results, tile.rows, tile.valid, row_max, row_sum, acc)
 
 
 @triton.jit
 def at_least_one(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """A step past the end sees nothing. If a loop can be skipped, ptxas may run each matrix instruction alone."""
+    """If a loop can be skipped, ptxas may serialise its matrix instructions. A step past the end sees no key."""
     end = tl.maximum(end, begin + 1)
     tl.assume(begin < end)
     return end
 
 
 @triton.jit
-def query_tile(
-    lane: tl.tensor,
-    rank: tl.tensor,
-    sizes: tl.tuple,
-    sight: tl.tuple,
-    ROWS: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> tl.tuple:
-    """The last tile comes first, since under a causal mask it is the longest. Rows past the end repeat the last."""
-    group, final = sizes[2], sizes[2] * sizes[3] - 1
-    first = (final // ROWS - rank) * ROWS
-    row = first + tl.arange(0, ROWS)
-    place = place_of(lane, tl.minimum(row, final), sizes)
-    span = span_of(sight, place, sizes[4], INDEX)
-    ends = (first // group, tl.minimum(first + ROWS - 1, final) // group)
-    outer, inner, reads_mask = reach_of(sight, span, ends, sizes[4], INDEX)
-    return row, place, outer, (place, span, inner, reads_mask)
+def softmax_step(scores: tl.tensor, previous_max: tl.tensor, qk_scale: tl.tensor) -> tl.tuple:
+    """Return the new row_max, the tile's weights, and the factor that rescales the earlier sums."""
+    row_max = tl.maximum(previous_max, tl.max(scores, 1))
+    shift = finite(row_max)
+    return row_max, tl.exp2((scores - shift[:, None]) * qk_scale), tl.exp2((previous_max - shift) * qk_scale)
 
 
 @triton.jit
-def hide_keys(
-    scores: tl.tensor, start: tl.tensor, view: tl.tuple, sight: tl.tuple, keys: tl.tensor, INDEX: tl.constexpr
-) -> tl.tensor:
-    """For scores of [rows, keys from `start`]."""
-    place, span, inner, reads_mask = view
-    step = tl.arange(0, scores.shape[1])[None, :]
-    cells = (place[0], place[1][:, None], place[2][:, None], start + step)
-    scores = add_mask(scores, sight, cells, keys, reads_mask, INDEX)
-    if (start < inner[0]) | (start + scores.shape[1] > inner[1]):
-        scores = hide(scores, step, span[0][:, None] - start, span[1][:, None] - start)
-    return scores
+def _fused_softmax_step(scores: tl.tensor, row_max: tl.tensor, previous: tl.tensor, qk_scale: tl.tensor) -> tl.tuple:
+    """Like `softmax_step` with one fma for each score. It also returns the offset, row_max * qk_scale.
+
+    The offset is rounded and the fma's product is not, so a row's largest exponent is that rounding error and not 0.
+    A huge row therefore takes the next power of two for qk_scale, which makes its offset exact.
+    """
+    power_of_two = ((qk_scale.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
+    row_max = tl.maximum(row_max, tl.max(scores, 1))
+    factor = tl.where(_is_huge(row_max, qk_scale), power_of_two, qk_scale)
+    shift = finite(row_max) * factor
+    p = tl.exp2(tl.fma(scores, factor[:, None], shift[:, None] * -1.0))  # Triton's negation would cost a subtraction
+    return row_max, row_max * factor, p, tl.exp2(previous - shift)
+
+
+@triton.jit
+def _is_huge(row_max: tl.tensor, qk_scale: tl.tensor) -> tl.tensor:
+    """Below this, the offset errs by at most 8, which float16 weights can absorb. Above it, distinct exponents are
+    about 16 apart or more, so only the maximum and its ties have any weight, whatever the exact scale.
+    """
+    return tl.abs(row_max) >= 2.0**28 / qk_scale
+
+
+@triton.jit
+def finite(row_max: tl.tensor) -> tl.tensor:
+    """A row that has seen no key must get weights of zero, and -inf minus -inf is NaN."""
+    return tl.where(row_max == float("-inf"), 0.0, row_max)
+
+
+@triton.jit
+def add_sink(previous_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """Return the new row_max and row_sum, and the factor that rescales the accumulator."""
+    row_max = tl.maximum(previous_max, sink)
+    alpha = tl.exp(previous_max - finite(row_max))
+    return row_max, row_sum * alpha + tl.exp(sink - finite(row_max)), alpha
 
 
 @triton.jit(repr=lambda _: "tilewright_attention_merge")
-def merge(
-    states: tl.tuple,
-    results: tl.tuple,
-    sizes: tl.tuple,
-    splits: tl.tensor,
-    AT_ONCE: tl.constexpr,
-    DEPTH: tl.constexpr,
-    INDEX: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
+def merge(partials: Partials, results: Results, sizes: tl.tuple, SPLITS: tl.constexpr, PDL: tl.constexpr) -> None:
     """A program takes one row. An empty split changes no bit of it."""
     wait_for_predecessor(PDL)
-    rows = sizes[2] * sizes[3]
-    for number in range(tl.program_id(0), sizes[0] * sizes[1] * rows, tl.num_programs(0)):
-        top = tl.full((1,), float("-inf"), tl.float32)
-        total, mixed = tl.zeros((1,), tl.float32), tl.zeros((1, padded(DEPTH)), tl.float32)
-        for start in range(0, splits, AT_ONCE):
-            split = start + tl.arange(0, AT_ONCE)
-            at_top, at_total, at_mixed = _state_at(states, tl.cast(number, INDEX) * splits + split, padded(DEPTH))
-            tops, totals = tl.load(at_top, split < splits, float("-inf")), tl.load(at_total, split < splits, 0.0)
-            parts = tl.load(at_mixed, (split < splits)[:, None], 0.0)
-            previous, top = top, tl.maximum(top, tl.max(tops))
-            shrink, weights = tl.exp(previous - _finite(top)), tl.exp(tops - _finite(top))
-            total = total * shrink + tl.sum(totals * weights)
-            mixed = mixed * shrink[:, None] + tl.sum(parts * weights[:, None], 0, keep_dims=True)
-        row = number % rows + tl.arange(0, 1)
-        _finish((top, total, mixed), results, place_of(number // rows, row, sizes), row < rows, DEPTH, INDEX)
+    count = sizes.group * sizes.q_len
+    for number in range(tl.program_id(0), sizes.batch * sizes.kv_heads * count, tl.num_programs(0)):
+        row_max, row_sum = tl.full((1,), float("-inf"), tl.float32), tl.zeros((1,), tl.float32)
+        acc = tl.zeros((1, results.out.width), tl.float32)
+        for start in range(0, partials.splits, SPLITS):
+            split = start + tl.arange(0, SPLITS)
+            valid = split < partials.splits
+            at_max, at_acc = _partial_at(partials, number, split)
+            maxima, sums = tl.load(at_max, valid, float("-inf")), tl.load(at_max + 1, valid, 0.0)
+            parts = tl.load(at_acc, valid[:, None], 0.0)
+            previous, row_max = row_max, tl.maximum(row_max, tl.max(maxima))
+            alpha, weights = tl.exp(previous - finite(row_max)), tl.exp(maxima - finite(row_max))
+            row_sum = row_sum * alpha + tl.sum(sums * weights)
+            acc = acc * alpha[:, None] + tl.sum(parts * weights[:, None], 0, keep_dims=True)
+        row = number % count + tl.arange(0, 1)
+        _finish(results, locate_rows(number // count, row, sizes), row < count, row_max, row_sum, acc)
 
 
 @triton.jit
-def _state_at(states: tl.tuple, slot: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """`states` is (pairs of top and total, rows of mixed values)."""
-    return states[0] + slot * 2, states[0] + slot * 2 + 1, states[1] + slot[:, None] * WIDTH + tl.arange(0, WIDTH)
-
-
-@triton.jit
-def _finite(top: tl.tensor) -> tl.tensor:
-    """A row that has seen nothing must get weights of zero, and -inf less -inf is NaN."""
-    return tl.where(top == float("-inf"), 0.0, top)
+def _partial_at(partials: Partials, row: tl.tensor, split: tl.tensor) -> tl.tuple:
+    slot = tl.cast(row, partials.acc.index_dtype) * partials.splits + split
+    return partials.stats + slot * 2, address(partials.acc, (slot,))[:, None] + tl.arange(0, partials.acc.width)
 
 
 @triton.jit
 def _finish(
-    state: tl.tuple, results: tl.tuple, place: tl.tuple, live: tl.tensor, DEPTH: tl.constexpr, INDEX: tl.constexpr
+    results: Results, rows: tl.tuple, valid: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor
 ) -> None:
-    """A row that saw nothing gives zeros and a log sum of zero, as in PyTorch."""
-    top, total, mixed = state
-    out, log_sums, sinks = results
-    shrink = 1.0
-    if len(sinks) > 0:
-        sink = tl.load(address(sinks, (place[1],), INDEX)).to(tl.float32)
-        previous, top = top, tl.maximum(top, sink)
-        shrink = tl.exp(previous - _finite(top))
-        total = total * shrink + tl.exp(sink - _finite(top))
-    total = tl.where(total == 0, 1.0, total)
-    store_rows(out, place, live, mixed * (shrink / total)[:, None], DEPTH, INDEX)
-    if len(log_sums) > 0:
-        tl.store(address(log_sums, place, INDEX), _finite(top) + tl.log(total), live)
+    """A row that saw no key gives zeros and an lse of zero, as in PyTorch."""
+    alpha = 1.0
+    if results.sinks is not None:
+        row_max, row_sum, alpha = add_sink(
+            row_max, row_sum, tl.load(address(results.sinks, (rows.head,))).to(tl.float32)
+        )
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    store_rows(results.out, rows, valid, acc * (alpha / row_sum)[:, None])
+    if results.lse is not None:
+        tl.store(address(results.lse, rows), finite(row_max) + tl.log(row_sum), valid)

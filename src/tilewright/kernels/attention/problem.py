@@ -1,4 +1,4 @@
-"""One attention call, as both of its front ends describe it."""
+"""One attention call, as `tw.nn.attention` and the SDPA operators describe it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,14 @@ from tilewright.core.spec import Shape
 
 LARGEST_DEPTH = 256
 _DTYPES = HALVES | {torch.float32}
-_MOST_LINES = 2**28  # sums of a few positions must fit 32 bits
+
+
+class Sizes(NamedTuple):
+    batch: int
+    kv_heads: int
+    group: int  # query heads for each KV head
+    q_len: int
+    kv_len: int
 
 
 class Problem(NamedTuple):
@@ -23,35 +30,35 @@ class Problem(NamedTuple):
     scale: float | None
     ahead: int | None = None  # query i sees no key past i + ahead
     window: int | None = None  # and only so many keys up to that one
+    hidden_bias: float = -torch.inf  # a bias this low, or lower, counts as -inf
 
     @property
-    def sizes(self) -> tuple[int, int, int, int, int]:
-        """The batch, key heads, query heads for each of them, queries and keys."""
-        (batch, heads, queries, _), (_, key_heads, keys, _) = self.q.shape, self.k.shape
-        return batch, key_heads, heads // key_heads, queries, keys
+    def sizes(self) -> Sizes:
+        (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = self.q.shape, self.k.shape
+        return Sizes(batch, kv_heads, heads // kv_heads, q_len, kv_len)
 
     @property
     def band(self) -> tuple[int, int]:
         """Query i sees keys i + low to i + high."""
-        queries, keys = self.q.shape[2], self.k.shape[2]
-        high = keys if self.ahead is None else self.ahead
-        return -queries if self.window is None else max(high - self.window + 1, -queries), high
+        q_len, kv_len = self.q.shape[2], self.k.shape[2]
+        high = kv_len if self.ahead is None else self.ahead
+        return -q_len if self.window is None else max(high - self.window + 1, -q_len), high
 
     @property
-    def factor(self) -> float:
+    def softmax_scale(self) -> float:
         return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
 
     @property
     def flops(self) -> int:
         """Of the forward pass, roughly."""
-        batch, heads, queries, depth = self.q.shape
-        keys = self.k.shape[2]
-        seen = keys if self.ahead is None else min(max(self.ahead + queries // 2, 1), keys)
-        return 2 * batch * heads * queries * seen * (depth + self.v.shape[3])
+        batch, heads, q_len, head_dim = self.q.shape
+        kv_len = self.k.shape[2]
+        seen = kv_len if self.ahead is None else min(max(self.ahead + q_len // 2, 1), kv_len)
+        return 2 * batch * heads * q_len * seen * (head_dim + self.v.shape[3])
 
 
 def fault_in(q: Any, k: Any, v: Any, mask: Any) -> str | None:
-    """Why the kernels cannot take these tensors or Specs. It names no size, since declines are counted by it."""
+    """Return why the kernels cannot take these tensors or Specs, or None. Declines are counted by it, so no sizes."""
     if any([len(x.shape) != 4 for x in (q, k, v)]):
         return "q, k and v must be [batch, heads, length, head size]"
     if q.dtype not in _DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
@@ -71,19 +78,14 @@ def fault_in(q: Any, k: Any, v: Any, mask: Any) -> str | None:
     return None
 
 
-def is_too_long(problem: Problem) -> bool:
-    batch, heads, queries, _ = problem.q.shape
-    return batch * heads * queries > 4 * _MOST_LINES or max(heads * queries, problem.k.shape[2]) > _MOST_LINES
-
-
-def fits_backward(problem: Problem, grad: Spec, out: Spec, log_sums: Spec) -> bool:
+def fits_backward(problem: Problem, grad: Spec, out: Spec, lse: Spec) -> bool:
     q = problem.q
     result = ((*q.shape[:3], problem.v.shape[3]), q.dtype)
-    saved = (log_sums.shape, log_sums.dtype) == (q.shape[:3], torch.float32)
+    saved = (lse.shape, lse.dtype) == (q.shape[:3], torch.float32)
     return saved and (grad.shape, grad.dtype) == (out.shape, out.dtype) == result
 
 
 def heads_inside(shape: Shape) -> Shape:
-    """The strides of [batch, heads, length, depth] where it lies as a projection made it, a token at a time."""
-    _, heads, length, depth = shape
-    return length * heads * depth, depth, heads * depth, 1
+    """The strides of [batch, heads, length, head_dim] stored token by token, as a projection leaves it."""
+    _, heads, length, head_dim = shape
+    return length * heads * head_dim, head_dim, heads * head_dim, 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,39 +10,34 @@ import triton.language as tl
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 
-def _name_in_profiles(specialisation: Any) -> str:
-    return f"tilewright_attention_{specialisation.constants['PASS'].__name__}"
+class Schedule(NamedTuple):
+    heads: int  # the batch's KV heads, times their splits
+    tiles: int  # for each of them
+    l2_group: int  # how many heads fit in the L2 cache together
 
 
-@triton.jit(repr=_name_in_profiles)
+@triton.jit(repr=lambda binary: f"tilewright_attention_{binary.constants['PASS'].__name__}")
 def attention(
-    tensors: tl.tuple,
-    call: tl.tuple,  # (sizes, sight, scale)
-    schedule: tl.tuple,
-    PASS: tl.constexpr,
-    TILE: tl.constexpr,
-    FORM: tl.constexpr,
-    INDEX: tl.constexpr,
-    PDL: tl.constexpr,
+    inputs: tl.tuple, tensors: tl.tuple, schedule: Schedule, PASS: tl.constexpr, FORM: tl.constexpr, PDL: tl.constexpr
 ) -> None:
+    """`tensors` holds what only this pass reads and writes."""
     wait_for_predecessor(PDL)
     if FORM.loops:
-        for number in range(tl.program_id(0), schedule[0] * schedule[1], tl.num_programs(0)):
-            PASS(_locate(number, schedule), tensors, call, TILE, FORM, INDEX)
-    else:  # even a loop of one turn has addresses hoisted out of it, which then spill
-        PASS(_locate(tl.program_id(0), schedule), tensors, call, TILE, FORM, INDEX)
+        for program in range(tl.program_id(0), schedule.heads * schedule.tiles, tl.num_programs(0)):
+            PASS(*_locate(program, schedule), inputs, tensors, FORM)
+    else:  # even a loop of one iteration has addresses hoisted out of it, which then spill
+        PASS(*_locate(tl.program_id(0), schedule), inputs, tensors, FORM)
 
 
 @triton.jit
-def _locate(program: tl.tensor, schedule: tl.tuple) -> tl.tuple:
-    """A lane, which is one key head or a split of one, and the rank of a tile in it.
+def _locate(program: tl.tensor, schedule: Schedule) -> tl.tuple:
+    """Return a head, and the rank of a tile in it.
 
-    Lanes go in teams whose keys fit the L2 cache together. A team takes all its first tiles before any second one,
-    so that under a causal mask the long ones can go first.
+    KV heads are scheduled in groups whose K and V fit in L2. A group takes all its first tiles before any second one,
+    so that under a causal mask the long ones go first.
     """
-    lanes, tiles, team = schedule
-    remaining = lanes * tiles - 1 - program  # counted from the end, where a short team would leave cores idle
-    leader = remaining // (team * tiles) * team
-    members = tl.minimum(team, lanes - leader)
-    place = remaining - leader * tiles
-    return leader + place % members, tiles - 1 - place // members
+    heads, tiles, l2_group = schedule
+    remaining = heads * tiles - 1 - program  # counted from the end, where a short group would leave SMs idle
+    first = remaining // (l2_group * tiles) * l2_group
+    size, within = tl.minimum(l2_group, heads - first), remaining - first * tiles
+    return first + within % size, tiles - 1 - within // size

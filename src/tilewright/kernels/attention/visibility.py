@@ -1,139 +1,178 @@
 """Which keys a query sees, and its scores for them.
 
-Every row sees an interval of keys. `sight` is (low, high), which lets query i see keys i + low to i + high. With a
-mask it goes on with (spans, mask): a survey has narrowed each row to the keys that the mask shows. Causal, window and
-padding masks say no more than that, so only a row marked irregular makes a kernel read the mask itself.
+Every row sees an interval of keys, its span. With a mask, a survey kernel first narrows each span to the keys that the
+mask shows. Causal, window and padding masks say no more than that, so only an irregular row makes a kernel read the
+mask itself.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from tilewright.kernels.attention.access import address, place_of
+from tilewright.kernels.attention.access import Rows, View, address, locate_rows
+from tilewright.kernels.attention.problem import Sizes
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-NOWHERE = tl.constexpr(2**30)  # past every key and query
-# PyTorch and transformers write "hidden" as float16's lowest value, or a lower one. Beside a key with no bias, such a
-# key's weight is zero.
-_HIDDEN_BIAS = tl.constexpr(-65504.0)
-SCANNED_ROWS = tl.constexpr(1024)
+_NOWHERE = tl.constexpr(2**30)  # past every key and query
+_SCANNED_ROWS = tl.constexpr(1024)
+# PyTorch and transformers hide a key with float16's lowest value, or a lower one. Beside a key that has no bias, its
+# weight is zero.
+_LOW_BIAS = tl.constexpr(-65504.0)
+_HAS_LOW_BIAS, _IRREGULAR = tl.constexpr(1), tl.constexpr(2)  # a surveyed row's flags
 
 
-@triton.jit
-def tilewright_attention_survey(
-    mask: tl.tuple,
-    spans: tl.tensor,  # [rows, 3]: the first key, one past the last, and whether the row is irregular
-    sizes: tl.tuple,  # (rows, heads, queries, keys) of the mask
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    INDEX: tl.constexpr,
-    PDL: tl.constexpr,
+class Inputs(NamedTuple):
+    q: View
+    k: View
+    v: View
+    sizes: Sizes
+    scale: tl.tensor
+    low: tl.tensor  # the band: query i sees keys i + low to i + high
+    high: tl.tensor
+    mask: View | None = None
+    spans: View | None = None  # from the survey: each row's first key, one past its last, and its flags
+
+
+class QueryTile(NamedTuple):
+    kv_head: tl.tensor
+    row: tl.tensor
+    valid: tl.tensor
+    rows: Rows  # those past the end repeat the last one
+    span: tl.tuple  # each row's interval of keys
+    outer: tl.tuple  # the interval that any row sees
+    inner: tl.tuple  # the interval that all rows see, which needs no masking
+    reads_mask: tl.tensor
+
+
+@triton.jit(repr=lambda _: "tilewright_attention_survey")
+def survey(
+    mask: View, spans: View, shape: tl.tuple, hidden_bias: tl.tensor, TILE: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_predecessor(PDL)
-    rows, heads, queries, keys = sizes
-    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
-        row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
-        place = (row // queries // heads, row // queries % heads, row % queries)
-        first = tl.full((ROWS, 1), NOWHERE, tl.int32)
-        stop, shown, biased = first * 0, first * 0, first * 0
-        for start in range(0, keys, KEYS):
-            key = start + tl.arange(0, KEYS)[None, :]
-            bias = _bias(mask, place + (key,), key < keys, INDEX)
-            plain = bias == 0
-            first = tl.minimum(first, tl.min(tl.where(plain, key, NOWHERE), 1, keep_dims=True))
-            stop = tl.maximum(stop, tl.max(tl.where(plain, key + 1, 0), 1, keep_dims=True))
-            shown += tl.sum(plain.to(tl.int32), 1, keep_dims=True)
-            if mask[0].dtype.element_ty.is_floating():
-                # 2 for a real bias, and 1 for a low one, which counts only in a row that has nothing higher.
-                kind = tl.where(plain | (bias == float("-inf")), 0, tl.where(bias <= _HIDDEN_BIAS, 1, 2))
-                biased = tl.maximum(biased, tl.max(kind, 1, keep_dims=True))
-        whole = biased > tl.minimum(shown, 1)
-        irregular = whole | (shown < stop - first)
-        at = spans + row.to(INDEX) * 3
-        tl.store(at, tl.where(whole, 0, first))
-        tl.store(at + 1, tl.where(whole, keys, stop))
-        tl.store(at + 2, irregular.to(tl.int32))
+    ROWS: tl.constexpr = TILE.rows
+    batch, heads, q_len, kv_len = shape
+    for tile in range(tl.program_id(0), tl.cdiv(batch * heads * q_len, ROWS), tl.num_programs(0)):
+        row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), batch * heads * q_len - 1)[:, None]
+        rows = (row // q_len // heads, row // q_len % heads, row % q_len)
+        begin = tl.full((ROWS, 1), _NOWHERE, tl.int32)
+        end, unbiased, flags = begin * 0, begin * 0, begin * 0
+        for start in range(0, kv_len, TILE.keys):
+            key = start + tl.arange(0, TILE.keys)[None, :]
+            bias = _load_bias(mask, rows + (key,), key < kv_len)
+            begin = tl.minimum(begin, tl.min(tl.where(bias == 0, key, _NOWHERE), 1, keep_dims=True))
+            end = tl.maximum(end, tl.max(tl.where(bias == 0, key + 1, 0), 1, keep_dims=True))
+            unbiased += tl.sum((bias == 0).to(tl.int32), 1, keep_dims=True)
+            if mask.base.dtype.element_ty.is_floating():
+                kind = tl.where(bias <= _LOW_BIAS, _HAS_LOW_BIAS, _IRREGULAR)
+                kind = tl.where((bias == 0) | (bias <= hidden_bias), 0, kind)
+                flags = tl.maximum(flags, tl.max(kind, 1, keep_dims=True))
+        whole = flags == _IRREGULAR
+        tl.store(address(spans, rows), tl.where(whole, 0, begin))
+        tl.store(address(spans, rows) + 1, tl.where(whole, kv_len, end))
+        tl.store(address(spans, rows) + 2, tl.where(unbiased < end - begin, flags | _IRREGULAR, flags))
 
 
 @triton.jit
-def _bias(mask: tl.tuple, cells: tl.tuple, inside: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    pointers = address(mask, cells, INDEX)
-    if pointers.dtype.element_ty.is_floating():
-        bias = tl.load(pointers, inside, other=float("-inf")).to(tl.float32)
+def _load_bias(mask: View, cells: tl.tuple, inside: tl.tensor) -> tl.tensor:
+    if mask.base.dtype.element_ty.is_floating():
+        bias = tl.load(address(mask, cells), inside, other=float("-inf")).to(tl.float32)
     else:
-        bias = tl.where(tl.load(pointers, inside, other=0) != 0, 0.0, float("-inf"))
+        bias = tl.where(tl.load(address(mask, cells), inside, other=0) != 0, 0.0, float("-inf"))
     return bias
 
 
 @triton.jit
-def span_of(sight: tl.tuple, place: tl.tuple, keys: tl.tensor, INDEX: tl.constexpr) -> tl.tuple:
-    """Each row's first key, one past its last, and whether it is irregular."""
-    query = place[2]
-    first, stop, irregular = tl.maximum(query + sight[0], 0), tl.minimum(query + sight[1] + 1, keys), query * 0
-    if len(sight) > 2:
-        at = address(sight[2], place, INDEX)
-        first, stop, irregular = tl.maximum(first, tl.load(at)), tl.minimum(stop, tl.load(at + 1)), tl.load(at + 2)
-    return first, stop, irregular
+def span_of(inputs: Inputs, rows: Rows) -> tl.tuple:
+    """Return each row's first key, one past its last, and whether it is irregular."""
+    begin, end = tl.maximum(rows.query + inputs.low, 0), tl.minimum(rows.query + inputs.high + 1, inputs.sizes.kv_len)
+    irregular = rows.query * 0
+    if inputs.mask is not None:
+        at = address(inputs.spans, rows)
+        first, stop, flags = tl.maximum(begin, tl.load(at)), tl.minimum(end, tl.load(at + 1)), tl.load(at + 2)
+        # If the band holds no key without a bias, those with a low bias share the weight.
+        only_low = (flags & _HAS_LOW_BIAS != 0) & (first >= stop)
+        begin, end = tl.where(only_low, begin, first), tl.where(only_low, end, stop)
+        irregular = tl.where(only_low, _IRREGULAR, flags & _IRREGULAR)
+    return begin, end, irregular
 
 
 @triton.jit
-def reach_of(sight: tl.tuple, span: tl.tuple, ends: tl.tuple, keys: tl.tensor, INDEX: tl.constexpr) -> tl.tuple:
-    """For a tile of rows: the interval that any of them sees, the one that all see plainly, and whether to read the
-    mask. `ends` are its first and last queries.
-    """
-    if len(sight) > 2:
-        first, stop, irregular = span
-        reads_mask = tl.max(irregular)
-        outer = (tl.min(first), tl.max(stop))
-        inner = (tl.where(reads_mask != 0, NOWHERE, tl.max(first)), tl.min(stop))
+def query_tile(inputs: Inputs, kv_id: tl.tensor, rank: tl.tensor, ROWS: tl.constexpr) -> QueryTile:
+    """Rank 0 is the last tile, which under a causal mask is the longest."""
+    group, last = inputs.sizes.group, inputs.sizes.group * inputs.sizes.q_len - 1
+    first = (last // ROWS - rank) * ROWS
+    row = first + tl.arange(0, ROWS)
+    rows = locate_rows(kv_id, tl.minimum(row, last), inputs.sizes)
+    begin, end, irregular = span_of(inputs, rows)
+    if inputs.mask is not None:
+        reads_mask, outer = tl.max(irregular), (tl.min(begin), tl.max(end))
+        inner = (tl.where(reads_mask != 0, _NOWHERE, tl.max(begin)), tl.min(end))
     else:
-        top, bottom = span_of(sight, (0, 0, ends[0]), keys, INDEX), span_of(sight, (0, 0, ends[1]), keys, INDEX)
-        outer, inner, reads_mask = (top[0], bottom[1]), (bottom[0], top[1]), top[2]
-    return outer, inner, reads_mask
+        top_begin, top_end, reads_mask = span_of(inputs, Rows(0, 0, first // group))
+        bottom_begin, bottom_end, _ = span_of(inputs, Rows(0, 0, tl.minimum(first + ROWS - 1, last) // group))
+        outer, inner = (top_begin, bottom_end), (bottom_begin, top_end)
+    return QueryTile(kv_id % inputs.sizes.kv_heads, row, row <= last, rows, (begin, end), outer, inner, reads_mask)
 
 
 @triton.jit
-def sequence_start(sight: tl.tuple, lane: tl.tensor, sizes: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
-    """The first key that any regular row of the lane sees: where left padding ends."""
-    rows = sizes[2] * sizes[3]
-    origin = tl.cast(NOWHERE, tl.int32)
-    for start in range(0, rows if len(sight) > 2 else 1, SCANNED_ROWS):
-        place = place_of(lane, tl.minimum(start + tl.arange(0, SCANNED_ROWS), rows - 1), sizes)
-        first, _stop, irregular = span_of(sight, place, sizes[4], INDEX)
-        origin = tl.minimum(origin, tl.min(tl.where(irregular != 0, NOWHERE, first)))
+def queries_seeing(inputs: Inputs, kv_id: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+    """For a tile of keys, return the outer and inner intervals of queries, as in QueryTile, and `reads_mask`."""
+    end_key = tl.minimum(first_key + KEYS, inputs.sizes.kv_len)
+    begin, end = tl.maximum(first_key - inputs.high, 0), tl.minimum(end_key - inputs.low, inputs.sizes.q_len)
+    inner_begin, inner_end, reads_mask = end_key - 1 - inputs.high, first_key + 1 - inputs.low, begin * 0
+    if inputs.mask is not None:
+        first_row, end_row = begin * inputs.sizes.group, end * inputs.sizes.group
+        begin, end, inner_begin = tl.cast(_NOWHERE, tl.int32), end * 0, end * 0
+        for start in range(first_row, end_row, _SCANNED_ROWS):
+            rows = locate_rows(kv_id, tl.minimum(start + tl.arange(0, _SCANNED_ROWS), end_row - 1), inputs.sizes)
+            low, high, irregular = span_of(inputs, rows)
+            sees = (low < end_key) & (high > first_key)
+            partial = (low > first_key) | (high < end_key) | (irregular != 0)
+            begin = tl.minimum(begin, tl.min(tl.where(sees, rows.query, _NOWHERE)))
+            end = tl.maximum(end, tl.max(tl.where(sees, rows.query + 1, 0)))
+            inner_begin = tl.maximum(inner_begin, tl.max(tl.where(partial, rows.query + 1, 0)))
+            reads_mask = tl.maximum(reads_mask, tl.max(tl.where(sees, irregular, 0)))
+    return begin, end, inner_begin, inner_end, reads_mask
+
+
+@triton.jit
+def sequence_start(inputs: Inputs, kv_id: tl.tensor) -> tl.tensor:
+    """Return where left padding ends: the first key that any regular row of the KV head sees."""
+    count, origin = inputs.sizes.group * inputs.sizes.q_len, tl.cast(_NOWHERE, tl.int32)
+    for start in range(0, 1 if inputs.mask is None else count, _SCANNED_ROWS):
+        rows = locate_rows(kv_id, tl.minimum(start + tl.arange(0, _SCANNED_ROWS), count - 1), inputs.sizes)
+        begin, _end, irregular = span_of(inputs, rows)
+        origin = tl.minimum(origin, tl.min(tl.where(irregular != 0, _NOWHERE, begin)))
     return origin
 
 
 @triton.jit
 def add_mask(
-    scores: tl.tensor, sight: tl.tuple, cells: tl.tuple, keys: tl.tensor, reads_mask: tl.tensor, INDEX: tl.constexpr
+    scores: tl.tensor, inputs: Inputs, rows: Rows, key: tl.tensor, reads_mask: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
-    """`cells` is (batch, head, query, key), and broadcasts to the scores."""
-    if len(sight) > 2:  # noqa: SIM102 (only this test is made at compile time)
+    """Scale the scores, unless the scale is folded, and add the mask. `rows` and `key` broadcast to them."""
+    scores = scores if FORM.fold_scale else scores * inputs.scale
+    if inputs.mask is not None:  # noqa: SIM102 (only this test is made at compile time)
         if reads_mask != 0:
-            scores += _bias(sight[3], cells, (cells[3] >= 0) & (cells[3] < keys), INDEX)
+            cells = (rows.batch, rows.head, rows.query, key)
+            scores += _load_bias(inputs.mask, cells, (key >= 0) & (key < inputs.sizes.kv_len))
             # An empty product gives the sum the matrix unit's layout. The load's would spread to the whole softmax.
-            nothing = (tl.zeros((scores.shape[0], 16), tl.float16), tl.zeros((16, scores.shape[1]), tl.float16))
-            scores = tl.dot(nothing[0], nothing[1], scores)
+            left, right = tl.zeros((scores.shape[0], 16), tl.float16), tl.zeros((16, scores.shape[1]), tl.float16)
+            scores = tl.dot(left, right, scores)
     return scores
 
 
 @triton.jit
-def hide(scores: tl.tensor, step: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    return tl.where((step >= first) & (step < stop), scores, float("-inf"))
-
-
-@triton.jit
-def scores_of(left: tl.tensor, right: tl.tensor, scale: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
-    """FOLDED scores lack their scale, which `weights_of` applies for nothing."""
-    products = tl.dot(left, tl.trans(right), input_precision="ieee")
-    return products if FOLDED else products * scale
-
-
-@triton.jit
-def weights_of(scores: tl.tensor, level: tl.tensor, scale: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
-    """exp(scores - level). The single multiply-add would overflow on the huge scores that a mask can make."""
-    rate = scale * LOG2_E
-    return tl.exp2(scores * rate - level * rate if FOLDED else (scores - level) * LOG2_E)
+def mask_keys(scores: tl.tensor, inputs: Inputs, tile: QueryTile, start: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Apply the mask and the spans to scores of [the tile's rows, keys from `start`]."""
+    begin, end = tile.span
+    inner_begin, inner_end = tile.inner
+    step = tl.arange(0, scores.shape[1])[None, :]
+    rows = Rows(tile.rows.batch, tile.rows.head[:, None], tile.rows.query[:, None])
+    scores = add_mask(scores, inputs, rows, start + step, tile.reads_mask, FORM)
+    if (start < inner_begin) | (start + scores.shape[1] > inner_end):
+        scores = tl.where((step >= begin[:, None] - start) & (step < end[:, None] - start), scores, float("-inf"))
+    return scores
