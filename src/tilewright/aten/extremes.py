@@ -21,7 +21,8 @@ aten = torch.ops.aten
 
 @triton.jit
 def with_position(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
-    return values[0], position
+    (x,) = values
+    return x, position
 
 
 @triton.jit

@@ -45,7 +45,8 @@ def filled(p: Planner, x: Spec, value: Spec | Number) -> Spec:
 
 @op(aten.full.default)
 def full(p: Planner, shape: Shape, value: Number | int, dtype: torch.dtype | None, *options: Any) -> Spec:
-    refuse_pinning(options[-1])
+    *_, pin_memory = options
+    refuse_pinning(pin_memory)
     if dtype is None:
         inferred = isinstance(value, Number) and not value.dtype.is_floating_point
         dtype = value.dtype if inferred else p.policy.default_dtype  # type: ignore[union-attr]
@@ -97,7 +98,7 @@ def arange(position: Value, start: Value, step: Value) -> Value:
     return start + step * position
 
 
-def _plan_range(p: Planner, bounds: tuple[float, ...], dtype: torch.dtype | None, out: Spec | None = None) -> Spec:
+def _plan_range(p: Planner, bounds: list[float], dtype: torch.dtype | None, out: Spec | None = None) -> Spec:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     integral = not any(isinstance(bound, float) for bound in bounds)
     dtype = dtype or (torch.int64 if integral else p.policy.default_dtype)
@@ -120,11 +121,12 @@ def _plan_range(p: Planner, bounds: tuple[float, ...], dtype: torch.dtype | None
 
 @op(aten.arange.default, aten.arange.start, aten.arange.start_step, static=["start", "end", "step"])
 def new_range(p: Planner, *args: Any) -> Spec:
-    dtype, _layout, _device, pin_memory = args[-4:]
+    *bounds, dtype, _layout, _device, pin_memory = args
     refuse_pinning(pin_memory)
-    return _plan_range(p, args[:-4], dtype)
+    return _plan_range(p, bounds, dtype)
 
 
 @op(aten.arange.out, aten.arange.start_out, static=["start", "end", "step"])
 def range_out(p: Planner, *args: Any) -> Spec:
-    return _plan_range(p, args[:-1], args[-1].dtype, args[-1])
+    *bounds, out = args
+    return _plan_range(p, bounds, out.dtype, out)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Launch, Planner, Scalar, Spec, cdiv
-from tilewright.kernels.hints import ONE
+from tilewright.kernels.hints import ONE, named_after
 from tilewright.kernels.lang.casts import cast, round_to
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.states import fold
@@ -39,7 +39,7 @@ def _find_slot(slots: tl.tuple, firsts: tl.tuple) -> tl.tuple:
     return found, program - first
 
 
-@triton.jit(repr=lambda specialisation: f"tilewright_foreach_{specialisation.constants['FORMULA'].__name__}")
+@triton.jit(repr=named_after("FORMULA", "tilewright_foreach"))
 def pointwise_batch(
     slots: tl.tuple,  # each is (numel, *operands)
     firsts: tl.tuple,

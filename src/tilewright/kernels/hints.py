@@ -1,8 +1,8 @@
-"""Launch helpers that all kernels share: stride hints for vectorisation, index widths and register limits."""
+"""Launch helpers that all kernels share: vectorisation hints, index widths, register limits and kernel names."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import gcd
 from typing import Any
 
@@ -18,6 +18,11 @@ ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
 # ptxas rejects it on a load that also has a cache modifier.
 LAST_USE = tl.constexpr("evict_first")
 INT32_REACH = 2**31 - 2**20  # the largest int32 index, less a margin for the masked lanes of the last tile
+
+
+def named_after(parameter: str, prefix: str = "tilewright") -> Callable[[Any], str]:
+    """A `repr` for `triton.jit`, so that profiles name a template's kernel after the function in `parameter`."""
+    return lambda specialisation: f"{prefix}_{specialisation.constants[parameter].__name__.strip('_')}"
 
 
 def reach(tensor: Spec) -> int:

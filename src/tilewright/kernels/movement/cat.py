@@ -59,7 +59,7 @@ def launch_cat(p: Planner, out: Spec, group: Sequence[Spec], dim: int, position_
         starts.append(start * position_strides[dim])
         start += x.shape[dim]
     walk = plan_walk(p, out.shape, [out, *pieces], [position_strides], offsets=shifts)
-    # PyTorch reads dense pieces in vectors even where it cannot write them so.
+    # PyTorch vectorises its loads of dense inputs even when it cannot vectorise its stores.
     if walk.misses_vectors and p.policy.mode == "fast" and all(map(is_dense, group)):
         raise Decline("PyTorch is faster at joining large dense tensors that do not split into vectors")
     (out_strides, *piece_strides), (merged_position,) = walk.strides, walk.extra_strides

@@ -7,21 +7,16 @@ Dimensions are merged, and ordered from fastest to slowest. `operands` holds the
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
+from tilewright.kernels.hints import named_after
 from tilewright.kernels.lang.casts import cast, round_to
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
 
 
-def _name_in_profiles(specialisation: Any) -> str:
-    return f"tilewright_{specialisation.constants['FORMULA'].__name__.strip('_')}"
-
-
-@triton.jit(repr=_name_in_profiles)
+@triton.jit(repr=named_after("FORMULA"))
 def pointwise(
     operands: tl.tuple,
     strides: tl.tuple,

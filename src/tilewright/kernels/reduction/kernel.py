@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.hints import LAST_USE
+from tilewright.kernels.hints import LAST_USE, named_after
 from tilewright.kernels.lang.casts import cast, round_to
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
@@ -27,11 +27,7 @@ class Axes(NamedTuple):
     strides: Sequence[Any]  # one tuple for each tensor
 
 
-def _name_in_profiles(specialisation: Any) -> str:
-    return f"tilewright_reduce_{specialisation.constants['COMBINE'].__name__.strip('_')}"
-
-
-@triton.jit(repr=_name_in_profiles)
+@triton.jit(repr=named_after("COMBINE", "tilewright_reduce"))
 def reduce(
     outputs: tl.tuple,
     output_strides: tl.tuple,  # over the kept dimensions, and then over the splits

@@ -6,12 +6,10 @@ of column strides and row strides, or is empty for a scalar.
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from tilewright.kernels.hints import LAST_USE
+from tilewright.kernels.hints import LAST_USE, named_after
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
@@ -23,16 +21,12 @@ from tilewright.kernels.lang.states import broadcast_each
 RESIDENT, STREAMED, SPLIT_REDUCE, SPLIT_MAP = map(tl.constexpr, range(4))
 
 
-def _name_in_profiles(specialisation: Any) -> str:
-    return f"tilewright_{specialisation.constants['MAP'].__name__.strip('_')}"
-
-
-@triton.jit(repr=_name_in_profiles)
+@triton.jit(repr=named_after("MAP"))
 def rows(
     operands: tl.tuple,
     strides: tl.tuple,
     sizes: tl.tuple,  # of the row dimensions
-    width: tl.tensor,
+    width: tl.tensor,  # the length of a row
     schedule: tl.tuple,
     partials: tl.tuple,  # one buffer for each statistic: [row, split] in SPLIT_REDUCE, and [row] in SPLIT_MAP
     column_sums: tl.tuple,  # [program, column] sums over the rows, of each value that MAP returns after the outputs
@@ -47,8 +41,8 @@ def rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
-    LOOP: tl.constexpr,
-    STAGES: tl.constexpr,
+    LOOP: tl.constexpr,  # a program takes several tiles
+    STAGES: tl.constexpr,  # of that loop's software pipeline
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)

@@ -103,11 +103,10 @@ def _plan(
     vector = p.target.vector_bytes // max([x.dtype.itemsize for x, step in zip(tensors, columns) if step], default=1)
     hinted, vector = _hint_strides(tensors, columns, list(zip(*row_steps)), sizes[0] if outer else width, outer, vector)
     compute = compute_dtype(tensors[len(outputs)].dtype)
-    register_bytes = [
-        compute.itemsize if x.shape == shape else x.dtype.itemsize for x, step in zip(tensors, columns) if step
-    ]
+    # In registers, a full-size input is held widened and a weight as it is stored. The first output needs no space.
+    itemsizes = [compute.itemsize if x.shape == shape else x.dtype.itemsize for x, s in zip(tensors, columns) if s]
     row_count = MANY_ROWS if invariant else sizes[0]
-    tile = _tile(p.target, width, row_count, outer, vector, sum(register_bytes[1:]) or compute.itemsize)
+    tile = _tile(p.target, width, row_count, outer, vector, sum(itemsizes[1:]) or compute.itemsize)
 
     row_tiles, steps = cdiv(sizes[0], tile.rows) * prod(sizes[1:]), cdiv(width, tile.columns)
     start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
@@ -197,19 +196,19 @@ def _tile(target: Target, width: int, row_count: int, outer: bool, vector: int, 
     bytes_per_element = power_of_two(bytes_per_element)
     resident = tiles.resident_bytes // bytes_per_element // (1 if vector > 1 else 2)
     columns = power_of_two(max(width, 8))
-    smallest = 4 * warp * tiles.small_per_thread
+    min_tile = 4 * warp * tiles.small_per_thread  # short rows are stacked until a tile has this many elements
     if outer:
-        rows = min(power_of_two(row_count), max(smallest // columns, 32))
+        rows = min(power_of_two(row_count), max(min_tile // columns, 32))
         if rows * columns > resident // 2:
             rows = min(rows, 16)
             columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
     elif columns > resident:
         return _RowTile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, max_warps))
-    elif vector == 1 and warp < columns <= smallest:
+    elif vector == 1 and warp < columns <= min_tile:
         # Use one warp. Without vectors, Triton would spread even a short row over several warps, which needs barriers.
-        return _RowTile(max(smallest // 2 // columns, 1), columns, 1)
+        return _RowTile(max(min_tile // 2 // columns, 1), columns, 1)
     else:
-        rows = max(smallest // columns, 1)
+        rows = max(min_tile // columns, 1)
     per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
     return _RowTile(rows, columns, min(max(rows * columns // (per_thread * warp), 4), max_warps))
 
