@@ -63,7 +63,7 @@ def test_errors_dtypes_and_strides(name, request):
     with standing_in(DryDevice(current_device().target)), ours(include=[name if "." in name else f"{name}.default"]):
         (override,) = switch._installed
         for call in ready:
-            results.append((outcome(call), override.counts(reset=True)[0]))
+            results.append((outcome(call), override.counts(True)[0]))  # True resets them
     for (arguments, outs), (result, served) in zip(cases, results, strict=True):
         if served:
             ran += 1
