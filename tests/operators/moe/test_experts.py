@@ -382,3 +382,12 @@ def test_weights_past_32_bit_offsets(tokens):
     w[-1].fill_diagonal_(2)
     x, ids = randn(tokens, 2048, dtype=torch.bfloat16), torch.full((tokens, 1), 512, device=DEVICE)
     assert torch.equal(experts(x, w, w, ids, torch.ones_like(x[:, :1]), activation="relu"), 4 * x.relu())
+
+
+@pytest.mark.parametrize("activation", ["swiglu", halves_multiplied])
+@pytest.mark.parametrize("packing", [MXFP4, BlockFP8])
+def test_verify_checks_packed_layers_and_their_gradients(packing, activation):
+    operator = "tilewright::experts" if activation == "swiglu" else "tilewright::grouped_matmul"
+    with tw.verify(include=(), device=DEVICE) as verified:
+        both_ways(experts, packed(layer(activation=activation), packing), randn(T, H))
+    assert {operator, f"{operator}_backward"} <= set(verified.agreed) and not verified.unchecked

@@ -94,8 +94,8 @@ class Experts(ExpertsLayer, name="experts", **PRODUCT):
     cases = (
         _case("decode", (16, 3)),
         _case("training", (4096, 2053), trains=True),
-        *[_case(f"MXFP4, {n} tokens", (n, min(n, 37)), format="MXFP4") for n in (1, 16, 4096)],
-        *[_case(f"block fp8, {n} tokens", (n, min(n, 37)), format="BlockFP8") for n in (1, 4096)],
+        *[_case(f"MXFP4, T={n}", (n, min(n, 37)), format="MXFP4") for n in (1, 16, 4096)],
+        *[_case(f"block fp8, T={n}", (n, min(n, 37)), format="BlockFP8") for n in (1, 4096)],
         _case("one packed row", 1, format="MXFP4", pins={"block_m": 1, "block_n": 4, "block_k": 1024, "num_warps": 1}),
     )
 
@@ -148,7 +148,7 @@ class Experts(ExpertsLayer, name="experts", **PRODUCT):
 
     def reference(self) -> list[Tensor]:
         x, (up, down) = self.x, [w.plain(self.x.dtype) for w in self.projections()]
-        total = x.new_zeros(self.checked_outputs()[0].shape)
+        total = x.new_zeros(len(x), self.down.shape[2 if self.transposed else 1])
         for expert, (first, second) in enumerate(zip(up, down)):
             tokens, choices = torch.where(self.ids == expert)
             rows = F.linear(activate(F.linear(x[tokens], *first), self.activation, self.interleaved), *second)

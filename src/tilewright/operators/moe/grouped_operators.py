@@ -181,7 +181,7 @@ class GroupedMatmul(GroupedProduct, name="grouped_matmul", **PRODUCT):
         return {name: x.mT if name == "w" else x for name, x in zip(compress(_OPTIONAL_GRADIENTS, wanted), results)}
 
     def reference(self) -> list[Tensor]:
-        x, (shape, dtype, *_) = self.x[self.tokens] if self.gather else self.x, self.checked_outputs()[0]
+        x, dtype = self.x[self.tokens] if self.gather else self.x, self.out_dtype or self.x.dtype
         stops = self.ends.clamp(0, x.shape[self.has_ragged_k]).cummax(0).values.tolist()
         spans = list(map(slice, [0, *stops], stops))
         if self.has_ragged_k:
@@ -191,8 +191,11 @@ class GroupedMatmul(GroupedProduct, name="grouped_matmul", **PRODUCT):
         if self.row_scale is not None:
             factors = self.row_scale if self.slots is None else self.row_scale.flatten()[self.slots]
             rows = rows * factors[: len(rows), None]
-        targets: Any = self.tokens if self.scatter else torch.arange(len(rows), device=x.device)
-        return [rows.new_zeros(shape, dtype=dtype).index_add(0, targets[: len(rows)], rows.to(dtype))]
+        if not self.scatter:
+            return [F.pad(rows.to(dtype), (0, 0, 0, len(x) - len(rows)))]
+        assert self.rows is not None and self.tokens is not None
+        total = rows.new_zeros(len(self.rows), rows.shape[1], dtype=dtype)
+        return [total.index_add(0, self.tokens[: len(rows)], rows.to(dtype))]
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
