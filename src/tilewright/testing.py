@@ -132,7 +132,7 @@ def check(
 
 
 def _assert_writes_are_declared(op: KernelOp, after: tuple[Any, ...], before: tuple[Any, ...]) -> None:
-    declared = list(map(id, op._operator.written(after, {})))
+    declared = list(map(id, op._written(after, {})))
     for place, (now, then) in enumerate(zip(_tensors(after), _tensors(before))):
         if id(now) not in declared and not _is_unchanged(now, then):
             raise AssertionError(f"the op wrote to its tensor number {place + 1}, which is not in mutates=[...]")

@@ -75,6 +75,22 @@ def test_backward_sums_over_broadcasts():
     assert tw.report().ran == {"tilewright::swiglu": 1, "tilewright::swiglu_backward": 1}
 
 
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
+def test_each_gradient_has_its_inputs_shape_and_dtype(backend):
+    gate, up = randn(3, 1, dtype=torch.bfloat16).requires_grad_(), torch.tensor(2.0, requires_grad=True)
+    counts = tensor([1, 2, 3, 4])
+
+    def layer(gate, up):
+        return swiglu(swiglu(gate.expand(3, 4), counts).float(), up) + swiglu(gate, counts.float())
+
+    def reference(gate, up):
+        return F.silu((F.silu(gate.float()) * counts).bfloat16().float()) * up + F.silu(gate.float()) * counts
+
+    ours = torch.compile(layer, backend=backend, fullgraph=True) if backend else layer
+    found, expected = (torch.autograd.grad(f(gate, up).sum(), (gate, up)) for f in (ours, reference))
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)
+
+
 def test_backward_beside_a_number():
     x = tensor([0.0]).requires_grad_()
     swiglu(x, 3.0).backward()

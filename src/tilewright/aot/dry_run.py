@@ -25,7 +25,9 @@ from tilewright.compat import (
 from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy, Spec
 from tilewright.core.op import OWN_OPS
 from tilewright.core.spec import spec_of
-from tilewright.custom.kernel_op.dry_launches import AsOnDevice, DryLaunches
+from tilewright.custom.kernel_op.foreign import launch_of
+from tilewright.custom.kernel_op.interception import Interceptor, Invocation
+from tilewright.custom.kernel_op.launch_code import FixedAnswers
 from tilewright.kernels.gemm import Problem, Ranking
 from tilewright.runtime.formats.store import Winners
 from tilewright.runtime.formats.workload import Call
@@ -34,7 +36,7 @@ from tilewright.targets import Target
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-class Outcome(NamedTuple):
+class PlanResult(NamedTuple):
     plan: Plan | None
     declined: str | None  # the reason, where there is no plan
     problems: list[Problem]
@@ -48,26 +50,26 @@ def calls_of(function: Callable[[], object], target: Target, policy: Policy | Ca
     """
     fusions = nullcontext() if target.device_type == "cpu" else AsOnAGpu(target)
     tracer = _Tracer(target, policy)
-    with torch.device("meta"), torch.no_grad(), fusions, tracer, tracer.launches_for("a direct launch"):
+    with torch.device("meta"), torch.no_grad(), fusions, tracer, tracer.recording_launches("a direct launch"):
         function()
     return tracer.calls
 
 
-def plan(call: Call, target: Target, winners: Winners | None = None, attempt: int = 0) -> Outcome:
+def plan(call: Call, target: Target, winners: Winners | None = None, attempt: int = 0) -> PlanResult:
     """Raises InapplicableConstraint as the call itself would. `attempt` is how far to step down a ranking."""
     if launches_in(call):
-        return Outcome(Plan([], [], list(call.args), ()), None, [], [])
+        return PlanResult(Plan([], [], list(call.args), ()), None, [], [])
     op = _op_named(call.op)
     if op is None:
         if call.op.startswith(("tilewright::", "tilewright_user::")):
-            return Outcome(None, "only the program that recorded it defines this operator", [], [])
-        return Outcome(None, "Tilewright does not serve this overload", [], [])
+            return PlanResult(None, "only the program that recorded it defines this operator", [], [])
+        return PlanResult(None, "Tilewright does not serve this overload", [], [])
     policy = call.policy if op.multiplies_matrices else replace(call.policy, tf32=False, pins=())
     p = Planner(target, policy, _tensor_count(call.args), attempt, winners.get if winners else lambda problem: None)
     try:
-        return Outcome(p.finish(op.planner(p, *call.args)), None, p.problems, p.decisions)
+        return PlanResult(p.finish(op.planner(p, *call.args)), None, p.problems, p.decisions)
     except Decline as decline:
-        return Outcome(None, str(decline), p.problems, p.decisions)
+        return PlanResult(None, str(decline), p.problems, p.decisions)
 
 
 def launches_in(call: Call) -> bool:
@@ -99,8 +101,8 @@ class _Tracer(TorchDispatchMode):
         self.calls: list[Call] = []
         self._policy = policy if callable(policy) else lambda: policy
 
-    def launches_for(self, name: str) -> DryLaunches:
-        return DryLaunches(self._target.backend, spec_of, partial(self._add, name))
+    def recording_launches(self, name: str) -> Interceptor:
+        return _recording_launches(self._target.backend, partial(self._add, name))
 
     def _add(self, name: str, args: tuple[Any, ...]) -> None:
         self.calls.append(Call(name, args, self._policy()))
@@ -112,12 +114,10 @@ class _Tracer(TorchDispatchMode):
             # The function may have captured real tensors, which must be neither computed on nor written.
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_meta else on_meta(x), (args, kwargs))
             if name in OWN_OPS and (code := OWN_OPS[name].launch_code):
-                with (
-                    self,
-                    enable_torch_function(),
-                    AsOnDevice(self._target.device_type),
-                    self.launches_for(name),
-                ):
+                # Launch code asks whether its tensors are on a GPU. Their `device` stays meta, for it to allocate on.
+                device_type = self._target.device_type
+                on_device = FixedAnswers(is_cpu=device_type == "cpu", is_cuda=device_type == "cuda")
+                with self, enable_torch_function(), on_device, self.recording_launches(name):
                     return code(*args, **kwargs or {})
             if name not in REGISTRY and (key := _forwarding_kernel(overload)):
                 before = len(self.calls)
@@ -126,6 +126,25 @@ class _Tracer(TorchDispatchMode):
                 del self.calls[before:]
             self._add(name, _arguments(name, overload, args, kwargs or {}))
         return overload(*args, **kwargs or {})
+
+
+def _recording_launches(backend: str, record: Callable[[tuple[Launch, ...]], None]) -> Interceptor:
+    """Records each launch of a user's kernel, with every config that an autotuner would compile."""
+
+    def on_kernel(invocation: Invocation) -> None:
+        launch = launch_of(invocation, backend, spec_of)
+        if 0 not in launch.grid:
+            record((launch,))
+
+    def on_autotuner(invocation: Invocation) -> None:
+        configs: list[Launch] = []
+        with _recording_launches(backend, configs.extend):
+            for candidate in invocation.candidates():
+                candidate.run()
+        if configs:
+            record(tuple(configs))
+
+    return Interceptor(on_kernel, on_autotuner)
 
 
 def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:

@@ -1,5 +1,7 @@
 """Autotuned kernels inside a `kernel_op`."""
 
+from functools import partial
+
 import pytest
 import torch
 import triton
@@ -11,12 +13,13 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.custom.kernel_op import launch_code
+from tilewright.custom.kernel_op.interception import Interceptor
 
 pytestmark = pytest.mark.quick
 
 
-class Interpreting(launch_code.OnDevice):
-    on_kernel = launch_code._Interpreted.on_kernel
+def autotuning_in_the_interpreter(read_only):
+    return Interceptor(launch_code._interpret, partial(launch_code._autotune, read_only))
 
 
 def test_timing_an_autotuners_configs_repeats_no_write():
@@ -25,7 +28,7 @@ def test_timing_an_autotuners_configs_repeats_no_write():
     kernel = triton.autotune(configs, ["n"], do_bench=lambda run, quantiles: timed.append(run()) or [1.0])(add_kernel)
     x, y = torch.zeros(16)[4:12], torch.ones(8)
     for calls in (1, 2):
-        with Interpreting("cuda", [y]):
+        with autotuning_in_the_interpreter([y]):
             kernel[(1,)](x, y, x, 8)
         assert (x.tolist(), len(timed)) == ([calls] * 8, 2)
 
@@ -42,7 +45,7 @@ def test_launch_code_sees_the_config_of_its_own_launch():
 
     assert torch.export.export(Calling(by_block), (randn(8),))
     assert [by_block(torch.ones(n, device=DEVICE))[0].item() for n in (8, 16, 8)] == [8, 16, 8]
-    with Interpreting("cuda", []):
+    with autotuning_in_the_interpreter([]):
         for n in (8, 16, 8):
             kernel[(1,)](torch.ones(n), torch.ones(n), n, 1)
             assert kernel.best_config.kwargs["BLOCK"] == n

@@ -17,7 +17,7 @@ from torch import Tensor
 from triton.runtime import jit
 
 import tilewright as tw
-from tilewright.custom.kernel_op import launch_code
+from tilewright.custom.kernel_op.interception import Interceptor, Invocation
 
 pytestmark = pytest.mark.quick
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.quick
 def test_other_threads_launches_are_left_alone():
     seen = []
     kernel = triton.heuristics({})(SimpleNamespace(arg_names=[], run=lambda **given: seen.append(1)))
-    with launch_code._Skipped():
+    with Interceptor(on_kernel=Invocation.run, on_heuristics=lambda launch: None):
         kernel[(1,)]()
         thread = threading.Thread(target=kernel[(1,)])
         thread.start()
@@ -184,7 +184,7 @@ def test_a_negated_view_is_read_and_written():
     plain.add_in_place(x, y)
     tw.matmul(x[None], torch.eye(4, device=DEVICE) * 2, out=y[None])
     assert z[:, 0].tolist() == [4j, 8j]
-    getattr(torch.ops.tilewright_exported, f"user_{plain.add_in_place._registered.name}")(x, y)  # as in a saved program
+    getattr(torch.ops.tilewright_exported, f"user_{plain.add_in_place._operator.name}")(x, y)  # as in a saved program
     assert z[:, 0].tolist() == [12j, 8j]
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -163,6 +164,39 @@ def test_views_lists_and_results_are_replayed():
         expected = torch.stack([2 * x.chunk(2)[1], x.chunk(2)[0]]).double().t()
         torch.testing.assert_close(result, expected, check_stride=True)
     assert path() == ["replayed"]
+
+
+class Buffers(NamedTuple):
+    source: Tensor
+    target: Tensor
+
+
+class Scaling(NamedTuple):
+    base: int
+
+    def factor(self):
+        return self.base * SETTINGS["factor"]
+
+
+@triton.jit
+def double_kernel(buffers, N: tl.constexpr):
+    tl.store(buffers.target + tl.arange(0, N), 2 * tl.load(buffers.source + tl.arange(0, N)))
+
+
+def test_a_named_tuple_is_replayed_unless_it_has_methods():
+    @tw.kernel_op
+    def double(x: Tensor) -> Tensor:
+        buffers = Buffers(x, torch.empty_like(x))
+        double_kernel[(1,)](buffers, x.numel())
+        return buffers.target
+
+    @tw.kernel_op
+    def by_method(x: Tensor) -> Tensor:
+        return scaled(x, Scaling(3).factor())
+
+    for x in (randn(8), randn(8) + 1):
+        assert torch.equal(double(x), 2 * x) and path() == ["replayed"]
+    assert torch.equal(by_method(x), 6 * x) and path() == ["it uses Scaling, which a replay would not follow"]
 
 
 def test_a_result_has_the_strides_that_the_python_gives():

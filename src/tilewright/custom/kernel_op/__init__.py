@@ -1,1 +1,1 @@
-"""`@tilewright.kernel_op`: a user's launch code is traced into a plan, or run as Python where it cannot be."""
+"""`@tilewright.kernel_op`: a user's launch code is traced into a plan or, failing that, run as Python."""

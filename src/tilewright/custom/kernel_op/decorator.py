@@ -2,41 +2,53 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from functools import cached_property, partial
 from typing import Any, overload
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import is_exporting
-from tilewright.custom.kernel_op.operator import ALIASES_ARE_MEANT, LaunchOperator
-from tilewright.custom.parameters import Parameters
-from tilewright.operators import library
+from tilewright import compat
+from tilewright.core import Decline, Planner
+from tilewright.custom.kernel_op import launch_code, launch_trace
+from tilewright.custom.kernel_op.outside_reads import OutsideReads
+from tilewright.custom.user_function import UserFunction
 from tilewright.operators.derivatives import refuse_tangents
 from tilewright.operators.exporting import exported
-from tilewright.operators.library import tensors_in
+from tilewright.operators.library import Operator, tensors_in
 from tilewright.operators.tracing import is_traced
+from tilewright.runtime import native
+
+# True in an eager call. In a graph, an argument that is only read has its value from before the call, so Inductor may
+# drop a clone and pass one buffer both to read and to write.
+_ALIASES_ARE_INTENDED = ContextVar("aliases_are_intended", default=False)
 
 
-class KernelOp(library.Decorated):
+class KernelOp(UserFunction):
     """Call it as the function that it was made from."""
 
     def __init__(self, function: Callable[..., Any], mutates: str | Iterable[str]) -> None:
         if not inspect.isfunction(function):
             raise TypeError(f"kernel_op takes the function that launches a kernel, not {function!r}")
-        functools.update_wrapper(self, function)
-        self._name = function.__name__
-        self._mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
-        self._operator = LaunchOperator(function, self._mutates, self._with_autograd)
-        self._registered = self._operator.registered
-        self._overload = self._registered.overload
-        self._bindings = self._operator.bindings
-        self._parameters = Parameters(function)
-        self._backward: Callable[..., Any] | None = None
-        self._backward_takes_result = False
-        exported(f"user_{self._registered.name}", self._operator.schema, self._with_autograd)  # in 0.1.0's programs
+        super().__init__(function)
+        self._function = function
+        mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+        self._schema, schema = _infer_schema(function, mutates)
+        self._types = {x.name: str(x.type) for x in schema.arguments}
+        self._mutates = {name: place for place, name in enumerate(self._names) if name in mutates}
+        self._result_count = len(schema.returns)
+        self._returns_list = any([isinstance(x.type, torch.ListType) for x in schema.returns])
+        self._bindings: list[tuple[Any, str, Any]] = []  # the globals that a replay depends on
+        self._changed: str | None = None
+        static = [name for name, kind in self._types.items() if "float" not in kind]
+        roles: dict[str, Any] = {"static": static, "launch_code": self._call, "without_plan": self._run}
+        self._operator = Operator(self._name, self._schema, self._plan, self._fake, self._with_autograd, **roles)
+        self._overload = self._operator.overload
+        exported(f"user_{self._operator.name}", self._schema, self._with_autograd)  # for programs that 0.1.0 saved
 
     def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Attaches the backward: a function of torch operators, or another kernel_op.
@@ -45,99 +57,161 @@ class KernelOp(library.Decorated):
         If it has a parameter named `result`, that is given what the forward returned.
         """
         self._backward = function
-        self._backward_takes_result = "result" in inspect.signature(function).parameters.keys() - self._parameters.names
+        self._saves_results = "result" in inspect.signature(function).parameters.keys() - self._names
         return function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            # It follows the user's backward, and can leave to Python what it cannot compile.
-            return (self._overload if is_exporting() else self._with_autograd)(*args, **kwargs)
+            # Dynamo then traces the user's backward, and can leave to Python what it cannot compile.
+            return (self._overload if compat.is_exporting() else self._with_autograd)(*args, **kwargs)
         for namespace, name, value in self._bindings:
             if namespace.get(name) is not value:
-                self._operator.stop_replaying(name)
-        token = ALIASES_ARE_MEANT.set(True) if self._mutates else None
+                self._changed = f"{name} has changed since the first call"
+                self._bindings.clear()
+                native.load().clear_plans()
+        token = _ALIASES_ARE_INTENDED.set(True) if self._mutates else None
         try:
-            result = self._registered.shortcut(args, kwargs)
+            result = self._operator.shortcut(args, kwargs)
             if result is NotImplemented or result is ...:
                 return (self._overload if is_traced() else self._with_autograd)(*args, **kwargs)
             return result
         finally:
             if token:
-                ALIASES_ARE_MEANT.reset(token)
-
-    def _untracked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_dynamo_compiling():  # a compiled graph counts its own writes
-            torch.autograd.graph.increment_version(self._operator.written(args, kwargs))
-        return self._overload(*args, **kwargs)
+                _ALIASES_ARE_INTENDED.reset(token)
 
     def _with_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
         refuse_tangents(self._name, tensors)
         if not (torch.is_grad_enabled() and any([x.requires_grad for x in tensors])):
-            return self._untracked(args, kwargs)
-        if not self._operator.returns or any([x.requires_grad for x in self._operator.written(args, kwargs)]):
+            return self._without_autograd(args, kwargs)
+        if not self._result_count or any([x.requires_grad for x in self._written(args, kwargs)]):
             raise RuntimeError(
                 f"what {self._name} writes in place has no gradient, but one of its tensors requires grad; "
                 "call it under torch.no_grad(), or return a new tensor"
             )
-        values = self._parameters.in_order(args, kwargs)
-        results = _Differentiable.apply(self, _with_tensors(values, None), *library.distinct(*tensors_in(values)))
-        return self._as_returned(results)
+        return self._as_returned(self._forward_with_autograd(self._bind(args, kwargs)))
 
-    def _as_returned(self, results: tuple[torch.Tensor, ...]) -> Any:
-        return list(results) if self._operator.returns_list else results[0] if len(results) == 1 else tuple(results)
+    def _without_autograd(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not is_dynamo_compiling():  # a compiled graph bumps the version counters itself
+            torch.autograd.graph.increment_version(self._written(args, kwargs))
+        return self._overload(*args, **kwargs)
 
+    def _forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
+        return tensors_in([self._without_autograd(*self._as_passed(values))])
 
-def _with_tensors(values: Iterable[Any], tensors: list[torch.Tensor] | None) -> list[Any]:
-    """Puts `...` in the place of each tensor or, given tensors, moves them back to those places."""
-    replaced: list[Any] = []
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            replaced.append(_with_tensors(value, tensors))
-        elif tensors is None:
-            replaced.append(... if isinstance(value, torch.Tensor) else value)
-        else:
-            replaced.append(tensors.pop(0) if value is ... else value)
-    return replaced
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, op: KernelOp, others: list[Any], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = tensors_in([op._untracked(*op._parameters.as_passed(_with_tensors(others, list(tensors))))])
-        ctx.op, ctx.others, ctx.count = op, others, len(tensors)
-        ctx.save_for_backward(*tensors, *(results if op._backward_takes_result else ()))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        op, saved = ctx.op, ctx.saved_tensors
-        if op._backward is None:
-            raise RuntimeError(f"{op._name} has no backward; attach one with @{op._name}.backward")
-        args, kwargs = op._parameters.as_passed(_with_tensors(ctx.others, list(saved[: ctx.count])))
-        if op._backward_takes_result:
-            kwargs["result"] = op._as_returned(saved[ctx.count :])
-        returned = op._backward(*grads, *args, **kwargs)
-        gradients = list(returned) if isinstance(returned, (list, tuple)) else [returned]
+    def _gradients(self, grads: Sequence[Tensor], values: Sequence[Any], results: Sequence[Tensor]) -> Sequence[Any]:
+        if self._backward is None:
+            raise RuntimeError(f"{self._name} has no backward; attach one with @{self._name}.backward")
+        args, kwargs = self._as_passed(values)
+        if self._saves_results:
+            kwargs["result"] = self._as_returned(results)
+        gradients = _listed(self._backward(*grads, *args, **kwargs))
         # An optional tensor that was left out may have a gradient of None, or none at all.
-        values = [*args, *kwargs.values()]
-        places = [values[place] for place in op._operator.tensor_places]
-        if len(gradients) == len(places):
-            if any([value is None and gradient is not None for gradient, value in zip(gradients, places)]):
-                raise RuntimeError(
-                    f"the backward of {op._name} returned a gradient for a tensor that is None; "
-                    "return one value for each tensor argument, and none for the other arguments"
-                )
-            gradients = _flat([gradient for gradient, value in zip(gradients, places) if value is not None])
-        if len(gradients) != ctx.count:
+        inputs = [x for x, kind in zip(values, self._types.values()) if "Tensor" in kind]
+        if len(gradients) != len(inputs):
+            return gradients
+        if any([x is None and gradient is not None for x, gradient in zip(inputs, gradients)]):
             raise RuntimeError(
-                f"the backward of {op._name} returned {len(gradients)} gradients for {ctx.count} tensors"
+                f"the backward of {self._name} returned a gradient for a tensor that is None; "
+                "return one value for each tensor argument, and none for the other arguments"
             )
-        return (None, None, *gradients)
+        return [item for x, gradient in zip(inputs, gradients) if x is not None for item in _listed(gradient)]
+
+    def _as_passed(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        count = self._positional_count
+        return values[:count], dict(zip(self._names[count:], values[count:]))
+
+    def _as_returned(self, results: Sequence[Tensor]) -> Any:
+        return list(results) if self._returns_list else results[0] if len(results) == 1 else tuple(results)
+
+    def _written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        return tensors_in([args[i] if i < len(args) else kwargs.get(name) for name, i in self._mutates.items()])
+
+    @cached_property
+    def _replay_obstacle(self) -> str | None:
+        """Found at the first call, since the function may name what is defined after it."""
+        if any(["Device" in kind for kind in self._types.values()]):
+            return "it takes a device"
+        reads = OutsideReads(self._function)
+        if not reads.obstacle:
+            self._bindings += reads.bindings
+        return reads.obstacle
+
+    def _plan(self, p: Planner, *args: Any) -> Any:
+        if reason := self._changed or self._replay_obstacle:
+            raise Decline(reason)
+        return launch_trace.plan(p, self._call, dict(zip(self._names, args)))
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the launch code as Python, for a call that has no plan."""
+        given = dict(zip(self._names, args)) | kwargs
+        tensors, written = tensors_in(given.values()), self._written(args, kwargs)
+        device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
+        if written and not _ALIASES_ARE_INTENDED.get():
+            for name in given.keys() - self._mutates:
+                given[name] = compat.tree_map_only(Tensor, partial(_apart_from, written), given[name])
+        read_only = [x for x in tensors if not _shares_memory(x, written)]
+        return self._refuse_aliases(launch_code.run(partial(self._call, **given), device, read_only), tensors)
+
+    def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = launch_code.run_without_launches(partial(self._call, *args, **kwargs))
+        return self._refuse_aliases(result, tensors_in([*args, *kwargs.values()]))
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the user's function, and checks its result against its annotation."""
+        # A compiled graph runs without autocast, and autograd does not track a replay's results as views.
+        with compat.disable_autocast(), compat.below_view_tracking():
+            result = self._function(*args, **kwargs)
+        if isinstance(result, list | tuple):
+            if self._returns_list or len(result) == self._result_count:
+                return self._as_returned(result)
+        elif not self._returns_list and self._result_count == len(tensors_in([result])):
+            return result
+        got = f"{len(result)} values" if isinstance(result, list | tuple) else type(result).__name__
+        raise TypeError(f"{self._name} returned {got}, but is annotated {self._schema[self._schema.rindex('->') :]}")
+
+    def _refuse_aliases(self, result: Any, known: list[Tensor]) -> Any:
+        """torch.compile assumes that every result is new memory."""
+        for tensor in tensors_in([result]):
+            if _shares_memory(tensor, known):
+                raise RuntimeError(
+                    f"{self._name} returns memory that it shares with an argument or with another result; "
+                    "return a clone, or return None and name what it writes in mutates=[...]"
+                )
+            known.append(tensor)
+        return result
 
 
-def _flat(values: list[Any]) -> list[Any]:
-    return [item for value in values for item in (value if isinstance(value, (list, tuple)) else [value])]
+def _infer_schema(function: Callable[..., Any], mutates: tuple[str, ...]) -> tuple[str, torch.FunctionSchema]:
+    """Returns the schema as text and parsed. Raises TypeError for a signature that is not supported."""
+    name = function.__name__
+    try:
+        text = torch.library.infer_schema(function, mutates_args=mutates)
+    except ValueError as error:
+        reason = str(error).removeprefix("infer_schema(func): ").replace("mutates_args", "mutates")
+        raise TypeError(f"{name} cannot be a kernel_op: {reason}") from None
+    schema = compat.parse_schema("op" + text)
+    returns = [str(x.type) for x in schema.returns]
+    if not any(["Tensor" in str(x.type) for x in schema.arguments]):
+        raise TypeError(f"{name} needs a tensor argument, which tells the device to run on")
+    if not returns and not mutates:
+        raise TypeError(f"{name} returns nothing, so name the arguments that it writes in mutates=[...]")
+    if any(["Tensor" not in kind or ("List" in kind and len(returns) > 1) for kind in returns]):
+        raise TypeError(f"{name} must return None, a tensor, a tuple of tensors or a list of tensors")
+    return text, schema
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else [value]
+
+
+def _apart_from(written: list[Tensor], x: Tensor) -> Tensor:
+    """Copies `x` if it shares memory with a written tensor. The copy keeps the strides, which a kernel may rely on."""
+    return launch_code.span_of(x).clone().as_strided(x.shape, x.stride()) if _shares_memory(x, written) else x
+
+
+def _shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any([compat.shares_storage(tensor, other) for other in others])
 
 
 @overload
@@ -150,5 +224,5 @@ def kernel_op(function: Callable[..., Any] | None = None, /, *, mutates: str | I
     mutates: the names of the arguments that it writes.
     """
     if function is None:
-        return functools.partial(kernel_op, mutates=mutates)
+        return partial(kernel_op, mutates=mutates)
     return KernelOp(function, mutates)

@@ -1,4 +1,4 @@
-"""A user's `kernel[grid](...)` as a Launch, specialised as Triton's own launcher would specialise it."""
+"""Converts a user's `kernel[grid](...)` to a Launch, specialised as Triton's own launcher would specialise it."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from tilewright.core.plan import map_items
 from tilewright.core.spec import ALIGNMENT
 from tilewright.custom.kernel_op.interception import Invocation
 
-SpecOf = Callable[[torch.Tensor], Spec]
+_SpecOf = Callable[[torch.Tensor], Spec]
 
-_DECLARED_WIDTHS = {
+_SCALAR_DTYPES = {
     "u1": torch.bool,
     "fp32": torch.float32,
     "fp64": torch.float64,
@@ -41,13 +41,13 @@ class Unsupported(NotImplementedError):
 
 
 class RunTimeFloat:
-    """Stands for a float whose value is not known. It can be passed to a kernel, and nothing else."""
+    """A placeholder for a float argument in a trace. It can only be passed to a kernel."""
 
     def __init__(self, number: Number) -> None:
         self.number = number
 
 
-def launch_of(invocation: Invocation, backend: str, spec_of: SpecOf) -> Launch:
+def launch_of(invocation: Invocation, backend: str, spec_of: _SpecOf) -> Launch:
     kernel, grid, args, kwargs = invocation
     if kernel.is_gluon():
         raise Unsupported("it launches a Gluon kernel")
@@ -70,7 +70,7 @@ def launch_of(invocation: Invocation, backend: str, spec_of: SpecOf) -> Launch:
 
 
 def for_back_end(invocation: Invocation, backend: str) -> Invocation:
-    """Without the options that only another back end has, such as `waves_per_eu` on NVIDIA."""
+    """Drops the options that only another back end has, such as `waves_per_eu` on NVIDIA."""
     inapplicable = (invocation.kwargs.keys() & _options_of_others(backend)).difference(invocation.kernel.arg_names)
     if not inapplicable:
         return invocation
@@ -79,7 +79,7 @@ def for_back_end(invocation: Invocation, backend: str) -> Invocation:
 
 @contextmanager
 def scratch_memory_on(device: torch.device) -> Iterator[None]:
-    """A kernel that makes descriptors needs an allocator. One that the user has set is kept."""
+    """Gives Triton an allocator, unless the user has set one. A kernel that makes TMA descriptors needs it."""
     if not isinstance(_allocation._allocator.get(), _allocation.NullAllocator):
         yield
         return
@@ -90,7 +90,7 @@ def scratch_memory_on(device: torch.device) -> Iterator[None]:
         _allocation._allocator.reset(token)
 
 
-def _argument(value: Any, parameter: KernelParam, declared: str, spec_of: SpecOf) -> Any:
+def _argument(value: Any, parameter: KernelParam, declared: str, spec_of: _SpecOf) -> Any:
     if parameter.is_constexpr or value is None or isinstance(value, tl.constexpr | JITCallable):
         return tl.constexpr(_constant(value))
     by_value = not parameter.do_not_specialize
@@ -106,18 +106,18 @@ def _argument(value: Any, parameter: KernelParam, declared: str, spec_of: SpecOf
         return Descriptor(spec_of(value.base), tuple(value.shape), tuple(value.strides), tuple(value.block_shape))
     if isinstance(value, tuple):
         return map_items(lambda item: _argument(item, parameter, "", spec_of), value)
-    if declared and declared not in _DECLARED_WIDTHS:
+    if declared and declared not in _SCALAR_DTYPES:
         raise Unsupported(f"a kernel takes a number as {declared}")
-    width = _DECLARED_WIDTHS.get(declared)
-    if isinstance(value, RunTimeFloat | float) and (width is None or width.is_floating_point):
-        return Scalar(value.number if isinstance(value, RunTimeFloat) else float(value), width or torch.float32)
+    dtype = _SCALAR_DTYPES.get(declared)
+    if isinstance(value, RunTimeFloat | float) and (dtype is None or dtype.is_floating_point):
+        return Scalar(value.number if isinstance(value, RunTimeFloat) else float(value), dtype or torch.float32)
     if not isinstance(value, int) or not -(2**63) <= value < 2**63:
         raise Unsupported(f"a kernel takes an argument of type {value.__class__.__name__} that is not served")
-    if width is torch.bool or (width and width.is_floating_point) or isinstance(value, bool):
-        return Scalar(value, width or torch.bool)
-    if value == 1 and by_value and width is None:
+    if dtype is torch.bool or (dtype and dtype.is_floating_point) or isinstance(value, bool):
+        return Scalar(value, dtype or torch.bool)
+    if value == 1 and by_value and dtype is None:
         return tl.constexpr(1)
-    number = int(value) if width is None else Scalar(int(value), width)
+    number = int(value) if dtype is None else Scalar(int(value), dtype)
     return Multiple(number, ALIGNMENT) if by_alignment and value % ALIGNMENT == 0 else number
 
 

@@ -1,6 +1,6 @@
-"""Takes over the `kernel[grid](...)` launches of one thread, for the length of a block.
+"""Intercepts the `kernel[grid](...)` launches of one thread, for the length of a `with` block.
 
-Triton has no hook that comes before it asks for a GPU, so its `run` methods are swapped while any block is open.
+Triton has no hook that runs before it asks for a GPU, so its `run` methods are patched while any block is open.
 """
 
 from __future__ import annotations
@@ -30,18 +30,22 @@ class Invocation(NamedTuple):
         run = next(run for kind, run in _original_runs.items() if isinstance(self.kernel, kind))
         return run(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
 
-    def run_if_settled(self) -> bool:
-        """For an autotuner. It does nothing where it would have to time its configs."""
+    def run_if_tuned(self) -> bool:
+        """Launches an autotuner if it has already chosen a config for these arguments, and returns whether it had."""
         launch = self._with_tuner(prune_configs=_refuse_to_tune)
         try:
             launch.run()
-        except _Unsettled:
+        except _NotTuned:
             return False
         self.kernel.best_config = launch.kernel.best_config  # launch code reads it to size its next launch
         return True
 
+    def run_first_config(self) -> None:
+        """Launches an autotuner where nothing can be timed."""
+        next(self.candidates()).run()
+
     def candidates(self) -> Iterator[Invocation]:
-        """For an autotuner: a launch with each config that it would time."""
+        """Yields a launch with each config that an autotuner would time."""
         tuner = self._with_tuner(nargs=dict(zip(self.kernel.arg_names, self.args))).kernel
         keywords = {**self.kwargs, "grid": self.grid, "warmup": False}
         for config in tuner.prune_configs(keywords) if len(tuner.configs) > 1 else tuner.configs:
@@ -49,28 +53,23 @@ class Invocation(NamedTuple):
             yield self._with_tuner(configs=[config])
 
     def _with_tuner(self, **changes: Any) -> Invocation:
-        twin = object.__new__(type(self.kernel))
-        twin.__dict__ = vars(self.kernel) | changes
-        return Invocation(twin, *self[1:])
+        tuner = object.__new__(type(self.kernel))
+        tuner.__dict__ = vars(self.kernel) | changes
+        return Invocation(tuner, *self[1:])
 
 
-class Interceptor:
-    """A context manager. This base class lets every launch through."""
+class Interceptor(NamedTuple):
+    """A context manager that passes each launch to the handler for its kind of kernel."""
 
-    def on_kernel(self, launch: Invocation) -> Any:
-        return launch.run()
-
-    def on_autotuner(self, launch: Invocation) -> Any:
-        return launch.run()
-
-    def on_heuristics(self, launch: Invocation) -> Any:
-        return launch.run()
+    on_kernel: Callable[[Invocation], Any]
+    on_autotuner: Callable[[Invocation], Any] = Invocation.run_first_config
+    on_heuristics: Callable[[Invocation], Any] = Invocation.run
 
     def __enter__(self) -> None:
         with _lock:
             if not _open:
                 for kind, handler in _HANDLERS.items():
-                    _original_runs[kind], kind.run = kind.run, _STAND_INS[handler]
+                    _original_runs[kind], kind.run = kind.run, _PATCHED_RUNS[handler]
             _open.setdefault(threading.get_ident(), []).append(self)
 
     def __exit__(self, *error: object) -> None:
@@ -85,7 +84,7 @@ class Interceptor:
 
 
 def host_functions(kernel: Any) -> list[Callable[..., Any]] | None:
-    """The user's functions that run at each launch of it. None if it is not one of Triton's own kinds of kernel."""
+    """Returns the user's hooks and heuristics that run at each launch, or None if this is no plain Triton kernel."""
     if type(kernel) is JITFunction:
         return list(kernel.pre_run_hooks)
     if type(kernel) not in _HANDLERS or (inner := host_functions(kernel.fn)) is None:
@@ -95,15 +94,15 @@ def host_functions(kernel: Any) -> list[Callable[..., Any]] | None:
     return [*inner, *(config.pre_hook for config in kernel.configs if config.pre_hook)]
 
 
-class _Unsettled(Exception):
+class _NotTuned(Exception):
     pass
 
 
 def _refuse_to_tune(kwargs: Any) -> None:
-    raise _Unsettled
+    raise _NotTuned
 
 
-def _stand_in(kind: type, handler: str) -> Callable[..., Any]:
+def _patched_run(kind: type, handler: str) -> Callable[..., Any]:
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         interceptors = _open.get(threading.get_ident())
         if warmup or not interceptors:
@@ -113,7 +112,7 @@ def _stand_in(kind: type, handler: str) -> Callable[..., Any]:
     return run
 
 
-_STAND_INS = {handler: _stand_in(kind, handler) for kind, handler in _HANDLERS.items()}
+_PATCHED_RUNS = {handler: _patched_run(kind, handler) for kind, handler in _HANDLERS.items()}
 _original_runs: dict[Any, Callable[..., Any]] = {}  # by the kind of kernel
 _open: dict[int, list[Interceptor]] = {}  # by thread, the innermost last
 _lock = fork_safe_lock()

@@ -1,9 +1,9 @@
-"""A user's launch code, run as Python: for real, or for its shapes alone."""
+"""Runs a user's launch code as Python: on a device, in the interpreter, or on fake tensors for its shapes alone."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,75 +15,71 @@ from tilewright.compiler.interpreter.run import interpret
 from tilewright.compiler.variant import Variant
 from tilewright.core import Descriptor, Multiple, Scalar, Spec
 from tilewright.core.spec import spec_of
-from tilewright.custom.kernel_op.dry_launches import name_of
 from tilewright.custom.kernel_op.foreign import for_back_end, launch_of, scratch_memory_on
 from tilewright.custom.kernel_op.interception import Interceptor, Invocation
-from tilewright.custom.kernel_op.launch_trace import extent
+from tilewright.custom.kernel_op.launch_trace import extent, name_of
 from tilewright.runtime import native
 from tilewright.runtime.device import device_for
 
 
 def run(function: Callable[[], Any], device: torch.device, read_only: Sequence[torch.Tensor]) -> Any:
     if device.type == "cpu":
-        with _Interpreted():
+        with Interceptor(_interpret):
             return function()
     backend = device_for(device.type, device.index).target.backend
-    with torch.accelerator.device_index(device.index), scratch_memory_on(device), OnDevice(backend, read_only):
+    launches = Interceptor(lambda launch: for_back_end(launch, backend).run(), partial(_autotune, read_only))
+    with torch.accelerator.device_index(device.index), scratch_memory_on(device), launches:
         return function()
 
 
-def shapes_of(function: Callable[[], Any]) -> Any:
-    """Runs it on fake tensors, and skips its launches."""
-    with _Skipped(), _NoAddresses():
+def run_without_launches(function: Callable[[], Any]) -> Any:
+    """For fake tensors, which have no address."""
+    with Interceptor(_skip, _skip_autotuner, _skip), FixedAnswers(data_ptr=0):
         return function()
 
 
-class OnDevice(Interceptor):
-    """Triton's own launches, except that timing an autotuner's configs leaves no trace in the tensors."""
+class FixedAnswers(TorchFunctionMode):
+    """Makes the named methods and properties of every tensor return the given values."""
 
-    def __init__(self, backend: str, read_only: Sequence[torch.Tensor]) -> None:
-        self._backend = backend
-        self._read_only = read_only
+    def __init__(self, **answers: Any) -> None:
+        super().__init__()
+        self._answers = answers
 
-    def on_kernel(self, launch: Invocation) -> Any:
-        return for_back_end(launch, self._backend).run()
-
-    def on_autotuner(self, launch: Invocation) -> None:
-        if launch.run_if_settled():
-            return
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # nothing can be timed
-            next(launch.candidates()).run()
-            return
-        with _restoring(self._may_be_written(launch)):
-            launch.run()
-        native.load().clear_plans()  # the calls that waited for this autotuner were declined
-        launch.run()
-
-    def _may_be_written(self, launch: Invocation) -> list[torch.Tensor]:
-        given = [x.base if isinstance(x, TensorDescriptor) else x for x in tree_leaves((launch.args, launch.kwargs))]
-        safe = {x.untyped_storage().data_ptr() for x in self._read_only}
-        return [x for x in given if isinstance(x, torch.Tensor) and x.untyped_storage().data_ptr() not in safe]
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(function)
+        return self._answers[name] if name in self._answers else function(*args, **kwargs or {})
 
 
-@contextmanager
-def _restoring(tensors: list[torch.Tensor]) -> Iterator[None]:
-    spans = [x.data.as_strided((extent(spec_of(x)) // x.itemsize,), (1,)) for x in tensors]
-    copies = [span.clone() for span in spans]
+def span_of(x: torch.Tensor) -> torch.Tensor:
+    """A flat view of the memory from the first element of `x` to its last."""
+    return x.as_strided((extent(spec_of(x)) // x.itemsize,), (1,))
+
+
+def _autotune(read_only: Sequence[torch.Tensor], launch: Invocation) -> None:
+    """Runs Triton's autotuner, but undoes what its trial runs write."""
+    if launch.run_if_tuned():
+        return
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        launch.run_first_config()
+        return
+    given = [x.base if isinstance(x, TensorDescriptor) else x for x in tree_leaves((launch.args, launch.kwargs))]
+    safe = {x.untyped_storage().data_ptr() for x in read_only}
+    writable = [x for x in given if isinstance(x, torch.Tensor) and x.untyped_storage().data_ptr() not in safe]
+    spans = [span_of(x.data) for x in writable]
+    backups = [span.clone() for span in spans]
     try:
-        yield
+        launch.run()
     finally:
-        for span, copy in zip(spans, copies):
-            span.copy_(copy)
+        for span, backup in zip(spans, backups):
+            span.copy_(backup)
+    native.load().clear_plans()  # the calls that waited for this autotuner were declined
+    launch.run()
 
 
-class _Interpreted(Interceptor):
-    def on_kernel(self, invocation: Invocation) -> None:
-        launch = launch_of(invocation, "interpreter", _at_its_address)
-        variant, (x, y, z) = Variant(launch), (*launch.grid, 1, 1)[:3]
-        interpret(variant, (x, y, z), variant.pack(_values(launch.args)))
-
-    def on_autotuner(self, launch: Invocation) -> None:
-        next(launch.candidates()).run()
+def _interpret(invocation: Invocation) -> None:
+    launch = launch_of(invocation, "interpreter", _at_its_address)
+    variant, (x, y, z) = Variant(launch), (*launch.grid, 1, 1)[:3]
+    interpret(variant, (x, y, z), variant.pack(_values(launch.args)))
 
 
 def _at_its_address(tensor: torch.Tensor) -> Spec:
@@ -93,7 +89,7 @@ def _at_its_address(tensor: torch.Tensor) -> Spec:
 
 
 def _values(argument: Any) -> Iterator[Any]:
-    """The run-time values, in the order of native/convert.h."""
+    """Yields the run-time values, in the order of native/convert.h."""
     match argument:
         case Spec():
             yield argument.offset
@@ -108,16 +104,9 @@ def _values(argument: Any) -> Iterator[Any]:
             yield argument
 
 
-class _Skipped(Interceptor):
-    def on_kernel(self, launch: Invocation) -> None:
-        pass
-
-    def on_autotuner(self, launch: Invocation) -> None:
-        vars(launch.kernel).setdefault("best_config", launch.kernel.configs[0])
-
-    on_heuristics = on_kernel
+def _skip(launch: Invocation) -> None:
+    pass
 
 
-class _NoAddresses(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return 0 if name_of(function) == "data_ptr" else function(*args, **kwargs or {})
+def _skip_autotuner(launch: Invocation) -> None:
+    vars(launch.kernel).setdefault("best_config", launch.kernel.configs[0])  # launch code may read it

@@ -1,4 +1,4 @@
-"""The planner of a user's launch code: it runs the code on tensors without data, and writes down what it does."""
+"""The planner of a user's launch code: it runs the code on meta tensors, and records its allocations and launches."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from tilewright.compat import call_at_key, disable_torch_function, enable_torch_function, storage_id
 from tilewright.core import Decline, Descriptor, Launch, Number, Planner, Spec
 from tilewright.core.spec import ALIGNMENT, spec_of
-from tilewright.custom.kernel_op.dry_launches import name_of
 from tilewright.custom.kernel_op.foreign import RunTimeFloat, Unsupported, launch_of
 from tilewright.custom.kernel_op.interception import Interceptor, Invocation
 from tilewright.kernels.hints import reach
@@ -27,7 +26,7 @@ _METADATA_QUERIES = {
     *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "layout"),
     *("promote_types", "result_type"),
 }
-# Some of these copy at times, which shows in the result's storage.
+# Some of these may copy. The trace detects that by the result's new storage.
 _VIEWS = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
     *("t", "T", "mT", "transpose", "permute", "movedim", "expand", "expand_as", "broadcast_to", "diagonal"),
@@ -37,20 +36,19 @@ _VIEWS = {
 
 
 class _NotReplayable(BaseException):
-    """Not an Exception, which the user's code might catch."""
+    """Ends the trace. It is not an Exception, because the user's code might catch that."""
 
 
-def plan(p: Planner, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """`function` takes the planner's arguments in order."""
+def plan(p: Planner, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     trace = _Trace(p)
     try:
-        stand_ins = list(map(trace.stand_in, args))
-        with enable_torch_function(), trace, _Launches(trace):
-            result = function(*stand_ins)
+        placeholders = {name: trace.placeholder(value) for name, value in arguments.items()}
+        with enable_torch_function(), trace, Interceptor(trace.on_kernel, trace.on_autotuner):
+            result = function(**placeholders)
         return trace.finish(result)
     except (_NotReplayable, Unsupported) as reason:
         raise Decline(str(reason)) from None
-    except Exception as error:  # a real fault is raised again by the real call
+    except Exception as error:  # if the fault is real, running the code as Python raises it again
         raise Decline(f"it raises {type(error).__name__} on tensors that have no values") from error
 
 
@@ -94,14 +92,14 @@ class _Trace(TorchFunctionMode):
         self._bases: dict[int, tuple[Spec, torch.Tensor]] = {}  # by storage, in the order of their slots
         self._input_count = 0
 
-    def stand_in(self, value: Any) -> Any:
+    def placeholder(self, value: Any) -> Any:
         if type(value) is Spec:
             self._input_count += 1
             tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
             self._bases[storage_id(tensor)] = value, tensor
             return tensor
         if type(value) is tuple:
-            return list(map(self.stand_in, value))
+            return list(map(self.placeholder, value))
         return _Float(value) if type(value) is Number else value
 
     def spec_of(self, tensor: torch.Tensor) -> Spec:
@@ -114,6 +112,19 @@ class _Trace(TorchFunctionMode):
             raise _NotReplayable("it takes a view of a tensor that is not aligned")
         aligned = view.aligned and base.aligned
         return view._replace(aligned=aligned, small_storage=base.small_storage, offset=int(offset))
+
+    def on_kernel(self, invocation: Invocation) -> None:
+        target = self.p.target
+        launch = launch_of(invocation, target.backend, self.spec_of)
+        if _has_descriptor(launch.args) and not (target.has_tma or target.interpreted):
+            raise _NotReplayable("it passes a descriptor, and the chip has no TMA")
+        self.launches.append(launch)
+
+    def on_autotuner(self, invocation: Invocation) -> None:
+        if self.p.target.interpreted:
+            invocation.run_first_config()
+        elif not invocation.run_if_tuned():
+            raise _NotReplayable("an autotuner has yet to time its configs")
 
     def finish(self, result: Any) -> Any:
         """Writes the plan. A buffer that is returned as a view is allocated with the view's layout."""
@@ -168,26 +179,14 @@ class _Trace(TorchFunctionMode):
         return tensor
 
 
-class _Launches(Interceptor):
-    def __init__(self, trace: _Trace) -> None:
-        self._trace = trace
-        self._target = trace.p.target
-
-    def on_kernel(self, launch: Invocation) -> None:
-        planned = launch_of(launch, self._target.backend, self._trace.spec_of)
-        if _has_descriptor(planned.args) and not (self._target.has_tma or self._target.interpreted):
-            raise _NotReplayable("it passes a descriptor, and the chip has no TMA")
-        self._trace.launches.append(planned)
-
-    def on_autotuner(self, launch: Invocation) -> None:
-        if self._target.interpreted:
-            next(launch.candidates()).run()
-        elif not launch.run_if_settled():
-            raise _NotReplayable("an autotuner has yet to time its configs")
+def name_of(function: Any) -> str:
+    """The name of the function, method or property that a TorchFunctionMode is given."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name
 
 
 def extent(x: Spec) -> int:
-    """The bytes from its first element to the end of its last."""
+    """The bytes from the first element of `x` to the end of its last."""
     return (reach(x) + 1) * x.dtype.itemsize if x.numel else 0
 
 

@@ -1,4 +1,4 @@
-"""What a function reads besides its arguments. A replay is only right while none of it changes."""
+"""Finds the globals and closure variables that launch code reads. A replay is valid only while they stay the same."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tilewright.custom.kernel_op.interception import host_functions
 
 _LIBRARIES = ("torch", "triton", "math", "operator", "itertools", "functools")
 _IMMUTABLE = (type(None), int, float, str, bytes, range, torch.dtype, torch.memory_format, tl.dtype, tl.constexpr)
-# Their results follow from their arguments. A torch operator is judged when it is called.
+# These depend only on their arguments. torch's operators pass too, because the trace checks each call to one.
 _PURE = (
     *(triton.cdiv, triton.next_power_of_2, tl.constexpr, TensorDescriptor),
     *(torch.Tensor, torch.Size, torch.finfo, torch.iinfo, torch.get_default_dtype),
@@ -35,7 +35,7 @@ _Use = tuple[str, Any, list[str]]  # an instruction, its name, and the attribute
 
 
 class OutsideReads:
-    """Of a function, and of the functions and hooks that it names. It looks at their code, and runs none of it."""
+    """Scans the bytecode of a function, and of the functions and hooks that it names, without running any of it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.obstacle: str | None = None  # why it can never be replayed
@@ -65,9 +65,9 @@ class OutsideReads:
         for operation, name, attributes in _uses(function.__code__):
             if operation in ("STORE_GLOBAL", "IMPORT_NAME") or (operation == "STORE_DEREF" and name in cells):
                 self.obstacle = self.obstacle or f"it {'imports' if 'IMPORT' in operation else 'assigns to'} {name}"
-            elif operation == _SAME_OBJECT:  # no key says whether two arguments are one tensor
+            elif operation == _SAME_OBJECT:  # a plan's key does not say whether two arguments are one tensor
                 self.obstacle = self.obstacle or "it compares two variables by `is`"
-            elif operation == "LOAD_GLOBAL" and name.isidentifier():  # the others are pytest's, for a failed assert
+            elif operation == "LOAD_GLOBAL" and name.isidentifier():  # pytest's rewritten asserts load other names
                 self._follow(function.__globals__, name, attributes)
             elif operation == "LOAD_DEREF" and name in cells:
                 self._follow(_Cell(cells[name]), name, attributes)
@@ -92,7 +92,7 @@ class OutsideReads:
 
 
 class _Cell:
-    """A variable of an enclosing function, as a namespace."""
+    """Lets a closure variable be read like a dict of globals."""
 
     def __init__(self, cell: Any) -> None:
         self._cell = cell
@@ -105,7 +105,7 @@ class _Cell:
 
 
 def _uses(code: CodeType) -> Iterator[_Use]:
-    """Nested functions are included."""
+    """Yields each instruction with the attribute loads that follow it, for nested functions too."""
     uses: list[_Use] = []
     for instruction in dis.get_instructions(code):
         if instruction.opname in _ATTRIBUTE_LOADS:
@@ -121,7 +121,7 @@ def _uses(code: CodeType) -> Iterator[_Use]:
 
 
 def _may_be_tensors(before: _Use, last: _Use) -> bool:
-    """The two sides of an `is`. They are not where one is a constant, a global, or an attribute such as a dtype."""
+    """Whether both sides of an `is` may be tensors. A constant, a global or an attribute such as a dtype is not one."""
     is_one_variable = last[0].startswith("LOAD_") and isinstance(last[1], str)  # Python 3.13 loads two at once
     sides = [before, last] if is_one_variable else [last]
     return not any([taken or operation in ("LOAD_CONST", "LOAD_GLOBAL") for operation, _, taken in sides])
