@@ -105,7 +105,7 @@ def a_bad_argument_raises_on_every_rank():
     for change, message in [
         ({"down": own["down"][:, :, 1:]}, "must be"),
         ({"ids": own["ids"][1:]}, "differ in tokens"),
-        ({"x": None}, "no attribute"),
+        ({"x": None}, "x must be a tensor"),
         ({"x": own["x"].to("meta")}, "x is on meta"),
         ({"activation": lambda rows: rows}, "the activation made"),
         ({"activaton": "relu"}, "unexpected keyword"),

@@ -141,7 +141,7 @@ def test_copying_one_store_over_another_merges_them(store, tmp_path):
     ("damage", "cause"),
     [
         (lambda text: text[:100], "not valid JSON"),
-        (lambda text: "\0" * len(text), "not text"),
+        (lambda text: "\0" * len(text), "not valid JSON"),
         (lambda text: "[]", "lacks"),
         (lambda text: "[" * 60_000, "nested too deeply"),
         (lambda text: text + " " * 2**16, "over the limit"),

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 from transformers import activations
 from transformers.integrations.moe import grouped_mm_experts_forward
 
+from tilewright.compat import has_hooks, is_any_autocast_enabled
 from tilewright.core.dtypes import FLOATS
 from tilewright.operators.moe.experts import experts
 
@@ -91,20 +91,11 @@ def gate_name(act_fn: Any) -> str | None:
 
 
 def unhooked(module: nn.Module) -> bool:
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
+    return not has_hooks(module)
 
 
 def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(hidden_states.device.type):
+    if is_any_autocast_enabled() and torch.is_autocast_enabled(hidden_states.device.type):
         return torch.get_autocast_dtype(hidden_states.device.type)
     return otherwise
 

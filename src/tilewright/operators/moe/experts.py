@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.compat import is_any_autocast_enabled
 from tilewright.operators.activations import UserFormula, activation_name
 from tilewright.operators.checks import autocast
 from tilewright.operators.exporting import serve_version_1
@@ -45,7 +46,7 @@ def experts(
     gate_up, up_scales = values_and_scales("gate_up", gate_up)
     down, down_scales = values_and_scales("down", down)
     tensors: tuple[Any, ...] = (x, gate_up, down, gate_up_bias, down_bias)
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         tensors = tuple([autocast(tensor) for tensor in tensors])
     name = activation_name(activation) if isinstance(activation, (str, UserFormula)) else ""
     args: Any = (*tensors, weights, ids, up_scales, down_scales, name, interleaved, transposed, expected_tokens or 0)

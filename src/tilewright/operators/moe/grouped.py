@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.compat import is_any_autocast_enabled
 from tilewright.kernels.gemm.config import GemmConfig, fields_of
 from tilewright.operators.activations import UserFormula, activation_name
 from tilewright.operators.checks import autocast
@@ -43,7 +44,7 @@ def grouped_matmul(
         )
     tables = groups._sorted if isinstance(groups, Routing) else (groups, None, None, None)
     w, scales = values_and_scales("w", w)
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         x, w, bias = autocast(x), autocast(w), autocast(bias)
     if config is not None:
         pins = fields_of(config, pins)
