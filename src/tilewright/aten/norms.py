@@ -15,6 +15,7 @@ from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.spec import Shape
 from tilewright.kernels import reduction, rows
+from tilewright.kernels.hints import ONE, ZERO
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
 from tilewright.kernels.pointwise.formula import require_dtypes
@@ -145,7 +146,7 @@ def plan_layer_norm(
     outputs = (p.empty(x.shape, x.dtype), *(p.empty(_statistics_shape(x, first), saved) for _ in range(2)))
     inputs = [x, weight or Scalar(1, compute), bias or Scalar(0, compute)]
     width = math.prod(normalized)
-    refine_mean = tl.constexpr(width > _EXACT_SUM_WIDTH.get(x.dtype, 1))
+    refine_mean = ONE if width > _EXACT_SUM_WIDTH.get(x.dtype, 1) else ZERO
     params = _LayerNormParams(Scalar(width, compute), Scalar(eps, compute), refine_mean)
     rows.launch(p, LAYER_NORM, outputs, inputs, first, len(x.shape) - 1, params)
     return outputs

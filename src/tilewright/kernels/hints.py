@@ -18,6 +18,7 @@ ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
 # ptxas rejects it on a load that also has a cache modifier.
 LAST_USE = tl.constexpr("evict_first")
 INT32_REACH = 2**31 - 2**20  # the largest int32 index, less a margin for the masked lanes of the last tile
+new_record = tuple.__new__  # for hot planners: a NamedTuple's own constructor is a Python call, twice as slow
 
 
 def named_after(parameter: str, prefix: str = "tilewright") -> Callable[[Any], str]:

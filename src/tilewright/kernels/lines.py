@@ -13,12 +13,11 @@ import triton.language as tl
 from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import ALIGNMENT, Shape
-from tilewright.kernels.hints import ONE, reach
+from tilewright.kernels.hints import ONE, new_record, reach
 from tilewright.kernels.lang.indexing import offset_of, unravel
 from tilewright.kernels.movement.views import wrap_dim
 
 _INT32_REACH = 2**30  # lower than elsewhere, since a scan's last segment may end far past the end of its line
-_new = tuple.__new__  # a NamedTuple's own constructor is a Python call, and planners run for every new shape
 
 
 class LineView(NamedTuple):
@@ -67,21 +66,21 @@ def lines_along(dim: int, tensors: Sequence[Spec]) -> tuple[Lines, list[LineView
         hinted: tuple[Any, ...]
         if step == 1:
             between = (0,) if single else between
-            hinted = x, ONE, between if gcd(*between) % width else _new(Multiple, (between, width))
+            hinted = x, ONE, between if gcd(*between) % width else new_record(Multiple, (between, width))
         elif between[0] == 1 and gcd(step, *between[1:]) % width == 0:
             hinted = x, Multiple(step, width), Multiple((ONE,) + between[1:], width)
         else:
             hinted = x, step, (ONE,) + between[1:] if between[0] == 1 else between
-        views.append(_new(LineView, hinted))
+        views.append(new_record(LineView, hinted))
         wide = wide or (not x.small_storage and reach(x) > _INT32_REACH)
     outer = not single and 0 < steps[0][0] < strides[0][dim]
-    return Lines(tuple(sizes), outer, torch.int64 if wide else torch.int32), views
+    return new_record(Lines, (tuple(sizes), outer, torch.int64 if wide else torch.int32)), views
 
 
 def hint_bound(count: int, x: LineView) -> int | Multiple:
     """Hints a mask's bound. A masked access is vectorised only if that is a known multiple of the vector width."""
     width = ALIGNMENT // x.base.dtype.itemsize
-    return count if count % width else Multiple(count, width)
+    return count if count % width else new_record(Multiple, (count, width))
 
 
 @triton.jit

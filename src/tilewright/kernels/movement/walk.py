@@ -18,7 +18,7 @@ import triton.language as tl
 from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import Shape
-from tilewright.kernels.hints import INT32_REACH
+from tilewright.kernels.hints import INT32_REACH, new_record
 from tilewright.kernels.lang.indexing import unravel
 
 _LAUNCH_BOUND_ELEMENTS = 2**20  # up to this size, launch overhead costs more than unvectorised accesses do
@@ -95,4 +95,5 @@ def plan_walk(
         sizes[0] //= width
         steps[0] = tuple([step * width for step in steps[0]])
     strides = tuple(zip(*steps))
-    return Walk(tuple(sizes), [Multiple(own, width) for own in strides[1:end]], strides[end:], width)
+    hinted = [new_record(Multiple, (own, width)) for own in strides[1:end]]
+    return new_record(Walk, (tuple(sizes), hinted, strides[end:], width))
