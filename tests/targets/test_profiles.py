@@ -153,6 +153,11 @@ def test_one_triton_installed_over_another_is_named(tmp_path, monkeypatch):
     with pytest.warns(RuntimeWarning, match=r"installed by triton-3\.9\.0 and triton_rocm-3\.6\.0"):
         tw.enable(device="cpu", include="neg")
 
+    detection.warn_of_mixed_triton.cache_clear()
+    monkeypatch.setattr(driver, "_chip", lambda device: Chip("cuda", 90, "cuda"))
+    with pytest.warns(RuntimeWarning, match="one over the other"):  # as for a user of `tw.nn` alone
+        driver.detect(torch.device("cuda", 0))
+
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"cannot read the target profile .*absent\.toml"):

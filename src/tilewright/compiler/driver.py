@@ -12,6 +12,7 @@ from triton.runtime import driver
 
 from tilewright import targets
 from tilewright.compiler.variant import Variant
+from tilewright.targets.detection import warn_of_mixed_triton
 
 PythonLaunch = Callable[[tuple[int, int, int], bytes], None]
 
@@ -22,6 +23,7 @@ class DriverError(RuntimeError):
 
 def detect(device: torch.device) -> targets.Target:
     """`device` must be the current one."""
+    warn_of_mixed_triton()
     return targets.for_chip(_chip(device))
 
 
