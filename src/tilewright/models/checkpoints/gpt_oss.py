@@ -1,6 +1,6 @@
 """Loads gpt-oss's MXFP4 checkpoints without unpacking them.
 
-transformers' own quantizer holds the name "mxfp4". Ours loads under another name, and saves under that one.
+transformers' own quantizer is registered as "mxfp4", so ours loads under another name. It still saves as "mxfp4".
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def load(name_or_path: str | PathLike[str], **options: Any) -> Any:
     wants_info = options.pop("output_loading_info", False)
     options.setdefault("experts_implementation", "tilewright")
     model, info = AutoModelForCausalLM.from_pretrained(name_or_path, config=config, output_loading_info=True, **options)
-    # transformers would leave them uninitialised.
+    # transformers would leave missing tensors uninitialised.
     if missing := sorted(key for key in info["missing_keys"] if ".experts." in key):
         raise ValueError(f"{name_or_path} lacks {len(missing)} of the experts' tensors, such as {missing[0]}")
     return (model, info) if wants_info else model
@@ -80,9 +80,9 @@ class PackedExperts(nn.Module):
 
 
 def _empty_packed(weight: Tensor) -> tuple[nn.Parameter, nn.Parameter]:
-    """For a plain weight [E, K, N]. Not buffers, which DistributedDataParallel would broadcast at every step."""
-    count, depth, width = weight.shape
-    scales = weight.new_empty((count, width, depth // 32), dtype=torch.uint8)
+    """The blocks and scales of a weight [E, K, N]. They are not buffers, which DDP would broadcast at every step."""
+    num_experts, k, n = weight.shape
+    scales = weight.new_empty((num_experts, n, k // 32), dtype=torch.uint8)
     blocks = scales.new_empty((*scales.shape, 16))
     return nn.Parameter(blocks, requires_grad=False), nn.Parameter(scales, requires_grad=False)
 
@@ -99,7 +99,7 @@ class _PackedConfig(QuantizationConfigMixin):
 
 @register_quantizer(_METHOD)
 class _PackedQuantizer(HfQuantizer):
-    requires_calibration = True  # transformers' way to say that it only loads what is already packed
+    requires_calibration = True  # tells transformers that it only loads checkpoints that are already quantised
     is_trainable = True
     is_qat_trainable = True  # or Trainer refuses to train the router without adapters
     is_compileable = True

@@ -1,9 +1,9 @@
-"""`tilewright.patch`: gives a model's modules fused forwards, and says what it did."""
+"""`tilewright.patch`: replaces the forwards of a model's modules with fused ones, and reports what it did."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Mapping
 
 import transformers
 from torch import nn
@@ -31,16 +31,14 @@ class Patch:
             installation.remove(self._modules[name])
 
     def __repr__(self) -> str:
-        rows = [*self._rows("changed", self.changed), *self._rows("left", self.left)]
-        width = max([len(row[2]) for row in rows], default=0)
-        summary = f"Tilewright changed {len(self.changed):,} modules and left {len(self.left):,}"
-        return "\n".join([summary, *(f"{fate:<7} {n:>4}  {cls:<{width}}  {text}" for fate, n, cls, text in rows)])
-
-    def _rows(self, fate: str, texts: dict[str, str]) -> Iterator[tuple[str, int, str, str]]:
-        counts: dict[tuple[str, str], int] = defaultdict(int)
-        for name, text in texts.items():
-            counts[type(self._modules[name]).__name__, text] += 1
-        return ((fate, count, cls, text) for (cls, text), count in counts.items())
+        rows = Counter(
+            (status, type(self._modules[name]).__name__, text)
+            for status, texts in [("changed", self.changed), ("left", self.left)]
+            for name, text in texts.items()
+        )
+        width = max([len(cls) for _, cls, _ in rows], default=0)
+        lines = [f"{status:<7} {count:>4}  {cls:<{width}}  {text}" for (status, cls, text), count in rows.items()]
+        return "\n".join([f"Tilewright changed {len(self.changed):,} modules and left {len(self.left):,}", *lines])
 
 
 def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
@@ -58,11 +56,11 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
         raise RuntimeError(f"tilewright.patch needs transformers 5.17 or later, and this is {transformers.__version__}")
 
     modules = dict(model.named_modules())
-    verdicts = {cls: kind_of(cls) for cls in set(map(type, modules.values()))}
+    kinds = {cls: kind_of(cls) for cls in set(map(type, modules.values()))}
     changed, left = {}, {}
     inner_parts: set[nn.Module] = set()
     for name, module in modules.items():
-        kind = verdicts[type(module)]
+        kind = kinds[type(module)]
         if isinstance(kind, str):
             if module not in inner_parts and not isinstance(module, _CONTAINERS):
                 left[name] = kind
@@ -72,7 +70,8 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
         else:
             installation.install(module, kind.fused)
             changed[name] = kind.description
-            inner_parts.update(part for child in kind.parts for part in _subtree(module, child))
+            children = [module._modules.get(child) for child in kind.parts]
+            inner_parts.update(part for child in children if child is not None for part in child.modules())
     return Patch(modules, changed, left)
 
 
@@ -80,8 +79,3 @@ def _obstacle(module: nn.Module, kind: Kind, fuse_loss: bool) -> str | None:
     if kind is LOSS and not fuse_loss:
         return "fuse_loss is off"
     return installation.obstacle(module) or kind.obstacle(module)
-
-
-def _subtree(module: nn.Module, name: str) -> Iterator[nn.Module]:
-    child = module._modules.get(name)
-    return iter(()) if child is None else child.modules()

@@ -25,7 +25,7 @@ from tilewright.models.patch.linears import (
 from tilewright.operators.attention import attention
 from tilewright.operators.rope import rope
 
-_IMPLEMENTATIONS = {"sdpa": sdpa_attention_forward, "eager": None}  # and what transformers registers for each
+_IMPLEMENTATIONS = {"sdpa": sdpa_attention_forward, "eager": None}  # with the function that transformers registers
 _MANY_QUERIES = 1024  # PyTorch's attention may be faster from this length, so the call goes through SDPA
 # Any other keyword might change the answer, so it sends the call to the stock forward.
 _UNDERSTOOD = frozenset(
@@ -79,7 +79,7 @@ def self_attention(
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, sinks: Tensor | None, scale: float) -> Tensor:
     if causal:
         queries = q.size(2)
-        if k.size(2) > queries:  # a static cache, which only this call has filled
+        if k.size(2) > queries:  # a static cache is longer than the prompt, and empty past it
             k, v = k[:, :, :queries], v[:, :, :queries]
         if queries >= _MANY_QUERIES and sinks is None and v.dtype is not torch.float32 and not batch_invariant():
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
@@ -100,7 +100,7 @@ def _can_serve(self: Any, x: Any, mask: Any, sinks: Any, cache: Any, implementat
         return False
     if mask is not None and (type(mask) is not Tensor or mask.ndim != 4 or mask.requires_grad):
         return False
-    if mask is not None and implementation == "eager" and not mask.is_floating_point():  # eager would add it
+    if mask is not None and implementation == "eager" and not mask.is_floating_point():  # eager adds even a bool mask
         return False
     if not (cache is None or isinstance(cache, Cache)):
         return False
@@ -108,7 +108,7 @@ def _can_serve(self: Any, x: Any, mask: Any, sinks: Any, cache: Any, implementat
 
 
 def _weights_are_watched(self: Any) -> bool:
-    """Eager attention returns its weights, which a hook may read. transformers' own reads them only on request."""
+    """Eager attention returns its weights, which a hook may read. transformers' own hook does so only on request."""
     return any([getattr(hook, "__name__", "") != "output_capturing_hook" for hook in self._forward_hooks.values()])
 
 

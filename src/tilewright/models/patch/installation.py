@@ -1,7 +1,7 @@
-"""Puts a forward on one module, and takes it off. No class and no config changes.
+"""Installs a fused forward on one module instance, and removes it. No class or config is changed.
 
-The forward is a bound method in the module's `__dict__`. So a deep copy is bound to the copy, and a pickle, which
-holds a method by its name, loads as the stock model.
+The forward is a bound method in the module's `__dict__`. A deep copy therefore binds it to the copy, and a
+pickle, which stores a method by name, loads as the stock model.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-# Takes the stock forward's arguments. Returns None, before it has changed anything, for a call that it cannot serve.
+# A fused forward takes the stock one's arguments. For a call that it cannot serve, it returns None and changes nothing.
 Fused = Callable[..., Any]
 
 
@@ -33,7 +33,7 @@ def install(module: nn.Module, fused: Fused) -> None:
 
 
 def remove(module: nn.Module) -> None:
-    """A forward that has been wrapped since stays where it is, and passes every call on."""
+    """If another library has wrapped our forward, it stays in place, and passes every call to the stock forward."""
     state, slot = vars(module), _slot(module)
     state.pop("_tilewright_patched", None)
     state.pop("_replicate_for_data_parallel", None)
@@ -44,13 +44,13 @@ def remove(module: nn.Module) -> None:
 
 
 def fused_forward(module: nn.Module) -> Fused | None:
-    """What the module's forward would try first, if that is ours and nothing has wrapped or replaced it since."""
+    """Returns the module's fused forward, unless it has none or another library has wrapped or replaced it."""
     forward: Any = module.forward
     return forward.fused if _is_ours(forward) and forward.stock is type(module).forward else None
 
 
 def _is_ours(forward: Any) -> bool:
-    """`functools.wraps` copies attributes to a wrapper."""
+    """A wrapper does not count, although `functools.wraps` copies our attributes to it."""
     function = getattr(forward, "__func__", None)
     return hasattr(function, "fused") and not hasattr(function, "__wrapped__")
 
@@ -72,7 +72,7 @@ def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
         result = fused(self, *args, **kwargs) if current is stock and "_tilewright_patched" in self.__dict__ else None
         return current(self, *args, **kwargs) if result is None else result
 
-    # generate and Trainer choose their arguments by the signature.
+    # `generate` and Trainer read the signature to choose which arguments to pass.
     vars(forward).update(fused=fused, stock=stock, __signature__=inspect.signature(stock))
     return forward
 

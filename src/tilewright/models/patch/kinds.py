@@ -1,7 +1,7 @@
-"""Which fused forward stands for which class.
+"""Chooses the fused forward for each module class.
 
-The fused forwards were written against eight families. A class of any other model qualifies only if its forward, and
-every helper that this calls, is the same code as one of theirs.
+The fused forwards were written for eight model families. A class of another model qualifies only if its forward, and
+every helper that it calls, has the same bytecode as a class of those families.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from importlib import import_module
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from tilewright.models.patch import attention, layers, loss
@@ -23,7 +24,7 @@ from tilewright.models.patch.installation import Fused
 class Kind(NamedTuple):
     description: str
     fused: Fused
-    parts: tuple[str, ...] = ()  # the children that it covers
+    parts: tuple[str, ...] = ()  # the child modules that the fused forward covers
     obstacle: Callable[[Any], str | None] = lambda module: None
 
 
@@ -44,35 +45,35 @@ _COMMON = {
 }
 _DENSE = _COMMON | {"MLP": _MLP}
 _QWEN3 = _DENSE | {"Attention": _attention("rotary embedding and attention", has_norms=True)}
-# By the folder in transformers.models and the start of its class names, and then by the rest of a name.
+# Keyed by the folder in transformers.models and the prefix of its class names, and then by the suffix.
 _FAMILIES = {
     ("llama", "Llama"): _DENSE,
     ("mistral", "Mistral"): _DENSE,
     ("qwen2", "Qwen2"): _DENSE,
     ("qwen3", "Qwen3"): _QWEN3,
     ("gemma", "Gemma"): _DENSE | {"RMSNorm": Kind("RMSNorm", layers.gemma_norm)},
-    ("mixtral", "Mixtral"): _COMMON | {"TopKRouter": Kind("router", layers.mixtral_router)},
-    ("qwen3_moe", "Qwen3Moe"): _QWEN3 | {"TopKRouter": Kind("router", layers.qwen_router)},
+    ("mixtral", "Mixtral"): _COMMON | {"TopKRouter": Kind("router", partial(layers.router, dtype=torch.float32))},
+    ("qwen3_moe", "Qwen3Moe"): _QWEN3 | {"TopKRouter": Kind("router", partial(layers.router, is_qwen=True))},
     ("gpt_oss", "GptOss"): {
         "RMSNorm": Kind("RMSNorm", layers.gpt_oss_norm),
         "Attention": _attention("rotary embedding and attention with sinks", has_sinks=True),
         "DecoderLayer": _LAYER._replace(fused=partial(layers.decoder_layer, mlp_gives_pair=True)),
         "ForCausalLM": LOSS,
-        "TopKRouter": Kind("router", layers.gpt_oss_router),
+        "TopKRouter": Kind("router", partial(layers.router, has_bias=True)),
     },
 }
 _WRITTEN_FOR = {
-    (f"transformers.models.{folder}.modeling_{folder}", start + rest): (rest, kind)
-    for (folder, start), kinds in _FAMILIES.items()
-    for rest, kind in kinds.items()
+    (f"transformers.models.{folder}.modeling_{folder}", prefix + suffix): (suffix, kind)
+    for (folder, prefix), kinds in _FAMILIES.items()
+    for suffix, kind in kinds.items()
 }
 _FAMILY_MODULES = {module for module, _ in _WRITTEN_FOR}
-_THEIR_PACKAGES = ("transformers", "torch", "kernels")
+_STOCK_PACKAGES = ("transformers", "torch", "kernels")
 _NOTHING_TO_FUSE = "there is no fused form of it"
 
 
 def kind_of(cls: Any) -> Kind | str:
-    """Its kind, or why it has none."""
+    """Returns the kind of a module class, or the reason that it has none."""
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     if _is_on_experts_interface(vars(owner)["forward"]):
         return _EXPERTS
@@ -83,8 +84,8 @@ def kind_of(cls: Any) -> Kind | str:
     if owner.__module__ in _FAMILY_MODULES or owner.__module__.startswith("torch."):
         return _NOTHING_TO_FUSE
 
-    # The name only picks the classes to compare with, which are slow to import.
-    alike = [(place, kind) for place, (rest, kind) in _WRITTEN_FOR.items() if owner.__name__.endswith(rest)]
+    # The suffix only narrows down the classes to compare with, because they are slow to import.
+    alike = [(place, kind) for place, (suffix, kind) in _WRITTEN_FOR.items() if owner.__name__.endswith(suffix)]
     for (module, name), kind in alike:
         model = getattr(import_module(module), name)
         if _is_unreplaced(model) and _behaviour(cls) == _behaviour(model):
@@ -94,20 +95,20 @@ def kind_of(cls: Any) -> Kind | str:
 
 def _is_on_experts_interface(forward: Any) -> bool:
     """Such a class has declared its layout to transformers, for any implementation to use."""
-    if type(forward) is not FunctionType or _home(forward) != "transformers.integrations.moe":
+    if type(forward) is not FunctionType or _defining_module(forward) != "transformers.integrations.moe":
         return False
     return inspect.getclosurevars(forward).nonlocals.get("experts_interface") is ALL_EXPERTS_FUNCTIONS
 
 
 def _is_unreplaced(cls: Any) -> bool:
     functions = [x for x, _ in _reached(cls, cls.forward) if type(x) is FunctionType]
-    is_theirs = [_home(function).partition(".")[0] in _THEIR_PACKAGES for function in functions]
-    return type(cls.forward) is FunctionType and all(is_theirs)
+    is_stock = [_defining_module(function).partition(".")[0] in _STOCK_PACKAGES for function in functions]
+    return type(cls.forward) is FunctionType and all(is_stock)
 
 
 def _behaviour(cls: Any) -> list[Any]:
-    """Equal for two classes only if their forwards do the same."""
-    return [_as_code(x) if is_own else id(x) for x, is_own in _reached(cls, cls.forward)]
+    """A value that is equal for two classes only if their forwards run the same code."""
+    return [_as_code(x) if by_code else id(x) for x, by_code in _reached(cls, cls.forward)]
 
 
 def _as_code(function: FunctionType) -> tuple[Any, ...]:
@@ -116,9 +117,9 @@ def _as_code(function: FunctionType) -> tuple[Any, ...]:
 
 
 def _reached(cls: Any, function: Any, within: tuple[Any, ...] = ()) -> Iterator[tuple[Any, bool]]:
-    """A function's wrappers, itself, and the globals and methods that it names, each with whether its code counts.
+    """Yields a function, its wrappers, and the globals and methods that it names, each with how to compare it.
 
-    Helpers from its own file are followed. Anything else must be the very same object.
+    True means by bytecode, for the function and the helpers in its file. False means by identity.
     """
     while type(function) is FunctionType and hasattr(function, "__wrapped__"):
         yield function, True
@@ -142,11 +143,11 @@ def _reached(cls: Any, function: Any, within: tuple[Any, ...] = ()) -> Iterator[
 def _out_of_hub_wrapper(named: Any) -> Any:
     """With the `kernels` package installed, transformers holds some helper functions inside modules."""
     forward = getattr(type(named), "forward", None)
-    if type(forward) is FunctionType and _home(forward).startswith("kernels."):
+    if type(forward) is FunctionType and _defining_module(forward).startswith("kernels."):
         return inspect.getclosurevars(forward).nonlocals.get("func", named)
     return named
 
 
-def _home(function: FunctionType) -> str:
-    """`__module__` will not do, because a wrapper copies it."""
+def _defining_module(function: FunctionType) -> str:
+    """The module that defines a function. `__module__` is not reliable, because a wrapper copies it."""
     return function.__globals__.get("__name__", "")

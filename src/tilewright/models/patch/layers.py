@@ -68,23 +68,14 @@ def mlp_obstacle(self: Any) -> str | None:
     return None if gate_name(self.act_fn) in _GATES else "its activation is not a plain SiLU or GELU"
 
 
-def mixtral_router(self: Any, hidden_states: Tensor) -> Any:
-    return _router(self, hidden_states, None, True, torch.float32)
-
-
-def qwen_router(self: Any, hidden_states: Tensor) -> Any:
-    return _router(self, hidden_states, None, bool(self.norm_topk_prob), None)
-
-
-def gpt_oss_router(self: Any, hidden_states: Tensor) -> Any:
-    return _router(self, hidden_states, self.bias, True, None)
-
-
-def _router(self: Any, x: Tensor, bias: Tensor | None, renormalize: bool, dtype: torch.dtype | None) -> Any:
+def router(
+    self: Any, hidden_states: Tensor, *, has_bias: bool = False, is_qwen: bool = False, dtype: torch.dtype | None = None
+) -> Any:
     weight = self.weight
-    if not (served(x) and served(weight)) or x.ndim != 2:
+    if not (served(hidden_states) and served(weight)) or hidden_states.ndim != 2:
         return None
-    logits = F.linear(x, weight, bias)
+    logits = F.linear(hidden_states, weight, self.bias if has_bias else None)
+    renormalize = bool(self.norm_topk_prob) if is_qwen else True
     return logits, *route(logits, self.top_k, renormalize=renormalize, out_dtype=dtype)
 
 
@@ -97,7 +88,7 @@ def experts(self: Any, *args: Tensor, **kwargs: Any) -> Tensor | None:
 
 def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, mlp_gives_pair: bool = False, **kwargs: Any) -> Any:
     """Fuses the first residual add into the norm after it, and the second into the MLP before it."""
-    # Some versions of transformers checkpoint inside the stock forward.
+    # Some versions of transformers apply gradient checkpointing inside the stock forward.
     if args or "attention_mask" not in kwargs or (self.training and getattr(self, "gradient_checkpointing", False)):
         return None
     if not served(hidden_states):
@@ -107,15 +98,16 @@ def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, mlp_gives_pair: 
 
     norm, mlp = parts["post_attention_layernorm"], parts["mlp"]
     fused = _fused_if_unhooked(norm)
-    both = fused(norm, attended, hidden_states) if fused in (llama_norm, gpt_oss_norm, gemma_norm) else None
-    if both is None:
+    pair = fused(norm, attended, hidden_states) if fused in (llama_norm, gpt_oss_norm, gemma_norm) else None
+    if pair is None:
         residual = hidden_states + attended
-        both = norm(residual), residual
-    if _fused_if_unhooked(mlp) is gated_mlp and (result := gated_mlp(mlp, *both)) is not None:
+        pair = norm(residual), residual
+    normed, residual = pair
+    if _fused_if_unhooked(mlp) is gated_mlp and (result := gated_mlp(mlp, normed, residual)) is not None:
         return result
-    return both[1] + (mlp(both[0])[0] if mlp_gives_pair else mlp(both[0]))
+    return residual + (mlp(normed)[0] if mlp_gives_pair else mlp(normed))
 
 
 def _fused_if_unhooked(module: Any) -> Fused | None:
-    """The fused forward, if calling the module would run nothing else."""
+    """Returns the module's fused forward, if calling the module would run nothing else."""
     return fused_forward(module) if unhooked(module) and not torch.compiler.is_compiling() else None

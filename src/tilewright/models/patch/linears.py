@@ -1,6 +1,6 @@
 """What the fused forwards share: when they may run, and how they run a module's linear layers.
 
-Hooks and adapters can arrive at any time, so these checks run on every call and must be cheap.
+Hooks and adapters can be added at any time, so these checks run on every call and must be cheap.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from tilewright.runtime.switch import current_settings
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_FEW_ROWS = 32  # a product this short is bound by reading its weights, which our kernel does as fast as cuBLAS
+_FEW_ROWS = 32  # a GEMM with so few rows is memory-bound, and our kernel reads weights as fast as cuBLAS
 
 
 def served(x: Any) -> bool:
-    """Not a subclass such as DTensor, nor under a transform or a tracer that our operators have no rule for."""
+    """Whether our operators take `x`: not a subclass such as DTensor, nor under a transform that has no rule here."""
     if type(x) not in _PLAIN_TYPES or x.dtype not in _DTYPES:
         return False
     return torch.compiler.is_compiling() or not (
@@ -35,7 +35,7 @@ def served(x: Any) -> bool:
 
 
 def plain_linear(module: Any) -> tuple[Tensor, Tensor | None] | None:
-    """Its weight and bias, if calling the module would do nothing but apply them."""
+    """Returns the weight and bias, if calling the module would do nothing but apply them."""
     if type(module) is not nn.Linear or "forward" in module.__dict__ or not unhooked(module):
         return None
     parameters: dict[str, Any] = module._parameters
@@ -50,7 +50,7 @@ def batch_invariant() -> bool:
 
 @torch.compiler.assume_constant_result
 def uses_our_products(device: torch.device) -> bool:
-    """Whether to run our products, attention and experts. On a T4, for one, they spill and use no tensor cores."""
+    """Whether to run our GEMMs, attention and experts. On a T4, for one, they spill and use no tensor cores."""
     if device.type == "meta":  # `tilewright.compile` follows a model on meta tensors
         return True
     target = device_for(device.type, -1 if device.index is None else device.index).target
@@ -70,7 +70,7 @@ def _warn_of_unmeasured(target: str) -> None:
 
 
 def is_decoding(x: Tensor) -> bool:
-    """Whether to multiply `x` by `project`. It rounds less often, so batch invariance rules it out."""
+    """Whether to use `project`, the fused GEMM for decoding. It rounds less often, so it is not batch invariant."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_any_autocast_enabled():
         return False
     settings = current_settings()
@@ -86,7 +86,7 @@ def is_decoding(x: Tensor) -> bool:
 
 
 def projected(x: Tensor, modules: Sequence[Any], gate: str | None = None, head_size: int = 0) -> list[Tensor] | None:
-    """`project` for these layers, if they are all plain."""
+    """Applies the layers in one fused GEMM, or returns None unless they are all plain `nn.Linear` layers."""
     weights, biases = [], []
     for module in modules:
         if (found := plain_linear(module)) is None:
@@ -97,7 +97,7 @@ def projected(x: Tensor, modules: Sequence[Any], gate: str | None = None, head_s
 
 
 def each_linear(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
-    """`module(x)` for each."""
+    """Returns `module(x)` for each module. In training they share one backward, which sums the gradients of `x`."""
     if x.requires_grad and x.ndim > 1 and not torch.compiler.is_compiling():
         layers = [layer for module in modules if (layer := plain_linear(module))]
         if len(layers) == len(modules):
@@ -106,7 +106,7 @@ def each_linear(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def linear(module: Any, x: Tensor, decoding: bool, residual: Tensor | None = None) -> Tensor:
-    """`residual + module(x)`."""
+    """Returns `residual + module(x)`."""
     found = plain_linear(module) if decoding else None
     if found is None:
         return added(residual, module(x))

@@ -1,4 +1,4 @@
-"""The fused forward of causal language models: a training step's loss, without its logits."""
+"""The fused forward of causal language models: it computes a training loss without materialising the logits."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NO_LOGITS = (
 
 
 class NoLogits:
-    """Stands in the output where the logits would be. None would drop out of it, and move the entries after it."""
+    """A placeholder for the logits. ModelOutput would drop a None, which would shift the entries after it."""
 
     def __repr__(self) -> str:
         return f"<{_NO_LOGITS}>"
@@ -47,9 +47,9 @@ def causal_lm(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _HeadInTheLoss:
-    """The model as its stock forward sees it, but with the hidden states in place of the logits.
+    """A proxy for the model, whose `lm_head` passes the hidden states on to a fused `loss_function`.
 
-    So the rest of that forward, such as the routers' auxiliary loss, stays transformers' own.
+    The stock forward runs on it, so all else, such as the routers' auxiliary loss, is still transformers' code.
     """
 
     def __init__(self, model: Any, weight: Tensor, bias: Tensor | None) -> None:
