@@ -20,8 +20,8 @@ from support.commands import fails, succeeds
 
 import tilewright as tw
 from tilewright import files
-from tilewright.aot import bundling, dry_run
-from tilewright.aot.build import Build, build_kernels
+from tilewright.aot import dry_run
+from tilewright.aot.build import build_kernels
 from tilewright.aot.crosscompile import trace
 from tilewright.compiler import driver
 from tilewright.compiler.build import ExceedsSharedMemory
@@ -29,7 +29,7 @@ from tilewright.compiler.fingerprint import fingerprint
 from tilewright.compiler.variant import Variant
 from tilewright.runtime import cuda, switch
 from tilewright.runtime.device import DEVICES, Device
-from tilewright.runtime.formats.bundle import Bundle
+from tilewright.runtime.formats.bundle import Bundle, write
 from tilewright.targets import GFX942, SM90
 
 pytestmark = pytest.mark.quick
@@ -105,9 +105,9 @@ def test_an_amd_bundle_and_its_oversized_kernels(tmp_path, monkeypatch):
     build = build_kernels(calls, GFX942, None, {})
     variant = Variant(dry_run.plan(calls[0], GFX942).plan.launches[0])
     monkeypatch.delattr(triton, "compile")
-    bundling.write(tmp_path, build)
+    write(tmp_path, GFX942, build.kernels, build.oversized)
     assert [Bundle(tmp_path, GFX942).kernel(variant).kernel] == [kernel.binary for kernel in build.kernels.values()]
-    bundling.write(tmp_path, Build(GFX942, oversized=list(build.kernels)))
+    write(tmp_path, GFX942, {}, list(build.kernels))
     with pytest.raises(ExceedsSharedMemory):
         Bundle(tmp_path, GFX942).kernel(variant)
 
@@ -153,7 +153,7 @@ def test_a_failed_write_leaves_what_was_there(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "write_atomically", full_disk)
     for destination in (folder, tmp_path / "new"):
         with pytest.raises(OSError, match="no space"):
-            bundling.write(destination, Build(SM90))
+            write(destination, SM90, {})
     assert sorted(tmp_path.rglob("*")) == before
 
 

@@ -9,8 +9,6 @@ import torch
 from support.commands import fails
 
 import tilewright as tw
-from tilewright.aot import bundling
-from tilewright.aot.build import Build
 from tilewright.core import Policy, Spec
 from tilewright.files import read_text
 from tilewright.runtime.formats import bundle, records, workload
@@ -86,7 +84,7 @@ def test_a_bundle_reads_each_file_once_and_refuses_huge_metadata(tmp_path, monke
         kernels = {str(key): {"metadata": name, "binary": name} for key in range(100)}
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"kernels": kernels}))
 
-    bundling.write(folder := tmp_path / "bundle", Build(SM90))
+    bundle.write(folder := tmp_path / "bundle", SM90, {})
     manifest, reads, read_bytes = folder / "bundle.json", [], Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: reads.append(path) or read_bytes(path))
     naming(b"{}")

@@ -11,8 +11,7 @@ import torch
 from support.commands import fails
 
 import tilewright as tw
-from tilewright.aot import bundling
-from tilewright.aot.build import Build, dry_run
+from tilewright.aot import dry_run
 from tilewright.core import Policy, Spec
 from tilewright.files import read_text
 from tilewright.operators import library
@@ -26,7 +25,7 @@ PROFILE = SAMPLES.parent.parent / "targets/samples/profile-v1.toml"
 
 @pytest.fixture
 def manifest(tmp_path):
-    bundling.write(tmp_path / "bundle", Build(SM90, oversized=["abc"]))
+    bundle.write(tmp_path / "bundle", SM90, {}, ["abc"])
     return tmp_path / "bundle/bundle.json"
 
 

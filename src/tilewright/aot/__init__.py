@@ -1,1 +1,1 @@
-"""Ahead of time: dry runs, compiling for any target, and writing bundles. Nothing here needs a GPU."""
+"""Ahead of time: dry runs, and compiling for any target. Nothing here needs a GPU."""

@@ -1,4 +1,4 @@
-"""From calls to their kernels, for any target: plans and compiles as a device would, and runs nothing."""
+"""Plans calls and compiles their kernels for any target, as a device would, without running anything."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from tilewright.targets import Target
 
 @dataclass
 class Build:
-    """Kernels are by `binary_key`."""
+    """The result of `build_kernels`. Each kernel is named by its `binary_key`."""
 
     target: Target
     kernels: dict[str, Kernel] = field(default_factory=dict)  # in the order of the calls that first launch them
     callers: dict[str, list[str]] = field(default_factory=dict)  # the overloads that launch each kernel
-    oversized: list[str] = field(default_factory=list)  # tried on the way down a ranking
+    oversized: list[str] = field(default_factory=list)  # configs that were tried, and exceed shared memory
     declined: list[tuple[str, str]] = field(default_factory=list)  # overloads and reasons
     failures: list[str] = field(default_factory=list)
 
@@ -39,9 +39,10 @@ def build_kernels(
     jobs: int | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Build:
+    """A call whose kernel exceeds shared memory is planned again with the next config in its ranking."""
     require_back_end(target)
     amd.check_options(options, target)
-    distinct = list({id(call) if dry_run.launches_in(call) else repr(call): call for call in calls}.values())
+    distinct = list({id(call) if dry_run.is_user_launch(call) else repr(call): call for call in calls}.values())
     result = Build(target)
     compiled: dict[str, Kernel | Failure] = {}
     launched: dict[int, list[str]] = {}
@@ -52,23 +53,23 @@ def build_kernels(
         for index in waiting:
             call = distinct[index]
             try:
-                outcome = dry_run.plan(call, target, winners, attempt)
+                planned = dry_run.plan(call, target, winners, attempt)
             except InapplicableConstraint:
                 raise
             except Exception as error:  # a workload may have been edited, or recorded by another release
                 result.failures.append(f"{call.op} cannot be planned: {type(error).__name__}: {error}")
                 continue
-            if outcome.plan:
-                needed = [_variant(launch, target, options) for launch in outcome.plan.launches]
+            if planned.plan:
+                needed = [_variant(launch, target, options) for launch in planned.plan.launches]
                 launched[index] = [binary_key(variant, target) for variant in needed]
                 variants |= {key: variant for key, variant in zip(launched[index], needed) if key not in compiled}
-                if outcome.rankings:
+                if planned.rankings:
                     ranked.append(index)
-            elif attempt == 0 and call.op in OWN_OPS and not OWN_OPS[call.op].without_plan:  # nothing takes it
-                result.failures.append(f"{call.op}: {outcome.declined}")
+            elif attempt == 0 and call.op in OWN_OPS and not OWN_OPS[call.op].without_plan:  # it has no fallback
+                result.failures.append(f"{call.op}: {planned.declined}")
             elif attempt == 0:
-                result.declined.append((call.op, str(outcome.declined)))
-            # Otherwise the ranking has run out, and the last attempt's failure stands.
+                result.declined.append((call.op, str(planned.declined)))
+            # Otherwise no config is left, and the last attempt's failure is reported below.
         total = len(compiled) + len(variants)
         on_progress(len(compiled), total)
         for key, kernel in compile_all(variants, target, jobs):
@@ -79,7 +80,7 @@ def build_kernels(
 
     for index in sorted(launched):
         keys = launched[index]
-        if dry_run.launches_in(distinct[index]):  # an autotuner passes over the configs that do not fit
+        if dry_run.is_user_launch(distinct[index]):  # an autotuner skips the configs that do not fit
             keys = [key for key in keys if not _is_oversized(compiled[key])] or keys
         for key in keys:
             _record(result, distinct[index].op, key, compiled[key])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,9 +15,8 @@ from tilewright.aot.build import build_kernels
 from tilewright.compat import tree_map_only
 from tilewright.compiler.amd import AmdOptions
 from tilewright.compiler.kernel import Kernel
-from tilewright.core import Policy
 from tilewright.core.policy import Mode
-from tilewright.runtime.ambient import MODES, current_pins
+from tilewright.runtime.ambient import MODES, current_policy
 from tilewright.runtime.device import tuned_winners
 from tilewright.runtime.formats.workload import Call
 from tilewright.targets import Target
@@ -54,6 +54,7 @@ def compile(
 def trace(
     fn: Callable[..., Any], examples: tuple[Any, ...], target: Target, mode: Mode, batch_invariant: bool = False
 ) -> list[Call]:
+    """Runs `fn(*examples)` on meta tensors, and returns the operator calls that it makes."""
     if mode not in MODES:
         raise ValueError(f"mode must be 'fast' or 'all', not {mode!r}")
     args = tree_map_only(torch.Tensor, dry_run.on_meta, examples)
@@ -65,18 +66,8 @@ def trace(
         with torch.set_grad_enabled(tracks_gradients):
             return torch.func.functional_call(fn, state, args) if isinstance(fn, torch.nn.Module) else fn(*args)
 
-    def policy() -> Policy:
-        return Policy(
-            mode="all" if batch_invariant else mode,
-            default_dtype=torch.get_default_dtype(),
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-            batch_invariant=batch_invariant,
-            tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
-            pins=current_pins(),
-        )
-
     try:
-        return dry_run.calls_of(run, target, policy)
+        return dry_run.calls_of(run, target, partial(current_policy, mode, batch_invariant))
     except RuntimeError as error:
         if "meta" not in str(error).lower():
             raise

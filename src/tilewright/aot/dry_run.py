@@ -1,4 +1,4 @@
-"""Plans calls for any target without running them: no GPU, no compile and no native module."""
+"""Traces and plans calls for any target without running them. It needs no GPU, compiler or native module."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import tilewright.aten  # noqa: F401 (fills the registry)
-from tilewright.aot.gpu_fusions import AsOnAGpu
+from tilewright.aot.gpu_fusions import GpuFusions
 from tilewright.compat import (
     OpOverload,
     TorchDispatchMode,
@@ -44,11 +44,11 @@ class PlanResult(NamedTuple):
 
 
 def calls_of(function: Callable[[], object], target: Target, policy: Policy | Callable[[], Policy]) -> list[Call]:
-    """The overloads that a function of meta tensors reaches, served or not. Views and allocations are left out.
+    """Returns the operator calls that a function of meta tensors makes, served or not, except views and allocations.
 
-    A policy that the function may change is given as a function, and is asked for at each call.
+    If the function may change the policy, pass a callable, which is then evaluated at each call.
     """
-    fusions = nullcontext() if target.device_type == "cpu" else AsOnAGpu(target)
+    fusions = nullcontext() if target.device_type == "cpu" else GpuFusions(target)
     tracer = _Tracer(target, policy)
     with torch.device("meta"), torch.no_grad(), fusions, tracer, tracer.recording_launches("a direct launch"):
         function()
@@ -56,8 +56,8 @@ def calls_of(function: Callable[[], object], target: Target, policy: Policy | Ca
 
 
 def plan(call: Call, target: Target, winners: Winners | None = None, attempt: int = 0) -> PlanResult:
-    """Raises InapplicableConstraint as the call itself would. `attempt` is how far to step down a ranking."""
-    if launches_in(call):
+    """Raises InapplicableConstraint as the call itself would. `attempt` is how many top-ranked configs to skip."""
+    if is_user_launch(call):
         return PlanResult(Plan([], [], list(call.args), ()), None, [], [])
     op = _op_named(call.op)
     if op is None:
@@ -72,18 +72,18 @@ def plan(call: Call, target: Target, winners: Winners | None = None, attempt: in
         return PlanResult(None, str(decline), p.problems, p.decisions)
 
 
-def launches_in(call: Call) -> bool:
-    """Whether it is one launch of a user's kernel. Its arguments are then a Launch for each config of an autotuner."""
+def is_user_launch(call: Call) -> bool:
+    """Whether the call is a launch of a user's kernel. Its arguments are then a Launch for each autotuner config."""
     return bool(call.args) and type(call.args[0]) is Launch
 
 
 def on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    """A twin with no data. It keeps the offset and the size of the storage, since binaries are specialised on both."""
+    """Copies a tensor to the meta device. It keeps the storage offset and size, which binaries are specialised on."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError("only dense tensors can be planned for, and not sparse, nested or quantised ones")
     storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
-    twin = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return twin.detach().requires_grad_(tensor.requires_grad)
+    view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return view.detach().requires_grad_(tensor.requires_grad)
 
 
 def _op_named(name: str) -> Op | None:
@@ -121,7 +121,7 @@ class _Tracer(TorchDispatchMode):
                     return code(*args, **kwargs or {})
             if name not in REGISTRY and (key := _forwarding_kernel(overload)):
                 before = len(self.calls)
-                with self, suppress(NotImplementedError):  # convolution's looks for a back end, and meta has none
+                with self, suppress(NotImplementedError):  # raised by convolution, which has no back end for meta
                     return call_at_key(overload, key, *args, **kwargs or {})
                 del self.calls[before:]
             self._add(name, _arguments(name, overload, args, kwargs or {}))
@@ -148,7 +148,7 @@ def _recording_launches(backend: str, record: Callable[[tuple[Launch, ...]], Non
 
 
 def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:
-    """Where an ATen overload only calls others, which may be served: `sort` calls `sort.stable`."""
+    """The dispatch key at which an ATen overload only calls others that we may serve, as `sort` calls `sort.stable`."""
     has_kernel = partial(has_kernel_for_key, overload.name())
     if overload.namespace != "aten" or has_kernel("CPU"):
         return None
@@ -157,7 +157,7 @@ def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:
 
 
 def _arguments(name: str, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """What the native module would hand the planner (native/call.h)."""
+    """The arguments that the native module would pass to the planner (see native/call.h)."""
     run_time = op.run_time_arguments if (op := _op_named(name)) else ()
     parameters = schema_of(overload).arguments
     given = dict(zip([parameter.name for parameter in parameters], args)) | kwargs

@@ -1,4 +1,4 @@
-"""The functions that PyTorch fuses on a GPU and takes apart on meta tensors, so that a dry run sees the GPU's calls."""
+"""Makes a dry run call the fused operators that PyTorch uses on a GPU, and would decompose on meta tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilewright.targets import Target
 aten = torch.ops.aten
 
 
-class AsOnAGpu(TorchFunctionMode):
+class GpuFusions(TorchFunctionMode):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self._prefers_cudnn = target.backend == "cuda" and target.arch in (90, 100)
@@ -26,7 +26,7 @@ class AsOnAGpu(TorchFunctionMode):
             return _rms_norm(*args, **kwargs or {})
         if function is F.scaled_dot_product_attention:
             return _attention(self._prefers_cudnn, *args, **kwargs or {})
-        # Below autograd, the overload reaches a dispatch mode whole.
+        # Below autograd, the operator reaches the dispatch mode without being decomposed.
         fused = function in (torch._fused_rms_norm, aten._fused_rms_norm, aten._fused_rms_norm.default)
         with below_autograd() if fused else nullcontext():
             return function(*args, **kwargs or {})
@@ -50,8 +50,8 @@ class _FusedRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, rstd, weight = ctx.saved_tensors
-        for_x, for_weight = aten._fused_rms_norm_backward(grad, x, ctx.shape, rstd, weight, ctx.needs_input_grad[::2])
-        return for_x, None, for_weight, None
+        grad_x, grad_weight = aten._fused_rms_norm_backward(grad, x, ctx.shape, rstd, weight, ctx.needs_input_grad[::2])
+        return grad_x, None, grad_weight, None
 
 
 def _attention(
@@ -66,16 +66,16 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """PyTorch's choice of kernel for usual inputs. For rare ones it has more rules, which follow its version."""
+    """Chooses the SDPA back end as PyTorch does for common inputs. Its rules for rare ones change with each version."""
     inputs, mask, options = (query, key, value), attn_mask, (dropout_p, is_causal)
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
-    keep = torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
+    needs_lse = torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
     if all([x.ndim == 4 and x.stride(3) == 1 and x.shape[3] % 8 == 0 for x in inputs]):
         if query.dtype in HALVES and prefers_cudnn and query.shape[3] <= 128 and key.shape[2] > 1:
-            return aten._scaled_dot_product_cudnn_attention(*inputs, mask, keep, *options, scale=scale)[0]
+            return aten._scaled_dot_product_cudnn_attention(*inputs, mask, needs_lse, *options, scale=scale)[0]
         if query.dtype in HALVES and mask is None and (not is_causal or query.shape[2] == key.shape[2]):
             return aten._scaled_dot_product_flash_attention(*inputs, *options, scale=scale)[0]
         if query.dtype is not torch.float64 and query.shape[1] == key.shape[1]:
-            return aten._scaled_dot_product_efficient_attention(*inputs, mask, keep, *options, scale=scale)[0]
+            return aten._scaled_dot_product_efficient_attention(*inputs, mask, needs_lse, *options, scale=scale)[0]
     return F.scaled_dot_product_attention(*inputs, attn_mask, *options, scale=scale, enable_gqa=enable_gqa)

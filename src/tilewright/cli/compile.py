@@ -14,14 +14,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from tilewright import files, operators, targets
-from tilewright.aot import bundling
 from tilewright.aot.build import Build, build_kernels
 from tilewright.aot.crosscompile import trace
 from tilewright.cli import demo_models, typed_call
 from tilewright.compiler import amd
 from tilewright.core.policy import Mode
 from tilewright.runtime.device import tuned_winners
-from tilewright.runtime.formats import workload
+from tilewright.runtime.formats import bundle, workload
 from tilewright.runtime.formats.workload import Call
 from tilewright.targets import Target
 
@@ -42,7 +41,7 @@ def compile_source(
             raise ValueError("--option does not go with --bundle, because no real call would ask for those kernels")
         if stages_folder and stages_folder.resolve().is_relative_to(bundle_folder.resolve()):
             raise ValueError("--stages needs a folder outside the bundle")
-        bundling.require_replaceable(bundle_folder)
+        bundle.require_replaceable(bundle_folder)
     calls = _calls(source, target, mode)
     if stages_folder:
         stages_folder.mkdir(parents=True, exist_ok=True)
@@ -70,7 +69,7 @@ def compile_source(
     if build.failures:
         raise RuntimeError("\n".join([*build.failures, *["No bundle was written."] * bool(bundle_folder)]))
     if bundle_folder:
-        bundling.write(bundle_folder, build)
+        bundle.write(bundle_folder, target, build.kernels, build.oversized)
         print(f"Wrote the bundle. Use it with TILEWRIGHT_BUNDLE={bundle_folder}")
 
 

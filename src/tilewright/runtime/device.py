@@ -20,6 +20,9 @@ from tilewright.runtime.failures import FailedLoad
 from tilewright.runtime.formats.bundle import Bundle
 from tilewright.runtime.formats.store import Scope, Store, Winners
 from tilewright.targets import Target, for_interpreter
+from tilewright.targets.profile_file import plain
+
+_BUNDLE = "TILEWRIGHT_BUNDLE"
 
 
 class Device:
@@ -83,21 +86,16 @@ def tuning_store() -> Store:
 
 
 def tuned_winners(target: Target, name: str) -> Winners:
-    """The stored winners for a chip that is not in this machine, and that the user calls `name`."""
-    return Winners(tuning_store(), target.name, _tuned_card(target, name))
+    """The stored winners for a chip that is not in this machine, and that the user calls `name`.
 
-
-def _tuned_card(target: Target, name: str) -> str | None:
-    """The card last tuned on, among those that the name can mean: "sm90" has several, and "h200" excludes an H100."""
-    entries, _ = tuning_store().read(Scope(target.name, None))
+    They are those of the card last tuned on that the name can mean: "sm90" has several, and "h200" excludes an H100.
+    """
+    store = tuning_store()
+    entries, _ = store.read(Scope(target.name, None))
     cards = [entry.scope.card for entry in entries]
-    if _letters(name) != _letters(target.name):
-        cards = [card for card in cards if _letters(name) in _letters(card or "")]
-    return cards[-1] if cards else None
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+    if plain(name) != plain(target.name):
+        cards = [card for card in cards if plain(name) in plain(card or "")]
+    return Winners(store, target.name, cards[-1] if cards else None)
 
 
 # By device type and index. The CPU's index is -1.
@@ -114,16 +112,11 @@ def _detect(device_type: str, index: int) -> Device:
     with torch.accelerator.device_index(index):
         target = driver.detect(torch.device(device_type, index))
     name_of = getattr(torch.get_device_module(device_type), "get_device_name", lambda index: None)
-    bundle = Bundle(folder, target) if (folder := _bundle_folder()) else None
+    bundle = Bundle(Path(folder), target) if (folder := os.environ.get(_BUNDLE)) else None
     return Device(target, index, cuda.system_driver() if target.backend == "cuda" else None, name_of(index), bundle)
 
 
 def check_bundle(device_type: str) -> None:
     """Raises at once if the bundle does not suit the device. Inside an operator it would only warn and decline."""
-    if device_type != "cpu" and _bundle_folder():
+    if device_type != "cpu" and os.environ.get(_BUNDLE):
         device_for(device_type, torch.accelerator.current_device_index())
-
-
-def _bundle_folder() -> Path | None:
-    folder = os.environ.get("TILEWRIGHT_BUNDLE")
-    return Path(folder) if folder else None
