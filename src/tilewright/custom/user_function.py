@@ -19,6 +19,8 @@ from tilewright.operators.library import Decorated, distinct, tensors_in
 class UserFunction(Decorated):
     """A decorated function. In its methods, `values` holds one value for each parameter, in order."""
 
+    __call__: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         parameters = inspect.signature(function).parameters
