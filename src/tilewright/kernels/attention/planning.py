@@ -46,7 +46,7 @@ class Form:
     loops: bool  # the grid is smaller than the work
 
 
-_form, _constant = cache(Form), cache(tl.constexpr)  # constants are told apart by identity
+_form = cache(Form)  # constants are told apart by identity
 
 
 def _splits_keys(p: Planner, problem: Problem) -> bool:
@@ -82,7 +82,7 @@ def forward(p: Planner, problem: Problem, out: Spec, lse: Spec | None, sinks: Sp
     rows, width = prod(out.shape[:3]), padded(out.shape[3])
     scratch = p.empty((rows * splits * (width + 2),), torch.float32)  # one allocation, since host time counts
     stats = scratch.narrow(0, rows * splits * width, 2 * rows * splits)._replace(aligned=False)
-    partials = Partials(stats, _view(scratch, (_constant(width),), width), splits, steps)
+    partials = Partials(stats, _view(scratch, (tl.constexpr(width),), width), splits, steps)
     launcher.launch(forward_kernels.forward, tile, heads * splits, tiles, partials)
     grid, at_once = (min(rows, p.target.max_grid[0]),), _SPLITS_PER_WARP * merge_warps
     p.launch(forward_kernels.merge, grid, partials, results, sizes, SPLITS=at_once, num_warps=merge_warps)
@@ -95,7 +95,7 @@ def backward(
     launcher = _Launcher(p, problem, False)
     batch, kv_heads, group, q_len, kv_len = problem.sizes
     by_row, stats = p.empty(lse.shape, torch.float32), p.empty((*lse.shape, 4), torch.float32)
-    stats_view = _view(stats, Multiple((*stats.strides[:2], _constant(4)), 4))
+    stats_view = _view(stats, Multiple((*stats.strides[:2], tl.constexpr(4)), 4))
     dq, dk, dv = map(_rows, grads)
     tensors = Gradients(_rows(grad), dq, dk, dv, _view(by_row), stats_view)
 
@@ -124,13 +124,13 @@ class _Launcher:
 
     def blocks(self, x: Spec, count: int, tile: Tile) -> View:
         """A view for `load_block`: a TMA descriptor where the tile and the strides allow one."""
-        if tile.by_tma and self._p.target.has_tma and _is_vectorizable(x) and x.numel:
-            vector = ALIGNMENT // x.dtype.itemsize
-            strides = [stride if size > 1 else vector for size, stride in zip(x.shape[:3], x.strides)]
+        view = _rows(x)
+        if tile.by_tma and self._p.target.has_tma and type(view.strides) is Multiple and x.numel:
+            strides = [stride if size > 1 else view.strides.of for size, stride in zip(x.shape[:3], x.strides)]
             if all(strides):
                 descriptor = Descriptor(x, x.shape, (*strides, 1), (1, 1, count, padded(x.shape[3])))
-                return _rows(x)._replace(base=descriptor, strides=None)
-        return _rows(x)
+                return view._replace(base=descriptor, strides=None)
+        return view
 
     def launch(self, kernel: Any, tile: Tile, heads: int, tiles: int, tensors: tuple[Any, ...]) -> None:
         p, problem, decoding = self._p, self._problem, self._decoding
@@ -173,18 +173,19 @@ def _strides(x: Spec, rank: int) -> Shape:
     return (0,) * (rank - len(x.shape)) + tuple([stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)])
 
 
-def _is_vectorizable(x: Spec) -> bool:
-    return x.aligned and x.strides[3] == 1 and gcd(*_strides(x, 4)[:3]) * x.dtype.itemsize % ALIGNMENT == 0
+@cache
+def _constants(wide: bool, head_dim: int) -> tuple[Any, Any, Any]:
+    return tl.constexpr(torch.int64 if wide else torch.int32), tl.constexpr(head_dim), tl.constexpr(padded(head_dim))
 
 
 def _view(x: Spec, strides: Any = None, head_dim: int = 1) -> View:
-    index_dtype = _constant(torch.int64 if is_wide(x) else torch.int32)
-    return View(x, strides or _strides(x, len(x.shape)), index_dtype, _constant(head_dim), _constant(padded(head_dim)))
+    return View(x, strides or _strides(x, len(x.shape)), *_constants(is_wide(x), head_dim))
 
 
 def _rows(x: Spec) -> View:
     strides, vector = _strides(x, 4), ALIGNMENT // x.dtype.itemsize
-    return _view(x, Multiple((*strides[:3], ONE), vector) if _is_vectorizable(x) else strides, x.shape[3])
+    in_vectors = x.aligned and x.strides[3] == 1 and gcd(*strides[:3]) % vector == 0
+    return _view(x, Multiple((*strides[:3], ONE), vector) if in_vectors else strides, x.shape[3])
 
 
 def _results(out: Spec, lse: Spec | None, sinks: Spec | None) -> Results:
