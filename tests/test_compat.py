@@ -16,11 +16,6 @@ from tilewright import compat
 pytestmark = pytest.mark.quick
 aten = torch.ops.aten
 SOURCE = Path(compat.__file__).parent
-NOT_YET_CONVERTED = (
-    *("aot/", "aten/", "bench/", "cli/", "kernels/", "models/", "operators/", "tuning/", "verification/"),
-    *("custom/kernel_op/decorator.py", "custom/kernel_op/operator.py", "custom/kernel_op/outside_reads.py"),
-    *("custom/pointwise", "runtime/switch.py", "testing.py"),
-)
 PRIVATE_ATTRIBUTES = {"_schema", "_op_dk", "_opname", "_overloadpacket", "_cdata", "_version", "_backward_hooks"}
 
 
@@ -48,7 +43,7 @@ def private_names(source):
 def test_no_other_module_uses_a_private_name():
     files = {str(path.relative_to(SOURCE)): path for path in SOURCE.rglob("*.py") if path.name != "compat.py"}
     found = {name: list(private_names(path.read_text())) for name, path in files.items()}
-    assert {name: used for name, used in found.items() if used and not name.startswith(NOT_YET_CONVERTED)} == {}
+    assert {name: used for name, used in found.items() if used} == {}
 
 
 @pytest.mark.parametrize(
@@ -240,3 +235,8 @@ def test_spinning_keeps_the_stream_busy():
     compat.spin_gpu(10**9)
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()
+
+
+def test_tensors_are_real_outside_the_modes():
+    with torch._subclasses.FakeTensorMode(), compat.outside_modes():
+        assert torch.ones(1).tolist() == [1]

@@ -27,6 +27,7 @@ below_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 disable_autocast = torch._C._DisableAutocast
 disable_torch_function = torch._C.DisableTorchFunction
 enable_torch_function = torch._C._EnableTorchFunction
+outside_modes = torch.utils._python_dispatch._disable_current_modes
 
 # The calling thread's state
 current_autograd_node = torch._C._current_autograd_node

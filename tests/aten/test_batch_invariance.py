@@ -35,7 +35,11 @@ def _overload(name):
     """PyTorch fuses rms_norm only on a GPU, so elsewhere its planner serves an operator of our own."""
     op = REGISTRY[name]
     schema = str(op.overload._schema)
-    return op.overload if ON_GPU else library.define(name, schema[schema.index("(") :], op.planner, lambda *args: None)
+    return (
+        op.overload
+        if ON_GPU
+        else library.Operator(name, schema[schema.index("(") :], op.planner, lambda *args: None).overload
+    )
 
 
 def _rms_norm_and_gradient(x, grad, weight):

@@ -96,7 +96,7 @@ def test_group_norm():
 def test_rms_norm_which_pytorch_fuses_only_on_a_gpu():
     def as_our_own(name):
         schema = str(REGISTRY[name].overload._schema)
-        return library.define(name, schema[schema.index("(") :], REGISTRY[name].planner, lambda *args: None)
+        return library.Operator(name, schema[schema.index("(") :], REGISTRY[name].planner, lambda *args: None).overload
 
     x, weight, grad = randn(6, 100), randn(100), randn(6, 100)
     y, rstd = as_our_own("_fused_rms_norm")(x, [100], weight, None)

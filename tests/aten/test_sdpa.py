@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from support import DEVICE, ON_GPU, ours
 from support.attention import assert_as_exact, inputs, left_padded, with_gradients
 from support.compare import assert_same_layout, in_float64
+from support.formulas import attention as reference
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from tilewright.aot import dry_run
 from tilewright.core import Policy
 from tilewright.targets import GFX942, SM90
-from tilewright.verification.formulas import attention as reference
 
 aten = torch.ops.aten
 PREFIX = "_scaled_dot_product_"

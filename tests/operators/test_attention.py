@@ -7,11 +7,11 @@ import torch
 from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, standing_in, with_target
 from support.attention import assert_as_exact, heads, inputs, left_padded, with_gradients
 from support.compare import in_float64
+from support.formulas import attention as reference
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import tilewright as tw
 from tilewright.targets import SM90, interpreting
-from tilewright.verification.formulas import attention as reference
 
 
 def check(*tensors, **options):

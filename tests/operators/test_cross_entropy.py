@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, ON_GPU, randn, tensor
+from support import DEVICE, ON_GPU, eager_layers, randn, tensor
 from support.layers import assert_as_eager, both_ways
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tilewright.operators import cross_entropy_chunks
-from tilewright.verification import eager_layers
 
 
 def problem(shape=(2, 3), classes=37, dtype=torch.float32, width=16, ignored=-100):

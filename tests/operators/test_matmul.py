@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton.language as tl
-from support import DEVICE, ON_GPU, ours, randn
+from support import DEVICE, ON_GPU, formulas, ours, randn
 from support.compare import in_float64
 from support.products import FLOATS, LAYOUTS, K, M, N, assert_product, fp8_dtype, watching
 
@@ -16,7 +16,6 @@ from tilewright.core import Planner, Policy, Spec
 from tilewright.kernels.gemm.activations import BUILT_IN
 from tilewright.operators import matmul_operators
 from tilewright.targets import SM90
-from tilewright.verification import formulas
 
 OP = "tilewright::matmul"
 

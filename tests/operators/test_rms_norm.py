@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from support import DEVICE, randn
+from support import DEVICE, eager_layers, randn
 from support.layers import assert_as_eager
 
 import tilewright as tw
-from tilewright.verification import eager_layers
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 

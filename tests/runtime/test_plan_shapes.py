@@ -30,7 +30,9 @@ def _plan(p, tensors, factors):
 
 
 def test_launches_run_in_order_through_scratch():
-    scale_all = library.define("scale_all", "(Tensor[] xs, Scalar[] factors) -> Tensor[]", _plan, lambda xs, _: xs)
+    scale_all = library.Operator(
+        "scale_all", "(Tensor[] xs, Scalar[] factors) -> Tensor[]", _plan, lambda xs, _: xs
+    ).overload
     for factor in (2, 5):
         results = scale_all([tensor([1.0, 2.0]), tensor([3.0])], [factor, 0.5])
         assert [x.tolist() for x in results] == [[-factor, -2 * factor], [-1.5]]

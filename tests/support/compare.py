@@ -1,9 +1,9 @@
 """Whether our result is PyTorch's. The rule is in tilewright/core/tolerance.py."""
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-from tilewright.core.tolerance import agreeing, in_float64, layout_difference
+from tilewright.core.tolerance import agreeing, is_float, layout_difference
 
 __all__ = ["assert_agrees", "assert_same_layout", "in_float64"]
 
@@ -29,3 +29,12 @@ def assert_agrees(ours, stock, exact=None, *, scale=0.0, overall=False, inputs=(
                 for i in (~good).nonzero()[:6]
             ]
             raise AssertionError(f"{(~good).sum()} of {good.numel()} differ in {expected.dtype}: {'; '.join(rows)}")
+
+
+def in_float64(values):
+    def widen(x):
+        if is_float(x):
+            return x.detach().double().requires_grad_(x.requires_grad)
+        return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+    return tree_map(widen, values)

@@ -4,10 +4,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
+from support import eager_layers
 from support.compare import assert_agrees, in_float64
 from tilewright.operators.glu import glu_linear
 from tilewright.runtime.override import OVERRIDES
-from tilewright.verification import eager_layers
 
 
 def layer(name):

@@ -123,5 +123,5 @@ def test_code_in_any_word_of_a_file_is_never_run_and_reaches_no_kernel(tmp_path,
 
 
 def test_an_operators_name_is_reduced_to_a_word():
-    overload = library.define("f(); import os", "(Tensor x) -> Tensor", lambda p, x: x, torch.empty_like)
+    overload = library.Operator("f(); import os", "(Tensor x) -> Tensor", lambda p, x: x, torch.empty_like).overload
     assert overload.name() == "tilewright::fxxxximportxos"

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from tilewright.aten.copies import convert
+from tilewright.compat import OpOverload
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
 from tilewright.kernels.movement import indexed
 from tilewright.kernels.movement.views import at_least_1d, scalar_for, view, wrap_dim

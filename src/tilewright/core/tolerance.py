@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-
-from tilewright.compat import tree_map
 
 _ULPS = 4
 FLOAT32_EPS = 2.0**-23
@@ -14,15 +10,6 @@ FLOAT32_EPS = 2.0**-23
 
 def is_float(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.is_floating_point()
-
-
-def in_float64(values: Any) -> Any:
-    def widen(x: Any) -> Any:
-        if is_float(x):
-            return x.detach().double().requires_grad_(x.requires_grad)
-        return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
-
-    return tree_map(widen, values)
 
 
 def layout_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
@@ -50,7 +37,7 @@ def agreeing(
     """
     if not expected.is_floating_point():
         return actual == expected
-    info = torch.finfo(expected.dtype)
+    info, rounded = torch.finfo(expected.dtype), exact.detach().to(expected.dtype).double()
     actual, expected, exact = (x.detach().double() for x in (actual, expected, exact))
     size = torch.where(expected.isfinite(), expected, exact).abs().clamp(min=info.tiny)
     last_places = (1 if info.bits <= 16 else _ULPS) * info.eps * size
@@ -60,6 +47,7 @@ def agreeing(
         stock_error = stock_error.max()
     return (
         (actual == expected)
+        | (actual == rounded)
         | (actual.isnan() & expected.isnan())
         | ((actual - expected).abs() <= allowed)
         | ((actual - exact).abs() <= 2 * stock_error + allowed)

@@ -57,7 +57,9 @@ def _capped(logits: tl.tensor, cap: tl.tensor) -> tl.tuple:
     slope = 1.0
     if cap is not None:
         ratio = libdevice.tanh(logits * tm.reciprocal(cap))
-        logits, slope = ratio * cap, 1 - ratio * ratio
+        # The minimum changes no value. It keeps the product from fusing with the subtraction of the row's maximum,
+        # which would leave the product's rounding error in the exponent.
+        logits, slope = tl.minimum(ratio * cap, cap, tl.PropagateNan.ALL), 1 - ratio * ratio
     return logits, slope
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS
-from tilewright.kernels import attention as template
-from tilewright.operators import library
-from tilewright.operators.derivatives import refuse_second_derivative
-from tilewright.operators.layer_calls import constant, needs_gradient
-from tilewright.operators.product_calls import any_requires_grad, autocast, described
+from tilewright.kernels import attention as kernels
+from tilewright.operators.checks import autocast, described
+from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
+from tilewright.operators.plain_attention import plain_attention
 
 
 def attention(
@@ -37,94 +38,119 @@ def attention(
     sinks: [H], a score for each head that takes part in the softmax and has no value.
     scale: None is 1 / sqrt(D).
     """
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    if needs_gradient("attention", q, k, v, mask, sinks, scale):
-        if any_requires_grad(mask):
-            raise RuntimeError("tilewright.nn.attention has no gradient for the mask; detach it")
-        return _Differentiable.apply(q, k, v, mask, sinks, causal, window, constant("scale", scale))
-    return _forward(q, k, v, mask, sinks, causal, window, scale, False)[0]
+    return Attention.call(q, k, v, mask, sinks, causal, window, scale, False)[0]
 
 
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        out, log_sums = _forward(*args, True)
-        ctx.save_for_backward(out, log_sums, *args[:5])
-        ctx.options = args[5:]
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("tilewright.nn.attention")
-        out, log_sums, q, k, v, mask, sinks = ctx.saved_tensors
-        for_q, for_k, for_v, by_row = _backward(grad, out, log_sums, q, k, v, mask, *ctx.options, sinks)
-        for_sinks = by_row.sum((0, 2)).to(sinks.dtype) if ctx.needs_input_grad[4] else None
-        return for_q, for_k, for_v, None, for_sinks, None, None, None
+_HEADS = {"kv_heads": (8, 2), "group": (4, 2), "depths": (128, 128)}
 
 
-def _problem(q: Any, k: Any, v: Any, mask: Any, causal: bool, window: int | None, scale: Any) -> template.Problem:
-    if fault := template.fault_in(q, k, v, mask):
-        tensors = {"q": q, "k": k, "v": v, "mask": mask}
-        given = [f"{name} is {described(x)}" for name, x in tensors.items() if x is not None]
-        raise ValueError(f"{fault}; {', '.join(given)}")
-    if window is not None and (not causal or window < 1):
-        raise ValueError(f"window needs causal=True and at least one key; it is {window}, and causal is {causal}")
-    return template.Problem(q, k, v, mask, scale, k.shape[2] - q.shape[2] if causal else None, window)
+class Attention(Declaration, name="attention", static=["scale"], accumulates=True):
+    q: TensorLike
+    k: TensorLike
+    v: TensorLike
+    mask: TensorLike | None
+    sinks: TensorLike | None
+    causal: bool
+    window: SymInt | None
+    scale: float | None
+    keep: bool  # also return each query's log-sum-exp
+
+    public, constants = "tilewright.nn.attention", ("mask",)
+    cases = (
+        Case("attention", **_HEADS, queries=(2048, 131), keys=(2048, 157), causal=True),
+        Case("attention, decode", trains=False, **_HEADS, queries=1, keys=(8192, 4099), mask="bool"),
+        Case("attention, biased", kv_heads=2, queries=(512, 37), keys=(512, 67), mask="bias", has_sinks=True),
+    )
+
+    def problem(self) -> kernels.Problem:
+        """Raises if the arguments do not go together."""
+        q, k, window, sinks = self.q, self.k, self.window, self.sinks
+        if fault := kernels.fault_in(q, k, self.v, self.mask):
+            tensors = {"q": q, "k": k, "v": self.v, "mask": self.mask}
+            given = [f"{name} is {described(x)}" for name, x in tensors.items() if x is not None]
+            raise ValueError(f"{fault}; {', '.join(given)}")
+        if window is not None and (not self.causal or window < 1):
+            raise ValueError(
+                f"window needs causal=True and at least one key; it is {window}, and causal is {self.causal}"
+            )
+        if sinks is not None and (tuple(sinks.shape) != (q.shape[1],) or sinks.dtype not in FLOATS):
+            raise ValueError(
+                f"sinks must hold a float for each of the {q.shape[1]} heads, and it is {described(sinks)}"
+            )
+        return kernels.Problem(q, k, self.v, self.mask, self.scale, self._ahead(), window)
+
+    def _ahead(self) -> int | None:
+        return self.k.shape[2] - self.q.shape[2] if self.causal else None
+
+    def outputs(self) -> list[Output]:
+        self.problem()
+        rows = self.q.shape[:3]
+        return [_by_token((*rows, self.v.shape[3]), self.q.dtype), Output(rows, torch.float32)][: 1 + self.keep]
+
+    def plan(self, p: Planner, out: Spec, lse: Spec | None = None) -> None:
+        kernels.forward(p, self.problem(), out, lse, self.sinks)
+
+    def save(self, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
+        return out, lse
+
+    def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
+        out, lse = saved
+        arguments = self.q, self.k, self.v, self.mask, self.causal, self.window, self.scale, self.sinks
+        grad_q, grad_k, grad_v, by_query = AttentionBackward.call(grads[0], out, lse, *arguments)
+        grad_sinks = by_query.sum((0, 2)).to(self.sinks.dtype) if needs.sinks else None
+        return {"q": grad_q, "k": grad_k, "v": grad_v, "sinks": grad_sinks}
+
+    def reference(self) -> list[Tensor]:
+        options = self.mask, self.sinks, self._ahead(), self.window, self.scale
+        return plain_attention(self.q, self.k, self.v, *options)[:1]
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+        batch, kv_heads = draw.size("batch", 2, least=1), draw.size("kv_heads", 2, least=1)
+        heads, decodes = kv_heads * draw.size("group", 3, least=1), draw.flag("decodes", usually=0.5)
+        hiding = draw.pick("mask", (None, "bool", "bias"), costly=True, usually=0.2)
+        queries = 1 if decodes else draw.size("queries")
+        keys = draw.size("keys", 8192 if decodes and draw.device != "cpu" else None, costly=bool(hiding))
+        depth, v_depth = draw.pick("depths", ((64, 64), (128, 128), (32, 32), (40, 24), (192, 128)), costly=True)
+        q = draw.heads("q", batch, heads, queries, depth, spread := draw.magnitude("scores"))
+        k = draw.heads("k", batch, kv_heads, keys, depth, spread)
+        v = draw.heads("v", batch, kv_heads, keys, v_depth, draw.magnitude("v"))
+        shape = batch, draw.pick("mask_heads", (1, heads)), queries, keys
+        mask = draw.view("mask", shape, torch.bool if hiding == "bool" else None) if hiding else None
+        mask = draw.hiding("mask", mask) if mask is not None and hiding == "bias" else mask
+        causal, scale = draw.pick("causal", (False, True)), draw.pick("scale", (None, 0.1, 0.25))
+        window = draw.pick("window", (None, 1, 5, 100)) if causal else None
+        return cls(q, k, v, mask, draw.maybe("sinks", heads), causal, window, scale, False)
 
 
-def _check_sinks(sinks: Any, q: Any) -> None:
-    if sinks is not None and (tuple(sinks.shape) != (q.shape[1],) or sinks.dtype not in FLOATS):
-        raise ValueError(f"sinks must hold a float for each of the {q.shape[1]} heads, and it is {described(sinks)}")
+class AttentionBackward(Declaration, name="attention_backward", static=["scale"]):
+    """Returns the three gradients, and each query's share of its sink's gradient or, without sinks, its delta."""
+
+    grad: TensorLike
+    out: TensorLike
+    lse: TensorLike
+    q: TensorLike
+    k: TensorLike
+    v: TensorLike
+    mask: TensorLike | None
+    causal: bool
+    window: SymInt | None
+    scale: float | None
+    sinks: TensorLike | None = None
+
+    def outputs(self) -> tuple[Output, Output, Output, Output]:
+        q, k, v = [_by_token(x.shape, x.dtype) for x in (self.q, self.k, self.v)]
+        return q, k, v, Output(self.lse.shape, torch.float32)
+
+    def plan(self, p: Planner, grad_q: Spec, grad_k: Spec, grad_v: Spec, by_query: Spec) -> None:
+        forward = Attention(self.q, self.k, self.v, self.mask, self.sinks, self.causal, self.window, self.scale, True)
+        if not kernels.fits_backward(problem := forward.problem(), self.grad, self.out, self.lse):
+            raise ValueError(f"the gradient is {described(self.grad)}, and the result was {described(self.out)}")
+        kernels.backward(p, problem, self.grad, self.out, self.lse, (grad_q, grad_k, grad_v), self.sinks, by_query)
 
 
-def _plan_forward(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, sinks: Spec | None, *options: Any) -> Any:
-    problem = _problem(q, k, v, mask, *options[:-1])
-    _check_sinks(sinks, q)
-    shape = (*q.shape[:3], v.shape[3])
-    out = p.empty(shape, q.dtype, template.heads_inside(shape))
-    log_sums = p.empty(q.shape[:3], torch.float32) if options[-1] else None
-    template.forward(p, problem, out, log_sums, sinks)
-    return [out, log_sums] if log_sums else [out]
-
-
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Any, *options: Any) -> list[Tensor]:
-    _problem(q, k, v, mask, *options[:-1])
-    _check_sinks(sinks, q)
-    out = _new_like(q, (*q.shape[:3], v.shape[3]))
-    return [out, q.new_empty(q.shape[:3], dtype=torch.float32)] if options[-1] else [out]
-
-
-def _plan_backward(p: Planner, grad: Spec, out: Spec, log_sums: Spec, *args: Any) -> tuple[Spec, ...]:
-    problem, sinks = _problem(*args[:7]), args[7] if args[7:] else None  # an older workload file has no sinks
-    _check_sinks(sinks, problem.q)
-    if not template.fits_backward(problem, grad, out, log_sums):
-        raise ValueError(f"the gradient is {described(grad)}, and the result was {described(out)}")
-    gradients = tuple([p.empty(x.shape, x.dtype, template.heads_inside(x.shape)) for x in problem[:3]])
-    return (*gradients, template.backward(p, problem, grad, out, log_sums, gradients, sinks))
-
-
-def _fake_backward(grad: Tensor, out: Tensor, log_sums: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    return (*[_new_like(x, x.shape) for x in args[:3]], log_sums.new_empty(log_sums.shape))
-
-
-def _new_like(x: Tensor, shape: Any) -> Tensor:
-    return x.new_empty_strided(shape, template.heads_inside(shape))
-
-
-_INPUTS, _OPTIONS = "Tensor q, Tensor k, Tensor v, Tensor? mask", "bool causal, SymInt? window, float? scale"
-_forward = library.define(
-    "attention",
-    f"({_INPUTS}, Tensor? sinks, {_OPTIONS}, bool keep) -> Tensor[]",
-    _plan_forward,
-    _fake_forward,
-    static=["scale"],
-)
-_backward = library.define(
-    "attention_backward",
-    f"(Tensor grad, Tensor out, Tensor log_sums, {_INPUTS}, {_OPTIONS}, Tensor? sinks=None)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _plan_backward,
-    _fake_backward,
-    static=["scale"],
-)
+def _by_token(shape: Any, dtype: torch.dtype) -> Output:
+    return Output(shape, dtype, kernels.heads_inside(shape))

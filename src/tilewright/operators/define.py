@@ -149,6 +149,8 @@ class Declared(Operator):
                     raise RuntimeError(f"{name} gets no gradient, and this one requires grad; pass a Python number")
             elif kind == "Tensor" or (kind == "Tensor?" and value is not None):
                 raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+            elif kind.startswith("ScalarType") and not (value is None or isinstance(value, torch.dtype)):
+                raise TypeError(f"{name} must be a torch.dtype such as torch.bfloat16, not {value!r}")
 
     def _plan(self, p: Planner, *args: Any) -> Any:
         call = self.declaration(*args)

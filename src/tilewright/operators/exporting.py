@@ -11,11 +11,7 @@ from typing import Any
 
 import torch
 
-from tilewright.compat import (
-    below_autograd,
-    is_exporting,  # noqa: F401 (until operators/moe is ported)
-    tree_leaves,
-)
+from tilewright.compat import below_autograd, tree_leaves
 from tilewright.operators.library import resolve_lazy_views, tensors_in
 
 _library = torch.library.Library("tilewright_exported", "FRAGMENT")
@@ -71,9 +67,3 @@ def serve_version_1(name: str, function: Callable[..., Any]) -> None:
         return results if _VERSION_1[name].endswith("[]") else results[0]
 
     exported(name, _VERSION_1[name], call)
-
-
-def exportable(function: Any) -> Any:
-    """Until `route` and `attention` are ported."""
-    serve_version_1(function.__name__, function)
-    return function

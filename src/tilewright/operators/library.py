@@ -134,10 +134,6 @@ class Operator:
         raise RuntimeError(f"{self.op.name} has no gradient, but one of its tensors requires grad")
 
 
-def define(name: str, schema: str, planner: PlannerFunction, fake: Callable[..., Any], **options: Any) -> Any:
-    return Operator(name, schema, planner, fake, **options).overload
-
-
 def resolve_lazy_views(library: torch.library.Library, name: str) -> None:
     """For negated and conjugated views. PyTorch's own fallback can abort unless an operator returns what it writes."""
     overload = getattr(getattr(torch.ops, library.ns), name).default

@@ -14,11 +14,11 @@ def plain_attention(
     v: Tensor,
     mask: Tensor | None,
     sinks: Tensor | None,
-    diagonal: int | None,
+    ahead: int | None,
     window: int | None,
     scale: float | None,
 ) -> list[Tensor]:
-    """The result and each query's log-sum-exp. Given a `diagonal`, query i sees no key after i + diagonal.
+    """The result and each query's log-sum-exp. Given `ahead`, query i sees no key after i + ahead.
 
     It rounds where PyTorch's kernels do: scores to float32, so that a bias of -1e9 swallows them, and weights to v's
     dtype before they are normalised.
@@ -27,9 +27,9 @@ def plain_attention(
     scores = q.to(wide) @ k.repeat_interleave(group, 1).to(wide).mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else scores + mask.to(wide)
-    if diagonal is not None:
+    if ahead is not None:
         queries, keys = (torch.arange(count, device=q.device) for count in scores.shape[2:])
-        behind = queries[:, None] + diagonal - keys
+        behind = queries[:, None] + ahead - keys
         scores = scores.masked_fill((behind < 0) | (behind >= (window or torch.inf)), -torch.inf)
     sinks = scores.new_full((1,), -torch.inf) if sinks is None else sinks.to(wide)
     scores = torch.cat([scores.float().to(wide), sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)

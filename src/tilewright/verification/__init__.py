@@ -24,7 +24,7 @@ from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.override import OVERRIDES
 from tilewright.runtime.switch import Names, enabled
 from tilewright.verification.aten_references import reference_for
-from tilewright.verification.call import Call, Outcome, Unchecked
+from tilewright.verification.call import ObservedCall, Outcome, Unchecked
 from tilewright.verification.comparison import difference
 from tilewright.verification.gradients import ForwardInputs
 from tilewright.verification.message import describe
@@ -33,7 +33,9 @@ define_operators()  # so that a mismatch's reproduction finds its operator
 
 
 class _Backward(threading.local):
-    calls: list[Call] | None = None  # of our own operators, while this thread runs a backward that will be checked
+    calls: list[ObservedCall] | None = (
+        None  # of our own operators, while this thread runs a backward that will be checked
+    )
 
 
 _backward = _Backward()
@@ -63,7 +65,7 @@ class Verification:
         op = override.op
         with self._attempt():
             arguments = dict(zip([x.name for x in schema_of(op.overload).arguments], override.with_enums(args)))
-            call = Call(op, arguments, policy_of(ambient), device_type, _reference(op))
+            call = ObservedCall(op, arguments, policy_of(ambient), device_type, _reference(op))
             if op.name in DECLARED and _backward.calls is not None:
                 _backward.calls.append(call._replace(arguments={}))
                 if not call.reference:
@@ -73,7 +75,7 @@ class Verification:
         return None
 
     @hide_from_dynamo
-    def _after(self, call: Call, original: Call, results: list[Any]) -> None:
+    def _after(self, call: ObservedCall, original: ObservedCall, results: list[Any]) -> None:
         with self._attempt():
             self._compare(original, call.outcome(results), [call.op.name])
 
@@ -83,7 +85,7 @@ class Verification:
 
     @hide_from_dynamo
     def _run_backward(self, inputs: ForwardInputs, call: Declaration, needs: Any, grads: Any, saved: Any) -> Gradients:
-        outer, inner = _backward.calls, list[Call]()
+        outer, inner = _backward.calls, list[ObservedCall]()
         _backward.calls = inner
         try:
             found = call.backward(needs, grads, saved)
@@ -94,7 +96,7 @@ class Verification:
             native.load().unobserved(partial(self._check_gradients, inputs, grads, wanted, inner))
         return found
 
-    def _check_gradients(self, inputs: ForwardInputs, grads: Any, found: Outcome, inner: list[Call]) -> None:
+    def _check_gradients(self, inputs: ForwardInputs, grads: Any, found: Outcome, inner: list[ObservedCall]) -> None:
         with self._attempt():
             policy = replace(inner[0].policy, tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
             whole = inputs.backward_call(list(found), grads, policy, inner[0].device_type)
@@ -102,7 +104,7 @@ class Verification:
             names = [call.op.name for call in inner if not call.reference]
             self._compare(whole, whole.outcome(list(found.values())), names)
 
-    def _compare(self, call: Call, ours: Outcome, names: list[str]) -> None:
+    def _compare(self, call: ObservedCall, ours: Outcome, names: list[str]) -> None:
         found = difference(call, ours)
         if found is None:
             self.agreed.update(names)
@@ -128,7 +130,7 @@ def _reference(op: Op) -> Callable[..., Any] | None:
     return (lambda **arguments: declaration(**arguments).reference()) if declaration.has("reference") else None
 
 
-def _require_checkable(call: Call) -> None:
+def _require_checkable(call: ObservedCall) -> None:
     name = call.op.name
     if call.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise Unchecked("a CUDA graph was being captured")

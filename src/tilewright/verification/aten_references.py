@@ -12,7 +12,7 @@ from torch import Tensor
 from tilewright.compat import schema_of
 from tilewright.operators.derivatives import reference_gradients
 from tilewright.operators.plain_attention import plain_attention
-from tilewright.verification.call import Call, Unchecked
+from tilewright.verification.call import ObservedCall, Unchecked
 
 _OTHER_CALLS_RESULT = 0.25  # of its largest element: far more than rounding moves it
 
@@ -24,7 +24,7 @@ def reference_for(family: str) -> Callable[..., Any] | None:
     return partial(_attention_backward if family.endswith("_backward") else _attention, aligns_last_query)
 
 
-def with_stock_forward(call: Call) -> Call:
+def with_stock_forward(call: ObservedCall) -> ObservedCall:
     """Attention's backward, given what PyTorch's own forward saves. A fault in our log sums then cannot hide."""
     forward, given = getattr(torch.ops.aten, call.op.name.removesuffix("_backward")).default, call.arguments
     offered = given | {"compute_log_sumexp": True}

@@ -20,7 +20,7 @@ class Unchecked(Exception):
     """The reason why a call cannot be compared."""
 
 
-class Call(NamedTuple):
+class ObservedCall(NamedTuple):
     op: Op
     arguments: dict[str, Any]  # in the schema's order
     policy: Policy
@@ -51,7 +51,7 @@ class Call(NamedTuple):
     def is_attention(self) -> bool:
         return self.op.family.startswith("_scaled_dot_product_")
 
-    def copy(self) -> Call:
+    def copy(self) -> ObservedCall:
         """With new memory, and the same strides, alignment and aliasing."""
         sharing = defaultdict(list)
         for x in self.tensors.values():

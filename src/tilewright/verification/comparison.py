@@ -8,14 +8,14 @@ from torch import Tensor
 from tilewright.core.tolerance import agreeing, layout_difference
 from tilewright.kernels.pointwise.copying import SAME_WIDTH_INTEGER
 from tilewright.verification.aten_references import with_stock_forward
-from tilewright.verification.call import Call, Outcome, Unchecked
+from tilewright.verification.call import ObservedCall, Outcome, Unchecked
 from tilewright.verification.message import first_wrong
 from tilewright.verification.open_results import settled, without_unused
 from tilewright.verification.references import difference_from_reference
 from tilewright.verification.rounding import as_computed, exact_outcome, scales, sums
 
 
-def difference(call: Call, ours: Outcome) -> str | None:
+def difference(call: ObservedCall, ours: Outcome) -> str | None:
     """`call` has its tensors as they were before it ran. The cheap tests come first, and settle most calls."""
     if call.is_own:  # dtypes and strides are ours to choose, so only shapes and values count
         inputs = {name: x for name, x in call.tensors.items() if name in ours and name not in call.written}

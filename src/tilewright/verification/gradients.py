@@ -12,7 +12,7 @@ from tilewright.compat import write_count
 from tilewright.core import Policy
 from tilewright.operators.define import Declared
 from tilewright.operators.derivatives import reference_gradients
-from tilewright.verification.call import Call, Unchecked
+from tilewright.verification.call import ObservedCall, Unchecked
 
 
 class ForwardInputs:
@@ -23,12 +23,12 @@ class ForwardInputs:
         self._arguments = {name: x.detach() if isinstance(x, Tensor) else x for name, x in zip(operator.types, args)}
         self._states = self._current_states()
 
-    def backward_call(self, wanted: list[str], grads: Sequence[Any], policy: Policy, device_type: str) -> Call:
+    def backward_call(self, wanted: list[str], grads: Sequence[Any], policy: Policy, device_type: str) -> ObservedCall:
         if self._current_states() != self._states:
             raise Unchecked("an input was changed in place between the forward and the backward")
         arguments = self._arguments | {"grads": [None if grad is None else grad.detach() for grad in grads]}
         reference = partial(_gradients, self.operator, wanted)
-        return Call(self.operator.op, arguments, policy, device_type, reference, tuple(wanted))
+        return ObservedCall(self.operator.op, arguments, policy, device_type, reference, tuple(wanted))
 
     def _current_states(self) -> list[tuple[int, int]]:
         tensors = [x for x in self._arguments.values() if isinstance(x, Tensor) and not x.is_inference()]

@@ -14,13 +14,13 @@ import torch
 
 from tilewright.compat import current_autograd_node, schema_of
 from tilewright.core.dtypes import short_name
-from tilewright.verification.call import Call, is_number
+from tilewright.verification.call import ObservedCall, is_number
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 _MOST_TENSORS = 12  # an optimizer's call has hundreds
 
 
-def describe(call: Call, difference: str) -> str:
+def describe(call: ObservedCall, difference: str) -> str:
     lines = [f"Tilewright's {call.op.name}{'_backward' * call.is_gradient} disagrees with PyTorch: {difference}"]
     for name, x in list(call.tensors.items())[:_MOST_TENSORS]:
         lines.append(f"  {name}: {short_name(x.dtype)}, shape {list(x.shape)}, strides {list(x.stride())}, {x.device}")
@@ -60,7 +60,7 @@ def _calling_line(frame: FrameType) -> traceback.FrameSummary | None:
     return next((x for x in reversed(traceback.extract_stack(frame)) if not x.filename.startswith(_LIBRARIES)), None)
 
 
-def _save(call: Call) -> str:
+def _save(call: ObservedCall) -> str:
     descriptor, path = tempfile.mkstemp(prefix="tilewright-verify-", suffix=".pt")
     try:
         with open(descriptor, "wb") as file:
@@ -71,7 +71,7 @@ def _save(call: Call) -> str:
     return path
 
 
-def _reproduction(call: Call, path: str) -> list[str]:
+def _reproduction(call: ObservedCall, path: str) -> list[str]:
     policy, overload = call.policy, call.op.overload
     lines = ["import torch, tilewright as tw", f"saved = torch.load({path!r})"]
     if policy.default_dtype is not torch.float32:
@@ -80,6 +80,9 @@ def _reproduction(call: Call, path: str) -> list[str]:
         lines.append("torch.use_deterministic_algorithms(True, warn_only=True)")
     if policy.tf32:
         lines.append("torch.backends.cuda.matmul.fp32_precision = 'tf32'")
+    for dtype, allowed in (("fp16", policy.fp16_split_k), ("bf16", policy.bf16_split_k)):
+        if not allowed:
+            lines.append(f"torch.backends.cuda.matmul.allow_{dtype}_reduced_precision_reduction = (False, False)")
     switch = "batch_invariant=True" if policy.batch_invariant else f"mode={policy.mode!r}"
     pins = ", ".join(f"{name}={value!r}" for name, value in policy.pins)
     lines.append(f"with tw.verify({switch}, device={call.device_type!r}){pins and f', tw.gemm.constraints({pins})'}:")

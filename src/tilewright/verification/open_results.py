@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from tilewright.verification.call import Call, Outcome
+from tilewright.verification.call import ObservedCall, Outcome
 
 aten = torch.ops.aten
 _MASKED = -3e3  # a log sum below this comes from a mask
 
 
-def without_unused(call: Call, outcome: Outcome) -> Outcome:
+def without_unused(call: ObservedCall, outcome: Outcome) -> Outcome:
     """Attention's forward also returns what dropout and packed sequences would need, and we serve neither."""
     if not _saves_log_sums(call):
         return outcome
@@ -21,12 +21,12 @@ def without_unused(call: Call, outcome: Outcome) -> Outcome:
     return {name: x for name, x in outcome.items() if name in used}
 
 
-def settled(call: Call, outcome: Outcome) -> Outcome:
+def settled(call: ObservedCall, outcome: Outcome) -> Outcome:
     rule = _blind_rows if _saves_log_sums(call) else _RULES.get(call.op.family)
     return outcome | rule(outcome, **call.arguments) if rule else outcome
 
 
-def _saves_log_sums(call: Call) -> bool:
+def _saves_log_sums(call: ObservedCall) -> bool:
     return call.is_attention and not call.op.family.endswith("_backward")
 
 

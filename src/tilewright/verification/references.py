@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tilewright.core.dtypes import FLOATS, FP8
 from tilewright.core.tolerance import FLOAT32_EPS, is_float
-from tilewright.verification.call import Call, Outcome, Unchecked
+from tilewright.verification.call import ObservedCall, Outcome, Unchecked
 from tilewright.verification.message import first_wrong
 from tilewright.verification.open_results import settled
 from tilewright.verification.rounding import MASKS, drift, largest, nudged, widened
@@ -22,7 +22,7 @@ _OTHER_INPUTS = 8  # in a small tensor the reference's errors can vanish by chan
 _TF32_SHARE, _FP8_SHARE = 2.0**-9, 2.0**-11  # matrix units cut TF32 operands short, and add fp8 products in 14 bits
 
 
-def difference_from_reference(call: Call, ours: Outcome, stock: Outcome | None = None) -> str | None:
+def difference_from_reference(call: ObservedCall, ours: Outcome, stock: Outcome | None = None) -> str | None:
     """A product, attention or a gradient may have twice the reference's worst error. So may it from `stock`."""
     exact = _run(widened(call))
     if other := next((name for name, x in exact.items() if ours[name].shape != x.shape), None):
@@ -46,7 +46,7 @@ def difference_from_reference(call: Call, ours: Outcome, stock: Outcome | None =
     return first_wrong(name, masks[name], ours[name], (stock or plain)[name], exact[name])
 
 
-def _run(call: Call) -> Outcome:
+def _run(call: ObservedCall) -> Outcome:
     try:
         return settled(call, call.run_reference())
     except torch.OutOfMemoryError:
@@ -55,7 +55,7 @@ def _run(call: Call) -> Outcome:
         raise Unchecked(f"the formula of {call.op.name} raised {type(error).__name__}: {error}") from None
 
 
-def _allowances(call: Call, plain: Outcome, exact: Outcome) -> Iterator[Outcome]:
+def _allowances(call: ObservedCall, plain: Outcome, exact: Outcome) -> Iterator[Outcome]:
     """Ever larger errors that rounding can explain. Each costs more runs of the reference, and most calls need one."""
     errors = _distances(plain, exact)
     yield {name: 2 * error for name, error in errors.items()}
@@ -72,7 +72,7 @@ def _allowances(call: Call, plain: Outcome, exact: Outcome) -> Iterator[Outcome]
         yield {name: 2 * errors[name] + floors[name] for name in exact}
 
 
-def _share_of_terms(call: Call) -> float:
+def _share_of_terms(call: ObservedCall) -> float:
     dtypes = {x.dtype for x in call.tensors.values() if is_float(x)}
     if next(iter(call.tensors.values())).dtype in FP8:  # the first is x; packed weights are decoded to its dtype
         return _FP8_SHARE
@@ -81,7 +81,7 @@ def _share_of_terms(call: Call) -> float:
     return 4 * drift(call) * (torch.finfo(torch.float64).eps if dtypes == {torch.float64} else FLOAT32_EPS)
 
 
-def _coarsest_eps(call: Call) -> float:
+def _coarsest_eps(call: ObservedCall) -> float:
     return max((torch.finfo(x.dtype).eps for x in call.tensors.values() if x.dtype in FLOATS), default=0)
 
 

@@ -10,7 +10,7 @@ import torch
 from tilewright.compat import schema_of, tree_map, tree_map_only
 from tilewright.core.dtypes import FLOATS
 from tilewright.core.tolerance import FLOAT32_EPS, is_float
-from tilewright.verification.call import Call, Outcome, is_number
+from tilewright.verification.call import ObservedCall, Outcome, is_number
 from tilewright.verification.open_results import settled
 
 _NUDGE = 2.0**-16  # where a result jumps, as floor's does, this forgives a few hundredths of the jump
@@ -25,11 +25,11 @@ _ATOMIC = {"scatter_add", "index_add", "index_put", "_index_put_impl", "embeddin
 _CANCELLING = {"gelu": 1, "gelu_backward": 16, "silu_backward": 16, "mish_backward": 16, "glu_backward": 16}
 
 
-def sums(call: Call) -> bool:
+def sums(call: ObservedCall) -> bool:
     return call.op.accumulates or call.op.family in _ATOMIC
 
 
-def as_computed(call: Call, ours: Outcome, stock: Outcome) -> tuple[Outcome, Outcome]:
+def as_computed(call: ObservedCall, ours: Outcome, stock: Outcome) -> tuple[Outcome, Outcome]:
     """A result that was rounded to an input's dtype, and only then cast to a wider `out=`, has that dtype's error."""
     name, arguments = "the result", schema_of(call.op.overload).arguments
     if not (arguments[-1].is_out and is_float(stock.get(name))):
@@ -42,7 +42,7 @@ def as_computed(call: Call, ours: Outcome, stock: Outcome) -> tuple[Outcome, Out
     return ours, stock
 
 
-def exact_outcome(call: Call) -> Outcome | None:
+def exact_outcome(call: ObservedCall) -> Outcome | None:
     """None if PyTorch has no such kernel."""
     try:
         return settled(call, widened(call).run())
@@ -52,7 +52,7 @@ def exact_outcome(call: Call) -> Outcome | None:
         return None
 
 
-def scales(call: Call, stock: Outcome, exact: Outcome) -> dict[str, Any]:
+def scales(call: ObservedCall, stock: Outcome, exact: Outcome) -> dict[str, Any]:
     """For each float, the size of the terms that make it: the `scale` of `core.tolerance.agreeing`."""
     floats = {name: x for name, x in stock.items() if is_float(x) and x.numel()}
     terms = {name: torch.zeros_like(exact[name]) for name in floats}
@@ -72,18 +72,18 @@ def scales(call: Call, stock: Outcome, exact: Outcome) -> dict[str, Any]:
     }
 
 
-def _eps_of_terms(call: Call, result: torch.Tensor) -> float:
+def _eps_of_terms(call: ObservedCall, result: torch.Tensor) -> float:
     if call.op.family in _ATOMIC:
         return torch.finfo(result.dtype).eps
     return _TF32_EPS if call.policy.tf32 and result.dtype is torch.float32 else FLOAT32_EPS
 
 
-def drift(call: Call) -> float:
+def drift(call: ObservedCall) -> float:
     """In last places. Equal terms all round the same way, so a run of additions drifts in proportion to its length."""
     return 2 + min(max(max(x.shape, default=1) for x in call.tensors.values() if is_float(x)), _LONGEST_RUN) / 32
 
 
-def _nudged_outcomes(call: Call) -> Iterator[Outcome]:
+def _nudged_outcomes(call: ObservedCall) -> Iterator[Outcome]:
     """With each float argument in turn moved by a share of itself. A result then moves by that share of its terms."""
     wide = widened(call)
     names = {name.partition("[")[0] for name, x in call.tensors.items() if x.is_floating_point()}
@@ -93,7 +93,7 @@ def _nudged_outcomes(call: Call) -> Iterator[Outcome]:
                 yield settled(call, nudged(wide, _NUDGE, seed, only=argument.name).run())
 
 
-def nudged(call: Call, share: float, seed: int, only: str | None = None) -> Call:
+def nudged(call: ObservedCall, share: float, seed: int, only: str | None = None) -> ObservedCall:
     """Each element of its float tensors moves by one to two times this share of itself, up or down."""
     generator = torch.Generator(next(iter(call.tensors.values())).device).manual_seed(seed)
 
@@ -108,7 +108,7 @@ def nudged(call: Call, share: float, seed: int, only: str | None = None) -> Call
     return call._replace(arguments=call.arguments | moved)
 
 
-def widened(call: Call, dtype: torch.dtype = torch.float64) -> Call:
+def widened(call: ObservedCall, dtype: torch.dtype = torch.float64) -> ObservedCall:
     def widen(x: Any) -> Any:
         if isinstance(x, torch.dtype):
             return dtype if x.is_floating_point and x.itemsize < dtype.itemsize else x

@@ -14,6 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewright.compat import outside_modes
+
 
 @dataclass(frozen=True)
 class Format:
@@ -29,10 +31,11 @@ class Format:
 def describe(dtype: torch.dtype) -> Format:
     """Reads the format from PyTorch, because its versions differ on whether e4m3fn saturates."""
     info = torch.finfo(dtype)
-    samples = torch.tensor([1.0, info.max, math.inf, -0.0], dtype=torch.float32, device="cpu").to(dtype)
-    one, largest, overflow, minus_zero = samples.view(torch.uint8).tolist()
+    with outside_modes():  # an import calls this, and may be inside a trace
+        samples = torch.tensor([1.0, info.max, math.inf, -0.0], dtype=torch.float32, device="cpu").to(dtype)
+        (one, largest, overflow, minus_zero), has_infinity = samples.view(torch.uint8).tolist(), math.isinf(samples[2])
     bias = 1 - round(math.log2(info.smallest_normal))
-    return Format((one // bias).bit_length() - 1, bias, largest, overflow, math.isinf(samples[2]), minus_zero == 0)
+    return Format((one // bias).bit_length() - 1, bias, largest, overflow, has_infinity, minus_zero == 0)
 
 
 @triton.jit

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
+from tilewright.compat import OpOverload, OpOverloadPacket, schema_of
 from tilewright.core import REGISTRY, Planner, op
 from tilewright.core.op import has_own_kernel
 from tilewright.kernels.pointwise.formula import Formula, InPlace
@@ -57,7 +57,7 @@ def _overloads(operators: tuple[Operator, ...]) -> Iterator[OpOverload]:
 
 
 def _adapt(planner: Callable[..., Any], overload: OpOverload) -> Callable[..., Any]:
-    arguments = overload._schema.arguments
+    arguments = schema_of(overload).arguments
     outs = sum(argument.is_out for argument in arguments)
 
     def in_place(p: Planner, *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The fused layers as transformers writes them in PyTorch: the benchmarks' baselines, and the tests' references."""
+"""The fused layers as transformers writes them in PyTorch, apart from the package's own references."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from support.formulas import GATED
 from tilewright.core.dtypes import compute_dtype
-from tilewright.verification.formulas import GATED
 
 
 def rms_norm(

@@ -1,4 +1,4 @@
-"""Activations, attention, routing and grouped products in plain PyTorch: the references of `verify` and the tests."""
+"""Activations and attention in plain PyTorch, written apart from the package's own references."""
 
 from __future__ import annotations
 
@@ -85,41 +85,3 @@ def attend(scores: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Ten
 
 def for_each_head(shared: Tensor, heads: Tensor) -> Tensor:
     return shared.repeat_interleave(heads.shape[1] // shared.shape[1], 1)
-
-
-def route(logits: Tensor, k: int, scores: str = "softmax", renormalize: bool = True) -> tuple[Tensor, Tensor]:
-    wide = logits.to(compute_dtype(logits.dtype))
-    ids = wide.sort(dim=-1, descending=True, stable=True).indices[..., :k].contiguous()
-    weights = (wide.softmax(-1) if scores == "softmax" else wide.sigmoid()).gather(-1, ids)
-    return (weights / weights.sum(-1, keepdim=True) if renormalize else weights).to(logits.dtype), ids
-
-
-def sort_slots(ids: Tensor, experts: int) -> list[Tensor]:
-    """As kernels.experts.sort.Routing."""
-    keys, slots = ids.flatten().long().masked_fill(ids.flatten() < 0, experts).clamp(max=experts).sort(stable=True)
-    ends = torch.searchsorted(keys, torch.arange(experts, device=ids.device), right=True)
-    return [ends, slots // max(ids.shape[1], 1), slots, slots.argsort().view(ids.shape)]
-
-
-def grouped(x: Tensor, w: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
-    """Only the rows that are in a group, for w [E, K, N]. With w [K, N] the groups divide K."""
-    stops = ends.clamp(0, len(w) if w.ndim == 2 else len(x)).cummax(0).values.tolist()
-    spans = list(map(slice, [0, *stops], stops))
-    if w.ndim == 2:
-        return torch.stack([x[:, span] @ w[span] for span in spans])
-    biases = [0] * len(w) if bias is None else bias
-    return torch.cat([x[span] @ matrix + addend for span, matrix, addend in zip(spans, w, biases)])
-
-
-def padded(rows: Tensor, count: int, value: float = 0.0) -> Tensor:
-    return F.pad(rows, (0, 0, 0, count - len(rows)), value=value)
-
-
-def placed(rows: Tensor, scale: Tensor | None, slots: Tensor | None, tokens: Tensor | None, count: int) -> Tensor:
-    """`count` rows from those of `grouped`, each times its slot's scale. Given `tokens`, each token's are summed."""
-    if scale is not None:
-        factors = scale if slots is None else scale.flatten()[slots]
-        rows = (rows * factors[: len(rows), None]).to(rows.dtype)
-    if tokens is None:
-        return padded(rows, count)
-    return rows.new_zeros(count, rows.shape[1]).index_add(0, tokens[: len(rows)], rows)
