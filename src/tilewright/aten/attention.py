@@ -76,7 +76,7 @@ def _gradients(p: Planner, problem: Problem, grad: Spec, out: Spec, lse: Spec, n
     if not attention.fits_backward(problem, grad, out, lse):
         raise Decline("the gradient or what was saved does not match the inputs")
     gradients = tuple([new(p, x, x.shape[3]) for x in (problem.q, problem.k, problem.v)])
-    attention.backward(p, problem, grad, out, lse, gradients)
+    attention.backward(p, problem, grad, out, lse, (*gradients, p.empty(lse.shape, torch.float32)))
     return gradients
 
 

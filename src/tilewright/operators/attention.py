@@ -145,11 +145,11 @@ class AttentionBackward(Declaration, name="attention_backward", static=["scale"]
         q, k, v = [_by_token(x.shape, x.dtype) for x in (self.q, self.k, self.v)]
         return q, k, v, Output(self.lse.shape, torch.float32)
 
-    def plan(self, p: Planner, grad_q: Spec, grad_k: Spec, grad_v: Spec, by_query: Spec) -> None:
+    def plan(self, p: Planner, *grads: Spec) -> None:
         forward = Attention(self.q, self.k, self.v, self.mask, self.sinks, self.causal, self.window, self.scale, True)
         if not kernels.fits_backward(problem := forward.problem(), self.grad, self.out, self.lse):
             raise ValueError(f"the gradient is {described(self.grad)}, and the result was {described(self.out)}")
-        kernels.backward(p, problem, self.grad, self.out, self.lse, (grad_q, grad_k, grad_v), self.sinks, by_query)
+        kernels.backward(p, problem, self.grad, self.out, self.lse, grads, self.sinks)
 
 
 def _by_token(shape: Any, dtype: torch.dtype) -> Output:

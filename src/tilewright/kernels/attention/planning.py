@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import ceil, gcd, prod
@@ -89,15 +90,18 @@ def forward(p: Planner, problem: Problem, out: Spec, lse: Spec | None, sinks: Sp
 
 
 def backward(
-    p: Planner, problem: Problem, grad: Spec, out: Spec, lse: Spec, grads: tuple[Spec, ...], sinks: Spec | None = None
-) -> Spec:
-    """Fill the gradients of q, k and v. Return each row's share of its sink's gradient or, without sinks, its delta."""
+    p: Planner, problem: Problem, grad: Spec, out: Spec, lse: Spec, grads: Sequence[Spec], sinks: Spec | None = None
+) -> None:
+    """`grads` are the outputs for q, k and v, and one like `lse` for each row's share of its sink's gradient.
+
+    Without sinks, that one gets the row's delta.
+    """
     launcher = _Launcher(p, problem, False)
     batch, kv_heads, group, q_len, kv_len = problem.sizes
-    by_row, stats = p.empty(lse.shape, torch.float32), p.empty((*lse.shape, 4), torch.float32)
+    stats = p.empty((*lse.shape, 4), torch.float32)
     stats_view = _view(stats, Multiple((*stats.strides[:2], tl.constexpr(4)), 4))
-    dq, dk, dv = map(_rows, grads)
-    tensors = Gradients(_rows(grad), dq, dk, dv, _view(by_row), stats_view)
+    grad_q, grad_k, grad_v, by_row = grads
+    tensors = Gradients(_rows(grad), _rows(grad_q), _rows(grad_k), _rows(grad_v), _view(by_row), stats_view)
 
     tile = launcher.tile(Pass.DQ)
     with_saved = tensors._replace(saved=_results(out, lse, sinks))
@@ -105,7 +109,6 @@ def backward(
     tile = launcher.tile(Pass.DKDV)
     tensors = tensors._replace(out=launcher.blocks(grad, tile.rows, tile))
     launcher.launch(backward_dkdv, tile, batch * kv_heads, cdiv(kv_len, tile.keys), tensors)
-    return by_row
 
 
 class _Launcher:
