@@ -22,8 +22,8 @@ import typer
 
 import tilewright as tw
 import tilewright.aten
-from tilewright.bench.model_products import Product, products
-from tilewright.bench.workloads import Data
+from tilewright.bench.products import GemmShape, model_shapes
+from tilewright.bench.runner import Data
 from tilewright.core import REGISTRY, InapplicableConstraint, Planner, Policy, Spec
 from tilewright.kernels.gemm import GemmConfig, Problem, as_pins, rank
 from tilewright.kernels.gemm.heuristics import nvidia_costs as model
@@ -45,7 +45,7 @@ class Measured(NamedTuple):
 @app.command()
 def measure(file: Path, seed: int = 1, count: int = 300) -> None:
     rows = []
-    for product in products(seed, count):
+    for product in model_shapes(seed, count):
         call = partial(torch.matmul, *product.operands(Data("cuda")))
         candidates = rank(_problem(product), SM90).candidates
         runs = []
@@ -114,7 +114,7 @@ def _load(files: list[Path]) -> list[Measured]:
     ]
 
 
-def _problem(product: Product) -> Problem:
+def _problem(product: GemmShape) -> Problem:
     operands = [
         Spec(slot, x.dtype, tuple(x.shape), x.stride()) for slot, x in enumerate(product.operands(Data("meta")))
     ]

@@ -7,10 +7,9 @@ from rich.console import Console
 from support import DEVICE
 
 from tilewright.bench import output, runner, workloads
-from tilewright.bench.workloads import Data
 
-SMALL = Data(DEVICE, shrink=128)  # over more rows, stock's CPU kernels lose bf16 weight gradients
-WORKLOADS = [w for group, (members, _) in runner.GROUPS.items() if group != "widths" for w in members]
+SMALL = runner.Data(DEVICE, shrink=128)  # over more rows, stock's CPU kernels lose bf16 weight gradients
+WORKLOADS = [w for group, members in workloads.WORKLOADS.items() if group != "widths" for w in members]
 ROWS = [
     runner.Row("pointwise", "add", 100.0, 50.0, ceiling_share=0.9, peers_us={"compile": 60.0}),
     runner.Row("pointwise", "mul", 80.0, 10.0, ceiling_share=0.5, peers_us={"compile": None}),

@@ -4,10 +4,10 @@ from rich.console import Console
 from support import DEVICE, ON_GPU
 
 import tilewright as tw
-from tilewright.bench import expert_layers, experts, output, runner
+from tilewright.bench import experts, output, runner
 from tilewright.tuning import timing
 
-SMALL = expert_layers.LayerSizes("small", 64, 32, 4, 2, tokens=9)
+SMALL = experts.LayerSizes("small", 64, 32, 4, 2, tokens=9)
 
 
 @pytest.fixture
@@ -21,9 +21,9 @@ def untimed(monkeypatch):
 
 
 def measure_small(monkeypatch, group, peers=()):
-    layers, rows_of = experts.GROUPS[group]
-    monkeypatch.setitem(experts.GROUPS, group, ([SMALL._replace(skewed=layers[0].skewed)], rows_of))
-    return list(experts.measure(group, peers, DEVICE))
+    layers, rows_of = experts.SUITES[group]
+    monkeypatch.setitem(experts.SUITES, group, ([SMALL._replace(skewed=layers[0].skewed)], rows_of))
+    return list(experts.measure(runner.Bench(group, peers=peers, device=DEVICE)))
 
 
 @pytest.mark.parametrize("group", experts.GROUPS)
@@ -41,15 +41,15 @@ def test_each_group_checks_out_when_small(group, untimed, monkeypatch):
 
 def test_a_peer_is_timed_only_if_it_is_right(untimed, monkeypatch):
     def peer(function):
-        return "torch", lambda inputs: lambda: function(*inputs)
+        return lambda inputs: lambda: function(*inputs)
 
-    peers = {"right": peer(expert_layers.stock), "wrong": peer(lambda x, *rest: x), "broken": peer(lambda: None)}
+    peers = {"right": peer(experts.stock), "wrong": peer(lambda x, *rest: x), "broken": peer(lambda: None)}
     monkeypatch.setattr(experts, "PEERS", peers)
     (row,) = measure_small(monkeypatch, "experts-forward", [*peers, "compile"])
     assert row.peers_us == {"right": 1.0, "wrong": None, "broken": None}
 
 
 def test_skewed_routing_crowds_one_expert_and_starves_others():
-    layer = expert_layers.QWEN3._replace(hidden=8, intermediate=8, tokens=512, skewed=True)
+    layer = experts.QWEN3._replace(hidden=8, intermediate=8, tokens=512, skewed=True)
     counts = torch.bincount(layer.inputs(DEVICE).ids.flatten(), minlength=layer.experts)
     assert counts[0] == layer.tokens and (counts == 0).sum() > layer.experts // 2

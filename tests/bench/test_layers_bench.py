@@ -2,7 +2,6 @@ from support import DEVICE, ON_GPU
 from support.layers import own_calls
 
 from tilewright.bench import layers, runner
-from tilewright.bench.workloads import Data
 from tilewright.tuning import timing
 
 
@@ -12,6 +11,6 @@ def test_every_layer_checks_out_when_small(monkeypatch):
         monkeypatch.setattr(runner, "peak_bytes", lambda call: 2**20)
     monkeypatch.setattr(layers, "_TOKENS", (1, 2))
     calls = own_calls()
-    rows = list(layers.measure(Data(DEVICE, shrink=128)))
+    rows = list(layers.GROUPS["layers"](runner.Bench("layers", device=DEVICE, tiny=True)))
     assert len(rows) == 16 and all(row.speedup > 0 and row.ours_peak_bytes for row in rows)
     assert own_calls() - calls >= len(rows)

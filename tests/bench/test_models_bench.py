@@ -9,9 +9,10 @@ from support import DEVICE
 from support.moe_models import tokens
 
 import tilewright as tw
-from tilewright.bench import first_generate, model_startup, model_training, models, runner
+from tilewright.bench import first_generate, model_inference, model_training, models, runner
 from tilewright.bench.model_subjects import LLAMA
-from tilewright.bench.model_trials import Bench, Reference
+from tilewright.bench.models import Reference
+from tilewright.bench.runner import Bench
 from tilewright.cli import bench as command
 from tilewright.runtime.switch import current_settings
 from tilewright.tuning import timing
@@ -21,7 +22,7 @@ ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "mode
 
 
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
-@pytest.mark.parametrize("group", models.GROUPS)
+@pytest.mark.parametrize("group", command._MODEL_GROUPS)
 def test_each_group_runs_when_tiny(group, monkeypatch, capsys, request):
     def in_this_process(command, **options):
         """A process with empty caches would build the native module again."""
@@ -32,10 +33,10 @@ def test_each_group_runs_when_tiny(group, monkeypatch, capsys, request):
         return subprocess.CompletedProcess(command, 0, capsys.readouterr().out)
 
     if not request.config.getoption("--every-sample"):
-        monkeypatch.setattr(model_startup, "subprocess", SimpleNamespace(run=in_this_process))
+        monkeypatch.setattr(model_inference, "subprocess", SimpleNamespace(run=in_this_process))
     monkeypatch.setattr(timing, "wall_time", lambda calls: [calls[0](), 1.0][1])
     monkeypatch.setattr(timing, "model_time", lambda call, repeats: 1.0)
-    rows = list(models.measure(Bench(group, "all", device=DEVICE, tiny=True)))
+    rows = list(command._GROUPS[group](Bench(group, "all", device=DEVICE, tiny=True)))
     assert [row.error for row in rows if isinstance(row, runner.FailedRow)] == []
     assert len(rows) == ROWS[group] and all(row.stock_us > 0 and row.ours_us > 0 for row in rows)
 
@@ -50,7 +51,7 @@ def test_a_result_scaled_by_three_quarters_is_never_timed(place):
 
     model = LLAMA.build(DEVICE, tiny=True).train()
     with pytest.raises(runner.WrongResult, match=r"step: our result .* differs from float32 by 2\d"):
-        Bench("group", device=DEVICE).check("step", model, step, "patch and enable")
+        models.check_model(Bench("group", device=DEVICE), "step", model, step, "patch and enable")
 
 
 def test_the_check_allows_twice_stocks_error_and_sees_a_wrong_scale_under_any_noise():
@@ -72,11 +73,11 @@ def test_a_peer_leaves_no_trace_on_the_model():
 
 def test_a_failure_costs_no_other_row_its_figures(monkeypatch):
     def trials(bench):
-        yield "first", lambda: 1 / 0
-        yield "second", lambda: runner.Row(bench.group, "second", 30.0, 10.0)
+        yield bench.attempt("first", lambda *_: 1 / 0)
+        yield bench.attempt("second", lambda _, name: runner.Row(bench.group, name, 30.0, 10.0))
         raise MemoryError("no room for the next model")
 
-    monkeypatch.setitem(models.GROUPS, "models-decode", trials)
+    monkeypatch.setitem(command._GROUPS, "models-decode", trials)
     console = Console(record=True, width=120)
     rows, failures = command._run_group(console, "models-decode", "fast", [])
     assert [row.name for row in rows + failures] == ["second", "first", "its remaining rows"]

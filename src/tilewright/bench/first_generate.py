@@ -8,10 +8,17 @@ from __future__ import annotations
 import json
 import sys
 import time
+from typing import Any
 
 import tilewright
-from tilewright.bench.model_subjects import NEW_TOKENS, generate, model_and_prompt
+from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, generate, random_tokens
 from tilewright.tuning.timing import synchronize
+
+
+def model_and_prompt(device: str, tiny: bool) -> tuple[Any, Any]:
+    """Both are seeded, so they are the same in every process."""
+    model = LLAMA.build(device, tiny).eval()
+    return model, random_tokens(model, 1, 4 if tiny else PROMPT_TOKENS)
 
 
 def main(device: str, tiny: bool, mode: str | None) -> None:

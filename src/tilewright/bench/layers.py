@@ -1,10 +1,10 @@
-"""Checks and times the fused layers against their eager formulas, at Llama-1B's sizes and 4 x 2048 tokens."""
+"""Times `tilewright.nn`: the fused layers against their eager formulas, and attention against PyTorch's SDPA."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,22 +12,21 @@ from torch import Tensor
 
 from tilewright import nn
 from tilewright.bench import runner
-from tilewright.bench.runner import Row
-from tilewright.bench.workloads import Data
+from tilewright.bench.runner import MIB, Bench, Data, Row
 from tilewright.compat import tree_leaves
 from tilewright.operators.glu import Glu, GluLinear, glu_linear
 from tilewright.operators.rms_norm import RmsNorm
 from tilewright.operators.rope import Rope
 from tilewright.tuning import timing
+from tilewright.tuning.timing import Call
 
-GROUP = "layers"
-_MIB = 2**20
-_TOKENS, _HIDDEN, _INNER, _VOCABULARY = (4, 2048), 2048, 8192, 128256
+_TOKENS, _HIDDEN, _INNER, _VOCABULARY = (4, 2048), 2048, 8192, 128256  # the fused layers have Llama-1B's sizes
 _REPEATS = 7
-_SPIN_CYCLES = 4_000_000  # 2 ms: longer than the host takes over an eager formula and its backward
+_SPIN_CYCLES = 4_000_000  # 2 ms: longer than the host takes to launch an eager formula and its backward
+_ATTENTION_TURNS = 5
 
 
-def _cases(new: Data) -> Iterator[tuple[str, Callable[[], Any], partial[Any]]]:
+def _cases(new: Data) -> Iterator[tuple[str, Call, partial[Any]]]:
     """Each layer's name, its eager baseline, and our function with its arguments."""
 
     def leaf(*shape: int) -> Tensor:
@@ -36,7 +35,7 @@ def _cases(new: Data) -> Iterator[tuple[str, Callable[[], Any], partial[Any]]]:
     def weight(rows: int, columns: int) -> Tensor:
         return new(rows, columns).mul_(columns**-0.5).requires_grad_()
 
-    def norm(x: Tensor, scale: Tensor, residual: Tensor | None = None) -> tuple[Callable[[], Any], partial[Any]]:
+    def norm(x: Tensor, scale: Tensor, residual: Tensor | None = None) -> tuple[Call, partial[Any]]:
         stock = RmsNorm(x, scale, residual, eps=1e-6, offset=0.0, cast="before_weight").reference
         return stock, partial(nn.rms_norm, x, scale, residual=residual)
 
@@ -62,24 +61,85 @@ def _eager_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(x, weight).float().flatten(0, -2), target.flatten())
 
 
-def measure(new: Data) -> Iterator[Row]:
-    for name, stock, ours in _cases(new):
+def _fused_layers(bench: Bench) -> Iterator[Row]:
+    for name, stock, ours in _cases(bench.data()):
         with torch.no_grad():
-            forward = _row(f"{name}: forward", [stock, ours])
+            forward = _layer_row(f"{name}: forward", [stock, ours])
             grads = [torch.randn_like(result) for result in tree_leaves(ours())]
         yield forward
         leaves = [x for x in tree_leaves((ours.args, ours.keywords)) if isinstance(x, Tensor) and x.requires_grad]
-        yield _row(f"{name}: and backward", [partial(_gradients, call, leaves, grads) for call in (stock, ours)])
+        yield _layer_row(f"{name}: and backward", [partial(_gradients, call, leaves, grads) for call in (stock, ours)])
 
 
-def _gradients(call: Callable[[], Any], leaves: list[Tensor], grads: list[Tensor]) -> tuple[Tensor, ...]:
+def _gradients(call: Call, leaves: list[Tensor], grads: list[Tensor]) -> tuple[Tensor, ...]:
     return torch.autograd.grad(tree_leaves(call()), leaves, grads)
 
 
-def _row(name: str, calls: list[Callable[[], Any]]) -> Row:
+def _layer_row(name: str, calls: list[Call]) -> Row:
     stock, ours = calls
     runner.compare(name, ours(), stock())
     stock_us, ours_us = (timing.gpu_time(call, _REPEATS, _SPIN_CYCLES) for call in calls)
     stock_peak, ours_peak = map(runner.peak_bytes, calls)
-    figures = {"peak MiB above inputs": (stock_peak / _MIB, ours_peak / _MIB)}
-    return Row(GROUP, name, stock_us, ours_us, stock_peak_bytes=stock_peak, ours_peak_bytes=ours_peak, figures=figures)
+    figures = {"peak MiB above inputs": (stock_peak / MIB, ours_peak / MIB)}
+    return Row(
+        "layers", name, stock_us, ours_us, stock_peak_bytes=stock_peak, ours_peak_bytes=ours_peak, figures=figures
+    )
+
+
+class _AttentionShape(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    length: int
+    head_dim: int
+
+    def __str__(self) -> str:
+        return f"{self.batch}x{self.length}, {self.heads}/{self.kv_heads} heads of {self.head_dim}"
+
+
+_TRAINING = [(2, 32, 8, 8192, 128), (2, 16, 16, 8192, 128), (4, 32, 8, 2048, 64), (2, 8, 8, 4096, 256)]
+_DECODING = [(32, 32, 8, 8192, 128), (1, 32, 8, 8192, 128), (1, 32, 8, 160, 64)]
+
+
+def _attention(bench: Bench) -> Iterator[Row]:
+    new = bench.data()
+    for shape in map(_AttentionShape._make, _TRAINING):
+        yield from _attention_training(new, shape, padded=False)
+    yield from _attention_training(new, _AttentionShape(4, 32, 8, 2048, 64), padded=True)
+    for shape in map(_AttentionShape._make, _DECODING):
+        q = new(shape.batch, shape.heads, 1, shape.head_dim)
+        k, v = (new(shape.batch, shape.kv_heads, shape.length, shape.head_dim) for _ in range(2))
+        stock = partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True)
+        floor_us = runner.floor_us(k.nbytes + v.nbytes)
+        yield _attention_row(f"decode, {shape}", stock, partial(nn.attention, q, k, v), floor_us)
+
+
+def _attention_training(new: Data, shape: _AttentionShape, padded: bool) -> Iterator[Row]:
+    q, k, v, grad = (
+        new(shape.batch, shape.length, heads, shape.head_dim).transpose(1, 2)
+        for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
+    )
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    mask = _right_padded(shape.batch, q.shape[2], q.device) if padded else None
+    stock = partial(F.scaled_dot_product_attention, q, k, v, mask, is_causal=not padded, enable_gqa=True)
+    ours, name = partial(nn.attention, q, k, v, mask, causal=not padded), f"{shape}{', padded' * padded}"
+    pairs = mask.sum().item() if mask is not None else shape.batch * q.shape[2] ** 2 / 2
+    gemm_us = runner.floor_us(0, 2 * pairs * shape.heads * shape.head_dim)  # the forward has 2 GEMMs, the backward 5
+    yield _attention_row(f"forward, {name}", stock, ours, 2 * gemm_us)
+    backward = partial(torch.autograd.grad, inputs=inputs, grad_outputs=grad, retain_graph=True)
+    yield _attention_row(f"backward, {name}", partial(backward, stock()), partial(backward, ours()), 5 * gemm_us)
+
+
+def _right_padded(batch: int, length: int, device: torch.device) -> Tensor:
+    """A causal mask for sequences whose lengths run from `length` down to half of it."""
+    ends, position = torch.linspace(length, length // 2, batch, device=device), torch.arange(length, device=device)
+    return (position <= position[:, None]) & (position < ends[:, None, None, None])
+
+
+def _attention_row(name: str, stock: Call, ours: Call, floor_us: float) -> Row:
+    runner.compare(name, ours(), stock())
+    stock_us, ours_us = timing.gpu_times_in_turns([stock, ours], _ATTENTION_TURNS)
+    return Row("attention", name, stock_us, ours_us, ceiling_share=floor_us / ours_us)
+
+
+GROUPS = {"attention": _attention, "layers": _fused_layers}

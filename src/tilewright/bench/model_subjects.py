@@ -9,7 +9,7 @@ from torch import Tensor
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
 
-# For trying a benchmark out in the interpreter.
+# These sizes replace a model's own when a benchmark is tried out in the interpreter.
 _TINY = {
     **{"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "vocab_size": 64, "head_dim": 16},
     **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1},
@@ -53,13 +53,7 @@ def random_tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(model.config.vocab_size, shape).to(model.device)
 
 
-def model_and_prompt(device: str, tiny: bool) -> tuple[Any, Tensor]:
-    """The same in every process."""
-    model = LLAMA.build(device, tiny).eval()
-    return model, random_tokens(model, 1, 4 if tiny else PROMPT_TOKENS)
-
-
 def generate(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -> Any:
-    """Greedy. The models have no end token, so the count is exact."""
+    """Greedy decoding. The models have no end token, so exactly `new_tokens` are generated."""
     mask = torch.ones_like(prompt)
     return model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False, **options)

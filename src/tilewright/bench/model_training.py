@@ -1,4 +1,4 @@
-"""Training: the time and memory of a forward and backward pass, and where 200 steps take the loss."""
+"""Training: the time and memory of a forward and backward pass, and the loss after 200 steps."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from tilewright.bench import runner
 from tilewright.bench.model_subjects import LLAMA, QWEN_MOE, SMALL_DENSE, SMALL_MOE, Subject, random_tokens
-from tilewright.bench.model_trials import Bench, Trials, Way
-from tilewright.bench.runner import Row
+from tilewright.bench.models import Way, check_model, on_our_kernels, ways_for
+from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.tuning import timing
 
 _GIB = 2**30
@@ -25,17 +25,16 @@ _DEEPEST = "model.layers.0.self_attn.v_proj.weight"  # its gradient has been thr
 _STOCK_SEEDS = 3
 
 
-def step_trials(bench: Bench) -> Trials:
-    ways: list[Way] = ["patch and enable", "batch-invariant"]
+def _language_models(bench: Bench) -> Iterator[Row | FailedRow]:
     for subject in (LLAMA, QWEN_MOE):
         model = subject.build(bench.device, bench.tiny).train()
         step = partial(_language_step, random_tokens(model, bench.size(4, 1), bench.size(2048, 8)))
-        for way in ["enable", *ways] if subject is LLAMA else ways:
-            yield (name := f"{subject.name}, {way}"), partial(_timed_step, bench, name, model, step, way)
-        del model  # or it would count in the next one's peak
+        for way in ways_for(subject):
+            yield bench.attempt(f"{subject.name}, {way}", _timed_step, model, step, way)
+        del model  # otherwise it would count in the next model's peak memory
 
 
-def resnet_trials(bench: Bench) -> Trials:
+def _resnet(bench: Bench) -> Iterator[Row | FailedRow]:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     sizes = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1]} if bench.tiny else {}  # the default is ResNet-50
@@ -45,14 +44,14 @@ def resnet_trials(bench: Bench) -> Trials:
         images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
 
     def step(images: Tensor, network: Any) -> tuple[Tensor, Tensor]:
-        with torch.autocast(bench.device, torch.bfloat16, enabled=network is model):  # the other is the float32 copy
+        with torch.autocast(bench.device, torch.bfloat16, enabled=network is model):  # not for the float32 copy
             loss = network(images, labels=labels).loss
         # At the start of training, batch norm makes the deeper gradients chaotic.
         return _backward(network, loss, "classifier.1.weight")
 
     for name, layout in (("channels first", torch.contiguous_format), ("channels last", torch.channels_last)):
         name, model = f"ResNet-50, enable, {name}", model.to(memory_format=layout)
-        yield name, partial(_timed_step, bench, name, model, partial(step, images.to(memory_format=layout)), "enable")
+        yield bench.attempt(name, _timed_step, model, partial(step, images.to(memory_format=layout)), "enable")
 
 
 def _language_step(tokens: Tensor, model: Any) -> tuple[Tensor, Tensor]:
@@ -67,8 +66,8 @@ def _backward(model: Any, loss: Tensor, checked: str) -> tuple[Tensor, Tensor]:
 
 
 def _timed_step(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], way: Way) -> Row:
-    ours, step = partial(bench.ours, model, way), partial(run, model)
-    reference = bench.check(name, model, run, way)
+    ours, step = partial(on_our_kernels, bench, model, way), partial(run, model)
+    reference = check_model(bench, name, model, run, way)
     timer = partial(timing.model_time, step, bench.size(3, 1))
     row = Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3, 1)))
     peak = partial(_peak_gib, step, bench.device)
@@ -76,7 +75,7 @@ def _timed_step(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], 
     for peer in [peer for peer in PEERS if peer in bench.peers and way == "patch and enable"]:
         row.peers_us[peer] = None
         try:
-            with PEERS[peer][1](model):
+            with PEERS[peer](model):
                 reference.check(peer, step())
                 row.peers_us[peer], row.figures[f"peak GiB, {peer} in our place"] = timer(), (stock_peak, peak())
         except Exception as error:
@@ -86,7 +85,7 @@ def _timed_step(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], 
 
 
 def _peak_gib(step: Callable[[], Any], device: str) -> float:
-    """All that is allocated, weights included. PyTorch keeps no such count on a CPU."""
+    """The peak of all allocated memory, weights included. PyTorch does not track it on a CPU."""
     return float("nan") if device == "cpu" else (torch.cuda.memory_allocated() + runner.peak_bytes(step)) / _GIB
 
 
@@ -118,19 +117,15 @@ def _liger(model: Any) -> Iterator[None]:
         yield
 
 
-# Each peer, with the module that it needs.
-PEERS = {"compile": ("torch", _compiled_by_layer), "liger": ("liger_kernel", _liger)}
-
-
-def convergence_trials(bench: Bench) -> Trials:
+def _convergence(bench: Bench) -> Iterator[Row | FailedRow]:
     for subject in (SMALL_DENSE, SMALL_MOE):
-        yield subject.name, partial(_converging, bench, subject)
+        yield bench.attempt(subject.name, _converging, subject)
 
 
-def _converging(bench: Bench, subject: Subject) -> Row:
+def _converging(bench: Bench, name: str, subject: Subject) -> Row:
     """Ours repeats the first of stock's runs. A seed sets both the weights and the order of the data."""
     model = subject.build(bench.device, bench.tiny).train()
-    bench.check(subject.name, model, partial(_language_step, _chains(bench, model, 1)[0]), "patch and enable")
+    check_model(bench, name, model, partial(_language_step, _chains(bench, model, 1)[0]), "patch and enable")
 
     losses, times = zip(*(_train(bench, subject, seed, with_ours=False) for seed in range(_STOCK_SEEDS)))
     loss, time = _train(bench, subject, 0, with_ours=True)
@@ -138,7 +133,7 @@ def _converging(bench: Bench, subject: Subject) -> Row:
         "final loss": (losses[0], loss),
         "stock's seed-to-seed spread, and our gap to stock": (max(losses) - min(losses), abs(loss - losses[0])),
     }
-    return Row(bench.group, subject.name, times[-1], time, figures=figures)
+    return Row(bench.group, name, times[-1], time, figures=figures)
 
 
 def _train(bench: Bench, subject: Subject, seed: int, with_ours: bool) -> tuple[float, float]:
@@ -153,7 +148,7 @@ def _train(bench: Bench, subject: Subject, seed: int, with_ours: bool) -> tuple[
         optimizer.zero_grad()
         losses.append(loss.detach())
 
-    with bench.ours(model, "patch and enable") if with_ours else nullcontext():
+    with on_our_kernels(bench, model, "patch and enable") if with_ours else nullcontext():
         times = sorted(timing.wall_time([partial(step, tokens)]) for tokens in batches)
     return torch.stack(losses[-max(len(losses) // 10, 1) :]).mean().item(), times[len(times) // 2]
 
@@ -166,3 +161,7 @@ def _chains(bench: Bench, model: Any, batches: int) -> Tensor:
     for _ in range(bench.size(128, 8) - 1):
         columns.append(successors[columns[-1], torch.randint(4, shape)])
     return torch.stack(columns, -1).to(bench.device)
+
+
+PEERS = {"compile": _compiled_by_layer, "liger": _liger}
+GROUPS = {"models-training": _language_models, "models-convergence": _convergence, "models-resnet": _resnet}

@@ -1,25 +1,76 @@
-"""The groups that time whole transformers models."""
+"""What the model benchmarks share: the ways to run a model on our kernels, and the check of its result."""
 
 from __future__ import annotations
 
+import copy
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
 
-from tilewright.bench import model_decode, model_startup, model_training, runner
-from tilewright.bench.model_trials import Bench
-from tilewright.bench.runner import FailedRow, Row
+from tilewright.bench.model_subjects import LLAMA, Subject
+from tilewright.bench.runner import Bench, WrongResult
+from tilewright.compat import tree_leaves
+from tilewright.runtime.report import report
+from tilewright.runtime.switch import enabled
 
-GROUPS = {
-    "models-training": model_training.step_trials,
-    "models-convergence": model_training.convergence_trials,
-    "models-resnet": model_training.resnet_trials,
-    "models-startup": model_startup.trials,
-    "models-decode": model_decode.trials,
-}
-PEERS = model_training.PEERS
+Way = Literal["enable", "patch and enable", "batch-invariant"]
+
+_BF16_EPS = 2**-7  # stock's error in a single number, such as a loss, may be zero by chance
+_NORM_TOLERANCE = 0.05
 
 
-def measure(bench: Bench) -> Iterator[Row | FailedRow]:
-    for name, trial in GROUPS[bench.group](bench):
-        gc.collect()  # an earlier model may still be held by a cycle, and would count in a peak
-        yield runner.attempt(bench.group, name, trial)
+def ways_for(subject: Subject) -> list[Way]:
+    patched: list[Way] = ["patch and enable", "batch-invariant"]
+    return ["enable", *patched] if subject is LLAMA else patched
+
+
+@contextmanager
+def on_our_kernels(bench: Bench, model: Any, way: Way) -> Iterator[None]:
+    from tilewright.models.patch import patch  # transformers is optional
+
+    changes = None if way == "enable" else patch(model)
+    try:
+        with enabled(bench.mode, batch_invariant=way == "batch-invariant", device=bench.device):
+            yield
+    finally:
+        if changes:
+            changes.undo()
+
+
+def check_model(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], way: Way) -> Reference:
+    """Raises unless `run(model)` is about as accurate with our kernels as without."""
+    reference = Reference(run(model), in_float32(model, run))
+    with on_our_kernels(bench, model, way):
+        report(reset=True)
+        reference.check(name, run(model))
+        if not report().ran:
+            raise RuntimeError(f"{name} ran none of our kernels")
+    return reference
+
+
+class Reference(NamedTuple):
+    stock: Any
+    float32: Any
+
+    def check(self, name: str, actual: Any) -> None:
+        """Allows twice stock's error. It also compares the norms, which show a wrong scale that noise would hide."""
+        for ours, stock, exact in zip(*map(tree_leaves, (actual, self.stock, self.float32)), strict=True):
+            size = exact.norm()
+            error, stock_error = (((x.float() - exact).norm() / size).item() for x in (ours, stock))
+            drift, stock_drift = (abs(x.float().norm() / size - 1).item() for x in (ours, stock))
+            if not (error <= 2 * stock_error + _BF16_EPS and drift <= 2 * stock_drift + _NORM_TOLERANCE):
+                errors = f"{error:.1%}, and stock's by {stock_error:.1%}"
+                raise WrongResult(f"{name}: our result of {list(exact.shape)} differs from float32 by {errors}")
+
+
+def in_float32(model: Any, run: Callable[[Any], Any]) -> Any:
+    """`run` on a float32 copy of the model."""
+    twin = copy.deepcopy(model).float()
+    twin.set_experts_implementation("eager")
+    if twin.training and twin.supports_gradient_checkpointing:  # float32 attention would keep every layer's scores
+        twin.gradient_checkpointing_enable()
+    result = run(twin)
+    del twin
+    gc.collect()  # otherwise the copy could count in the peak memory
+    return result

@@ -1,23 +1,29 @@
-"""Host time beside the usual path: a declined call, a shape not seen before, and a user's own kernel."""
+"""Host costs off the usual path: declined calls, new shapes, a user's own kernel, a long run, and the import."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import gc
+import itertools
+import resource
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
+from random import Random
+from statistics import median
 
 import torch
 import triton
 import triton.language as tl
 
-from tilewright.bench.runner import Row, in_turns, median_turn
-from tilewright.bench.workloads import Data
-from tilewright.core.policy import Mode
+from tilewright.bench.runner import Bench, Data, Row, in_turns, median_turn
 from tilewright.custom.kernel_op.decorator import kernel_op
 from tilewright.runtime import native
 from tilewright.runtime.report import report
+from tilewright.runtime.switch import enabled
 from tilewright.tuning.timing import Call, host_time, wall_time
 
-GROUP = "overheads"
 _TURNS = 31
 
 _NEW_SHAPES: dict[str, Callable[[Data, int], Call]] = {
@@ -27,15 +33,15 @@ _NEW_SHAPES: dict[str, Callable[[Data, int], Call]] = {
 }
 
 
-def measure(mode: Mode) -> Iterator[Row]:
-    new = Data("cuda")
+def _overheads(bench: Bench) -> Iterator[Row]:
+    new = bench.data()
     x = torch.view_as_complex(new(8, 1024, 2, dtype=torch.float32))
     declined = partial(torch.add, x, x)
-    yield _row("declined call (complex add)", lambda: host_time(declined), mode, served=False)
+    yield _row(bench, "declined call (complex add)", lambda: host_time(declined), served=False)
     for name, make in _NEW_SHAPES.items():
         calls = [make(new, n) for n in range(100, 400)]
-        yield _row(name, partial(_without_plans, calls), mode, served=True)
-    yield from own_kernel(new(8, 1024), new(8, 1024))
+        yield _row(bench, name, partial(_without_plans, calls), served=True)
+    yield from _own_kernel(new(8, 1024), new(8, 1024))
 
 
 @triton.jit
@@ -51,7 +57,7 @@ def _vector_add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def own_kernel(x: torch.Tensor, y: torch.Tensor) -> Iterator[Row]:
+def _own_kernel(x: torch.Tensor, y: torch.Tensor) -> Iterator[Row]:
     """A vector add through `kernel_op`, against its undecorated function and against the launch alone."""
     op, out, n = kernel_op(_vector_add), torch.empty_like(x), x.numel()
     grid = (triton.cdiv(n, 1024),)
@@ -64,7 +70,7 @@ def own_kernel(x: torch.Tensor, y: torch.Tensor) -> Iterator[Row]:
         raise RuntimeError(f"the kernel_op was wrong, or was not replayed:\n{report()}")
     for name, baseline in baselines.items():
         pairs = [(host_time(baseline), host_time(lambda: op(x, y))) for _ in range(_TURNS)]
-        yield Row(GROUP, name, *median_turn(pairs))
+        yield Row("overheads", name, *median_turn(pairs))
 
 
 def _without_plans(calls: list[Call]) -> float:
@@ -73,9 +79,91 @@ def _without_plans(calls: list[Call]) -> float:
     return wall_time(calls)
 
 
-def _row(name: str, timer: Callable[[], float], mode: Mode, *, served: bool) -> Row:
+def _row(bench: Bench, name: str, timer: Callable[[], float], *, served: bool) -> Row:
     report(reset=True)
-    times = in_turns(timer, mode, turns=_TURNS)
+    times = in_turns(timer, bench.mode, _TURNS, bench.device)
     if bool(report().ran) != served:
         raise RuntimeError(f"{name} did not take the path that it is meant to time:\n{report()}")
-    return Row(GROUP, name, *times)
+    return Row(bench.group, name, *times)
+
+
+_Function = Callable[[torch.Tensor, torch.Tensor], object]  # of x [rows, width] and w [width, 256]
+_Shape = tuple[_Function, int, int]
+
+_FUNCTIONS: tuple[_Function, ...] = (lambda x, w: x + x, lambda x, w: x.sum(1), lambda x, w: x.softmax(1), torch.mm)
+_WIDTHS = range(272, 1072, 16)
+_PASSES, _REPEATS, _SLICES = 2, 5, 100  # a shape's plan is evicted before the next pass reaches it
+_CONTROL_CALLS = 2000
+
+_TIME_IMPORTS = """
+from time import perf_counter
+start = perf_counter()
+import torch
+middle = perf_counter()
+import tilewright
+print(middle - start, perf_counter() - middle, int(torch.cuda.is_initialized()))
+"""
+
+
+def _endurance(bench: Bench) -> Iterator[Row]:
+    yield long_run(bench)
+    yield _import_time(bench)
+
+
+def long_run(bench: Bench, rows: int = 500) -> Row:
+    """Runs far more shapes than the plan cache holds. They are shuffled, so that all slices of the run are alike."""
+    shapes = list(itertools.product(_FUNCTIONS, range(1, rows + 1), _WIDTHS))
+    Random(0).shuffle(shapes)
+    slices = [shapes[start::_SLICES] for start in range(_SLICES)] * _PASSES
+    memory = torch.zeros(max(rows, 256) * _WIDTHS[-1], dtype=torch.bfloat16, device=bench.device)
+    stock_us = min(_time_slice(slices[0], memory) for _ in range(2))
+
+    times, paces, grown = [], [], []
+    control = [partial(memory.view, -1)] * _CONTROL_CALLS
+    with enabled(bench.mode, device=bench.device):
+        _time_slice([(function, 1, _WIDTHS[0]) for function in _FUNCTIONS], memory)  # loads Triton's compiler
+        report(reset=True)
+        host_before, device_before = _host_bytes(), torch.cuda.memory_allocated()
+        for part in slices:
+            before = wall_time(control)
+            times.append(_time_slice(part, memory))
+            paces.append(before + wall_time(control))
+            grown.append((_host_bytes() - host_before) / 1e6)
+    gc.collect()
+    # A shared host's speed drifts by half. A view never runs our code, so its time measures the drift.
+    steady = [time * median(paces) / pace for time, pace in zip(times, paces)]
+    # The first tenth compiles, and fills the caches.
+    tenth = len(times) // 10
+    early, late = slice(tenth, 2 * tenth), slice(-tenth, None)
+    figures = {
+        "host MB grown: halfway, and at the end": (grown[len(grown) // 2 - 1], grown[-1]),
+        "GPU bytes allocated: before, and after": (float(device_before), float(torch.cuda.memory_allocated())),
+        "µs a call: second tenth, and last": (median(times[early]), median(times[late])),
+        "the same, at the host's usual speed": (median(steady[early]), median(steady[late])),
+    }
+    name = f"{len(shapes) * _PASSES * _REPEATS:,} calls over {len(shapes):,} shapes"
+    return Row(bench.group, name, stock_us, median(times), bool(report().ran), figures=figures)
+
+
+def _import_time(bench: Bench) -> Row:
+    output = subprocess.check_output([sys.executable, "-c", _TIME_IMPORTS], text=True)
+    torch_seconds, our_seconds, initialised = map(float, output.split())
+    if initialised:
+        raise RuntimeError("importing Tilewright initialised CUDA")
+    figures = {"ms: torch, and tilewright after it": (torch_seconds * 1e3, our_seconds * 1e3)}
+    return Row(bench.group, "import", torch_seconds * 1e6, (torch_seconds + our_seconds) * 1e6, figures=figures)
+
+
+def _time_slice(shapes: Sequence[_Shape], memory: torch.Tensor) -> float:
+    calls = [
+        partial(function, memory.as_strided((rows, width), (width, 1)), memory.as_strided((width, 256), (256, 1)))
+        for function, rows, width in shapes
+    ]
+    return wall_time([call for call in calls for _ in range(_REPEATS)])
+
+
+def _host_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+GROUPS = {"overheads": _overheads, "endurance": _endurance}

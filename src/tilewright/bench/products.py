@@ -1,76 +1,145 @@
-"""Times our products against cuBLAS under each setting of the switch, and a fused one against stock's operators."""
+"""Times our GEMMs against cuBLAS under each setting of the switch, and a fused SwiGLU against stock's operators."""
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from tilewright.bench import runner
-from tilewright.bench.model_products import BENCHMARKED, Product
-from tilewright.bench.runner import Row
-from tilewright.bench.workloads import Data
+from tilewright.bench.runner import Bench, Data, Row
 from tilewright.operators.matmul import matmul
 from tilewright.tuning import timing
-from tilewright.tuning.timing import Call
 
-_LINEARS = [
-    Product(*sizes, "nt")
-    for sizes in [
-        (1, 4096, 4096),
-        (16, 14336, 4096),
-        (128, 4096, 14336),
-        (1024, 4096, 4096),
-        (4096, 4096, 4096),
-        (8192, 14336, 4096),
-    ]
-]
-SWIGLU = Product(4096, 2 * 8192, 2048, "nt")
-_TURNS = 3  # a long product runs at the power limit, so its time drifts
+_TURNS = 3  # a long GEMM runs at the power limit, so its time drifts
 _HOST_MATTERS_BELOW = 50  # microseconds on the GPU
 
 
-def _against_cublas(products: Sequence[Product], group: str) -> Iterator[Row]:
-    """A row's own times are for mode="all"."""
-    for product in products:
-        call = partial(torch.matmul, *product.operands(Data("cuda")))
-        gpu = partial(runner.in_turns, partial(timing.gpu_time, call, 9), turns=_TURNS)
-        served = runner.check(str(product), call, "all", "cuda")[1]
-        row = Row(group, str(product), *gpu("all"), served)
+class _Model(NamedTuple):
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+
+
+_MODELS = {
+    "Llama-1B": _Model(2048, 8192, 32, 8, 64, 128256),
+    "Llama-8B": _Model(4096, 14336, 32, 8, 128, 128256),
+    "Llama-70B": _Model(8192, 28672, 64, 8, 128, 128256),
+    "Qwen2.5-7B": _Model(3584, 18944, 28, 4, 128, 152064),
+    "Qwen3-0.6B": _Model(1024, 3072, 16, 8, 128, 151936),
+    "Gemma2-2B": _Model(2304, 9216, 8, 4, 256, 256000),
+    "Phi-3-mini": _Model(3072, 8192, 32, 32, 96, 32064),
+    "gpt-oss-20b": _Model(2880, 2880, 64, 8, 64, 201088),
+    "SmolLM2-135M": _Model(576, 1536, 9, 3, 64, 49152),
+    "GPT-2": _Model(768, 3072, 12, 12, 64, 50257),
+    "BERT": _Model(768, 3072, 12, 12, 64, 30522),
+}
+_KINDS = ("forward",) * 3 + ("dgrad", "wgrad", "batched")
+_MOST_ELEMENTS = 2**29  # in any one tensor
+
+
+class GemmShape(NamedTuple):
+    m: int
+    n: int
+    k: int
+    layout: str  # for x and w, "n" as stored or "t" transposed: a linear layer is "nt", its gradients "nn" and "tn"
+    batch: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.batch}*" * (self.batch > 1) + f"{self.m}x{self.n}x{self.k} {self.layout}"
+
+    def operands(self, new: Data) -> tuple[torch.Tensor, ...]:
+        batch = (self.batch,) if self.batch > 1 else ()
+        shapes = [(self.m, self.k), (self.k, self.n)]
+        return tuple(
+            new(*batch, *shape) if order == "n" else new(*batch, *shape[::-1]).mT
+            for shape, order in zip(shapes, self.layout)
+        )
+
+
+def model_shapes(seed: int, count: int) -> list[GemmShape]:
+    """Distinct GEMMs of real models, drawn at random."""
+    draw = random.Random(seed)
+    found: dict[GemmShape, None] = {}
+    while len(found) < count:
+        shape = _draw(draw, _KINDS[len(found) % len(_KINDS)])
+        if shape.batch * max(shape.m * shape.n, shape.m * shape.k, shape.n * shape.k) <= _MOST_ELEMENTS:
+            found[shape] = None
+    return list(found)
+
+
+def _draw(draw: random.Random, kind: str) -> GemmShape:
+    model = draw.choice(list(_MODELS.values()))
+
+    def tokens(low: int, high: int) -> int:
+        """A count from 2**low to 2**high, which is a power of two half the time."""
+        return 2 ** draw.randint(low, high) if draw.random() < 0.5 else round(2 ** draw.uniform(low, high))
+
+    if kind == "batched":  # the two GEMMs of attention
+        batch, keys = model.heads * draw.choice([1, 2, 4, 8]), tokens(6, 11)
+        queries, size = draw.choice([1, keys, keys]), model.head_dim
+        return draw.choice([GemmShape(queries, keys, size, "nt", batch), GemmShape(queries, size, keys, "nn", batch)])
+    hidden, inner, attention = model.hidden, model.intermediate, model.heads * model.head_dim
+    fused = attention + 2 * model.kv_heads * model.head_dim
+    layers = [(attention, hidden), (fused, hidden), (hidden, attention), (inner, hidden), (2 * inner, hidden)]
+    outputs, inputs = draw.choice([*layers, (hidden, inner), (model.vocabulary, hidden)])
+    if kind == "forward":
+        return GemmShape(tokens(0, 14), outputs, inputs, "nt")
+    rows = tokens(7, 14)
+    return GemmShape(rows, inputs, outputs, "nn") if kind == "dgrad" else GemmShape(outputs, inputs, rows, "tn")
+
+
+def _against_cublas(shapes: Sequence[GemmShape], bench: Bench) -> Iterator[Row]:
+    """A row's own times are for mode="all". The other settings are among its figures."""
+    for shape in shapes:
+        call = partial(torch.matmul, *shape.operands(bench.data()))
+        gpu = partial(runner.in_turns, partial(timing.gpu_time, call, 9), turns=_TURNS, device=bench.device)
+        served = runner.check(str(shape), call, "all", bench.device)[1]
+        row = Row(bench.group, str(shape), *gpu("all"), served)
         x, w, out = *call.args, call()
-        row.ceiling_share = runner.floor_us(x.nbytes + w.nbytes + out.nbytes, 2 * out.numel() * product.k) / row.ours_us
+        row.ceiling_share = runner.floor_us(x.nbytes + w.nbytes + out.nbytes, 2 * out.numel() * shape.k) / row.ours_us
         row.figures["batch invariant, µs"] = gpu("all", batch_invariant=True)
-        served = runner.check(row.name, call, "fast", "cuda")[1]
+        served = runner.check(row.name, call, "fast", bench.device)[1]
         name = f"fast mode ({'ours' if served else 'declined'})"
         row.figures[f"{name}, µs"] = gpu("fast")
         if row.stock_us < _HOST_MATTERS_BELOW:
-            row.figures[f"{name}, host µs"] = runner.in_turns(partial(timing.wall_time, [call] * 100), "fast", turns=15)
+            host = partial(timing.wall_time, [call] * 100)
+            row.figures[f"{name}, host µs"] = runner.in_turns(host, "fast", turns=15, device=bench.device)
         yield row
 
 
-def swiglu_calls(new: Data) -> tuple[Call, Call]:
-    """Stock's, and ours."""
-    x, w = SWIGLU.operands(new)
+def _swiglu(bench: Bench) -> Iterator[Row]:
+    shape = GemmShape(4096, 2 * 8192, 2048, "nt")
+    x, w = shape.operands(bench.data())
 
     def stock() -> torch.Tensor:
         gate, up = (x @ w).chunk(2, -1)
         return F.silu(gate) * up
 
-    return stock, partial(matmul, x, w, activation="swiglu")
-
-
-def _swiglu(group: str) -> Iterator[Row]:
-    stock, ours = swiglu_calls(Data("cuda"))
-    runner.compare(group, ours(), stock())
-    row = Row(group, f"linear {SWIGLU} with SwiGLU", timing.gpu_time(stock), timing.gpu_time(ours))
+    ours = partial(matmul, x, w, activation="swiglu")
+    runner.compare(bench.group, ours(), stock())
+    row = Row(bench.group, f"linear {shape} with SwiGLU", timing.gpu_time(stock), timing.gpu_time(ours))
     row.stock_peak_bytes, row.ours_peak_bytes = runner.peak_bytes(stock), runner.peak_bytes(ours)
     yield row
 
 
-GROUPS: dict[str, Callable[[str], Iterator[Row]]] = {
+_LINEARS = [
+    GemmShape(1, 4096, 4096, "nt"),
+    GemmShape(16, 14336, 4096, "nt"),
+    GemmShape(128, 4096, 14336, "nt"),
+    GemmShape(1024, 4096, 4096, "nt"),
+    GemmShape(4096, 4096, 4096, "nt"),
+    GemmShape(8192, 14336, 4096, "nt"),
+]
+GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "gemm": partial(_against_cublas, _LINEARS),
-    "products": partial(_against_cublas, BENCHMARKED),
+    "products": partial(_against_cublas, model_shapes(seed=0, count=60)),  # the cost model is fitted to other seeds
     "swiglu": _swiglu,
 }

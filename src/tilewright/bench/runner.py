@@ -1,18 +1,17 @@
-"""Checks a workload's result against stock PyTorch, then times stock, ours and any peers."""
+"""What every benchmark shares: its settings, its rows, the check against stock PyTorch, and the roofline."""
 
 from __future__ import annotations
 
+import gc
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from tilewright.bench import workloads
-from tilewright.bench.workloads import Data, Workload
 from tilewright.compat import tree_leaves
 from tilewright.core.policy import Mode
 from tilewright.runtime.report import report
@@ -20,16 +19,7 @@ from tilewright.runtime.switch import enabled
 from tilewright.tuning import timing
 from tilewright.tuning.timing import Call
 
-Timer = Callable[[Call], float]
-
-GROUPS: dict[str, tuple[list[Workload], Timer]] = {
-    "pointwise": (workloads.POINTWISE, timing.gpu_time),
-    "reductions": (workloads.REDUCTIONS, timing.gpu_time),
-    "backward": (workloads.BACKWARD, timing.gpu_time),
-    "widths": (workloads.WIDTHS, timing.gpu_time),
-    "host": (workloads.HOST, timing.host_time),
-}
-_TURNS: dict[Timer, int] = {timing.gpu_time: 1, timing.host_time: 31}
+MIB = 2**20
 
 
 class WrongResult(RuntimeError):
@@ -43,7 +33,7 @@ class Row:
     stock_us: float
     ours_us: float
     served: bool = True  # False if only PyTorch's kernels ran
-    ceiling_share: float | None = None
+    ceiling_share: float | None = None  # the roofline time over ours
     stock_peak_bytes: int | None = None  # the most that one call allocates
     ours_peak_bytes: int | None = None
     peers_us: dict[str, float | None] = field(default_factory=dict)  # None where a peer failed or was wrong
@@ -61,52 +51,46 @@ class FailedRow:
     error: str
 
 
-def attempt(group: str, name: str, trial: Callable[[], Row]) -> Row | FailedRow:
-    """One row's failure must not cost the others their figures."""
-    try:
-        return trial()
-    except Exception:
-        return FailedRow(group, name, traceback.format_exc(-6))
+@dataclass(frozen=True)
+class Data:
+    """Makes random inputs. Tests divide the large sizes by `shrink`."""
+
+    device: str
+    shrink: int = 1
+
+    def size(self, size: int) -> int:
+        return size // self.shrink if size >= 2048 else size
+
+    def __call__(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn([self.size(size) for size in shape], dtype=dtype, device=self.device)
+
+    def ids(self, count: int, limit: int) -> torch.Tensor:
+        return torch.randint(self.size(limit), (self.size(count),), device=self.device)
 
 
-@contextmanager
-def _compiled(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    torch.compiler.reset()
-    yield torch.compile(lambda *args: function(*args), dynamic=False)
+@dataclass(frozen=True)
+class Bench:
+    """One run of one group. Each module's GROUPS maps a group's name to a function from this to its rows."""
 
+    group: str
+    mode: Mode = "fast"
+    peers: Sequence[str] = ()
+    device: str = "cuda"
+    tiny: bool = False  # small enough for the interpreter
 
-@contextmanager
-def _flag_gems(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    import flag_gems
+    def size(self, full: int, tiny: int) -> int:
+        return tiny if self.tiny else full
 
-    with flag_gems.use_gems():
-        yield function
+    def data(self) -> Data:
+        return Data(self.device, shrink=self.size(1, 128))
 
-
-# Each peer, with the module that it needs.
-PEERS = {"compile": ("torch", _compiled), "flaggems": ("flag_gems", _flag_gems)}
-
-
-def measure_group(group: str, mode: Mode, peers: Sequence[str]) -> Iterator[Row | FailedRow]:
-    for workload in GROUPS[group][0]:
-        yield attempt(group, workload.name, partial(_measure, group, workload, mode, [x for x in peers if x in PEERS]))
-
-
-def _measure(group: str, workload: Workload, mode: Mode, peers: Sequence[str]) -> Row:
-    timer = GROUPS[group][1]
-    inputs = workload.inputs(Data("cuda"))
-    call = partial(workload.function, *inputs)
-    expected, served = check(workload.name, call, mode, "cuda")
-
-    times = in_turns(partial(timer, call), mode, turns=_TURNS[timer])
-    row = Row(group, workload.name, *times, served, stock_peak_bytes=peak_bytes(call))
-    with enabled(mode):
-        row.ours_peak_bytes = peak_bytes(call)
-    if timer is timing.gpu_time and group != "backward":  # what a backward reads is not among its inputs
-        row.ceiling_share = _floor_us(workload, inputs, expected) / row.ours_us
-    for peer in peers:
-        row.peers_us[peer] = _time_peer(peer, workload, inputs, expected, timer)
-    return row
+    def attempt(self, name: str, measure: Callable[..., Row], *args: Any) -> Row | FailedRow:
+        """Returns `measure(self, name, *args)`. An error fails only that row, so the others keep their figures."""
+        gc.collect()  # a reference cycle may still hold an earlier model, which would count in the peak memory
+        try:
+            return measure(self, name, *args)
+        except Exception:
+            return FailedRow(self.group, name, traceback.format_exc(-6))
 
 
 def in_turns(
@@ -120,7 +104,7 @@ def alternate(
 ) -> tuple[float, float]:
     """Stock's time and ours, from the turn with the median ratio.
 
-    A shared host changes speed by half from one second to the next, so only neighbouring times compare.
+    A shared host changes speed by half from one second to the next, so only times taken back to back are comparable.
     """
     pairs = []
     for _ in range(turns):
@@ -135,7 +119,7 @@ def median_turn(pairs: Sequence[tuple[float, float]]) -> tuple[float, float]:
 
 
 def check(name: str, call: Call, mode: Mode, device: str) -> tuple[Any, bool]:
-    """Stock's result, and whether any of our kernels ran to give the same."""
+    """Compares the call's results with the switch off and on. Returns stock's, and whether any of our kernels ran."""
     expected = call()
     with enabled(mode, device=device):
         report(reset=True)
@@ -155,29 +139,11 @@ def compare(name: str, actual: Any, expected: Any) -> None:
             raise WrongResult(f"{name} differs from stock PyTorch by {error:.3g}, in values up to {scale:.3g}")
 
 
-def _time_peer(peer: str, workload: Workload, inputs: tuple[Any, ...], expected: Any, timer: Timer) -> float | None:
-    try:
-        with PEERS[peer][1](workload.function) as function:
-            actual, microseconds = function(*inputs), timer(partial(function, *inputs))
-        compare(workload.name, actual, expected)
-    except Exception:
-        return None
-    return microseconds
-
-
 def peak_bytes(call: Call) -> int:
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()
     return torch.cuda.max_memory_allocated() - before
-
-
-def _floor_us(workload: Workload, inputs: tuple[Any, ...], result: Any) -> float:
-    """Each input read once and each output written once."""
-    moved = sum(x.nbytes for x in tree_leaves((inputs, result)) if isinstance(x, torch.Tensor))
-    if workload.function is torch.nn.functional.embedding:  # it reads only the rows that it returns
-        moved += result.nbytes - inputs[1].nbytes
-    return floor_us(moved)
 
 
 def floor_us(moved_bytes: float, flops: float = 0) -> float:
@@ -188,7 +154,7 @@ def floor_us(moved_bytes: float, flops: float = 0) -> float:
 
 @cache
 def ceilings() -> tuple[float, float]:
-    """Bytes a second of a large copy, and FLOPs a second of a large bf16 product, both by stock PyTorch."""
+    """The bandwidth of a large copy in bytes/s, and the FLOP/s of a large bf16 GEMM, both by stock PyTorch."""
     source, matrix = Data("cuda")(2**30), Data("cuda")(8192, 8192)
     copy_us = timing.gpu_time(partial(torch.empty_like(source).copy_, source))
     return 2 * source.nbytes / copy_us * 1e6, 2 * 8192**3 / timing.gpu_time(lambda: matrix @ matrix) * 1e6

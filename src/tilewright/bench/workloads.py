@@ -1,34 +1,23 @@
-"""The operator workloads. Data is random bf16 unless a workload says otherwise."""
+"""Times single operators with the switch off and on. Inputs are random bf16 unless a workload says otherwise."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-
-@dataclass(frozen=True)
-class Data:
-    """Makes a workload's tensors. Tests divide the large sizes by `shrink`."""
-
-    device: str
-    shrink: int = 1
-
-    def size(self, size: int) -> int:
-        return size // self.shrink if size >= 2048 else size
-
-    def __call__(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        return torch.randn([self.size(size) for size in shape], dtype=dtype, device=self.device)
-
-    def ids(self, count: int, limit: int) -> torch.Tensor:
-        return torch.randint(self.size(limit), (self.size(count),), device=self.device)
+from tilewright.bench import runner
+from tilewright.bench.runner import Bench, Data, FailedRow, Row
+from tilewright.compat import tree_leaves
+from tilewright.runtime.switch import enabled
+from tilewright.tuning import timing
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(NamedTuple):
     name: str
     function: Callable[..., Any]
     inputs: Callable[[Data], tuple[Any, ...]]
@@ -39,12 +28,8 @@ _ROWS = (16384, 4096)
 _SMALL = (8, 1024)
 
 
-def _one(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Callable[[Data], tuple[Any, ...]]:
-    return lambda new: (new(*shape, dtype=dtype),)
-
-
-def _two(first: tuple[int, ...], second: tuple[int, ...]) -> Callable[[Data], tuple[Any, ...]]:
-    return lambda new: (new(*first), new(*second))
+def _random(*shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Callable[[Data], tuple[Any, ...]]:
+    return lambda new: tuple(new(*shape, dtype=dtype) for shape in shapes)
 
 
 def _full(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
@@ -56,40 +41,38 @@ def _full_inputs(*shape: int) -> Callable[[Data], tuple[Any, ...]]:
 
 
 POINTWISE = [
-    Workload("add", torch.add, _two(_SQUARE, _SQUARE)),
-    Workload("add, row broadcast", torch.add, _two(_SQUARE, (8192,))),
-    Workload("mul, column broadcast", torch.mul, _two(_SQUARE, (8192, 1))),
+    Workload("add", torch.add, _random(_SQUARE, _SQUARE)),
+    Workload("add, row broadcast", torch.add, _random(_SQUARE, (8192,))),
+    Workload("mul, column broadcast", torch.mul, _random(_SQUARE, (8192, 1))),
     Workload("add, one transposed", torch.add, lambda new: (new(*_SQUARE), new(*_SQUARE).t())),
     Workload("mul, bf16 by fp32", torch.mul, lambda new: (new(*_SQUARE), new(*_SQUARE, dtype=torch.float32))),
     Workload("silu of a left half", F.silu, lambda new: (new(8192, 16384).chunk(2, -1)[0],)),
-    Workload("gelu", F.gelu, _one(*_SQUARE)),
-    Workload("cast to fp32", lambda x: x.float(), _one(*_SQUARE)),
-    Workload("t().contiguous()", lambda x: x.t().contiguous(), _one(*_SQUARE)),
-    Workload("swap heads and tokens", lambda x: x.transpose(1, 2).contiguous(), _one(8, 2048, 32, 128)),
+    Workload("gelu", F.gelu, _random(_SQUARE)),
+    Workload("cast to fp32", lambda x: x.float(), _random(_SQUARE)),
+    Workload("t().contiguous()", lambda x: x.t().contiguous(), _random(_SQUARE)),
+    Workload("swap heads and tokens", lambda x: x.transpose(1, 2).contiguous(), _random((8, 2048, 32, 128))),
     Workload("where", torch.where, lambda new: (new(*_SQUARE) > 0, new(*_SQUARE), new(*_SQUARE))),
     Workload("full", _full, _full_inputs(*_SQUARE)),
 ]
 
 REDUCTIONS = [
-    Workload("cat", lambda x, y: torch.cat([x, y], -1), _two((8, 32, 2048, 64), (8, 32, 2048, 64))),
-    Workload("sum", torch.sum, _one(*_SQUARE)),
-    Workload("sum(-1)", lambda x: x.sum(-1), _one(*_ROWS)),
-    Workload("sum(0)", lambda x: x.sum(0), _one(*_ROWS)),
-    Workload("argmax(-1)", lambda x: x.argmax(-1), _one(512, 128256)),
-    Workload("softmax", lambda x: x.softmax(-1), _one(*_ROWS)),
-    Workload("log_softmax", lambda x: x.log_softmax(-1), _one(2048, 128256)),
-    Workload(
-        "layer_norm", lambda x, w, b: F.layer_norm(x, w.shape, w, b), lambda new: (new(*_ROWS), new(4096), new(4096))
-    ),
-    Workload("rms_norm", lambda x, w: F.rms_norm(x, w.shape, w), _two(_ROWS, (4096,))),
-    Workload("cumsum, fp32", lambda x: x.cumsum(-1), _one(4096, 8192, dtype=torch.float32)),
+    Workload("cat", lambda x, y: torch.cat([x, y], -1), _random((8, 32, 2048, 64), (8, 32, 2048, 64))),
+    Workload("sum", torch.sum, _random(_SQUARE)),
+    Workload("sum(-1)", lambda x: x.sum(-1), _random(_ROWS)),
+    Workload("sum(0)", lambda x: x.sum(0), _random(_ROWS)),
+    Workload("argmax(-1)", lambda x: x.argmax(-1), _random((512, 128256))),
+    Workload("softmax", lambda x: x.softmax(-1), _random(_ROWS)),
+    Workload("log_softmax", lambda x: x.log_softmax(-1), _random((2048, 128256))),
+    Workload("layer_norm", lambda x, w, b: F.layer_norm(x, w.shape, w, b), _random(_ROWS, (4096,), (4096,))),
+    Workload("rms_norm", lambda x, w: F.rms_norm(x, w.shape, w), _random(_ROWS, (4096,))),
+    Workload("cumsum, fp32", lambda x: x.cumsum(-1), _random((4096, 8192), dtype=torch.float32)),
     Workload("embedding", F.embedding, lambda new: (new.ids(16384, 32000), new(32000, 4096))),
-    Workload("topk(8), fp32", lambda x: x.topk(8).values, _one(16384, 128, dtype=torch.float32)),
+    Workload("topk(8), fp32", lambda x: x.topk(8).values, _random((16384, 128), dtype=torch.float32)),
 ]
 
 
 def _backward(name: str, shape: tuple[int, int]) -> Workload:
-    """Of the forward workload of that name, for every input."""
+    """The gradients of every input of the forward workload of that name, whose result has `shape`."""
     forward = next(workload for workload in REDUCTIONS if workload.name == name)
 
     def inputs(new: Data) -> tuple[Any, ...]:
@@ -116,27 +99,84 @@ _ROW_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sum": lambda x, w: x.sum(-1),
 }
 
-
-def _rows_of(width: int, dtype: torch.dtype) -> Callable[[Data], tuple[Any, ...]]:
-    return lambda new: (new(_SWEEP_ELEMENTS // width, width, dtype=dtype), new(width, dtype=dtype))
-
-
-# Named "series: width", by which the chart draws them.
+# The chart parses these names as "series: width".
 WIDTHS = [
-    Workload(f"{name}, {label}: {width}", function, _rows_of(width, dtype))
+    Workload(f"{name}, {label}: {width}", function, _random((_SWEEP_ELEMENTS // width, width), (width,), dtype=dtype))
     for name, function in _ROW_FUNCTIONS.items()
     for label, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32))
     for width in SWEEP_WIDTHS
 ]
 
 HOST = [
-    Workload("add", lambda x, y: x + y, _two(_SMALL, _SMALL)),
-    Workload("times a number", lambda x: x * 0.5, _one(*_SMALL)),
-    Workload("silu", F.silu, _one(*_SMALL)),
-    Workload("cast", lambda x: x.float(), _one(*_SMALL)),
+    Workload("add", lambda x, y: x + y, _random(_SMALL, _SMALL)),
+    Workload("times a number", lambda x: x * 0.5, _random(_SMALL)),
+    Workload("silu", F.silu, _random(_SMALL)),
+    Workload("cast", lambda x: x.float(), _random(_SMALL)),
     Workload("full", _full, _full_inputs(*_SMALL)),
-    Workload("mean", lambda x: x.mean(-1), _one(*_SMALL)),
-    Workload("softmax", lambda x: x.softmax(-1), _one(*_SMALL)),
-    Workload("cat", lambda x, y: torch.cat([x, y], -1), _two(_SMALL, _SMALL)),
-    Workload("mm", torch.mm, _two((8, 256), (256, 256))),
+    Workload("mean", lambda x: x.mean(-1), _random(_SMALL)),
+    Workload("softmax", lambda x: x.softmax(-1), _random(_SMALL)),
+    Workload("cat", lambda x, y: torch.cat([x, y], -1), _random(_SMALL, _SMALL)),
+    Workload("mm", torch.mm, _random((8, 256), (256, 256))),
 ]
+
+WORKLOADS = {"pointwise": POINTWISE, "reductions": REDUCTIONS, "backward": BACKWARD, "widths": WIDTHS, "host": HOST}
+
+
+def measure(bench: Bench) -> Iterator[Row | FailedRow]:
+    for name, function, make_inputs in WORKLOADS[bench.group]:
+        yield bench.attempt(name, _row, function, make_inputs)
+
+
+def _row(bench: Bench, name: str, function: Callable[..., Any], make_inputs: Callable[[Data], Any]) -> Row:
+    timer, turns = (timing.host_time, 31) if bench.group == "host" else (timing.gpu_time, 1)
+    inputs = make_inputs(bench.data())
+    call = partial(function, *inputs)
+    expected, served = runner.check(name, call, bench.mode, bench.device)
+
+    times = runner.in_turns(partial(timer, call), bench.mode, turns, bench.device)
+    row = Row(bench.group, name, *times, served, stock_peak_bytes=runner.peak_bytes(call))
+    with enabled(bench.mode, device=bench.device):
+        row.ours_peak_bytes = runner.peak_bytes(call)
+    if bench.group not in ("host", "backward"):  # a backward also reads saved tensors, which are not among its inputs
+        row.ceiling_share = runner.floor_us(_moved_bytes(function, inputs, expected)) / row.ours_us
+    for peer in [peer for peer in bench.peers if peer in PEERS]:
+        row.peers_us[peer] = _peer_us(peer, function, inputs, expected, timer)
+    return row
+
+
+def _peer_us(
+    peer: str, function: Callable[..., Any], inputs: tuple[Any, ...], expected: Any, timer: Callable[..., float]
+) -> float | None:
+    try:
+        with PEERS[peer](function) as theirs:
+            actual, microseconds = theirs(*inputs), timer(partial(theirs, *inputs))
+        runner.compare(peer, actual, expected)
+    except Exception:
+        return None
+    return microseconds
+
+
+def _moved_bytes(function: Callable[..., Any], inputs: tuple[Any, ...], result: Any) -> int:
+    """The least traffic: each input is read once and each output is written once."""
+    moved = sum(x.nbytes for x in tree_leaves((inputs, result)) if isinstance(x, torch.Tensor))
+    if function is F.embedding:  # it reads only the rows that it returns
+        moved += result.nbytes - inputs[1].nbytes
+    return moved
+
+
+@contextmanager
+def _compiled(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    torch.compiler.reset()
+    yield torch.compile(lambda *args: function(*args), dynamic=False)
+
+
+@contextmanager
+def _flag_gems(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    import flag_gems
+
+    with flag_gems.use_gems():
+        yield function
+
+
+PEERS = {"compile": _compiled, "flaggems": _flag_gems}
+GROUPS = dict.fromkeys(WORKLOADS, measure)

@@ -10,25 +10,37 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tilewright.bench import attention, endurance, experts, layers, models, output, overheads, products, runner
-from tilewright.bench.model_trials import Bench
-from tilewright.bench.runner import FailedRow, Row
-from tilewright.bench.workloads import Data
+from tilewright.bench import (
+    experts,
+    layers,
+    model_inference,
+    model_training,
+    output,
+    overheads,
+    products,
+    runner,
+    workloads,
+)
+from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.cli.info import versions
 from tilewright.core.policy import Mode
 
-_PEER_MODULES = {peer: module for family in (runner, experts, models) for peer, (module, _) in family.PEERS.items()}
-_FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": models.GROUPS}
+_PEER_MODULES = {
+    "compile": "torch",
+    "flaggems": "flag_gems",
+    "triton_kernels": "triton_kernels",
+    "liger": "liger_kernel",
+}
+_MODEL_GROUPS = model_training.GROUPS | model_inference.GROUPS
+_FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")
 _GROUPS: dict[str, Callable[[Bench], Iterable[Row | FailedRow]]] = {
-    **dict.fromkeys(runner.GROUPS, lambda bench: runner.measure_group(bench.group, bench.mode, bench.peers)),
-    **dict.fromkeys(products.GROUPS, lambda bench: products.GROUPS[bench.group](bench.group)),
-    **dict.fromkeys(experts.GROUPS, lambda bench: experts.measure(bench.group, bench.peers)),
-    **dict.fromkeys(models.GROUPS, models.measure),
-    attention.GROUP: lambda bench: attention.measure(Data(bench.device)),
-    layers.GROUP: lambda bench: layers.measure(Data(bench.device)),
-    overheads.GROUP: lambda bench: overheads.measure(bench.mode),
-    endurance.GROUP: lambda bench: endurance.measure(bench.mode),
+    **workloads.GROUPS,
+    **products.GROUPS,
+    **experts.GROUPS,
+    **_MODEL_GROUPS,
+    **layers.GROUPS,
+    **overheads.GROUPS,
 }
 
 
@@ -51,7 +63,7 @@ def run_benchmarks(
             output.write_json(json, {"card": card, "mode": mode, "versions": versions(), "ceilings": ceilings}, rows)
     if chart:
         draw = output.write_sweep if list(groups) == ["widths"] else output.write_chart
-        draw(chart, card, [row for row in rows if row.group != overheads.GROUP])
+        draw(chart, card, [row for row in rows if row.group != "overheads"])
     if failures:
         raise RuntimeError(f"these failed: {'; '.join(f'{failure.group}, {failure.name}' for failure in failures)}")
 
@@ -67,7 +79,7 @@ def _run_group(console: Console, group: str, mode: Mode, peers: Sequence[str]) -
     rows = [result for result in results if isinstance(result, Row)]
     failures = [result for result in results if isinstance(result, FailedRow)]
     if rows:
-        rows_are_alike = group not in (overheads.GROUP, endurance.GROUP, *models.GROUPS)
+        rows_are_alike = group not in (*overheads.GROUPS, *_MODEL_GROUPS)
         console.print(output.table(group, rows, with_geomean=rows_are_alike))
     if any(row.figures for row in rows):
         console.print(output.figures_table(rows))
@@ -88,7 +100,7 @@ def _check_request(groups: Sequence[str], peers: Sequence[str], json: Path | Non
         raise ValueError(f"--chart takes a .png, .svg or .pdf file, not {chart.name}")
     needs = {f"--peer {peer}": _PEER_MODULES[peer] for peer in peers}
     needs |= {"--chart": "matplotlib"} if chart else {}
-    needs |= {f"the {group} group": "transformers" for group in groups if group in models.GROUPS}
+    needs |= {f"the {group} group": "transformers" for group in groups if group in _MODEL_GROUPS}
     for option, module in needs.items():
         if find_spec(module) is None:
             raise ValueError(f"{option} needs {module}, which is not installed")

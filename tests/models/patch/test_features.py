@@ -21,7 +21,7 @@ from support.families import (
 from support.moe_models import tokens
 
 import tilewright as tw
-from tilewright.bench.model_decode import captured_step
+from tilewright.bench.model_inference import captured_step
 
 transformers = pytest.importorskip("transformers")
 LAYER = "model.layers.0"

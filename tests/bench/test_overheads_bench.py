@@ -4,13 +4,13 @@ import sys
 from support import DEVICE, DryDevice, current_device, standing_in
 
 import tilewright as tw
-from tilewright.bench import endurance
+from tilewright.bench import overheads, runner
 
 
 def test_a_short_run_reaches_each_template_and_keeps_no_device_memory(monkeypatch):
-    monkeypatch.setattr(endurance, "_WIDTHS", range(16, 416, 16))
+    monkeypatch.setattr(overheads, "_WIDTHS", range(16, 416, 16))
     with standing_in(DryDevice(current_device().target)):
-        row = endurance.long_run("all", DEVICE, rows=1)
+        row = overheads.long_run(runner.Bench("endurance", "all", device=DEVICE), rows=1)
     assert row.name == "1,000 calls over 100 shapes"
     assert tw.report().ran == dict.fromkeys(["add.Tensor", "sum.dim_IntList", "_softmax", "mm"], 250)
     before, after = row.figures["GPU bytes allocated: before, and after"]

@@ -1,0 +1,139 @@
+"""Inference: greedy decoding at batch 1, timed per token, and the first `generate` of a fresh process."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.bench import runner
+from tilewright.bench.first_generate import model_and_prompt
+from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, QWEN_MOE, generate, random_tokens
+from tilewright.bench.models import Reference, Way, check_model, in_float32, on_our_kernels, ways_for
+from tilewright.bench.runner import Bench, FailedRow, Row
+from tilewright.core import cdiv
+from tilewright.tuning import timing
+
+# Each run at new lengths takes its own range of them, so that no run finds another's plans cached.
+_unseen_lengths = itertools.count(2 * PROMPT_TOKENS, NEW_TOKENS + 1)
+
+
+def _decoding(bench: Bench) -> Iterator[Row | FailedRow]:
+    for subject in (QWEN_MOE, LLAMA):
+        model = subject.build(bench.device, bench.tiny).eval()
+        for way in ways_for(subject):
+            yield bench.attempt(f"{subject.name}, {way}", _generating, model, way)
+    yield bench.attempt(f"{LLAMA.name}, enable, new lengths", partial(_generating, new_lengths=True), model, "enable")
+    # This row is last, because a failed graph capture can leave the process unusable.
+    yield bench.attempt(f"{LLAMA.name}, patch and enable, graph replay", _replaying, model)
+
+
+def _generating(bench: Bench, name: str, model: Any, way: Way, new_lengths: bool = False) -> Row:
+    prompt, count = random_tokens(model, 1, bench.size(PROMPT_TOKENS, 4)), bench.size(NEW_TOKENS, 2)
+    ours = partial(on_our_kernels, bench, model, way)
+    check_model(bench, name, model, partial(_prefill_and_decode, prompt=prompt, steps=count), way)
+
+    def timer(tokens: Tensor | None = None) -> float:
+        if tokens is None:
+            tokens = random_tokens(model, 1, bench.size(next(_unseen_lengths), 7)) if new_lengths else prompt
+        return timing.wall_time([partial(generate, model, tokens, count)]) / count
+
+    runner.alternate(partial(timer, prompt), ours, turns=1)  # compiles, and makes the prompt's lengths seen
+    return Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3 if new_lengths else 5, 1)))
+
+
+@torch.no_grad()
+def _prefill_and_decode(model: Any, prompt: Tensor, steps: int) -> list[Tensor]:
+    """The tokens are given, since with random weights a generated one would depend on rounding.
+
+    The steps are compared together, because rounding alone can send a single token to another expert.
+    """
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=model.config)
+    parts = prompt[:, :-steps], *prompt[:, -steps:].split(1, 1)
+    prefill, *decoded = [model(part, past_key_values=cache).logits for part in parts]
+    return [prefill, torch.cat(decoded, 1)]
+
+
+@torch.no_grad()
+def _replaying(bench: Bench, name: str, model: Any) -> Row:
+    """Both stock and ours replay a CUDA graph of one step."""
+    prompt, count = random_tokens(model, 1, bench.size(PROMPT_TOKENS, 4)), bench.size(NEW_TOKENS, 1)
+    reference = Reference(model(prompt).logits[:, -1:], in_float32(model, lambda twin: twin(prompt).logits[:, -1:]))
+
+    def timer() -> float:
+        step, token = captured_step(model, prompt[:, :-1], room=3 * count + 1)
+        token.copy_(prompt[:, -1:])
+        reference.check(name, step())
+        return sorted(timing.wall_time([step] * count) for _ in range(3))[1]
+
+    ours = partial(on_our_kernels, bench, model, "patch and enable")
+    return Row(bench.group, name, *runner.alternate(timer, ours, turns=1))
+
+
+def captured_step(model: Any, prompt: Tensor, room: int) -> tuple[Callable[[], Tensor], Tensor]:
+    """Returns a decode step that follows `prompt` and gives logits, and the token that it reads and overwrites."""
+    from transformers import StaticCache
+
+    cache = StaticCache(config=model.config, max_cache_len=cdiv(prompt.shape[1] + room, 64) * 64)
+    model(prompt[:, :-1], past_key_values=cache)
+    token = prompt[:, -1:].clone()
+
+    def step() -> Tensor:
+        logits = model(token, past_key_values=cache).logits
+        token.copy_(logits.argmax(-1))
+        return logits
+
+    step()  # the prompt's last token, which also compiles what the capture needs
+    if not token.is_cuda:
+        return step, token
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = step()
+
+    def replay(keep_alive: Any = cache) -> Tensor:
+        graph.replay()
+        return logits
+
+    return replay, token
+
+
+def _startup(bench: Bench) -> Iterator[Row | FailedRow]:
+    with tempfile.TemporaryDirectory() as caches:
+        stock = cache(partial(_first_generate, bench, caches, None))
+        for state in ("empty", "warm"):
+            yield bench.attempt(f"{LLAMA.name}, {state} caches", _starting, caches, stock)
+
+
+def _starting(bench: Bench, name: str, caches: str, stock: Callable[[], tuple[float, Tensor]]) -> Row:
+    # Stock runs second, so that it is the one to find PyTorch's files in the page cache.
+    (ours_us, actual), (stock_us, expected) = _first_generate(bench, caches, bench.mode), stock()
+    model, prompt = model_and_prompt(bench.device, bench.tiny)
+    with torch.no_grad():
+        exact = model.float()(prompt).logits[0, -1, : len(expected)].cpu()
+    Reference(expected, exact).check(name, actual)
+    return Row(bench.group, name, stock_us, ours_us, figures={"seconds": (stock_us / 1e6, ours_us / 1e6)})
+
+
+def _first_generate(bench: Bench, caches: str, mode: str | None) -> tuple[float, Tensor]:
+    environment = {name: value for name, value in os.environ.items() if name != "TILEWRIGHT_BUNDLE"}
+    environment |= {"TILEWRIGHT_CACHE_DIR": f"{caches}/tilewright", "TRITON_CACHE_DIR": f"{caches}/triton"}
+    command = [sys.executable, "-m", "tilewright.bench.first_generate", json.dumps([bench.device, bench.tiny, mode])]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if process.returncode:
+        raise RuntimeError(f"the process ended with {process.returncode}: {process.stderr[-2000:]}")
+    result = json.loads(process.stdout.splitlines()[-1])
+    return result["us"], torch.tensor(result["logits"])
+
+
+GROUPS = {"models-startup": _startup, "models-decode": _decoding}
