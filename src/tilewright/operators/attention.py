@@ -43,7 +43,7 @@ def attention(
     return Attention.call(q, k, v, mask, sinks, causal, window, scale, False)[0]
 
 
-_HEADS = {"kv_heads": (8, 2), "group": (4, 2), "depths": (128, 128)}
+_HEADS: dict[str, Any] = {"kv_heads": (8, 2), "group": (4, 2), "depths": (128, 128)}
 
 
 class Attention(Declaration, name="attention", static=["scale"], accumulates=True):
@@ -99,7 +99,7 @@ class Attention(Declaration, name="attention", static=["scale"], accumulates=Tru
         out, lse = saved
         arguments = self.q, self.k, self.v, self.mask, self.causal, self.window, self.scale, self.sinks
         grad_q, grad_k, grad_v, by_query = AttentionBackward.call(grads[0], out, lse, *arguments)
-        grad_sinks = by_query.sum((0, 2)).to(self.sinks.dtype) if needs.sinks else None
+        grad_sinks = by_query.sum((0, 2)).to(self.sinks.dtype) if self.sinks is not None and needs.sinks else None
         return {"q": grad_q, "k": grad_k, "v": grad_v, "sinks": grad_sinks}
 
     def reference(self) -> list[Tensor]:
