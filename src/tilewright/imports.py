@@ -1,9 +1,11 @@
-"""Calls a function once a module has been imported. It imports nothing of Tilewright's, so it can be loaded alone."""
+"""Helpers around imports. This module imports nothing of Tilewright's, so it can be loaded alone."""
 
 from __future__ import annotations
 
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -11,8 +13,13 @@ from typing import Any
 Action = Callable[[ModuleType], object]
 
 
+def import_submodules(package: str) -> None:
+    for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
+        import_module(module.name)
+
+
 def after_import(name: str, action: Action) -> None:
-    """At once, if it has been already."""
+    """Calls `action` once the module has been imported, which may be at once."""
     if (module := sys.modules.get(name)) is not None:
         action(module)
     else:

@@ -21,7 +21,7 @@ SHARE = [
     ("fp8", "gfx950"),
     ("fp8", "sm89"),
     ("experts, training", "sm86"),
-    ("experts, block fp8", "gfx1100"),
+    ("experts, block fp8, T=4096", "gfx1100"),
 ]
 
 

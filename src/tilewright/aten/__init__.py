@@ -1,34 +1,5 @@
 """The ATen operators that we serve. Importing this package fills the registry."""
 
-from tilewright.aten import (  # noqa: F401
-    activations,
-    advanced_indexing,
-    arithmetic,
-    attention,
-    bitwise,
-    comparison,
-    concatenation,
-    copies,
-    division,
-    embedding,
-    extremes,
-    fills,
-    foreach,
-    group_norm,
-    grouped_products,
-    indexing,
-    losses,
-    norms,
-    piecewise_activations,
-    power,
-    products,
-    rearrangement,
-    rounding,
-    scans,
-    selection,
-    softmax,
-    sorting,
-    statistics,
-    sums,
-    transcendental,
-)
+from tilewright.imports import import_submodules
+
+import_submodules(__name__)

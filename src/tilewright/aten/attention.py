@@ -14,7 +14,7 @@ from tilewright.aten.fills import fill
 from tilewright.core import Decline, Planner, Spec, cdiv, op
 from tilewright.core.layout import like_strides, strides_in_order
 from tilewright.kernels import attention
-from tilewright.kernels.attention import Problem, heads_inside
+from tilewright.kernels.attention import AttentionProblem, heads_inside
 
 aten = torch.ops.aten
 _TRAITS: dict[str, Any] = {"static": ["dropout_p", "scale"], "accumulates": True}
@@ -29,7 +29,7 @@ _EFFICIENT_ROWS = 32  # the memory-efficient kernel pads its lse to a multiple, 
 
 def _problem(
     p: Planner, inputs: tuple[Any, ...], dropout_p: float, causal: bool, scale: float | None, *, cudnn: bool = False
-) -> Problem:
+) -> AttentionProblem:
     q, k, v, mask = inputs
     if p.target.device_type != "cpu" and p.target.vendor != "nvidia":
         raise Decline("what this vendor's kernel saves for backward is not known")
@@ -44,7 +44,7 @@ def _problem(
     if not (q.numel and k.numel):
         raise Decline("a sequence is empty")
     hidden_bias = -torch.inf if p.target.device_type == "cpu" else _OVERFLOWING_BIAS
-    problem = Problem(q, k, v, mask, scale, 0 if causal else None, hidden_bias=hidden_bias)
+    problem = AttentionProblem(q, k, v, mask, scale, 0 if causal else None, hidden_bias=hidden_bias)
     if p.policy.mode == "fast" and not p.target.interpreted and q.shape[2] > _DECODING_QUERIES:
         if not p.target.gemm.measured or q.dtype is torch.float32:
             raise Decline("our attention has not been tuned for this architecture and dtype")
@@ -71,7 +71,7 @@ def _rows_of(lse: Spec, queries: int) -> Spec:
     return lse._replace(shape=(*lse.shape[:2], queries), strides=lse.strides[:3])
 
 
-def _gradients(p: Planner, problem: Problem, grad: Spec, out: Spec, lse: Spec, new: Any) -> tuple[Spec, ...]:
+def _gradients(p: Planner, problem: AttentionProblem, grad: Spec, out: Spec, lse: Spec, new: Any) -> tuple[Spec, ...]:
     lse = _rows_of(lse, problem.q.shape[2])
     if not attention.fits_backward(problem, grad, out, lse):
         raise Decline("the gradient or what was saved does not match the inputs")
@@ -95,10 +95,13 @@ def cudnn(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bool, 
 
 @op(aten._scaled_dot_product_cudnn_attention_backward.default, **_TRAITS)
 def cudnn_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, out: Spec, lse: Spec, *rest: Any) -> Any:
-    return _gradients(p, _problem(p, (q, k, v, rest[2]), *rest[-3:], cudnn=True), grad, out, lse, _like)
+    _seed, _offset, mask, *_packed_lengths, dropout_p, causal, scale = rest
+    return _gradients(p, _problem(p, (q, k, v, mask), dropout_p, causal, scale, cudnn=True), grad, out, lse, _like)
 
 
-def _flash_problem(p: Planner, q: Spec, k: Spec, v: Spec, dropout_p: float, causal: bool, scale: Any) -> Problem:
+def _flash_problem(
+    p: Planner, q: Spec, k: Spec, v: Spec, dropout_p: float, causal: bool, scale: Any
+) -> AttentionProblem:
     problem = _problem(p, (q, k, v, None), dropout_p, causal, scale)
     # Unlike the other kernels, flash attention lets the last query see the last key.
     return problem._replace(ahead=k.shape[2] - q.shape[2]) if causal else problem
@@ -115,7 +118,7 @@ def flash(p: Planner, q: Spec, k: Spec, v: Spec, dropout_p: float, causal: bool,
 
 @op(aten._scaled_dot_product_flash_attention_backward.default, **_TRAITS)
 def flash_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, out: Spec, lse: Spec, *rest: Any) -> Any:
-    dropout_p, causal, _, _, scale = rest[-5:]
+    *_packed_lengths, dropout_p, causal, _seed, _offset, scale = rest
     return _gradients(p, _flash_problem(p, q, k, v, dropout_p, causal, scale), grad, out, lse, _like)
 
 
@@ -132,8 +135,8 @@ def efficient(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bo
 
 @op(aten._scaled_dot_product_efficient_attention_backward.default, **_TRAITS)
 def efficient_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, mask: Spec | None, *rest: Any) -> Any:
-    out, lse, _, _, dropout_p, wanted, causal, scale = rest
-    if mask and wanted[3]:
+    out, lse, _seed, _offset, dropout_p, (*_, wants_mask), causal, scale = rest
+    if mask and wants_mask:
         raise Decline("the mask's gradient is asked for")
     return *_gradients(p, _problem(p, (q, k, v, mask), dropout_p, causal, scale), grad, out, lse, _by_token), None
 

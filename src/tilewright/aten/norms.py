@@ -191,10 +191,15 @@ def plan_backward(
         params = _BackwardParams(Scalar(math.prod(normalized), compute), tl.constexpr(mean is not None), first_affine)
         summed = rows.launch(p, BACKWARD, [grad_x], inputs, first, len(x.shape) - 1, params, sums)
     if sums and not summed:
-        terms, start = [grad, x, *saved], (Scalar(0, compute),) * 2
-        dtypes = (compute,) * len(terms)
-        reduction.launch(p, AFFINE_GRADIENTS, sums, terms, range(first), dtypes, start, (first_affine,), any_order=True)
+        sum_affine_terms(p, sums, [grad, x, *saved], first, first_affine)
     return grad_x, *grad_affine
+
+
+def sum_affine_terms(p: Planner, sums: Sequence[Spec], inputs: list[Spec], rank: int, first_affine: Any = ZERO) -> None:
+    """Over the first `rank` dimensions, for when the row kernel did not. See `affine_terms` for the inputs."""
+    compute = compute_dtype(inputs[1].dtype)
+    dtypes, start = (compute,) * len(inputs), (Scalar(0, compute),) * 2
+    reduction.launch(p, AFFINE_GRADIENTS, sums, inputs, range(rank), dtypes, start, (first_affine,), any_order=True)
 
 
 @op(aten._fused_rms_norm_backward.default, accumulates=True)

@@ -8,10 +8,11 @@ import torch
 
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, HALVES, compute_dtype, limits
+from tilewright.core.layout import broadcasts_to
 from tilewright.kernels import gemm
 from tilewright.kernels.gemm.matrices import as_matrices, transposed
 from tilewright.kernels.pointwise import InPlace
-from tilewright.kernels.pointwise.formula import Destination, output_for, require_dtypes
+from tilewright.kernels.pointwise.formula import Destination, require_dtypes, result_for
 
 aten = torch.ops.aten
 product_op = partial(op, accumulates=True, multiplies_matrices=True)
@@ -21,10 +22,7 @@ def _result(p: Planner, ranks: tuple[int, int], x: Spec, w: Spec, dtype: torch.d
     inner = max(len(w.shape) - 2, 0)
     if (len(x.shape), len(w.shape)) != ranks or x.shape[:-2] + x.shape[-1:] != w.shape[: inner + 1]:
         raise Decline("the shapes cannot be multiplied")
-    result = output_for(p, out, x.shape[:-1] + w.shape[inner + 1 :], dtype, None)
-    if result.dtype is not dtype:
-        raise Decline("the output's dtype is not the result's")
-    return result
+    return result_for(p, out, x.shape[:-1] + w.shape[inner + 1 :], dtype)
 
 
 def _product(
@@ -45,7 +43,7 @@ def _product(
     if not all([abs(factor) <= limits(compute)[1] for factor in (beta, alpha)]):
         raise Decline("a factor is not finite")
     result = _result(p, ranks, x, w, x.dtype, out)
-    if addend and not _broadcasts(addend, result):
+    if addend and not broadcasts_to(addend.shape, result.shape):
         raise Decline("the addend does not broadcast to the result")
 
     factors = [] if alpha == 1 else [Scalar(float(alpha), compute)]
@@ -60,11 +58,6 @@ def _product(
         left, right = left.narrow(2, 0, 0), right.narrow(2, 0, 0)
     gemm.launch(p, [as_matrices(result)], left, [right], gemm.Epilogue(gemm.affine, (factors, bias)))
     return result
-
-
-def _broadcasts(x: Spec, result: Spec) -> bool:
-    pairs = zip(x.shape[::-1], result.shape[::-1])
-    return len(x.shape) <= len(result.shape) and all([size in (1, wanted) for size, wanted in pairs])
 
 
 def _plain(ranks: tuple[int, int], p: Planner, x: Spec, w: Spec, out: Spec | None = None) -> Spec:

@@ -8,7 +8,7 @@ from tilewright.aten.copies import convert
 from tilewright.core import Decline, Multiple, Number, Planner, Spec, op
 from tilewright.core.layout import contiguous_strides, is_dense, like_strides
 from tilewright.core.spec import Shape
-from tilewright.kernels.hints import INT32_REACH, is_wide
+from tilewright.kernels.hints import INT32_REACH, needs_int64
 from tilewright.kernels.movement import views
 from tilewright.kernels.movement.masked_copy import tilewright_triangle, tilewright_window
 from tilewright.kernels.movement.views import replaced, view
@@ -49,7 +49,7 @@ def constant_pad_nd(p: Planner, x: Spec, pad: Shape, value: Number) -> Spec:
     if slow and is_dense(kept) and is_dense(view(out, kept.shape, out.strides)):
         raise Decline("PyTorch is faster at padding around one large block that does not split into vectors")
     args = (out, kept, tuple(walk.strides), Multiple(shift, walk.width), walk.extra_strides, bounds, fill)
-    walk.launch(p, tilewright_window, *args, wide=is_wide(out, kept) or -shift > INT32_REACH)
+    walk.launch(p, tilewright_window, *args, wide=needs_int64(out, kept) or -shift > INT32_REACH)
     return out
 
 
@@ -67,7 +67,7 @@ def flip(p: Planner, x: Spec, dims: Shape) -> Spec:
     source = as_bits(x._replace(strides=strides, small_storage=False))
     walk = plan_walk(p, x.shape, [out, source], offsets=[shift])
     args = (as_bits(out), source, tuple(walk.strides), Multiple(shift, walk.width), (), (), 0)
-    walk.launch(p, tilewright_window, *args, wide=is_wide(out, x))
+    walk.launch(p, tilewright_window, *args, wide=needs_int64(out, x))
     return out
 
 
@@ -95,7 +95,7 @@ def _triangle(p: Planner, x: Spec, diagonal: int, side: int, out: Destination) -
         walk = plan_walk(p, x.shape, [result, x], [(0,) * (len(x.shape) - 2) + (-side, side)])
         last_kept = side * max(-rows, min(diagonal, columns))
         args = (as_bits(result), as_bits(x), tuple(walk.strides), *walk.extra_strides, last_kept)
-        walk.launch(p, tilewright_triangle, *args, wide=is_wide(result, x), IN_PLACE=type(out) is InPlace)
+        walk.launch(p, tilewright_triangle, *args, wide=needs_int64(result, x), IN_PLACE=type(out) is InPlace)
     return result
 
 

@@ -25,28 +25,17 @@ _LAUNCH_BOUND_ELEMENTS = 2**20  # up to this size, our lower launch overhead out
 
 
 @triton.jit
-def _shifted_exp(x: tl.tensor, row_max: tl.tensor, FAST_EXP: tl.constexpr) -> tl.tensor:
-    """exp(x - row_max). One block of a row may be all -inf, and must then give zeros and not NaN."""
-    return _exp(x - tl.where(row_max == -math.inf, 0, row_max), FAST_EXP)
-
-
-@triton.jit
-def _exp(x: tl.tensor, FAST_EXP: tl.constexpr) -> tl.tensor:
-    return tl.exp(x) if FAST_EXP else libdevice.exp(x)
-
-
-@triton.jit
 def max_and_sum_exp(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.tuple) -> tl.tuple:
     (x,) = values
     row_max = tl.max(x, 1, keep_dims=True)
-    return row_max, tl.sum(_shifted_exp(x, row_max, *params), 1, keep_dims=True)
+    return row_max, tl.sum(tm.shifted_exp(x, row_max, *params), 1, keep_dims=True)
 
 
 @triton.jit
 def softmax(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
     (x,) = values
     row_max, sum_exp = statistics
-    return (_shifted_exp(x, row_max, *params) * tm.reciprocal(sum_exp),)
+    return (tm.shifted_exp(x, row_max, *params) * tm.reciprocal(sum_exp),)
 
 
 @triton.jit
@@ -79,7 +68,7 @@ def sum_grad(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: tl.t
 def log_softmax_backward(values: tl.tuple, statistics: tl.tuple, params: tl.tuple) -> tl.tuple:
     grad, y = values
     (grad_sum,) = statistics
-    return (grad - _exp(y, *params) * grad_sum,)
+    return (grad - tm.exp(y, *params) * grad_sum,)
 
 
 def _along(
@@ -116,7 +105,7 @@ def _backward(
 
 
 for _packet, _map in [(aten._softmax, softmax), (aten._log_softmax, log_softmax)]:
-    _operator = RowOperator(max_and_sum_exp, states.exponentials, _map, start=(-math.inf, 0), padding=-math.inf)
+    _operator = RowOperator(max_and_sum_exp, states.online_softmax, _map, start=(-math.inf, 0), padding=-math.inf)
     op(_packet.default, _packet.out, accumulates=True)(partial(_forward, _operator))
 
 for _packet, _operator in [

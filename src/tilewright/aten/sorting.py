@@ -7,7 +7,7 @@ import torch
 from tilewright.core import Decline, Planner, Spec, dtypes, op
 from tilewright.core.layout import like_strides
 from tilewright.core.spec import Shape
-from tilewright.kernels.hints import power_of_two
+from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lines import line_length, lines_along
 from tilewright.kernels.pointwise.formula import require_dtypes, result_for
 from tilewright.kernels.sort import Sorted, launch_sort
@@ -84,7 +84,7 @@ def topk(
     out = Sorted(*views)
     if k <= _MAX_ROUNDS and length <= _MAX_ROUNDS_LENGTH:
         launch_rounds(p, lines, source, out, length, k, largest)
-    elif length <= max(_MAX_FULL_SORT_LENGTH, power_of_two(k)) or k > MAX_SELECT_K:
+    elif length <= max(_MAX_FULL_SORT_LENGTH, next_power_of_2(k)) or k > MAX_SELECT_K:
         _require_fast_sort(p, length)
         launch_sort(p, lines, source, out, length, k, largest)
     else:

@@ -138,6 +138,6 @@ def logsumexp(p: Planner, x: Spec, dims: Dims, keepdim: bool) -> Spec:
         raise Decline("no dimension is given")
     dims, dtype = reduced_dims(x, dims), x.dtype if x.dtype in FLOATS else p.policy.default_dtype
     out, state = p.empty(reduced_shape(x, dims, keepdim), dtype), compute_dtype(dtype)
-    kind = Reduction(states.exponentials, logsumexp_state, logsumexp_finish)
+    kind = Reduction(states.online_softmax, logsumexp_state, logsumexp_finish)
     reduction.launch(p, kind, [out], [x], dims, (dtype,), (Scalar(-math.inf, state), Scalar(0, state)))
     return out

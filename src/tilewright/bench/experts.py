@@ -16,7 +16,7 @@ from tilewright.bench import runner
 from tilewright.bench.runner import MIB, Bench, Row
 from tilewright.moe import MXFP4, BlockFP8, experts
 from tilewright.tuning import timing
-from tilewright.tuning.timing import Call
+from tilewright.tuning.timing import Timed
 
 _SKEW = 4.0  # at the real sizes, nearly every token takes the first expert and many experts get none
 _DIFFERENTIABLE = ("x", "gate_up", "down", "weights")
@@ -168,7 +168,7 @@ def _packed(bench: Bench, layer: LayerSizes, inputs: Inputs) -> Iterator[Row]:
         yield row
 
 
-def _checked_peer(peer: str, inputs: Inputs, expected: Tensor) -> Call | None:
+def _checked_peer(peer: str, inputs: Inputs, expected: Tensor) -> Timed | None:
     try:
         call = PEERS[peer](inputs)
         runner.compare(peer, call(), expected)
@@ -201,14 +201,14 @@ def _floor_us(layer: LayerSizes, inputs: Inputs, weight_bytes: int = 0) -> float
     return runner.floor_us(weight_bytes * len(inputs.ids.unique()) / layer.experts, layer.flops)
 
 
-def _flag_gems(inputs: Inputs) -> Call:
+def _flag_gems(inputs: Inputs) -> Timed:
     from flag_gems.fused.fused_moe import fused_experts_impl
 
     x, gate_up, down, ids, weights = inputs
     return partial(fused_experts_impl, x, gate_up, down, weights, ids.int())
 
 
-def _triton_kernels(inputs: Inputs) -> Call:
+def _triton_kernels(inputs: Inputs) -> Timed:
     from triton_kernels import matmul_ogs as ogs
     from triton_kernels.swiglu import swiglu_fn
     from triton_kernels.tensor import make_ragged_tensor_metadata

@@ -18,7 +18,7 @@ from tilewright.operators.glu import Glu, GluLinear, glu_linear
 from tilewright.operators.rms_norm import RmsNorm
 from tilewright.operators.rope import Rope
 from tilewright.tuning import timing
-from tilewright.tuning.timing import Call
+from tilewright.tuning.timing import Timed
 
 _TOKENS, _HIDDEN, _INNER, _VOCABULARY = (4, 2048), 2048, 8192, 128256  # the fused layers have Llama-1B's sizes
 _REPEATS = 7
@@ -26,7 +26,7 @@ _SPIN_CYCLES = 4_000_000  # 2 ms: longer than the host takes to launch an eager 
 _ATTENTION_TURNS = 5
 
 
-def _cases(new: Data) -> Iterator[tuple[str, Call, partial[Any]]]:
+def _cases(new: Data) -> Iterator[tuple[str, Timed, partial[Any]]]:
     """Each layer's name, its eager baseline, and our function with its arguments."""
 
     def leaf(*shape: int) -> Tensor:
@@ -35,7 +35,7 @@ def _cases(new: Data) -> Iterator[tuple[str, Call, partial[Any]]]:
     def weight(rows: int, columns: int) -> Tensor:
         return new(rows, columns).mul_(columns**-0.5).requires_grad_()
 
-    def norm(x: Tensor, scale: Tensor, residual: Tensor | None = None) -> tuple[Call, partial[Any]]:
+    def norm(x: Tensor, scale: Tensor, residual: Tensor | None = None) -> tuple[Timed, partial[Any]]:
         stock = RmsNorm(x, scale, residual, eps=1e-6, offset=0.0, cast="before_weight").reference
         return stock, partial(nn.rms_norm, x, scale, residual=residual)
 
@@ -71,11 +71,11 @@ def _fused_layers(bench: Bench) -> Iterator[Row]:
         yield _layer_row(f"{name}: and backward", [partial(_gradients, call, leaves, grads) for call in (stock, ours)])
 
 
-def _gradients(call: Call, leaves: list[Tensor], grads: list[Tensor]) -> tuple[Tensor, ...]:
+def _gradients(call: Timed, leaves: list[Tensor], grads: list[Tensor]) -> tuple[Tensor, ...]:
     return torch.autograd.grad(tree_leaves(call()), leaves, grads)
 
 
-def _layer_row(name: str, calls: list[Call]) -> Row:
+def _layer_row(name: str, calls: list[Timed]) -> Row:
     stock, ours = calls
     runner.compare(name, ours(), stock())
     stock_us, ours_us = (timing.gpu_time(call, _REPEATS, _SPIN_CYCLES) for call in calls)
@@ -136,7 +136,7 @@ def _right_padded(batch: int, length: int, device: torch.device) -> Tensor:
     return (position <= position[:, None]) & (position < ends[:, None, None, None])
 
 
-def _attention_row(name: str, stock: Call, ours: Call, floor_us: float) -> Row:
+def _attention_row(name: str, stock: Timed, ours: Timed, floor_us: float) -> Row:
     runner.compare(name, ours(), stock())
     stock_us, ours_us = timing.gpu_times_in_turns([stock, ours], _ATTENTION_TURNS)
     return Row("attention", name, stock_us, ours_us, ceiling_share=floor_us / ours_us)

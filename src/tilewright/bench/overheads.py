@@ -22,11 +22,11 @@ from tilewright.custom.kernel_op.decorator import kernel_op
 from tilewright.runtime import native
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled
-from tilewright.tuning.timing import Call, host_time, wall_time
+from tilewright.tuning.timing import Timed, host_time, wall_time
 
 _TURNS = 31
 
-_NEW_SHAPES: dict[str, Callable[[Data, int], Call]] = {
+_NEW_SHAPES: dict[str, Callable[[Data, int], Timed]] = {
     "new length, x + y": lambda new, n: partial(torch.add, new(n), new(n)),
     "new shape, x + bias": lambda new, n: partial(torch.add, new(2, n, 64), new(64)),
     "new shape, 4-D strided mul": lambda new, n: partial(torch.mul, new(1, n, 4, 64).transpose(1, 2), new(1, 1, n, 64)),
@@ -61,7 +61,7 @@ def _own_kernel(x: torch.Tensor, y: torch.Tensor) -> Iterator[Row]:
     """A vector add through `kernel_op`, against its undecorated function and against the launch alone."""
     op, out, n = kernel_op(_vector_add), torch.empty_like(x), x.numel()
     grid = (triton.cdiv(n, 1024),)
-    baselines: dict[str, Call] = {
+    baselines: dict[str, Timed] = {
         "kernel_op add, against its function": lambda: _vector_add(x, y),
         "kernel_op add, against kernel[grid](...)": lambda: _add_kernel[grid](x, y, out, n, BLOCK=1024),
     }
@@ -73,7 +73,7 @@ def _own_kernel(x: torch.Tensor, y: torch.Tensor) -> Iterator[Row]:
         yield Row("overheads", name, *median_turn(pairs))
 
 
-def _without_plans(calls: list[Call]) -> float:
+def _without_plans(calls: list[Timed]) -> float:
     wall_time(calls)  # compiles, and fills the allocator's cache
     native.load().clear_plans()
     return wall_time(calls)

@@ -17,7 +17,7 @@ from tilewright.core.policy import Mode
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled
 from tilewright.tuning import timing
-from tilewright.tuning.timing import Call
+from tilewright.tuning.timing import Timed
 
 MIB = 2**20
 
@@ -118,7 +118,7 @@ def median_turn(pairs: Sequence[tuple[float, float]]) -> tuple[float, float]:
     return sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
 
 
-def check(name: str, call: Call, mode: Mode, device: str) -> tuple[Any, bool]:
+def check(name: str, call: Timed, mode: Mode, device: str) -> tuple[Any, bool]:
     """Compares the call's results with the switch off and on. Returns stock's, and whether any of our kernels ran."""
     expected = call()
     with enabled(mode, device=device):
@@ -139,7 +139,7 @@ def compare(name: str, actual: Any, expected: Any) -> None:
             raise WrongResult(f"{name} differs from stock PyTorch by {error:.3g}, in values up to {scale:.3g}")
 
 
-def peak_bytes(call: Call) -> int:
+def peak_bytes(call: Timed) -> int:
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()

@@ -85,6 +85,8 @@ def _stored(problem: Problem, ranking: Ranking, winners: Winners) -> Iterator[st
         yield f"Tuned for {winners.scope}: {winner.config}: {winner.times()}"
         if reason := against_winner(winner.config, ranking):
             yield f"  Not used: {reason}"
+    elif winner := winners.get(problem, outdated=True):
+        yield f"Tuned for {winners.scope._replace(outdated=True)}: {winner.config}"
 
 
 def _ranked(ranking: Ranking, target: Target) -> Iterator[str]:

@@ -20,7 +20,7 @@ from tilewright.compiler.workarounds.repeated_waits import drop_repeated_waits
 from tilewright.compiler.workarounds.scattered_lanes import refuse_scattered_lanes
 from tilewright.compiler.workarounds.target_info import answering_for
 from tilewright.targets import Target
-from tilewright.targets.target import REGISTERS_PER_CORE
+from tilewright.targets.target import REGISTERS_PER_SM
 
 # Each back end takes those that it knows. PyTorch's kernels fuse multiply-adds and keep subnormals.
 _OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False, "sanitize_overflow": False}
@@ -90,7 +90,7 @@ def _options(variant: Variant, target: Target) -> dict[str, Any]:
     options: dict[str, Any] = {} if variant.foreign else {**_OPTIONS, "debug": bool(variant.kernel.debug)}
     options |= {**variant.options, "num_warps": variant.num_warps, "launch_pdl": _is_dependent(variant, target)}
     if "maxnreg" in options and not variant.foreign:  # ptxas obeys a value too large to launch with
-        options["maxnreg"] = min(options["maxnreg"], REGISTERS_PER_CORE // (variant.num_warps * target.warp_size))
+        options["maxnreg"] = min(options["maxnreg"], REGISTERS_PER_SM // (variant.num_warps * target.warp_size))
     return options
 
 

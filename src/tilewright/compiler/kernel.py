@@ -14,7 +14,7 @@ import triton
 
 from tilewright.core import cdiv
 from tilewright.targets import Target
-from tilewright.targets.target import REGISTERS_PER_CORE
+from tilewright.targets.target import REGISTERS_PER_SM
 
 _STAGES = ("ttir", "ttgir", "llir", "ptx", "cubin", "amdgcn", "hsaco")
 _MATRIX_INSTRUCTION = re.compile(
@@ -70,7 +70,7 @@ def _nvidia_usage(compiled: Any, target: Target) -> tuple[int, int, float]:
     programs = min(
         program_slots,
         warp_slots // warps,
-        REGISTERS_PER_CORE // (allotted * target.warp_size * warps),
+        REGISTERS_PER_SM // (allotted * target.warp_size * warps),
         (target.shared_bytes + reserved) // (compiled.metadata.shared + reserved),
     )
     return registers, _number_after("STACK:", usage) // 4, programs * warps / warp_slots

@@ -6,22 +6,3 @@ from tilewright.core.plan import Bound, Descriptor, Launch, Multiple, Plan, Scal
 from tilewright.core.planner import Decline, Planner
 from tilewright.core.policy import InapplicableConstraint, Policy
 from tilewright.core.spec import Number, Spec
-
-__all__ = [
-    "REGISTRY",
-    "Bound",
-    "Decline",
-    "Descriptor",
-    "InapplicableConstraint",
-    "Launch",
-    "Multiple",
-    "Number",
-    "Op",
-    "Plan",
-    "Planner",
-    "Policy",
-    "Scalar",
-    "Spec",
-    "cdiv",
-    "op",
-]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from operator import lt
 
 import torch
@@ -79,6 +80,10 @@ def broadcast_shape(specs: Sequence[Spec]) -> Shape | None:
     return shape
 
 
+def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    return len(shape) <= len(whole) and all([a == b or a == 1 for a, b in zip(shape[::-1], whole[::-1])])
+
+
 def broadcast_strides(spec: Spec, shape: Shape) -> Shape:
     if spec.shape == shape:
         return spec.strides
@@ -144,6 +149,14 @@ def merge_dimensions(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int],
         sizes.append(size)
         steps.append(step)
     return (sizes, steps) if sizes else ([1], [(1,) * len(strides)])
+
+
+def single_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The one stride that visits these dimensions in order, if there is one."""
+    moving = [(size, stride) for size, stride in zip(shape, strides) if size > 1]
+    if any([outer != size * inner for (_, outer), (size, inner) in pairwise(moving)]):
+        return None
+    return moving[-1][1] if moving else 0
 
 
 def _matches(spec: Spec, strides: Shape) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from operator import gt
 from typing import Any
@@ -13,11 +13,8 @@ import torch
 from tilewright.core.layout import contiguous_strides
 from tilewright.core.plan import Bound, Launch, Plan, Result, dtypes_in
 from tilewright.core.policy import Policy
-from tilewright.core.spec import SMALL_STORAGE_BYTES, Number, Shape, Spec
+from tilewright.core.spec import SMALL_STORAGE_BYTES, Number, Shape, Spec, new_record
 from tilewright.targets import Target
-
-# A NamedTuple's own constructor is a Python call, and every new shape makes these records.
-_record = tuple.__new__
 
 
 class Decline(Exception):
@@ -27,40 +24,20 @@ class Decline(Exception):
     """
 
 
+@dataclass(slots=True, eq=False)
 class Planner:
-    __slots__ = (
-        "_bounds",
-        "_buffers",
-        "_launches",
-        "_next_slot",
-        "attempt",
-        "decisions",
-        "policy",
-        "problems",
-        "target",
-        "winner_for",
-    )
-
-    def __init__(
-        self,
-        target: Target,
-        policy: Policy,
-        tensor_count: int,
-        attempt: int = 0,
-        winner_for: Callable[[Any], Any] = lambda problem: None,
-    ) -> None:
-        self.target = target
-        self.policy = policy
-        # A planner that ranks alternatives adds its ranking to `decisions`. If the kernels then exceed shared
-        # memory it is asked again, and `attempt` tells it how far to step down the list.
-        self.decisions: list[Any] = []
-        self.attempt = attempt
-        self.problems: list[Any] = []  # what `tilewright tune` could time for this call, even if it is declined
-        self.winner_for = winner_for  # gives the tuner's stored winner for a problem, or None
-        self._next_slot = tensor_count
-        self._buffers: list[Spec] = []
-        self._bounds: list[Bound] = []
-        self._launches: list[Launch] = []
+    target: Target
+    policy: Policy
+    tensor_count: int  # the call's tensors, and then also the plan's buffers
+    # A planner that ranks alternatives adds its ranking to `decisions`. If the kernels then exceed shared
+    # memory it is asked again, and `attempt` tells it how far to step down the list.
+    attempt: int = 0
+    winner_for: Callable[[Any], Any] = lambda problem: None  # gives the tuner's stored winner, or None
+    decisions: list[Any] = field(default_factory=list)
+    problems: list[Any] = field(default_factory=list)  # what `tilewright tune` could time, even if the call is declined
+    _buffers: list[Spec] = field(default_factory=list)
+    _bounds: list[Bound] = field(default_factory=list)
+    _launches: list[Launch] = field(default_factory=list)
 
     def empty(self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> Spec:
         """A new dense tensor. One that the planner does not return is scratch."""
@@ -69,8 +46,8 @@ class Planner:
             raise Decline("the result's size overflows")
         if strides is None:
             strides = contiguous_strides(shape)
-        buffer = _record(Spec, (self._next_slot, dtype, shape, strides, True, size <= SMALL_STORAGE_BYTES, 0))
-        self._next_slot += 1
+        buffer = new_record(Spec, (self.tensor_count, dtype, shape, strides, True, size <= SMALL_STORAGE_BYTES, 0))
+        self.tensor_count += 1
         self._buffers.append(buffer)
         return buffer
 
@@ -101,7 +78,7 @@ class Planner:
         """A kernel that loops over its tiles comes with a grid that fits. `finish` declines any other that does not."""
         if 0 not in grid:
             pdl = "wait" if self.target.dependent_launch else "off"
-            self._launches.append(_record(Launch, (kernel, grid, args, constants, num_warps, options, pdl)))
+            self._launches.append(new_record(Launch, (kernel, grid, args, constants, num_warps, options, pdl)))
 
     def computes_in(self, *dtypes: torch.dtype) -> None:
         """Declines if the target lacks one. A planner names those that its launch's arguments do not show."""
@@ -133,4 +110,4 @@ class Planner:
         results = () if result is None else (result,) if isinstance(result, (Spec, list, int)) else result
         if len(launches) > 1 and target.dependent_launch:
             launches[:-1] = [launch._replace(pdl="release") for launch in launches[:-1]]
-        return _record(Plan, (self._buffers, self._bounds, launches, results))
+        return new_record(Plan, (self._buffers, self._bounds, launches, results))

@@ -15,6 +15,8 @@ Shape = tuple[int, ...]
 ALIGNMENT = 16
 SMALL_STORAGE_BYTES = 2**31 - 1
 
+new_record = tuple.__new__  # for hot planners: a NamedTuple's own constructor is a Python call, twice as slow
+
 
 class Spec(NamedTuple):
     """A tensor, or a view of one."""

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.operators.library import Decorated, distinct, tensors_in
+from tilewright.operators.library import tensors_in
 
 
-class UserFunction(Decorated):
+class UserFunction:
     """A decorated function. In its methods, `values` holds one value for each parameter, in order."""
 
     __call__: Callable[..., Any]
@@ -30,6 +30,10 @@ class UserFunction(Decorated):
         self._backward: Any = None
         self._saves_results = False
 
+    def __reduce__(self) -> str:
+        """Like a function, it is pickled by name, and a copy of a module holds the same one."""
+        return self.__qualname__  # type: ignore[attr-defined]
+
     def _forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
         """Runs the operator without autograd."""
         raise NotImplementedError
@@ -39,7 +43,10 @@ class UserFunction(Decorated):
         raise NotImplementedError
 
     def _forward_with_autograd(self, values: Sequence[Any]) -> tuple[Tensor, ...]:
-        return _Differentiable.apply(self, _with_tensors(values, None), *distinct(*tensors_in(values)))
+        tensors = tensors_in(values)
+        if torch.compiler.is_dynamo_compiling():  # it cannot give an autograd.Function one tensor twice
+            tensors = [x.view_as(x) if any([x is y for y in tensors[:i]]) else x for i, x in enumerate(tensors)]
+        return _Differentiable.apply(self, _with_tensors(values, None), *tensors)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest, given = self._names[len(args) :], {**self._defaults, **kwargs}

@@ -64,12 +64,6 @@ def _capped(logits: tl.tensor, cap: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _exponentials(logits: tl.tensor, row_max: tl.tensor, params: Params) -> tl.tensor:
-    shifted = logits - tl.where(row_max == -math.inf, 0, row_max)  # a piece of a row may be all -inf
-    return tl.exp(shifted) if params.is_half else libdevice.exp(shifted)
-
-
-@triton.jit
 def _gradient(
     raw: tl.tensor, label: tl.tensor, factor: tl.tensor, row_max: tl.tensor, sum_exp: tl.tensor, params: Params
 ) -> tl.tensor:
@@ -77,7 +71,7 @@ def _gradient(
     logits, slope = _capped(raw, params.cap)
     if params.smoothing is not None:
         label = label * (1 - params.smoothing) + tm.divide(params.smoothing, params.classes)
-    return (_exponentials(logits, row_max, params) * tm.divide(factor, sum_exp) - label * factor) * slope
+    return (tm.shifted_exp(logits, row_max, params.is_half) * tm.divide(factor, sum_exp) - label * factor) * slope
 
 
 @triton.jit
@@ -86,7 +80,7 @@ def exponentials_and_sum(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, 
     if params.cap is not None:
         logits = tl.where(mask, _capped(logits, params.cap)[0], -math.inf)
     row_max = tl.max(logits, 1, keep_dims=True)
-    sum_exp = tl.sum(_exponentials(logits, row_max, params), 1, keep_dims=True)
+    sum_exp = tl.sum(tm.shifted_exp(logits, row_max, params.is_half), 1, keep_dims=True)
     sum_logits = tl.zeros_like(sum_exp)
     if params.smoothing is not None:
         sum_logits = tl.sum(tl.where(mask, logits, 0), 1, keep_dims=True)
@@ -97,7 +91,7 @@ def exponentials_and_sum(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, 
 def _merge(
     max_a: tl.tensor, exp_a: tl.tensor, sum_a: tl.tensor, max_b: tl.tensor, exp_b: tl.tensor, sum_b: tl.tensor
 ) -> tl.tuple:
-    return states.exponentials(max_a, exp_a, max_b, exp_b) + (sum_a + sum_b,)
+    return states.online_softmax(max_a, exp_a, max_b, exp_b) + (sum_a + sum_b,)
 
 
 @triton.jit

@@ -16,9 +16,8 @@ from tilewright.targets import Target
 ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
 # The eviction policy for data that is read for the last time, so that it does not push other data out of the cache.
 # ptxas rejects it on a load that also has a cache modifier.
-LAST_USE = tl.constexpr("evict_first")
+EVICT_FIRST = tl.constexpr("evict_first")
 INT32_REACH = 2**31 - 2**20  # the largest int32 index, less a margin for the masked lanes of the last tile
-new_record = tuple.__new__  # for hot planners: a NamedTuple's own constructor is a Python call, twice as slow
 
 
 def named_after(parameter: str, prefix: str = "tilewright") -> Callable[[Any], str]:
@@ -31,17 +30,17 @@ def reach(tensor: Spec) -> int:
     return sum((size - 1) * abs(stride) for size, stride in zip(tensor.shape, tensor.strides))
 
 
-def is_wide(*tensors: Spec) -> bool:
+def needs_int64(*tensors: Spec) -> bool:
     """Whether an offset into one of the tensors needs 64 bits."""
     return any([not x.small_storage and reach(x) > INT32_REACH for x in tensors])
 
 
 def index_dtype(count: int, tensors: Iterable[Spec]) -> torch.dtype:
     """The integer dtype that holds every position below `count`, and every offset into the tensors."""
-    return torch.int64 if count > INT32_REACH or is_wide(*tensors) else torch.int32
+    return torch.int64 if count > INT32_REACH or needs_int64(*tensors) else torch.int32
 
 
-def power_of_two(n: int) -> int:
+def next_power_of_2(n: int) -> int:
     """The smallest power of two that is at least `n`."""
     return 1 << (n - 1).bit_length()
 

@@ -12,8 +12,8 @@ import triton.language as tl
 
 from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.layout import merge_dimensions
-from tilewright.core.spec import ALIGNMENT, Shape
-from tilewright.kernels.hints import ONE, new_record, reach
+from tilewright.core.spec import ALIGNMENT, Shape, new_record
+from tilewright.kernels.hints import ONE, reach
 from tilewright.kernels.lang.indexing import offset_of, unravel
 from tilewright.kernels.movement.views import wrap_dim
 

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 from tilewright.core import Planner, Spec
-from tilewright.core.layout import broadcast_strides, strides_in_order
+from tilewright.core.layout import broadcast_strides, single_stride, strides_in_order
 from tilewright.core.spec import Shape
 from tilewright.kernels.pointwise.copying import copy_bits
 
@@ -104,6 +103,5 @@ def _spans(x: Spec, shape: Shape, dims: Sequence[int]) -> bool:
 
 def _collapsed(shape: Shape, strides: Shape, dims: Sequence[int]) -> tuple[int, int | None]:
     """The number of elements over `dims`, and the one stride that visits them in order, if there is one."""
-    steps = [(shape[dim], strides[dim]) for dim in dims if shape[dim] > 1]
-    even = all([outer == size * inner for (_, outer), (size, inner) in pairwise(steps)])
-    return prod([size for size, _ in steps]), (steps[-1][1] if steps else 0) if even else None
+    sizes = [shape[dim] for dim in dims]
+    return prod(sizes), single_stride(sizes, [strides[dim] for dim in dims])

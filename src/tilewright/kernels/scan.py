@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Multiple, Planner, Spec, cdiv
-from tilewright.kernels.hints import ONE, power_of_two
+from tilewright.kernels.hints import ONE, next_power_of_2
 from tilewright.kernels.lang.casts import cast, round_to
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import unravel
@@ -127,9 +127,9 @@ def scan_segments(
 def _tile(lines: Lines, length: int) -> tuple[int, int, int]:
     """Returns a tile's lines, its elements per line, and its warps."""
     if lines.outer:
-        count = min(power_of_two(lines.sizes[0]), _MAX_OUTER_LINES)
+        count = min(next_power_of_2(lines.sizes[0]), _MAX_OUTER_LINES)
         return count, _MIN_TILE // count, 1
-    block = min(max(power_of_two(length), 4), _MAX_BLOCK)
+    block = min(max(next_power_of_2(length), 4), _MAX_BLOCK)
     elements = max(block, _MIN_TILE)
     return elements // block, block, max(elements // _ELEMENTS_PER_WARP, 4)
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, cdiv
-from tilewright.kernels.hints import power_of_two
+from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key
@@ -174,7 +174,7 @@ def select_by_threshold(
 
 
 def launch_rounds(p: Planner, lines: Lines, x: LineView, out: Sorted, length: int, k: int, largest: bool) -> None:
-    block = max(power_of_two(length), 16)
+    block = max(next_power_of_2(length), 16)
     count, vector = max(_ROUNDS_TILE // block, 1), p.target.vector_bytes // x.base.dtype.itemsize
     p.launch(
         topk_by_rounds,
@@ -184,7 +184,7 @@ def launch_rounds(p: Planner, lines: Lines, x: LineView, out: Sorted, length: in
         LINES=count,
         BLOCK=block,
         RUN=min(p.target.warp_size * vector // count, block),
-        SLOTS=power_of_two(k),
+        SLOTS=next_power_of_2(k),
         INDEX=lines.index_dtype,
         num_warps=_ROUNDS_WARPS,
     )
@@ -199,8 +199,8 @@ def select_top(p: Planner, lines: Lines, x: LineView, length: int, k: int, large
     groups: LineView | tuple[()] = ()
     group, candidates, bound = 1, length, hint_bound(length, x)
     if length > _MAX_SELECT_BLOCK:
-        group = min(max(power_of_two(isqrt(length // k)), _MIN_GROUP), _MAX_GROUP)
-        group = min(group, _MAX_SELECT_BLOCK // power_of_two(k))
+        group = min(max(next_power_of_2(isqrt(length // k)), _MIN_GROUP), _MAX_GROUP)
+        group = min(group, _MAX_SELECT_BLOCK // next_power_of_2(k))
         count, blocks = cdiv(length, group), cdiv(length, _MINIMA_TILE)
         minima = lines.scratch(p, count, _UNSIGNED[x.base.dtype.itemsize])
         p.launch(
@@ -213,7 +213,7 @@ def select_top(p: Planner, lines: Lines, x: LineView, length: int, k: int, large
             INDEX=lines.index_dtype,
         )
         groups, candidates = select_top(p, lines, minima, count, k, largest=False), k * group
-    block = max(power_of_two(candidates), _MIN_SELECT_BLOCK)
+    block = max(next_power_of_2(candidates), _MIN_SELECT_BLOCK)
     chosen = lines.scratch(p, k, torch.int32)
     p.launch(
         select_by_threshold,

@@ -90,10 +90,6 @@ def gate_name(act_fn: Any) -> str | None:
     return name and _GATED[name]
 
 
-def unhooked(module: nn.Module) -> bool:
-    return not has_hooks(module)
-
-
 def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
     if is_any_autocast_enabled() and torch.is_autocast_enabled(hidden_states.device.type):
         return torch.get_autocast_dtype(hidden_states.device.type)
@@ -126,4 +122,4 @@ def _name_of(act_fn: Any) -> str | None:
     if act_fn is nn.functional.silu:
         return "silu"
     name = _ACTIVATIONS.get(type(act_fn))
-    return name if name and unhooked(act_fn) and "forward" not in act_fn.__dict__ else None
+    return name if name and not has_hooks(act_fn) and "forward" not in act_fn.__dict__ else None

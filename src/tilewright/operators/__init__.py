@@ -1,10 +1,7 @@
-"""Functions that users call on tensors, with their autograd and torch.compile rules."""
+"""Our own operators. Each is defined when its module is first imported."""
 
-import pkgutil
-from importlib import import_module
+from tilewright.imports import import_submodules
 
 
 def define_operators() -> None:
-    """All of our own, which are otherwise defined as their functions are first used."""
-    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
-        import_module(module.name)
+    import_submodules(__name__)

@@ -64,7 +64,7 @@ class Attention(Declaration, name="attention", static=["scale"], accumulates=Tru
         Case("attention, biased", kv_heads=2, queries=(512, 37), keys=(512, 67), mask="bias", has_sinks=True),
     )
 
-    def problem(self) -> kernels.Problem:
+    def problem(self) -> kernels.AttentionProblem:
         """Raises if the arguments do not go together."""
         q, k, window, sinks = self.q, self.k, self.window, self.sinks
         if fault := kernels.fault_in(q, k, self.v, self.mask):
@@ -79,7 +79,7 @@ class Attention(Declaration, name="attention", static=["scale"], accumulates=Tru
             raise ValueError(
                 f"sinks must hold a float for each of the {q.shape[1]} heads, and it is {described(sinks)}"
             )
-        return kernels.Problem(q, k, self.v, self.mask, self.scale, self._ahead(), window)
+        return kernels.AttentionProblem(q, k, self.v, self.mask, self.scale, self._ahead(), window)
 
     def _ahead(self) -> int | None:
         return self.k.shape[2] - self.q.shape[2] if self.causal else None

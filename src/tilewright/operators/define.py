@@ -123,10 +123,8 @@ class Declared(Operator):
     gradient_observer: ClassVar[Callable[..., Any] | None] = None
 
     def __init__(self, name: str, declaration: type[Declaration], traits: dict[str, Any]) -> None:
-        self.declaration, hints = (
-            declaration,
-            get_type_hints(declaration, include_extras=True, localns={"Declared": Declared}),
-        )
+        self.declaration = declaration
+        hints = get_type_hints(declaration, localns={"Declared": Declared}, include_extras=True)
         fields = dataclasses.fields(declaration)  # type: ignore[arg-type]
         self.types = {field.name: _schema_type(hints[field.name]) for field in fields}
         self.arguments_of = attrgetter(*self.types)

@@ -161,22 +161,3 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, (list, tuple)):
             tensors += tensors_in(value)
     return tensors
-
-
-class Decorated:
-    """Stands for a user's function. Like one, it is pickled by name, and a copy of a module holds the same one."""
-
-    __qualname__: str
-
-    def __reduce__(self) -> str:
-        return self.__qualname__
-
-
-def distinct(*values: Any) -> list[Any]:
-    """For an autograd.Function, which torch.compile cannot give one tensor twice. A repeat becomes a view."""
-    if not torch.compiler.is_dynamo_compiling():
-        return list(values)
-    return [
-        x.view_as(x) if isinstance(x, torch.Tensor) and any([x is earlier for earlier in values[:place]]) else x
-        for place, x in enumerate(values)
-    ]

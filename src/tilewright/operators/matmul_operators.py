@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Scalar, Spec
-from tilewright.core.dtypes import FLOATS, FP8, compute_dtype, short_name
-from tilewright.core.layout import may_overlap_itself
+from tilewright.core.dtypes import FLOATS, FP8, short_name
+from tilewright.core.layout import broadcasts_to, may_overlap_itself
 from tilewright.kernels import gemm
 from tilewright.kernels.gemm import activations, gates
 from tilewright.kernels.gemm.folding import fold
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.problem import default_out_dtype
-from tilewright.kernels.pointwise import tiling as pointwise
 from tilewright.kernels.pointwise.copying import copy_bits
 from tilewright.operators.activations import activate, require_backward, sample_activation
 from tilewright.operators.checks import described
@@ -82,12 +81,12 @@ class Product(Declaration):
             raise ValueError(f"x {list(x)} and w {list(w)} cannot be multiplied; they must be [..., K] and [..., K, N]")
         pairs = zip_longest(x[:-2][::-1], w[:-2][::-1], fillvalue=1)
         batch = tuple([theirs if ours == 1 else ours for ours, theirs in pairs])[::-1]
-        if not _broadcasts(w[:-2], batch):
+        if not broadcasts_to(w[:-2], batch):
             raise ValueError(f"the batch dimensions of x {list(x)} and w {list(w)} do not broadcast")
         leading, n = batch + x[-2:-1], w[-1]
         per_column = (*batch, *[1] * len(x[-2:-1]), n)
         for name, whole in (("bias", (*leading, n)), ("x_scale", (*leading, 1)), ("w_scale", per_column)):
-            if (tensor := getattr(self, name)) is not None and not _broadcasts(tuple(tensor.shape), whole):
+            if (tensor := getattr(self, name)) is not None and not broadcasts_to(tensor.shape, whole):
                 raise ValueError(
                     f"{name} {list(tensor.shape)} does not broadcast to {list(whole)}, for x {list(x)} and w {list(w)}"
                 )
@@ -258,9 +257,7 @@ class ActivationBackward(Declaration, name="activation_backward"):
         activation = activations.named(self.activation)
         if self.grad.shape != (shape := gates.parts(self.kept, activation.gated)[0].shape):
             raise ValueError(f"the gradient is {list(self.grad.shape)}, and the result was {list(shape)}")
-        outputs = gates.parts(out, activation.gated, self.interleaved)
-        inputs = [self.grad, *gates.parts(self.kept, activation.gated)]
-        pointwise.launch(p, activation.backward, outputs, inputs, (compute_dtype(self.dtype),) * len(outputs + inputs))
+        gates.pre_activation_gradient(p, activation, out, self.grad, self.kept, self.interleaved)
 
 
 def check_out(out: Any, shape: Sequence[Any], dtype: torch.dtype) -> None:
@@ -270,7 +267,3 @@ def check_out(out: Any, shape: Sequence[Any], dtype: torch.dtype) -> None:
 
 def _unsqueezed(x: Spec, dim: int) -> Spec:
     return x._replace(shape=(*x.shape[:dim], 1, *x.shape[dim:]), strides=(*x.strides[:dim], 0, *x.strides[dim:]))
-
-
-def _broadcasts(shape: tuple[Any, ...], whole: tuple[Any, ...]) -> bool:
-    return len(shape) <= len(whole) and all([a == b or a == 1 for a, b in zip(shape[::-1], whole[::-1])])

@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from tilewright.aten.norms import AFFINE_GRADIENTS
+from tilewright.aten.norms import sum_affine_terms
 from tilewright.core import Planner, Scalar, Spec
 from tilewright.core.dtypes import compute_dtype
-from tilewright.kernels import reduction, rows
+from tilewright.kernels import rows
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import round_to
 from tilewright.kernels.lang.math import divide
@@ -47,20 +47,22 @@ class Params(NamedTuple):
     width: Scalar
     eps: Scalar
     offset: Scalar
-    sum_dtype: Any = None  # what the forward rounds x + residual to, and then the normalised value
-    normed_dtype: Any = None
+    sum_dtype: Any = None  # what the forward rounds x + residual to, if there is a residual
+    normed_dtype: Any = None  # and the normalised value
 
 
 @triton.jit
 def sum_sq(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, params: Params) -> tl.tuple:
-    x = round_to(values[0] + values[1], params.sum_dtype) if len(values) == 3 else values[0]
+    x, residual, _ = values
+    x = x if params.sum_dtype is None else round_to(x + residual, params.sum_dtype)
     return (tl.sum(x * x, 1, keep_dims=True),)
 
 
 @triton.jit
 def add_rms_norm(values: tl.tuple, sums: tl.tuple, params: Params) -> tl.tuple:
-    x = round_to(values[0] + values[1], params.sum_dtype) if len(values) == 3 else values[0]
-    weight, rstd = values[len(values) - 1], libdevice.rsqrt(divide(sums[0], params.width) + params.eps)
+    x, residual, weight = values
+    x = x if params.sum_dtype is None else round_to(x + residual, params.sum_dtype)
+    rstd = libdevice.rsqrt(divide(*sums, params.width) + params.eps)
     return round_to(x * rstd, params.normed_dtype) * (weight + params.offset), x
 
 
@@ -111,8 +113,9 @@ class RmsNorm(Declaration, name="rms_norm"):
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
         summed, last = outputs[-1].dtype if self.residual else self.x.dtype, len(self.x.shape) - 1
-        roundings = map(tl.constexpr, (summed, summed if self.cast == "before_weight" else compute_dtype(summed)))
-        inputs = [self.x, self.residual, self.weight] if self.residual else [self.x, self.weight]
+        normed = summed if self.cast == "before_weight" else compute_dtype(summed)
+        roundings = map(tl.constexpr, (self.residual and summed, normed))
+        inputs = [self.x, self.residual or Scalar(0, compute_dtype(summed)), self.weight]
         rows.launch(p, _FORWARD, outputs, inputs, last, last, Params(*_scalars(self), *roundings))
 
     def differentiable_results(self) -> int:
@@ -166,11 +169,7 @@ class RmsNormBackward(Declaration, name="rms_norm_backward"):
         rstd, params = p.empty((*x.shape[:-1], 1), compute), Params(*_scalars(self))
         inputs = [x, self.grad, self.grad_residual or Scalar(0, compute), self.weight]
         if not rows.launch(p, _BACKWARD, [grad_x, rstd], inputs, last, last, params, grad_weight) and grad_weight:
-            terms, start, skipped = [self.grad, x, rstd], (Scalar(0, compute),) * 2, (tl.constexpr(0),)
-            dtypes = (compute,) * len(terms)
-            reduction.launch(
-                p, AFFINE_GRADIENTS, grad_weight, terms, range(last), dtypes, start, skipped, any_order=True
-            )
+            sum_affine_terms(p, grad_weight, [self.grad, x, rstd], last)
 
 
 def _scalars(call: RmsNorm | RmsNormBackward) -> list[Scalar]:

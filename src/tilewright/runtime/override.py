@@ -52,7 +52,8 @@ class Override:
     def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> _Answer:
         """Returns the plan or the reason to decline, the plan's launchers, and whether the answer may be cached."""
         try:
-            device = device_for(self._device_type, ambient[0])
+            device_index, *_ = ambient
+            device = device_for(self._device_type, device_index)
             return self._plan(device, policy_of(ambient), tensor_count, self.with_enums(args) if self._enums else args)
         except (InapplicableConstraint, torch.OutOfMemoryError):
             raise

@@ -1,7 +1,5 @@
 """Hardware as data. Nothing here needs a GPU."""
 
-# ruff: noqa: F401 (the imports are this package's names)
-
 from tilewright.targets.detection import Chip, for_chip, for_interpreter, interpreting, overriding_profile
 from tilewright.targets.lookup import target as named
 from tilewright.targets.profiles import GFX942, INTERPRETER, NAMED, SM90

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-REGISTERS_PER_CORE = 65_536  # on every NVIDIA chip
+REGISTERS_PER_SM = 65_536  # on every NVIDIA chip
 _OWN_DISPATCH_KEYS = ("cpu", "cuda", "xpu", "mps", "mtia", "hpu")
 
 

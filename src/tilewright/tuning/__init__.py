@@ -1,1 +1,1 @@
-"""The files of tuning: workloads, lists of shapes and the store of winners. Nothing here runs a kernel."""
+"""The GEMM tuner, the lists of shapes that it reads, and the ways to time a call."""

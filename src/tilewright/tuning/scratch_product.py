@@ -19,7 +19,7 @@ from tilewright.kernels.gemm.matrices import layout_of
 from tilewright.operators.activations import activate
 from tilewright.operators.library import Operator
 from tilewright.targets import Target
-from tilewright.tuning.timing import Call
+from tilewright.tuning.timing import Timed
 
 aten = torch.ops.aten
 _CHECKED_AT_ONCE = 2**24  # elements
@@ -57,12 +57,12 @@ class ScratchProduct:
         return all([torch.allclose(ours.to(exact.dtype), exact, tolerance, tolerance) for ours, exact in zip(*pieces)])
 
     @contextmanager
-    def stock(self) -> Iterator[Call | None]:
+    def stock(self) -> Iterator[Timed | None]:
         """PyTorch's product of the same operands, if it has one. It is called as ours is, so host times compare."""
         problem, x, w = self._problem, self._x, self._w.mT
         if problem.batch == 1:
             x, w = x[0], w[0]
-        multiply: Call | None = None
+        multiply: Timed | None = None
         if problem.dtype in FP8:
             one = torch.ones((), device=x.device)
             multiply = partial(
@@ -120,7 +120,7 @@ def _summing_error(problem: Problem) -> float:
     return 4 * error if problem.gated else error
 
 
-def _runs(call: Call) -> bool:
+def _runs(call: Timed) -> bool:
     try:
         call()
     except torch.OutOfMemoryError:

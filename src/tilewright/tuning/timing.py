@@ -10,13 +10,13 @@ import torch
 
 from tilewright.compat import spin_gpu
 
-Call = Callable[[], object]
+Timed = Callable[[], object]
 
 _L2_FLUSH_BYTES = 128 * 2**20
 _SPIN_CYCLES = 1_000_000  # half a millisecond: longer than the host time of any single operator
 
 
-def gpu_time(call: Call, repeats: int = 25, spin_cycles: int = _SPIN_CYCLES) -> float:
+def gpu_time(call: Timed, repeats: int = 25, spin_cycles: int = _SPIN_CYCLES) -> float:
     """The median of event pairs, each with an empty L2 cache and with the host already ahead of the GPU."""
     flush = torch.empty(_L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     pairs = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
@@ -31,19 +31,19 @@ def gpu_time(call: Call, repeats: int = 25, spin_cycles: int = _SPIN_CYCLES) -> 
     return statistics.median(start.elapsed_time(end) for start, end in pairs) * 1e3
 
 
-def gpu_times_in_turns(calls: Sequence[Call], turns: int, spin_cycles: int = _SPIN_CYCLES) -> list[float]:
+def gpu_times_in_turns(calls: Sequence[Timed], turns: int, spin_cycles: int = _SPIN_CYCLES) -> list[float]:
     """Long calls run at the power limit, where whichever is timed first would find the card coolest."""
     times = [[gpu_time(call, 5, spin_cycles) for call in calls] for _ in range(turns)]
     return list(map(statistics.median, zip(*times)))
 
 
-def host_time(call: Call) -> float:
+def host_time(call: Timed) -> float:
     """The median of five runs of 300 calls and one sync."""
     call()
     return statistics.median(wall_time([call] * 300) for _ in range(5))
 
 
-def wall_time(calls: Sequence[Call]) -> float:
+def wall_time(calls: Sequence[Timed]) -> float:
     """The mean over one run of the calls and one sync."""
     synchronize()
     start = time.perf_counter()
@@ -53,7 +53,7 @@ def wall_time(calls: Sequence[Call]) -> float:
     return (time.perf_counter() - start) / len(calls) * 1e6
 
 
-def model_time(call: Call, repeats: int = 3) -> float:
+def model_time(call: Timed, repeats: int = 3) -> float:
     """The median wall time of single calls, after one that warms up."""
     call()
     return statistics.median(wall_time([call]) for _ in range(repeats))

@@ -49,11 +49,11 @@ def tune(
     """`advance` is called after each config."""
     product, on_gpu = ScratchProduct(problem, target, device), device.type != "cpu"
 
-    def measure(call: timing.Call, config: GemmConfig | None = None) -> float:
+    def measure(call: timing.Timed, config: GemmConfig | None = None) -> float:
         with pinned(as_pins(config, {})):
             return timing.gpu_time(call) if on_gpu else timing.wall_time([call])
 
-    def with_host_time(microseconds: float, call: timing.Call, config: GemmConfig | None = None) -> float:
+    def with_host_time(microseconds: float, call: timing.Timed, config: GemmConfig | None = None) -> float:
         """A stream of calls goes at the pace of the slower side."""
         with pinned(as_pins(config, {})):
             return (

@@ -33,9 +33,8 @@ define_operators()  # so that a mismatch's reproduction finds its operator
 
 
 class _Backward(threading.local):
-    calls: list[ObservedCall] | None = (
-        None  # of our own operators, while this thread runs a backward that will be checked
-    )
+    # The calls of our own operators, while this thread runs a backward that will be checked.
+    calls: list[ObservedCall] | None = None
 
 
 _backward = _Backward()

@@ -33,10 +33,6 @@ class ObservedCall(NamedTuple):
         return self.op.name not in REGISTRY
 
     @property
-    def is_gradient(self) -> bool:
-        return bool(self.gradients_of)
-
-    @property
     def tensors(self) -> dict[str, torch.Tensor]:
         named = by_name(self.arguments).items()
         return {name: x for name, x in named if isinstance(x, torch.Tensor) and not is_number(x)}

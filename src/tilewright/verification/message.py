@@ -21,7 +21,7 @@ _MOST_TENSORS = 12  # an optimizer's call has hundreds
 
 
 def describe(call: ObservedCall, difference: str) -> str:
-    lines = [f"Tilewright's {call.op.name}{'_backward' * call.is_gradient} disagrees with PyTorch: {difference}"]
+    lines = [f"Tilewright's {call.op.name}{'_backward' * bool(call.gradients_of)} disagrees with PyTorch: {difference}"]
     for name, x in list(call.tensors.items())[:_MOST_TENSORS]:
         lines.append(f"  {name}: {short_name(x.dtype)}, shape {list(x.shape)}, strides {list(x.stride())}, {x.device}")
     lines += _origin()
@@ -94,7 +94,7 @@ def _reproduction(call: ObservedCall, path: str) -> list[str]:
         for argument, value in zip(schema_of(overload).arguments, call.arguments.values())
     ]
     forward = f"torch.ops.{overload.overloadpacket if wraps else overload}({', '.join(words)})"
-    if not call.is_gradient:
+    if not call.gradients_of:
         return [*lines, f"    {forward}"]
     used = [place for place, grad in enumerate(call.arguments["grads"]) if grad is not None]
     roots = "[results]" if str(schema_of(overload)).endswith("-> Tensor") else f"[results[i] for i in {used}]"

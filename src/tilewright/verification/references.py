@@ -27,7 +27,7 @@ def difference_from_reference(call: ObservedCall, ours: Outcome, stock: Outcome 
     exact = _run(widened(call))
     if other := next((name for name, x in exact.items() if ours[name].shape != x.shape), None):
         return f"{other} has shape {list(ours[other].shape)}, not {list(exact[other].shape)}"
-    sums = call.op.accumulates or call.is_gradient
+    sums = call.op.accumulates or bool(call.gradients_of)
     baseline = call if sums else widened(call, torch.float32)
     plain = _run(baseline)
     share = 0 if sums else _LAYER_ULPS * _coarsest_eps(call)

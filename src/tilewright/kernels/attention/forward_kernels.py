@@ -95,9 +95,9 @@ def _fused_softmax_step(scores: tl.tensor, row_max: tl.tensor, previous: tl.tens
     The offset is rounded and the fma's product is not, so a row's largest exponent is that rounding error and not 0.
     A huge row therefore takes the next power of two for qk_scale, which makes its offset exact.
     """
-    power_of_two = ((qk_scale.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
+    next_power_of_2 = ((qk_scale.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
     row_max = tl.maximum(row_max, tl.max(scores, 1))
-    factor = tl.where(_is_huge(row_max, qk_scale), power_of_two, qk_scale)
+    factor = tl.where(_is_huge(row_max, qk_scale), next_power_of_2, qk_scale)
     shift = finite(row_max) * factor
     p = tl.exp2(tl.fma(scores, factor[:, None], shift[:, None] * -1.0))  # Triton's negation would cost a subtraction
     return row_max, row_max * factor, p, tl.exp2(previous - shift)

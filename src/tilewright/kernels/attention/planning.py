@@ -17,10 +17,10 @@ from tilewright.kernels.attention import forward_kernels, schedule
 from tilewright.kernels.attention.access import View
 from tilewright.kernels.attention.backward_kernels import Gradients, backward_dkdv, backward_dq
 from tilewright.kernels.attention.forward_kernels import Partials, Results
-from tilewright.kernels.attention.problem import Problem
+from tilewright.kernels.attention.problem import AttentionProblem
 from tilewright.kernels.attention.tiles import SURVEY_TILES, Pass, Tile, padded, tile_for
 from tilewright.kernels.attention.visibility import Inputs, survey
-from tilewright.kernels.hints import ONE, is_wide
+from tilewright.kernels.hints import ONE, needs_int64
 
 _MAX_LENGTH = 2**28  # sums of a few positions must fit 32 bits
 _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
@@ -50,7 +50,7 @@ class Form:
 _form = cache(Form)  # constants are told apart by identity
 
 
-def _splits_keys(p: Planner, problem: Problem) -> bool:
+def _splits_keys(p: Planner, problem: AttentionProblem) -> bool:
     """Whether there are too few rows to fill the chip. Under batch invariance, only the query count may decide."""
     batch, kv_heads, group, q_len, _ = problem.sizes
     if p.policy.batch_invariant:
@@ -59,7 +59,7 @@ def _splits_keys(p: Planner, problem: Problem) -> bool:
     return has_few_rows and batch * kv_heads < _MAX_DECODE_HEADS_PER_SM * p.target.cores
 
 
-def forward(p: Planner, problem: Problem, out: Spec, lse: Spec | None, sinks: Spec | None = None) -> None:
+def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, sinks: Spec | None = None) -> None:
     """`lse` is float32 [batch, heads, queries]."""
     if not out.numel:
         return
@@ -90,7 +90,13 @@ def forward(p: Planner, problem: Problem, out: Spec, lse: Spec | None, sinks: Sp
 
 
 def backward(
-    p: Planner, problem: Problem, grad: Spec, out: Spec, lse: Spec, grads: Sequence[Spec], sinks: Spec | None = None
+    p: Planner,
+    problem: AttentionProblem,
+    grad: Spec,
+    out: Spec,
+    lse: Spec,
+    grads: Sequence[Spec],
+    sinks: Spec | None = None,
 ) -> None:
     """`grads` are the outputs for q, k and v, and one like `lse` for each row's share of its sink's gradient.
 
@@ -114,7 +120,7 @@ def backward(
 class _Launcher:
     """What the launches of one call share. Making one surveys the mask."""
 
-    def __init__(self, p: Planner, problem: Problem, decoding: bool) -> None:
+    def __init__(self, p: Planner, problem: AttentionProblem, decoding: bool) -> None:
         batch, heads, q_len, _ = problem.q.shape
         if batch * heads * q_len > 4 * _MAX_LENGTH or max(heads * q_len, problem.k.shape[2]) > _MAX_LENGTH:
             raise Decline("the sequences are too long for 32-bit positions")
@@ -122,7 +128,7 @@ class _Launcher:
         self._mask_and_spans = self._survey(problem.mask) if problem.mask and problem.mask.numel else ()
 
     def tile(self, kind: Pass) -> Tile:
-        q, _, v, mask = self._problem[:4]
+        q, v, mask = self._problem.q, self._problem.v, self._problem.mask
         return tile_for(kind, self._p.target, padded(max(q.shape[3], v.shape[3])), q.dtype.itemsize, bool(mask))
 
     def blocks(self, x: Spec, count: int, tile: Tile) -> View:
@@ -182,7 +188,7 @@ def _constants(wide: bool, head_dim: int) -> tuple[Any, Any, Any]:
 
 
 def _view(x: Spec, strides: Any = None, head_dim: int = 1) -> View:
-    return View(x, strides or _strides(x, len(x.shape)), *_constants(is_wide(x), head_dim))
+    return View(x, strides or _strides(x, len(x.shape)), *_constants(needs_int64(x), head_dim))
 
 
 def _rows(x: Spec) -> View:

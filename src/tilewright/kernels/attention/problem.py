@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
     kv_len: int
 
 
-class Problem(NamedTuple):
+class AttentionProblem(NamedTuple):
     q: Spec
     k: Spec
     v: Spec
@@ -78,7 +78,7 @@ def fault_in(q: Any, k: Any, v: Any, mask: Any) -> str | None:
     return None
 
 
-def fits_backward(problem: Problem, grad: Spec, out: Spec, lse: Spec) -> bool:
+def fits_backward(problem: AttentionProblem, grad: Spec, out: Spec, lse: Spec) -> bool:
     q = problem.q
     result = ((*q.shape[:3], problem.v.shape[3]), q.dtype)
     saved = (lse.shape, lse.dtype) == (q.shape[:3], torch.float32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
 
-from tilewright.kernels.hints import power_of_two
+from tilewright.kernels.hints import next_power_of_2
 from tilewright.targets import Target
 
 
@@ -63,4 +63,4 @@ def tile_for(kind: Pass, target: Target, head_dim: int, itemsize: int, masked: b
 
 
 def padded(head_dim: int) -> int:
-    return max(power_of_two(head_dim), 16)
+    return max(next_power_of_2(head_dim), 16)

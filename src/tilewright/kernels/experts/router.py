@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.gemm.scatter import RowMatrix
-from tilewright.kernels.hints import power_of_two
+from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
@@ -23,7 +23,7 @@ _SMALLEST_TILE = 128
 def launch(p: Planner, kernel: Any, logits: Spec, k: int, scores: str, renormalize: bool, *others: Spec) -> None:
     """The tile follows from the expert count and no stride is hinted, so a token's sums have one order in any batch."""
     tokens, experts = logits.shape
-    block = power_of_two(experts)
+    block = next_power_of_2(experts)
     rows = max(_SMALLEST_TILE // block, 1)
     grid = (min(cdiv(tokens, rows), p.target.max_grid[0]),)
     matrices = [RowMatrix(x, *x.strides) for x in (logits, *others)]

@@ -8,22 +8,3 @@ from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.problem import Grouping, Groups, Layout, Problem, WeightFormat
 from tilewright.kernels.gemm.scatter import Scatter
 from tilewright.kernels.gemm.tiling import launch
-
-__all__ = [
-    "PLAIN",
-    "Epilogue",
-    "GemmConfig",
-    "Grouping",
-    "Groups",
-    "Indexed",
-    "Layout",
-    "Packed",
-    "Problem",
-    "Ranking",
-    "Scatter",
-    "WeightFormat",
-    "affine",
-    "as_pins",
-    "launch",
-    "rank",
-]

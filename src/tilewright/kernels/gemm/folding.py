@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 from tilewright.core import Planner, Spec
-from tilewright.core.layout import broadcast_strides
+from tilewright.core.layout import broadcast_strides, single_stride
 from tilewright.core.spec import Shape
 from tilewright.kernels.pointwise.copying import copy_bits
 
@@ -20,7 +19,7 @@ class Folding(NamedTuple):
     def view(self, x: Spec) -> Spec | None:
         """`x`, which broadcasts to [*batch, *rows, width], as [batch, rows, width]. None if strides cannot say it."""
         *leading, column = broadcast_strides(x, self.batch + self.rows + x.shape[-1:])
-        batch, row = _one_stride(self.batch, leading), _one_stride(self.rows, leading[len(self.batch) :])
+        batch, row = single_stride(self.batch, leading), single_stride(self.rows, leading[len(self.batch) :])
         if batch is None or row is None:
             return None
         return x._replace(shape=(prod(self.batch), prod(self.rows), x.shape[-1]), strides=(batch, row, column))
@@ -51,10 +50,3 @@ def fold(leading: Shape, w: Spec, tensors: Sequence[Spec]) -> Folding:
 def _of_matrices(w: Spec, leading: int) -> Spec:
     missing = leading + 2 - len(w.shape)
     return w._replace(shape=(1,) * missing + w.shape, strides=(0,) * missing + w.strides)
-
-
-def _one_stride(shape: Shape, strides: Sequence[int]) -> int | None:
-    moving = [(size, stride) for size, stride in zip(shape, strides) if size > 1]
-    if any([outer != size * inner for (_, outer), (size, inner) in pairwise(moving)]):
-        return None
-    return moving[-1][1] if moving else 0

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels.gemm.activations import Activation
@@ -44,10 +42,9 @@ def group_parts(groups: Sequence[Sequence[Any]], gated: bool, interleaved: bool)
 
 
 def pre_activation_gradient(
-    p: Planner, activation: Activation, grad: Spec, kept: Spec, interleaved: bool, dtype: torch.dtype
+    p: Planner, activation: Activation, out: Spec, grad: Spec, kept: Spec, interleaved: bool
 ) -> Spec:
     """In the weights' column order. `kept` has its gates first, whatever `interleaved` says."""
-    result = p.empty(kept.shape, dtype)
-    outputs, inputs = parts(result, activation.gated, interleaved), [grad, *parts(kept, activation.gated)]
-    pointwise.launch(p, activation.backward, outputs, inputs, (compute_dtype(dtype),) * len(outputs + inputs))
-    return result
+    outputs, inputs = parts(out, activation.gated, interleaved), [grad, *parts(kept, activation.gated)]
+    pointwise.launch(p, activation.backward, outputs, inputs, (compute_dtype(out.dtype),) * len(outputs + inputs))
+    return out

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from tilewright.core import Descriptor, Multiple, Planner, Spec, cdiv
-from tilewright.core.spec import ALIGNMENT, Shape
+from tilewright.core.spec import ALIGNMENT, Shape, new_record
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT, PointerOperand, TmaOperand
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.problem import Layout
@@ -141,4 +141,4 @@ def transposed(x: Spec) -> Spec:
 
 def _viewed(x: Spec, shape: Shape, strides: Shape) -> Spec:
     """`x._replace(...)`, in a third of the time."""
-    return tuple.__new__(Spec, (x.slot, x.dtype, shape, strides, x.aligned, x.small_storage, x.offset))
+    return new_record(Spec, (x.slot, x.dtype, shape, strides, x.aligned, x.small_storage, x.offset))

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewright.kernels.gemm import packed
 from tilewright.kernels.gemm.loads import load_by_pointer, load_tile, oriented
-from tilewright.kernels.hints import LAST_USE
+from tilewright.kernels.hints import EVICT_FIRST
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def accumulate_one_row(
     ACCUMULATOR: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
     VECTORS: tl.constexpr = (TILING.block_n, TILING.block_k // TILING.vector, TILING.vector)
     CACHE: tl.constexpr = TILING.w_cache_modifier
-    EVICTION: tl.constexpr = LAST_USE if CACHE == "" else ""
+    EVICTION: tl.constexpr = EVICT_FIRST if CACHE == "" else ""
     totals = [tl.full(VECTORS[:2], 0, ACCUMULATOR) for _ in weights]  # type: tl.tuple
 
     for step in range(steps):

@@ -15,7 +15,7 @@ import triton.language as tl
 from tilewright.core import Multiple, Spec
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels.gemm.problem import WeightFormat
-from tilewright.kernels.hints import LAST_USE, ONE, reach
+from tilewright.kernels.hints import EVICT_FIRST, ONE, reach
 from tilewright.kernels.lang import fp8
 from tilewright.targets import Target
 
@@ -106,7 +106,7 @@ def fetch(
     NIBBLES: tl.constexpr = w.scales.dtype.element_ty == tl.uint8
     PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
     BLOCK: tl.constexpr = 32 if NIBBLES else 128
-    EVICTION: tl.constexpr = LAST_USE if CACHE == "" and not PIPELINED else ""
+    EVICTION: tl.constexpr = EVICT_FIRST if CACHE == "" and not PIPELINED else ""
 
     rows = first_row + tl.arange(0, ROWS)[:, None]
     in_rows, rows = rows < w.rows, tl.where(w.half > 0, (rows >> 1) + (rows & 1) * w.half, rows).to(batch.dtype)

@@ -29,7 +29,7 @@ from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.problem import Grouping, Groups, Layout, Problem, WeightFormat
 from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
 from tilewright.kernels.gemm.schedule import GroupTable, TileOrder, TileSchedule
-from tilewright.kernels.hints import INT32_REACH, is_wide, power_of_two
+from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
 _MOST_SHUFFLED_ROWS = 32  # the shuffle sends x through registers, which costs too much with more rows
@@ -281,7 +281,7 @@ def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[G
     """A kernel's `groups`, and TileOrder's fields for them."""
     if groups is None:
         return None, {}
-    bins = max(power_of_two(problem.groups), _FEWEST_BINS) if groups.grouping is Grouping.ROWS else 1
+    bins = max(next_power_of_2(problem.groups), _FEWEST_BINS) if groups.grouping is Grouping.ROWS else 1
     if row_tiles * bins > INT32_REACH:
         raise Decline("the product has too many groups and rows together")
     length = problem.k if groups.grouping is Grouping.DEPTH else problem.m
@@ -290,14 +290,14 @@ def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[G
 
 
 def _index_dtype(*operands: Any) -> torch.dtype:
-    return torch.int64 if _any_is_wide(operands) else torch.int32
+    return torch.int64 if _any_needs_int64(operands) else torch.int32
 
 
-def _any_is_wide(values: Sequence[Any]) -> bool:
+def _any_needs_int64(values: Sequence[Any]) -> bool:
     for value in values:  # every new shape comes here, and any() would take twice as long
         if type(value) is Spec:
-            if not value.small_storage and is_wide(value):
+            if not value.small_storage and needs_int64(value):
                 return True
-        elif value and isinstance(value, (list, tuple)) and _any_is_wide(value):
+        elif value and isinstance(value, (list, tuple)) and _any_needs_int64(value):
             return True
     return False

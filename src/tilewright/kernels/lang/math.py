@@ -64,6 +64,17 @@ def sigmoid(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def exp(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.exp(x) if FAST else libdevice.exp(x)
+
+
+@triton.jit
+def shifted_exp(x: tl.tensor, row_max: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """exp(x - row_max). One block of a row may be all -inf, and must then give zeros and not NaN."""
+    return exp(x - tl.where(row_max == float("-inf"), 0, row_max), FAST)
+
+
+@triton.jit
 def normal_cdf(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if not FAST:
         erf = libdevice.erf(x * _SQRT_HALF)

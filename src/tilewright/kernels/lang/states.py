@@ -74,7 +74,7 @@ def commutative_welford(
 
 
 @triton.jit
-def exponentials(max_a: tl.tensor, sum_a: tl.tensor, max_b: tl.tensor, sum_b: tl.tensor) -> tl.tuple:
-    """The online softmax update. A state is (max, sum of exp(x - max))."""
+def online_softmax(max_a: tl.tensor, sum_a: tl.tensor, max_b: tl.tensor, sum_b: tl.tensor) -> tl.tuple:
+    """A state is (max, sum of exp(x - max))."""
     rescale = libdevice.exp(tl.where(max_a == max_b, 0, -tl.abs(max_a - max_b)))  # inf - inf would be NaN
     return tm.maximum(max_a, max_b), tl.where(max_a > max_b, sum_a + sum_b * rescale, sum_a * rescale + sum_b)

@@ -10,7 +10,7 @@ import triton.language as tl
 from tilewright.core import Decline, Multiple, Planner, Spec
 from tilewright.core.layout import is_dense
 from tilewright.core.spec import Shape
-from tilewright.kernels.hints import INT32_REACH, is_wide, power_of_two
+from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement.views import replaced
@@ -65,6 +65,6 @@ def launch_cat(p: Planner, out: Spec, group: Sequence[Spec], dim: int, position_
     (out_strides, *piece_strides), (merged_position,) = walk.strides, walk.extra_strides
     described = list(zip(pieces, piece_strides, [Multiple(shift, walk.width) for shift in shifts], starts))
     # Repeat the last piece up to a power of two, so that most numbers of pieces share a binary.
-    described += described[-1:] * (power_of_two(len(group)) - len(group))
-    wide = is_wide(out, *group) or max(*shifts, start * position_strides[dim]) > INT32_REACH
+    described += described[-1:] * (next_power_of_2(len(group)) - len(group))
+    wide = needs_int64(out, *group) or max(*shifts, start * position_strides[dim]) > INT32_REACH
     walk.launch(p, tilewright_cat, out, out_strides, merged_position, tuple(described), wide=wide)

@@ -12,7 +12,7 @@ import triton.language as tl
 from tilewright.core import Decline, Multiple, Planner, Scalar, Spec, dtypes
 from tilewright.core.layout import contiguous_strides
 from tilewright.core.spec import Shape
-from tilewright.kernels.hints import is_wide
+from tilewright.kernels.hints import needs_int64
 from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of
@@ -133,7 +133,7 @@ def gather(p: Planner, out: Spec, selection: Selection) -> None:
     """Plans `out[...] = selection`."""
     if has_work(selection):
         walk, table, out_strides = _plan(p, selection, as_bits(selection.table), [out], out.strides)
-        wide = is_wide(out, selection.table, *selection.indices)
+        wide = needs_int64(out, selection.table, *selection.indices)
         walk.launch(p, tilewright_gather, table, as_bits(out), out_strides, wide=wide, WRAP=selection.wrap)
 
 
@@ -160,7 +160,7 @@ def scatter(p: Planner, selection: Selection, source: Spec | Scalar, scale: Scal
     if scale is not None and dtype in dtypes.HALVES and walk.width == 1 and p.policy.mode == "fast":
         raise Decline("PyTorch is faster at adding single 16-bit floats, which it pads to pairs")
     args = (table, source, source_strides, tl.constexpr(None) if scale is None else scale)
-    wide = is_wide(destination, *sources, *selection.indices)
+    wide = needs_int64(destination, *sources, *selection.indices)
     walk.launch(p, tilewright_scatter, *args, wide=wide, WRAP=selection.wrap)
 
 

@@ -17,8 +17,8 @@ import triton.language as tl
 
 from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.layout import merge_dimensions
-from tilewright.core.spec import Shape
-from tilewright.kernels.hints import INT32_REACH, new_record
+from tilewright.core.spec import Shape, new_record
+from tilewright.kernels.hints import INT32_REACH
 from tilewright.kernels.lang.indexing import unravel
 
 _LAUNCH_BOUND_ELEMENTS = 2**20  # up to this size, launch overhead costs more than unvectorised accesses do

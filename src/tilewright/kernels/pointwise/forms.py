@@ -14,10 +14,10 @@ from tilewright.core.op import has_own_kernel
 from tilewright.kernels.pointwise.formula import Formula, InPlace
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-Operator = OpOverloadPacket | OpOverload
+AtenOperator = OpOverloadPacket | OpOverload
 
 
-def forms(*operators: Operator, **options: Any) -> Callable[[_Function], _Function]:
+def forms(*operators: AtenOperator, **options: Any) -> Callable[[_Function], _Function]:
     """Declares `planner(p, *inputs, out=None)` for every form of the operators.
 
     A packet such as `aten.add` stands for all overloads of `add` and `add_` that are not yet registered.
@@ -32,7 +32,7 @@ def forms(*operators: Operator, **options: Any) -> Callable[[_Function], _Functi
 
 
 def pointwise(
-    operator: Operator | tuple[Operator, ...], *args: Any, host_scalars: Collection[str] = (), **options: Any
+    operator: AtenOperator | tuple[AtenOperator, ...], *args: Any, host_scalars: Collection[str] = (), **options: Any
 ) -> Callable[..., Formula]:
     """Declares an operator by its formula, whose parameters are the schema's inputs in order."""
     operators = operator if isinstance(operator, tuple) else (operator,)
@@ -44,7 +44,7 @@ EITHER_SIDE = ("self", "other")
 binary = partial(pointwise, host_scalars=EITHER_SIDE)
 
 
-def _overloads(operators: tuple[Operator, ...]) -> Iterator[OpOverload]:
+def _overloads(operators: tuple[AtenOperator, ...]) -> Iterator[OpOverload]:
     for operator in operators:
         if isinstance(operator, OpOverload):
             yield operator

@@ -14,7 +14,7 @@ import triton.language as tl
 from tilewright.core import Multiple, Planner, Scalar, Spec, cdiv
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.spec import Shape
-from tilewright.kernels.hints import INT32_REACH, ONE, ZERO, is_wide
+from tilewright.kernels.hints import INT32_REACH, ONE, ZERO, needs_int64
 from tilewright.kernels.pointwise.kernel import by_blocks, by_vectors, pointwise
 from tilewright.targets import Target
 
@@ -68,7 +68,7 @@ def launch(
     walk, hinted_sizes, strides, tiles, rows, columns, warps = tiling
     for position in scalars:
         strides.insert(position, (1,) if type(operands[position]) is int else ())
-    wide = numel > INT32_REACH or (not all(small_storage) and is_wide(*tensors))
+    wide = numel > INT32_REACH or (not all(small_storage) and needs_int64(*tensors))
     programs = min(tiles, target.max_grid[0])
     p.launch(
         pointwise,

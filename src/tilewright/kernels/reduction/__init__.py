@@ -2,5 +2,3 @@
 
 from tilewright.kernels.reduction.dims import Dims, reduced_dims, reduced_shape, require_elements
 from tilewright.kernels.reduction.tiling import Reduction, launch
-
-__all__ = ["Dims", "Reduction", "launch", "reduced_dims", "reduced_shape", "require_elements"]

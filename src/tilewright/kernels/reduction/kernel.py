@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.hints import LAST_USE, named_after
+from tilewright.kernels.hints import EVICT_FIRST, named_after
 from tilewright.kernels.lang.casts import cast, round_to
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
@@ -126,7 +126,7 @@ def _load(
     values = ()  # type: tl.tuple
     for i in tl.static_range(len(inputs)):
         pointers = inputs[i] + offset_of(row, kept.strides[i]) + offset_of(column, reduced.strides[i])
-        value = tl.load(tl.broadcast(pointers, mask)[0], mask, eviction_policy=LAST_USE)
+        value = tl.load(tl.broadcast(pointers, mask)[0], mask, eviction_policy=EVICT_FIRST)
         values = values + (round_to(value, DTYPES[i]),)
     return values
 
@@ -153,7 +153,7 @@ def _load_unaligned(
     if TAIL:  # a whole vector there would read past the tensor's end, so `_load_tail` takes those elements
         stop = tl.minimum(stop, _end_offset(row, kept, stop) // VECTOR * VECTOR - offset)
     readable = row_mask & (first_lane < stop + misalignment)
-    value = round_to(tl.load(x + offset // VECTOR * VECTOR + position, readable, eviction_policy=LAST_USE), DTYPE)
+    value = round_to(tl.load(x + offset // VECTOR * VECTOR + position, readable, eviction_policy=EVICT_FIRST), DTYPE)
     position = position - misalignment
     UNSIGNED: tl.constexpr = tl.uint32 if position.dtype == tl.int32 else tl.uint64  # one comparison checks both ends
     return (value,), position, position.to(UNSIGNED) < stop.to(UNSIGNED)

@@ -13,7 +13,7 @@ import torch
 from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.spec import Shape
-from tilewright.kernels.hints import index_dtype, power_of_two, register_budget, vector_strides
+from tilewright.kernels.hints import index_dtype, next_power_of_2, register_budget, vector_strides
 from tilewright.kernels.lang.states import commutative_welford, welford
 from tilewright.kernels.packing import MANY_ROWS, Packing, needs_packing, packing_for
 from tilewright.kernels.reduction.kernel import Axes, no_finish, no_transform, reduce
@@ -180,7 +180,7 @@ def _register_budget(target: Target, tile: Shape, dtypes: tuple[torch.dtype, ...
     """Without a register budget, ptxas saves a few registers by waiting for each load before it issues the next."""
     lanes = prod(tile) // (min(target.reduction.warps, target.max_warps) * target.warp_size)
     state = lanes * sum([max(dtype.itemsize // 4, 1) for dtype in dtypes])
-    return register_budget(target, power_of_two(max(2 * state, _COMBINE_REGISTERS * max(len(dtypes), 2))))
+    return register_budget(target, next_power_of_2(max(2 * state, _COMBINE_REGISTERS * max(len(dtypes), 2))))
 
 
 def _vectorise(

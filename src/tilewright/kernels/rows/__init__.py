@@ -1,5 +1,3 @@
 """The row template: an operator reduces each row to statistics, then maps the row's elements with them."""
 
 from tilewright.kernels.rows.tiling import RowOperator, launch
-
-__all__ = ["RowOperator", "launch"]

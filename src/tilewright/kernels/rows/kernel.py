@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tilewright.kernels.hints import LAST_USE, named_after
+from tilewright.kernels.hints import EVICT_FIRST, named_after
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.indexing import offset_of, unravel
@@ -89,9 +89,9 @@ def rows(
             else:
                 for back in range(0, steps):  # backwards, since the end of the row is most likely still cached
                     at = steps - 1 - back
-                    values, mask, columns = _load(operands, strides, bounds, at, OUTPUTS, PADDING, COLUMNS, LAST_USE)
+                    values, mask, columns = _load(operands, strides, bounds, at, OUTPUTS, PADDING, COLUMNS, EVICT_FIRST)
                     results = MAP(values, statistics, params)
-                    _store(operands, strides, bounds, at, results, OUTPUTS, COLUMNS, LAST_USE)
+                    _store(operands, strides, bounds, at, results, OUTPUTS, COLUMNS, EVICT_FIRST)
 
     column = tl.arange(0, COLUMNS)
     for i in tl.static_range(len(column_sums)):

@@ -13,7 +13,7 @@ from tilewright.core import Decline, Multiple, Planner, Scalar, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, merge_dimensions
 from tilewright.kernels import reduction
-from tilewright.kernels.hints import ONE, ZERO, index_dtype, power_of_two
+from tilewright.kernels.hints import ONE, ZERO, index_dtype, next_power_of_2
 from tilewright.kernels.lang import states
 from tilewright.kernels.packing import MANY_ROWS, needs_packing, packing_for
 from tilewright.kernels.rows.kernel import RESIDENT, SPLIT_MAP, SPLIT_REDUCE, STREAMED, rows
@@ -193,12 +193,12 @@ def _tile(target: Target, width: int, row_count: int, outer: bool, vector: int, 
     """`bytes_per_element` is the register space that all inputs together need for one element of a row."""
     tiles, warp = target.rows, target.warp_size
     max_warps = 1024 // warp
-    bytes_per_element = power_of_two(bytes_per_element)
+    bytes_per_element = next_power_of_2(bytes_per_element)
     resident = tiles.resident_bytes // bytes_per_element // (1 if vector > 1 else 2)
-    columns = power_of_two(max(width, 8))
+    columns = next_power_of_2(max(width, 8))
     min_tile = 4 * warp * tiles.small_per_thread  # short rows are stacked until a tile has this many elements
     if outer:
-        rows = min(power_of_two(row_count), max(min_tile // columns, 32))
+        rows = min(next_power_of_2(row_count), max(min_tile // columns, 32))
         if rows * columns > resident // 2:
             rows = min(rows, 16)
             columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.models.experts import gate_name, run_experts, unhooked
+from tilewright.compat import has_hooks
+from tilewright.models.experts import gate_name, run_experts
 from tilewright.models.patch.installation import Fused, fused_forward
 from tilewright.models.patch.linears import (
     added,
@@ -110,4 +111,4 @@ def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, mlp_gives_pair: 
 
 def _fused_if_unhooked(module: Any) -> Fused | None:
     """Returns the module's fused forward, if calling the module would run nothing else."""
-    return fused_forward(module) if unhooked(module) and not torch.compiler.is_compiling() else None
+    return None if has_hooks(module) or torch.compiler.is_compiling() else fused_forward(module)

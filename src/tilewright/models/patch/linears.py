@@ -13,8 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilewright.compat import is_any_autocast_enabled, is_forward_ad_active, is_functorch_active, is_jit_tracing
-from tilewright.models.experts import unhooked
+from tilewright.compat import (
+    has_hooks,
+    is_any_autocast_enabled,
+    is_forward_ad_active,
+    is_functorch_active,
+    is_jit_tracing,
+)
 from tilewright.operators.joint_linears import joint_linears
 from tilewright.operators.projections import project
 from tilewright.runtime.device import device_for
@@ -36,7 +41,7 @@ def served(x: Any) -> bool:
 
 def plain_linear(module: Any) -> tuple[Tensor, Tensor | None] | None:
     """Returns the weight and bias, if calling the module would do nothing but apply them."""
-    if type(module) is not nn.Linear or "forward" in module.__dict__ or not unhooked(module):
+    if type(module) is not nn.Linear or "forward" in module.__dict__ or has_hooks(module):
         return None
     parameters: dict[str, Any] = module._parameters
     weight, bias = parameters.get("weight", False), parameters.get("bias", False)

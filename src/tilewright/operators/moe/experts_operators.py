@@ -214,7 +214,7 @@ class ExpertsBackward(ExpertsLayer, name="experts_backward", **PRODUCT):
 
 
 class ExpertsGateUpGradient(ExpertsLayer, name="experts_gate_up_gradient", **PRODUCT):
-    pulled: TensorLike  # the pre-activations' gradient
+    pulled: TensorLike  # the pre-activations' gradient. The released schema fixes this name
     routing: list[TensorLike]
 
     def outputs(self) -> Output:

@@ -254,16 +254,12 @@ class GroupedMatmulBackward(GroupedProduct, name="grouped_matmul_backward", **PR
             grad = gather_rows(p, routing.gathered(grad))
         if self.kept is None:
             return grad
+        grad_pre = p.empty((1, *self.kept.shape), grad.dtype)
         if scale is None:
-            return gates.pre_activation_gradient(
-                p, activation, grad, as_matrices(self.kept), self.interleaved, grad.dtype
-            )
+            return gates.pre_activation_gradient(p, activation, grad_pre, grad, self.kept, self.interleaved)
         if not self.scatter:  # the next kernel writes over it
             grad = copy_bits(p, p.empty(grad.shape, grad.dtype), grad)
-        grad_pre, grad_scale = (
-            p.empty((1, *self.kept.shape), grad.dtype),
-            grad_scale or p.empty(scale.shape, scale.dtype),
-        )
+        grad_scale = grad_scale or p.empty(scale.shape, scale.dtype)
         routed = gradients.RowWeights(routing.slots if routing else 1, contiguous(p, scale))
         filled = ends.narrow(0, ends.numel - 1, 1)
         gradients.activation_backward(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tilewright.core import cdiv
+from tilewright.core.dtypes import FLOATS, compute_dtype
 
 _MX_BLOCK = 32
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -21,7 +22,6 @@ _SCALE_BIAS = 127
 _NAN_SCALE = 255
 _FP8_BLOCK = 128
 _FP8 = torch.float8_e4m3fn
-_PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class MXFP4(NamedTuple):
@@ -39,7 +39,7 @@ class MXFP4(NamedTuple):
         scales = weight.new_empty((experts, rows, depth // _MX_BLOCK), dtype=torch.uint8)
         blocks = scales.new_empty((*scales.shape, _MX_BLOCK // 2))
         for expert, matrix in enumerate(weight.detach()):
-            values = _widened(matrix).reshape(*scales.shape[1:], _MX_BLOCK)
+            values = matrix.to(compute_dtype(matrix.dtype)).reshape(*scales.shape[1:], _MX_BLOCK)
             peak = values.abs().amax(-1)
             exponent = torch.frexp(peak).exponent - 1 - _FP4_TOP_EXPONENT
             byte = (exponent + _SCALE_BIAS).clamp(0, _NAN_SCALE - 1).masked_fill(peak == 0, 0)
@@ -57,7 +57,7 @@ class MXFP4(NamedTuple):
                 "MXFP4 needs blocks [E, N, K/32, 16] and scales [E, N, K/32], "
                 f"not {list(blocks.shape)} and {list(scales.shape)}"
             )
-        magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=_working_dtype(dtype), device=blocks.device)
+        magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=compute_dtype(dtype), device=blocks.device)
         value_of_code = torch.cat([magnitudes, -magnitudes])
         weight = blocks.new_empty((*scales.shape[:2], scales.shape[2] * _MX_BLOCK), dtype=dtype)
         for expert, pairs in enumerate(blocks):
@@ -76,7 +76,7 @@ class BlockFP8(NamedTuple):
     def quantize(cls, weight: Tensor) -> BlockFP8:
         """Packs [E, N, K], scaling each block's peak to 448. A block that holds an infinity or a NaN becomes NaN."""
         experts, rows, depth = _sizes(cls, weight)
-        down, across = _fp8_blocks(rows), _fp8_blocks(depth)
+        down, across = cdiv(rows, _FP8_BLOCK), cdiv(depth, _FP8_BLOCK)
         values = weight.new_empty(weight.shape, dtype=_FP8)
         scales = weight.new_empty((experts, down, across), dtype=torch.float32)
         largest = torch.finfo(_FP8).max
@@ -92,14 +92,14 @@ class BlockFP8(NamedTuple):
         """The weights [E, N, K]."""
         values, scales = self
         _check_parts(self, (_FP8, torch.float32), dtype)
-        if values.ndim != 3 or scales.shape != (len(values), *map(_fp8_blocks, values.shape[1:])):
+        if values.ndim != 3 or scales.shape != (len(values), *[cdiv(size, _FP8_BLOCK) for size in values.shape[1:]]):
             raise ValueError(
                 "BlockFP8 needs values [E, N, K] and scales [E, ceil(N/128), ceil(K/128)], "
                 f"not {list(values.shape)} and {list(scales.shape)}"
             )
         weight = values.new_empty(values.shape, dtype=dtype)
         for expert, matrix in enumerate(values):
-            weight[expert] = matrix.to(_working_dtype(dtype)) * _spread(scales[expert], *matrix.shape)
+            weight[expert] = matrix.to(compute_dtype(dtype)) * _spread(scales[expert], *matrix.shape)
         return weight
 
 
@@ -107,7 +107,7 @@ Weights = Tensor | MXFP4 | BlockFP8
 
 
 def _sizes(packing: type, weight: Tensor) -> torch.Size:
-    if not isinstance(weight, Tensor) or weight.dtype not in _PLAIN_FLOATS:
+    if not isinstance(weight, Tensor) or weight.dtype not in FLOATS:
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise TypeError(f"{packing.__name__}.quantize takes a tensor of 16- to 64-bit floats, not {found}")
     if weight.ndim != 3:
@@ -120,16 +120,8 @@ def _check_parts(packed: MXFP4 | BlockFP8, dtypes: tuple[torch.dtype, torch.dtyp
         if not isinstance(part, Tensor) or part.dtype != dtype:
             found = part.dtype if isinstance(part, Tensor) else type(part).__name__
             raise TypeError(f"{type(packed).__name__}.{name} must be a tensor of {dtype}, not {found}")
-    if result not in _PLAIN_FLOATS:
+    if result not in FLOATS:
         raise TypeError(f"dequantize returns 16- to 64-bit floats, not {result}")
-
-
-def _working_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _widened(matrix: Tensor) -> Tensor:
-    return matrix.to(_working_dtype(matrix.dtype))
 
 
 def _powers_of_two(scales: Tensor) -> Tensor:
@@ -144,10 +136,6 @@ def _nearest_fp4(values: Tensor) -> Tensor:
         midpoint = (_FP4_MAGNITUDES[code - 1] + _FP4_MAGNITUDES[code]) / 2
         codes += magnitudes > midpoint if code % 2 else magnitudes >= midpoint
     return codes
-
-
-def _fp8_blocks(size: int) -> int:
-    return cdiv(size, _FP8_BLOCK)
 
 
 def _spread(scales: Tensor, rows: int, depth: int) -> Tensor:

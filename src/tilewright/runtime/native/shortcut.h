@@ -54,7 +54,7 @@ class Shortcut {
 
   // Compiled and exported graphs call through the dispatcher, where the Python autograd kernel would cost microseconds.
   void serve_autograd(const std::string& backend) const {
-    const c10::DispatchKey key = c10::getAutogradKeyFromBackend(c10::toBackendComponent(c10::parseDispatchKey(backend)));
+    const auto key = c10::getAutogradKeyFromBackend(c10::toBackendComponent(c10::parseDispatchKey(backend)));
     new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(  // it lasts as long as the process
         op_.operator_name(), key, c10::KernelFunction::makeFromBoxedFunction<&autograd>(), std::nullopt, nullptr,
         "registered by Tilewright"));

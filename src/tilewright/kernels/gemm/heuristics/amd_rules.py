@@ -9,7 +9,7 @@ from tilewright.core import cdiv
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics.resources import step_count, tile_count
 from tilewright.kernels.gemm.problem import Problem, WeightFormat
-from tilewright.kernels.hints import power_of_two
+from tilewright.kernels.hints import next_power_of_2
 from tilewright.targets import Target
 
 _SIDES = (32, 64, 128, 256)
@@ -57,7 +57,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     """In doublings away from the rules. The batch counts towards filling the chip, and K is split last."""
     rows = _block_m(problem, target)
     row_tiles = problem.batch * cdiv(problem.m, rows)
-    columns = min(power_of_two(max(row_tiles * problem.n // target.cores, 1)), power_of_two(problem.n or 1))
+    columns = min(next_power_of_2(max(row_tiles * problem.n // target.cores, 1)), next_power_of_2(problem.n or 1))
     columns = min(max(columns, _SIDES[0]), _SIDES[-1], target.gemm.largest_tile // rows)
     splits = min(target.cores // max(tile_count(problem, config), 1), step_count(problem, config) // _STEPS_IN_A_SPLIT)
     return {
@@ -73,4 +73,4 @@ def _block_m(problem: Problem, target: Target) -> int:
         return tallest
     if problem.m >= 512:
         return tallest // 2
-    return min(power_of_two(max(problem.m, 16)), 64)
+    return min(next_power_of_2(max(problem.m, 16)), 64)

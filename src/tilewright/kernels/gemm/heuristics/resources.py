@@ -9,7 +9,7 @@ from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
 from tilewright.targets import Target
-from tilewright.targets.target import REGISTERS_PER_CORE
+from tilewright.targets.target import REGISTERS_PER_SM
 
 _SCRATCH_BYTES = 2304  # barriers, and a bias on its way to the accumulators' layout
 _MOST_WARPS = 32  # on an SM, as the costs were fitted
@@ -98,4 +98,4 @@ def programs_per_sm(problem: Problem, config: GemmConfig, target: Target) -> int
     registers = (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * threads + decoded
     # The driver keeps 1 KiB of shared memory for each program.
     by_memory = (target.shared_bytes + 1024) // (shared_bytes(problem, config, target) + 1024)
-    return max(min(by_memory, REGISTERS_PER_CORE // registers, _MOST_WARPS // config.num_warps), 1)
+    return max(min(by_memory, REGISTERS_PER_SM // registers, _MOST_WARPS // config.num_warps), 1)
