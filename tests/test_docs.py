@@ -13,6 +13,7 @@ from support.moe_models import our_kernels_ran, save_packed_gpt_oss, tokens
 
 import tilewright as tw
 from tilewright.aten import piecewise_activations
+from tilewright.operators import glu
 from tilewright.tuning import shape_list
 
 EXAMPLES = {
@@ -47,7 +48,9 @@ def test_the_targets_page_names_a_target():
 
 
 def test_the_sample_operator_is_the_real_one():
-    assert fragment("adding-an-operator.md", "py") in inspect.getsource(piecewise_activations)
+    formula, declaration = fragments("adding-an-operator.md", "py")
+    assert formula in inspect.getsource(piecewise_activations)
+    assert all(line.partition("  #")[0] in inspect.getsource(glu) for line in declaration.splitlines())
 
 
 def test_the_table_of_changes_is_the_one_that_is_printed():

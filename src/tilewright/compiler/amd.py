@@ -58,7 +58,9 @@ def check_options(options: Mapping[str, Any], target: Target) -> None:
 
 
 def check_variant(variant: Variant, target: Target) -> None:
-    check_options({name: value for name, value in variant.options.items() if name != "num_stages"}, target)
+    check_options(
+        {name: value for name, value in variant.options.items() if name in AmdOptions.__annotations__}, target
+    )
     for dtype in FP8 & {argument.dtype for argument in variant.arguments}:
         if TRITON_DTYPES[dtype].name not in _defaults(target).supported_fp8_dtypes:
             raise ValueError(f"{target.name} has no {short_name(dtype)} in Triton {triton.__version__}")

@@ -18,7 +18,7 @@ from tilewright.verification.open_results import settled
 from tilewright.verification.rounding import MASKS, drift, largest, nudged, widened
 
 _LAYER_ULPS = 3  # a layer computes in float32, and rounds up to three times as the model's own code does
-_OTHER_INPUTS = 8  # in a small tensor the reference's errors can vanish by chance
+_OTHER_INPUTS, _FEW_ELEMENTS = 8, 512  # in a small result the reference's errors can vanish by chance
 _TF32_SHARE, _FP8_SHARE = 2.0**-9, 2.0**-11  # matrix units cut TF32 operands short, and add fp8 products in 14 bits
 
 
@@ -66,9 +66,11 @@ def _allowances(call: ObservedCall, plain: Outcome, exact: Outcome) -> Iterator[
     floors = {name: max(each[name] for each in moved) + share * largest(x) for name, x in exact.items()}
     yield {name: 2 * errors[name] + floors[name] for name in exact}
 
-    for seed in range(1, _OTHER_INPUTS + 1):
+    small = [name for name, x in exact.items() if x.count_nonzero() < _FEW_ELEMENTS]
+    for seed in range(1, _OTHER_INPUTS + 1) if small else ():
         other = nudged(call, 4 * _coarsest_eps(call), seed)
-        errors = {name: max(x, errors[name]) for name, x in _distances(_run(other), _run(widened(other))).items()}
+        others = _distances(_run(other), _run(widened(other)))
+        errors |= {name: max(others[name], errors[name]) for name in small}
         yield {name: 2 * errors[name] + floors[name] for name in exact}
 
 

@@ -80,7 +80,8 @@ def _eps_of_terms(call: ObservedCall, result: torch.Tensor) -> float:
 
 def drift(call: ObservedCall) -> float:
     """In last places. Equal terms all round the same way, so a run of additions drifts in proportion to its length."""
-    return 2 + min(max(max(x.shape, default=1) for x in call.tensors.values() if is_float(x)), _LONGEST_RUN) / 32
+    longest = max([size for x in call.tensors.values() if is_float(x) for size in x.shape], default=1)
+    return 2 + min(longest, _LONGEST_RUN) / 32
 
 
 def _nudged_outcomes(call: ObservedCall) -> Iterator[Outcome]:

@@ -92,7 +92,9 @@ def route_backward(
         scores = _scores(x, counted, SIGMOID, RENORMALIZE)
         grad = tl.load(_address(grad_weights, token, rank), chosen, other=0).to(x.dtype)
         if RENORMALIZE or not SIGMOID:
-            grad -= tl.sum(tl.where(chosen, grad * scores, 0), 1, keep_dims=True)
+            # The scores sum to 1, so this shift changes nothing but keeps a sure expert's gradient from cancelling.
+            grad -= tl.sum(tl.where(chosen & (rank == 0), grad, 0), 1, keep_dims=True)
+            grad -= tl.sum(tl.where(counted, grad * scores, 0), 1, keep_dims=True)
         if SIGMOID:
             grad *= tm.reciprocal(1 + tl.exp(x))
         tl.store(_address(grad_logits, token, expert), cast(tl.where(counted, grad * scores, 0), stored.dtype), exists)

@@ -42,7 +42,7 @@ def grouped_matmul(
         raise TypeError(
             f"groups must come from tilewright.moe.sort or be a tensor of ends, not {type(groups).__name__}"
         )
-    tables = groups._sorted if isinstance(groups, Routing) else (groups, None, None, None)
+    tables = groups._tensors if isinstance(groups, Routing) else (groups, None, None, None)
     w, scales = values_and_scales("w", w)
     if is_any_autocast_enabled():
         x, w, bias = autocast(x), autocast(w), autocast(bias)

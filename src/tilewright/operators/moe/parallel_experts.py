@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils._pytree import tree_leaves
 
+from tilewright.compat import tree_leaves
 from tilewright.core.dtypes import short_name
 from tilewright.operators.checks import require_tensors
 from tilewright.operators.moe.expert_weights import values_and_scales

@@ -22,17 +22,17 @@ class Routing:
     """
 
     def __init__(self, ids: Tensor, num_experts: int) -> None:
-        self._sorted = SortedSlots(*SortSlots.call(ids, num_experts))
+        self._tensors = SortSlots.call(ids, num_experts)  # pickles of release 0.1.0 have this attribute
 
     @property
     def ends(self) -> Tensor:
         """[E]: the row after each expert's last."""
-        return self._sorted.ends.clone()
+        return SortedSlots(*self._tensors).ends.clone()
 
     @property
     def slots(self) -> Tensor:
         """[T * K]: each row's slot."""
-        return self._sorted.slots.clone()
+        return SortedSlots(*self._tensors).slots.clone()
 
 
 def sort(ids: Tensor, num_experts: int) -> Routing:
