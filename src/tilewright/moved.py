@@ -46,6 +46,6 @@ def _allow_old_names(old: str, module: ModuleType) -> None:
 
 
 def install() -> None:
-    sys.meta_path.append(_OldModules())
+    sys.meta_path.insert(0, _OldModules())  # an updated checkout may keep the old folders, which would be found first
     for old in _PLAIN_DATA:
         after_import(str(_MOVED[old]), partial(_allow_old_names, old))

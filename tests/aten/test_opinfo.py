@@ -24,6 +24,7 @@ EXPECTED_DECLINES = {
     "a scalar argument is of another kind than the tensors",
     "an index is a mask, or is neither int64 nor int32",
     "int64 is not served",
+    "its tensors are on different devices",  # a GPU's samples copy from the host
     "the dtype cannot hold the range's kind of number",
     "the index's rank is not the tensor's",
     "the input is empty, or does not end in the normalized shape",

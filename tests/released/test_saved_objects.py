@@ -49,6 +49,12 @@ def test_public_functions_and_classes():
     assert objects["formula"] is calls.released_product
 
 
+def test_a_leftover_folder_does_not_hide_a_moved_module(tmp_path):
+    (tmp_path / "integrations/patching/__pycache__").mkdir(parents=True)
+    script = f"import tilewright; tilewright.__path__.append({str(tmp_path)!r})\n"
+    subprocess.run([sys.executable, "-c", script + "from tilewright.integrations.patching import patch"], check=True)
+
+
 def test_packed_weights_and_a_config_load_as_weights_only():
     with torch.serialization.safe_globals([tw.moe.MXFP4, tw.moe.BlockFP8, tw.gemm.GemmConfig]):
         saved = torch.load(FROZEN / "weights.pt", weights_only=True)
