@@ -65,7 +65,17 @@ def test_the_scan_finds_what_it_should(source, private):
 def test_every_name_has_a_test():
     tests = Path(__file__).read_text()
     ours = [name for name in vars(compat) if not name.startswith("_")]
-    imported = {"annotations", "Any", "Callable", "TypeVar", "eval_frame", "forward_ad", "torch"}
+    imported = {
+        "annotations",
+        "Any",
+        "Callable",
+        "Iterator",
+        "TypeVar",
+        "contextmanager",
+        "eval_frame",
+        "forward_ad",
+        "torch",
+    }
     assert [name for name in ours if name not in imported and f"compat.{name}" not in tests] == []
 
 

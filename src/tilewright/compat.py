@@ -5,7 +5,8 @@ Most are plain aliases, because Dynamo recognises them by identity. runtime/nati
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +28,6 @@ below_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 disable_autocast = torch._C._DisableAutocast
 disable_torch_function = torch._C.DisableTorchFunction
 enable_torch_function = torch._C._EnableTorchFunction
-outside_modes = torch.utils._python_dispatch._disable_current_modes
 
 # The calling thread's state
 current_autograd_node = torch._C._current_autograd_node
@@ -94,6 +94,18 @@ def is_tracing_by_dispatch() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch) or (
         torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
     )
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Tensor code in the block runs for real, unseen by any dispatch mode or by torch.jit.trace."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with torch.utils._python_dispatch._disable_current_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def is_forward_ad_active() -> bool:

@@ -109,6 +109,44 @@ def test_an_exported_patched_model_trains_every_parameter(family):
     assert_close({name: found[name].grad for name in expected}, {name: x.grad for name, x in expected.items()})
 
 
+def test_a_patched_model_exports_with_its_fused_loss():
+    model, stock = (m.train() for m in twins("llama", num_hidden_layers=1, use_cache=False))
+    ids, file = torch.tensor([[5, 9, 33, 2, 60]], device=DEVICE), io.BytesIO()
+    torch.export.save(torch.export.export(model, (ids,), {"labels": ids}, strict=True), file)
+    file.seek(0)
+    exported = torch.export.load(file).module()
+    output = exported(ids, labels=ids)
+    with pytest.raises(AttributeError, match="fuse_loss=False"):
+        output.logits.argmax()
+    output.loss.backward()
+    stock(ids, labels=ids).loss.backward()
+    found, expected = (dict(m.named_parameters()) for m in (exported, stock))
+    assert_close({name: found[name].grad for name in expected}, {name: x.grad for name, x in expected.items()})
+
+
+@pytest.mark.parametrize("how", ["jit.trace", "export", "strict export"])
+def test_empty_slots_stay_out_of_a_recorded_callables_gradient(how):
+    ids = torch.tensor([[0, -1], [1, 0]], device=DEVICE)
+
+    def layer(x, up, down, weights, factor):
+        return tw.moe.experts(x, up, down, ids, weights, activation=lambda pre: (pre.abs() * factor.abs()).sqrt())
+
+    tensors = randn(2, 8), randn(2, 4, 8), randn(2, 8, 4), randn(2, 2), randn(4)
+    with torch.no_grad():
+        recorded = RECORDERS[how](layer, tensors)
+    assert_close(gradients(recorded, tensors), gradients(layer, tensors))
+
+
+def test_the_first_use_may_be_inside_jit_trace():
+    script = f"""
+import torch, tilewright as tw
+x = torch.ones(4, device="{DEVICE}")
+torch.jit.trace(lambda x: x + tw.nn.swiglu(x, x), x)(x.requires_grad_()).sum().backward()
+assert (x.grad - 2.6587).abs().max() < 1e-4
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_out_may_be_a_clone_of_an_input_under_inductor():
     def step(x):
         y = x + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,7 @@ _NO_LOGITS = (
 )
 
 
+@dataclass(eq=False)
 class NoLogits:
     """A placeholder for the logits. ModelOutput would drop a None, which would shift the entries after it."""
 
@@ -32,6 +34,9 @@ class NoLogits:
 
     __getitem__ = __len__ = __add__ = __sub__ = __mul__ = __truediv__ = _refuse
     __torch_function__ = classmethod(_refuse)  # type: ignore[arg-type, var-annotated]
+
+
+torch.export.register_dataclass(NoLogits, serialized_type_name="tilewright.NoLogits")  # so that a graph may return it
 
 
 def causal_lm(self: Any, *args: Any, **kwargs: Any) -> Any:

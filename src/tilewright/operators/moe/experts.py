@@ -17,6 +17,7 @@ from tilewright.operators.moe.experts_operators import Experts
 from tilewright.operators.moe.grouped import grouped_matmul
 from tilewright.operators.moe.packed import Weights
 from tilewright.operators.moe.sort import sort
+from tilewright.operators.tracing import is_saving_graph
 
 
 def experts(
@@ -68,7 +69,7 @@ def _around(activation: Any, call: Experts) -> Tensor:
     routing = sort(call.ids, experts)
     up, down = [w.for_matmul() for w in call.projections()]
     pre = grouped_matmul(call.x, up, call.gate_up_bias, routing, gather=True, expected_tokens=call.expected)
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or is_saving_graph():  # a saved graph may be trained later
         # An empty slot's gradient is zero, but zero times an infinite slope would still reach the callable's own
         # parameters. So it sees a copy of a real row there.
         filled = torch.arange(pre.shape[0], device=pre.device)[:, None] < routing.ends[-1]
