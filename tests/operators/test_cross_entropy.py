@@ -142,6 +142,7 @@ def test_a_vocabulary_with_no_host_sync():
         ({"target": torch.zeros(2, 3)}, "must be int64"),
         ({"label_smoothing": 1.5}, "from 0 to 1"),
         ({"softcap": 0.0}, "must be positive"),
+        ({"ignore_index": None}, "ignore_index must be an integer"),
         ({"reduction": "max"}, "not 'max'"),
         ({"reduction": "none", "num_items": 2}, "divides a sum"),
         ({"num_items": torch.ones(2)}, "one count"),

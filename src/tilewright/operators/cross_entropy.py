@@ -47,6 +47,8 @@ def linear_cross_entropy(
     """
     _check_tensors(x, weight, target, bias)
     _check_options(label_smoothing, softcap, reduction, num_items)
+    if ignore_index is None:
+        raise TypeError("ignore_index must be an integer, such as -100, not None")
     x, target, shape = x.unsqueeze(0).flatten(0, -2), target.flatten(), target.shape
     divisor = _divisor(x, target, ignore_index, reduction, num_items)
     cap = None if softcap is None or softcap >= _NO_CAP else softcap
