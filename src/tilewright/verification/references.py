@@ -23,7 +23,10 @@ _TF32_SHARE, _FP8_SHARE = 2.0**-9, 2.0**-11  # matrix units cut TF32 operands sh
 
 
 def difference_from_reference(call: ObservedCall, ours: Outcome, stock: Outcome | None = None) -> str | None:
-    """A product, attention or a gradient may have twice the reference's worst error. So may it from `stock`."""
+    """Returns how `ours` is wrong, or None.
+
+    A product, attention or a gradient may be twice the reference's worst error away from float64, or from `stock`.
+    """
     exact = _run(widened(call))
     if other := next((name for name, x in exact.items() if ours[name].shape != x.shape), None):
         return f"{other} has shape {list(ours[other].shape)}, not {list(exact[other].shape)}"

@@ -79,7 +79,7 @@ def _eps_of_terms(call: ObservedCall, result: torch.Tensor) -> float:
 
 
 def drift(call: ObservedCall) -> float:
-    """In last places. Equal terms all round the same way, so a run of additions drifts in proportion to its length."""
+    """The ulps by which a sum may drift. Equal terms all round the same way, so it grows with the sum's length."""
     longest = max([size for x in call.tensors.values() if is_float(x) for size in x.shape], default=1)
     return 2 + min(longest, _LONGEST_RUN) / 32
 
