@@ -96,6 +96,17 @@ def test_all_targets_ignored(options):
     assert not any(gradient.any() for gradient in gradients)
 
 
+@pytest.mark.parametrize(("classes", "tokens"), [(9, 2), (70_000, 1)])
+@pytest.mark.parametrize("shift", [-1e9, 1e6])
+def test_label_smoothing_is_exact_under_a_large_shared_bias(classes, tokens, shift):
+    bias = (shift + torch.arange(classes, device=DEVICE) // 2000).float().requires_grad_()
+    x, weight, target = randn(tokens, 2), torch.zeros(classes, 2, device=DEVICE), tensor([1] * tokens)
+    loss = tw.nn.linear_cross_entropy(x, weight, target, bias, label_smoothing=0.1)
+    exact = torch.nn.functional.cross_entropy(bias.double().expand(tokens, -1), target, label_smoothing=0.1)
+    torch.testing.assert_close(loss, exact.float())
+    torch.testing.assert_close(*[torch.autograd.grad(value, bias)[0] for value in (loss, exact)])
+
+
 def test_a_class_may_be_ruled_out():
     given = problem() | {"target": tensor([[1, 2, 3]] * 2), "bias": tensor([-math.inf] + [0.0] * 36)}
     assert all(x.isfinite().all() for x in assert_as_eager("linear_cross_entropy", given))
@@ -141,7 +152,9 @@ def test_a_vocabulary_with_no_host_sync():
         ({"weight": torch.zeros(37, 16).half()}, "weight must have x's dtype"),
         ({"target": torch.zeros(2, 3)}, "must be int64"),
         ({"label_smoothing": 1.5}, "from 0 to 1"),
+        ({"label_smoothing": None}, "from 0 to 1, not None"),
         ({"softcap": 0.0}, "must be positive"),
+        ({"softcap": "3"}, "not '3'"),
         ({"ignore_index": None}, "ignore_index must be an integer"),
         ({"reduction": "max"}, "not 'max'"),
         ({"reduction": "none", "num_items": 2}, "divides a sum"),

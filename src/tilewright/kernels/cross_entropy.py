@@ -47,7 +47,7 @@ class Rows(NamedTuple):
     target_logit: Spec
     row_max: Spec
     sum_exp: Spec
-    sum_logits: Spec
+    sum_margins: Spec  # of row_max - logit. A sum of the logits would lose their differences under a large bias
     factor: Spec | None = None  # on its gradient, if that is wanted. It is 0 where the target is ignored
 
 
@@ -81,28 +81,38 @@ def exponentials_and_sum(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, 
         logits = tl.where(mask, _capped(logits, params.cap)[0], -math.inf)
     row_max = tl.max(logits, 1, keep_dims=True)
     sum_exp = tl.sum(tm.shifted_exp(logits, row_max, params.is_half), 1, keep_dims=True)
-    sum_logits = tl.zeros_like(sum_exp)
+    sum_margins, count = tl.zeros_like(sum_exp), tl.zeros_like(sum_exp)
     if params.smoothing is not None:
-        sum_logits = tl.sum(tl.where(mask, logits, 0), 1, keep_dims=True)
-    return row_max, sum_exp, sum_logits
+        sum_margins = tl.sum(tl.where(mask & (logits < row_max), row_max - logits, 0), 1, keep_dims=True)
+        count += tl.sum(mask.to(count.dtype), 1, keep_dims=True)
+    return row_max, sum_exp, sum_margins, count
 
 
 @triton.jit
 def _merge(
-    max_a: tl.tensor, exp_a: tl.tensor, sum_a: tl.tensor, max_b: tl.tensor, exp_b: tl.tensor, sum_b: tl.tensor
+    max_a: tl.tensor,
+    exp_a: tl.tensor,
+    margins_a: tl.tensor,
+    count_a: tl.tensor,
+    max_b: tl.tensor,
+    exp_b: tl.tensor,
+    margins_b: tl.tensor,
+    count_b: tl.tensor,
 ) -> tl.tuple:
-    return states.online_softmax(max_a, exp_a, max_b, exp_b) + (sum_a + sum_b,)
+    lower_count = tl.where(max_a < max_b, count_a, count_b)
+    rise = tl.where((lower_count > 0) & (max_a != max_b), lower_count * tl.abs(max_a - max_b), 0)
+    return states.online_softmax(max_a, exp_a, max_b, exp_b) + (margins_a + margins_b + rise, count_a + count_b)
 
 
 @triton.jit
 def cross_entropy(values: tl.tuple, statistics: tl.tuple, params: Params) -> tl.tuple:
-    row_max, sum_exp, _ = statistics
+    row_max, sum_exp, sum_margins, _ = statistics
     # With no gradient wanted, one value takes a row's place, so that the logits are neither read again nor written.
     first = _gradient(values[0], 0.0, values[1], row_max, sum_exp, params) if len(values) > 1 else row_max
-    return (first,) + statistics
+    return first, row_max, sum_exp, sum_margins
 
 
-_ROWS = rows.RowOperator(exponentials_and_sum, _merge, cross_entropy, start=(-math.inf, 0, 0), padding=-math.inf)
+_ROWS = rows.RowOperator(exponentials_and_sum, _merge, cross_entropy, start=(-math.inf, 0, 0, 0), padding=-math.inf)
 
 
 @triton.jit
@@ -141,8 +151,7 @@ def tilewright_target_losses(
         sum_exp = tl.load(scratch.sum_exp + row, in_rows, other=1)
         margin = row_max - _capped(raw, params.cap)[0]
         if params.smoothing is not None:
-            sum_logits = tl.load(scratch.sum_logits + row, in_rows, other=1)
-            mean_margin = row_max - tm.divide(sum_logits, params.classes)
+            mean_margin = tm.divide(tl.load(scratch.sum_margins + row, in_rows, other=1), params.classes)
             margin = margin * (1 - params.smoothing) + mean_margin * params.smoothing
         tl.store(losses + row, tl.where(counted, margin + libdevice.log(sum_exp), 0), in_rows)
         if scratch.factor is not None:
@@ -161,6 +170,6 @@ def launch(
     smoothed = (Scalar(smoothing, compute), Scalar(classes, compute)) if smoothing else (None, None)
     params = Params(tl.constexpr(logits.dtype in HALVES), cap and Scalar(cap, compute), *smoothed)
     p.launch(tilewright_read_targets, grid, scratch, factors, factors and factors.strides[0], targets)
-    statistics = [scratch.row_max, scratch.sum_exp, scratch.sum_logits]
+    statistics = [scratch.row_max, scratch.sum_exp, scratch.sum_margins]
     rows.launch(p, _ROWS, [logits, *statistics], [logits, scratch.factor] if scratch.factor else [logits], 1, 1, params)
     p.launch(tilewright_target_losses, grid, losses, scratch, targets, params)

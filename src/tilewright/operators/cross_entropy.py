@@ -188,10 +188,10 @@ def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | Non
 
 
 def _check_options(smoothing: float, cap: float | None, reduction: str, num_items: int | Tensor | None) -> None:
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, not {smoothing}")
-    if cap is not None and not cap > 0:
-        raise ValueError(f"softcap must be positive or None, not {cap}")
+    if smoothing is None or isinstance(smoothing, str) or not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {smoothing!r}")
+    if cap is not None and (isinstance(cap, str) or not cap > 0):
+        raise ValueError(f"softcap must be positive or None, not {cap!r}")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if num_items is not None and reduction == "none":

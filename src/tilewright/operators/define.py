@@ -153,8 +153,8 @@ class Declared(Operator):
     def _plan(self, p: Planner, *args: Any) -> Any:
         call = self.declaration(*args)
         outputs = [
-            p.empty(shape, dtype, strides if model is None else like_strides(model))
-            for shape, dtype, strides, model in _listed(call.outputs())
+            p.empty(shape, dtype, strides if like is None else like_strides(like))
+            for shape, dtype, strides, like in _listed(call.outputs())
         ]
         if self.op.multiplies_matrices:
             p.never_decline_for_speed()
@@ -181,8 +181,9 @@ class _Function(torch.autograd.Function):
             raise RuntimeError(f"{operator.public} has no gradient for {words}")
         if "keep" in operator.types:
             results = operator.without_gradient(*args[:-1], keep := call.keeps())
-            # Only the replay of a traced forward asks for the extra results itself.
-            returned = results if call.keep == keep else operator.without_gradient(*args) if call.keep else results[:1]
+            returned = results[:1]
+            if call.keep:  # only the replay of a traced forward asks for the extra results itself
+                returned = results if call.keep == keep else operator.without_gradient(*args)
             count = 1
         else:
             results = returned = _listed(operator.without_gradient(*args))
@@ -231,9 +232,9 @@ def _listed(results: Any) -> Sequence[Any]:
     return results if type(results) in (list, tuple) else () if results is None else (results,)
 
 
-def _empty(first: Tensor, shape: Any, dtype: torch.dtype, strides: Any, model: Tensor | None) -> Tensor:
-    if model is not None:
-        return torch.empty_like(model, dtype=dtype)
+def _empty(first: Tensor, shape: Any, dtype: torch.dtype, strides: Any, like: Tensor | None) -> Tensor:
+    if like is not None:
+        return torch.empty_like(like, dtype=dtype)
     return (
         first.new_empty(shape, dtype=dtype) if strides is None else first.new_empty_strided(shape, strides, dtype=dtype)
     )
