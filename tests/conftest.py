@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def clean_slate():
     torch.manual_seed(0)
+    native.load().set_audit(True)  # every use of a general plan is compared with the exact plan
     tw.report(reset=True)
     yield
     tw.disable()

@@ -53,13 +53,15 @@ def test_the_policy_is_part_of_the_key(misses):
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use(misses):
     core, x = native.load(), randn(3)
-    count = core.plan_capacity + 1000
+    core.set_audit(False)
     with standing_in(DryDevice(SM90)), ours():
-        for length in range(count):
+        for length in range(1000):
             x.new_zeros(length, 0)
-            x.neg()
+        assert core.plan_count() < 10  # a shape that comes once takes no place
+        for length in range(core.plan_capacity + 1000):
+            x.new_zeros(length, 0), x.new_zeros(length, 0), x.neg()
         assert core.plan_capacity // 2 <= core.plan_count() <= core.plan_capacity
-    assert len(misses) == count + 1
+    assert len(misses) < 10
 
 
 def test_a_kernel_that_fails_to_compile_is_a_decline_with_one_warning():

@@ -119,7 +119,13 @@ def _plan_range(p: Planner, bounds: list[float], dtype: torch.dtype | None, out:
     return result
 
 
-@op(aten.arange.default, aten.arange.start, aten.arange.start_step, static=["start", "end", "step"])
+@op(
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
+    static=["start", "end", "step"],
+    sizes=["start", "end"],
+)
 def new_range(p: Planner, *args: Any) -> Spec:
     *bounds, dtype, _layout, _device, pin_memory = args
     refuse_pinning(pin_memory)

@@ -30,6 +30,7 @@ _NEW_SHAPES: dict[str, Callable[[Data, int], Timed]] = {
     "new length, x + y": lambda new, n: partial(torch.add, new(n), new(n)),
     "new shape, x + bias": lambda new, n: partial(torch.add, new(2, n, 64), new(64)),
     "new shape, 4-D strided mul": lambda new, n: partial(torch.mul, new(1, n, 4, 64).transpose(1, 2), new(1, 1, n, 64)),
+    "new shape, x.mul(2).sum(-1)": lambda new, n: partial(lambda x: x.mul(2).sum(-1), new(n % 37 + 1, 3 * n)),
 }
 
 
@@ -39,8 +40,7 @@ def _overheads(bench: Bench) -> Iterator[Row]:
     declined = partial(torch.add, x, x)
     yield _row(bench, "declined call (complex add)", lambda: host_time(declined), served=False)
     for name, make in _NEW_SHAPES.items():
-        calls = [make(new, n) for n in range(100, 400)]
-        yield _row(bench, name, partial(_without_plans, calls), served=True)
+        yield _row(bench, name, partial(_at_new_shapes, [make(new, n) for n in range(100, 400)]), served=True)
     yield from _own_kernel(new(8, 1024), new(8, 1024))
 
 
@@ -73,9 +73,9 @@ def _own_kernel(x: torch.Tensor, y: torch.Tensor) -> Iterator[Row]:
         yield Row("overheads", name, *median_turn(pairs))
 
 
-def _without_plans(calls: list[Timed]) -> float:
+def _at_new_shapes(calls: list[Timed]) -> float:
     wall_time(calls)  # compiles, and fills the allocator's cache
-    native.load().clear_plans()
+    native.load().clear_exact_plans()
     return wall_time(calls)
 
 

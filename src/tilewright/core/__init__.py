@@ -5,4 +5,5 @@ from tilewright.core.op import REGISTRY, Op, op
 from tilewright.core.plan import Bound, Descriptor, Launch, Multiple, Plan, Scalar
 from tilewright.core.planner import Decline, Planner
 from tilewright.core.policy import InapplicableConstraint, Policy
+from tilewright.core.sizes import are_multiples
 from tilewright.core.spec import Number, Spec

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +27,7 @@ class Op:
     planner: PlannerFunction
     static: Collection[str] = ()
     host_scalars: Collection[str] = ()
+    sizes: Collection[str] = ()  # integers that change with the shapes, though the schema does not call them SymInt
     elementwise: bool = False  # an output may be the very elements of an input
     accumulates: bool = False  # it sums floats, so PyTorch's kernel for it is not batch invariant
     multiplies_matrices: bool = False  # its plans depend on the TF32 setting and on pinned GEMM fields
@@ -51,8 +53,20 @@ class Op:
     @property
     def run_time_arguments(self) -> tuple[str, ...]:
         arguments = schema_of(self.overload).arguments
-        numbers = [a.name for a in arguments if _holds_numbers(a.type) and a.name not in self.static]
+        numbers = [
+            a.name
+            for a in arguments
+            if _holds(a.type, torch.NumberType | torch.FloatType) and a.name not in self.static
+        ]
         return (*numbers, *self.host_scalars)
+
+    @cached_property
+    def size_arguments(self) -> tuple[str, ...]:
+        """The integer arguments that a general plan takes as inputs."""
+        return (
+            *[a.name for a in schema_of(self.overload).arguments if _holds(a.real_type, torch.SymIntType)],
+            *self.sizes,
+        )
 
 
 REGISTRY: dict[str, Op] = {}
@@ -89,7 +103,7 @@ def _has_kernel(overload: OpOverload, *keys: str) -> bool:
     return any(has_kernel_for_key(overload.name(), key) for key in keys)
 
 
-def _holds_numbers(schema_type: Any) -> bool:
+def _holds(schema_type: Any, kind: Any) -> bool:
     if isinstance(schema_type, torch.OptionalType | torch.ListType):
-        return _holds_numbers(schema_type.getElementType())
-    return isinstance(schema_type, torch.NumberType | torch.FloatType)
+        return _holds(schema_type.getElementType(), kind)
+    return isinstance(schema_type, kind)

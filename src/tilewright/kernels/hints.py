@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from math import gcd
 from typing import Any
 
 import torch
 import triton.language as tl
 
-from tilewright.core import Multiple, Spec
+from tilewright.core import Multiple, Spec, are_multiples
 from tilewright.core.spec import Shape
 from tilewright.targets import Target
 
@@ -55,6 +54,6 @@ def vector_strides(tensor: Spec, along: Shape, across: Shape, width: int) -> tup
     """Hints both groups of strides for vector accesses along `along[0]`. Returns None if the layout forbids them."""
     if along[0] == 0:
         return (ZERO,) + along[1:], across
-    if along[0] == 1 and tensor.aligned and gcd(*along[1:], *across) % width == 0:
+    if along[0] == 1 and tensor.aligned and are_multiples(width, *along[1:], *across):
         return Multiple((ONE,) + along[1:], width), Multiple(across, width)
     return None

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Spec, cdiv
+from tilewright.core import Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import ALIGNMENT, Shape, new_record
 from tilewright.kernels.hints import ONE, reach
@@ -66,8 +66,8 @@ def lines_along(dim: int, tensors: Sequence[Spec]) -> tuple[Lines, list[LineView
         hinted: tuple[Any, ...]
         if step == 1:
             between = (0,) if single else between
-            hinted = x, ONE, between if gcd(*between) % width else new_record(Multiple, (between, width))
-        elif between[0] == 1 and gcd(step, *between[1:]) % width == 0:
+            hinted = x, ONE, Multiple(between, width) if are_multiples(width, *between) else between
+        elif between[0] == 1 and are_multiples(width, step, *between[1:]):
             hinted = x, Multiple(step, width), Multiple((ONE,) + between[1:], width)
         else:
             hinted = x, step, (ONE,) + between[1:] if between[0] == 1 else between

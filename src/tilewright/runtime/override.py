@@ -16,6 +16,7 @@ from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.device import Device, device_for
 from tilewright.runtime.failures import CompileFailure, is_transient
 from tilewright.runtime.formats.workload import Call
+from tilewright.runtime.general import General, generalise
 from tilewright.runtime.recording import RECORDERS
 
 # The dispatcher holds these enums as integers.
@@ -35,6 +36,7 @@ class Override:
         self._device_type = device_type
         self._fall_back = fall_back
         self._warned = False
+        self.untraced: str | None = None  # why its planner last gave no general plan
         module, schema = native.load(), schema_of(op.overload)
         enums = {"ScalarType": dict(enumerate(module.dtypes)), "Layout": _LAYOUTS, "MemoryFormat": _MEMORY_FORMATS}
         self._enums = [
@@ -43,7 +45,9 @@ class Override:
             if (name := str(argument.real_type).removeprefix("Optional[").removesuffix("]")) in enums
         ]
         key = dispatch_key_for_device(device_type)
-        self._native = module.Override(schema.name, schema.overload_name, key, op, self._answer, fall_back)
+        self._native = module.Override(
+            schema.name, schema.overload_name, key, op, self._answer, self._general, fall_back
+        )
         self.install: Callable[[], None] = self._native.install
         self.remove: Callable[[], None] = self._native.remove
         self.counts: Callable[[bool], tuple[int, dict[str, int]]] = self._native.counts  # ran, and declined by reason
@@ -84,6 +88,22 @@ class Override:
             if p.decisions and isinstance(failure.__cause__, ExceedsSharedMemory):
                 return self._plan(device, policy, tensor_count, args, attempt + 1)
             raise
+
+    @hide_from_dynamo
+    def _general(
+        self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...], exact: Plan | str
+    ) -> General | None:
+        if RECORDERS or self.op.launch_code:  # a workload holds every shape, and a user's launch code needs real sizes
+            return None
+        device = device_for(self._device_type, ambient[0])
+        p = Planner(device.target, policy_of(ambient), tensor_count, 0, device.winners.get)
+        try:
+            return generalise(
+                self.op, lambda traced: p.finish(self.op.planner(p, *self.with_enums(traced))), args, exact
+            )
+        except Exception as error:  # each new shape is then planned in Python, which is only slower
+            self.untraced = f"{type(error).__name__}: {error}"
+            return None
 
     def with_enums(self, args: Sequence[Any]) -> list[Any]:
         values = list(args)

@@ -31,7 +31,7 @@ def _problems(count):
 def test_no_config_costs_less_than_the_least():
     for problem in _problems(300):
         ranking = rank(problem, SM90)
-        assert nvidia_costs.least_cost(ranking.problem) <= ranking.candidates[0].total, problem
+        assert nvidia_costs.least_cost_ns(problem) <= 1000 * ranking.candidates[0].total, problem
 
 
 def test_fast_mode_decides_as_the_best_configs_time_would():
@@ -39,7 +39,7 @@ def test_fast_mode_decides_as_the_best_configs_time_would():
     for problem in _problems(300):
         ranking = rank(problem, SM90)
         served = fast_mode.why_not(problem, ranking, SM90) is None
-        assert served == fast_mode._wins(problem, ranking.candidates[0].total), problem
+        assert served == fast_mode._wins(problem, 1000 * ranking.candidates[0].total), problem
         verdicts.add(served)
     assert verdicts == {False, True}
 

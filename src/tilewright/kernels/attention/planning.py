@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from math import ceil, gcd, prod
+from math import ceil, prod
 from typing import Any
 
 import torch
 import triton.language as tl
 
-from tilewright.core import Decline, Descriptor, Multiple, Planner, Scalar, Spec, cdiv
+from tilewright.core import Decline, Descriptor, Multiple, Planner, Scalar, Spec, are_multiples, cdiv
+from tilewright.core.sizes import maximum, minimum
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels.attention import forward_kernels, schedule
 from tilewright.kernels.attention.access import View
@@ -77,9 +78,9 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
         steps, merge_warps = _INVARIANT_KEYS_PER_SPLIT // tile.keys, 1
         splits = max(cdiv(kv_len, _INVARIANT_KEYS_PER_SPLIT), 1)
     else:  # one program on each SM keeps the memory busy, and leaves the least to merge
-        filling = ceil(_ENOUGH_SMS * p.target.cores / (heads * tiles))
+        filling = cdiv(ceil(_ENOUGH_SMS * p.target.cores), heads * tiles)
         steps, merge_warps = 0, 1 if filling <= _SPLITS_PER_WARP else _MAX_MERGE_WARPS
-        splits = max(min(filling, cdiv(min(kv_len, q_len + (problem.window or kv_len)), tile.keys)), 1)
+        splits = maximum(minimum(filling, cdiv(min(kv_len, q_len + (problem.window or kv_len)), tile.keys)), 1)
     rows, width = prod(out.shape[:3]), padded(out.shape[3])
     scratch = p.empty((rows * splits * (width + 2),), torch.float32)  # one allocation, since host time counts
     stats = scratch.narrow(0, rows * splits * width, 2 * rows * splits)._replace(aligned=False)
@@ -149,7 +150,7 @@ class _Launcher:
         anchored = invariant and kernel is forward_kernels.forward and not decoding
         streams_q = kernel is backward_dkdv
         streamed = sizes.group * sizes.q_len if streams_q else sizes.kv_len
-        l2_group = max(_L2_GROUP_BYTES // max(streamed * (k.shape[3] + v.shape[3]) * k.dtype.itemsize, 1), 1)
+        l2_group = maximum(_L2_GROUP_BYTES // max(streamed * (k.shape[3] + v.shape[3]) * k.dtype.itemsize, 1), 1)
         q_view = self.blocks(q, tile.rows, tile) if streams_q else _rows(q)
         views = q_view, self.blocks(k, tile.keys, tile), self.blocks(v, tile.keys, tile)
         p.launch(
@@ -157,7 +158,7 @@ class _Launcher:
             (programs,),
             Inputs(*views, sizes, Scalar(problem.softmax_scale, torch.float32), *problem.band, *self._mask_and_spans),
             tensors,
-            schedule.Schedule(heads, tiles, min(l2_group, heads)),
+            schedule.Schedule(heads, tiles, minimum(l2_group, heads)),
             PASS=kernel,
             FORM=_form(tile.rows, tile.keys, fold_scale, decoding, anchored, programs < heads * tiles),
             num_warps=tile.warps,
@@ -188,12 +189,12 @@ def _constants(wide: bool, head_dim: int) -> tuple[Any, Any, Any]:
 
 
 def _view(x: Spec, strides: Any = None, head_dim: int = 1) -> View:
-    return View(x, strides or _strides(x, len(x.shape)), *_constants(needs_int64(x), head_dim))
+    return View(x, strides or _strides(x, len(x.shape)), *_constants(needs_int64(x), int(head_dim)))
 
 
 def _rows(x: Spec) -> View:
     strides, vector = _strides(x, 4), ALIGNMENT // x.dtype.itemsize
-    in_vectors = x.aligned and x.strides[3] == 1 and gcd(*strides[:3]) % vector == 0
+    in_vectors = x.aligned and x.strides[3] == 1 and are_multiples(vector, *strides[:3])
     return _view(x, Multiple((*strides[:3], ONE), vector) if in_vectors else strides, x.shape[3])
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Scalar, Spec
+from tilewright.core import Multiple, Scalar, Spec, are_multiples
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.loads import gather_row_index, ragged_cursor
 from tilewright.kernels.gemm.matrices import Indexed, descriptor, moving_strides
@@ -100,7 +99,7 @@ def epilogue_arguments(
 
 def in_vectors(x: Spec) -> bool:
     batch, row, column = moving_strides(x)
-    return x.aligned and column == 1 and gcd(batch, row, x.shape[2]) * x.dtype.itemsize % ALIGNMENT == 0
+    return x.aligned and column == 1 and are_multiples(ALIGNMENT // x.dtype.itemsize, batch, row, x.shape[2])
 
 
 def _takes_tma(out: Spec, columns: int, ragged: bool) -> bool:
@@ -114,8 +113,8 @@ def _tensor(tensor: Spec | Indexed, broadcast: bool = True) -> EpilogueTensor:
         vector = ALIGNMENT // x.dtype.itemsize
         row_stride = ZERO if broadcast and not row else Multiple(row, vector)
         return EpilogueTensor(x, Multiple(batch, vector), row_stride, ONE, index)
-    hints: dict[int, Any] = {0: ZERO, 1: ONE} if broadcast else {1: ONE}
-    return EpilogueTensor(x, batch, hints.get(row, row), hints.get(column, column), index)
+    row, column = [ONE if stride == 1 else ZERO if broadcast and not stride else stride for stride in (row, column)]
+    return EpilogueTensor(x, batch, row, column, index)
 
 
 @triton.jit

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
-from math import gcd
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from tilewright.core import Descriptor, Multiple, Planner, Spec, cdiv
+from tilewright.core import Descriptor, Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.spec import ALIGNMENT, Shape, new_record
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT, PointerOperand, TmaOperand
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
@@ -19,8 +17,6 @@ from tilewright.kernels.pointwise.copying import copy_bits
 
 LINES, K = 1, 2
 
-_cached = lru_cache(maxsize=128)  # the weights are the same for every length of x
-
 
 class Indexed(NamedTuple):
     """A tensor whose rows are reached through an index: row i is `row_index[i]`, or `i // row_index`."""
@@ -29,14 +25,13 @@ class Indexed(NamedTuple):
     row_index: Spec | int  # contiguous
 
 
-@_cached
 def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
     """Groups start anywhere, so a matrix that runs along its `ragged` axis is unaligned."""
     if isinstance(matrix, Packed):
         return Layout.UNALIGNED if not matrix.aligned else Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
     fast, strides = _fast_axis(matrix), moving_strides(matrix)
     slow, vector = LINES + K - fast, ALIGNMENT // matrix.dtype.itemsize
-    in_vectors = gcd(strides[0], strides[slow], matrix.shape[fast]) % vector == 0
+    in_vectors = are_multiples(vector, strides[0], strides[slow], matrix.shape[fast])
     apart = matrix.shape[slow] == 1 or strides[slow] >= matrix.shape[fast]
     if matrix.aligned and strides[fast] == 1 and in_vectors and apart and matrix.numel and fast != ragged:
         return Layout.K_MAJOR if fast == K else Layout.LINE_MAJOR
@@ -60,7 +55,6 @@ def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> PointerOperand | 
     return _by_pointer(*matrix) if isinstance(matrix, Indexed) else _by_pointer(matrix)
 
 
-@_cached
 def _by_pointer(matrix: Spec, gather: Spec | int | None = None) -> PointerOperand:
     fast = _fast_axis(matrix)
     vector = 1 if layout_of(matrix) is Layout.UNALIGNED else ALIGNMENT // matrix.dtype.itemsize
@@ -87,7 +81,6 @@ def padded_like(p: Planner, x: Spec) -> Spec:
     return p.empty((batch, rows, cdiv(width, vector) * vector), x.dtype).narrow(2, 0, width)
 
 
-@_cached
 def by_descriptor(matrix: Spec, lines: int, block_k: int, ragged: int | None) -> TmaOperand:
     k_major = matrix.strides[K] == 1 and (matrix.shape[K] > 1 or matrix.strides[LINES] != 1)
     stored, block = _as_stored(matrix, k_major), (lines, block_k) if k_major else (block_k, lines)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tilewright.core import Spec, cdiv
 from tilewright.core.dtypes import FP8, short_name
+from tilewright.core.sizes import Size
 
 
 class Layout(StrEnum):
@@ -79,7 +80,8 @@ class Problem(NamedTuple):
     def bucket(self) -> Problem:
         """The problem that stands for all with as many tiles, so that a growing size is seldom ranked anew."""
         m = self.m if self.has_ragged_rows and self.m < 64 else _rounded(self.m)
-        return Problem(m, _rounded(self.n), _rounded(self.k), *self[3:])
+        fields: tuple[Any, ...] = (m, _rounded(self.n), _rounded(self.k), *self[3:])
+        return Problem._make([int(x) if type(x) is Size else x for x in fields])  # a general plan serves one bucket
 
     def __str__(self) -> str:
         sizes = f"{self.batch} of " * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"

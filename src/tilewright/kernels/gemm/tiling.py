@@ -136,17 +136,20 @@ def _ragged_axes(grouping: Grouping) -> tuple[int | None, int | None]:
 
 
 def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
+    # A caller who pins a field wants our kernel, even where PyTorch's is faster.
+    winner, may_decline = p.winner_for(problem), p.policy.mode == "fast" and not pins
+    if may_decline and not winner and (reason := fast_mode.why_never(problem, p.target)):
+        raise Decline(reason)
     try:
         ranking = rank_under(p.policy, problem, p.target, pins)
     except InapplicableConstraint:
         if pins:
             raise
         raise Decline(f"no tile of a product fits {p.target.name}") from None
-    if winner := p.winner_for(problem):
+    if winner:
         ranking = led_by(winner, ranking)
     p.decisions.append(ranking)
-    # A caller who pins a field wants our kernel, even where PyTorch's is faster.
-    if p.policy.mode == "fast" and not pins and (reason := fast_mode.why_not(problem, ranking, p.target)):
+    if may_decline and (reason := fast_mode.why_not(problem, ranking, p.target)):
         raise Decline(reason)
     if p.attempt >= len(ranking.candidates):
         failure = InapplicableConstraint if pins else Decline
@@ -180,7 +183,7 @@ def _finish(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | In
     )
 
 
-def _would_drift(problem: Problem, config: GemmConfig, waves: float) -> bool:
+def _would_drift(problem: Problem, config: GemmConfig, waves: int) -> bool:
     """Whether persistent programs would drift apart over many grouped tiles, and stop sharing operands in L2.
 
     One program for each tile keeps them in order. But then each tile must fill the pipeline, and a gate's epilogue
@@ -202,7 +205,7 @@ def _multiply(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | 
     columns, block = config.block_n // (1 if paired else len(weights)), None
     if config.is_persistent:
         together = 1 if config.idle_sms else programs_per_sm(problem, config, p.target)
-        if config.idle_sms or not _would_drift(problem, config, tiles / p.target.cores):
+        if config.idle_sms or not _would_drift(problem, config, tiles // p.target.cores):
             programs = (p.target.cores - config.idle_sms) * together
         block = (config.block_m, config.block_n // (1 + problem.gated) // config.epilogue_subtile)
     programs = min(programs, tiles, p.target.max_grid[0])

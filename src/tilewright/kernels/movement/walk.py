@@ -8,14 +8,14 @@ binary depends on the merged rank but not on any size.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Spec, cdiv
+from tilewright.core import Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import Shape, new_record
 from tilewright.kernels.hints import INT32_REACH
@@ -81,11 +81,8 @@ def plan_walk(
     sizes, steps = merge_dimensions(shape, [order or tensors[0].strides, *[x.strides for x in tensors], *extra_strides])
     end = 1 + len(tensors)
     width = p.target.vector_bytes // tensors[0].dtype.itemsize
-    common = gcd(sizes[0], *offsets)
-    for step in steps[1:]:
-        common = gcd(common, *step[1:end])
     if (
-        common % width
+        not are_multiples(width, sizes[0], *offsets, *[stride for step in steps[1:] for stride in step[1:end]])
         or steps[0][1:end] != (1,) * len(tensors)
         or (uniform_extras and any(steps[0][end:]))
         or not all([x.aligned for x in tensors])

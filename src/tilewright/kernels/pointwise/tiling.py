@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from itertools import repeat
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 import torch
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Scalar, Spec, cdiv
+from tilewright.core import Multiple, Planner, Scalar, Spec, are_multiples, cdiv
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
+from tilewright.core.sizes import minimum
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, ONE, ZERO, needs_int64
 from tilewright.kernels.pointwise.kernel import by_blocks, by_vectors, pointwise
@@ -110,16 +111,15 @@ def _vector_tiling(
     if tiles.max_tile or tiles.tile_warps:  # skipping the call matters, as foreach plans every tensor of a list
         rows, warps = tiles.fit(rows, width)
     vectors, rest = divmod(numel, width)
-    return by_vectors, tuple(sizes), strides, cdiv(vectors, rows) + (rest > 0), rows, width, warps
+    return by_vectors, tuple(sizes), strides, cdiv(vectors, rows) + minimum(rest, 1), rows, width, warps
 
 
-@lru_cache(maxsize=256)  # merged strides repeat unit_dim operands, and unit_dim calls that differ only in length
 def _hinted_strides(strides: Shape, aligned: bool, width: int) -> Any:
     """Returns a tensor's strides with vectorisation hints, or None if it cannot be read in vectors."""
     inner, outer = strides[0], strides[1:]
     if inner == 0:
         return (ZERO,) + outer
-    if inner != 1 or not aligned or gcd(*outer) % width:
+    if inner != 1 or not aligned or not are_multiples(width, *outer):
         return None
     return Multiple((ONE,) + outer, width) if outer else (ONE,)
 
@@ -149,7 +149,7 @@ def _block_tiling(
     for is_aligned, (first, second, *outer) in zip(aligned, by_tensor):
         if first == 1 or second == 1:
             length, other = (sizes[0], second) if first == 1 else (sizes[1], first)
-            if not is_aligned or gcd(width, length, other, *outer) < width:
+            if not is_aligned or not are_multiples(width, length, other, *outer):
                 width = 1
 
     def hint(value: int) -> Any:

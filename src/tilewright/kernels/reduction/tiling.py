@@ -12,6 +12,7 @@ import torch
 
 from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
+from tilewright.core.sizes import minimum
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import index_dtype, next_power_of_2, register_budget, vector_strides
 from tilewright.kernels.lang.states import commutative_welford, welford
@@ -123,7 +124,7 @@ def _plan(
     tiles, steps = (across, along) if inner else (along, across)
 
     wave = p.target.cores * p.target.reduction.programs_per_core
-    splits = min(wave, steps // _INVARIANT_STEPS_PER_SPLIT) if invariant else min(wave // tiles, steps // 2)
+    splits = minimum(wave, steps // _INVARIANT_STEPS_PER_SPLIT) if invariant else minimum(wave // tiles, steps // 2)
     if not may_split or splits < 2 or steps - steps // splits < _MIN_STEPS_SAVED_BY_SPLIT:
         splits = 1
     elif inner and splits > 32:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from math import gcd, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from tilewright.core import Decline, Multiple, Planner, Scalar, Spec, cdiv
+from tilewright.core import Decline, Multiple, Planner, Scalar, Spec, are_multiples, cdiv
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, merge_dimensions
 from tilewright.kernels import reduction
@@ -176,7 +176,7 @@ def _hint_strides(
         vector = 1
     groups = [(own, (column,)) if outer else ((column,), own) for column, own in zip(columns, row_strides)]
     for x, (along, across) in zip(tensors, groups):
-        if along[0] == 1 and (not x.aligned or gcd(*along[1:], *across) % vector):
+        if along[0] == 1 and (not x.aligned or not are_multiples(vector, *along[1:], *across)):
             vector = 1
     hinted = []
     for x, (along, across) in zip(tensors, groups):

@@ -35,11 +35,18 @@ class PlanCache {
     dropped = add(plan);
   }
 
+  // Whether this key came here lately too. A shape that never repeats is not worth a place.
+  bool repeats(std::string_view key) {
+    const size_t hash = std::hash<std::string_view>()(key);
+    return recent_[hash % recent_.size()].exchange(hash, std::memory_order_relaxed) == hash;
+  }
+
   void clear() {
     Generation dropped[2];
     const std::lock_guard lock(mutex);
     dropped[0].swap(young_);
     dropped[1].swap(old_);
+    for (auto& hash : recent_) hash = 0;
   }
 
   size_t size() {
@@ -53,6 +60,7 @@ class PlanCache {
   using Generation = std::unordered_map<std::string_view, Entry>;  // a key's bytes belong to its plan
   Generation young_;
   Generation old_;
+  std::array<std::atomic<size_t>, 4096> recent_{};
 
   Generation add(const Entry& plan) {
     Generation dropped;

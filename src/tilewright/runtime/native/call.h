@@ -13,7 +13,7 @@
 namespace tilewright {
 
 // The low byte of each value's first word in a key.
-enum class Tag : uint8_t { None, Bool, Int, Float, String, List, Tensor, Number, Device };
+enum class Tag : uint8_t { None, Bool, Int, Float, String, List, Tensor, Number, Device, Size };
 
 // A tensor's or a number's first word.
 struct Header {
@@ -32,6 +32,7 @@ enum class Obstacle { OtherDevice, SpecialTensor, SpecialValue, OutOfBounds, Ove
 struct Parameter {
   bool run_time;  // a number or 0-d CPU tensor here is a kernel argument: only its type is in the key
   bool written;
+  bool sized;           // an integer here is a size, which a general plan takes as an input
   bool listed = false;  // an item of a list
 };
 
@@ -65,7 +66,7 @@ class KeyedCall {
         const c10::Scalar number = value.toScalar();
         return add_number(number, number.type(), /*wrapped=*/true);
       }
-      if (value.isInt()) return push(Tag::Int, value.toInt());
+      if (value.isInt()) return push(parameter.sized ? Tag::Size : Tag::Int, value.toInt());
       if (value.isBool()) return push(Tag::Bool, value.toBool());
       return push(Tag::Float, std::bit_cast<int64_t>(value.toDouble()));
     }

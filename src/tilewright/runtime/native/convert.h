@@ -17,6 +17,7 @@ class KeyReader {
       case Tag::Bool:
         return py::bool_(*next_++ != 0);
       case Tag::Int:
+      case Tag::Size:
         return py::int_(*next_++);
       case Tag::Float:
         return py::float_(std::bit_cast<double>(*next_++));
@@ -69,8 +70,9 @@ class KeyReader {
 
 class PlanReader {
  public:
-  PlanReader(const KeyedCall& call, const PythonTypes& types)
-      : call_(call), types_(types), slots_(call.operands.size()) {}
+  // `integers` says what a kernel's integer arguments are: constants, or a general plan's registers.
+  PlanReader(const KeyedCall& call, const PythonTypes& types, Argument::Source integers)
+      : call_(call), types_(types), integers_(integers), slots_(call.operands.size()) {}
 
   void read(py::handle source, py::handle launchers, Plan& plan) {
     for (const py::handle spec : items(field(source, record::Plan::buffers))) plan.buffers.push_back(buffer(spec));
@@ -85,6 +87,7 @@ class PlanReader {
 
   const KeyedCall& call_;
   const PythonTypes& types_;
+  const Argument::Source integers_;
   size_t slots_;
   c10::SmallVector<size_t, 8> returned_;
 
@@ -124,7 +127,7 @@ class PlanReader {
   void flatten(py::handle value, Arguments& arguments) const {
     using record::Descriptor;
     if (PyLong_Check(value.ptr())) {
-      arguments.push_back({Argument::Source::Constant, {}, 0, static_cast<uint64_t>(value.cast<int64_t>())});
+      arguments.push_back({integers_, {}, 0, static_cast<uint64_t>(value.cast<int64_t>())});
     } else if (is_a(value, types_.spec)) {
       const auto offset = field(value, record::Spec::offset).cast<uint64_t>();
       arguments.push_back({Argument::Source::Pointer, {}, tensor_slot(value), offset});

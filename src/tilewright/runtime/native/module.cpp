@@ -31,8 +31,9 @@ std::shared_ptr<Launcher> cuda_launcher(const py::function& address_of, int driv
 }
 
 // Held across fork(), so that a child never inherits a lock that another thread holds.
-void lock_all() { std::lock(State::get().mutex, State::get().plans.mutex); }
+void lock_all() { std::lock(State::get().mutex, State::get().plans.mutex, State::get().general_plans.mutex); }
 void unlock_all() {
+  State::get().general_plans.mutex.unlock();
   State::get().plans.mutex.unlock();
   State::get().mutex.unlock();
 }
@@ -50,7 +51,7 @@ PYBIND11_MODULE(tilewright_core, module) {
   });
 
   py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override")
-      .def(py::init<std::string, std::string, std::string, py::handle, py::object, bool>())
+      .def(py::init<std::string, std::string, std::string, py::handle, py::object, py::object, bool>())
       .def("install", &Override::install)
       .def("remove", &Override::remove)
       .def("counts", &Override::counts);
@@ -73,7 +74,10 @@ PYBIND11_MODULE(tilewright_core, module) {
   module.def("unobserved", Observer::unobserved);
   module.def("is_wrapped_number", [](const at::Tensor& x) { return x.unsafeGetTensorImpl()->is_wrapped_number(); });
   module.def("plan_count", [] { return State::get().plans.size(); });
-  module.def("clear_plans", [] { State::get().plans.clear(); });
+  module.def("clear_plans", [] { State::get().plans.clear(), State::get().general_plans.clear(); });
+  module.def("clear_exact_plans", [] { State::get().plans.clear(); });
+  module.def("general_counts", [] { return State::get().general_plans.counts(); });
+  module.def("set_audit", [](bool audit) { return State::get().audit.exchange(audit); });
   module.attr("plan_capacity") = 2 * PlanCache::kGeneration;
 }
 

@@ -8,6 +8,7 @@
 #include "ambient.h"
 #include "cache.h"
 #include "convert.h"
+#include "general.h"
 #include "observer.h"
 #include "registration.h"
 
@@ -18,6 +19,8 @@ class Override;
 // Never destroyed: other threads may be inside a kernel while the process exits.
 struct State {
   PlanCache plans;
+  GeneralPlans general_plans;
+  std::atomic<bool> audit{false};  // compare each use of a general plan with the planner's own answer
   const PythonTypes types;
   Observer observer;
   std::atomic<int8_t> switch_position{0};
@@ -41,18 +44,20 @@ class Override {
  public:
   // `declared` is an Op of core/op.py. With `falls_back`, a declined call goes to the kernel beneath ours.
   Override(const std::string& name, const std::string& overload, const std::string& key, py::handle declared,
-           py::object planner, bool falls_back)
+           py::object planner, py::object generaliser, bool falls_back)
       : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str())),
         key_(c10::parseDispatchKey(key)),
         planner_(std::move(planner)),
+        generaliser_(std::move(generaliser)),
         falls_back_(falls_back),
         elementwise_(declared.attr("elementwise").cast<bool>()),
         accumulates_(declared.attr("accumulates").cast<bool>()),
         multiplies_matrices_(declared.attr("multiplies_matrices").cast<bool>()) {
-    const py::tuple run_time = declared.attr("run_time_arguments");
+    const py::tuple run_time = declared.attr("run_time_arguments"), sized = declared.attr("size_arguments");
     for (const c10::Argument& argument : op_.schema().arguments()) {
       parameters_.push_back({.run_time = run_time.contains(argument.name()),
-                             .written = argument.alias_info() && argument.alias_info()->isWrite()});
+                             .written = argument.alias_info() && argument.alias_info()->isWrite(),
+                             .sized = sized.contains(argument.name())});
     }
     next_ = State::get().chain(op_);
     State::get().chain(op_) = this;
@@ -87,7 +92,7 @@ class Override {
   const c10::OperatorHandle op_;
   const c10::DispatchKey key_;
   const c10::DeviceType device_type_ = c10::dispatchKeyToDeviceType(key_);
-  const py::object planner_;
+  const py::object planner_, generaliser_;
   const bool falls_back_, elementwise_, accumulates_, multiplies_matrices_;
   std::vector<Parameter> parameters_;
   Override* next_;
@@ -151,10 +156,7 @@ class Override {
     std::memcpy(call.key.data() + 1, &ambient, sizeof ambient);
 
     PlanCache::Entry plan = state.plans.find(call.bytes());
-    if (!plan) {
-      plan = ask_planner(call, ambient);
-      if (plan->lasting) state.plans.insert(plan);
-    }
+    if (!plan) plan = plan_on_miss(call, ambient);
     if (plan->declined) return plan->declined;
     if (state.observer.present()) return counter(replay_observed(*plan, call, ambient, stack));
     return counter(plan->replay(call, stack, parameters_.size()));
@@ -180,25 +182,58 @@ class Override {
                           ambient.deterministic != 0, ambient.tf32 != 0, py::handle(ambient.scope));
   }
 
-  PlanCache::Entry ask_planner(const KeyedCall& call, const Ambient& ambient) {
-    const PythonTypes& types = State::get().types;
+  PlanCache::Entry plan_on_miss(const KeyedCall& call, const Ambient& ambient) {
+    State& state = State::get();
+    const SplitKey key(call, kPrefix);
+    const bool may_generalise = call.key.size() <= GeneralPlans::kMaxKeyWords;
+    auto [plan, worth_tracing] = may_generalise ? state.general_plans.find(key) : GeneralPlans::Found{};
+    if (!plan) {
+      plan = ask_planner(call, ambient, worth_tracing ? &key : nullptr);
+      if (!plan->lasting) return plan;
+    } else {
+      TORCH_CHECK(!state.audit || plan->does_as(*ask_planner(call, ambient, nullptr)), "a general plan of ",
+                  op_.operator_name(), " differs from the exact one");
+      if (!state.plans.repeats(call.bytes())) return plan;
+    }
+    plan->key = call.bytes();
+    state.plans.insert(plan);
+    return plan;
+  }
+
+  // With `to_generalise`, it also tries to add a general plan.
+  std::shared_ptr<Plan> ask_planner(const KeyedCall& call, const Ambient& ambient, const SplitKey* to_generalise) {
     const c10::DeviceGuard guard(call.device());
     const Callback callback;
-    KeyReader reader(call.key.data() + kPrefix, types);
+    KeyReader reader(call.key.data() + kPrefix, State::get().types);
     py::tuple arguments(parameters_.size());
     for (size_t i = 0; i < parameters_.size(); ++i) arguments[i] = reader.read();
     const py::object answer = planner_(settings(ambient), call.operands.size(), arguments);
+    const py::handle outcome = field(answer, 0), launchers = field(answer, 1);
+    const auto plan = read_plan(call, outcome, launchers, Argument::Source::Constant);
+    plan->lasting = field(answer, 2).cast<bool>();
+    if (!to_generalise || !plan->lasting) return plan;
 
+    const py::object general = generaliser_(settings(ambient), call.operands.size(), arguments, outcome);
+    if (general.is_none()) return plan;
+    auto path = std::make_unique<Path>();
+    for (const py::handle step : items(field(general, 0))) {
+      const auto opcode = static_cast<Instruction::Opcode>(field(step, 0).cast<int32_t>());
+      path->steps.push_back({{opcode, field(step, 1).cast<int32_t>(), field(step, 2).cast<int64_t>()}});
+    }
+    path->plan = read_plan(call, field(general, 1), launchers, Argument::Source::Register);
+    State::get().general_plans.insert(*to_generalise, std::move(path), *plan);
+    return plan;
+  }
+
+  std::shared_ptr<Plan> read_plan(const KeyedCall& call, py::handle outcome, py::handle launchers,
+                                  Argument::Source integers) {
     auto plan = std::make_shared<Plan>();
-    plan->key = call.bytes();
-    const auto [outcome, launchers, lasting] = answer.cast<std::tuple<py::handle, py::handle, bool>>();
+    plan->elementwise = elementwise_;
     if (py::isinstance<py::str>(outcome)) {
       plan->declined = &declined_[outcome.cast<std::string>()];
     } else {
-      PlanReader(call, types).read(outcome, launchers, *plan);
-      plan->elementwise = elementwise_;
+      PlanReader(call, State::get().types, integers).read(outcome, launchers, *plan);
     }
-    plan->lasting = lasting;
     return plan;
   }
 

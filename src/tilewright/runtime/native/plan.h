@@ -27,6 +27,8 @@ struct Buffer {
   c10::ScalarType dtype;
   c10::DimVector sizes;
   c10::DimVector strides;
+
+  bool operator==(const Buffer&) const = default;
 };
 
 inline uint64_t to_word(const c10::Scalar& number, c10::ScalarType width) {
@@ -45,10 +47,12 @@ inline uint64_t to_word(const c10::Scalar& number, c10::ScalarType width) {
 }
 
 struct Argument {
-  enum class Source : uint8_t { Constant, Pointer, Number, Reciprocal } source;
+  enum class Source : uint8_t { Constant, Pointer, Number, Reciprocal, Register } source;
   c10::ScalarType width;  // of a number
   uint32_t slot;
   uint64_t word;  // a constant's bits, or a pointer's offset in bytes
+
+  bool operator==(const Argument&) const = default;
 
   uint64_t resolve(c10::ArrayRef<uintptr_t> addresses, c10::ArrayRef<c10::Scalar> numbers) const {
     if (source == Source::Constant) return word;
@@ -61,6 +65,8 @@ struct Launch {
   std::shared_ptr<const Launcher> launcher;
   Grid grid;
   std::vector<Argument> arguments;
+
+  bool operator==(const Launch&) const = default;
 };
 
 struct Bound {
@@ -69,6 +75,7 @@ struct Bound {
   double high;
   bool allow_nonfinite;
 
+  bool operator==(const Bound&) const = default;
   bool holds(double value) const { return std::isfinite(value) ? low <= value && value <= high : allow_nonfinite; }
 };
 
@@ -76,6 +83,8 @@ struct Result {
   c10::SmallVector<size_t, 1> slots;  // none for an undefined tensor
   bool is_list;
   std::optional<int64_t> integer = {};  // instead of tensors
+
+  bool operator==(const Result&) const = default;
 };
 
 // The addresses from an operand's first element to the end of its last.
@@ -106,6 +115,11 @@ struct Plan {
   std::vector<Launch> launches;
   std::vector<Result> results;
   bool elementwise = false;  // an output may be the very elements of an input
+
+  bool does_as(const Plan& other) const {
+    return declined == other.declined && bounds == other.bounds && buffers == other.buffers &&
+           launches == other.launches && results == other.results;
+  }
 
   // Replaces the call's arguments on the stack with its results, or returns why not and leaves the stack alone.
   Obstacle replay(const KeyedCall& call, std::vector<c10::IValue>& stack, size_t argument_count) const {

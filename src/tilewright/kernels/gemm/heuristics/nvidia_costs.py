@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
 
 import torch
 
 from tilewright.core import cdiv
+from tilewright.core.sizes import maximum
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics.resources import (
     k_per_matrix,
@@ -222,11 +224,15 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     return costs
 
 
-def least_cost(problem: Problem) -> float:
-    """No config of a product without groups costs less: this is the launch, and the chip's own limits."""
-    c, (m, n, k) = CONSTANTS, problem[:3]
-    work = problem.batch * m * n * k * problem.dtype.itemsize * (_slowdown(problem) if m > 1 else 1)
-    return c.launch + _norm(c.overlap, _memory_time(problem), work / c.chip_rate)
+def least_cost_ns(problem: Problem) -> int:
+    """No config of a product without groups costs less: this is the launch, and the chip's own limits.
+
+    It is in integers, so that one general plan can decline a product of any large size.
+    """
+    c, (m, n, k), size = CONSTANTS, problem[:3], problem.dtype.itemsize
+    work = problem.batch * m * n * k * size * (_slowdown(problem) if m > 1 else 1)
+    read = problem.batch * k * (m * size + n * int(problem.weight_bytes))
+    return int(1000 * c.launch) + maximum(work // ceil(c.chip_rate / 1000), read // ceil(c.memory_rate / 1000))
 
 
 def _memory_time(problem: Problem) -> float:
@@ -241,7 +247,7 @@ _ONE_ROW_DECODE_RATE = 1e5  # the one-row kernel has no barriers
 _GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
 
 
-def _slowdown(problem: Problem) -> float:
+def _slowdown(problem: Problem) -> int:
     """The cost of a byte of K relative to 16-bit operands, from the data sheet. TF32 is rounded in registers."""
     if problem.dtype is torch.float32:
         return 2 if problem.low_precision else 8
