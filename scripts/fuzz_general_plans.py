@@ -31,6 +31,9 @@ _SETTINGS: list[dict[str, Any]] = [{"mode": "fast"}, {"mode": "fast"}, {"mode": 
 
 
 class DryDevice(Device):
+    def missing_binary(self, launch: Any) -> None:
+        return None
+
     def _load(self, variant: Variant) -> Any:
         return native.load().python_launcher(lambda grid, words: None)
 

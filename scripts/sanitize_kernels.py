@@ -64,7 +64,7 @@ def run(case: str) -> tuple[list[str], set[str]]:
     print(f"{case}: {sum(report.ran.values())} calls, {report.compiles} kernels", flush=True)
     reasons = {op: ", ".join(why) for op, why in report.reasons.items() if op not in ("_to_copy", "copy_")}  # uploads
     declined = [f"{case}: {op} is declined: {why}" for op, why in reasons.items()]
-    return declined, {_name(launch.kernel.fn) for device in DEVICES.values() for launch in device._keyed}
+    return declined, {_name(launch.kernel.fn) for device in DEVICES.values() for launch, _ in device._variants.values()}
 
 
 def _name(function: Any) -> str:

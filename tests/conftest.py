@@ -28,6 +28,7 @@ def pytest_configure(config):
     config.add_cleanup(cache.cleanup)
     Path(cache.name, "native").symlink_to(built)
     os.environ["TILEWRIGHT_CACHE_DIR"] = cache.name
+    os.environ["TILEWRIGHT_COMPILE_WORKERS"] = "0"  # the suite already keeps every core busy
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tilewright.custom.kernel_op.decorator import kernel_op as kernel_op
     from tilewright.custom.pointwise import pointwise as pointwise
     from tilewright.models.patch import patch as patch
+    from tilewright.models.warm import warm as warm
     from tilewright.operators.matmul import matmul as matmul
     from tilewright.runtime.report import report as report
     from tilewright.runtime.switch import disable as disable
@@ -47,6 +48,7 @@ _HOMES = {
     "report": "runtime.report",
     "target": "targets.lookup",
     "verify": "verification",
+    "warm": "models.warm",
 }
 __all__ = sorted([*_HOMES, "gemm", "moe", "nn"])
 

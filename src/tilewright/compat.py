@@ -84,6 +84,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+
+
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
     return torch.compiler._is_exporting_flag

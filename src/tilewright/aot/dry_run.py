@@ -59,7 +59,7 @@ def plan(call: Call, target: Target, winners: Winners | None = None, attempt: in
     """Raises InapplicableConstraint as the call itself would. `attempt` is how many top-ranked configs to skip."""
     if is_user_launch(call):
         return PlanResult(Plan([], [], list(call.args), ()), None, [], [])
-    op = _op_named(call.op)
+    op = op_named(call.op)
     if op is None:
         if call.op.startswith(("tilewright::", "tilewright_user::")):
             return PlanResult(None, "only the program that recorded it defines this operator", [], [])
@@ -67,7 +67,7 @@ def plan(call: Call, target: Target, winners: Winners | None = None, attempt: in
     policy = call.policy if op.multiplies_matrices else replace(call.policy, tf32=False, pins=())
     p = Planner(target, policy, _tensor_count(call.args), attempt, winners.get if winners else lambda problem: None)
     try:
-        return PlanResult(p.finish(op.planner(p, *call.args)), None, p.problems, p.decisions)
+        return PlanResult(op.plan(p, call.args), None, p.problems, p.decisions)
     except Decline as decline:
         return PlanResult(None, str(decline), p.problems, p.decisions)
 
@@ -86,7 +86,7 @@ def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return view.detach().requires_grad_(tensor.requires_grad)
 
 
-def _op_named(name: str) -> Op | None:
+def op_named(name: str) -> Op | None:
     return REGISTRY.get(name) or OWN_OPS.get(name)
 
 
@@ -158,7 +158,7 @@ def _forwarding_kernel(overload: OpOverload) -> torch.DispatchKey | None:
 
 def _arguments(name: str, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The arguments that the native module would pass to the planner (see native/call.h)."""
-    run_time = op.run_time_arguments if (op := _op_named(name)) else ()
+    run_time = op.run_time_arguments if (op := op_named(name)) else ()
     parameters = schema_of(overload).arguments
     given = dict(zip([parameter.name for parameter in parameters], args)) | kwargs
     tensor_slots, number_slots = count(), count()

@@ -26,10 +26,20 @@ class GpuFusions(TorchFunctionMode):
             return _rms_norm(*args, **kwargs or {})
         if function is F.scaled_dot_product_attention:
             return _attention(self._prefers_cudnn, *args, **kwargs or {})
+        if function in (torch.multinomial, torch.Tensor.multinomial):
+            _race_exponentials(*args[:1] or [kwargs["input"]])
         # Below autograd, the operator reaches the dispatch mode without being decomposed.
         fused = function in (torch._fused_rms_norm, aten._fused_rms_norm, aten._fused_rms_norm.default)
         with below_autograd() if fused else nullcontext():
             return function(*args, **kwargs or {})
+
+
+def _race_exponentials(probabilities: torch.Tensor) -> None:
+    """The operators that PyTorch's kernel for `multinomial` calls, to check its input and to draw one sample."""
+    _ = (probabilities.max() < torch.inf) & (probabilities.min() >= 0), ~(probabilities.sum(-1) == 0).sum().bool()
+    noise = torch.empty_like(probabilities)
+    chosen = probabilities.new_empty((*probabilities.shape[:-1], 1), dtype=torch.int64)
+    torch.argmax(torch.div(probabilities, noise, out=noise), -1, keepdim=True, out=chosen)
 
 
 def _rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> torch.Tensor:

@@ -96,7 +96,7 @@ def _result_strides(p: Planner, selection: indexed.Selection, index_dims: slice)
     for index in selection.indices:  # int32 indices are converted to int64, which makes them dense
         own = index.strides[index_dims]
         prepared.append(own if index.dtype is torch.int64 else like_strides(view(index, common, own)) or ())
-    if p.target.device_type != "cpu" and len(set(prepared)) > 1:  # the GPU kernel needs equal index strides
+    if p.target.device_type != "cpu" and prepared[1:] != prepared[:-1]:  # the GPU kernel needs equal index strides
         prepared = [contiguous_strides(common)] * len(prepared)
     operands = [view(selection.table, shape, selection.strides)]
     for index, own in zip(selection.indices, prepared):

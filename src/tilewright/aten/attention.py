@@ -15,20 +15,19 @@ from tilewright.core import Decline, Planner, Spec, cdiv, op
 from tilewright.core.layout import like_strides, strides_in_order
 from tilewright.kernels import attention
 from tilewright.kernels.attention import AttentionProblem, heads_inside
+from tilewright.kernels.attention.cudnn import cudnn_is_quicker
 
 aten = torch.ops.aten
 _TRAITS: dict[str, Any] = {"static": ["dropout_p", "scale"], "accumulates": True}
 _TRAITS["host_scalars"] = ["philox_seed", "philox_offset"]  # which some of PyTorch's kernels leave on the CPU
-# Above these, cuDNN's kernel saves more GPU time than its call costs the host. Ours keeps up longer when causal.
-_MAX_FLOPS, _MAX_CAUSAL_FLOPS = 3e9, 8e9
-_DECODING_QUERIES = 8  # such calls are memory-bound, and each brings a new length, which costs cuDNN 60 ms
+_DECODING_QUERIES = 8  # such calls are memory-bound, so they need no tuning
 # PyTorch's GPU kernels multiply a bias by log2(e). From here down that overflows, so a row of them gives zeros.
 _OVERFLOWING_BIAS = torch.finfo(torch.float32).min * log(2)
 _EFFICIENT_ROWS = 32  # the memory-efficient kernel pads its lse to a multiple, with infinity
 
 
 def _problem(
-    p: Planner, inputs: tuple[Any, ...], dropout_p: float, causal: bool, scale: float | None, *, cudnn: bool = False
+    p: Planner, inputs: tuple[Any, ...], dropout_p: float, causal: bool, scale: float | None
 ) -> AttentionProblem:
     q, k, v, mask = inputs
     if p.target.device_type != "cpu" and p.target.vendor != "nvidia":
@@ -48,8 +47,17 @@ def _problem(
     if p.policy.mode == "fast" and not p.target.interpreted and q.shape[2] > _DECODING_QUERIES:
         if not p.target.gemm.measured or q.dtype is torch.float32:
             raise Decline("our attention has not been tuned for this architecture and dtype")
-        if cudnn and problem.flops > (_MAX_CAUSAL_FLOPS if causal else _MAX_FLOPS):
-            raise Decline("cuDNN is quicker on attention this large")
+    return problem
+
+
+def _cudnn_problem(
+    p: Planner, inputs: tuple[Any, ...], dropout_p: float, causal: bool, scale: float | None, training: bool
+) -> AttentionProblem:
+    problem = _problem(p, inputs, dropout_p, causal, scale)
+    q_len, kv_len, masked = problem.q.shape[2], problem.k.shape[2], problem.mask is not None
+    may_decline = p.policy.mode == "fast" and not p.target.interpreted and q_len > _DECODING_QUERIES
+    if may_decline and cudnn_is_quicker(q_len, kv_len, problem.flops, causal=causal, masked=masked, training=training):
+        raise Decline("cuDNN is quicker on attention this large, at a shape that is likely to repeat")
     return problem
 
 
@@ -87,7 +95,7 @@ def _unused_seeds(p: Planner) -> tuple[Spec, Spec]:
 @op(aten._scaled_dot_product_cudnn_attention.default, **_TRAITS)
 def cudnn(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bool, *options: Any) -> tuple[Any, ...]:
     dropout_p, causal, debug, scale = options
-    problem = _problem(p, (q, k, v, mask), dropout_p or debug, causal, scale, cudnn=True)
+    problem = _cudnn_problem(p, (q, k, v, mask), dropout_p or debug, causal, scale, training=keep)
     out, lse = _like(p, q, v.shape[3]), p.empty((*q.shape[:3], 1), torch.float32) if keep else None
     attention.forward(p, problem, out, lse and _rows_of(lse, q.shape[2]))
     return out, lse, None, None, q.shape[2], k.shape[2], *_unused_seeds(p), None
@@ -96,7 +104,8 @@ def cudnn(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bool, 
 @op(aten._scaled_dot_product_cudnn_attention_backward.default, **_TRAITS)
 def cudnn_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, out: Spec, lse: Spec, *rest: Any) -> Any:
     _seed, _offset, mask, *_packed_lengths, dropout_p, causal, scale = rest
-    return _gradients(p, _problem(p, (q, k, v, mask), dropout_p, causal, scale, cudnn=True), grad, out, lse, _like)
+    problem = _cudnn_problem(p, (q, k, v, mask), dropout_p, causal, scale, training=True)
+    return _gradients(p, problem, grad, out, lse, _like)
 
 
 def _flash_problem(

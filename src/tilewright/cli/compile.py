@@ -86,10 +86,7 @@ def _calls(source: str, target: Target, mode: Mode | None) -> list[Call]:
             raise ValueError(f"{source}: {type(error).__name__}: {error}") from error
     if source.endswith(".py"):
         raise ValueError(f"name a function that takes no arguments, as in {source}:main")
-    try:
-        calls = workload.parse(files.read_text(Path(source), workload.MOST_BYTES))
-    except ValueError as error:
-        raise ValueError(f"{source} is not a workload: {error}") from error
+    calls = workload.read(Path(source))
     operators.define_operators()
     return [
         call._replace(policy=replace(call.policy, mode=mode)) if mode and not call.policy.batch_invariant else call

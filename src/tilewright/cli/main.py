@@ -166,6 +166,25 @@ def compile(
 
 
 @app.command()
+def warm(
+    source: Annotated[str, typer.Argument(help="A transformers model's name or folder, or a recorded workload.")],
+    inference: Annotated[bool, typer.Option(help="Prepare the model's forward pass and generate.")] = True,
+    training: Annotated[bool, typer.Option(help="Prepare its training step.")] = False,
+    target: Annotated[str | None, typer.Option(help="An architecture or a card, if this machine lacks it.")] = None,
+    mode: ModeOption = Mode.fast,
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="As for enable.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="The model's, if not the one in its config.")] = None,
+    patch: Annotated[bool, typer.Option(help="Whether the model will be patched.")] = True,
+) -> None:
+    """Fill the caches with every kernel that a model or a workload needs, at any batch size and length."""
+    from tilewright.cli.warm import warm_source
+
+    modes = [False] * inference + [True] * training
+    with _plain_errors():
+        warm_source(source, modes, target, mode.value, batch_invariant, dtype, patch)
+
+
+@app.command()
 def info(
     target: Annotated[str | None, typer.Option(help="Describe this architecture or card instead.")] = None,
 ) -> None:

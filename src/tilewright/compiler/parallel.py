@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ def compile_all(
         return
     triton_key()  # it hashes all of Triton, which each worker would otherwise repeat
     # Forked, because a Triton function cannot be pickled, and may belong to a script that must not run twice.
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _inherit, (variants, target))
+    pool = forked_pool(jobs, lambda: _inherited.update({key: (variant, target) for key, variant in variants.items()}))
     try:
         keys = {pool.submit(_compile_inherited, key): key for key in variants}
         yield from ((keys[future], future.result()) for future in as_completed(keys))
@@ -55,9 +55,12 @@ def compile_all(
         pool.shutdown(cancel_futures=True)
 
 
-def _inherit(variants: Mapping[str, Variant], target: Target) -> None:
-    _inherited.update({key: (variant, target) for key, variant in variants.items()})
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def forked_pool(jobs: int, prepare: Callable[[], None] = lambda: None) -> ProcessPoolExecutor:
+    def start() -> None:
+        prepare()
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), start)
 
 
 def _exit_with_parent() -> None:

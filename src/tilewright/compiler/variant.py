@@ -98,6 +98,11 @@ class Variant:
 
         return visit(self.parameters)
 
+    def identity(self) -> tuple[Any, ...]:
+        """Cheaper than `binary_key`, but valid only in this process, and while this variant is alive."""
+        parameters = self.map(lambda argument: argument, lambda constant: _identity(constant.value))
+        return id(self.kernel), self.num_warps, *self.options.items(), parameters
+
     def unpack(self, words: bytes) -> Iterator[Any]:
         """The run-time arguments, from the words that the native module filled in. A pointer is its address."""
         return iter(self._words.unpack(words))
@@ -129,6 +134,14 @@ def _describe(value: Any, divisor: int = 1) -> Any:
         case tl.constexpr():
             return tl.constexpr(_in_triton_terms(value.value))
     raise TypeError(f"a kernel cannot take {value!r}; wrap a float in Scalar and a constant in tl.constexpr")
+
+
+def _identity(constant: Any) -> Any:
+    if isinstance(constant, tl.constexpr):
+        return _identity(constant.value)
+    if isinstance(constant, tuple):
+        return tuple(map(_identity, constant))
+    return repr(constant) if isinstance(constant, int | float | str) else id(constant)
 
 
 def _in_triton_terms(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,6 +10,12 @@ from typing import Any, TypeVar
 import torch
 
 from tilewright.compat import OpOverload, dispatch_key_for_device, has_any_kernel, has_kernel_for_key, schema_of
+from tilewright.core.plan import Plan
+from tilewright.core.planner import Decline, Planner
+from tilewright.core.spec import Spec
+
+_FEW_INTEGERS = 2**20  # elements, up to which any kernel takes a few microseconds
+_SLOW_WHEN_SMALL = ("sort", "topk")  # PyTorch launches several kernels for each
 
 PlannerFunction = Callable[..., Any]
 _Function = TypeVar("_Function", bound=PlannerFunction)
@@ -49,6 +55,18 @@ class Op:
         """Whether PyTorch has a kernel there, for ours to replace and for declined calls to go to."""
         explicit = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
         return _has_kernel(self.overload, dispatch_key_for_device(device_type), *explicit)
+
+    def plan(self, p: Planner, args: Sequence[Any]) -> Plan:
+        plan = p.finish(self.planner(p, *args))
+        is_optional = p.policy.mode == "fast" and not p.target.interpreted and self.overload.namespace == "aten"
+        if (
+            is_optional
+            and plan.launches
+            and self.family not in _SLOW_WHEN_SMALL
+            and _are_few_integers([*args, *plan.buffers])
+        ):
+            raise Decline("a small call on integers or bools saves less time than its kernel takes to compile")
+        return plan
 
     @property
     def run_time_arguments(self) -> tuple[str, ...]:
@@ -101,6 +119,15 @@ def has_own_kernel(overload: OpOverload) -> bool:
 
 def _has_kernel(overload: OpOverload, *keys: str) -> bool:
     return any(has_kernel_for_key(overload.name(), key) for key in keys)
+
+
+def _are_few_integers(values: Sequence[Any]) -> bool:
+    """Such calls keep a model's masks and positions. They come in many layouts, and none is called often."""
+    return all(
+        not x.dtype.is_floating_point and x.numel <= _FEW_INTEGERS if type(x) is Spec else _are_few_integers(x)
+        for x in values
+        if type(x) in (Spec, tuple)
+    )
 
 
 def _holds(schema_type: Any, kind: Any) -> bool:

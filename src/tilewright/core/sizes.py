@@ -15,6 +15,8 @@ from enum import IntEnum
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 _LIMIT = 2**63  # of a register
 
 
@@ -37,6 +39,20 @@ class Opcode(IntEnum):
     FITS_INT32 = 13
     FLOAT32_RATIO = 14  # the bits of a / b
     FLOAT64_RATIO = 15
+
+
+_UFUNCS: dict[Opcode, Callable[[Any, Any], Any]] = {
+    Opcode.ADD: np.add,
+    Opcode.SUBTRACT: np.subtract,
+    Opcode.MULTIPLY: np.multiply,
+    Opcode.FLOOR_DIVIDE: np.floor_divide,
+    Opcode.MODULO: np.mod,
+    Opcode.BIT_OR: np.bitwise_or,
+    Opcode.MINIMUM: np.minimum,
+    Opcode.LESS: np.less,
+    Opcode.EQUAL: np.equal,
+    Opcode.BIT_LENGTH: lambda a, _: np.frexp(a)[1],
+}
 
 
 class Trace:
@@ -63,6 +79,20 @@ class Trace:
         if not -_LIMIT <= x < _LIMIT:
             raise OverflowError("a register holds 64 bits")
         return self.emit(Opcode.CONSTANT, 0, int(x))
+
+    def passes(self, inputs: np.ndarray) -> np.ndarray:
+        """For each column of `inputs`, whether it passes every guard."""
+        registers: list[Any] = []
+        passed = np.ones(inputs.shape[1], bool)
+        for opcode, a, b in self._registers:
+            if opcode is Opcode.GUARD:
+                passed &= registers[a] == b
+            if opcode in _UFUNCS:
+                with np.errstate(all="ignore"):  # a column that has failed a guard may divide by zero
+                    registers.append(_UFUNCS[opcode](registers[a], registers[b]))
+            else:
+                registers.append(inputs[a] if opcode is Opcode.INPUT else b)
+        return passed
 
     def guard(self, opcode: Opcode, a: Size | int, b: Size | int, value: Any) -> Any:
         """Returns `value`, and serves only the calls for which the instruction gives it."""

@@ -18,6 +18,8 @@ from tilewright.operators.activations import GATED
 from tilewright.operators.checks import described
 from tilewright.operators.define import PRODUCT, Declaration, Output, Sampler, TensorLike
 
+FEW_ROWS = 32  # a GEMM with so few rows is memory-bound, and our kernel reads weights as fast as cuBLAS
+
 
 class Project(Declaration, name="project", **PRODUCT):
     """Each result is `x @ weight.T + addend`, where an addend is a bias or a residual."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tilewright.compiler import driver
+from tilewright.compiler.binaries import Binary, can_store
 from tilewright.compiler.build import compile_variant
 from tilewright.compiler.interpreter.run import interpret
 from tilewright.compiler.lock import LANGUAGE_LOCK
@@ -39,41 +40,67 @@ class Device:
         self.target = target
         self.winners = Winners(tuning_store(), target.name, card)
         self.compiles = 0
+        self.builds_ahead = bundle is None and target.backend in ("cuda", "hip")
         self._bundle = bundle
         self._index = index
         self._cuda_driver = cuda_driver
         self._launchers: dict[bytes, Any] = {}
         self._failures: dict[bytes, FailedLoad] = {}
-        self._keyed: list[Launch] = []  # keeps alive the constants whose addresses are in a key
+        self._variants: dict[bytes, tuple[Launch, Variant]] = {}  # a key holds the addresses of a launch's constants
+        self._binary = cache(partial(Binary, target=target))
 
     def launcher(self, launch: Launch) -> Any:
         key = native.load().variant_key(launch)
         return self._launchers.get(key) or self._prepare(key, launch)
 
+    def missing_binary(self, launch: Launch) -> str | None:
+        """The key of the launch's binary, if asking for its launcher would compile it and a worker could instead."""
+        key = native.load().variant_key(launch)
+        if key in self._launchers or key in self._failures or not self.builds_ahead:
+            return None
+        variant = self._variant(key, launch)
+        if not can_store(variant, self.target) or self._binary(variant).is_stored():
+            return None
+        return self._binary(variant).key
+
+    def _variant(self, key: bytes, launch: Launch) -> Variant:
+        return (self._variants.get(key) or self._variants.setdefault(key, (launch, Variant(launch))))[1]
+
     def _prepare(self, key: bytes, launch: Launch) -> Any:
-        variant = Variant(launch)
+        variant = self._variant(key, launch)
         with LANGUAGE_LOCK:
             if key in self._launchers:
                 return self._launchers[key]
             failure = self._failures.get(key)
             if failure and not failure.is_due_for_retry():
                 failure.raise_again()
-            self._keyed.append(launch)
             try:
+                compiled_before = self._was_built_ahead(variant)
                 self._launchers[key] = self._load(variant)
             except torch.OutOfMemoryError:
                 raise  # the caller may free some, and call again
             except Exception as error:
                 self._failures[key] = FailedLoad(error, failure)
                 self._failures[key].raise_again()
-            if not (self._bundle and self._bundle.holds(variant)):
-                self.compiles += 1
+            self.compiles += not compiled_before
             return self._launchers[key]
+
+    def _was_built_ahead(self, variant: Variant) -> bool:
+        if self._bundle:
+            return self._bundle.holds(variant)
+        return can_store(variant, self.target) and self._binary(variant).was_built_ahead()
+
+    def _kernel(self, variant: Variant) -> Any:
+        if self._bundle:
+            return self._bundle.kernel(variant)
+        return (
+            self._binary(variant).kernel() if can_store(variant, self.target) else compile_variant(variant, self.target)
+        )
 
     def _load(self, variant: Variant) -> Any:
         if self.target.interpreted:
             return native.load().python_launcher(partial(interpret, variant))
-        kernel = self._bundle.kernel(variant) if self._bundle else compile_variant(variant, self.target)
+        kernel = self._kernel(variant)
         if self._cuda_driver and cuda.can_launch(kernel):
             return self._cuda_driver.launcher(kernel, variant, self._index, self.target.warp_size)
         if self._cuda_driver and variant.foreign:

@@ -10,8 +10,8 @@ import torch
 
 from tilewright.compat import dispatch_key_for_device, hide_from_dynamo, schema_of
 from tilewright.compiler.build import ExceedsSharedMemory
-from tilewright.core import Decline, InapplicableConstraint, Op, Plan, Planner, Policy
-from tilewright.runtime import native
+from tilewright.core import REGISTRY, Decline, InapplicableConstraint, Op, Plan, Planner, Policy
+from tilewright.runtime import native, readiness
 from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.device import Device, device_for
 from tilewright.runtime.failures import CompileFailure, is_transient
@@ -78,10 +78,15 @@ class Override:
     ) -> _Answer:
         p = Planner(device.target, policy, tensor_count, attempt, device.winners.get)
         try:
-            plan = p.finish(self.op.planner(p, *args))
+            plan = self.op.plan(p, args)
         finally:
             for recorder in RECORDERS:
                 recorder.add(Call(self.op.name, tuple(args), policy, tuple(p.problems)))
+        if missing := [key for key in map(device.missing_binary, plan.launches) if key]:
+            call = Call(self.op.name, tuple(args), policy)
+            # Only PyTorch's operators have another kernel to serve them meanwhile.
+            if not readiness.request(call, missing, device, may_defer=self.op.name in REGISTRY):
+                return readiness.NOT_COMPILED, (), False
         try:
             return plan, list(map(device.launcher, plan.launches)), True
         except CompileFailure as failure:
@@ -98,9 +103,7 @@ class Override:
         device = device_for(self._device_type, ambient[0])
         p = Planner(device.target, policy_of(ambient), tensor_count, 0, device.winners.get)
         try:
-            return generalise(
-                self.op, lambda traced: p.finish(self.op.planner(p, *self.with_enums(traced))), args, exact
-            )
+            return generalise(self.op, lambda traced: self.op.plan(p, self.with_enums(traced)), args, exact)
         except Exception as error:  # each new shape is then planned in Python, which is only slower
             self.untraced = f"{type(error).__name__}: {error}"
             return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from tilewright.runtime import readiness
 from tilewright.runtime.device import DEVICES
 from tilewright.runtime.override import OVERRIDES
 
@@ -14,7 +15,7 @@ class Report:
     ran: dict[str, int]  # calls by overload
     declined: dict[str, int]
     reasons: dict[str, dict[str, int]]  # declined calls by overload and reason
-    compiles: int  # kernels compiled or read from Triton's disk cache, but not those loaded from a bundle
+    compiles: int  # kernels compiled or read from the disk cache, but not those built ahead or loaded from a bundle
 
     def __repr__(self) -> str:
         ran, declined = sum(self.ran.values()), sum(self.declined.values())
@@ -41,6 +42,8 @@ def report(reset: bool = False) -> Report:
             ran[override.op.name] += calls
         if declined:
             reasons.setdefault(override.op.name, Counter()).update(declined)
+    if deferred := readiness.deferred_modules(reset):
+        reasons["patched modules"] = deferred
     devices = list(DEVICES.values())
     compiles = sum(device.compiles for device in devices)
     if reset:

@@ -8,7 +8,9 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -20,10 +22,11 @@ from tilewright.compat import OpOverload, OpOverloadPacket
 from tilewright.core import REGISTRY
 from tilewright.core.locks import fork_safe_lock
 from tilewright.core.policy import Mode
-from tilewright.runtime import full_from_tensor, native
+from tilewright.runtime import full_from_tensor, native, readiness, workers
 from tilewright.runtime.ambient import MODES, set_switch
 from tilewright.runtime.device import check_bundle
 from tilewright.runtime.override import Override, override_for
+from tilewright.targets import Target
 from tilewright.targets.detection import overriding_profile, warn_of_mixed_triton
 
 # What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data.
@@ -46,6 +49,8 @@ class _Settings:
     batch_invariant: bool
     device_type: str
     names: frozenset[str]
+    wait: bool = True
+    assumed_target: Target | None = None  # of a dry run
 
 
 @dataclass(eq=False)
@@ -57,6 +62,7 @@ class _Scope:
 _scopes = [_Scope(None)]
 _installed: list[Override] = []
 _lock = fork_safe_lock()
+_assumed = ContextVar[_Settings | None]("assumed settings", default=None)
 
 
 def enable(
@@ -65,6 +71,7 @@ def enable(
     exclude: Names = None,
     batch_invariant: bool = False,
     device: str | torch.device | None = None,
+    wait: bool = True,
 ) -> None:
     """Runs PyTorch's operators on Tilewright's kernels, in every thread. Replaces any earlier settings.
 
@@ -72,9 +79,10 @@ def enable(
     include, exclude: "add" or torch.add is every form of it and its backward, and "add.Tensor" one overload.
     batch_invariant: a row's result has the same bits in any batch. It implies mode="all".
     device: the type of device to serve. None is the accelerator; "cpu" uses Triton's interpreter.
+    wait: if False, PyTorch serves a call until our kernel is ready, so last bits may change during a run.
     """
     with _lock:
-        _scopes[-1].settings = _settings(mode, include, exclude, batch_invariant, device)
+        _scopes[-1].settings = _settings(mode, include, exclude, batch_invariant, device, wait)
         _apply()
 
 
@@ -92,10 +100,11 @@ def enabled(
     exclude: Names = None,
     batch_invariant: bool = False,
     device: str | torch.device | None = None,
+    wait: bool = True,
 ) -> Iterator[None]:
     """`enable()` for the length of a block. Nests, and restores what was there before."""
     with _lock:
-        scope = _Scope(_settings(mode, include, exclude, batch_invariant, device))
+        scope = _Scope(_settings(mode, include, exclude, batch_invariant, device, wait))
         _scopes.append(scope)
     try:
         _apply()
@@ -113,25 +122,42 @@ def ops() -> list[str]:
 
 def current_settings() -> _Settings | None:
     """None while the switch is off."""
-    return _scopes[-1].settings
+    return _assumed.get() or _scopes[-1].settings
+
+
+@contextmanager
+def assuming(mode: Mode, batch_invariant: bool, target: Target) -> Iterator[None]:
+    """Lets a dry run in this thread take the paths that it would with the switch on."""
+    token = _assumed.set(_Settings(mode, batch_invariant, target.device_type, frozenset(REGISTRY), True, target))
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
 
 
 def _settings(
-    mode: Mode, include: Names, exclude: Names, batch_invariant: bool, device: str | torch.device | None
+    mode: Mode, include: Names, exclude: Names, batch_invariant: bool, device: str | torch.device | None, wait: bool
 ) -> _Settings | None:
     if mode not in MODES:
         raise ValueError(f"mode must be 'fast' or 'all', not {mode!r:.60}")
-    if isinstance(batch_invariant, str):  # "false" would count as true
-        raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    for name, flag in (("batch_invariant", batch_invariant), ("wait", wait)):
+        if isinstance(flag, str):  # "false" would count as true
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    if batch_invariant and not wait:
+        raise ValueError("wait=False lets PyTorch serve some calls, so it cannot go with batch_invariant=True")
+    workers.count()  # a bad setting is an error here, and not a warning from each operator
     names = (set(REGISTRY) if include is None else _resolve("include", include)) - _resolve("exclude", exclude or ())
     device_type = _device_type(device)
     if device_type is None:
         return _scopes[-1].settings
     warn_of_mixed_triton()
-    overriding_profile()  # a bad one is an error here, and not a warning from each operator
-    native.load()  # before anything changes, since building it can fail
+    overriding_profile()
+    if wait or native.is_built():
+        native.load()  # before anything changes, since building it can fail
+    else:
+        native.build_in_background().add_done_callback(_apply_when_built)
     check_bundle(device_type)
-    return _Settings(mode, bool(batch_invariant), device_type, frozenset(names & _available(device_type)))
+    return _Settings(mode, bool(batch_invariant), device_type, frozenset(names & _available(device_type)), bool(wait))
 
 
 def _device_type(device: str | torch.device | None) -> str | None:
@@ -203,11 +229,12 @@ def _groups() -> dict[str, set[str]]:
 def _apply() -> None:
     with _lock:
         settings = _scopes[-1].settings
+        readiness.set_waiting(settings is None or settings.wait)
+        if not native.is_loaded():  # nothing was ever switched on, or it is being built
+            return
         wanted = [override_for(REGISTRY[name], settings.device_type) for name in settings.names] if settings else []
         if settings and settings.batch_invariant:
             wanted += [override_for(op, settings.device_type) for op in WATCHED if op.runs_on(settings.device_type)]
-        if not native.is_loaded():  # nothing was ever switched on
-            return
         set_switch(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))
         full_from_tensor.serve(settings.device_type if settings and "full" in settings.names else None)
         for override in set(_installed) - set(wanted):
@@ -215,6 +242,16 @@ def _apply() -> None:
         _installed[:] = wanted
         for override in wanted:
             override.install()
+
+
+def _apply_when_built(build: Future[Any]) -> None:
+    try:
+        build.result()
+        native.load()
+    except RuntimeError as error:
+        readiness.fail(str(error))
+    else:
+        _apply()
 
 
 @atexit.register

@@ -17,6 +17,7 @@ _WORDS: dict[str, dict[str, Any]] = {
     "fast": {"mode": "fast"},
     "all": {"mode": "all"},
     "batch_invariant": {"batch_invariant": True},
+    "no_wait": {"wait": False},
 }
 
 
@@ -62,6 +63,7 @@ def _arguments(value: str) -> dict[str, Any]:
             arguments.setdefault(name, []).extend(word.partition("=")[2].split(","))  # "add.Tensor" keeps its case
         else:
             raise ValueError(
-                f"{word!r} is none of 0, 1, fast, all, batch_invariant, include=A,B, exclude=A,B and device=TYPE"
+                f"{word!r} is none of 0, 1, fast, all, batch_invariant, no_wait, include=A,B, exclude=A,B "
+                "and device=TYPE"
             )
     return arguments

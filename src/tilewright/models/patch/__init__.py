@@ -10,6 +10,7 @@ from torch import nn
 
 from tilewright.models.patch import installation
 from tilewright.models.patch.kinds import LOSS, Kind, kind_of
+from tilewright.models.patch.prefetch import prefetch
 
 _OLDEST_TRANSFORMERS = (5, 17)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -72,6 +73,8 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
             changed[name] = kind.description
             children = [module._modules.get(child) for child in kind.parts]
             inner_parts.update(part for child in children if child is not None for part in child.modules())
+    if changed:
+        prefetch(model, fuse_loss)
     return Patch(modules, changed, left)
 
 

@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.compat import builtin_sdpa
+from tilewright.kernels.attention.cudnn import cudnn_is_quicker
 from tilewright.kernels.attention.problem import LARGEST_DEPTH
 from tilewright.models.patch.linears import (
     batch_invariant,
@@ -26,7 +27,6 @@ from tilewright.operators.attention import attention
 from tilewright.operators.rope import rope
 
 _IMPLEMENTATIONS = {"sdpa": sdpa_attention_forward, "eager": None}  # with the function that transformers registers
-_MANY_QUERIES = 1024  # PyTorch's attention may be faster from this length, so the call goes through SDPA
 # Any other keyword might change the answer, so it sends the call to the stock forward.
 _UNDERSTOOD = frozenset(
     {
@@ -81,9 +81,19 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, sinks: Ten
         queries = q.size(2)
         if k.size(2) > queries:  # a static cache is longer than the prompt, and empty past it
             k, v = k[:, :, :queries], v[:, :, :queries]
-        if queries >= _MANY_QUERIES and sinks is None and v.dtype is not torch.float32 and not batch_invariant():
+        if sinks is None and _suits_cudnn(q, v):
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return attention(q, k, v, mask, causal=causal, sinks=sinks, scale=scale)
+
+
+def _suits_cudnn(q: Tensor, v: Tensor) -> bool:
+    """For causal attention, which SDPA then gives to cuDNN."""
+    length = q.size(2)
+    flops = 2 * q.numel() * length
+    if not cudnn_is_quicker(length, length, flops, causal=True, masked=False, training=q.requires_grad):
+        return False
+    is_allowed = torch.compiler.is_compiling() or torch.backends.cuda.cudnn_sdp_enabled()
+    return is_allowed and v.dtype is not torch.float32 and not batch_invariant()
 
 
 def _can_serve(self: Any, x: Any, mask: Any, sinks: Any, cache: Any, implementation: str, kwargs: Any) -> bool:

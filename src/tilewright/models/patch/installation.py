@@ -14,6 +14,8 @@ from typing import Any
 
 from torch import nn
 
+from tilewright.runtime import readiness
+
 # A fused forward takes the stock one's arguments. For a call that it cannot serve, it returns None and changes nothing.
 Fused = Callable[..., Any]
 
@@ -69,7 +71,8 @@ def _slot(module: nn.Module) -> str:
 def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         current = type(self).forward  # another library may have replaced it since
-        result = fused(self, *args, **kwargs) if current is stock and "_tilewright_patched" in self.__dict__ else None
+        is_on = current is stock and "_tilewright_patched" in self.__dict__
+        result = fused(self, *args, **kwargs) if is_on and not readiness.defers_module() else None
         return current(self, *args, **kwargs) if result is None else result
 
     # `generate` and Trainer read the signature to choose which arguments to pass.

@@ -21,13 +21,12 @@ from tilewright.compat import (
     is_jit_tracing,
 )
 from tilewright.operators.joint_linears import joint_linears
-from tilewright.operators.projections import project
+from tilewright.operators.projections import FEW_ROWS, project
 from tilewright.runtime.device import device_for
 from tilewright.runtime.switch import current_settings
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_FEW_ROWS = 32  # a GEMM with so few rows is memory-bound, and our kernel reads weights as fast as cuBLAS
 
 
 def served(x: Any) -> bool:
@@ -56,12 +55,15 @@ def batch_invariant() -> bool:
 @torch.compiler.assume_constant_result
 def uses_our_products(device: torch.device) -> bool:
     """Whether to run our GEMMs, attention and experts. On a T4, for one, they spill and use no tensor cores."""
-    if device.type == "meta":  # `tilewright.compile` follows a model on meta tensors
+    settings = current_settings()
+    if device.type != "meta":
+        target = device_for(device.type, -1 if device.index is None else device.index).target
+    elif settings and settings.assumed_target:
+        target = settings.assumed_target
+    else:  # `tilewright.compile` follows a model on meta tensors
         return True
-    target = device_for(device.type, -1 if device.index is None else device.index).target
     if target.gemm.measured or target.name == "interpreter":
         return True
-    settings = current_settings()
     if settings is not None and (settings.mode == "all" or settings.batch_invariant):
         return True
     _warn_of_unmeasured(target.name)
@@ -85,7 +87,7 @@ def is_decoding(x: Tensor) -> bool:
         and "mm" in settings.names
         and x.is_cpu == (settings.device_type == "cpu")
         and (x.dtype is not torch.float32 or settings.mode == "all")
-        and 0 < x.numel() <= _FEW_ROWS * x.size(-1)
+        and 0 < x.numel() <= FEW_ROWS * x.size(-1)
         and uses_our_products(x.device)
     )
 

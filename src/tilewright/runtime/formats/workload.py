@@ -7,11 +7,13 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import torch
 
 import tilewright.aten  # noqa: F401 (fills the registry)
+from tilewright import files
 from tilewright.core import REGISTRY, Number, Policy, Spec
 from tilewright.core.dtypes import short_name
 from tilewright.core.policy import Mode
@@ -52,6 +54,13 @@ def encode(call: Call) -> str:
 def document(encoded_calls: Iterable[str]) -> str:
     calls = ",\n".join(encoded_calls)
     return f'{{"format": "{FORMAT}", "version": {_VERSION}, "calls": [\n{calls}\n]}}\n'
+
+
+def read(path: Path) -> list[Call]:
+    try:
+        return parse(files.read_text(path, MOST_BYTES))
+    except ValueError as error:
+        raise ValueError(f"{path} is not a workload: {error}") from error
 
 
 def parse(text: str) -> list[Call]:

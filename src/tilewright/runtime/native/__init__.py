@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import importlib.util
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +35,7 @@ _GCC_FLAGS = ("-flto=auto", "--param=lto-min-partition=4000", "--param=ggc-min-h
 
 _lock = fork_safe_lock()
 _module: Any = None
+_background: tuple[threading.Thread, Future[Path]] | None = None
 
 
 def load() -> Any:
@@ -40,6 +46,29 @@ def load() -> Any:
             if _module is None:
                 _module = _import(build())
     return _module
+
+
+def build_in_background() -> Future[Path]:
+    """Starts `build` in a thread, unless one is at it. If Python exits first, the future never finishes."""
+    global _background
+    if _background is None or not _background[0].is_alive():
+        future: Future[Path] = Future()
+        _background = threading.Thread(target=_build_into, args=[future], daemon=True), future
+        _background[0].start()
+    return _background[1]
+
+
+def _build_into(future: Future[Path]) -> None:
+    try:
+        finish = partial(future.set_result, build())
+    except RuntimeError as error:
+        finish = partial(future.set_exception, error)
+    if threading.main_thread().is_alive():
+        finish()
+
+
+def is_built() -> bool:
+    return is_loaded() or _is_intact(library_path())
 
 
 def is_loaded() -> bool:
@@ -127,16 +156,42 @@ def _compile(command: list[str], library: Path) -> None:
         print("Tilewright is building its native module, once for this torch version...", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="tmp", dir=library.parent) as folder:
         unfinished = Path(folder) / library.name
-        result = subprocess.run([*command, "-o", str(unfinished)], capture_output=True, text=True, check=False)
-        if result.returncode != 0:
+        returncode, output = _run_compiler([*command, "-o", str(unfinished)], folder)
+        if returncode != 0:
             raise RuntimeError(
                 f"Tilewright's native module did not build with {command[0]}. It needs C++20 (g++ 11 or newer, which "
                 f"CXX chooses) and room in {cache_folder()} (which TILEWRIGHT_CACHE_DIR chooses).\n"
-                f"{result.stderr[-4000:]}"
+                f"{output[-4000:]}"
             )
         with unfinished.open("r+b") as file:
             file.write(hashlib.sha256(file.read()).digest())
         unfinished.replace(library)
+
+
+def _run_compiler(command: list[str], scratch: str) -> tuple[int, str]:
+    """It runs in a process group of its own, which is killed if Python exits first."""
+    owner = os.getpid()
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | {"TMPDIR": scratch},
+        process_group=0,
+    ) as compiler:
+
+        @atexit.register
+        def kill() -> None:
+            if os.getpid() == owner and compiler.poll() is None:
+                os.killpg(compiler.pid, signal.SIGKILL)
+
+        try:
+            output = compiler.communicate()[0]
+        finally:
+            atexit.unregister(kill)
+            kill()
+    return compiler.returncode, output
 
 
 def _import(library: Path) -> Any:

@@ -1,0 +1,100 @@
+"""Our kernels' binaries, in a folder of Triton's cache that a process shares with its compile workers.
+
+Triton's own look-up first hashes all of Triton, which takes longer than loading a whole model's kernels from here. It
+also has no lock, so two processes that need one binary would both compile it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import triton
+from filelock import FileLock
+from triton import knobs
+from triton._C import libtriton
+
+from tilewright import files
+from tilewright.compiler.build import binary_key, compile_variant, load_variant
+from tilewright.compiler.fingerprint import fingerprint
+from tilewright.compiler.variant import Variant
+from tilewright.targets import Target
+
+_LOCK_TIMEOUT = 120  # seconds. After that the holder is taken to be stopped, and we compile beside it
+_LOCATIONS = ("TRITON_CACHE_DIR", "TRITON_HOME")
+
+
+class Binary:
+    """The place of one variant's binary, which may not be there yet."""
+
+    def __init__(self, variant: Variant, target: Target) -> None:
+        self.variant, self._target = variant, target
+        stem = marker(binary_key(variant, target), target.shared_bytes)
+        self.key = stem.name
+        self._metadata, self._checksum = stem.with_suffix(".json"), stem.with_suffix(".sha256")
+        self._code = stem.with_suffix(".cubin" if target.backend == "cuda" else ".hsaco")
+        self._lock, self._ahead = stem.with_suffix(".lock"), stem.with_suffix(".ahead")
+
+    def is_stored(self) -> bool:
+        try:
+            return self._checksum.read_bytes() == _digest(self._metadata.read_bytes(), self._code.read_bytes())
+        except OSError:
+            return False
+
+    def was_built_ahead(self) -> bool:
+        return self._ahead.exists() and self.is_stored()
+
+    def build_ahead(self) -> None:
+        self.kernel()
+        self._ahead.touch()
+
+    def kernel(self) -> Any:
+        """Compiles it, unless it is stored or another process is compiling it."""
+        if self.is_stored():
+            return load_variant(self.variant, self._target, self._metadata, self._code)
+        with ExitStack() as stack:
+            with suppress(OSError):  # if the cache cannot be written, the compile says so
+                self._lock.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self._lock).acquire(_LOCK_TIMEOUT, poll_interval=0.01))
+            if self.is_stored():
+                return self.kernel()
+            compiled = compile_variant(self.variant, self._target)
+            metadata = json.dumps(compiled.metadata._asdict(), default=vars).encode()
+            with suppress(OSError):
+                files.write_atomically(self._metadata, metadata)
+                files.write_atomically(self._code, compiled.kernel)
+                files.write_atomically(self._checksum, _digest(metadata, compiled.kernel))
+            return compiled
+
+
+def marker(*facts: Any) -> Path:
+    """A path in the store that stands for these facts, with this compiler."""
+    return Path(knobs.cache.dir, "tilewright", fingerprint(facts, _toolchain(), _compiler_settings()))
+
+
+def can_store(variant: Variant, target: Target) -> bool:
+    """Not a user's kernel, whose globals may change, nor while Triton is asked to show or to replace its work."""
+    compilation = knobs.compilation
+    debugging = compilation.always_compile or compilation.override or compilation.dump_ir
+    return target.backend in ("cuda", "hip") and not (variant.foreign or debugging)
+
+
+def _digest(metadata: bytes, code: bytes) -> bytes:
+    return hashlib.sha256(metadata + code).digest()
+
+
+@cache
+def _toolchain() -> tuple[Any, ...]:
+    """Our own workarounds change binaries too."""
+    sources = b"".join([path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))])
+    return triton.__version__, Path(libtriton.__file__).stat().st_size, hashlib.sha256(sources).hexdigest()
+
+
+def _compiler_settings() -> dict[str, str]:
+    named = {name: os.environ[name] for name in os.environ if name.startswith("TRITON_") and name not in _LOCATIONS}
+    return named | libtriton.get_cache_invalidating_env_vars()

@@ -1,0 +1,76 @@
+"""Starts the native build, and the compile workers on what a newly patched model will need."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import nn
+
+from tilewright.compiler.binaries import marker
+from tilewright.core import Policy
+from tilewright.runtime import native, readiness, workers
+from tilewright.runtime.ambient import current_policy
+from tilewright.runtime.device import device_for
+from tilewright.runtime.switch import current_settings
+
+
+class Blueprint(NamedTuple):
+    """All that a worker needs to build a model like the user's, so that it runs none of the user's code."""
+
+    module: str
+    name: str  # of the class
+    config: str  # as JSON
+    generation_config: str | None
+    dtype: torch.dtype
+    fuse_loss: bool
+    policy: Policy
+
+
+def prefetch(model: nn.Module, fuse_loss: bool) -> None:
+    """Returns at once. For a model that is not on a GPU yet, the workers start when its first kernel is missed."""
+    stock = next(filter(_is_stock_model, model.modules()), None)
+    if stock is None or not torch.accelerator.device_count() or not workers.count():
+        return
+    if not native.is_built():
+        native.build_in_background()
+    readiness.expect_model(partial(_start, weakref.ref(stock), fuse_loss))
+
+
+def _is_stock_model(module: nn.Module) -> bool:
+    is_model = isinstance(module, transformers.PreTrainedModel) and module.main_input_name == "input_ids"
+    return is_model and type(module).__module__.startswith("transformers.")
+
+
+def _start(reference: weakref.ref[Any], fuse_loss: bool) -> bool:
+    """Returns False if it is too early."""
+    if (model := reference()) is None:
+        return True
+    if model.device.type in ("cpu", "meta"):
+        return False
+    device, blueprint = device_for(model.device.type, model.device.index), blueprint_of(model, fuse_loss)
+    done = marker(blueprint, repr(device.target), transformers.__version__, _installed_at())
+    if device.builds_ahead and not done.exists():
+        arguments = blueprint, model.training, device.target, device.winners, done
+        readiness.submit_for_model(workers.Task(workers.NEEDED, "tilewright.models.prefetch_tasks:start", arguments))
+    return True
+
+
+def _installed_at() -> int:
+    """Changes with each installation of Tilewright, whose kernels may then be new."""
+    return Path(__file__).stat().st_mtime_ns
+
+
+def blueprint_of(model: Any, fuse_loss: bool) -> Blueprint:
+    config = model.config.to_dict() | {"attn_implementation": model.config._attn_implementation}
+    generation = json.dumps(model.generation_config.to_dict(), default=str) if model.can_generate() else None
+    settings, cls = current_settings(), type(model)
+    policy = current_policy(settings.mode, settings.batch_invariant) if settings else current_policy("fast", False)
+    return Blueprint(
+        cls.__module__, cls.__name__, json.dumps(config, default=str), generation, model.dtype, fuse_loss, policy
+    )

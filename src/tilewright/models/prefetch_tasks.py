@@ -1,0 +1,53 @@
+"""The compile workers' side of `patch`: dry runs of a model that is built from its blueprint."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from tilewright.models import rehearsal
+from tilewright.models.patch import patch
+from tilewright.models.patch.prefetch import Blueprint
+from tilewright.runtime.formats.store import Winners
+from tilewright.runtime.workers import LAST, LIKELY, UNLIKELY, Task
+from tilewright.targets import Target
+
+# Nobody asked for these binaries, so they stop at common sizes. `warm` goes further.
+_MAX_BATCH, _MAX_LENGTH = 64, 16384
+
+
+def start(blueprint: Blueprint, training: bool, target: Target, winners: Winners, done: Path) -> Iterator[Task]:
+    """A model that is loaded in eval mode may yet be trained, so the other mode follows."""
+    for mode, priority in [(training, LIKELY), (not training, UNLIKELY)]:
+        for run in rehearsal.runs_of(_model(blueprint), mode, _MAX_BATCH, _MAX_LENGTH):
+            yield Task(priority, f"{__name__}:rehearse", (blueprint, run, target, winners, priority))
+    yield Task(LAST, f"{__name__}:finish", (done,))
+
+
+def rehearse(blueprint: Blueprint, run: rehearsal.Run, target: Target, winners: Winners, priority: int) -> Any:
+    calls = rehearsal.trace(_model(blueprint), run, target, blueprint.policy)
+    return rehearsal.surveys(calls, run, target, winners, priority)
+
+
+def finish(done: Path) -> list[Task]:
+    """Later processes then start no workers for this model."""
+    done.touch()
+    return []
+
+
+@lru_cache(maxsize=1)
+def _model(blueprint: Blueprint) -> Any:
+    cls = getattr(import_module(blueprint.module), blueprint.name)
+    with torch.device("meta"):
+        model = cls._from_config(cls.config_class.from_dict(json.loads(blueprint.config)), dtype=blueprint.dtype)
+    if blueprint.generation_config:
+        model.generation_config = GenerationConfig.from_dict(json.loads(blueprint.generation_config))
+    patch(model, fuse_loss=blueprint.fuse_loss)
+    return model

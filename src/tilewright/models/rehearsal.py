@@ -1,0 +1,140 @@
+"""Dry runs of a model that together show every call it can make, at any batch size and length.
+
+A run is traced at sizes that divide none of the model's own, so each size in its calls tells which it came from.
+Python takes other paths for a single sequence, for few rows and past a sliding window, so each of those has a run.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, pairwise, product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tilewright.aot import ahead, dry_run
+from tilewright.aot.meta_values import MetaValues
+from tilewright.aot.resizing import Axis, ladder
+from tilewright.compat import hook_tables, tree_leaves
+from tilewright.core import Policy
+from tilewright.operators.projections import FEW_ROWS
+from tilewright.runtime.formats.store import Winners
+from tilewright.runtime.formats.workload import Call
+from tilewright.runtime.switch import assuming
+from tilewright.runtime.workers import Task
+from tilewright.targets import Target
+
+Inputs = Callable[[int, int], Any]  # of a batch size and a length
+
+_LENGTH_OFFSETS = (0, 1, -1)  # a cache grows by a token, and labels are shifted by one
+_TYPICAL_BATCH, _TYPICAL_LENGTH = 12, 280
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+
+
+class Run(NamedTuple):
+    batch: Axis
+    length: Axis
+    padded: bool
+    training: bool
+
+
+def runs_of(model: Any, training: bool, max_batch: int, max_length: int) -> Iterator[Run]:
+    """The most usual come first."""
+    config = model.config.get_text_config() if hasattr(model, "main_input_name") else None
+    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    longest = min(getattr(config, "max_position_embeddings", None) or max_length, max_length)
+    sizes = {size for x in chain(model.parameters(), model.buffers()) for size in x.shape} - {0}
+    edges = [1, *([window] if isinstance(window, int) and 1 < window < longest else []), longest + 1]
+    lengths = [_axis(low, high - 1, _TYPICAL_LENGTH, _LENGTH_OFFSETS, sizes) for low, high in pairwise(edges)]
+    batches = [(2, max_batch), (1, 1)] if training else [(2, FEW_ROWS), (1, 1), (FEW_ROWS + 1, max_batch)]
+    for length, (low, high), padded in product(lengths, batches, [True, False]):
+        neighbours = {length.traced + offset for offset in _LENGTH_OFFSETS}
+        yield Run(_axis(low, high, _TYPICAL_BATCH, (0,), sizes | neighbours), length, padded, training)
+
+
+def _axis(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[int]) -> Axis:
+    def is_distinctive(size: int) -> bool:
+        is_prime = size > 7 and all([size % divisor for divisor in range(2, int(size**0.5) + 1)])
+        return is_prime and all([other % (size + offset) for other in taken for offset in offsets])
+
+    # Two tokens are generated, which must not pass `high`.
+    nearest_first = sorted(range(low, min(high - 1, low + 4 * near)), key=lambda size: abs(size - near))
+    traced = next(filter(is_distinctive, nearest_first), None)
+    return Axis(low, [low]) if traced is None else Axis(traced, ladder(low, high), offsets)
+
+
+def meta_twin(model: nn.Module) -> nn.Module:
+    """A copy with no values. It has hooks where the model does, since they change its path, but they do nothing."""
+    copies: dict[int, Any] = {id(x): dry_run.on_meta(x) for x in model.buffers()}
+    copies |= {id(x): nn.Parameter(dry_run.on_meta(x), x.requires_grad) for x in model.parameters()}
+    for table in chain.from_iterable(map(hook_tables, model.modules())):
+        copies |= {id(hook): _do_nothing for hook in table.values() if not _is_stock(hook)}
+    return copy.deepcopy(model, copies)
+
+
+def _is_stock(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").partition(".")[0] in ("torch", "transformers", "peft")
+
+
+def _do_nothing(*args: Any) -> None:
+    pass
+
+
+def trace(
+    twin: Any,
+    run: Run,
+    target: Target,
+    policy: Policy,
+    inputs: Inputs | None = None,
+    generate: Mapping[str, Any] | None = None,
+) -> list[Call]:
+    """Returns the run's distinct calls of operators that we serve."""
+    batch, length = run.batch.traced, run.length.traced
+
+    def step() -> None:
+        given = inputs(batch, length) if inputs else _tokens(batch, length, run.padded)
+        args = () if isinstance(given, Mapping) else given if isinstance(given, tuple) else (given,)
+        kwargs = dict(given) if isinstance(given, Mapping) else {}
+        generates = hasattr(twin, "can_generate") and twin.can_generate()
+        if run.training:
+            if generates and not inputs:
+                kwargs |= {"labels": kwargs["input_ids"], "use_cache": False}
+            _train(twin, args, kwargs)
+        elif generates:
+            options = dict(generate or (_SAMPLING if run.padded else {"do_sample": False}))
+            twin.generate(*args, **kwargs, **options | {"max_new_tokens": 2, "max_length": None})
+        else:
+            twin(*args, **kwargs)
+
+    twin.train(run.training)
+    with assuming(policy.mode, policy.batch_invariant, target), MetaValues():
+        calls = dry_run.calls_of(step, target, policy)
+    return [call for call in dict.fromkeys(calls) if dry_run.op_named(call.op)]
+
+
+def _tokens(batch: int, length: int, padded: bool) -> dict[str, Tensor]:
+    ids = torch.ones(batch, length, dtype=torch.int64)
+    mask = ids.clone()
+    mask[0, 0] = not padded
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def _train(twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    with torch.enable_grad():
+        output = twin(*args, **kwargs)
+        loss = getattr(output, "loss", None)
+        results = [
+            x for x in tree_leaves(output if loss is None else loss) if isinstance(x, Tensor) and x.requires_grad
+        ]
+        torch.autograd.backward(results, [torch.ones_like(x) for x in results])
+    twin.zero_grad()
+
+
+def surveys(calls: list[Call], run: Run, target: Target, winners: Winners, priority: int) -> Iterator[Task]:
+    """The traced sizes come first, since a first request is likely to need most of their binaries."""
+    axes = [axis for axis in (run.batch, run.length) if axis.offsets]
+    for call in calls:
+        yield ahead.survey_task(call, [], target, winners, priority)
+        yield ahead.survey_task(call, axes, target, winners, priority + 1)

@@ -1,0 +1,191 @@
+"""`tilewright.warm`: compiles now all that a model or a workload can need."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import progress
+from rich.console import Console
+from torch import nn
+
+from tilewright import targets
+from tilewright.aot import ahead, dry_run, server
+from tilewright.aot.resizing import Axis, changing_sizes, ladder, resized
+from tilewright.compiler.parallel import require_back_end
+from tilewright.core import REGISTRY, Policy
+from tilewright.models import rehearsal
+from tilewright.operators.define import DECLARED
+from tilewright.runtime import native, workers
+from tilewright.runtime.ambient import current_policy
+from tilewright.runtime.device import device_for, tuned_winners
+from tilewright.runtime.formats import workload
+from tilewright.runtime.formats.store import Winners
+from tilewright.runtime.switch import current_settings
+from tilewright.runtime.workers import LIKELY, Progress, Task
+from tilewright.targets import Target
+
+_MAX_BATCH, _MAX_LENGTH = 1024, 2**17
+_POLL_SECONDS = 0.05
+
+
+def warm(
+    model_or_workload: nn.Module | str | os.PathLike[str],
+    *,
+    inference: bool = True,
+    training: bool = False,
+    inputs: Callable[[int, int], Any] | None = None,
+    generate: Mapping[str, Any] | None = None,
+    target: str | None = None,
+) -> None:
+    """Compiles, on every core, the kernels that a model or a recorded workload needs at any batch size and length.
+
+    Call it after `patch` and `enable`. It runs nothing on the GPU, and leaves the model as it is.
+
+    inference, training: which of a model's uses to prepare. A workload holds its own.
+    inputs: makes a model's arguments from a batch size and a length. A transformers text model needs none.
+    generate: the options that you will pass to `generate`, if they go beyond temperature, top-k and top-p.
+    target: a chip to compile for, on a machine that lacks it.
+    """
+    settings = current_settings()
+    policy = current_policy(settings.mode, settings.batch_invariant) if settings else current_policy("fast", False)
+    modes = [mode for mode, wanted in [(False, inference), (True, training)] if wanted]
+    warm_for(policy, model_or_workload, modes, inputs, generate or {}, target)
+
+
+def warm_for(
+    policy: Policy,
+    source: Any,
+    modes: list[bool],
+    inputs: rehearsal.Inputs | None,
+    generate: Mapping[str, Any],
+    target_name: str | None,
+) -> None:
+    """`modes` holds False for inference and True for training."""
+    if not modes:
+        raise ValueError("warm has nothing to do, because inference and training are both off")
+    if isinstance(source, nn.Module):
+        if inputs is None and getattr(source, "main_input_name", None) != "input_ids":
+            raise TypeError(
+                f"warm cannot tell what a {type(source).__name__} takes. Pass `inputs`, such as "
+                "lambda batch, length: torch.empty(batch, length, 512), or a workload from `tilewright run --record`"
+            )
+    elif isinstance(source, str | os.PathLike):
+        source = workload.read(Path(source))
+    else:
+        raise TypeError(f"warm takes a torch.nn.Module or the path of a workload, not a {type(source).__name__}")
+
+    build = native.build_in_background()
+    if chip := _chip(source, target_name):
+        if isinstance(source, nn.Module):
+            _complete(_for_model(source, modes, inputs, generate, policy, *chip), chip[0])
+        else:
+            _complete(_for_workload(source, *chip), chip[0])
+    build.result()
+
+
+def _chip(source: Any, name: str | None) -> tuple[Target, Winners] | None:
+    if name is not None:
+        target = targets.named(name)
+        require_back_end(target)
+        return target, tuned_winners(target, name)
+    if not torch.accelerator.is_available():
+        if current_settings() is None:  # otherwise the interpreter was asked for, which compiles nothing
+            message = (
+                "Tilewright found no accelerator, so it compiles no kernels. `target` names a chip to compile for."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return None
+    kind = torch.accelerator.current_accelerator().type  # type: ignore[union-attr]
+    held = (
+        [x.device.index for x in source.parameters() if x.device.type == kind] if isinstance(source, nn.Module) else []
+    )
+    device = device_for(kind, held[0] if held else torch.accelerator.current_device_index())
+    require_back_end(device.target)
+    return device.target, device.winners
+
+
+def _for_model(
+    model: nn.Module,
+    modes: list[bool],
+    inputs: rehearsal.Inputs | None,
+    generate: Mapping[str, Any],
+    policy: Policy,
+    target: Target,
+    winners: Winners,
+) -> Iterator[Task]:
+    try:
+        twin = rehearsal.meta_twin(model)
+        for training in modes:
+            for run in rehearsal.runs_of(twin, training, _MAX_BATCH, _MAX_LENGTH):
+                calls = rehearsal.trace(twin, run, target, policy, inputs, generate)
+                yield from rehearsal.surveys(calls, run, target, winners, LIKELY)
+    except Exception as error:  # the model's code may raise anything
+        raise RuntimeError(
+            f"warm cannot follow this model on tensors that have no values: {type(error).__name__}: {error}\n"
+            "Record a short run with `tilewright run --record FILE`, and warm that file."
+        ) from error
+
+
+def _for_workload(calls: Iterable[workload.Call], target: Target, winners: Winners) -> Iterator[Task]:
+    """A workload does not say which sizes change, so each likely one is varied alone."""
+    surveyed = set()
+    for call in calls:
+        if dry_run.op_named(call.op):
+            yield ahead.survey_task(call, [], target, winners, LIKELY)
+            for size in changing_sizes(call):
+                axis = Axis(size, ladder(1, max(_MAX_LENGTH, 8 * size)))
+                if (alike := resized(call, [axis], [_MAX_LENGTH + 1])) not in surveyed:
+                    surveyed.add(alike)
+                    yield ahead.survey_task(call, [axis], target, winners, LIKELY + 1)
+
+
+def _complete(tasks: Iterable[Task], target: Target) -> None:
+    console = Console(stderr=True)
+    columns = f"Compiling for {target.name}", progress.BarColumn(), progress.MofNCompleteColumn()
+    with progress.Progress(
+        *columns, progress.TimeElapsedColumn(), console=console, disable=not console.is_terminal
+    ) as bar:
+        row = bar.add_task("", total=None)
+        state = Progress()
+        for state in _progress_of(tasks):
+            bar.update(row, completed=state.built, total=state.binaries or None)
+    if state.failures:
+        raise RuntimeError(
+            f"warm met {state.failures} failures. The last: {state.last_failure.decode(errors='replace')}"
+        )
+
+
+def _progress_of(tasks: Iterable[Task]) -> Iterator[Progress]:
+    """Runs the tasks. Those of a user's own operators run here, since only this process has defined them."""
+    backlog, ticket = server.Backlog(Progress()), None
+    pool = workers.current()
+    before = pool.progress()
+    for task in tasks:
+        if workers.count() and (task.args[0].op in REGISTRY or task.args[0].op in DECLARED):
+            ticket = pool.submit(task)
+        else:
+            backlog.add([task])
+
+    def both() -> Progress:
+        here, there = backlog.progress, pool.progress()
+        counts = [own + now - earlier for own, now, earlier in zip(here[:4], there[:4], before[:4])]
+        return Progress._make([*counts, here.last_failure or there.last_failure])
+
+    while next_task := backlog.take():
+        backlog.finish(next_task, server.run(next_task))
+        yield both()
+    while ticket and not pool.is_done(ticket):
+        time.sleep(_POLL_SECONDS)
+        yield both()
+    if ticket and pool.was_killed():
+        workers.stop()
+        raise RuntimeError(
+            "Tilewright's compile workers were killed. TILEWRIGHT_COMPILE_WORKERS sets fewer, or 0 for none"
+        )
+    yield both()

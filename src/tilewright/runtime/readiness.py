@@ -1,0 +1,121 @@
+"""When a kernel is not compiled yet, its neighbours are asked for, and the call waits or defers to PyTorch.
+
+Only `enable(wait=False)` defers. Otherwise who serves a call never depends on timing.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tilewright.runtime import native, workers
+from tilewright.runtime.device import Device
+from tilewright.runtime.formats.workload import Call
+from tilewright.runtime.workers import NEEDED, Task
+
+NOT_COMPILED = "its kernel is still being compiled"
+_NOT_BUILT = "the native module is still being built"
+_MID_STEP = "a training step that began on PyTorch's kernels ends on them"
+
+_waits = True
+_tickets: dict[str, int | None] = {}  # by the key of a binary that a call has asked for
+_model_ticket: int | None = None  # for the kernels that the last patched model will need
+_models: list[Callable[[], bool]] = []  # patched, and not yet on a GPU
+_native_failure: str | None = None
+_mid_step = False  # a stock forward has recorded gradients since the last optimizer step
+_deferred = Counter[str]()
+
+
+def set_waiting(wait: bool) -> None:
+    global _waits
+    _waits = wait
+
+
+def request(call: Call, binaries: Sequence[str], device: Device, may_defer: bool) -> bool:
+    """Asks the workers for a call's missing binaries and their neighbours. Returns whether the call should wait."""
+    defers, subject = may_defer and not _waits, (call, device.target, device.winners)
+    new = [key for key in binaries if key not in _tickets]
+    for key in new:
+        # A call that waits compiles its first binary itself, and the workers take the others meanwhile.
+        needed = defers or key != new[0]
+        _tickets[key] = (
+            workers.submit(Task(NEEDED, "tilewright.aot.ahead:build", (*subject, key), key)) if needed else None
+        )
+    if new:
+        _start_models()
+        workers.submit(Task(NEEDED, "tilewright.aot.ahead:neighbours", subject))
+    # If the workers are done and a binary is still missing, the call compiles it, and so meets the error.
+    return not defers or all([workers.is_done(_tickets[key]) for key in binaries])
+
+
+def expect_model(start: Callable[[], bool]) -> None:
+    """`start` is called again at each later miss, until it returns True."""
+    _models.append(start)
+    _start_models()
+
+
+def submit_for_model(task: Task) -> None:
+    global _model_ticket
+    _model_ticket = workers.submit(task)
+
+
+def _start_models() -> None:
+    _models[:] = [start for start in _models if not start()]
+
+
+def fail(message: str) -> None:
+    """The background build has failed, and there is no caller to raise to."""
+    global _native_failure
+    _native_failure = "the native module did not build"
+    warnings.warn(f"Tilewright leaves every call to PyTorch. {message}", RuntimeWarning, stacklevel=1)
+
+
+def defers_module() -> bool:
+    """Whether a patched module should run its stock forward, because its kernels have no other fallback."""
+    global _mid_step
+    if torch.compiler.is_compiling() or _waits:
+        return False
+    reason = _why_not_ready()
+    if torch.is_grad_enabled():
+        # Gradient checkpointing runs a forward again, and needs the same operators both times.
+        if reason:
+            _watch_optimizers()
+            _mid_step = True
+        elif _mid_step:
+            reason = _MID_STEP
+    if reason:
+        _deferred[reason] += 1
+    return bool(reason)
+
+
+def deferred_modules(reset: bool) -> Counter[str]:
+    """The calls of patched modules that `defers_module` gave to the stock forward, by reason."""
+    counts = _deferred.copy()
+    if reset:
+        _deferred.clear()
+    return counts
+
+
+def _why_not_ready() -> str | None:
+    global _model_ticket
+    if _models:
+        _start_models()
+    if not native.is_loaded():
+        return _native_failure or _NOT_BUILT
+    if _model_ticket and workers.is_done(_model_ticket):
+        _model_ticket = None
+    return NOT_COMPILED if _model_ticket else None
+
+
+@cache
+def _watch_optimizers() -> None:
+    def end_step(*_: object) -> None:
+        global _mid_step
+        _mid_step = False
+
+    register_optimizer_step_post_hook(end_step)
