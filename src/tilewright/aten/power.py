@@ -12,6 +12,7 @@ from tilewright.core.dtypes import FLOATS, INTEGERS, NUMERIC
 from tilewright.core.layout import contiguous_strides
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import round_to
+from tilewright.kernels.lang.powf import powf
 from tilewright.kernels.pointwise import Destination, Promote, Value, forms, formula, pointwise
 
 aten = torch.ops.aten
@@ -29,7 +30,13 @@ def rsqrt(x: Value) -> Value:
 
 @formula(NUMERIC)
 def power(base: Value, exponent: Value, DTYPE: tl.constexpr) -> Value:
-    return libdevice.pow(base, round_to(exponent, DTYPE)) if DTYPE.is_floating() else _integer_power(base, exponent)
+    if not DTYPE.is_floating():
+        result = _integer_power(base, exponent)
+    elif tl.float64 == DTYPE:
+        result = libdevice.pow(base, exponent)
+    else:
+        result = powf(base, round_to(exponent, DTYPE))
+    return result
 
 
 @triton.jit
