@@ -25,7 +25,7 @@ def true_divide(x: Value, y: Value, INVERTED: tl.constexpr) -> Value:
 @formula(NUMERIC)
 def trunc_divide(x: Value, y: Value, DTYPE: tl.constexpr) -> Value:
     # PyTorch rounds a 16-bit quotient before it truncates, which can round it up to the next integer.
-    return libdevice.trunc(round_to(tm.divide(x, y), DTYPE)) if x.dtype.is_floating() else x // y
+    return libdevice.trunc(round_to(tm.divide(x, y), DTYPE)) if x.dtype.is_floating() else _divmod(x, y)[0]
 
 
 @formula(FLOATS, exact_numbers=True)
@@ -44,7 +44,8 @@ def _floor_divide(x: Value, y: Value) -> Value:
         floored = tl.where(inexact == 0, libdevice.copysign(floored, quotient), floored)
         result = tl.where(y == 0, quotient, floored)
     else:
-        result = x // y - _floor_differs(x % y, y).to(x.dtype)
+        quotient, mod = _divmod(x, y)
+        result = quotient - _floor_differs(mod, y).to(x.dtype)
     return result
 
 
@@ -77,18 +78,39 @@ def div_floor(p: Planner, x: Spec | Number, y: Spec | Number, out: Destination =
 
 @binary(aten.fmod, NUMERIC)
 def fmod(x: Value, y: Value) -> Value:
-    return libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
+    return libdevice.fmod(x, y) if x.dtype.is_floating() else _divmod(x, y)[1]
 
 
 @binary(aten.remainder, NUMERIC)
 def remainder(x: Value, y: Value) -> Value:
-    mod = libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
+    mod = libdevice.fmod(x, y) if x.dtype.is_floating() else _divmod(x, y)[1]
     return tl.where(_floor_differs(mod, y), mod + y, mod)
 
 
 @pointwise(aten.reciprocal, FLOATS, Promote.FLOAT)
 def reciprocal(x: Value) -> Value:
     return tm.reciprocal(x)
+
+
+@triton.jit
+def _divmod(x: Value, y: Value) -> tl.tuple:
+    """The quotient of integers, rounded towards zero, and its remainder.
+
+    A 64-bit division is a subroutine of some 80 instructions, and the compiler would call another for `%`. A scalar
+    divisor is therefore inverted once, and each element costs a multiplication. For 32 bits the compiler does that.
+    """
+    if x.dtype != tl.int64 or y.type.is_block():
+        quotient = x // y
+        mod = x - quotient * y
+    else:
+        dividend, divisor = tl.abs(x).to(tl.uint64), tl.abs(y).to(tl.uint64)
+        # The dividend is at most 2**63, so this estimate is exact or one too small.
+        quotient = tl.umulhi(dividend, tl.full((), 2**64 - 1, tl.uint64) // divisor)
+        mod = dividend - quotient * divisor
+        quotient, mod = quotient + (mod >= divisor).to(tl.uint64), tl.where(mod >= divisor, mod - divisor, mod)
+        quotient, mod = quotient.to(tl.int64), mod.to(tl.int64)
+        quotient, mod = tl.where((x < 0) != (y < 0), -quotient, quotient), tl.where(x < 0, -mod, mod)
+    return quotient, mod
 
 
 @triton.jit
