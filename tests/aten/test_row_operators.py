@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, served, standing_in, tensor, with_target
+from support.bounds import bounds_checked
 from support.compare import assert_agrees, in_float64
 
 import tilewright as tw
@@ -23,12 +24,12 @@ FUNCTIONS = {
 }
 # With the tiles below: stacked, resident, odd, streamed, streamed and odd, split, split and odd.
 SHAPES = [(70, 8), (3, 1024), (9, 77), (5, 2600), (5, 1301), (1, 5200), (2, 3001)]
+SMALL_TILES = {"cores": 4, "rows": RowTiles(resident_bytes=8192, streamed=1024, streamed_warps=4)}
 
 
 @pytest.fixture
 def small_tiles():
-    tiles = RowTiles(resident_bytes=8192, streamed=1024, streamed_warps=4)
-    with with_target(replace(current_device().target, cores=4, rows=tiles, max_grid=(4, 1, 1))):
+    with with_target(replace(current_device().target, **SMALL_TILES, max_grid=(4, 1, 1))):
         yield
 
 
@@ -78,6 +79,40 @@ def test_softmax_of_masked_and_nan_rows(width, small_tiles):
     for rows in (x, x[:1]):
         assert_agrees(served(rows.softmax, 1), rows.softmax(1))
         assert_agrees(served(rows.log_softmax, 1), rows.log_softmax(1))
+
+
+@pytest.mark.parametrize("shape", [(9, 1027), (2, 5201)], ids=["streamed", "split"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_peeled_rows_count_each_element_at_their_ends_once(shape, dtype, small_tiles):
+    x, grad = torch.full(shape, -math.inf, dtype=dtype, device=DEVICE), randn(*shape, dtype=dtype)
+    x[:, :17], x[:, -17:] = randn(shape[0], 17), randn(shape[0], 17)
+    x[0, :17] = x[0, -17:-1] = -math.inf
+    _check(lambda x: x.softmax(-1), grad, x)
+    x[0, -1], x[1, 0] = math.inf, math.nan
+    _check(lambda x: x.log_softmax(-1), grad, x)
+    _check(lambda x: x.log_softmax(-1), tensor(0.5, dtype).expand(shape), grad)
+    _check(lambda x: F.layer_norm(x, shape[1:]), grad, randn(*shape, dtype=dtype))
+
+
+@pytest.mark.skipif(ON_GPU, reason="the interpreter checks the addresses")
+@pytest.mark.parametrize("shape", [(5, 1025), (5, 1026), (5, 1027), (2, 5201)], ids=str)
+def test_peeled_rows_stay_inside_their_tensors(shape):
+    with bounds_checked(replace(SM90, **SMALL_TILES)):
+        _check(lambda x: x.log_softmax(-1), randn(*shape), randn(*shape))
+
+
+def test_only_long_rows_that_are_equally_misaligned_in_all_tensors_are_peeled():
+    def peeled(x, **settings):
+        with standing_in(DryDevice(SM90)) as device, ours(**settings):
+            x.softmax(-1)
+        return any(launch.constants.get("PEEL") for launch in device.launches)
+
+    def rows(width):
+        return torch.empty(3, width, device=DEVICE)
+
+    assert peeled(rows(50257)) and peeled(rows(50261)[:, :-4])
+    assert not any(map(peeled, [rows(50256), rows(1001), rows(50258)[:, :-1], rows(50257)[1:], rows(100514)[:, ::2]]))
+    assert not peeled(rows(50257), batch_invariant=True)
 
 
 @pytest.mark.parametrize("width", [64, 2600])

@@ -39,6 +39,8 @@ def small_chunks(monkeypatch):
         ({"shape": (0,)}, {}),
         ({"shape": (2,), "classes": 40_000, "width": 2}, {"label_smoothing": 0.1}),
         ({"shape": (1,), "classes": 70_000, "width": 2}, {}),
+        ({"shape": (3,), "classes": 20_001, "width": 2}, {"softcap": 2, "label_smoothing": 0.1}),
+        ({"shape": (3,), "classes": 50_257, "width": 2, "dtype": torch.bfloat16}, {}),
     ],
 )
 def test_loss_and_gradients(sizes, options):

@@ -39,6 +39,7 @@ class _RowTile(NamedTuple):
     rows: int
     columns: int
     warps: int
+    streamed: bool = False  # one contiguous row, which is too long for the registers
 
 
 def launch(
@@ -100,16 +101,24 @@ def _plan(
 
     # As in an outer reduction, adjacent rows may be adjacent in memory. Vectors then run across the rows.
     outer = row_steps[0][0] == 1 < width
-    vector = p.target.vector_bytes // max([x.dtype.itemsize for x, step in zip(tensors, columns) if step], default=1)
-    hinted, vector = _hint_strides(tensors, columns, list(zip(*row_steps)), sizes[0] if outer else width, outer, vector)
+    widest = p.target.vector_bytes // max([x.dtype.itemsize for x, step in zip(tensors, columns) if step], default=1)
+    row_strides = list(zip(*row_steps))
+    hinted, vector = _hint_strides(tensors, columns, row_strides, sizes[0] if outer else width, outer, widest)
     compute = compute_dtype(tensors[len(outputs)].dtype)
     # In registers, a full-size input is held widened and a weight as it is stored. The first output needs no space.
     itemsizes = [compute.itemsize if x.shape == shape else x.dtype.itemsize for x, s in zip(tensors, columns) if s]
     row_count = MANY_ROWS if invariant else sizes[0]
     tile = _tile(p.target, width, row_count, outer, vector, sum(itemsizes[1:]) or compute.itemsize)
+    # Where a row's body starts depends on its place in the batch, and so would the order of its sum.
+    may_peel = vector < widest and tile.streamed and not (outer or invariant)
+    edge_width = 0
+    if peeled := may_peel and width >= 2 * widest and _equally_misaligned(tensors, columns, row_strides, widest):
+        edge_width = widest + width % widest
+        width, vector, tile = width - edge_width, widest, _streamed_tile(p.target, widest)
 
     row_tiles, steps = cdiv(sizes[0], tile.rows) * prod(sizes[1:]), cdiv(width, tile.columns)
-    start = tuple([Scalar(value, compute) for value in operator.start]) if steps > 1 else ()
+    resident = steps == 1 and not peeled
+    start = () if resident else tuple([Scalar(value, compute) for value in operator.start])
     remaining = iter(hinted)
     all_strides = tuple([next(remaining) if type(x) is Spec else () for x in operands])
 
@@ -124,6 +133,7 @@ def _plan(
             all_strides,
             (Multiple(sizes[0], vector if outer else 1), *sizes[1:]),
             Multiple(width, 1 if outer else vector),
+            edge_width if peeled else ZERO,
             (row_tiles * splits, splits),
             partials,
             sums,
@@ -137,13 +147,14 @@ def _plan(
             PHASE=phase.value,
             ROWS=tile.rows,
             COLUMNS=tile.columns,
+            PEEL=vector if peeled else 0,
             INDEX=index_dtype(prod(shape), tensors),
             LOOP=bool(sums) or programs < row_tiles * splits,
             STAGES=p.target.rows.summing_stages if sums else None,
             num_warps=tile.warps,
         )
 
-    fits = steps == 1 and width * compute.itemsize <= p.target.rows.summing_bytes
+    fits = resident and width * compute.itemsize <= p.target.rows.summing_bytes
     if column_sums and vector > 1 and not outer and fits:
         summing, programs = _summing_tile(p.target, tile, compute.itemsize)
         if invariant or row_tiles >= _MIN_COLUMN_SUM_TILES * programs:
@@ -157,7 +168,7 @@ def _plan(
 
     splits = min(steps, 2 * p.target.cores // (1 if invariant else row_tiles))
     if splits < 3 or steps < (_MIN_INVARIANT_SPLIT_STEPS if invariant else _MIN_SPLIT_STEPS):
-        launch_phase(RESIDENT if steps == 1 else STREAMED)
+        launch_phase(RESIDENT if resident else STREAMED)
         return False
     partials = tuple([p.empty((row_tiles * tile.rows, splits), compute) for _ in start])
     statistics = tuple([p.empty((row_tiles * tile.rows,), compute) for _ in start])
@@ -189,6 +200,16 @@ def _hint_strides(
     return hinted, vector
 
 
+def _equally_misaligned(tensors: list[Spec], columns: Sequence[int], row_strides: list[Any], vector: int) -> bool:
+    """Whether rows are contiguous, and each starts at the same place within a vector in all the tensors."""
+    for x, column, strides in zip(tensors, columns, row_strides):
+        if column and (
+            column != 1 or not x.aligned or any([(a - b) % vector for a, b in zip(strides, row_strides[0])])
+        ):
+            return False
+    return True
+
+
 def _tile(target: Target, width: int, row_count: int, outer: bool, vector: int, bytes_per_element: int) -> _RowTile:
     """`bytes_per_element` is the register space that all inputs together need for one element of a row."""
     tiles, warp = target.rows, target.warp_size
@@ -203,7 +224,7 @@ def _tile(target: Target, width: int, row_count: int, outer: bool, vector: int, 
             rows = min(rows, 16)
             columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
     elif columns > resident:
-        return _RowTile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, max_warps))
+        return _streamed_tile(target, vector)
     elif vector == 1 and warp < columns <= min_tile:
         # Use one warp. Without vectors, Triton would spread even a short row over several warps, which needs barriers.
         return _RowTile(max(min_tile // 2 // columns, 1), columns, 1)
@@ -211,6 +232,11 @@ def _tile(target: Target, width: int, row_count: int, outer: bool, vector: int, 
         rows = max(min_tile // columns, 1)
     per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
     return _RowTile(rows, columns, min(max(rows * columns // (per_thread * warp), 4), max_warps))
+
+
+def _streamed_tile(target: Target, vector: int) -> _RowTile:
+    warps = min(target.rows.streamed_warps, 1024 // target.warp_size)
+    return _RowTile(1, target.rows.streamed // (1 if vector > 1 else 2), warps, streamed=True)
 
 
 def _summing_tile(target: Target, tile: _RowTile, itemsize: int) -> tuple[_RowTile, int]:
