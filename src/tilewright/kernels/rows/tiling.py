@@ -113,8 +113,9 @@ def _plan(
     may_peel = vector < widest and tile.streamed and not (outer or invariant)
     edge_width = 0
     if peeled := may_peel and width >= 2 * widest and _equally_misaligned(tensors, columns, row_strides, widest):
+        # The tile stays at half size, so that the registers of two programs fit on an SM.
         edge_width = widest + width % widest
-        width, vector, tile = width - edge_width, widest, _streamed_tile(p.target, widest)
+        width, vector = width - edge_width, widest
 
     row_tiles, steps = cdiv(sizes[0], tile.rows) * prod(sizes[1:]), cdiv(width, tile.columns)
     resident = steps == 1 and not peeled
@@ -224,7 +225,7 @@ def _tile(target: Target, width: int, row_count: int, outer: bool, vector: int, 
             rows = min(rows, 16)
             columns = columns if rows * columns <= resident // 2 else tiles.streamed // 2 // rows
     elif columns > resident:
-        return _streamed_tile(target, vector)
+        return _RowTile(1, tiles.streamed // (1 if vector > 1 else 2), min(tiles.streamed_warps, max_warps), True)
     elif vector == 1 and warp < columns <= min_tile:
         # Use one warp. Without vectors, Triton would spread even a short row over several warps, which needs barriers.
         return _RowTile(max(min_tile // 2 // columns, 1), columns, 1)
@@ -232,11 +233,6 @@ def _tile(target: Target, width: int, row_count: int, outer: bool, vector: int, 
         rows = max(min_tile // columns, 1)
     per_thread = tiles.bytes_per_thread // bytes_per_element // (1 if vector > 1 else 2)
     return _RowTile(rows, columns, min(max(rows * columns // (per_thread * warp), 4), max_warps))
-
-
-def _streamed_tile(target: Target, vector: int) -> _RowTile:
-    warps = min(target.rows.streamed_warps, 1024 // target.warp_size)
-    return _RowTile(1, target.rows.streamed // (1 if vector > 1 else 2), warps, streamed=True)
 
 
 def _summing_tile(target: Target, tile: _RowTile, itemsize: int) -> tuple[_RowTile, int]:
