@@ -11,6 +11,8 @@ from support.formulas import attention as reference
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import tilewright as tw
+from tilewright.aot import dry_run
+from tilewright.aot.crosscompile import trace
 from tilewright.targets import SM90, interpreting
 
 
@@ -211,6 +213,25 @@ def test_decoding_merges_few_splits_and_many(cores):
     with with_target(replace(current_device().target, cores=cores)):
         actual = tw.nn.attention(q, k, v)
     assert_as_exact([actual], [reference(q, k, v)], [reference(*in_float64((q, k, v)))])
+    assert tw.report().ran["tilewright::attention"] == 1
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "keys", "programs"), [(128, 500, 128), (128, 1024, 256), (128, 2500, 384), (8, 8192, 128)]
+)
+def test_decoding_puts_several_programs_on_an_sm_only_for_long_keys(kv_heads, keys, programs):
+    q, k = (torch.empty(1, kv_heads, length, 96, dtype=torch.bfloat16, device="meta") for length in (1, keys))
+    (call,) = trace(tw.nn.attention, (q, k, k), SM90, "fast")
+    assert dry_run.plan(call, SM90).plan.launches[0].grid[0] == programs
+
+
+@pytest.mark.parametrize("visible", [1601, 70])
+def test_decoding_long_keys_with_a_head_size_of_96(visible):
+    q, k, v = inputs(1, 1601, 96, batch=1, count=2, key_heads=2)
+    mask = left_padded([visible], 1, 1601)
+    with with_target(replace(current_device().target, cores=2)):
+        actual = tw.nn.attention(q, k, v, mask)
+    assert_as_exact([actual], [reference(q, k, v, mask)], [reference(*in_float64((q, k, v)), mask)])
     assert tw.report().ran["tilewright::attention"] == 1
 
 

@@ -26,6 +26,8 @@ _MAX_LENGTH = 2**28  # sums of a few positions must fit 32 bits
 _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
 _MAX_DECODE_HEADS_PER_SM = 2
 _ENOUGH_SMS = 15 / 16
+_DECODE_PROGRAMS_PER_SM = 3  # as many as fit in sm90's shared memory at the widest head
+_MIN_STEPS_PER_EXTRA_SPLIT = 8  # a shorter split spends its time filling the pipeline
 _SPLITS_PER_WARP, _MAX_MERGE_WARPS = 16, 4
 _INVARIANT_KEYS_PER_SPLIT = 512
 _L2_GROUP_BYTES = 16 * 2**20
@@ -59,6 +61,11 @@ def _splits_keys(p: Planner, problem: AttentionProblem) -> bool:
     return has_few_rows and batch * kv_heads < _MAX_DECODE_HEADS_PER_SM * p.target.cores
 
 
+def _splits_for_long_keys(p: Planner, programs: int, key_tiles: int) -> int:
+    """One program has too few loads in flight to use an SM's share of the bandwidth, least of all for a narrow head."""
+    return min(_DECODE_PROGRAMS_PER_SM * p.target.cores // programs, key_tiles // _MIN_STEPS_PER_EXTRA_SPLIT)
+
+
 def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, sinks: Spec | None = None) -> None:
     """`lse` is float32 [batch, heads, queries]."""
     if not out.numel:
@@ -76,10 +83,11 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
     if p.policy.batch_invariant:
         steps, merge_warps = _INVARIANT_KEYS_PER_SPLIT // tile.keys, 1
         splits = max(cdiv(kv_len, _INVARIANT_KEYS_PER_SPLIT), 1)
-    else:  # one program on each SM keeps the memory busy, and leaves the least to merge
+    else:  # short sequences get one program on each SM, which leaves the least to merge
         filling = ceil(_ENOUGH_SMS * p.target.cores / (heads * tiles))
         steps, merge_warps = 0, 1 if filling <= _SPLITS_PER_WARP else _MAX_MERGE_WARPS
-        splits = max(min(filling, cdiv(min(kv_len, q_len + (problem.window or kv_len)), tile.keys)), 1)
+        key_tiles = cdiv(min(kv_len, q_len + (problem.window or kv_len)), tile.keys)
+        splits = max(min(filling, key_tiles), _splits_for_long_keys(p, heads * tiles, key_tiles), 1)
     rows, width = prod(out.shape[:3]), padded(out.shape[3])
     scratch = p.empty((rows * splits * (width + 2),), torch.float32)  # one allocation, since host time counts
     stats = scratch.narrow(0, rows * splits * width, 2 * rows * splits)._replace(aligned=False)
