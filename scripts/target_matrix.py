@@ -55,8 +55,10 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 ATEN: dict[str, Callable[[], object]] = {
     "pointwise": lambda: (F.gelu(empty(4096, 4096)), empty(2, 512, 512).mT.contiguous()),
+    "arithmetic": lambda: (empty(2**22, dtype=torch.float32) ** 2.5, ids(2**22) // 7),
     "reductions": lambda: (empty(2**22 + 1).sum(), empty(4096, 64).mean(0)),
     "rows": lambda: (empty(4096, 2**14).softmax(1), train(rms_norm, empty(2**14, 4096), empty(4096))),
+    "peeled rows": lambda: (train(lambda x: x.log_softmax(1), empty(512, 50257)), empty(2, 50257).softmax(1)),
     "foreach": lambda: (torch._foreach_neg([empty(9)]), torch._foreach_norm([empty(9)])),
     "nll_loss": lambda: train(lambda x: F.nll_loss(x, ids(8), reduction="none"), empty(8, 5)),
     "rearranging": lambda: (torch.cat([empty(9, 64)] * 2, 1), empty(9, 64).flip(0), empty(9, 64).tril()),
