@@ -1,6 +1,6 @@
 import json
-import subprocess
-from types import SimpleNamespace
+import sys
+from random import Random
 
 import pytest
 import torch
@@ -9,7 +9,8 @@ from support import DEVICE
 from support.moe_models import tokens
 
 import tilewright as tw
-from tilewright.bench import first_generate, model_inference, model_training, models, runner
+from tilewright.bench import fresh_process, model_training, models, runner, waiting
+from tilewright.bench.jobs import JOBS
 from tilewright.bench.model_subjects import LLAMA
 from tilewright.bench.models import Reference
 from tilewright.bench.runner import Bench
@@ -19,26 +20,73 @@ from tilewright.tuning import timing
 
 pytest.importorskip("transformers")
 ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "models-startup": 2, "models-decode": 7}
+ROWS["changing-shapes"] = 4
+
+
+@pytest.fixture
+def untimed(monkeypatch, request):
+    def in_this_process(command, log):
+        """A process with empty caches would build the native module again."""
+        try:
+            return json.loads(json.dumps(fresh_process.measure(fresh_process.parse(command[3:]), log)))
+        finally:
+            tw.disable()
+            torch.backends.cuda.enable_cudnn_sdp(True)
+
+    if not request.config.getoption("--every-sample"):
+        monkeypatch.setattr(waiting, "figures_of", in_this_process)
+    monkeypatch.setattr(timing, "wall_time", lambda calls: [calls[0](), 1.0][1])
+    monkeypatch.setattr(timing, "model_time", lambda call, repeats: 1.0)
+
+
+def _rows(group, **settings):
+    rows = list(command._GROUPS[group](Bench(group, "all", device=DEVICE, tiny=True, **settings)))
+    assert [row.error for row in rows if isinstance(row, runner.FailedRow)] == []
+    assert all(row.stock_us > 0 and row.ours_us > 0 for row in rows)
+    assert all(row.served or "wait=False" in row.name for row in rows)  # that may end before a kernel is ready
+    return rows
 
 
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
-@pytest.mark.parametrize("group", command._MODEL_GROUPS)
-def test_each_group_runs_when_tiny(group, monkeypatch, capsys, request):
-    def in_this_process(command, **options):
-        """A process with empty caches would build the native module again."""
-        try:
-            first_generate.main(*json.loads(command[-1]))
-        finally:
-            tw.disable()
-        return subprocess.CompletedProcess(command, 0, capsys.readouterr().out)
+@pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes"])
+def test_each_group_runs_when_tiny(group, untimed):
+    assert len(_rows(group)) == ROWS[group]
 
-    if not request.config.getoption("--every-sample"):
-        monkeypatch.setattr(model_inference, "subprocess", SimpleNamespace(run=in_this_process))
-    monkeypatch.setattr(timing, "wall_time", lambda calls: [calls[0](), 1.0][1])
-    monkeypatch.setattr(timing, "model_time", lambda call, repeats: 1.0)
-    rows = list(command._GROUPS[group](Bench(group, "all", device=DEVICE, tiny=True)))
-    assert [row.error for row in rows if isinstance(row, runner.FailedRow)] == []
-    assert len(rows) == ROWS[group] and all(row.stock_us > 0 and row.ours_us > 0 for row in rows)
+
+@pytest.mark.parametrize("variant", ["empty", "cached", "no-wait", "warmed"])
+def test_each_way_of_waiting_runs_alone(variant, untimed):
+    if variant in ("no-wait", "warmed") and not hasattr(tw, "warm"):
+        pytest.skip("it needs tw.warm and enable(wait=False)")
+    lines = []
+    (row,) = _rows("waiting", only=[fresh_process.VARIANTS[variant]], log=lines.append)
+    assert "later requests over 1 s" in row.figures and ("tw.warm, s" in row.figures) == (variant == "warmed")
+    ran = [line.partition(":")[0] for line in lines if "first request" in line]
+    assert ran == ["empty"] * (variant == "cached") + [variant, "stock"]
+
+
+def test_a_fresh_process_reports_its_progress_and_its_figures():
+    lines = []
+    arguments = ["cached", "--tiny", "--requests=1", "--mode=all", f"--device={DEVICE}"]
+    figures = waiting.figures_of([sys.executable, "-m", fresh_process.__name__, *arguments], lines.append)
+    assert figures["served"] and figures["first_compiles"] > 0 and len(figures["seconds"]) == 1
+    assert len(lines) == 1 and "first request" in lines[0]
+
+
+def test_a_fresh_process_that_fails_gives_its_error():
+    with pytest.raises(RuntimeError, match="ended with 1: no memory"):
+        waiting.figures_of([sys.executable, "-c", "raise SystemExit('no memory')"], print)
+
+
+def test_the_waiting_requests_are_seeded_left_padded_and_of_many_shapes():
+    def masks(seed):
+        return [request["attention_mask"] for request in JOBS["waiting"].requests(Random(seed), 100, False)]
+
+    first = masks(0)
+    assert len(first) == 61 and len({mask.shape for mask in first}) > 55
+    assert all(map(torch.equal, first, masks(0))) and not all(map(torch.equal, first, masks(1)))
+    for mask in first:
+        assert 1 <= len(mask) <= 12 and mask.shape[1] <= 1500
+        assert mask[:, -20:].all() and (mask.diff() >= 0).all()
 
 
 @pytest.mark.parametrize("place", [0, 1], ids=["loss", "gradient"])

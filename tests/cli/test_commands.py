@@ -97,6 +97,7 @@ def test_info():
         (["--peer", "other"], "choose from compile, flaggems"),
         (["--json", "missing/folder/out.json"], "there is no folder"),
         (["--chart", "out.doc"], ".png"),
+        (["pointwise", "--only", "add"], "--only chooses"),
         pytest.param([], "needs a GPU", marks=pytest.mark.skipif(ON_GPU, reason="there is one")),
     ],
 )

@@ -1,22 +1,16 @@
-"""Inference: greedy decoding at batch 1, timed per token, and the first `generate` of a fresh process."""
+"""Inference: greedy decoding at batch 1, timed per token."""
 
 from __future__ import annotations
 
 import itertools
-import json
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.bench import runner
-from tilewright.bench.first_generate import model_and_prompt
 from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, QWEN_MOE, generate, random_tokens
 from tilewright.bench.models import Reference, Way, check_model, in_float32, on_our_kernels, ways_for
 from tilewright.bench.runner import Bench, FailedRow, Row
@@ -108,32 +102,4 @@ def captured_step(model: Any, prompt: Tensor, room: int) -> tuple[Callable[[], T
     return replay, token
 
 
-def _startup(bench: Bench) -> Iterator[Row | FailedRow]:
-    with tempfile.TemporaryDirectory() as caches:
-        stock = cache(partial(_first_generate, bench, caches, None))
-        for state in ("empty", "warm"):
-            yield bench.attempt(f"{LLAMA.name}, {state} caches", _starting, caches, stock)
-
-
-def _starting(bench: Bench, name: str, caches: str, stock: Callable[[], tuple[float, Tensor]]) -> Row:
-    # Stock runs second, so that it is the one to find PyTorch's files in the page cache.
-    (ours_us, actual), (stock_us, expected) = _first_generate(bench, caches, bench.mode), stock()
-    model, prompt = model_and_prompt(bench.device, bench.tiny)
-    with torch.no_grad():
-        exact = model.float()(prompt).logits[0, -1, : len(expected)].cpu()
-    Reference(expected, exact).check(name, actual)
-    return Row(bench.group, name, stock_us, ours_us, figures={"seconds": (stock_us / 1e6, ours_us / 1e6)})
-
-
-def _first_generate(bench: Bench, caches: str, mode: str | None) -> tuple[float, Tensor]:
-    environment = {name: value for name, value in os.environ.items() if name != "TILEWRIGHT_BUNDLE"}
-    environment |= {"TILEWRIGHT_CACHE_DIR": f"{caches}/tilewright", "TRITON_CACHE_DIR": f"{caches}/triton"}
-    command = [sys.executable, "-m", "tilewright.bench.first_generate", json.dumps([bench.device, bench.tiny, mode])]
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if process.returncode:
-        raise RuntimeError(f"the process ended with {process.returncode}: {process.stderr[-2000:]}")
-    result = json.loads(process.stdout.splitlines()[-1])
-    return result["us"], torch.tensor(result["logits"])
-
-
-GROUPS = {"models-startup": _startup, "models-decode": _decoding}
+GROUPS = {"models-decode": _decoding}

@@ -21,15 +21,17 @@ class Subject(NamedTuple):
     name: str
     model_type: str
     sizes: dict[str, Any]
+    auto_class: str = "AutoModelForCausalLM"
 
     def build(self, device: str, tiny: bool = False, seed: int = 0) -> Any:
-        from transformers import AutoConfig, AutoModelForCausalLM
+        import transformers
 
         sizes = {name: _TINY.get(name, size) if tiny else size for name, size in self.sizes.items()}
-        config = AutoConfig.for_model(self.model_type, **sizes, max_position_embeddings=8192, eos_token_id=None)
+        sizes |= {"max_position_embeddings": 8192, "eos_token_id": None}
+        config = transformers.AutoConfig.for_model(self.model_type, **sizes)
         torch.manual_seed(seed)
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            return getattr(transformers, self.auto_class).from_config(config, dtype=torch.bfloat16)
 
 
 def _sizes(hidden: int, layers: int, heads: tuple[int, int, int], vocabulary: int, **others: Any) -> dict[str, Any]:
@@ -45,6 +47,16 @@ LLAMA = Subject(
     "Llama-1B", "llama", _sizes(2048, 16, (32, 8, 64), 128256, intermediate_size=8192, tie_word_embeddings=True)
 )
 QWEN_MOE = Subject("Qwen3-MoE", "qwen3_moe", _sizes(2048, 4, (32, 4, 128), 151936, **_experts(128, 8, 768)))
+QWEN2 = Subject("Qwen2, 4 layers", "qwen2", _sizes(1536, 4, (12, 2, 128), 151936, intermediate_size=8960))
+QWEN3 = Subject(
+    "Qwen3-1.7B", "qwen3", _sizes(2048, 28, (16, 8, 128), 151936, intermediate_size=6144, tie_word_embeddings=True)
+)
+MODERN_BERT = Subject(
+    "ModernBERT",
+    "modernbert",
+    {"hidden_size": 768, "intermediate_size": 1152, "num_hidden_layers": 22, "num_attention_heads": 12},
+    "AutoModel",
+)
 SMALL_DENSE = Subject("small Llama", "llama", _sizes(256, 2, (4, 2, 64), 512, intermediate_size=512))
 SMALL_MOE = Subject("small Qwen3-MoE", "qwen3_moe", _sizes(256, 2, (4, 2, 64), 512, **_experts(8, 2, 128)))
 

@@ -37,6 +37,11 @@ def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Tabl
     return result
 
 
+def line(row: Row) -> str:
+    speedup = f"{row.speedup:.2f}x" if row.served else "not served"
+    return f"{speedup} {row.name} ({row.stock_us:,.1f} / {row.ours_us:,.1f} µs)"
+
+
 def _peer_time(row: Row, peer: str) -> str:
     if peer not in row.peers_us:
         return ""

@@ -77,6 +77,12 @@ class Bench:
     peers: Sequence[str] = ()
     device: str = "cuda"
     tiny: bool = False  # small enough for the interpreter
+    seed: int = 0  # of the groups that draw their shapes
+    only: Sequence[str] = ()  # those groups run only the rows whose names contain one of these
+    log: Callable[[str], None] = lambda line: None  # takes the figures that are known before a row is
+
+    def wants(self, name: str) -> bool:
+        return not self.only or any(text.lower() in name.lower() for text in self.only)
 
     def size(self, full: int, tiny: int) -> int:
         return tiny if self.tiny else full

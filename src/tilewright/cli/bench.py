@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import torch
 from rich.console import Console
 
 from tilewright.bench import (
+    changing_shapes,
+    drawn,
     experts,
     layers,
     model_inference,
@@ -19,11 +22,14 @@ from tilewright.bench import (
     overheads,
     products,
     runner,
+    waiting,
     workloads,
 )
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.cli.info import versions
 from tilewright.core.policy import Mode
+
+_Groups = dict[str, Callable[[Bench], Iterable[Row | FailedRow]]]
 
 _PEER_MODULES = {
     "compile": "torch",
@@ -31,24 +37,33 @@ _PEER_MODULES = {
     "triton_kernels": "triton_kernels",
     "liger": "liger_kernel",
 }
-_MODEL_GROUPS = model_training.GROUPS | model_inference.GROUPS
+_MODEL_GROUPS: _Groups = {**model_training.GROUPS, **waiting.STARTUP, **model_inference.GROUPS}
+_TRANSFORMERS_GROUPS: _Groups = {**_MODEL_GROUPS, **waiting.GROUPS, **changing_shapes.GROUPS}
+_SEEDED_GROUPS = (*drawn.GROUPS, *waiting.GROUPS, *changing_shapes.GROUPS)
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")
-_GROUPS: dict[str, Callable[[Bench], Iterable[Row | FailedRow]]] = {
+_GROUPS: _Groups = {
     **workloads.GROUPS,
     **products.GROUPS,
     **experts.GROUPS,
-    **_MODEL_GROUPS,
+    **_TRANSFORMERS_GROUPS,
+    **drawn.GROUPS,
     **layers.GROUPS,
     **overheads.GROUPS,
 }
 
 
 def run_benchmarks(
-    groups: Sequence[str], mode: Mode, peers: Sequence[str], json: Path | None, chart: Path | None
+    groups: Sequence[str],
+    mode: Mode,
+    peers: Sequence[str],
+    json: Path | None,
+    chart: Path | None,
+    seed: int = 0,
+    only: Sequence[str] = (),
 ) -> None:
     groups = [part for group in groups or _DEFAULT_GROUPS for part in _FAMILIES.get(group, [group])]
-    _check_request(groups, peers, json, chart)
+    _check_request(groups, peers, json, chart, only)
 
     console, card = Console(), torch.cuda.get_device_name()
     bandwidth, flops = runner.ceilings()
@@ -57,10 +72,13 @@ def run_benchmarks(
     rows: list[Row] = []
     failures: list[FailedRow] = []
     for group in groups:
-        measured, failed = _run_group(console, group, mode, peers)
+        measured, failed = _run_group(console, group, mode, peers, seed, only)
         rows, failures = rows + measured, failures + failed
         if json:  # after each group, so that a run that is cut short keeps its figures
-            output.write_json(json, {"card": card, "mode": mode, "versions": versions(), "ceilings": ceilings}, rows)
+            setting = {"card": card, "mode": mode, "seed": seed, "versions": versions(), "ceilings": ceilings}
+            output.write_json(json, setting, rows)
+    if only and not (rows or failures):
+        raise ValueError(f"no row's name contains {' or '.join(map(repr, only))}")
     if chart:
         draw = output.write_sweep if list(groups) == ["widths"] else output.write_chart
         draw(chart, card, [row for row in rows if row.group != "overheads"])
@@ -68,31 +86,46 @@ def run_benchmarks(
         raise RuntimeError(f"these failed: {'; '.join(f'{failure.group}, {failure.name}' for failure in failures)}")
 
 
-def _run_group(console: Console, group: str, mode: Mode, peers: Sequence[str]) -> tuple[list[Row], list[FailedRow]]:
+def _run_group(
+    console: Console, group: str, mode: Mode, peers: Sequence[str], seed: int = 0, only: Sequence[str] = ()
+) -> tuple[list[Row], list[FailedRow]]:
     results: list[Row | FailedRow] = []
+    log = partial(console.print, markup=False, highlight=False, soft_wrap=True)
     try:
         with console.status(f"timing {group}"):
-            for result in _GROUPS[group](Bench(group, mode, peers)):
+            for result in _GROUPS[group](Bench(group, mode, peers, seed=seed, only=only, log=log)):
                 results.append(result)
+                if group in _SEEDED_GROUPS:  # they take minutes, and may be cut short
+                    log(output.line(result) if isinstance(result, Row) else _last_line(result))
     except Exception:
         results.append(FailedRow(group, "its remaining rows", traceback.format_exc()))
     rows = [result for result in results if isinstance(result, Row)]
     failures = [result for result in results if isinstance(result, FailedRow)]
-    if rows:
-        rows_are_alike = group not in (*overheads.GROUPS, *_MODEL_GROUPS)
+    if rows and group in drawn.GROUPS:
+        log("\n".join(["", *drawn.summary(rows)]))
+    elif rows:
+        rows_are_alike = group not in (*overheads.GROUPS, *_TRANSFORMERS_GROUPS)
         console.print(output.table(group, rows, with_geomean=rows_are_alike))
     if any(row.figures for row in rows):
         console.print(output.figures_table(rows))
     for failure in failures:
-        console.print(f"{failure.name} failed:\n{failure.error}", markup=False, highlight=False, soft_wrap=True)
+        log(f"{failure.name} failed:\n{failure.error}")
     return rows, failures
 
 
-def _check_request(groups: Sequence[str], peers: Sequence[str], json: Path | None, chart: Path | None) -> None:
+def _last_line(failure: FailedRow) -> str:
+    return f"failed {failure.name}: {failure.error.strip().splitlines()[-1]}"
+
+
+def _check_request(
+    groups: Sequence[str], peers: Sequence[str], json: Path | None, chart: Path | None, only: Sequence[str]
+) -> None:
     """Refuses a bad request before any time is spent."""
     for kind, names, known in (("group", groups, [*_GROUPS, *_FAMILIES]), ("peer", peers, [*_PEER_MODULES])):
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
+    if only and not set(groups) <= set(_SEEDED_GROUPS):
+        raise ValueError(f"--only chooses among the rows of {', '.join(_SEEDED_GROUPS)}, and of no other group")
     for path in (json, chart):
         if path and not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
@@ -100,7 +133,7 @@ def _check_request(groups: Sequence[str], peers: Sequence[str], json: Path | Non
         raise ValueError(f"--chart takes a .png, .svg or .pdf file, not {chart.name}")
     needs = {f"--peer {peer}": _PEER_MODULES[peer] for peer in peers}
     needs |= {"--chart": "matplotlib"} if chart else {}
-    needs |= {f"the {group} group": "transformers" for group in groups if group in _MODEL_GROUPS}
+    needs |= {f"the {group} group": "transformers" for group in groups if group in _TRANSFORMERS_GROUPS}
     for option, module in needs.items():
         if find_spec(module) is None:
             raise ValueError(f"{option} needs {module}, which is not installed")

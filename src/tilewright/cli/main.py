@@ -185,7 +185,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
-            "products, attention, layers, endurance, "
+            "products, attention, layers, endurance, drawn, waiting, changing-shapes, "
             "models (or one part: models-decode, -training, -startup, -convergence, -resnet), "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
@@ -196,12 +196,16 @@ def bench(
     ] = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")] = None,
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the speedups to this image.")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses the cases of drawn, waiting and changing-shapes.")] = 0,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Of those groups, run the rows whose names contain this. Repeatable.")
+    ] = None,
 ) -> None:
     """Check and time the workloads against stock PyTorch."""
     from tilewright.cli.bench import run_benchmarks
 
     with _plain_errors():
-        run_benchmarks(groups or [], mode.value, peer or [], json, chart)
+        run_benchmarks(groups or [], mode.value, peer or [], json, chart, seed, only or [])
 
 
 def main() -> None:
