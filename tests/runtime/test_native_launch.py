@@ -21,6 +21,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
+from tilewright.compiler.build import compile_variant
 from tilewright.core import Launch, Planner, Spec
 from tilewright.runtime import native
 from tilewright.runtime.cuda import CudaDriver
@@ -59,14 +60,19 @@ def fake(tmp_path):
     fake.kernels = []
 
     class Recording(CudaDriver):
-        def launcher(self, kernel, *args):
-            fake.kernels.append(kernel)
-            declared = re.findall(r"\.param \.\w+ .*_param_\d+", kernel.asm["ptx"])
+        def launcher(self, kernel, variant, *args):
+            # The store keeps only the binary, and Triton's cache also has the PTX that it came from.
+            fake.kernels.append(kernel if "ptx" in kernel.asm else compile_variant(variant, fake.target))
+            declared = re.findall(r"\.param \.\w+ .*_param_\d+", fake.kernels[-1].asm["ptx"])
             ctypes.c_int.in_dll(fake, "word_count").value = len(declared)
-            return super().launcher(kernel, *args)
+            return super().launcher(kernel, variant, *args)
 
-    fake.as_target = lambda target: standing_in(Device(target, 1, Recording(fake, fake)), ("cpu", -1))
-    with fake.as_target(SM90), tw.enabled(device="cpu", include=["mul", "sum"]):
+    def as_target(target):
+        fake.target = target
+        return standing_in(Device(target, 1, Recording(fake, fake)), ("cpu", -1))
+
+    fake.as_target = as_target
+    with as_target(SM90), tw.enabled(device="cpu", include=["mul", "sum"]):
         yield fake
 
 

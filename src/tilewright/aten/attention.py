@@ -44,10 +44,13 @@ def _problem(
         raise Decline("a sequence is empty")
     hidden_bias = -torch.inf if p.target.device_type == "cpu" else _OVERFLOWING_BIAS
     problem = AttentionProblem(q, k, v, mask, scale, 0 if causal else None, hidden_bias=hidden_bias)
-    if p.policy.mode == "fast" and not p.target.interpreted and q.shape[2] > _DECODING_QUERIES:
-        if not p.target.gemm.measured or q.dtype is torch.float32:
-            raise Decline("our attention has not been tuned for this architecture and dtype")
+    if _may_decline_for_speed(p, q) and (not p.target.gemm.measured or q.dtype is torch.float32):
+        raise Decline("our attention has not been tuned for this architecture and dtype")
     return problem
+
+
+def _may_decline_for_speed(p: Planner, q: Spec) -> bool:
+    return p.policy.mode == "fast" and not p.target.interpreted and q.shape[2] > _DECODING_QUERIES
 
 
 def _cudnn_problem(
@@ -55,7 +58,7 @@ def _cudnn_problem(
 ) -> AttentionProblem:
     problem = _problem(p, inputs, dropout_p, causal, scale)
     q_len, kv_len, masked = problem.q.shape[2], problem.k.shape[2], problem.mask is not None
-    may_decline = p.policy.mode == "fast" and not p.target.interpreted and q_len > _DECODING_QUERIES
+    may_decline = _may_decline_for_speed(p, problem.q)
     if may_decline and cudnn_is_quicker(q_len, kv_len, problem.flops, causal=causal, masked=masked, training=training):
         raise Decline("cuDNN is quicker on attention this large, at a shape that is likely to repeat")
     return problem
