@@ -55,8 +55,6 @@ def test_each_group_runs_when_tiny(group, untimed):
 
 @pytest.mark.parametrize("variant", ["empty", "cached", "no-wait", "warmed"])
 def test_each_way_of_waiting_runs_alone(variant, untimed):
-    if variant in ("no-wait", "warmed") and not hasattr(tw, "warm"):
-        pytest.skip("it needs tw.warm and enable(wait=False)")
     lines = []
     (row,) = _rows("waiting", only=[fresh_process.VARIANTS[variant]], log=lines.append)
     assert "later requests over 1 s" in row.figures and ("tw.warm, s" in row.figures) == (variant == "warmed")

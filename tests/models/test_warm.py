@@ -1,0 +1,137 @@
+"""`tw.warm` finds every binary that a model needs, at any batch size and length."""
+
+import json
+from functools import partial
+from random import Random
+
+import pytest
+import torch
+from support.commands import succeeds
+from support.compiling import compiling_for_sm90
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import tilewright as tw
+from tilewright.aot import ahead, dry_run, server
+from tilewright.aot.resizing import Axis
+from tilewright.compiler.binaries import Binary
+from tilewright.core import Policy
+from tilewright.models import prefetch_tasks, rehearsal
+from tilewright.models.patch.prefetch import blueprint_of
+from tilewright.runtime import workers
+from tilewright.runtime.device import tuned_winners
+from tilewright.runtime.recording import RECORDERS, Recorder
+from tilewright.targets import SM90
+
+SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 1, "vocab_size": 4096, "head_dim": 64}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
+
+
+def patched(family, **options):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | options), dtype=torch.bfloat16)
+    assert tw.patch(model).changed
+    return model
+
+
+@pytest.fixture
+def built(monkeypatch, tmp_path):
+    """The keys of the binaries that are asked for. None is compiled."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(ahead, "_binaries", {})
+    keys = set()
+    monkeypatch.setattr(Binary, "build_ahead", lambda binary: keys.add(binary.key))
+    return keys
+
+
+def assert_covered(model, built, training, sizes):
+    for index, (batch, length) in enumerate(sizes):
+        run = rehearsal.Run(Axis(batch, []), Axis(length, []), padded=index % 2 == 0, training=training)
+        calls = rehearsal.trace(rehearsal.meta_twin(model), run, SM90, Policy())
+        assert any(call.op == "tilewright::attention" for call in calls)
+        for call in calls:
+            for variant in ahead._variants(dry_run.plan(call, SM90).plan, SM90):
+                assert ahead._binary(variant, SM90).key in built, (batch, length, call)
+
+
+def drawn_sizes(count, max_batch):
+    random = Random(0)
+    return [(int(max_batch ** random.random()), int(2 * 1000 ** random.random())) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "training"),
+    [("qwen2", {}, False), ("llama", {}, True), ("mistral", {"sliding_window": 512}, False)],
+)
+def test_no_batch_size_or_length_needs_another_binary(built, family, options, training):
+    model = patched(family, **options)
+    tw.warm(model, inference=not training, training=training, target="sm90")
+    assert_covered(model, built, training, drawn_sizes(24, 200))
+
+
+def test_the_workers_find_a_patched_models_binaries_from_its_config(built, tmp_path):
+    model, backlog = patched("llama"), server.Backlog(workers.Progress())
+    blueprint, winners = blueprint_of(model, fuse_loss=True), tuned_winners(SM90, "sm90")
+    backlog.add(prefetch_tasks.start(blueprint, False, SM90, winners, tmp_path / "done"))
+    for task in iter(backlog.take, None):
+        assert not (tmp_path / "done").exists()
+        backlog.finish(task, server.run(task))
+    assert not backlog.progress.last_failure and (tmp_path / "done").exists()
+    for training in (False, True):
+        assert_covered(model, built, training, drawn_sizes(4, 64))
+
+
+def test_any_module_is_warmed_for_real_and_left_as_it_was(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TILEWRIGHT_COMPILE_WORKERS", "1")
+    model, hooked, state = nn.Sequential(nn.ReLU(), nn.Dropout(0)), [], torch.get_rng_state()
+    model.register_forward_hook(lambda *args: hooked.append(args))
+    try:
+        tw.warm(model, inputs=lambda batch, length: torch.empty(batch, length, 8), target="h100")
+    finally:
+        workers.stop()
+    assert model.training and not hooked and torch.equal(state, torch.get_rng_state())
+    monkeypatch.setenv("TILEWRIGHT_COMPILE_WORKERS", "0")
+    with compiling_for_sm90(), tw.enabled(device="cpu", include="relu"):
+        for batch, length in drawn_sizes(8, 1000):
+            model(torch.empty(batch, length, 8))
+    assert (tw.report().ran, tw.report().compiles) == ({"relu": 8}, 0)
+
+
+def test_the_command_warms_a_workload_at_other_sizes_too(built, tmp_path):
+    RECORDERS.append(Recorder(tmp_path / "calls.json"))
+    with compiling_for_sm90(), tw.enabled(device="cpu", include="neg"):
+        torch.empty(100, 1024).neg()
+    RECORDERS.pop().close()
+    assert len(json.loads((tmp_path / "calls.json").read_text())["calls"]) == 1
+    succeeds("warm", tmp_path / "calls.json", "--target", "sm90")
+    assert len(built) == 2
+
+
+def test_the_command_warms_a_checkpoint_from_its_config(built, tmp_path):
+    model = patched("llama", architectures=["LlamaForCausalLM"])
+    model.config.save_pretrained(tmp_path / "model")
+    succeeds("warm", tmp_path / "model", "--target", "sm90", "--training", "--no-inference")
+    assert_covered(model, built, True, [(3, 100)])
+
+
+class ReadsValues(nn.Module):
+    def forward(self, x):
+        return x[x > 0]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (partial(tw.warm, 3), "a torch.nn.Module or the path of a workload, not a int"),
+        (partial(tw.warm, nn.ReLU()), "cannot tell what a ReLU takes. Pass `inputs`"),
+        (partial(tw.warm, "no/such/file.json"), "No such file"),
+        (partial(tw.warm, __file__), "is not a workload"),
+        (partial(tw.warm, nn.ReLU(), inference=False), "inference and training are both off"),
+        (partial(tw.warm, nn.ReLU(), inputs=torch.empty, target="sm9"), "sm9"),
+        (partial(tw.warm, ReadsValues(), inputs=torch.empty, target="sm90"), "cannot follow this model"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError, OSError), match=message):
+        call()
