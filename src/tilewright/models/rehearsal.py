@@ -30,6 +30,7 @@ Inputs = Callable[[int, int], Any]  # of a batch size and a length
 
 _LENGTH_OFFSETS = (0, 1, -1)  # a cache grows by a token, and labels are shifted by one
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 12, 280
+_LARGE_BATCH, _LARGE_LENGTH = 64, 2048
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 
 
@@ -52,6 +53,8 @@ def runs_of(model: Any, training: bool, max_batch: int, max_length: int) -> Iter
     for length, (low, high), padded in product(lengths, batches, [True, False]):
         neighbours = {length.traced + offset for offset in _LENGTH_OFFSETS}
         yield Run(_axis(low, high, _TYPICAL_BATCH, (0,), sizes | neighbours), length, padded, training)
+    if training:  # a loss of many chunks sums its gradient in another way
+        yield Run(Axis(_LARGE_BATCH, []), Axis(min(longest, _LARGE_LENGTH), []), True, training)
 
 
 def _axis(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[int]) -> Axis:
