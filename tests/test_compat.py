@@ -229,6 +229,13 @@ def test_storages():
 
 
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_a_modules_hooks_are_listed(kind):
+    module = torch.nn.ReLU()
+    getattr(module, f"register_{kind}")(print)
+    assert sum(map(len, compat.hook_tables(module))) == 1
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
 def test_hooks_on_one_module_or_on_all(kind, monkeypatch):
     every_module = torch.nn.modules.module
     monkeypatch.setattr(every_module, "_global_is_full_backward_hook", None)  # registering one sets it for good

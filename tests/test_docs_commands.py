@@ -21,7 +21,7 @@ from tilewright.cli.main import app
 ONLY_PARSED = {
     "needs a GPU": r"tilewright (bench|tune)|TILEWRIGHT_BUNDLE|compute-sanitizer|python scripts/sanitize_kernels",
     "needs eight GPUs": r".*torchrun",
-    "takes long": r"python scripts/(fuzz|target_matrix|sanitize_native)|TILEWRIGHT_TARGET",
+    "takes long": r"python scripts/(fuzz|target_matrix|sanitize_native)|TILEWRIGHT_TARGET|tilewright warm",
     "writes to the checkout": r"\./dev|python scripts/op_table",
 }
 FILES = {

@@ -214,3 +214,19 @@ def test_info_shows_the_features_that_apply():
 
     assert "ping-pong schedule yes" in facts("mi300x") and "ping-pong schedule no" in facts("gfx90a")
     assert "TMA yes" in facts("h100")
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "length", "mode", "served"),
+    [
+        (torch.neg, torch.int64, 100, "fast", False),
+        (torch.all, torch.bool, 100, "fast", False),
+        (torch.neg, torch.int64, 100, "all", True),
+        (torch.neg, torch.int64, 2**21, "fast", True),
+        (torch.Tensor.float, torch.int64, 100, "fast", True),
+        (torch.sort, torch.int64, 100, "fast", True),
+    ],
+)
+def test_fast_mode_spends_no_binary_on_a_few_integers(function, dtype, length, mode, served):
+    (call,) = trace(function, (torch.empty(length, dtype=dtype, device="meta"),), SM90, mode)
+    assert bool(dry_run.plan(call, SM90).plan) == served

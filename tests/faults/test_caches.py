@@ -133,6 +133,7 @@ def test_a_damaged_kernel_is_compiled_again(kernels, fake_driver):
         ("[!_]*.json", lambda content: content.replace(b'"num_warps": ', b'"num_warps": 1')),
         ("__grp__*.json", DAMAGE["cut short"]),
     ]:
+        shutil.rmtree(kernels / "tilewright")  # our own store, which lies in front of Triton's entries
         (path,) = kernels.rglob(pattern)
         path.write_bytes(damaged := damage(path.read_bytes()))
         assert len(binary := _launched(Child(scenes.negate, fake_driver).result())) == size

@@ -96,6 +96,7 @@ PRIVATE = {"project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], 
 UNSAMPLED = {
     # These are not functions of tensors.
     *("compile", "disable", "enable", "enabled", "moe.load_gpt_oss", "ops", "patch", "report", "target", "verify"),
+    "warm",
     "kernel_op",  # the gallery is its table
     "moe.parallel_experts",  # its exchanges depend on the data, and stay outside any graph
 }
