@@ -119,4 +119,5 @@ def test_each_mention_names_a_real_command_and_its_options():
         assert program != "tilewright" or name in SUBCOMMANDS
     for name, command in SUBCOMMANDS.items():
         text = " ".join(word for words in mentions if words[:2] == ["tilewright", name] for word in words)
-        assert text and set(re.findall(r"--[a-z-]+", text)) <= {flag for x in command.params for flag in x.opts}, name
+        flags = {flag for x in command.params for flag in (*x.opts, *x.secondary_opts)}
+        assert text and set(re.findall(r"--[a-z-]+", text)) <= flags, name
