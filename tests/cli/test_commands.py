@@ -23,7 +23,8 @@ def test_demo():
     assert result.exit_code == 0, result.output
     assert ("interpreter" in result.output) != ON_GPU
     assert float(result.output.split("Relative difference: ")[1].split()[0]) < 0.02
-    assert "Stock PyTorch" in result.output and "silu" in result.output and " 0 declined" in result.output
+    assert "Stock PyTorch" in result.output and "silu" in result.output
+    assert " 0 declined" in result.output or (ON_GPU and "a small call on integers" in result.output)
 
 
 def test_demo_with_a_folder_that_holds_no_model(tmp_path):

@@ -38,9 +38,8 @@ def patched(family, **options):
 def built(monkeypatch, tmp_path):
     """The keys of the binaries that are asked for. None is compiled."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(ahead, "_binaries", {})
     keys = set()
-    monkeypatch.setattr(Binary, "build_ahead", lambda binary: keys.add(binary.key))
+    monkeypatch.setattr(Binary, "build", lambda binary, is_warming: keys.add(binary.key))
     return keys
 
 
@@ -71,12 +70,14 @@ def test_no_batch_size_or_length_needs_another_binary(built, family, options, tr
 
 def test_the_workers_find_a_patched_models_binaries_from_its_config(built, tmp_path):
     model, backlog = patched("llama"), server.Backlog(workers.Progress())
-    blueprint, winners = blueprint_of(model, fuse_loss=True), tuned_winners(SM90, "sm90")
-    backlog.add(prefetch_tasks.start(blueprint, False, SM90, winners, tmp_path / "done"))
+    blueprint, recipient = blueprint_of(model, fuse_loss=True), workers.Recipient(SM90, tuned_winners(SM90, "sm90"))
+    backlog.add(prefetch_tasks.start(blueprint, False, recipient, tmp_path / "done"))
     for task in iter(backlog.take, None):
         assert not (tmp_path / "done").exists()
-        backlog.finish(task, server.run(task))
-    assert not backlog.progress.last_failure and (tmp_path / "done").exists()
+        outcome = server.run(task)
+        assert isinstance(outcome, list), outcome
+        backlog.finish(task, outcome)
+    assert (tmp_path / "done").exists()
     for training in (False, True):
         assert_covered(model, built, training, drawn_sizes(4, 64))
 

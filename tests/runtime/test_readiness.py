@@ -74,8 +74,11 @@ def unready(monkeypatch):
 
 def test_patched_modules_run_their_stock_forward_meanwhile(unready):
     model, ids, done = unready
+    seen = []
+    model.lm_head.register_forward_hook(lambda *args: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
     with torch.no_grad():
         stock = model(ids).logits
+        assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
         report = tw.report(reset=True)
         assert not report.ran and list(report.reasons["patched modules"]) == ["its kernel is still being compiled"]
         done.append(True)

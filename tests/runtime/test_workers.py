@@ -13,6 +13,7 @@ from support.compiling import compiling_for_sm90, eventually
 
 import tilewright as tw
 from tilewright.aot.server import Backlog
+from tilewright.compiler import binaries
 from tilewright.runtime import readiness, workers
 from tilewright.runtime.workers import Progress, Task
 
@@ -32,8 +33,9 @@ def wait_until_idle():
     eventually(lambda: workers.is_done(ticket))
 
 
-def test_a_call_is_deferred_until_its_binary_is_built_and_its_neighbours_follow(one_worker):
-    x = torch.ones(2**20)
+def test_a_call_is_deferred_until_its_binary_is_built_and_its_neighbours_follow(one_worker, monkeypatch):
+    monkeypatch.setattr(binaries, "compile_variant", lambda *args: pytest.fail("the program itself compiled"))
+    x, before = torch.ones(2**20), workers.current().progress().built
     with tw.enabled(device="cpu", include="neg", wait=False):
         assert (x.neg() == -1).all()
         assert tw.report().reasons == {"neg": {"its kernel is still being compiled": 1}}
@@ -41,9 +43,7 @@ def test_a_call_is_deferred_until_its_binary_is_built_and_its_neighbours_follow(
     wait_until_idle()
     with tw.enabled(device="cpu", include="neg"):
         torch.empty(2**23).neg()  # each thread takes more vectors, which is another binary
-        assert (workers.current().progress().built, tw.report().compiles) == (2, 0)
-        torch.empty(2**20, dtype=torch.float16).neg()
-    assert tw.report().compiles == 1
+    assert (workers.current().progress().built - before, tw.report().compiles) == (2, 2)
 
 
 def test_calls_compile_their_own_binaries_once_the_workers_are_killed(one_worker):

@@ -34,7 +34,7 @@ def outcomes(monkeypatch):
     seen = []
 
     def recording(call, ours):
-        seen.append((call, {name: x.clone() for name, x in ours.items() if x is not None}))
+        seen.append((call, {name: x.clone() for name, x in ours.items() if torch.is_tensor(x)}))
         return difference(call, ours)
 
     monkeypatch.setattr(verification, "difference", recording)

@@ -5,24 +5,20 @@ from __future__ import annotations
 import heapq
 import io
 import itertools
+import math
 import os
 import pickle
-import signal
-import sys
-import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tilewright.runtime.workers import Progress, Task
+from tilewright.compiler.parallel import forked_pool
+from tilewright.runtime.workers import LAST, Progress, Recipient, Task
 
 _POLL_SECONDS = 0.02
 _IDLE_SECONDS = 60  # then the server exits, to give its memory back
-_NICENESS = 10
 
 
 class Backlog:
@@ -41,8 +37,8 @@ class Backlog:
                 self.progress = self.progress._replace(binaries=self.progress.binaries + 1)
             heapq.heappush(self._heap, (task.priority, next(self._order), task))
 
-    def take(self) -> Task | None:
-        while self._heap:
+    def take(self, priority_below: float = math.inf) -> Task | None:
+        while self._heap and self._heap[0][0] < priority_below:
             task = heapq.heappop(self._heap)[2]
             if not task.binary:
                 return task
@@ -53,10 +49,10 @@ class Backlog:
 
     def finish(self, task: Task, outcome: list[Task] | str) -> None:
         self.progress = progress = self.progress._replace(built=self.progress.built + bool(task.binary))
-        if isinstance(outcome, str):
-            self.progress = progress._replace(failures=progress.failures + 1, last_failure=outcome.encode())
-        else:
+        if not isinstance(outcome, str):
             self.add(outcome)
+        elif any([type(x) is Recipient and x.is_warming for x in task.args]):  # otherwise a call will meet the error
+            self.progress = progress._replace(failures=progress.failures + 1, last_failure=outcome.encode())
 
     def forget_binaries(self) -> None:
         """For an empty backlog. A binary that failed, or was deleted since, may then be asked for again."""
@@ -71,10 +67,8 @@ def run(task: Task) -> list[Task] | str:
         return f"{type(error).__name__}: {error}"
 
 
-class _Server:
+class Server:
     def __init__(self, workers: int, tasks_file: int, progress_file: int) -> None:
-        from tilewright.runtime.workers import Progress
-
         self._workers, self._tasks_file, self._progress_file = workers, tasks_file, progress_file
         self._backlog = Backlog(Progress.read(progress_file))
         self._offset = self._backlog.progress.finished
@@ -85,7 +79,7 @@ class _Server:
         last_busy = time.monotonic()
         while time.monotonic() - last_busy < _IDLE_SECONDS:
             self._receive()
-            while len(self._running) < self._workers and (task := self._backlog.take()):
+            while len(self._running) < self._workers and (task := self._next_task()):
                 self._running[self._start(task)] = task
             if self._running:
                 for future in wait(self._running, _POLL_SECONDS, FIRST_COMPLETED).done:
@@ -98,6 +92,9 @@ class _Server:
             self._backlog.progress.write(self._progress_file)
             time.sleep(0 if time.monotonic() - last_busy < _POLL_SECONDS else _POLL_SECONDS)
 
+    def _next_task(self) -> Task | None:
+        return self._backlog.take(LAST if self._running else math.inf)
+
     def _receive(self) -> None:
         start, size = self._offset, os.fstat(self._tasks_file).st_size
         received = io.BytesIO(os.pread(self._tasks_file, size - start, start))
@@ -109,28 +106,8 @@ class _Server:
                 self._offset = start + received.tell()
 
     def _start(self, task: Task) -> Future[list[Task] | str]:
-        from tilewright.compiler.parallel import forked_pool
-
         if self._pool:
             with suppress(BrokenExecutor):  # a worker was killed, as by a lack of memory
                 return self._pool.submit(run, task)
         self._pool = forked_pool(self._workers)
         return self._pool.submit(run, task)
-
-
-def _die_with(parent: int) -> None:
-    """The process group also holds the workers and their compilers."""
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os.killpg(0, signal.SIGKILL)
-
-
-def main() -> None:
-    parent, workers, tasks_file, progress_file = map(int, sys.argv[1:])
-    threading.Thread(target=_die_with, args=[parent], daemon=True).start()  # before the slow imports
-    os.nice(_NICENESS)
-    _Server(workers, tasks_file, progress_file).serve()
-
-
-if __name__ == "__main__":
-    main()

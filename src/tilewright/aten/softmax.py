@@ -12,6 +12,7 @@ from triton.language.extra import libdevice
 
 from tilewright.core import Decline, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS, HALVES
+from tilewright.core.layout import is_contiguous
 from tilewright.kernels import rows
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
@@ -78,7 +79,8 @@ def _along(
     (dim,) = reduced_dims(inputs[0], dim) or [0]
     shape = inputs[0].shape or (1,)
     if p.policy.mode == "fast" and dim == len(shape) - 1 and shape[dim] * dtype.itemsize % p.target.vector_bytes:
-        if dtype in HALVES and shape[dim] > 8192:
+        is_peeled = shape[dim] > 32768 and all([x.aligned and is_contiguous(x) for x in inputs])
+        if dtype in HALVES and shape[dim] > 8192 and not is_peeled:
             raise Decline("PyTorch is quicker on long 16-bit rows that do not divide into vectors")
         if 32 < shape[dim] < 768 and inputs[0].numel > _LAUNCH_BOUND_ELEMENTS:
             raise Decline("PyTorch is quicker on many short rows that do not divide into vectors")

@@ -38,7 +38,7 @@ class Binary:
         self.key = stem.name
         self._metadata, self._checksum = stem.with_suffix(".json"), stem.with_suffix(".sha256")
         self._code = stem.with_suffix(".cubin" if target.backend == "cuda" else ".hsaco")
-        self._lock, self._ahead = stem.with_suffix(".lock"), stem.with_suffix(".ahead")
+        self._lock, self._warmed = stem.with_suffix(".lock"), stem.with_suffix(".warmed")
 
     def is_stored(self) -> bool:
         try:
@@ -46,12 +46,13 @@ class Binary:
         except OSError:
             return False
 
-    def was_built_ahead(self) -> bool:
-        return self._ahead.exists() and self.is_stored()
+    def is_warmed(self) -> bool:
+        return self._warmed.exists() and self.is_stored()
 
-    def build_ahead(self) -> None:
+    def build(self, is_warming: bool) -> None:
         self.kernel()
-        self._ahead.touch()
+        if is_warming:
+            self._warmed.touch()
 
     def kernel(self) -> Any:
         """Compiles it, unless it is stored or another process is compiling it."""

@@ -15,29 +15,28 @@ from transformers import GenerationConfig
 from tilewright.models import rehearsal
 from tilewright.models.patch import patch
 from tilewright.models.patch.prefetch import Blueprint
-from tilewright.runtime.formats.store import Winners
-from tilewright.runtime.workers import LAST, LIKELY, UNLIKELY, Task
-from tilewright.targets import Target
+from tilewright.runtime.workers import LAST, LIKELY, UNLIKELY, Recipient, Task
 
 # Nobody asked for these binaries, so they stop at common sizes. `warm` goes further.
 _MAX_BATCH, _MAX_LENGTH = 64, 16384
 
 
-def start(blueprint: Blueprint, training: bool, target: Target, winners: Winners, done: Path) -> Iterator[Task]:
+def start(blueprint: Blueprint, training: bool, recipient: Recipient, done: Path) -> Iterator[Task]:
     """A model that is loaded in eval mode may yet be trained, so the other mode follows."""
     for mode, priority in [(training, LIKELY), (not training, UNLIKELY)]:
         for run in rehearsal.runs_of(_model(blueprint), mode, _MAX_BATCH, _MAX_LENGTH):
-            yield Task(priority, f"{__name__}:rehearse", (blueprint, run, target, winners, priority))
+            yield Task(priority, f"{__name__}:rehearse", (blueprint, run, recipient, priority))
     yield Task(LAST, f"{__name__}:finish", (done,))
 
 
-def rehearse(blueprint: Blueprint, run: rehearsal.Run, target: Target, winners: Winners, priority: int) -> Any:
-    calls = rehearsal.trace(_model(blueprint), run, target, blueprint.policy)
-    return rehearsal.surveys(calls, run, target, winners, priority)
+def rehearse(blueprint: Blueprint, run: rehearsal.Run, recipient: Recipient, priority: int) -> Any:
+    calls = rehearsal.trace(_model(blueprint), run, recipient.target, blueprint.policy)
+    return rehearsal.surveys(calls, run, recipient, priority)
 
 
 def finish(done: Path) -> list[Task]:
     """Later processes then start no workers for this model."""
+    done.parent.mkdir(parents=True, exist_ok=True)
     done.touch()
     return []
 

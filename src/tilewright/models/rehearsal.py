@@ -20,10 +20,9 @@ from tilewright.aot.resizing import Axis, ladder
 from tilewright.compat import hook_tables, tree_leaves
 from tilewright.core import Policy
 from tilewright.operators.projections import FEW_ROWS
-from tilewright.runtime.formats.store import Winners
 from tilewright.runtime.formats.workload import Call
 from tilewright.runtime.switch import assuming
-from tilewright.runtime.workers import Task
+from tilewright.runtime.workers import Recipient, Task
 from tilewright.targets import Target
 
 Inputs = Callable[[int, int], Any]  # of a batch size and a length
@@ -114,6 +113,9 @@ def trace(
     twin.train(run.training)
     with assuming(policy.mode, policy.batch_invariant, target), MetaValues():
         calls = dry_run.calls_of(step, target, policy)
+    # PyTorch's kernel sorts the long rows of top-p sampling, and first copies them with ours.
+    sorted_rows = [call.args[0] for call in calls if call.op.startswith("sort")]
+    calls += [Call("copy_", (x, x._replace(slot=1), False), policy) for x in sorted_rows]
     return [call for call in dict.fromkeys(calls) if dry_run.op_named(call.op)]
 
 
@@ -135,9 +137,9 @@ def _train(twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
     twin.zero_grad()
 
 
-def surveys(calls: list[Call], run: Run, target: Target, winners: Winners, priority: int) -> Iterator[Task]:
+def surveys(calls: list[Call], run: Run, recipient: Recipient, priority: int) -> Iterator[Task]:
     """The traced sizes come first, since a first request is likely to need most of their binaries."""
     axes = [axis for axis in (run.batch, run.length) if axis.offsets]
     for call in calls:
-        yield ahead.survey_task(call, [], target, winners, priority)
-        yield ahead.survey_task(call, axes, target, winners, priority + 1)
+        yield ahead.survey_task(call, [], recipient, priority)
+        yield ahead.survey_task(call, axes, recipient, priority + 1)

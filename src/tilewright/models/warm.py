@@ -25,9 +25,8 @@ from tilewright.runtime import native, workers
 from tilewright.runtime.ambient import current_policy
 from tilewright.runtime.device import device_for, tuned_winners
 from tilewright.runtime.formats import workload
-from tilewright.runtime.formats.store import Winners
 from tilewright.runtime.switch import current_settings
-from tilewright.runtime.workers import LIKELY, Progress, Task
+from tilewright.runtime.workers import LIKELY, Progress, Recipient, Task
 from tilewright.targets import Target
 
 _MAX_BATCH, _MAX_LENGTH = 1024, 2**17
@@ -81,19 +80,19 @@ def warm_for(
         raise TypeError(f"warm takes a torch.nn.Module or the path of a workload, not a {type(source).__name__}")
 
     build = native.build_in_background()
-    if chip := _chip(source, target_name):
+    if recipient := _recipient(source, target_name):
         if isinstance(source, nn.Module):
-            _complete(_for_model(source, modes, inputs, generate, policy, *chip), chip[0])
+            _complete(_for_model(source, modes, inputs, generate, policy, recipient), recipient.target)
         else:
-            _complete(_for_workload(source, *chip), chip[0])
+            _complete(_for_workload(source, recipient), recipient.target)
     build.result()
 
 
-def _chip(source: Any, name: str | None) -> tuple[Target, Winners] | None:
+def _recipient(source: Any, name: str | None) -> Recipient | None:
     if name is not None:
         target = targets.named(name)
         require_back_end(target)
-        return target, tuned_winners(target, name)
+        return Recipient(target, tuned_winners(target, name), is_warming=True)
     if not torch.accelerator.is_available():
         if current_settings() is None:  # otherwise the interpreter was asked for, which compiles nothing
             message = (
@@ -107,7 +106,7 @@ def _chip(source: Any, name: str | None) -> tuple[Target, Winners] | None:
     )
     device = device_for(kind, held[0] if held else torch.accelerator.current_device_index())
     require_back_end(device.target)
-    return device.target, device.winners
+    return Recipient(device.target, device.winners, is_warming=True)
 
 
 def _for_model(
@@ -116,15 +115,14 @@ def _for_model(
     inputs: rehearsal.Inputs | None,
     generate: Mapping[str, Any],
     policy: Policy,
-    target: Target,
-    winners: Winners,
+    recipient: Recipient,
 ) -> Iterator[Task]:
     try:
         twin = rehearsal.meta_twin(model)
         for training in modes:
             for run in rehearsal.runs_of(twin, training, _MAX_BATCH, _MAX_LENGTH):
-                calls = rehearsal.trace(twin, run, target, policy, inputs, generate)
-                yield from rehearsal.surveys(calls, run, target, winners, LIKELY)
+                calls = rehearsal.trace(twin, run, recipient.target, policy, inputs, generate)
+                yield from rehearsal.surveys(calls, run, recipient, LIKELY)
     except Exception as error:  # the model's code may raise anything
         raise RuntimeError(
             f"warm cannot follow this model on tensors that have no values: {type(error).__name__}: {error}\n"
@@ -132,17 +130,17 @@ def _for_model(
         ) from error
 
 
-def _for_workload(calls: Iterable[workload.Call], target: Target, winners: Winners) -> Iterator[Task]:
+def _for_workload(calls: Iterable[workload.Call], recipient: Recipient) -> Iterator[Task]:
     """A workload does not say which sizes change, so each likely one is varied alone."""
     surveyed = set()
     for call in calls:
         if dry_run.op_named(call.op):
-            yield ahead.survey_task(call, [], target, winners, LIKELY)
+            yield ahead.survey_task(call, [], recipient, LIKELY)
             for size in changing_sizes(call):
                 axis = Axis(size, ladder(1, max(_MAX_LENGTH, 8 * size)))
                 if (alike := resized(call, [axis], [_MAX_LENGTH + 1])) not in surveyed:
                     surveyed.add(alike)
-                    yield ahead.survey_task(call, [axis], target, winners, LIKELY + 1)
+                    yield ahead.survey_task(call, [axis], recipient, LIKELY + 1)
 
 
 def _complete(tasks: Iterable[Task], target: Target) -> None:
@@ -165,6 +163,8 @@ def _progress_of(tasks: Iterable[Task]) -> Iterator[Progress]:
     """Runs the tasks. Those of a user's own operators run here, since only this process has defined them."""
     backlog, ticket = server.Backlog(Progress()), None
     pool = workers.current()
+    if pool.was_killed():
+        pool.stop()
     before = pool.progress()
     for task in tasks:
         if workers.count() and (task.args[0].op in REGISTRY or task.args[0].op in DECLARED):
@@ -184,7 +184,6 @@ def _progress_of(tasks: Iterable[Task]) -> Iterator[Progress]:
         time.sleep(_POLL_SECONDS)
         yield both()
     if ticket and pool.was_killed():
-        workers.stop()
         raise RuntimeError(
             "Tilewright's compile workers were killed. TILEWRIGHT_COMPILE_WORKERS sets fewer, or 0 for none"
         )

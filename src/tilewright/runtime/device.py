@@ -75,20 +75,20 @@ class Device:
             if failure and not failure.is_due_for_retry():
                 failure.raise_again()
             try:
-                compiled_before = self._was_built_ahead(variant)
+                is_prebuilt = self._is_prebuilt(variant)
                 self._launchers[key] = self._load(variant)
             except torch.OutOfMemoryError:
                 raise  # the caller may free some, and call again
             except Exception as error:
                 self._failures[key] = FailedLoad(error, failure)
                 self._failures[key].raise_again()
-            self.compiles += not compiled_before
+            self.compiles += not is_prebuilt
             return self._launchers[key]
 
-    def _was_built_ahead(self, variant: Variant) -> bool:
+    def _is_prebuilt(self, variant: Variant) -> bool:
         if self._bundle:
             return self._bundle.holds(variant)
-        return can_store(variant, self.target) and self._binary(variant).was_built_ahead()
+        return can_store(variant, self.target) and self._binary(variant).is_warmed()
 
     def _kernel(self, variant: Variant) -> Any:
         if self._bundle:

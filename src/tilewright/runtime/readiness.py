@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tilewright.runtime import native, workers
 from tilewright.runtime.device import Device
 from tilewright.runtime.formats.workload import Call
-from tilewright.runtime.workers import NEEDED, Task
+from tilewright.runtime.workers import NEEDED, Recipient, Task
 
 NOT_COMPILED = "its kernel is still being compiled"
 _NOT_BUILT = "the native module is still being built"
@@ -38,7 +38,7 @@ def set_waiting(wait: bool) -> None:
 
 def request(call: Call, binaries: Sequence[str], device: Device, may_defer: bool) -> bool:
     """Asks the workers for a call's missing binaries and their neighbours. Returns whether the call should wait."""
-    defers, subject = may_defer and not _waits, (call, device.target, device.winners)
+    defers, subject = may_defer and not _waits, (call, Recipient(device.target, device.winners))
     new = [key for key in binaries if key not in _tickets]
     for key in new:
         # A call that waits compiles its first binary itself, and the workers take the others meanwhile.

@@ -15,7 +15,7 @@ class Report:
     ran: dict[str, int]  # calls by overload
     declined: dict[str, int]
     reasons: dict[str, dict[str, int]]  # declined calls by overload and reason
-    compiles: int  # kernels compiled or read from the disk cache, but not those built ahead or loaded from a bundle
+    compiles: int  # kernels compiled or read from the disk cache, but not those of a bundle or of `warm`
 
     def __repr__(self) -> str:
         ran, declined = sum(self.ran.values()), sum(self.declined.values())

@@ -21,7 +21,10 @@ from typing import Any, NamedTuple
 
 from triton import knobs
 
+from tilewright.compiler.binaries import marker
 from tilewright.core.locks import fork_safe_lock
+from tilewright.runtime.formats.store import Winners
+from tilewright.targets import Target
 
 _VARIABLE = "TILEWRIGHT_COMPILE_WORKERS"
 _MAX_DEFAULT_WORKERS = 16  # each may take a gigabyte
@@ -29,6 +32,7 @@ _HIDDEN_GPUS = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "RO
 _PROGRESS = struct.Struct("4q2016s")
 
 # Priorities, most urgent first. A survey of other sizes has the one after that of the sizes that it starts from.
+# A task of the last priority starts only when all others have finished.
 NEEDED, LIKELY, NEIGHBOURS, UNLIKELY, _, LAST = range(6)
 
 
@@ -39,6 +43,14 @@ class Task(NamedTuple):
     function: str  # as "module:name", so that the sender need not import it
     args: tuple[Any, ...]
     binary: str | None = None  # the key of the binary that it builds. Of the tasks with one key, only one runs
+
+
+class Recipient(NamedTuple):
+    """What a task's binaries are for."""
+
+    target: Target
+    winners: Winners
+    is_warming: bool = False  # `warm` asked for them, so the report will not count them as compiles
 
 
 class Progress(NamedTuple):
@@ -75,12 +87,15 @@ class Workers:
 
     def __init__(self) -> None:
         self._tasks, self._progress = tempfile.TemporaryFile("a+b", 0), tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._sent = 0
+        self._sent, self._store = 0, marker()
         self._server: subprocess.Popen[bytes] | None = None
 
     def submit(self, task: Task) -> int:
         """Returns a ticket for `is_done`."""
         with _lock:
+            if self._store != marker():  # the cache has moved, or a setting of the compiler has changed
+                self.stop()
+                self._store = marker()
             self._sent += self._tasks.write(pickle.dumps(task))
             self.is_done(self._sent)
             return self._sent
@@ -101,10 +116,12 @@ class Workers:
         return Progress.read(self._progress.fileno())
 
     def stop(self) -> None:
-        """Every file that a worker writes appears whole or not at all, so none needs time to finish."""
+        """Drops the tasks that are left. A worker's files appear whole or not at all, so it needs no time to finish."""
         if self._server and self._server.poll() is None:
             os.killpg(self._server.pid, signal.SIGKILL)
             self._server.wait()
+        self._server = None
+        self.progress()._replace(finished=self._sent).write(self._progress.fileno())
 
     def _start(self) -> subprocess.Popen[bytes]:
         # The script's own folder is left out, so that the server can import nothing of the user's by accident.
@@ -114,7 +131,7 @@ class Workers:
         environment |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         shared = self._tasks.fileno(), self._progress.fileno()
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "tilewright.aot.server", *map(str, (os.getpid(), count(), *shared))],
+            [sys.executable, "-P", "-m", "tilewright.aot.server_main", *map(str, (os.getpid(), count(), *shared))],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,  # whoever reads our output must not wait for the server to close it
@@ -155,5 +172,5 @@ def is_done(ticket: int | None) -> bool:
 @atexit.register
 def stop() -> None:
     """A later task starts new workers."""
-    if workers := _by_process.pop(os.getpid(), None):
+    if workers := _by_process.get(os.getpid()):
         workers.stop()

@@ -113,8 +113,7 @@ def _plan(
     may_peel = vector < widest and tile.streamed and not (outer or invariant)
     edge_width = 0
     if peeled := may_peel and width >= 2 * widest and _equally_misaligned(tensors, columns, row_strides, widest):
-        # The tile stays at half size, so that the registers of two programs fit on an SM.
-        edge_width = widest + width % widest
+        tile, edge_width = tile._replace(columns=p.target.rows.streamed), widest + width % widest
         width, vector = width - edge_width, widest
 
     row_tiles, steps = cdiv(sizes[0], tile.rows) * prod(sizes[1:]), cdiv(width, tile.columns)

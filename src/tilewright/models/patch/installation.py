@@ -7,11 +7,13 @@ pickle, which stores a method by name, loads as the stock model.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from tilewright.runtime import readiness
@@ -71,13 +73,30 @@ def _slot(module: nn.Module) -> str:
 def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         current = type(self).forward  # another library may have replaced it since
-        is_on = current is stock and "_tilewright_patched" in self.__dict__
-        result = fused(self, *args, **kwargs) if is_on and not readiness.defers_module() else None
+        if current is not stock or "_tilewright_patched" not in self.__dict__:
+            return current(self, *args, **kwargs)
+        if readiness.defers_module():
+            with _without_cudnn_attention():
+                return current(self, *args, **kwargs)
+        result = fused(self, *args, **kwargs)
         return current(self, *args, **kwargs) if result is None else result
 
     # `generate` and Trainer read the signature to choose which arguments to pass.
     vars(forward).update(fused=fused, stock=stock, __signature__=inspect.signature(stock))
     return forward
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """Its set-up for each new length is a wait too. Only the thread that turns it off restores it."""
+    flags = torch.backends.cuda
+    if turns_off := flags.cudnn_sdp_enabled() and flags.math_sdp_enabled():
+        flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if turns_off:
+            flags.enable_cudnn_sdp(True)
 
 
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:

@@ -56,7 +56,7 @@ def _start(reference: weakref.ref[Any], fuse_loss: bool) -> bool:
     device, blueprint = device_for(model.device.type, model.device.index), blueprint_of(model, fuse_loss)
     done = marker(blueprint, repr(device.target), transformers.__version__, _installed_at())
     if device.builds_ahead and not done.exists():
-        arguments = blueprint, model.training, device.target, device.winners, done
+        arguments = blueprint, model.training, workers.Recipient(device.target, device.winners), done
         readiness.submit_for_model(workers.Task(workers.NEEDED, "tilewright.models.prefetch_tasks:start", arguments))
     return True
 
