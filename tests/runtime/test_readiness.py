@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -51,6 +52,15 @@ def test_the_native_module_is_built_in_the_background(tmp_path, ending, said):
     command = [sys.executable, "-c", SCRIPT, tmp_path, ending]
     assert said in subprocess.check_output(command, env=environment, text=True, timeout=240)
     eventually(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 30)
+
+
+def test_a_background_build_reports_any_error_even_after_the_main_thread_ends(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "'g++")
+    monkeypatch.setattr(native, "_background", None)
+    monkeypatch.setattr(threading.main_thread(), "is_alive", lambda: False)
+    with pytest.raises(ValueError, match="quotation"):
+        native.build_in_background().result(10)
 
 
 def test_it_is_refused_with_batch_invariance():

@@ -248,7 +248,7 @@ def _apply_when_built(build: Future[Any]) -> None:
     try:
         build.result()
         native.load()
-    except RuntimeError as error:
+    except Exception as error:
         readiness.fail(str(error))
     else:
         _apply()

@@ -36,6 +36,8 @@ _GCC_FLAGS = ("-flto=auto", "--param=lto-min-partition=4000", "--param=ggc-min-h
 _lock = fork_safe_lock()
 _module: Any = None
 _background: tuple[threading.Thread, Future[Path]] | None = None
+_exiting = threading.Event()  # the end of the main thread is no sign of this, since a server's threads go on after it
+atexit.register(_exiting.set)
 
 
 def load() -> Any:
@@ -61,9 +63,9 @@ def build_in_background() -> Future[Path]:
 def _build_into(future: Future[Path]) -> None:
     try:
         finish = partial(future.set_result, build())
-    except RuntimeError as error:
+    except Exception as error:  # `warm` would otherwise wait for ever
         finish = partial(future.set_exception, error)
-    if threading.main_thread().is_alive():
+    if not _exiting.is_set():
         finish()
 
 
@@ -177,6 +179,7 @@ def _run_compiler(command: list[str], scratch: str) -> tuple[int, str]:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        errors="replace",
         env=os.environ | {"TMPDIR": scratch},
         process_group=0,
     ) as compiler:
@@ -186,6 +189,7 @@ def _run_compiler(command: list[str], scratch: str) -> tuple[int, str]:
             if os.getpid() == owner and compiler.poll() is None:
                 os.killpg(compiler.pid, signal.SIGKILL)
 
+        atexit.register(_exiting.set)  # this runs before `kill`, so that the killed build is not reported as failed
         try:
             output = compiler.communicate()[0]
         finally:
