@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import BaseTorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from tilewright import compat
 
@@ -257,3 +258,9 @@ def test_spinning_keeps_the_stream_busy():
 def test_tensors_are_real_outside_the_modes():
     with torch._subclasses.FakeTensorMode(), compat.outside_modes():
         assert torch.ones(1).tolist() == [1]
+
+
+def test_a_checkpointed_function_has_saved_tensor_hooks():
+    seen = []
+    checkpoint(lambda x: seen.append(compat.has_saved_tensor_hooks()), torch.ones(1), use_reentrant=False)
+    assert seen == [True] and not compat.has_saved_tensor_hooks()

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import DEVICE
 from support.compiling import eventually
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tilewright as tw
@@ -106,3 +107,18 @@ def test_a_checkpointed_step_ends_on_the_kernels_that_it_began_on(unready):
     torch.optim.SGD(model.parameters()).step()
     model(ids, labels=ids).loss.backward()
     assert "tilewright::attention" in tw.report().ran
+
+
+def test_inference_with_gradients_on_changes_over_unless_it_is_checkpointed(unready):
+    model, _, done = unready
+    norm, x = model.eval().model.norm, torch.ones(1, 16, device=DEVICE)
+    norm(x)
+    done.append(True)
+    norm(x)
+    assert tw.report(reset=True).ran
+    done.clear()
+    readiness._model_ticket = 1
+    y = checkpoint(norm, x, use_reentrant=False)
+    done.append(True)
+    y.sum().backward()
+    assert not tw.report().ran

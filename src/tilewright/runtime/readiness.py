@@ -13,6 +13,7 @@ from functools import cache
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tilewright.compat import has_saved_tensor_hooks
 from tilewright.runtime import native, workers
 from tilewright.runtime.device import Device
 from tilewright.runtime.formats.workload import Call
@@ -27,7 +28,7 @@ _tickets: dict[str, int | None] = {}  # by the key of a binary that a call has a
 _model_ticket: int | None = None  # for the kernels that the last patched model will need
 _models: list[Callable[[], bool]] = []  # patched, and not yet on a GPU
 _native_failure: str | None = None
-_mid_step = False  # a stock forward has recorded gradients since the last optimizer step
+_mid_step = False  # a stock forward has run for training since the last optimizer step
 _deferred = Counter[str]()
 
 
@@ -75,18 +76,19 @@ def fail(message: str) -> None:
     warnings.warn(f"Tilewright leaves every call to PyTorch. {message}", RuntimeWarning, stacklevel=1)
 
 
-def defers_module() -> bool:
+def defers_module(training: bool) -> bool:
     """Whether a patched module should run its stock forward, because its kernels have no other fallback."""
     global _mid_step
     if torch.compiler.is_compiling() or _waits:
         return False
     reason = _why_not_ready()
     if torch.is_grad_enabled():
-        # Gradient checkpointing runs a forward again, and needs the same operators both times.
-        if reason:
+        # Gradient checkpointing runs a forward again, and needs the same operators both times. Inference without
+        # `no_grad` must not count, because no optimizer step would ever end it.
+        if reason and (training or has_saved_tensor_hooks()):
             _watch_optimizers()
             _mid_step = True
-        elif _mid_step:
+        elif _mid_step and not reason:
             reason = _MID_STEP
     if reason:
         _deferred[reason] += 1
