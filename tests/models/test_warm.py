@@ -1,7 +1,7 @@
 """`tw.warm` finds every binary that a model needs, at any batch size and length."""
 
 import json
-from functools import partial
+from functools import partial, wraps
 from random import Random
 
 import pytest
@@ -116,6 +116,31 @@ def test_the_command_warms_a_checkpoint_from_its_config(built, tmp_path):
     assert_covered(model, built, True, [(3, 100)])
 
 
+def traced(model, training=False, inputs=None, run=0):
+    twin = rehearsal.meta_twin(model)
+    return rehearsal.trace(twin, list(rehearsal.runs_of(twin, training, 64, 4096))[run], SM90, Policy(), inputs)
+
+
+def test_a_dry_run_touches_nothing_of_the_real_model():
+    model, hooked = nn.Sequential(nn.ReLU()), []
+    model.kept = [model(torch.ones(3, requires_grad=True))]
+    model[0].register_forward_hook(lambda *args: hooked.append(args))
+    model.register_forward_hook({}.get)  # a built-in method has no module
+    assert rehearsal.meta_twin(model).kept[0].is_meta
+    forward = model.forward
+    model.forward = wraps(forward)(lambda x: forward(x))  # as `torch.compile(model.forward)` does
+    assert traced(model, inputs=torch.empty) and not hooked
+    model.forward = lambda x: forward(x)
+    with pytest.raises(TypeError, match="forward was replaced"):
+        rehearsal.meta_twin(model)
+
+
+def test_a_parallel_wrapper_is_warmed_as_its_module(built):
+    wrapper = nn.DataParallel(nn.Identity())
+    wrapper.forward = None
+    tw.warm(wrapper, inputs=torch.empty, target="sm90")
+
+
 class ReadsValues(nn.Module):
     def forward(self, x):
         return x[x > 0]
@@ -126,6 +151,7 @@ class ReadsValues(nn.Module):
     [
         (partial(tw.warm, 3), "a torch.nn.Module or the path of a workload, not a int"),
         (partial(tw.warm, nn.ReLU()), "cannot tell what a ReLU takes. Pass `inputs`"),
+        (partial(tw.warm, nn.ReLU(), inputs=torch.ones(3)), "inputs must be a function"),
         (partial(tw.warm, "no/such/file.json"), "No such file"),
         (partial(tw.warm, __file__), "is not a workload"),
         (partial(tw.warm, nn.ReLU(), inference=False), "inference and training are both off"),

@@ -7,12 +7,14 @@ Python takes other paths for a single sequence, for few rows and past a sliding 
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, pairwise, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tilewright.aot import ahead, dry_run
 from tilewright.aot.meta_values import MetaValues
@@ -73,11 +75,30 @@ def meta_twin(model: nn.Module) -> nn.Module:
     copies |= {id(x): nn.Parameter(dry_run.on_meta(x), x.requires_grad) for x in model.parameters()}
     for table in chain.from_iterable(map(hook_tables, model.modules())):
         copies |= {id(hook): _do_nothing for hook in table.values() if not _is_stock(hook)}
-    return copy.deepcopy(model, copies)
+    with _CopiesToMeta():
+        twin = copy.deepcopy(model, copies)
+        for module, copied in zip(model.modules(), twin.modules()):
+            # Functions are not copied, so one such as `torch.compile(model.forward)` would run the real model.
+            if inspect.isfunction(forward := vars(module).get("forward")) and copied.forward is forward:
+                if not inspect.ismethod(method := inspect.unwrap(forward, stop=inspect.ismethod)):
+                    raise TypeError(
+                        f"a {type(module).__name__}'s forward was replaced by a function that cannot be copied"
+                    )
+                copied.forward = copy.deepcopy(method, copies)
+    return twin
+
+
+class _CopiesToMeta(TorchFunctionMode):
+    """Makes `deepcopy` give meta tensors for those in plain attributes that are on a GPU or in an autograd graph."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not (args[0].is_cpu and args[0].is_leaf):
+            return dry_run.on_meta(args[0])
+        return function(*args, **kwargs or {})
 
 
 def _is_stock(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").partition(".")[0] in ("torch", "transformers", "peft")
+    return str(getattr(hook, "__module__", "")).partition(".")[0] in ("torch", "transformers", "peft")
 
 
 def _do_nothing(*args: Any) -> None:

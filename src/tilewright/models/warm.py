@@ -68,6 +68,10 @@ def warm_for(
     """`modes` holds False for inference and True for training."""
     if not modes:
         raise ValueError("warm has nothing to do, because inference and training are both off")
+    if inputs is not None and not callable(inputs):
+        raise TypeError(f"inputs must be a function of a batch size and a length, not a {type(inputs).__name__}")
+    if isinstance(source, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        source = source.module  # a copy of the wrapper would communicate with the other ranks or GPUs
     if isinstance(source, nn.Module):
         if inputs is None and getattr(source, "main_input_name", None) != "input_ids":
             raise TypeError(
