@@ -9,7 +9,7 @@ import torch
 from support.commands import succeeds
 from support.compiling import compiling_for_sm90
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import tilewright as tw
 from tilewright.aot import ahead, dry_run, server
@@ -133,6 +133,26 @@ def test_a_dry_run_touches_nothing_of_the_real_model():
     model.forward = lambda x: forward(x)
     with pytest.raises(TypeError, match="forward was replaced"):
         rehearsal.meta_twin(model)
+
+
+def test_random_inputs_leave_the_generator_as_it_was():
+    model, state = nn.Embedding(5, 8), torch.get_rng_state()
+    traced(model, inputs=lambda batch, length: torch.randint(5, (batch, length)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("family", "auto", "options"),
+    [
+        ("mixtral", AutoModelForCausalLM, {}),
+        ("roberta", AutoModel, {"max_position_embeddings": 514}),
+        ("t5", AutoModelForSeq2SeqLM, {"num_decoder_layers": 1, "decoder_start_token_id": 0}),
+    ],
+)
+def test_the_longest_training_step_of_other_models_is_followed(family, auto, options):
+    with torch.device("meta"):
+        model = auto.from_config(AutoConfig.for_model(family, **SIZES | options), dtype=torch.bfloat16)
+    assert traced(model, training=True, run=-1)
 
 
 def test_a_parallel_wrapper_is_warmed_as_its_module(built):

@@ -81,6 +81,7 @@ def _attention(
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
     needs_lse = torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
+    prefers_cudnn &= mask is None or not mask.requires_grad  # cuDNN has no gradient for a learned bias, such as T5's
     if all([x.ndim == 4 and x.stride(3) == 1 and x.shape[3] % 8 == 0 for x in inputs]):
         if query.dtype in HALVES and prefers_cudnn and query.shape[3] <= 128 and key.shape[2] > 1:
             return aten._scaled_dot_product_cudnn_attention(*inputs, mask, needs_lse, *options, scale=scale)[0]

@@ -16,7 +16,7 @@ _META, _CPU = torch.device("meta"), torch.device("cpu")
 class MetaValues(TorchDispatchMode):
     """Computes the values of integer and bool meta tensors on the CPU.
 
-    An integer that comes from floats, such as a chosen token, is 1. Any other unknown value is 0.
+    An integer that is random or comes from floats, such as a chosen token, is 1. Any other unknown value is 0.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class MetaValues(TorchDispatchMode):
 
         result = self._shapes(overload, args, kwargs)
         results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        if overload.namespace == "aten" and all(map(_is_tracked, tensors + results)):
+        if _is_computable(overload) and all(map(_is_tracked, tensors + results)):
             for x, value in zip(results, tree_leaves(self._computed(overload, args, kwargs))):
                 self._on_cpu(x).copy_(value)
         elif not schema_of(overload).is_mutable:
@@ -83,6 +83,12 @@ class _Layout:
     def empty(self) -> Tensor:
         shape, strides, dtype = self._fields
         return torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+
+
+def _is_computable(overload: Any) -> bool:
+    """A random operator would advance the user's generator, and the CPU has no `histc` of integers."""
+    is_random = torch.Tag.nondeterministic_seeded in overload.tags
+    return overload.namespace == "aten" and not is_random and overload.overloadpacket is not torch.ops.aten.histc
 
 
 def _is_tracked(x: Tensor) -> bool:

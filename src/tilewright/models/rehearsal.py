@@ -32,6 +32,7 @@ Inputs = Callable[[int, int], Any]  # of a batch size and a length
 _LENGTH_OFFSETS = (0, 1, -1)  # a cache grows by a token, and labels are shifted by one
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 12, 280
 _LARGE_BATCH, _LARGE_LENGTH = 64, 2048
+_RESERVED_POSITIONS = 2  # RoBERTa's `max_position_embeddings` counts two that no token can have
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 
 
@@ -55,7 +56,8 @@ def runs_of(model: Any, training: bool, max_batch: int, max_length: int) -> Iter
         neighbours = {length.traced + offset for offset in _LENGTH_OFFSETS}
         yield Run(_axis(low, high, _TYPICAL_BATCH, (0,), sizes | neighbours), length, padded, training)
     if training:  # a loss of many chunks sums its gradient in another way
-        yield Run(Axis(_LARGE_BATCH, []), Axis(min(longest, _LARGE_LENGTH), []), True, training)
+        large_length = min(max(longest - _RESERVED_POSITIONS, 1), _LARGE_LENGTH)
+        yield Run(Axis(_LARGE_BATCH, []), Axis(large_length, []), True, training)
 
 
 def _axis(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[int]) -> Axis:
@@ -143,7 +145,7 @@ def trace(
 def _tokens(batch: int, length: int, padded: bool) -> dict[str, Tensor]:
     ids = torch.ones(batch, length, dtype=torch.int64)
     mask = ids.clone()
-    mask[0, 0] = not padded
+    mask[0, 0] = not padded or length == 1
     return {"input_ids": ids, "attention_mask": mask}
 
 
