@@ -135,6 +135,12 @@ def test_a_dry_run_touches_nothing_of_the_real_model():
         rehearsal.meta_twin(model)
 
 
+def test_sizes_that_no_prime_can_stand_for_are_each_traced():
+    runs = rehearsal.runs_of(nn.ReLU(), False, 64, 8)
+    covered = {(batch, length) for run in runs for batch in run.batch.values for length in run.length.values}
+    assert covered >= {(batch, length) for batch in range(1, 32) for length in range(1, 9)}
+
+
 def test_random_inputs_leave_the_generator_as_it_was():
     model, state = nn.Embedding(5, 8), torch.get_rng_state()
     traced(model, inputs=lambda batch, length: torch.randint(5, (batch, length)))

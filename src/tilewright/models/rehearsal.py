@@ -50,17 +50,20 @@ def runs_of(model: Any, training: bool, max_batch: int, max_length: int) -> Iter
     longest = min(getattr(config, "max_position_embeddings", None) or max_length, max_length)
     sizes = {size for x in chain(model.parameters(), model.buffers()) for size in x.shape} - {0}
     edges = [1, *([window] if isinstance(window, int) and 1 < window < longest else []), longest + 1]
-    lengths = [_axis(low, high - 1, _TYPICAL_LENGTH, _LENGTH_OFFSETS, sizes) for low, high in pairwise(edges)]
+    lengths = [_axes(low, high - 1, _TYPICAL_LENGTH, _LENGTH_OFFSETS, sizes) for low, high in pairwise(edges)]
     batches = [(2, max_batch), (1, 1)] if training else [(2, FEW_ROWS), (1, 1), (FEW_ROWS + 1, max_batch)]
-    for length, (low, high), padded in product(lengths, batches, [True, False]):
+    for length, (low, high), padded in product(chain(*lengths), batches, [True, False]):
         neighbours = {length.traced + offset for offset in _LENGTH_OFFSETS}
-        yield Run(_axis(low, high, _TYPICAL_BATCH, (0,), sizes | neighbours), length, padded, training)
+        for batch in _axes(low, high, _TYPICAL_BATCH, (0,), sizes | neighbours):
+            yield Run(batch, length, padded, training)
     if training:  # a loss of many chunks sums its gradient in another way
         large_length = min(max(longest - _RESERVED_POSITIONS, 1), _LARGE_LENGTH)
         yield Run(Axis(_LARGE_BATCH, []), Axis(large_length, []), True, training)
 
 
-def _axis(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[int]) -> Axis:
+def _axes(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[int]) -> list[Axis]:
+    """One axis for the whole range, or if no prime in it divides none of `taken`, a fixed one for each size."""
+
     def is_distinctive(size: int) -> bool:
         is_prime = size > 7 and all([size % divisor for divisor in range(2, int(size**0.5) + 1)])
         return is_prime and all([other % (size + offset) for other in taken for offset in offsets])
@@ -68,7 +71,8 @@ def _axis(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[i
     # Two tokens are generated, which must not pass `high`.
     nearest_first = sorted(range(low, min(high - 1, low + 4 * near)), key=lambda size: abs(size - near))
     traced = next(filter(is_distinctive, nearest_first), None)
-    return Axis(low, [low]) if traced is None else Axis(traced, ladder(low, high), offsets)
+    values = ladder(low, high)
+    return [Axis(size, [size]) for size in values] if traced is None else [Axis(traced, values, offsets)]
 
 
 def meta_twin(model: nn.Module) -> nn.Module:
