@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import triton
 from support.compiling import compiling_for_sm90, eventually
 
 import tilewright as tw
@@ -88,6 +89,14 @@ def test_the_ranks_on_a_machine_share_a_bounded_number_of_workers(monkeypatch, c
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
     assert workers.count() == expected
+
+
+def test_workers_import_the_same_libraries_and_nothing_from_the_scripts_folder(monkeypatch):
+    home = str(Path(triton.__file__).parents[1])
+    monkeypatch.setattr(sys, "path", [home, "/others"])
+    assert workers._import_folders()[:2] == [home, "/others"]
+    monkeypatch.setattr(sys, "path", ["/script", home])
+    assert workers._import_folders()[0] == home
 
 
 def test_a_bad_count_is_named(monkeypatch):

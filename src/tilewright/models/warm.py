@@ -189,6 +189,7 @@ def _progress_of(tasks: Iterable[Task]) -> Iterator[Progress]:
         yield both()
     if ticket and pool.was_killed():
         raise RuntimeError(
-            "Tilewright's compile workers were killed. TILEWRIGHT_COMPILE_WORKERS sets fewer, or 0 for none"
+            "Tilewright's compile workers were killed or could not start. "
+            "TILEWRIGHT_COMPILE_WORKERS sets fewer, or 0 for none"
         )
     yield both()

@@ -29,6 +29,7 @@ from tilewright.targets import Target
 _VARIABLE = "TILEWRIGHT_COMPILE_WORKERS"
 _MAX_DEFAULT_WORKERS = 16  # each may take a gigabyte
 _HIDDEN_GPUS = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"], "")
+_LIBRARIES = ("tilewright", "torch", "transformers", "triton")
 _PROGRESS = struct.Struct("4q2016s")
 
 # Priorities, most urgent first. A survey of other sizes has the one after that of the sizes that it starts from.
@@ -124,9 +125,7 @@ class Workers:
         self.progress()._replace(finished=self._sent).write(self._progress.fileno())
 
     def _start(self) -> subprocess.Popen[bytes]:
-        # The script's own folder is left out, so that the server can import nothing of the user's by accident.
-        folders = [*filter(None, sys.path[1:]), str(Path(__file__).parents[2])]
-        environment = os.environ | _HIDDEN_GPUS | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+        environment = os.environ | _HIDDEN_GPUS | {"PYTHONPATH": os.pathsep.join(_import_folders())}
         environment |= {"TRITON_CACHE_DIR": os.path.abspath(knobs.cache.dir), "TILEWRIGHT_ENABLE": "0"}
         environment |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         shared = self._tasks.fileno(), self._progress.fileno()
@@ -139,6 +138,17 @@ class Workers:
             env=environment,
             start_new_session=True,  # Ctrl-C is the user's program's to handle
         )
+
+
+def _import_folders() -> list[str]:
+    """The first folder is usually the script's, and is left out so that the server imports none of the user's code.
+
+    It stays if our libraries come from it, as they may under `python -P` or after `sys.path.insert(0, ...)`.
+    """
+    files = [getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES]
+    homes = {os.path.abspath(Path(file).parents[1]) for file in files if file}
+    folders = [os.path.abspath(x) for index, x in enumerate(sys.path) if (index and x) or os.path.abspath(x) in homes]
+    return [*folders, str(Path(__file__).parents[2])]
 
 
 _lock = fork_safe_lock()
