@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 import tilewright as tw
 from tilewright.aot import ahead, dry_run, server
 from tilewright.aot.resizing import Axis
+from tilewright.cli.warm import warm_source
 from tilewright.compiler.binaries import Binary
 from tilewright.core import Policy
 from tilewright.models import prefetch_tasks, rehearsal
@@ -139,6 +140,18 @@ def test_sizes_that_no_prime_can_stand_for_are_each_traced():
     runs = rehearsal.runs_of(nn.ReLU(), False, 64, 8)
     covered = {(batch, length) for run in runs for batch in run.batch.values for length in run.length.values}
     assert covered >= {(batch, length) for batch in range(1, 32) for length in range(1, 9)}
+
+
+@torch.inference_mode()
+def test_training_is_followed_inside_inference_mode():
+    calls = traced(nn.Sequential(nn.Linear(8, 8), nn.GELU()), True, lambda *sizes: torch.empty(*sizes, 8))
+    assert "gelu_backward" in [call.op for call in calls]
+
+
+def test_the_command_names_a_checkpoint_that_takes_no_tokens(tmp_path):
+    AutoConfig.for_model("vit", architectures=["ViTModel"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="takes pixel_values"):
+        warm_source(str(tmp_path), [False], "sm90", "fast", False, None, True)
 
 
 def test_random_inputs_leave_the_generator_as_it_was():

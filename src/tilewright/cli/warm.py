@@ -38,6 +38,11 @@ def _model(name: str, dtype: str | None, patch: bool) -> Any:
     cls = getattr(transformers, (config.architectures or [""])[0], None)
     if cls is None:
         raise ValueError(f"the config of {name} names no architecture that transformers has: {config.architectures}")
+    if cls.main_input_name != "input_ids":
+        raise ValueError(
+            f"{cls.__name__} takes {cls.main_input_name}, and this command can make only token ids. "
+            "Warm a workload from `tilewright run --record`, or pass `inputs` to tilewright.warm"
+        )
     with torch.device("meta"):
         model = cls._from_config(config, dtype=dtype_named(dtype) if dtype else config.dtype)
     if model.can_generate():

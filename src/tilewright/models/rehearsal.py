@@ -75,6 +75,7 @@ def _axes(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[i
     return [Axis(size, [size]) for size in values] if traced is None else [Axis(traced, values, offsets)]
 
 
+@torch.inference_mode(False)
 def meta_twin(model: nn.Module) -> nn.Module:
     """A copy with no values. It has hooks where the model does, since they change its path, but they do nothing."""
     copies: dict[int, Any] = {id(x): dry_run.on_meta(x) for x in model.buffers()}
@@ -111,6 +112,7 @@ def _do_nothing(*args: Any) -> None:
     pass
 
 
+@torch.inference_mode(False)
 def trace(
     twin: Any,
     run: Run,
