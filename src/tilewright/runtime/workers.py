@@ -32,8 +32,8 @@ _HIDDEN_GPUS = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "RO
 _LIBRARIES = ("tilewright", "torch", "transformers", "triton")
 _PROGRESS = struct.Struct("4q2016s")
 
-# Priorities, most urgent first. A survey of other sizes has the one after that of the sizes that it starts from.
-# A task of the last priority starts only when all others have finished.
+# Priorities, most urgent first. A call's own sizes are built at one priority, and its other sizes at that plus one,
+# which is why UNLIKELY is followed by a gap. A LAST task starts only when all others have finished.
 NEEDED, LIKELY, NEIGHBOURS, UNLIKELY, _, LAST = range(6)
 
 
