@@ -1,7 +1,7 @@
 """`tw.warm` finds every binary that a model needs, at any batch size and length."""
 
 import json
-from functools import partial
+from functools import partial, wraps
 from random import Random
 
 import pytest
@@ -9,11 +9,12 @@ import torch
 from support.commands import succeeds
 from support.compiling import compiling_for_sm90
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import tilewright as tw
 from tilewright.aot import ahead, dry_run, server
 from tilewright.aot.resizing import Axis
+from tilewright.cli.warm import warm_source
 from tilewright.compiler.binaries import Binary
 from tilewright.core import Policy
 from tilewright.models import prefetch_tasks, rehearsal
@@ -116,6 +117,69 @@ def test_the_command_warms_a_checkpoint_from_its_config(built, tmp_path):
     assert_covered(model, built, True, [(3, 100)])
 
 
+def traced(model, training=False, inputs=None, run=0):
+    twin = rehearsal.meta_twin(model)
+    return rehearsal.trace(twin, list(rehearsal.runs_of(twin, training, 64, 4096))[run], SM90, Policy(), inputs)
+
+
+def test_a_dry_run_touches_nothing_of_the_real_model():
+    model, hooked = nn.Sequential(nn.ReLU()), []
+    model.kept = [model(torch.ones(3, requires_grad=True))]
+    model[0].register_forward_hook(lambda *args: hooked.append(args))
+    model.register_forward_hook({}.get)  # a built-in method has no module
+    assert rehearsal.meta_twin(model).kept[0].is_meta
+    forward = model.forward
+    model.forward = wraps(forward)(lambda x: forward(x))  # as `torch.compile(model.forward)` does
+    assert traced(model, inputs=torch.empty) and not hooked
+    model.forward = lambda x: forward(x)
+    with pytest.raises(TypeError, match="forward was replaced"):
+        rehearsal.meta_twin(model)
+
+
+def test_sizes_that_no_prime_can_stand_for_are_each_traced():
+    runs = rehearsal.runs_of(nn.ReLU(), False, 64, 8)
+    covered = {(batch, length) for run in runs for batch in run.batch.values for length in run.length.values}
+    assert covered >= {(batch, length) for batch in range(1, 32) for length in range(1, 9)}
+
+
+@torch.inference_mode()
+def test_training_is_followed_inside_inference_mode():
+    calls = traced(nn.Sequential(nn.Linear(8, 8), nn.GELU()), True, lambda *sizes: torch.empty(*sizes, 8))
+    assert "gelu_backward" in [call.op for call in calls]
+
+
+def test_the_command_names_a_checkpoint_that_takes_no_tokens(tmp_path):
+    AutoConfig.for_model("vit", architectures=["ViTModel"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="takes pixel_values"):
+        warm_source(str(tmp_path), [False], "sm90", "fast", False, None, True)
+
+
+def test_random_inputs_leave_the_generator_as_it_was():
+    model, state = nn.Embedding(5, 8), torch.get_rng_state()
+    traced(model, inputs=lambda batch, length: torch.randint(5, (batch, length)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("family", "auto", "options"),
+    [
+        ("mixtral", AutoModelForCausalLM, {}),
+        ("roberta", AutoModel, {"max_position_embeddings": 514}),
+        ("t5", AutoModelForSeq2SeqLM, {"num_decoder_layers": 1, "decoder_start_token_id": 0}),
+    ],
+)
+def test_the_longest_training_step_of_other_models_is_followed(family, auto, options):
+    with torch.device("meta"):
+        model = auto.from_config(AutoConfig.for_model(family, **SIZES | options), dtype=torch.bfloat16)
+    assert traced(model, training=True, run=-1)
+
+
+def test_a_parallel_wrapper_is_warmed_as_its_module(built):
+    wrapper = nn.DataParallel(nn.Identity())
+    wrapper.forward = None
+    tw.warm(wrapper, inputs=torch.empty, target="sm90")
+
+
 class ReadsValues(nn.Module):
     def forward(self, x):
         return x[x > 0]
@@ -126,6 +190,7 @@ class ReadsValues(nn.Module):
     [
         (partial(tw.warm, 3), "a torch.nn.Module or the path of a workload, not a int"),
         (partial(tw.warm, nn.ReLU()), "cannot tell what a ReLU takes. Pass `inputs`"),
+        (partial(tw.warm, nn.ReLU(), inputs=torch.ones(3)), "inputs must be a function"),
         (partial(tw.warm, "no/such/file.json"), "No such file"),
         (partial(tw.warm, __file__), "is not a workload"),
         (partial(tw.warm, nn.ReLU(), inference=False), "inference and training are both off"),

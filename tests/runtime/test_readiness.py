@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
 import torch
 from support import DEVICE
 from support.compiling import eventually
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tilewright as tw
@@ -51,6 +53,15 @@ def test_the_native_module_is_built_in_the_background(tmp_path, ending, said):
     command = [sys.executable, "-c", SCRIPT, tmp_path, ending]
     assert said in subprocess.check_output(command, env=environment, text=True, timeout=240)
     eventually(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 30)
+
+
+def test_a_background_build_reports_any_error_even_after_the_main_thread_ends(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "'g++")
+    monkeypatch.setattr(native, "_background", None)
+    monkeypatch.setattr(threading.main_thread(), "is_alive", lambda: False)
+    with pytest.raises(ValueError, match="quotation"):
+        native.build_in_background().result(10)
 
 
 def test_it_is_refused_with_batch_invariance():
@@ -96,3 +107,18 @@ def test_a_checkpointed_step_ends_on_the_kernels_that_it_began_on(unready):
     torch.optim.SGD(model.parameters()).step()
     model(ids, labels=ids).loss.backward()
     assert "tilewright::attention" in tw.report().ran
+
+
+def test_inference_with_gradients_on_changes_over_unless_it_is_checkpointed(unready):
+    model, _, done = unready
+    norm, x = model.eval().model.norm, torch.ones(1, 16, device=DEVICE)
+    norm(x)
+    done.append(True)
+    norm(x)
+    assert tw.report(reset=True).ran
+    done.clear()
+    readiness._model_ticket = 1
+    y = checkpoint(norm, x, use_reentrant=False)
+    done.append(True)
+    y.sum().backward()
+    assert not tw.report().ran

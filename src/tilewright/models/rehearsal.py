@@ -7,12 +7,14 @@ Python takes other paths for a single sequence, for few rows and past a sliding 
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, pairwise, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tilewright.aot import ahead, dry_run
 from tilewright.aot.meta_values import MetaValues
@@ -30,6 +32,7 @@ Inputs = Callable[[int, int], Any]  # of a batch size and a length
 _LENGTH_OFFSETS = (0, 1, -1)  # a cache grows by a token, and labels are shifted by one
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 12, 280
 _LARGE_BATCH, _LARGE_LENGTH = 64, 2048
+_RESERVED_POSITIONS = 2  # RoBERTa's `max_position_embeddings` counts two that no token can have
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 
 
@@ -47,16 +50,20 @@ def runs_of(model: Any, training: bool, max_batch: int, max_length: int) -> Iter
     longest = min(getattr(config, "max_position_embeddings", None) or max_length, max_length)
     sizes = {size for x in chain(model.parameters(), model.buffers()) for size in x.shape} - {0}
     edges = [1, *([window] if isinstance(window, int) and 1 < window < longest else []), longest + 1]
-    lengths = [_axis(low, high - 1, _TYPICAL_LENGTH, _LENGTH_OFFSETS, sizes) for low, high in pairwise(edges)]
+    lengths = [_axes(low, high - 1, _TYPICAL_LENGTH, _LENGTH_OFFSETS, sizes) for low, high in pairwise(edges)]
     batches = [(2, max_batch), (1, 1)] if training else [(2, FEW_ROWS), (1, 1), (FEW_ROWS + 1, max_batch)]
-    for length, (low, high), padded in product(lengths, batches, [True, False]):
+    for length, (low, high), padded in product(chain(*lengths), batches, [True, False]):
         neighbours = {length.traced + offset for offset in _LENGTH_OFFSETS}
-        yield Run(_axis(low, high, _TYPICAL_BATCH, (0,), sizes | neighbours), length, padded, training)
+        for batch in _axes(low, high, _TYPICAL_BATCH, (0,), sizes | neighbours):
+            yield Run(batch, length, padded, training)
     if training:  # a loss of many chunks sums its gradient in another way
-        yield Run(Axis(_LARGE_BATCH, []), Axis(min(longest, _LARGE_LENGTH), []), True, training)
+        large_length = min(max(longest - _RESERVED_POSITIONS, 1), _LARGE_LENGTH)
+        yield Run(Axis(_LARGE_BATCH, []), Axis(large_length, []), True, training)
 
 
-def _axis(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[int]) -> Axis:
+def _axes(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[int]) -> list[Axis]:
+    """One axis for the whole range, or if no prime in it divides none of `taken`, a fixed one for each size."""
+
     def is_distinctive(size: int) -> bool:
         is_prime = size > 7 and all([size % divisor for divisor in range(2, int(size**0.5) + 1)])
         return is_prime and all([other % (size + offset) for other in taken for offset in offsets])
@@ -64,26 +71,48 @@ def _axis(low: int, high: int, near: int, offsets: tuple[int, ...], taken: set[i
     # Two tokens are generated, which must not pass `high`.
     nearest_first = sorted(range(low, min(high - 1, low + 4 * near)), key=lambda size: abs(size - near))
     traced = next(filter(is_distinctive, nearest_first), None)
-    return Axis(low, [low]) if traced is None else Axis(traced, ladder(low, high), offsets)
+    values = ladder(low, high)
+    return [Axis(size, [size]) for size in values] if traced is None else [Axis(traced, values, offsets)]
 
 
+@torch.inference_mode(False)
 def meta_twin(model: nn.Module) -> nn.Module:
     """A copy with no values. It has hooks where the model does, since they change its path, but they do nothing."""
     copies: dict[int, Any] = {id(x): dry_run.on_meta(x) for x in model.buffers()}
     copies |= {id(x): nn.Parameter(dry_run.on_meta(x), x.requires_grad) for x in model.parameters()}
     for table in chain.from_iterable(map(hook_tables, model.modules())):
         copies |= {id(hook): _do_nothing for hook in table.values() if not _is_stock(hook)}
-    return copy.deepcopy(model, copies)
+    with _CopiesToMeta():
+        twin = copy.deepcopy(model, copies)
+        for module, copied in zip(model.modules(), twin.modules()):
+            # Functions are not copied, so one such as `torch.compile(model.forward)` would run the real model.
+            if inspect.isfunction(forward := vars(module).get("forward")) and copied.forward is forward:
+                if not inspect.ismethod(method := inspect.unwrap(forward, stop=inspect.ismethod)):
+                    raise TypeError(
+                        f"a {type(module).__name__}'s forward was replaced by a function that cannot be copied"
+                    )
+                copied.forward = copy.deepcopy(method, copies)
+    return twin
+
+
+class _CopiesToMeta(TorchFunctionMode):
+    """Makes `deepcopy` give meta tensors for those in plain attributes that are on a GPU or in an autograd graph."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not (args[0].is_cpu and args[0].is_leaf):
+            return dry_run.on_meta(args[0])
+        return function(*args, **kwargs or {})
 
 
 def _is_stock(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").partition(".")[0] in ("torch", "transformers", "peft")
+    return str(getattr(hook, "__module__", "")).partition(".")[0] in ("torch", "transformers", "peft")
 
 
 def _do_nothing(*args: Any) -> None:
     pass
 
 
+@torch.inference_mode(False)
 def trace(
     twin: Any,
     run: Run,
@@ -122,7 +151,7 @@ def trace(
 def _tokens(batch: int, length: int, padded: bool) -> dict[str, Tensor]:
     ids = torch.ones(batch, length, dtype=torch.int64)
     mask = ids.clone()
-    mask[0, 0] = not padded
+    mask[0, 0] = not padded or length == 1
     return {"input_ids": ids, "attention_mask": mask}
 
 
