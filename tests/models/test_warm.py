@@ -6,7 +6,8 @@ from random import Random
 
 import pytest
 import torch
-from support.commands import succeeds
+from support import ON_GPU
+from support.commands import fails, succeeds
 from support.compiling import compiling_for_sm90
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
@@ -19,6 +20,7 @@ from tilewright.compiler.binaries import Binary
 from tilewright.core import Policy
 from tilewright.models import prefetch_tasks, rehearsal
 from tilewright.models.patch.prefetch import blueprint_of
+from tilewright.models.prepared import prepared_marker
 from tilewright.runtime import workers
 from tilewright.runtime.device import tuned_winners
 from tilewright.runtime.recording import RECORDERS, Recorder
@@ -115,6 +117,13 @@ def test_the_command_warms_a_checkpoint_from_its_config(built, tmp_path):
     model.config.save_pretrained(tmp_path / "model")
     succeeds("warm", tmp_path / "model", "--target", "sm90", "--training", "--no-inference")
     assert_covered(model, built, True, [(3, 100)])
+    assert prepared_marker(model, Policy(), SM90).exists()  # so `patch` will start no workers
+    assert not prepared_marker(patched("llama", vocab_size=512), Policy(), SM90).exists()
+
+
+@pytest.mark.skipif(ON_GPU, reason="the GPU is the default target")
+def test_the_command_needs_a_target_without_a_gpu():
+    assert "--target h100" in fails("warm", "calls.json")
 
 
 def traced(model, training=False, inputs=None, run=0):
@@ -151,7 +160,7 @@ def test_training_is_followed_inside_inference_mode():
 def test_the_command_names_a_checkpoint_that_takes_no_tokens(tmp_path):
     AutoConfig.for_model("vit", architectures=["ViTModel"]).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="takes pixel_values"):
-        warm_source(str(tmp_path), [False], "sm90", "fast", False, None, True)
+        warm_source(str(tmp_path), True, False, "sm90", "fast", False, None, True)
 
 
 def test_random_inputs_leave_the_generator_as_it_was():

@@ -105,7 +105,10 @@ def test_a_checkpointed_step_ends_on_the_kernels_that_it_began_on(unready):
     loss.backward()
     assert not tw.report().ran
     torch.optim.SGD(model.parameters()).step()
-    model(ids, labels=ids).loss.backward()
+    loss = model(ids, labels=ids).loss
+    done.clear()
+    readiness._model_ticket = 2  # another model is patched
+    loss.backward()
     assert "tilewright::attention" in tw.report().ran
 
 
@@ -117,6 +120,7 @@ def test_inference_with_gradients_on_changes_over_unless_it_is_checkpointed(unre
     norm(x)
     assert tw.report(reset=True).ran
     done.clear()
+    readiness._changed_over.clear()
     readiness._model_ticket = 1
     y = checkpoint(norm, x, use_reentrant=False)
     done.append(True)

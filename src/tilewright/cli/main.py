@@ -179,9 +179,8 @@ def warm(
     """Fill the caches with every kernel that a model or a workload needs, at any batch size and length."""
     from tilewright.cli.warm import warm_source
 
-    modes = [False] * inference + [True] * training
     with _plain_errors():
-        warm_source(source, modes, target, mode.value, batch_invariant, dtype, patch)
+        warm_source(source, inference, training, target, mode.value, batch_invariant, dtype, patch)
 
 
 @app.command()

@@ -16,16 +16,19 @@ from tilewright.runtime.ambient import current_policy
 
 def warm_source(
     source: str,
-    modes: list[bool],
+    inference: bool,
+    training: bool,
     target: str | None,
     mode: Mode,
     batch_invariant: bool,
     dtype: str | None,
     patch: bool,
 ) -> None:
+    if target is None and not torch.accelerator.is_available():
+        raise ValueError("this machine has no GPU, so name the chip to compile for, as in --target h100")
     is_workload = Path(source).is_file() or source.endswith(".json")
     subject = source if is_workload else _model(source, dtype, patch)
-    warm_for(current_policy(mode, batch_invariant), subject, modes, None, {}, target)
+    warm_for(current_policy(mode, batch_invariant), subject, inference, training, target_name=target)
 
 
 def _model(name: str, dtype: str | None, patch: bool) -> Any:

@@ -26,7 +26,6 @@ from tilewright.compiler.variant import Variant
 from tilewright.targets import Target
 
 _LOCK_TIMEOUT = 120  # seconds. After that the holder is taken to be stopped, and we compile beside it
-_LOCATIONS = ("TRITON_CACHE_DIR", "TRITON_HOME")
 
 
 class Binary:
@@ -34,7 +33,7 @@ class Binary:
 
     def __init__(self, variant: Variant, target: Target) -> None:
         self.variant, self._target = variant, target
-        stem = marker(binary_key(variant, target), target.shared_bytes)
+        stem = store_path(binary_key(variant, target), target.shared_bytes)
         self.key = stem.name
         self._metadata, self._checksum = stem.with_suffix(".json"), stem.with_suffix(".sha256")
         self._code = stem.with_suffix(".cubin" if target.backend == "cuda" else ".hsaco")
@@ -73,7 +72,7 @@ class Binary:
             return compiled
 
 
-def marker(*facts: Any) -> Path:
+def store_path(*facts: Any) -> Path:
     """A path in the store that stands for these facts, with this compiler."""
     return Path(knobs.cache.dir, "tilewright", fingerprint(facts, _toolchain(), _compiler_settings()))
 
@@ -97,5 +96,11 @@ def _toolchain() -> tuple[Any, ...]:
 
 
 def _compiler_settings() -> dict[str, str]:
-    named = {name: os.environ[name] for name in os.environ if name.startswith("TRITON_") and name not in _LOCATIONS}
-    return named | libtriton.get_cache_invalidating_env_vars()
+    given = {name: os.environ[name] for name in _compiler_variables() if name in os.environ}
+    return given | libtriton.get_cache_invalidating_env_vars()
+
+
+@cache
+def _compiler_variables() -> list[str]:
+    groups = knobs.compilation, knobs.language, knobs.nvidia, knobs.amd, knobs.runtime
+    return [knob.key for group in groups for knob in group.knob_descriptors.values()]

@@ -26,19 +26,12 @@ def start(blueprint: Blueprint, training: bool, recipient: Recipient, done: Path
     for mode, priority in [(training, LIKELY), (not training, UNLIKELY)]:
         for run in rehearsal.runs_of(_model(blueprint), mode, _MAX_BATCH, _MAX_LENGTH):
             yield Task(priority, f"{__name__}:rehearse", (blueprint, run, recipient, priority))
-    yield Task(LAST, f"{__name__}:finish", (done,))
+    yield Task(LAST, "tilewright.models.prepared:mark", (done,))  # later processes then start no workers
 
 
 def rehearse(blueprint: Blueprint, run: rehearsal.Run, recipient: Recipient, priority: int) -> Any:
     calls = rehearsal.trace(_model(blueprint), run, recipient.target, blueprint.policy)
     return rehearsal.surveys(calls, run, recipient, priority)
-
-
-def finish(done: Path) -> list[Task]:
-    """Later processes then start no workers for this model."""
-    done.parent.mkdir(parents=True, exist_ok=True)
-    done.touch()
-    return []
 
 
 @lru_cache(maxsize=1)

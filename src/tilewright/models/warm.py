@@ -20,12 +20,12 @@ from tilewright.aot.resizing import Axis, changing_sizes, ladder, resized
 from tilewright.compiler.parallel import require_back_end
 from tilewright.core import REGISTRY, Policy
 from tilewright.models import rehearsal
+from tilewright.models.prepared import mark, prepared_marker
 from tilewright.operators.define import DECLARED
 from tilewright.runtime import native, workers
-from tilewright.runtime.ambient import current_policy
 from tilewright.runtime.device import device_for, tuned_winners
 from tilewright.runtime.formats import workload
-from tilewright.runtime.switch import current_settings
+from tilewright.runtime.switch import current_settings, expected_policy
 from tilewright.runtime.workers import LIKELY, Progress, Recipient, Task
 from tilewright.targets import Target
 
@@ -51,22 +51,19 @@ def warm(
     generate: the options that you will pass to `generate`, if they go beyond temperature, top-k and top-p.
     target: a chip to compile for, on a machine that lacks it.
     """
-    settings = current_settings()
-    policy = current_policy(settings.mode, settings.batch_invariant) if settings else current_policy("fast", False)
-    modes = [mode for mode, wanted in [(False, inference), (True, training)] if wanted]
-    warm_for(policy, model_or_workload, modes, inputs, generate or {}, target)
+    warm_for(expected_policy(), model_or_workload, inference, training, inputs, generate, target)
 
 
 def warm_for(
     policy: Policy,
     source: Any,
-    modes: list[bool],
-    inputs: rehearsal.Inputs | None,
-    generate: Mapping[str, Any],
-    target_name: str | None,
+    inference: bool,
+    training: bool,
+    inputs: rehearsal.Inputs | None = None,
+    generate: Mapping[str, Any] | None = None,
+    target_name: str | None = None,
 ) -> None:
-    """`modes` holds False for inference and True for training."""
-    if not modes:
+    if not (inference or training):
         raise ValueError("warm has nothing to do, because inference and training are both off")
     if inputs is not None and not callable(inputs):
         raise TypeError(f"inputs must be a function of a batch size and a length, not a {type(inputs).__name__}")
@@ -86,9 +83,11 @@ def warm_for(
     build = native.build_in_background()
     if recipient := _recipient(source, target_name):
         if isinstance(source, nn.Module):
-            _complete(_for_model(source, modes, inputs, generate, policy, recipient), recipient.target)
+            tasks = _for_model(source, inference, training, inputs, generate, policy, recipient)
+            _run_with_progress_bar(tasks, recipient.target)
+            mark(prepared_marker(source, policy, recipient.target))
         else:
-            _complete(_for_workload(source, recipient), recipient.target)
+            _run_with_progress_bar(_for_workload(source, recipient), recipient.target)
     build.result()
 
 
@@ -105,26 +104,26 @@ def _recipient(source: Any, name: str | None) -> Recipient | None:
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         return None
     kind = torch.accelerator.current_accelerator().type  # type: ignore[union-attr]
-    held = (
-        [x.device.index for x in source.parameters() if x.device.type == kind] if isinstance(source, nn.Module) else []
-    )
-    device = device_for(kind, held[0] if held else torch.accelerator.current_device_index())
+    weights = source.parameters() if isinstance(source, nn.Module) else ()
+    indices = (x.device.index for x in weights if x.device.type == kind)
+    device = device_for(kind, next(indices, torch.accelerator.current_device_index()))
     require_back_end(device.target)
     return Recipient(device.target, device.winners, is_warming=True)
 
 
 def _for_model(
     model: nn.Module,
-    modes: list[bool],
+    inference: bool,
+    training: bool,
     inputs: rehearsal.Inputs | None,
-    generate: Mapping[str, Any],
+    generate: Mapping[str, Any] | None,
     policy: Policy,
     recipient: Recipient,
 ) -> Iterator[Task]:
     try:
         twin = rehearsal.meta_twin(model)
-        for training in modes:
-            for run in rehearsal.runs_of(twin, training, _MAX_BATCH, _MAX_LENGTH):
+        for trains in [False] * bool(inference) + [True] * bool(training):
+            for run in rehearsal.runs_of(twin, trains, _MAX_BATCH, _MAX_LENGTH):
                 calls = rehearsal.trace(twin, run, recipient.target, policy, inputs, generate)
                 yield from rehearsal.surveys(calls, run, recipient, LIKELY)
     except Exception as error:  # the model's code may raise anything
@@ -147,7 +146,7 @@ def _for_workload(calls: Iterable[workload.Call], recipient: Recipient) -> Itera
                     yield ahead.survey_task(call, [axis], recipient, LIKELY + 1)
 
 
-def _complete(tasks: Iterable[Task], target: Target) -> None:
+def _run_with_progress_bar(tasks: Iterable[Task], target: Target) -> None:
     console = Console(stderr=True)
     columns = f"Compiling for {target.name}", progress.BarColumn(), progress.MofNCompleteColumn()
     with progress.Progress(

@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
+from weakref import WeakSet
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -29,6 +30,7 @@ _model_ticket: int | None = None  # for the kernels that the last patched model 
 _models: list[Callable[[], bool]] = []  # patched, and not yet on a GPU
 _native_failure: str | None = None
 _mid_step = False  # a stock forward has run for training since the last optimizer step
+_changed_over = WeakSet[torch.nn.Module]()  # these keep their kernels, though another model is patched
 _deferred = Counter[str]()
 
 
@@ -76,20 +78,22 @@ def fail(message: str) -> None:
     warnings.warn(f"Tilewright leaves every call to PyTorch. {message}", RuntimeWarning, stacklevel=1)
 
 
-def defers_module(training: bool) -> bool:
+def defers_module(module: torch.nn.Module) -> bool:
     """Whether a patched module should run its stock forward, because its kernels have no other fallback."""
     global _mid_step
-    if torch.compiler.is_compiling() or _waits:
+    if torch.compiler.is_compiling() or _waits or module in _changed_over:
         return False
     reason = _why_not_ready()
     if torch.is_grad_enabled():
         # Gradient checkpointing runs a forward again, and needs the same operators both times. Inference without
         # `no_grad` must not count, because no optimizer step would ever end it.
-        if reason and (training or has_saved_tensor_hooks()):
+        if reason and (module.training or has_saved_tensor_hooks()):
             _watch_optimizers()
             _mid_step = True
         elif _mid_step and not reason:
             reason = _MID_STEP
+        elif not reason:
+            _changed_over.add(module)
     if reason:
         _deferred[reason] += 1
     return bool(reason)

@@ -19,11 +19,11 @@ import torch
 
 from tilewright.aten.unserved import WATCHED  # importing from the package fills the registry
 from tilewright.compat import OpOverload, OpOverloadPacket
-from tilewright.core import REGISTRY
+from tilewright.core import REGISTRY, Policy
 from tilewright.core.locks import fork_safe_lock
 from tilewright.core.policy import Mode
 from tilewright.runtime import full_from_tensor, native, readiness, workers
-from tilewright.runtime.ambient import MODES, set_switch
+from tilewright.runtime.ambient import MODES, current_policy, set_switch
 from tilewright.runtime.device import check_bundle
 from tilewright.runtime.override import Override, override_for
 from tilewright.targets import Target
@@ -123,6 +123,12 @@ def ops() -> list[str]:
 def current_settings() -> _Settings | None:
     """None while the switch is off."""
     return _assumed.get() or _scopes[-1].settings
+
+
+def expected_policy() -> Policy:
+    """That of a call now or, while the switch is off, after a plain `enable()`."""
+    settings = current_settings()
+    return current_policy(settings.mode, settings.batch_invariant) if settings else current_policy("fast", False)
 
 
 @contextmanager

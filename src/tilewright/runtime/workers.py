@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from triton import knobs
 
-from tilewright.compiler.binaries import marker
+from tilewright.compiler.binaries import store_path
 from tilewright.core.locks import fork_safe_lock
 from tilewright.runtime.formats.store import Winners
 from tilewright.targets import Target
@@ -88,15 +88,15 @@ class Workers:
 
     def __init__(self) -> None:
         self._tasks, self._progress = tempfile.TemporaryFile("a+b", 0), tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._sent, self._store = 0, marker()
+        self._sent, self._store = 0, store_path()
         self._server: subprocess.Popen[bytes] | None = None
 
     def submit(self, task: Task) -> int:
         """Returns a ticket for `is_done`."""
         with _lock:
-            if self._store != marker():  # the cache has moved, or a setting of the compiler has changed
+            if self._store != store_path():  # the cache has moved, or a setting of the compiler has changed
                 self.stop()
-                self._store = marker()
+                self._store = store_path()
             self._sent += self._tasks.write(pickle.dumps(task))
             self.is_done(self._sent)
             return self._sent

@@ -75,7 +75,7 @@ def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
         current = type(self).forward  # another library may have replaced it since
         if current is not stock or "_tilewright_patched" not in self.__dict__:
             return current(self, *args, **kwargs)
-        if readiness.defers_module(self.training):
+        if readiness.defers_module(self):
             with _without_cudnn_attention():
                 return current(self, *args, **kwargs)
         result = fused(self, *args, **kwargs)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import json
 import weakref
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
 
-from tilewright.compiler.binaries import marker
 from tilewright.core import Policy
+from tilewright.models.prepared import prepared_marker
 from tilewright.runtime import native, readiness, workers
-from tilewright.runtime.ambient import current_policy
 from tilewright.runtime.device import device_for
-from tilewright.runtime.switch import current_settings
+from tilewright.runtime.switch import expected_policy
 
 
 class Blueprint(NamedTuple):
@@ -54,23 +52,17 @@ def _start(reference: weakref.ref[Any], fuse_loss: bool) -> bool:
     if model.device.type in ("cpu", "meta"):
         return False
     device, blueprint = device_for(model.device.type, model.device.index), blueprint_of(model, fuse_loss)
-    done = marker(blueprint, repr(device.target), transformers.__version__, _installed_at())
+    done = prepared_marker(model, blueprint.policy, device.target)
     if device.builds_ahead and not done.exists():
         arguments = blueprint, model.training, workers.Recipient(device.target, device.winners), done
         readiness.submit_for_model(workers.Task(workers.NEEDED, "tilewright.models.prefetch_tasks:start", arguments))
     return True
 
 
-def _installed_at() -> int:
-    """Changes with each installation of Tilewright, whose kernels may then be new."""
-    return Path(__file__).stat().st_mtime_ns
-
-
 def blueprint_of(model: Any, fuse_loss: bool) -> Blueprint:
     config = model.config.to_dict() | {"attn_implementation": model.config._attn_implementation}
     generation = json.dumps(model.generation_config.to_dict(), default=str) if model.can_generate() else None
-    settings, cls = current_settings(), type(model)
-    policy = current_policy(settings.mode, settings.batch_invariant) if settings else current_policy("fast", False)
+    cls, policy = type(model), expected_policy()
     return Blueprint(
         cls.__module__, cls.__name__, json.dumps(config, default=str), generation, model.dtype, fuse_loss, policy
     )
