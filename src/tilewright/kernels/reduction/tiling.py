@@ -167,7 +167,7 @@ def _plan(
         INDEX=index_dtype(max(rows, length), inputs + written),
         LOOP=programs < tiles * splits,
         num_warps=p.target.reduction.warps,
-        options=_register_budget(p.target, tile, states, len(inputs)),
+        options=_register_budget(p.target, tile, states),
     )
     if splits > 1:
         kept = Axes(kept.sizes, [*[dense] * len(start), *kept.strides[len(inputs) :]])
@@ -177,14 +177,11 @@ def _plan(
 
 
 @lru_cache(maxsize=256)
-def _register_budget(
-    target: Target, tile: Shape, dtypes: tuple[torch.dtype, ...], inputs: int
-) -> tuple[tuple[str, int], ...]:
+def _register_budget(target: Target, tile: Shape, dtypes: tuple[torch.dtype, ...]) -> tuple[tuple[str, int], ...]:
     """Without a register budget, ptxas saves a few registers by waiting for each load before it issues the next."""
     lanes = prod(tile) // (min(target.reduction.warps, target.max_warps) * target.warp_size)
     state = lanes * sum([max(dtype.itemsize // 4, 1) for dtype in dtypes])
-    loads = 4 * lanes * inputs if tile[2] == 1 else 0  # a scalar load holds its own address, mask and value
-    return register_budget(target, next_power_of_2(max(2 * state, loads, _COMBINE_REGISTERS * max(len(dtypes), 2))))
+    return register_budget(target, next_power_of_2(max(2 * state, _COMBINE_REGISTERS * max(len(dtypes), 2))))
 
 
 def _vectorise(
