@@ -2,12 +2,15 @@ import gc
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from support import ON_GPU
+from triton import knobs
 
 import tilewright as tw
+from tilewright.compiler.binaries import Binary
 from tilewright.runtime import native
 
 # PyTorch's CPU results are our references, and oneDNN's depend on the instruction set: with AVX-512, gelu(inf) is NaN.
@@ -56,6 +59,14 @@ def clean_slate():
     tw.report(reset=True)
     yield
     tw.disable()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def nothing_is_warmed_in_the_shared_cache():
+    """The tests count compiles, which must not depend on what the developer has warmed."""
+    shared, is_warmed = knobs.cache.dir, Binary.is_warmed
+    with mock.patch.object(Binary, "is_warmed", lambda binary: knobs.cache.dir != shared and is_warmed(binary)):
+        yield
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """`tw.warm` finds every binary that a model needs, at any batch size and length."""
 
 import json
+import pickle
 from functools import partial, wraps
 from random import Random
 
@@ -21,8 +22,8 @@ from tilewright.core import Policy
 from tilewright.models import prefetch_tasks, rehearsal
 from tilewright.models.patch.prefetch import blueprint_of
 from tilewright.models.prepared import prepared_marker
-from tilewright.runtime import workers
-from tilewright.runtime.device import tuned_winners
+from tilewright.runtime import readiness, workers
+from tilewright.runtime.device import DEVICES, Device, tuned_winners
 from tilewright.runtime.recording import RECORDERS, Recorder
 from tilewright.targets import SM90
 
@@ -83,6 +84,38 @@ def test_the_workers_find_a_patched_models_binaries_from_its_config(built, tmp_p
     assert (tmp_path / "done").exists()
     for training in (False, True):
         assert_covered(model, built, training, drawn_sizes(4, 64))
+
+
+@pytest.fixture
+def gpu(monkeypatch, built):
+    """PyTorch seems to have an H100. Returns the tasks that are sent to the workers, which never start."""
+    sent = []
+    for name, answer in [("device_count", 1), ("is_available", True), ("current_device_index", 0)]:
+        monkeypatch.setattr(torch.accelerator, name, lambda answer=answer: answer)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setitem(DEVICES, ("cuda", 0), Device(SM90))
+    monkeypatch.setattr(workers, "submit", sent.append)
+    monkeypatch.setattr(readiness, "_models", [])
+    return sent
+
+
+def test_patch_starts_the_workers_once_its_model_is_on_a_gpu_unless_it_is_prepared(gpu, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_COMPILE_WORKERS", "1")
+    model = patched("llama")
+    assert not gpu
+    monkeypatch.setattr(type(model), "device", torch.device("cuda", 0))
+    readiness._start_models()
+    (task,) = pickle.loads(pickle.dumps(gpu))
+    *rehearsals, last = server.run(task)
+    assert rehearsals and server.run(last) == []
+    gpu.clear()
+    tw.patch(model)
+    assert not gpu and not readiness._models
+
+
+def test_the_default_target_is_the_machines_gpu(gpu, built):
+    tw.warm(nn.ReLU(), inputs=torch.empty)
+    assert built
 
 
 def test_any_module_is_warmed_for_real_and_left_as_it_was(monkeypatch, tmp_path):
