@@ -88,3 +88,13 @@ def test_a_trace_gives_the_functions_result_wherever_its_guards_pass(function):
                 assert registers[result] == function(*inputs)
                 passed += 1
     assert passed > 200
+
+
+def test_a_few_general_plans_serve_the_experts_at_any_number_of_tokens():
+    up, down = (torch.empty(8, width, 128, dtype=torch.bfloat16) for width in (256, 128))
+    with planning_for(targets.named("sm90")):
+        _, before = native.load().general_counts()
+        for count in range(2100, 4000, 19):
+            x, ids = torch.empty(count, 128, dtype=torch.bfloat16), torch.empty(count, 2, dtype=torch.int64)
+            tw.moe.experts(x, up, down, ids, x.new_empty(count, 2))
+        assert native.load().general_counts()[1] - before >= 80

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.core import InapplicableConstraint, Policy
+from tilewright.core import InapplicableConstraint, Policy, cdiv
 from tilewright.core.dtypes import short_name
 from tilewright.core.policy import Pins
 from tilewright.kernels.gemm.config import GemmConfig, merged
@@ -73,7 +73,18 @@ class Ranking:
 
 def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False) -> Ranking:
     """Every candidate satisfies the pins. If none can, InapplicableConstraint says why."""
+    if problem.groups:  # the groups' sizes are a guess, so a coarser total loses nothing, and a general plan lasts
+        side = "m" if problem.has_ragged_rows else "k"
+        problem = problem._replace(**{side: _to_four_bits(getattr(problem, side))})
     return _rank(problem.bucket(), target, pins, batch_invariant)
+
+
+def _to_four_bits(size: int) -> Any:
+    """Rounds up by at most an eighth."""
+    if size <= 512:
+        return size
+    step = 1 << (size - 1).bit_length() - 4
+    return cdiv(size, step) * step
 
 
 def rank_under(policy: Policy, problem: Problem, target: Target, pins: Pins) -> Ranking:
