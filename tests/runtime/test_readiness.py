@@ -14,7 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tilewright as tw
+from tilewright.aot.resizing import Axis
+from tilewright.core import Policy
+from tilewright.models import rehearsal
 from tilewright.runtime import native, readiness, workers
+from tilewright.targets import SM90
 
 # Stands for the compiler. It waits for the test's word, and then copies the module that the tests have built.
 COMPILER = """#!/bin/sh
@@ -126,3 +130,12 @@ def test_inference_with_gradients_on_changes_over_unless_it_is_checkpointed(unre
     done.append(True)
     y.sum().backward()
     assert not tw.report().ran
+
+
+def test_a_dry_run_follows_the_fused_forward_meanwhile(unready):
+    """Otherwise `warm` would build the stock forward's kernels, and mark the model as prepared."""
+    model, _, _ = unready
+    run = rehearsal.Run(Axis(2, []), Axis(5, []), padded=False, training=True)
+    calls = rehearsal.trace(rehearsal.meta_twin(model), run, SM90, Policy())
+    assert "tilewright::attention" in [call.op for call in calls]
+    assert not tw.report().declined and not readiness._mid_step

@@ -31,6 +31,7 @@ from tilewright.custom.kernel_op.launch_code import FixedAnswers
 from tilewright.kernels.gemm import Problem, Ranking
 from tilewright.runtime.formats.store import Winners
 from tilewright.runtime.formats.workload import Call
+from tilewright.runtime.readiness import never_deferring
 from tilewright.targets import Target
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -50,7 +51,8 @@ def calls_of(function: Callable[[], object], target: Target, policy: Policy | Ca
     """
     fusions = nullcontext() if target.device_type == "cpu" else GpuFusions(target)
     tracer = _Tracer(target, policy)
-    with torch.device("meta"), torch.no_grad(), fusions, tracer, tracer.recording_launches("a direct launch"):
+    launches = tracer.recording_launches("a direct launch")
+    with torch.device("meta"), torch.no_grad(), never_deferring(), fusions, tracer, launches:
         function()
     return tracer.calls
 

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from weakref import WeakSet
 
@@ -25,6 +27,7 @@ _NOT_BUILT = "the native module is still being built"
 _MID_STEP = "a training step that began on PyTorch's kernels ends on them"
 
 _waits = True
+_in_dry_run = ContextVar("in a dry run", default=False)
 _tickets: dict[str, int | None] = {}  # by the key of a binary that a call has asked for
 _model_ticket: int | None = None  # for the kernels that the last patched model will need
 _models: list[Callable[[], bool]] = []  # patched, and not yet on a GPU
@@ -37,6 +40,16 @@ _deferred = Counter[str]()
 def set_waiting(wait: bool) -> None:
     global _waits
     _waits = wait
+
+
+@contextmanager
+def never_deferring() -> Iterator[None]:
+    """For a dry run in this thread, which needs no kernel and must follow the fused forwards."""
+    token = _in_dry_run.set(True)
+    try:
+        yield
+    finally:
+        _in_dry_run.reset(token)
 
 
 def request(call: Call, binaries: Sequence[str], device: Device, may_defer: bool) -> bool:
@@ -81,7 +94,7 @@ def fail(message: str) -> None:
 def defers_module(module: torch.nn.Module) -> bool:
     """Whether a patched module should run its stock forward, because its kernels have no other fallback."""
     global _mid_step
-    if torch.compiler.is_compiling() or _waits or module in _changed_over:
+    if torch.compiler.is_compiling() or _waits or _in_dry_run.get() or module in _changed_over:
         return False
     reason = _why_not_ready()
     if torch.is_grad_enabled():
