@@ -22,9 +22,9 @@ from tilewright.compat import (
     schema_of,
     tree_map_only,
 )
-from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy, Spec
+from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy
 from tilewright.core.op import OWN_OPS
-from tilewright.core.spec import spec_of
+from tilewright.core.spec import spec_of, specs_in
 from tilewright.custom.kernel_op.foreign import launch_of
 from tilewright.custom.kernel_op.interception import Interceptor, Invocation
 from tilewright.custom.kernel_op.launch_code import FixedAnswers
@@ -67,7 +67,8 @@ def plan(call: Call, target: Target, winners: Winners | None = None, attempt: in
             return PlanResult(None, "only the program that recorded it defines this operator", [], [])
         return PlanResult(None, "Tilewright does not serve this overload", [], [])
     policy = call.policy if op.multiplies_matrices else replace(call.policy, tf32=False, pins=())
-    p = Planner(target, policy, _tensor_count(call.args), attempt, winners.get if winners else lambda problem: None)
+    tensor_count = len(list(specs_in(call.args)))
+    p = Planner(target, policy, tensor_count, attempt, winners.get if winners else lambda problem: None)
     try:
         return PlanResult(op.plan(p, call.args), None, p.problems, p.decisions)
     except Decline as decline:
@@ -90,10 +91,6 @@ def on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def op_named(name: str) -> Op | None:
     return REGISTRY.get(name) or OWN_OPS.get(name)
-
-
-def _tensor_count(value: Any) -> int:
-    return sum(map(_tensor_count, value)) if type(value) is tuple else type(value) is Spec
 
 
 class _Tracer(TorchDispatchMode):

@@ -11,7 +11,7 @@ from tilewright.aot.dry_run import op_named
 from tilewright.compat import schema_of
 from tilewright.core import Spec, cdiv
 from tilewright.core.sizes import Trace
-from tilewright.core.spec import ALIGNMENT, SMALL_STORAGE_BYTES
+from tilewright.core.spec import ALIGNMENT, SMALL_STORAGE_BYTES, specs_in
 from tilewright.kernels.hints import reach
 from tilewright.runtime.formats.workload import Call
 
@@ -41,7 +41,7 @@ def ladder(low: int, high: int) -> list[int]:
 
 def changing_sizes(call: Call) -> set[int]:
     """Guesses the batch size and the lengths: the first tensor's outer sizes, and any size that is not round."""
-    tensors = [x for x in _tensors(call.args) if x.shape]
+    tensors = [x for x in specs_in(call.args) if x.shape]
     if not tensors:
         return set()
     outermost = max(zip(tensors[0].strides, tensors[0].shape))[1]
@@ -63,7 +63,7 @@ def paths(call: Call, axes: Sequence[Axis], decide: Callable[[Call], object]) ->
     while left.size:
         values, trace = left[:, 0].tolist(), Trace()
         traced = resized(call, used, list(map(trace.input, values)))
-        fits = all([x.numel <= _MAX_ELEMENTS for x in _tensors(traced.args)])
+        fits = all([x.numel <= _MAX_ELEMENTS for x in specs_in(traced.args)])
         try:
             if fits:
                 decide(traced)
@@ -115,11 +115,3 @@ def _resized_tensor(x: Spec, new_size: Callable[[int], int]) -> Spec:
             extent, new_extent = stride * size, strides[dim] * shape[dim]
     x = x._replace(shape=shape, strides=tuple(strides))
     return x._replace(small_storage=(reach(x) + 1) * x.dtype.itemsize <= SMALL_STORAGE_BYTES)
-
-
-def _tensors(value: Any) -> Iterator[Spec]:
-    if type(value) is Spec:
-        yield value
-    elif type(value) is tuple:
-        for item in value:
-            yield from _tensors(item)

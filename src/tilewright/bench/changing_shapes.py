@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from random import Random
 from typing import Any
@@ -17,6 +16,7 @@ from tilewright.bench.model_subjects import LLAMA, MODERN_BERT, QWEN3
 from tilewright.bench.models import check_model, on_our_kernels
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.bench.waiting import in_fresh_process
+from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.tuning import timing
 
 _TURNS = 9
@@ -64,29 +64,19 @@ def _at_new_lengths(bench: Bench, name: str, model: Any, requests: list[Request]
     """The first request is checked, and each of the others is timed once. Ours leaves cuDNN on, as a user would."""
     first, *others = ({key: x.to(bench.device) for key, x in request.items()} for request in requests)
     check_model(bench, name, model, partial(run, **first), "enable")
-    with _without_cudnn():
+    with without_cudnn_attention():
         run(model, **first)
     pairs = []
     for request in others:
         timer = partial(timing.wall_time, [partial(run, model, **request)])
         with on_our_kernels(bench, model, "enable"):  # first, so that we pay for any set-up that both share
             ours_us = timer()
-        with _without_cudnn():
+        with without_cudnn_attention():
             stock_us = timer()
         pairs.append((stock_us, ours_us))
         bench.log(f"{list(request['input_ids'].shape)}: stock {stock_us / 1e3:.1f} ms, ours {ours_us / 1e3:.1f} ms")
     stock_worst, our_worst = (max(times) / 1e3 for times in zip(*pairs))
     return Row(bench.group, name, *runner.median_turn(pairs), figures={"worst call, ms": (stock_worst, our_worst)})
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    before = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 GROUPS = {"changing-shapes": measure}

@@ -52,8 +52,9 @@ def show_plans(
         print(f"\n{call.op}: {f'left to PyTorch: {outcome.declined}' if outcome.declined else 'served'}")
         if outcome.plan:
             print(textwrap.indent(str(outcome.plan), "  "))
-        # Fast mode declines most products before it ranks their configs.
-        ranked = dry_run.plan(call._replace(policy=replace(call.policy, mode="all")), target, winners)
+        ranked = outcome
+        if outcome.problems and outcome.declined:  # fast mode declines most products before it ranks their configs
+            ranked = dry_run.plan(call._replace(policy=replace(call.policy, mode="all")), target, winners)
         for problem, ranking in zip(outcome.problems, ranked.rankings):
             lines = [*_stored(problem, ranking, winners), *_ranked(ranking, target), *_rejected(ranking)]
             print(textwrap.indent("\n".join(["", f"Product {problem}", *lines]), "  "))

@@ -7,7 +7,6 @@ also has no lock, so two processes that need one binary would both compile it.
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -22,6 +21,7 @@ from triton._C import libtriton
 from tilewright import files
 from tilewright.compiler.build import binary_key, compile_variant, load_variant
 from tilewright.compiler.fingerprint import fingerprint
+from tilewright.compiler.kernel import metadata_json
 from tilewright.compiler.variant import Variant
 from tilewright.targets import Target
 
@@ -32,7 +32,7 @@ class Binary:
     """The place of one variant's binary, which may not be there yet."""
 
     def __init__(self, variant: Variant, target: Target) -> None:
-        self.variant, self._target = variant, target
+        self._variant, self._target = variant, target
         stem = store_path(binary_key(variant, target), target.shared_bytes)
         self.key = stem.name
         self._metadata, self._checksum = stem.with_suffix(".json"), stem.with_suffix(".sha256")
@@ -56,15 +56,15 @@ class Binary:
     def kernel(self) -> Any:
         """Compiles it, unless it is stored or another process is compiling it."""
         if self.is_stored():
-            return load_variant(self.variant, self._target, self._metadata, self._code)
+            return load_variant(self._variant, self._target, self._metadata, self._code)
         with ExitStack() as stack:
             with suppress(OSError):  # if the cache cannot be written, the compile says so
                 self._lock.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(self._lock).acquire(_LOCK_TIMEOUT, poll_interval=0.01))
             if self.is_stored():
                 return self.kernel()
-            compiled = compile_variant(self.variant, self._target)
-            metadata = json.dumps(compiled.metadata._asdict(), default=vars).encode()
+            compiled = compile_variant(self._variant, self._target)
+            metadata = metadata_json(compiled).encode()
             with suppress(OSError):
                 files.write_atomically(self._metadata, metadata)
                 files.write_atomically(self._code, compiled.kernel)

@@ -53,8 +53,13 @@ def describe(compiled: Any, target: Target) -> Kernel:
         spills=spills,
         occupancy=occupancy,
         matrix_instruction=max(instructions, key=instructions.__getitem__, default=None),
-        _metadata=json.dumps(compiled.metadata._asdict(), default=vars),
+        _metadata=metadata_json(compiled),
     )
+
+
+def metadata_json(compiled: Any) -> str:
+    """As `load_variant` reads it."""
+    return json.dumps(compiled.metadata._asdict(), default=vars)
 
 
 def _nvidia_usage(compiled: Any, target: Target) -> tuple[int, int, float]:

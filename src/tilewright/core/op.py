@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ import torch
 from tilewright.compat import OpOverload, dispatch_key_for_device, has_any_kernel, has_kernel_for_key, schema_of
 from tilewright.core.plan import Plan
 from tilewright.core.planner import Decline, Planner
-from tilewright.core.spec import Spec
+from tilewright.core.spec import Spec, specs_in
 
 _FEW_INTEGERS = 2**20  # elements, up to which any kernel takes a few microseconds
 _SLOW_WHEN_SMALL = ("sort", "topk")  # PyTorch launches several kernels for each
@@ -63,7 +63,7 @@ class Op:
             is_optional
             and plan.launches
             and self.family not in _SLOW_WHEN_SMALL
-            and _are_few_integers([*args, *plan.buffers])
+            and _are_few_integers(specs_in((*args, *plan.buffers)))
         ):
             raise Decline("a small call on integers or bools saves less time than its kernel takes to compile")
         return plan
@@ -121,13 +121,9 @@ def _has_kernel(overload: OpOverload, *keys: str) -> bool:
     return any(has_kernel_for_key(overload.name(), key) for key in keys)
 
 
-def _are_few_integers(values: Sequence[Any]) -> bool:
+def _are_few_integers(tensors: Iterable[Spec]) -> bool:
     """Such calls keep a model's masks and positions. They come in many layouts, and none is called often."""
-    return all(
-        not x.dtype.is_floating_point and x.numel <= _FEW_INTEGERS if type(x) is Spec else _are_few_integers(x)
-        for x in values
-        if type(x) in (Spec, tuple)
-    )
+    return all(not x.dtype.is_floating_point and x.numel <= _FEW_INTEGERS for x in tensors)
 
 
 def _holds(schema_type: Any, kind: Any) -> bool:

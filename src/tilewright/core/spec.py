@@ -5,6 +5,7 @@ runtime/native/records.h declares the same fields for the native module.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
@@ -53,6 +54,15 @@ class Number(NamedTuple):
     dtype: torch.dtype  # bool, int64 or float64 for a Python number
     wrapped: bool = True  # a Python number, which ranks below 0-d tensors in type promotion
     inverted: bool = False  # stands for the number's reciprocal, taken in float64
+
+
+def specs_in(value: object) -> Iterator[Spec]:
+    """The tensors of a planner's arguments, in order."""
+    if type(value) is Spec:
+        yield value
+    elif type(value) is tuple:
+        for item in value:
+            yield from specs_in(item)
 
 
 def spec_of(tensor: torch.Tensor, slot: int = 0) -> Spec:

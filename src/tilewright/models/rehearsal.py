@@ -171,4 +171,5 @@ def surveys(calls: list[Call], run: Run, recipient: Recipient, priority: int) ->
     axes = [axis for axis in (run.batch, run.length) if axis.offsets]
     for call in calls:
         yield ahead.survey_task(call, [], recipient, priority)
-        yield ahead.survey_task(call, axes, recipient, priority + 1)
+        if axes:
+            yield ahead.survey_task(call, axes, recipient, priority + 1)

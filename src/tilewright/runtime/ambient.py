@@ -38,6 +38,19 @@ def pinned(pins: Pins) -> Iterator[None]:
         native.load().set_scope(outer or None)
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """It is slow to set up each new length. Only the thread that turns it off restores it."""
+    flags = torch.backends.cuda
+    if turns_off := flags.cudnn_sdp_enabled() and flags.math_sdp_enabled():
+        flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if turns_off:
+            flags.enable_cudnn_sdp(True)
+
+
 def current_policy(mode: Mode, batch_invariant: bool) -> Policy:
     """The policy that a call would have now, for planning without one."""
     matmul = torch.backends.cuda.matmul

@@ -7,16 +7,15 @@ pickle, which stores a method by name, loads as the stock model.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
 
 from tilewright.runtime import readiness
+from tilewright.runtime.ambient import without_cudnn_attention
 
 # A fused forward takes the stock one's arguments. For a call that it cannot serve, it returns None and changes nothing.
 Fused = Callable[..., Any]
@@ -76,7 +75,7 @@ def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
         if current is not stock or "_tilewright_patched" not in self.__dict__:
             return current(self, *args, **kwargs)
         if readiness.defers_module(self):
-            with _without_cudnn_attention():
+            with without_cudnn_attention():
                 return current(self, *args, **kwargs)
         result = fused(self, *args, **kwargs)
         return current(self, *args, **kwargs) if result is None else result
@@ -84,19 +83,6 @@ def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
     # `generate` and Trainer read the signature to choose which arguments to pass.
     vars(forward).update(fused=fused, stock=stock, __signature__=inspect.signature(stock))
     return forward
-
-
-@contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
-    """Its set-up for each new length is a wait too. Only the thread that turns it off restores it."""
-    flags = torch.backends.cuda
-    if turns_off := flags.cudnn_sdp_enabled() and flags.math_sdp_enabled():
-        flags.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        if turns_off:
-            flags.enable_cudnn_sdp(True)
 
 
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:

@@ -51,10 +51,11 @@ def _start(reference: weakref.ref[Any], fuse_loss: bool) -> bool:
         return True
     if model.device.type in ("cpu", "meta"):
         return False
-    device, blueprint = device_for(model.device.type, model.device.index), blueprint_of(model, fuse_loss)
-    done = prepared_marker(model, blueprint.policy, device.target)
+    device = device_for(model.device.type, model.device.index)
+    done = prepared_marker(model, expected_policy(), device.target)
     if device.builds_ahead and not done.exists():
-        arguments = blueprint, model.training, workers.Recipient(device.target, device.winners), done
+        recipient = workers.Recipient(device.target, device.winners)
+        arguments = blueprint_of(model, fuse_loss), model.training, recipient, done
         readiness.submit_for_model(workers.Task(workers.NEEDED, "tilewright.models.prefetch_tasks:start", arguments))
     return True
 

@@ -73,7 +73,7 @@ class Ranking:
 
 def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False) -> Ranking:
     """Every candidate satisfies the pins. If none can, InapplicableConstraint says why."""
-    if problem.groups:  # the groups' sizes are a guess, so a coarser total loses nothing, and a general plan lasts
+    if problem.groups:  # the groups' sizes are a guess anyway, and a coarser total needs fewer general plans
         side = "m" if problem.has_ragged_rows else "k"
         problem = problem._replace(**{side: _to_four_bits(getattr(problem, side))})
     return _rank(problem.bucket(), target, pins, batch_invariant)
@@ -83,7 +83,7 @@ def _to_four_bits(size: int) -> Any:
     """Rounds up by at most an eighth."""
     if size <= 512:
         return size
-    step = 1 << (size - 1).bit_length() - 4
+    step = 1 << ((size - 1).bit_length() - 4)
     return cdiv(size, step) * step
 
 
