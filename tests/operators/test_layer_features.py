@@ -20,6 +20,8 @@ def arguments(name, tokens, dtype=torch.float32, width=32):
     match name:
         case "rms_norm":
             return {"x": new(tokens, width), "weight": new(width), "residual": new(tokens, width), "eps": 1e-5}
+        case "layer_norm":
+            return arguments("rms_norm", tokens, dtype, width) | {"bias": new(width)}
         case "rope":
             q, k = (new(tokens, 3, heads, width).transpose(1, 2) for heads in (4, 2))
             return {"q": q, "k": k, "cos": new(tokens, 3, width), "sin": new(tokens, 3, width)}
@@ -36,7 +38,9 @@ def arguments(name, tokens, dtype=torch.float32, width=32):
             }
 
 
-every_layer = pytest.mark.parametrize("name", ["rms_norm", "rope", "swiglu", "glu_linear", "linear_cross_entropy"])
+every_layer = pytest.mark.parametrize(
+    "name", ["rms_norm", "layer_norm", "rope", "swiglu", "glu_linear", "linear_cross_entropy"]
+)
 
 
 @every_layer
@@ -75,7 +79,7 @@ def test_a_small_grid_loops(name):
 def test_a_row_gets_the_same_bits_alone(name):
     given = arguments(name, 7, torch.bfloat16, 200)
     given |= {"reduction": "none"} if "target" in given else {}
-    alone = {key: x[5:6] if torch.is_tensor(x) and key != "weight" else x for key, x in given.items()}
+    alone = {key: x[5:6] if torch.is_tensor(x) and key not in ("weight", "bias") else x for key, x in given.items()}
     with ours(batch_invariant=True):
         whole, part = (tree_leaves(layer(name)(**x)) for x in (given, alone))
     assert all(torch.equal(a[5:6], b) for a, b in zip(whole, part, strict=True))

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tilewright as tw
 from tilewright import operators
 from tilewright.core.op import OWN_OPS
+from tilewright.operators.layer_norm import add_layer_norm
 from tilewright.operators.projections import project
 
 H, E = 16, 4
@@ -82,12 +83,18 @@ SAMPLES = {
         lambda: [randn(2)],
     ),
     "nn.geglu": Sample(partial(tw.nn.geglu, approximate="tanh"), rows(H, H)),
+    "nn.layer_norm": Sample(
+        lambda x, y, w, b: (*tw.nn.layer_norm(x, w, b, residual=y), add_layer_norm(x, y, w, None, 1e-5)),
+        rows(H, H),
+        lambda: [randn(H), randn(H)],
+    ),
     "nn.linear_cross_entropy": Sample(
         lambda x, target, weight: tw.nn.linear_cross_entropy(x, weight, target, num_items=(target > 0).sum() + 1),
         lambda tokens: [randn(tokens, H), torch.randint(24, (tokens,), device=DEVICE)],
         lambda: [randn(24, H)],
     ),
     "nn.rms_norm": Sample(lambda x, y, w: tw.nn.rms_norm(x, w, residual=y), rows(H, H), lambda: [randn(H)]),
+    "nn.rms_norm, no weight": Sample(lambda x: tw.nn.rms_norm(x, None), rows(H)),
     "nn.rope": Sample(rotated, rows(2 * H, H, H)),
     "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
 }

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import DEVICE, eager_layers, randn
-from support.layers import assert_as_eager
+from support.layers import assert_as_eager, launches
 
 import tilewright as tw
 
@@ -50,6 +50,22 @@ def test_rms_norm_takes_any_strides(view):
     assert assert_as_eager("rms_norm", given)[0].stride() == torch.empty_like(x).stride()
 
 
+@pytest.mark.parametrize(("dtype", "has_residual"), [(BF16, False), (FP32, True)])
+def test_rms_norm_without_a_weight(dtype, has_residual):
+    x = randn(3, 2, 24, dtype=dtype)
+    x[0] = 0
+    assert_as_eager("rms_norm", {"x": x, "weight": None, "residual": x.flip(1) if has_residual else None})
+    assert set(tw.report().ran) == {"tilewright::unweighted_rms_norm", "tilewright::unweighted_rms_norm_backward"}
+
+
+@pytest.mark.parametrize("has_weight", [False, True])
+def test_heads_of_a_joint_projection_are_normalised_with_no_copy(has_weight):
+    q = randn(2, 3, 6, 16, dtype=BF16)[:, :, 1:4].transpose(1, 2)
+    given = {"x": q, "weight": randn(16, dtype=BF16) if has_weight else None}
+    assert_as_eager("rms_norm", given)
+    assert len(launches("rms_norm", given)) == 1
+
+
 @pytest.mark.parametrize("frozen", [["weight"], ["x", "residual"], ["x"]])
 def test_rms_norm_with_frozen_inputs(frozen):
     assert_as_eager("rms_norm", {"x": randn(3, 8), "weight": randn(8), "residual": randn(3, 8)}, frozen)
@@ -74,7 +90,9 @@ def test_rms_norm_leaves_a_shared_gradient_alone():
         (lambda x: tw.nn.rms_norm(x, x[0], residual=x[0]), "residual must have the shape of x"),
         (lambda x: tw.nn.rms_norm(x, x[0], cast="late"), "not 'late'"),
         (lambda x: tw.nn.rms_norm(x, x[0].double()), "all must be"),
-        (lambda x: tw.nn.rms_norm(x, None), "weight must be a tensor, not None"),
+        (lambda x: tw.nn.rms_norm(x, 1.0), "weight must be a tensor, not float"),
+        (lambda x: tw.nn.rms_norm(x, None, offset=1.0), "the weight cannot be None"),
+        (lambda x: tw.nn.rms_norm(x[0, 0], None), "not a 0-d tensor"),
         (lambda x: tw.nn.rms_norm(x.int(), x[0]), "x must be a float"),
     ],
 )

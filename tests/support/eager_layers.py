@@ -14,7 +14,7 @@ from tilewright.core.dtypes import compute_dtype
 
 def rms_norm(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     *,
     residual: Tensor | None = None,
@@ -24,11 +24,31 @@ def rms_norm(
     x = x if residual is None else x + residual
     wide = _widened(x)
     normal = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-    if cast == "before_weight":
+    if weight is None:
+        result = normal.to(x.dtype)
+    elif cast == "before_weight":
         result = normal.to(x.dtype) * (weight + offset if offset else weight)
     else:
         result = (normal * (_widened(weight) + offset)).to(x.dtype)
     return result if residual is None else (result, x)
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+) -> Any:
+    x = x if residual is None else x + residual
+    affine = [None if t is None else _widened(t) for t in (weight, bias)]
+    result = F.layer_norm(_widened(x), x.shape[-1:], *affine, eps).to(x.dtype)
+    return result if residual is None else (result, x)
+
+
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return layer_norm(x + residual, weight, bias, eps)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:

@@ -4,18 +4,26 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
-from support import eager_layers
+from support import DryDevice, eager_layers, standing_in
 from support.compare import assert_agrees, in_float64
-from tilewright.operators.glu import glu_linear
+from tilewright.operators import glu, layer_norm, rope
 from tilewright.runtime.override import OVERRIDES
+from tilewright.targets import SM90
 
 
 def layer(name):
-    return glu_linear if name == "glu_linear" else getattr(tw.nn, name)
+    return next(getattr(module, name) for module in (tw.nn, glu, layer_norm, rope) if hasattr(module, name))
 
 
 def own_calls():
     return sum(override.counts(False)[0] for (name, _), override in OVERRIDES.items() if name.startswith("tilewright"))
+
+
+def launches(name, given):
+    """Those of a call without gradients, on an H100."""
+    with standing_in(DryDevice(SM90)) as device, torch.no_grad():
+        layer(name)(**given)
+    return device.launches
 
 
 def both_ways(function, given, frozen=()):

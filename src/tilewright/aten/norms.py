@@ -123,6 +123,11 @@ BACKWARD = RowOperator(sum_and_dot, states.add_pairs, norm_backward, start=(0, 0
 AFFINE_GRADIENTS = Reduction(states.add_pairs, affine_terms, wanted_sums)
 
 
+def refines_mean(width: int, dtype: torch.dtype) -> tl.constexpr:
+    """The `refine_mean` that `row_moments` needs for such a row."""
+    return ONE if width > _EXACT_SUM_WIDTH.get(dtype, 1) else ZERO
+
+
 def _first_dim(x: Spec, normalized: Shape, *affine: Spec | None) -> int:
     require_dtypes([x], FLOATS)
     first = len(x.shape) - len(normalized)
@@ -146,8 +151,7 @@ def plan_layer_norm(
     outputs = (p.empty(x.shape, x.dtype), *(p.empty(_statistics_shape(x, first), saved) for _ in range(2)))
     inputs = [x, weight or Scalar(1, compute), bias or Scalar(0, compute)]
     width = math.prod(normalized)
-    refine_mean = ONE if width > _EXACT_SUM_WIDTH.get(x.dtype, 1) else ZERO
-    params = _LayerNormParams(Scalar(width, compute), Scalar(eps, compute), refine_mean)
+    params = _LayerNormParams(Scalar(width, compute), Scalar(eps, compute), refines_mean(width, x.dtype))
     rows.launch(p, LAYER_NORM, outputs, inputs, first, len(x.shape) - 1, params)
     return outputs
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.core.dtypes import FLOATS, short_name
+from tilewright.core.dtypes import FLOATS, compute_dtype, short_name
 
 _AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -34,6 +34,21 @@ def require_same_shape(**tensors: Any) -> None:
     for name, x in others:
         if x is not None and x.shape != model.shape:
             raise ValueError(f"{name} must have the shape of {first}, {list(model.shape)}, not {list(x.shape)}")
+
+
+def checked_sum_dtype(x: Any, residual: Any, **affine: Any) -> torch.dtype:
+    """Checks the tensors of a norm over the last dimension, and returns the dtype of `x + residual`."""
+    tensors = {"x": x, **affine, "residual": residual}
+    require_floats(**tensors)
+    require_same_shape(x=x, residual=residual)
+    if len({compute_dtype(t.dtype) for t in tensors.values() if t is not None}) > 1:
+        raise TypeError(f"if one of x, {', '.join(affine)} and residual is float64, all must be")
+    if not x.shape:
+        raise ValueError("x must be [..., width], not a 0-d tensor")
+    for name, t in affine.items():
+        if t is not None and t.shape != x.shape[-1:]:
+            raise ValueError(f"x must be [..., width] and {name} [width], not {list(x.shape)} and {list(t.shape)}")
+    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
 
 
 def any_requires_grad(*tensors: Any) -> bool:

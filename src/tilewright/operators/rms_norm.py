@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 import torch
@@ -18,7 +19,7 @@ from tilewright.kernels import rows
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import round_to
 from tilewright.kernels.lang.math import divide
-from tilewright.operators.checks import any_requires_grad, require_floats, require_same_shape
+from tilewright.operators.checks import any_requires_grad, checked_sum_dtype, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike, like
 
 Cast = Literal["before_weight", "after_weight"]
@@ -26,7 +27,7 @@ Cast = Literal["before_weight", "after_weight"]
 
 def rms_norm(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     *,
     residual: Tensor | None = None,
@@ -35,11 +36,14 @@ def rms_norm(
 ) -> Any:
     """`x * rsqrt(mean(x * x) + eps) * (offset + weight)`, over the last dimension.
 
+    weight: None leaves out the last factor.
     residual: normalise `x + residual` instead, and return (normalised, x + residual).
     cast: when to round to x's dtype. Llama does "before_weight", so that a wider weight widens the result.
         Gemma and gpt-oss do "after_weight".
     """
-    results = RmsNorm.call(x, weight, residual, eps, offset, cast)
+    if weight is None and offset:
+        raise ValueError(f"an offset of {offset} is added to the weight, so the weight cannot be None")
+    results = (UnweightedRmsNorm if weight is None else RmsNorm).call(x, weight, residual, eps, offset, cast)
     return results[0] if residual is None else tuple(results)
 
 
@@ -99,23 +103,19 @@ class RmsNorm(Declaration, name="rms_norm"):
 
     def outputs(self) -> list[Output]:
         x, weight, residual = self.x, self.weight, self.residual
-        require_floats(x=x, weight=weight, residual=residual)
-        require_same_shape(x=x, residual=residual)
-        if len({compute_dtype(t.dtype) for t in (x, weight, residual) if t is not None}) > 1:
-            raise TypeError("if one of x, weight and residual is float64, all must be")
-        if not x.shape or weight.shape != x.shape[-1:]:
-            raise ValueError(f"x must be [..., width] and weight [width], not {list(x.shape)} and {list(weight.shape)}")
+        summed = checked_sum_dtype(x, residual, weight=weight)
         if self.cast not in get_args(Cast):
             raise ValueError(f"cast must be 'before_weight' or 'after_weight', not {self.cast!r}")
-        summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-        normed = like(x, torch.promote_types(summed, weight.dtype) if self.cast == "before_weight" else summed)
+        promotes = weight is not None and self.cast == "before_weight"
+        normed = like(x, torch.promote_types(summed, weight.dtype) if promotes else summed)
         return [normed] if residual is None else [normed, like(x, summed)]
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
         summed, last = outputs[-1].dtype if self.residual else self.x.dtype, len(self.x.shape) - 1
-        normed = summed if self.cast == "before_weight" else compute_dtype(summed)
+        compute = compute_dtype(summed)
+        normed = summed if self.weight and self.cast == "before_weight" else compute
         roundings = map(tl.constexpr, (self.residual and summed, normed))
-        inputs = [self.x, self.residual or Scalar(0, compute_dtype(summed)), self.weight]
+        inputs = [self.x, self.residual or Scalar(0, compute), self.weight or Scalar(1, compute)]
         rows.launch(p, _FORWARD, outputs, inputs, last, last, Params(*_scalars(self), *roundings))
 
     def differentiable_results(self) -> int:
@@ -127,14 +127,17 @@ class RmsNorm(Declaration, name="rms_norm"):
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
         grad, grad_sum = (*grads, None)[:2]
         arguments = grad, grad_sum, self.x, self.weight, self.eps, self.offset, needs.weight
-        grad_x, *grad_weight = [grad_sum] if grad is None else RmsNormBackward.call(*arguments)
+        backward = UnweightedRmsNormBackward if self.weight is None else RmsNormBackward
+        grad_x, *grad_weight = [grad_sum] if grad is None else backward.call(*arguments)
         return {"x": grad_x, "residual": grad_x, "weight": grad_weight[0] if grad_weight else None}
 
     def reference(self) -> list[Tensor]:
         x = self.x if self.residual is None else self.x + self.residual
         wide = x.to(compute_dtype(x.dtype))
         normed = wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
-        if self.cast == "before_weight":
+        if self.weight is None:
+            result = normed.to(x.dtype)
+        elif self.cast == "before_weight":
             result = normed.to(x.dtype) * (self.weight + self.offset if self.offset else self.weight)
         else:
             result = (normed * (self.weight.to(wide.dtype) + self.offset)).to(x.dtype)
@@ -162,14 +165,30 @@ class RmsNormBackward(Declaration, name="rms_norm_backward"):
     def outputs(self) -> list[Output]:
         RmsNorm(self.x, self.weight, self.grad_residual, self.eps, self.offset, "before_weight").outputs()
         require_same_shape(x=self.x, grad=self.grad)
-        return [like(self.x), Output(self.weight.shape, self.weight.dtype)][: 1 + self.needs_weight]
+        return [like(self.x), Output(self.weight.shape, self.weight.dtype)] if self.needs_weight else [like(self.x)]
 
     def plan(self, p: Planner, grad_x: Spec, *grad_weight: Spec) -> None:
         x, compute, last = self.x, compute_dtype(self.x.dtype), len(self.x.shape) - 1
         rstd, params = p.empty((*x.shape[:-1], 1), compute), Params(*_scalars(self))
-        inputs = [x, self.grad, self.grad_residual or Scalar(0, compute), self.weight]
+        inputs = [x, self.grad, self.grad_residual or Scalar(0, compute), self.weight or Scalar(1, compute)]
         if not rows.launch(p, _BACKWARD, [grad_x, rstd], inputs, last, last, params, grad_weight) and grad_weight:
             sum_affine_terms(p, grad_weight, [self.grad, x, rstd], last)
+
+
+class UnweightedRmsNorm(RmsNorm, name="unweighted_rms_norm"):
+    """The released schemas require a weight, so calls without one have operators of their own."""
+
+    weight: TensorLike | None
+
+    cases = (Case("rms_norm, no weight", shape=((4, 1024, 8, 128), (3, 5, 2, 24))),)
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        return replace(super().sample(draw), weight=None, offset=0.0)
+
+
+class UnweightedRmsNormBackward(RmsNormBackward, name="unweighted_rms_norm_backward"):
+    weight: TensorLike | None
 
 
 def _scalars(call: RmsNorm | RmsNormBackward) -> list[Scalar]:
