@@ -25,6 +25,8 @@ def arguments(name, tokens, dtype=torch.float32, width=32):
         case "rope":
             q, k = (new(tokens, 3, heads, width).transpose(1, 2) for heads in (4, 2))
             return {"q": q, "k": k, "cos": new(tokens, 3, width), "sin": new(tokens, 3, width)}
+        case "rotate":
+            return arguments("rope", tokens, dtype, width) | {"layout": "interleaved_to_halves"}
         case "swiglu":
             return {"gate": new(tokens, width), "up": new(tokens, width)}
         case "linear_cross_entropy":
@@ -39,7 +41,7 @@ def arguments(name, tokens, dtype=torch.float32, width=32):
 
 
 every_layer = pytest.mark.parametrize(
-    "name", ["rms_norm", "layer_norm", "rope", "swiglu", "glu_linear", "linear_cross_entropy"]
+    "name", ["rms_norm", "layer_norm", "rope", "rotate", "swiglu", "glu_linear", "linear_cross_entropy"]
 )
 
 
@@ -72,7 +74,7 @@ def test_checkpointing_and_a_second_backward(name):
 @every_layer
 def test_a_small_grid_loops(name):
     with with_target(replace(current_device().target, max_grid=(2, 1, 1))):
-        assert_as_eager(name, arguments(name, 9 if name == "rope" else 300))
+        assert_as_eager(name, arguments(name, 9 if name in ("rope", "rotate") else 300))
 
 
 @every_layer

@@ -56,8 +56,8 @@ def as_heads(x):
     return x.view(1, x.shape[0], -1, H).transpose(1, 2)
 
 
-def rotated(q, k, angles):
-    return tw.nn.rope(as_heads(q), as_heads(k), angles.detach().cos()[None], angles.detach().sin()[None])
+def rotated(q, k, angles, **options):
+    return tw.nn.rope(as_heads(q), as_heads(k), angles.detach().cos()[None], angles.detach().sin()[None], **options)
 
 
 def into(function, x, *others):
@@ -96,6 +96,7 @@ SAMPLES = {
     "nn.rms_norm": Sample(lambda x, y, w: tw.nn.rms_norm(x, w, residual=y), rows(H, H), lambda: [randn(H)]),
     "nn.rms_norm, no weight": Sample(lambda x: tw.nn.rms_norm(x, None), rows(H)),
     "nn.rope": Sample(rotated, rows(2 * H, H, H)),
+    "nn.rope, partial": Sample(partial(rotated, interleaved=True, rotary_dim=8), rows(2 * H, H, 4)),
     "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
 }
 # Calls of the operators that no public function reaches, and that no graph holds.

@@ -62,6 +62,31 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     return rotated(q), rotated(k)
 
 
+def rotate(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    layout: str = "halves",
+    rotary_dim: int | None = None,
+    keep_dtype: bool = False,
+) -> list[Tensor]:
+    """Every layout is a permutation of the features around `rope`."""
+    size = q.shape[-1] if rotary_dim is None else rotary_dim
+    evens_first = torch.arange(size, device=q.device).view(size // 2, 2).T.flatten()
+    if layout == "interleaved" and cos.shape[-1] == size:
+        cos, sin = cos[..., evens_first], sin[..., evens_first]
+
+    def rotated(head: Tensor) -> Tensor:
+        x = head[..., :size] if layout == "halves" else head[..., evens_first]
+        x = rope(x, x, cos, sin)[0]
+        x = torch.cat([x[..., evens_first.argsort()] if layout == "interleaved" else x, head[..., size:]], -1)
+        return x.to(head.dtype) if keep_dtype else x
+
+    return [rotated(x) for x in (q, k) if x is not None]
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
