@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Planner, Spec, cdiv
+from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.kernels.gemm.scatter import RowMatrix
 from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang import math as tm
@@ -20,21 +21,20 @@ MOST_EXPERTS = 1024  # one warp holds a token's logits in registers
 _SMALLEST_TILE = 128
 
 
-def launch(p: Planner, kernel: Any, logits: Spec, k: int, scores: str, renormalize: bool, *others: Spec) -> None:
+def launch(p: Planner, kernel: Any, tensors: Sequence[Spec], k: int, scale: Scalar | None, **form: Any) -> None:
+    experts = tensors[0].shape[1]
+    launch_over_tokens(p, kernel, tensors, next_power_of_2(experts), experts, k, scale, **form)
+
+
+def launch_over_tokens(
+    p: Planner, kernel: Any, tensors: Sequence[Spec], block: int, *arguments: Any, **constants: Any
+) -> None:
     """The tile follows from the expert count and no stride is hinted, so a token's sums have one order in any batch."""
-    tokens, experts = logits.shape
-    block = next_power_of_2(experts)
-    rows = max(_SMALLEST_TILE // block, 1)
+    tokens, rows = tensors[0].shape[0], max(_SMALLEST_TILE // block, 1)
     grid = (min(cdiv(tokens, rows), p.target.max_grid[0]),)
-    matrices = [RowMatrix(x, *x.strides) for x in (logits, *others)]
-    constants: dict[str, Any] = {
-        "SIGMOID": scores == "sigmoid",
-        "RENORMALIZE": renormalize,
-        "ROWS": rows,
-        "BLOCK": block,
-    }
+    matrices = [RowMatrix(x, *x.strides) for x in tensors]
     p.computes_in(torch.int64)
-    p.launch(kernel, grid, *matrices, tokens, experts, k, num_warps=1, **constants)
+    p.launch(kernel, grid, *matrices, tokens, *arguments, num_warps=1, ROWS=rows, BLOCK=block, **constants)
 
 
 @triton.jit
@@ -45,6 +45,7 @@ def route(
     tokens: tl.tensor,
     experts: tl.tensor,
     k: tl.tensor,
+    scale: tl.tensor,
     SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -56,12 +57,14 @@ def route(
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         token = first + tl.arange(0, ROWS)[:, None]
         exists = (token < tokens) & (expert < experts)
-        x = tl.load(_address(logits, token, expert), exists, other=0)
-        rank = _ranks(x, exists, k)
+        x = tl.load(address(logits, token, expert), exists, other=0)
+        rank = ranks(x, exists, k)
         chosen = exists & (rank < k)
-        scores = _scores(widen(x), chosen if RENORMALIZE else exists, SIGMOID, RENORMALIZE)
-        tl.store(_address(weights, token, rank), cast(scores, weights.pointer.dtype.element_ty), chosen)
-        tl.store(_address(ids, token, rank), expert.to(tl.int64), chosen)
+        scores = scores_of(widen(x), chosen if RENORMALIZE else exists, SIGMOID, RENORMALIZE)
+        if scale is not None:
+            scores *= scale
+        tl.store(address(weights, token, rank), cast(scores, weights.pointer.dtype.element_ty), chosen)
+        tl.store(address(ids, token, rank), expert.to(tl.int64), chosen)
 
 
 @triton.jit
@@ -72,6 +75,7 @@ def route_backward(
     tokens: tl.tensor,
     experts: tl.tensor,
     k: tl.tensor,
+    scale: tl.tensor,
     SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -84,29 +88,31 @@ def route_backward(
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         token = first + tl.arange(0, ROWS)[:, None]
         exists = (token < tokens) & (expert < experts)
-        stored = tl.load(_address(logits, token, expert), exists, other=0)
-        rank = _ranks(stored, exists, k)
+        stored = tl.load(address(logits, token, expert), exists, other=0)
+        rank = ranks(stored, exists, k)
         chosen = exists & (rank < k)
         counted = chosen if RENORMALIZE or SIGMOID else exists
         x = widen(stored)
-        scores = _scores(x, counted, SIGMOID, RENORMALIZE)
-        grad = tl.load(_address(grad_weights, token, rank), chosen, other=0).to(x.dtype)
+        scores = scores_of(x, counted, SIGMOID, RENORMALIZE)
+        grad = tl.load(address(grad_weights, token, rank), chosen, other=0).to(x.dtype)
         if RENORMALIZE or not SIGMOID:
             # The scores sum to 1, so this shift changes nothing but keeps a sure expert's gradient from cancelling.
             grad -= tl.sum(tl.where(chosen & (rank == 0), grad, 0), 1, keep_dims=True)
             grad -= tl.sum(tl.where(counted, grad * scores, 0), 1, keep_dims=True)
         if SIGMOID:
             grad *= tm.reciprocal(1 + tl.exp(x))
-        tl.store(_address(grad_logits, token, expert), cast(tl.where(counted, grad * scores, 0), stored.dtype), exists)
+        if scale is not None:
+            grad *= scale
+        tl.store(address(grad_logits, token, expert), cast(tl.where(counted, grad * scores, 0), stored.dtype), exists)
 
 
 @triton.jit
-def _address(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+def address(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     return matrix.pointer + row.to(tl.int64) * matrix.row_stride + column.to(tl.int64) * matrix.column_stride
 
 
 @triton.jit
-def _ranks(logits: tl.tensor, exists: tl.tensor, k: tl.tensor) -> tl.tensor:
+def ranks(logits: tl.tensor, exists: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Each expert's place among its token's k best, or BLOCK. Scores rise with logits, so the logits decide."""
     BLOCK: tl.constexpr = logits.shape[1]
     HAS_SPARE_BITS: tl.constexpr = logits.dtype.primitive_bitwidth == 16
@@ -126,7 +132,7 @@ def _ranks(logits: tl.tensor, exists: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(x: tl.tensor, counted: tl.tensor, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr) -> tl.tensor:
+def scores_of(x: tl.tensor, counted: tl.tensor, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr) -> tl.tensor:
     """Where scores are normalised, those that are counted sum to 1."""
     # A sigmoid is exp(min(x, 0)) / (1 + exp(-|x|)). In that form it can be shifted, as a softmax is, against 0 / 0.
     exponent = tl.where(counted, tl.where(x > 0, 0, x) if SIGMOID else x, -float("inf"))
