@@ -36,6 +36,10 @@ def small_chunks(monkeypatch):
         ({}, {"num_items": torch.tensor(7), "reduction": "sum"}),
         ({"shape": ()}, {"reduction": "none"}),
         ({"classes": 1}, {}),
+        ({"dtype": torch.bfloat16}, {"logit_scale": 0.0625}),
+        ({"dtype": torch.float16}, {"logit_scale": 1 / 6, "reduction": "none"}),
+        ({}, {"logit_scale": -3, "softcap": 2, "label_smoothing": 0.1}),
+        ({}, {"logit_scale": 0.0}),
         ({"shape": (0,)}, {}),
         ({"shape": (2,), "classes": 40_000, "width": 2}, {"label_smoothing": 0.1}),
         ({"shape": (1,), "classes": 70_000, "width": 2}, {}),
@@ -57,6 +61,14 @@ def test_chunks_with_a_bias_and_frozen_inputs(dtype, frozen, small_chunks):
     given = problem((38 if dtype is torch.bfloat16 else 10,), dtype=dtype) | {"bias": randn(37, dtype=dtype)}
     given |= {name: given[name].T.contiguous().T for name in ("x", "weight")}
     assert_as_eager("linear_cross_entropy", given, frozen)
+
+
+def test_the_logit_scale_covers_the_bias(small_chunks):
+    bias = randn(37)
+    bias[0] = -math.inf
+    given = problem((10,)) | {"bias": bias, "logit_scale": 0.3}
+    given["target"][given["target"] == 0] = 1
+    assert all(x.isfinite().all() for x in assert_as_eager("linear_cross_entropy", given))
 
 
 def test_many_chunks_do_not_stall_a_16_bit_gradient(small_chunks):
@@ -89,6 +101,15 @@ def test_it_holds_one_chunk_and_makes_no_product_twice(trained, small_chunks):
         tw.nn.linear_cross_entropy(**given).backward()
     assert seen.products == 2 * (2 + trained)
     assert (4, 37) in seen.results and (8, 37) not in seen.results and ((37, 16) in seen.results) == trained
+
+
+@pytest.mark.parametrize(("trained", "most_bytes"), [(False, 2**29), (True, 2**30)])
+def test_a_frozen_weight_needs_less_scratch(trained, most_bytes):
+    x, weight = (torch.empty(rows, 1152, dtype=torch.bfloat16, device="meta") for rows in (4096, 262_144))
+    target, factors = x.new_empty(4096, dtype=torch.int64), x.new_empty(4096, dtype=torch.float32)
+    with Shapes() as seen:
+        cross_entropy_chunks.Chunks(x, weight, None, target, factors, -100, None, None, [True, trained, False]).run()
+    assert max(math.prod(shape) for shape in seen.results) * x.itemsize == most_bytes
 
 
 @pytest.mark.parametrize("options", [{}, {"reduction": "sum"}, {"num_items": 0}])
@@ -157,6 +178,7 @@ def test_a_vocabulary_with_no_host_sync():
         ({"label_smoothing": None}, "from 0 to 1, not None"),
         ({"softcap": 0.0}, "must be positive"),
         ({"softcap": "3"}, "not '3'"),
+        ({"logit_scale": math.nan}, "logit_scale must be a finite number"),
         ({"ignore_index": None}, "ignore_index must be an integer"),
         ({"reduction": "max"}, "not 'max'"),
         ({"reduction": "none", "num_items": 2}, "divides a sum"),

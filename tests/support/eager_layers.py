@@ -99,6 +99,25 @@ def glu_linear(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, ac
     return F.linear(GATED[activation](gate, up), weight, bias)
 
 
+def merged_glu(gate_up: Tensor, activation: str, *, gate_first: bool = True) -> Tensor:
+    first, second = gate_up.tensor_split(2, -1)
+    return GATED[activation](first, second) if gate_first else GATED[activation](second, first)
+
+
+def merged_glu_linear(gate_up: Tensor, weight: Tensor, bias: Tensor | None, activation: str, **order: bool) -> Tensor:
+    return F.linear(merged_glu(gate_up, activation, **order), weight, bias)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    from transformers.activations import ACT2FN  # it takes seconds to import
+
+    return ACT2FN[{"gelu_tanh": "gelu_new"}.get(activation, activation)](x)
+
+
+def activation_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return F.linear(activate(x, activation), weight, bias)
+
+
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -108,9 +127,11 @@ def linear_cross_entropy(
     softcap: float | None = None,
     reduction: str = "mean",
     num_items: Tensor | int | None = None,
+    logit_scale: float | None = None,
     **options: Any,
 ) -> Tensor:
-    logits = _widened(F.linear(x, weight, bias)).reshape(target.numel(), len(weight))
+    logits = F.linear(x, weight, bias).reshape(target.numel(), len(weight))
+    logits = _widened(logits if logit_scale is None else logits * logit_scale)
     if softcap is not None:
         logits = (logits / softcap).tanh() * softcap
     if num_items is not None:

@@ -35,7 +35,7 @@ def both_ways(function, given, frozen=()):
     roots = [x for x in results if x.requires_grad]
     grads = [_incoming(root, seed) for seed, root in enumerate(roots)]
     gradients = torch.autograd.grad(roots, list(leaves.values()), grads)
-    assert all(torch.equal(given[name], old) for name, old in zip(floats, before))
+    assert all(given[name].allclose(old, 0, 0, equal_nan=True) for name, old in zip(floats, before))
     assert all(torch.equal(grad, _incoming(grad, seed)) for seed, grad in enumerate(grads))
     return [x.detach() for x in (*results, *gradients)]
 

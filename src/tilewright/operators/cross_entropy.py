@@ -25,7 +25,7 @@ from tilewright.operators.checks import (
 from tilewright.operators.cross_entropy_chunks import Chunks, plain_losses
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike, like
 
-_NO_CAP = torch.finfo(torch.float32).max  # a larger cap changes no logit, but would make the formula inf * 0
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def linear_cross_entropy(
@@ -39,20 +39,23 @@ def linear_cross_entropy(
     softcap: float | None = None,
     reduction: Literal["mean", "sum", "none"] = "mean",
     num_items: int | Tensor | None = None,
+    logit_scale: float | None = None,
 ) -> Tensor:
     """`cross_entropy(linear(x, weight, bias).float(), target)`, for x [..., H], weight [V, H] and int64 target [...].
 
     softcap: each logit z becomes `softcap * tanh(z / softcap)`.
     num_items: divides the sum of the losses, in the place of the number of targets that count.
+    logit_scale: multiplies the logits, before any softcap.
     """
     _check_tensors(x, weight, target, bias)
-    _check_options(label_smoothing, softcap, reduction, num_items)
+    _check_options(label_smoothing, softcap, reduction, num_items, logit_scale)
     if ignore_index is None:
         raise TypeError("ignore_index must be an integer, such as -100, not None")
     x, target, shape = x.unsqueeze(0).flatten(0, -2), target.flatten(), target.shape
     divisor = _divisor(x, target, ignore_index, reduction, num_items)
-    cap = None if softcap is None or softcap >= _NO_CAP else softcap
-    options = ignore_index, cap, label_smoothing or None, autocast_dtype(x)
+    # A larger cap changes no logit, but would make the formula inf * 0.
+    cap = None if softcap is None or softcap >= _LARGEST else softcap
+    options = ignore_index, cap, label_smoothing or None, logit_scale, autocast_dtype(x)
     (loss,) = LinearLoss.call(x, weight, bias, target, divisor, *options, [])
     return loss.view(shape) if divisor is None else loss
 
@@ -72,11 +75,15 @@ class LinearLoss(Declaration, name="linear_loss"):
     ignored: SymInt
     softcap: float | None
     label_smoothing: float | None
+    logit_scale: float | None
     dtype: torch.dtype  # of the products, which autocast may narrow
     keep: list[int]  # 1 to return x's, weight's and bias's gradient too. torch.jit.trace cannot record a list of bools
 
     public, constants = "tilewright.nn.linear_cross_entropy", ("divisor",)
-    cases = (Case("linear loss", tokens=(8, 37), width=(64, 72), classes=(2**17, 1031)),)
+    cases = (
+        Case("linear loss", tokens=(8, 37), width=(64, 72), classes=(2**17, 1031)),
+        Case("linear loss, scaled", tokens=(8, 37), width=(64, 72), classes=(1024, 131), logit_scale=0.0625),
+    )
 
     def outputs(self) -> list[Output]:
         loss = Output(self.target.shape if self.divisor is None else (), compute_dtype(self.dtype))
@@ -117,10 +124,12 @@ class LinearLoss(Declaration, name="linear_loss"):
         return [None if x is None else x.to(self.dtype) for x in self._operands()]
 
     def _chunks(self, factors: Tensor | None, wanted: list[bool]) -> list[Tensor]:
-        return Chunks.call(*self._narrowed(), self.target, factors, *self._options(), wanted)
+        return Chunks.call(*self._narrowed(), self.target, factors, *self._options(), wanted, self.logit_scale)
 
     def reference(self) -> list[Tensor]:
-        losses = plain_losses(F.linear(*self._narrowed()), self.target, *self._options())
+        logits = F.linear(*self._narrowed())
+        logits = logits if self.logit_scale is None else logits * self.logit_scale
+        losses = plain_losses(logits, self.target, *self._options())
         return [losses if self.divisor is None else losses.sum() / self.divisor]
 
     @classmethod
@@ -134,7 +143,8 @@ class LinearLoss(Declaration, name="linear_loss"):
         divisor = _divisor(x, target, ignored, draw.pick("reduction", ("mean", "sum", "none")), None)
         cap = draw.pick("cap", (2.0, 30.0)) if draw.flag("capped") else None
         smoothing = draw.pick("smoothing", (0.1, 0.5)) if draw.flag("smoothed") else None
-        return cls(x, weight, bias, target, divisor, ignored, cap, smoothing, x.dtype, [])
+        logit_scale = draw.pick("logit_scale", (None, 0.0625, 1.7), costly=True, usually=0.5)
+        return cls(x, weight, bias, target, divisor, ignored, cap, smoothing, logit_scale, x.dtype, [])
 
 
 @triton.jit
@@ -187,11 +197,15 @@ def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | Non
         raise TypeError(f"target must be int64, and is {described(target)}")
 
 
-def _check_options(smoothing: float, cap: float | None, reduction: str, num_items: int | Tensor | None) -> None:
+def _check_options(
+    smoothing: float, cap: float | None, reduction: str, num_items: int | Tensor | None, logit_scale: Any
+) -> None:
     if smoothing is None or isinstance(smoothing, str) or not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {smoothing!r}")
     if cap is not None and (isinstance(cap, str) or not cap > 0):
         raise ValueError(f"softcap must be positive or None, not {cap!r}")
+    if logit_scale is not None and (isinstance(logit_scale, str) or not abs(logit_scale) <= _LARGEST):
+        raise ValueError(f"logit_scale must be a finite number or None, not {logit_scale!r}")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if num_items is not None and reduction == "none":

@@ -16,6 +16,7 @@ from tilewright.operators.define import Declaration, Output, SymInt, TensorLike,
 from tilewright.operators.derivatives import reference_gradients
 
 CHUNK_BYTES = 2**30  # of logits. Each chunk reads and writes the whole of the weight's gradient, so they are large
+_FROZEN_DIVISOR = 2  # with no such gradient, a chunk needs only enough rows to keep its products busy
 _TILE_ROWS = 128
 # Each chunk rounds a 16-bit gradient once as it adds to it. After this many, the gradient moves into a wider total.
 _MOST_ROUNDINGS = 8
@@ -36,6 +37,7 @@ class Chunks(Declaration, name="linear_cross_entropy"):
     cap: float | None
     smoothing: float | None
     wanted: list[bool]
+    logit_scale: float | None = None
 
     def outputs(self) -> list[Output]:
         tensors: list[Any] = [x for x, asked in zip((self.x, self.weight, self.bias), self.wanted) if asked]
@@ -43,20 +45,20 @@ class Chunks(Declaration, name="linear_cross_entropy"):
 
     def run(self) -> list[Tensor]:
         """Every product has an `out=` or is in place, which keeps autocast from it."""
-        x, weight, bias = self.x, self.weight, self.bias
+        x, weight, bias, all_factors, scale = self.x, self.weight, self.bias, self.factors, self.logit_scale
+        if scale is not None:  # the product applies it to the logits, and the factors to their gradient
+            bias, all_factors = [None if t is None else t * scale for t in (bias, all_factors)]
         losses, *gradients = [x.new_empty(output.shape, dtype=output.dtype) for output in self.outputs()]
         grad_x, grad_weight, grad_bias = in_places(gradients, self.wanted)
-        size = _chunk_size(len(x), len(weight) * x.itemsize)
+        budget = CHUNK_BYTES // (_FROZEN_DIVISOR if grad_weight is None else 1)
+        size = _chunk_size(len(x), len(weight) * x.itemsize, budget)
         scratch = x.new_empty(min(size, len(x)), len(weight))
         weight_total = bias_total = None
         for number, first in enumerate(range(0, len(x) or 1, size)):
             rows = slice(first, first + size)
             chunk, logits = x[rows], scratch[: len(x) - first]
-            if bias is None:
-                torch.mm(chunk, weight.mT, out=logits)
-            else:
-                torch.addmm(bias, chunk, weight.mT, out=logits)
-            factors = None if self.factors is None else self.factors[rows]
+            _write_logits(logits, chunk, weight, bias, scale)
+            factors = None if all_factors is None else all_factors[rows]
             losses[rows] = CrossEntropy.call(logits, self.target[rows], factors, self.ignored, self.cap, self.smoothing)
             if grad_x is not None:
                 torch.mm(logits, weight, out=grad_x[rows])
@@ -112,11 +114,21 @@ def plain_losses(logits: Tensor, target: Tensor, ignored: int, cap: float | None
     return F.cross_entropy(logits, target, ignore_index=ignored, reduction="none", label_smoothing=smoothing or 0)
 
 
+def _write_logits(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float | None) -> None:
+    """`scale * x @ weight.T + bias`."""
+    if bias is not None:
+        torch.addmm(bias, x, weight.mT, alpha=1 if scale is None else scale, out=logits)
+    elif scale is not None:
+        logits.addmm_(x, weight.mT, beta=0, alpha=scale)
+    else:
+        torch.mm(x, weight.mT, out=logits)
+
+
 def _added(total: Tensor | None, term: Tensor, dtype: torch.dtype) -> Tensor:
     return term.to(dtype) if total is None else total.add_(term)
 
 
-def _chunk_size(tokens: int, row_bytes: int) -> int:
+def _chunk_size(tokens: int, row_bytes: int, budget: int) -> int:
     """As few chunks as fit, about equal, and in whole tiles of a product."""
-    tiles, most = cdiv(tokens, _TILE_ROWS) or 1, max(CHUNK_BYTES // (row_bytes * _TILE_ROWS), 1)
+    tiles, most = cdiv(tokens, _TILE_ROWS) or 1, max(budget // (row_bytes * _TILE_ROWS), 1)
     return cdiv(tiles, cdiv(tiles, most)) * _TILE_ROWS
