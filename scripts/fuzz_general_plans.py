@@ -21,6 +21,7 @@ from torch import Tensor
 import tilewright as tw
 from tilewright import targets
 from tilewright.compiler.variant import Variant
+from tilewright.operators.glu import merged_glu
 from tilewright.runtime import native
 from tilewright.runtime.device import DEVICES, Device
 from tilewright.runtime.override import OVERRIDES
@@ -88,10 +89,10 @@ def _attention(new: Draw, function: Callable[..., Tensor], mask_dtype: torch.dty
     train(lambda *heads: function(*heads, mask), *inputs)
 
 
-def _rope(new: Draw) -> None:
+def _rope(new: Draw, **options: Any) -> None:
     batch, length = new.size(16), new.size()
-    angles = new(1, length, 64), new(1, length, 64)
-    train(lambda q, k: tw.nn.rope(q, k, *angles), new.heads(batch, 8, length), new.heads(batch, 2, length))
+    angles = [new(1, length, options.get("rotary_dim", 64)) for _ in range(2)]
+    train(lambda q, k: tw.nn.rope(q, k, *angles, **options), new.heads(batch, 8, length), new.heads(batch, 2, length))
 
 
 def _cat(new: Draw) -> None:
@@ -125,7 +126,13 @@ FAMILIES: dict[str, Callable[[Draw], object]] = {
     "tw.attention": lambda new: _attention(new, tw.nn.attention, torch.bool),
     "tw.rms_norm": lambda new: train(tw.nn.rms_norm, new.tokens(1024), new(1024)),
     "tw.swiglu": lambda new: train(tw.nn.swiglu, x := new.tokens(1024), torch.empty_like(x)),
+    "tw.layer_norm": lambda new: train(tw.nn.layer_norm, new.tokens(768), new(768), new(768)),
+    "tw.merged_glu": lambda new: train(lambda x: merged_glu(x, "swiglu"), new.tokens(1024)),
     "tw.rope": _rope,
+    "tw.rotate": lambda new: _rope(new, interleaved=True, rotary_dim=32),
+    "tw.route in groups": lambda new: train(
+        lambda x: tw.moe.route(x, 2, groups=4, top_groups=2)[0], new(new.size(), 8)
+    ),
     "tw.route": lambda new: train(lambda x: tw.moe.route(x, 2)[0], new(new.size(), 8)),
     "tw.experts": _experts,
 }

@@ -32,6 +32,13 @@ def arguments(name, tokens, dtype=torch.float32, width=32):
         case "linear_cross_entropy":
             target = torch.randint(40, (tokens,), device=DEVICE)
             return {"x": new(tokens, width), "weight": new(40, width), "target": target, "softcap": 20.0}
+        case "merged_glu_linear":
+            return {
+                "gate_up": new(tokens, 2 * width),
+                "weight": new(16, width),
+                "bias": new(16),
+                "activation": "swiglu",
+            }
         case "glu_linear":
             return arguments("swiglu", tokens, dtype, width) | {
                 "weight": new(16, width),
@@ -41,7 +48,8 @@ def arguments(name, tokens, dtype=torch.float32, width=32):
 
 
 every_layer = pytest.mark.parametrize(
-    "name", ["rms_norm", "layer_norm", "rope", "rotate", "swiglu", "glu_linear", "linear_cross_entropy"]
+    "name",
+    ["rms_norm", "layer_norm", "rope", "rotate", "swiglu", "glu_linear", "merged_glu_linear", "linear_cross_entropy"],
 )
 
 
@@ -90,7 +98,8 @@ def test_a_row_gets_the_same_bits_alone(name):
 @every_layer
 def test_many_token_counts_share_a_few_binaries(name):
     with standing_in(DryDevice(SM90)) as device, torch.no_grad():
-        for tokens in [*range(1, 20), *range(20, 600, 61)]:
+        # The halves of a single row are contiguous, and take swiglu's binary.
+        for tokens in [*range(2 if name == "merged_glu_linear" else 1, 20), *range(20, 600, 61)]:
             layer(name)(**arguments(name, tokens, width=128))
     variants = {(v.kernel, v.num_warps, repr(v.parameters)) for v in map(Variant, device.launches)}
     assert len(variants) == len({launch.kernel for launch in device.launches}) > 0

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tilewright as tw
 from tilewright import operators
 from tilewright.core.op import OWN_OPS
+from tilewright.operators.glu import activate, merged_glu
 from tilewright.operators.layer_norm import add_layer_norm
 from tilewright.operators.projections import project
 
@@ -71,6 +72,9 @@ SAMPLES = {
     "matmul": Sample(partial(tw.matmul, activation="swiglu"), rows(H), lambda: [randn(H, 24), randn(24)]),
     "matmul, out": Sample(lambda x, w: into(tw.matmul, x, w) + w[0], rows(H), lambda: [randn(H, H)]),
     "moe.route": Sample(lambda logits: tw.moe.route(logits, 2, renormalize=False), rows(E)),
+    "moe.route, in groups": Sample(
+        lambda x: tw.moe.route(x, 2, selection_bias=x[0].detach(), groups=4, top_groups=2, scale=2.5), rows(H)
+    ),
     "moe.sort, and a grouped matmul": Sample(grouped, routed, lambda: [randn(E, H, 24), randn(E, 24)]),
     "moe.experts": Sample(
         lambda x, ids, weights, gate_up, down: tw.moe.experts(x, gate_up, down, ids, weights),
@@ -89,7 +93,9 @@ SAMPLES = {
         lambda: [randn(H), randn(H)],
     ),
     "nn.linear_cross_entropy": Sample(
-        lambda x, target, weight: tw.nn.linear_cross_entropy(x, weight, target, num_items=(target > 0).sum() + 1),
+        lambda x, target, weight: tw.nn.linear_cross_entropy(
+            x, weight, target, num_items=(target > 0).sum() + 1, logit_scale=0.5
+        ),
         lambda tokens: [randn(tokens, H), torch.randint(24, (tokens,), device=DEVICE)],
         lambda: [randn(24, H)],
     ),
@@ -98,6 +104,7 @@ SAMPLES = {
     "nn.rope": Sample(rotated, rows(2 * H, H, H)),
     "nn.rope, partial": Sample(partial(rotated, interleaved=True, rotary_dim=8), rows(2 * H, H, 4)),
     "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
+    "nn.swiglu, merged": Sample(lambda x: activate(merged_glu(x, "swiglu"), "relu2"), rows(2 * H)),
 }
 # Calls of the operators that no public function reaches, and that no graph holds.
 PRIVATE = {"project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], [randn(24), None], None, 8)}

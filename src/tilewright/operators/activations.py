@@ -52,6 +52,11 @@ UNGATED: dict[str, Callable[..., Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
+MLP_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    **UNGATED,
+    "relu2": lambda x: F.relu(x).square(),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
 GATED: dict[str, Callable[..., Tensor]] = {
     "swiglu": lambda gate, up: F.silu(gate) * up,
     "reglu": lambda gate, up: F.relu(gate) * up,

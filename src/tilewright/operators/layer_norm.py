@@ -168,7 +168,10 @@ class AddLayerNorm(LayerNorm, name="add_layer_norm"):
     residual: TensorLike
     keep: bool  # return the sum too
 
-    cases = (Case("add_layer_norm", trains=False, shape=((4096, 768), (37, 136)), has_weight=True, has_bias=True),)
+    cases = (
+        Case("add_layer_norm", shape=((4096, 768), (37, 136)), has_weight=True, has_bias=True),
+        Case("add_layer_norm, no sum", trains=False, shape=((4096, 768), (37, 136)), has_weight=True),
+    )
 
     def outputs(self) -> list[Output]:
         return super().outputs()[: 1 + self.keep]

@@ -150,7 +150,7 @@ class RotateBackward(Declaration, name="rotate_backward"):
     def outputs(self) -> list[Output]:
         """They are in q's memory order whatever the gradients' own, or autograd would copy them into that."""
         order = kernel.BY_TOKEN if self.by_token else (3, 2, 1, 0)
-        shapes = [output.shape for output in self._rotation().outputs()]
+        shapes = [tuple(output.shape) for output in self._rotation().outputs()]
         return [Output(s, dtype, strides_in_order(s, order)) for s, dtype in zip(shapes, (self.q_dtype, self.k_dtype))]
 
     def plan(self, p: Planner, *outputs: Spec) -> None:

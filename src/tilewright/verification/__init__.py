@@ -15,8 +15,8 @@ import torch
 from tilewright.compat import disable_torch_function, hide_from_dynamo, schema_of
 from tilewright.core import REGISTRY, Op
 from tilewright.core.policy import Mode
-from tilewright.kernels.gemm.activations import BUILT_IN
 from tilewright.operators import define_operators
+from tilewright.operators.activations import GATED, MLP_ACTIVATIONS
 from tilewright.operators.define import DECLARED, Declaration, Declared, Gradients
 from tilewright.operators.tracing import is_traced
 from tilewright.runtime import native
@@ -139,7 +139,7 @@ def _require_checkable(call: ObservedCall) -> None:
         raise Unchecked(f"{name} is your own kernel, so there is nothing to compare it with")
     if not call.reference:
         raise Unchecked("a gradient is checked from its forward's inputs, and that was compiled or outside the block")
-    if (activation := call.arguments.get("activation")) and activation not in BUILT_IN:
+    if (activation := call.arguments.get("activation")) and activation not in GATED | MLP_ACTIVATIONS:
         raise Unchecked(f"{name} was given your own activation, {activation.partition('(')[0]}")
 
 
