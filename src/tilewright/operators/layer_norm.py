@@ -111,7 +111,7 @@ _FORWARD = rows.RowOperator(moments_of_sum, states.welford, residual_layer_norm,
 _BACKWARD = rows.RowOperator(moments_and_dot, _merge, residual_layer_norm_backward, start=(0,) * 5, shared=1)
 
 
-class LayerNorm(Declaration, name="layer_norm"):
+class LayerNorm(Declaration, name="layer_norm", accumulates=True):
     x: TensorLike
     weight: TensorLike | None
     bias: TensorLike | None
@@ -164,7 +164,7 @@ class LayerNorm(Declaration, name="layer_norm"):
         return cls(x, weight, bias, draw.maybe("residual", *x.shape), eps)
 
 
-class AddLayerNorm(LayerNorm, name="add_layer_norm"):
+class AddLayerNorm(LayerNorm, name="add_layer_norm", accumulates=True):
     residual: TensorLike
     keep: bool  # return the sum too
 

@@ -88,6 +88,12 @@ def test_a_nan_row_gets_distinct_ids_and_harms_no_other(scores):
     assert all(torch.equal(a[::3], b[::3]) for a, b in zip(spoilt, clean))
 
 
+@pytest.mark.parametrize(("tokens", "k"), [(0, 2), (3, 0)])
+def test_empty_results(tokens, k):
+    logits, bias = randn(tokens, 8), randn(8)
+    assert not by_expert(lambda x: tw.moe.route(x, k, selection_bias=bias), logits, logits)[2].any()
+
+
 def test_the_bias_gets_no_gradient_and_may_change_before_the_backward():
     logits, bias = randn(2, 3, 8).requires_grad_(), torch.nn.Parameter(randn(8))
     weights, ids = tw.moe.route(logits, 2, scores="sigmoid", renormalize=False, selection_bias=bias)

@@ -180,7 +180,7 @@ class RouteBackward(Declaration, name="route_backward"):
 
     def plan(self, p: Planner, out: Spec) -> None:
         logits, grad, scale, form = self.logits, self.grad, _scale(self), _form(self)
-        if out.numel and self.ids:
+        if self.ids and self.ids.numel:
             group_router.launch_backward(p, (logits, self.ids, grad, out), scale, **form)
         elif out.numel:
             router.launch(p, router.route_backward, (logits, grad, out), grad.shape[1], scale, **form)
