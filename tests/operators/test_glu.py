@@ -53,7 +53,9 @@ def test_activations_with_no_gate(activation):
     torch.testing.assert_close(ours, stock, equal_nan=True)
 
 
-@pytest.mark.parametrize(("rows", "frozen"), [((2, 3), []), ((), ["weight"]), ((4,), ["x", "bias"]), ((0,), [])])
+@pytest.mark.parametrize(
+    ("rows", "frozen"), [((2, 3), []), ((), ["weight"]), ((4,), ["x", "bias"]), ((4,), ["x", "weight"]), ((0,), [])]
+)
 def test_activation_linear_with_a_transposed_weight(rows, frozen):
     given = {"x": randn(*rows, 16), "weight": randn(16, 5).T, "bias": randn(5), "activation": "gelu_tanh"}
     found = assert_as_eager("activation_linear", given, frozen)

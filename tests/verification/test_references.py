@@ -16,6 +16,8 @@ import tilewright as tw
 from tilewright import verification
 from tilewright.core.op import OWN_OPS
 from tilewright.operators.define import DECLARED
+from tilewright.operators.glu import activate, merged_glu
+from tilewright.operators.layer_norm import add_layer_norm
 from tilewright.verification.comparison import difference
 
 
@@ -53,6 +55,9 @@ def every_operator():
     x, ids = leaf(6, 32), random_ids(6, 2, 3)
     gated = {"activation": "swiglu", "interleaved": True}
     train(*tw.nn.rms_norm(x, leaf(32), residual=leaf(6, 32)), tw.nn.geglu(x, leaf(6, 32)))
+    train(*tw.nn.layer_norm(x, leaf(32), leaf(32), residual=leaf(6, 32)), tw.nn.rms_norm(x, None))
+    train(add_layer_norm(x, leaf(6, 32), leaf(32), None, 1e-5), merged_glu(x, "swiglu"), activate(x, "quick_gelu"))
+    train(tw.nn.rope(leaf(1, 2, 3, 8), None, randn(1, 3, 4), randn(1, 3, 4), interleaved=True, rotary_dim=4)[0])
     train(*tw.nn.rope(leaf(1, 2, 3, 8), leaf(1, 1, 3, 8), randn(1, 3, 4), randn(1, 3, 4)))
     train(tw.nn.attention(leaf(1, 2, 5, 16), leaf(1, 1, 7, 16), leaf(1, 1, 7, 16), causal=True, sinks=leaf(2)))
     train(tw.nn.attention(*[leaf(1, 1, 5, 16) for _ in "qkv"], ~left_padded([2], 5, 5) * -1e9))

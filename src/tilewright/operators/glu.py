@@ -243,13 +243,14 @@ class ActivationLinear(Declaration, name="activation_linear"):
         return _linear(Activate.call(self.x, self.activation, self.gate_first), self.weight, self.bias)
 
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
-        grad = _as_matrix(grads[0])
+        grad, grad_x = _as_matrix(grads[0]), None
+        hidden: list[Tensor] = []
         if needs.x:
             grad_hidden = torch.mm(grad, self.weight).view(*self.x.shape[:-1], self.weight.shape[1])
             grad_x, *hidden = ActivateBackward.call(grad_hidden, self.x, self.activation, self.gate_first, needs.weight)
             del grad_hidden  # to lower peak memory
-        else:
-            grad_x, hidden = None, [Activate.call(self.x, self.activation, self.gate_first).to(grad.dtype)]
+        elif needs.weight:
+            hidden = [Activate.call(self.x, self.activation, self.gate_first).to(grad.dtype)]
         return {"x": grad_x, **_linear_gradients(needs, grad, self.weight, *hidden)}
 
     def reference(self) -> Tensor:

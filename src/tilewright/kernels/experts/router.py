@@ -112,20 +112,20 @@ def address(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def ranks(logits: tl.tensor, exists: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """Each expert's place among its token's k best, or BLOCK. Scores rise with logits, so the logits decide."""
-    BLOCK: tl.constexpr = logits.shape[1]
-    HAS_SPARE_BITS: tl.constexpr = logits.dtype.primitive_bitwidth == 16
-    expert = tl.arange(0, BLOCK)[None, :]
-    keys = sort_key(logits, exists, True)
+def ranks(values: tl.tensor, exists: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Each value's place among its row's k largest, or BLOCK."""
+    BLOCK: tl.constexpr = values.shape[1]
+    HAS_SPARE_BITS: tl.constexpr = values.dtype.primitive_bitwidth == 16
+    column = tl.arange(0, BLOCK)[None, :]
+    keys = sort_key(values, exists, True)
     if HAS_SPARE_BITS:  # with the id in them, no keys tie and a round is one reduction
-        keys = keys * BLOCK + expert.to(tl.uint32)
+        keys = keys * BLOCK + column.to(tl.uint32)
     struck_out = tl.full((), (1 << keys.dtype.primitive_bitwidth) - 1, keys.dtype)  # no float has this key
-    rank = tl.full(logits.shape, BLOCK, tl.int32)
+    rank = tl.full(values.shape, BLOCK, tl.int32)
     for place in range(k):
         best = keys == tl.min(keys, 1, keep_dims=True)
         if not HAS_SPARE_BITS:
-            best = expert == tl.min(tl.where(best, expert, BLOCK), 1, keep_dims=True)
+            best = column == tl.min(tl.where(best, column, BLOCK), 1, keep_dims=True)
         rank = tl.where(best, place, rank)
         keys = tl.where(best, struck_out, keys)
     return rank
