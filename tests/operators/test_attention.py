@@ -35,6 +35,10 @@ def check(*tensors, **options):
         (1, 300, {"scale": 0.3}),
         (3, 300, {"causal": True, "window": 200}),
         (40, 9, {"scale": -0.2}),
+        (150, 150, {"window": 20}),
+        (90, 20, {"window": 3}),
+        (3, 300, {"window": 70}),
+        (40, 9, {"window": 2**62}),
     ],
 )
 def test_bands(queries, keys, options):
@@ -162,6 +166,33 @@ def test_sinks(queries):
     check(*inputs(queries, 30, count=4, key_heads=2), causal=True, window=8, sinks=sinks)
 
 
+@pytest.mark.parametrize(
+    ("queries", "dtype", "size", "softcap"),
+    [
+        (40, torch.bfloat16, 6, 50.0),
+        (40, torch.float16, 1, 128.0),
+        (40, torch.float16, 1e3, 2.0),
+        (40, torch.bfloat16, 1, 1e20),
+        (40, torch.float32, 0.01, 50.0),
+        (1, torch.float16, 3, 5.0),
+    ],
+)
+def test_softcap(queries, dtype, size, softcap):
+    q, k, v = inputs(queries, 70, dtype=dtype)
+    check(q * size, k * size, v, causal=True, softcap=softcap)
+
+
+def test_the_mask_and_the_sinks_are_not_capped():
+    mask = randn(40, 70) * 4
+    mask[::3] = -1e9
+    check(*inputs(40, 70), mask, softcap=1.0, scale=-0.5, sinks=randn(2) + 5)
+
+
+def test_an_infinite_softcap_is_none():
+    tensors = inputs(5, 9)
+    assert torch.equal(tw.nn.attention(*tensors, softcap=torch.inf), tw.nn.attention(*tensors))
+
+
 def test_any_strides():
     q, k = heads(2, 2, 40, 64)[..., ::2], heads(1, 2, 41, 32).expand(2, -1, -1, -1)
     check(q, k, randn(2, 2, 32, 41, dtype=q.dtype).mT, causal=True)
@@ -267,7 +298,9 @@ def test_one_graph_serves_every_length_and_window():
         (lambda q, k, v: ((q[:, :3], k, v), {}), "multiple of k's"),
         (lambda q, k, v: ((q, k, v, q[0, 0] > 0), {}), "must broadcast"),
         (lambda q, k, v: ((q, k, v, q[..., :5].long()), {}), "bool or floating"),
-        (lambda q, k, v: ((q, k, v), {"window": 2}), "window needs causal"),
+        (lambda q, k, v: ((q, k, v), {"window": 0}), "window must be at least 1"),
+        (lambda q, k, v: ((q, k, v), {"softcap": 0.0}), "softcap must be positive"),
+        (lambda q, k, v: ((q, k, v), {"softcap": torch.nan}), "softcap must be positive"),
         (lambda q, k, v: ((q, k, v), {"sinks": q[0, 0, 0]}), "each of the 4 heads"),
         (lambda q, k, v: ((q, k, v, q[..., :5].requires_grad_()), {}), "no gradient for the mask"),
         (lambda q, k, v: ((q, k, v), {"scale": torch.ones((), requires_grad=True)}), "scale gets no gradient"),

@@ -62,15 +62,18 @@ def attention_scores(
     causal: bool = False,
     window: int | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     wide = compute_dtype(q.dtype)
     scores = q.to(wide) @ for_each_head(k, q).to(wide).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else scores + mask.to(wide)
-    if causal:
+    if causal or window:
         queries, keys = scores.shape[-2:]
         behind = torch.arange(keys - queries, keys, device=q.device)[:, None] - torch.arange(keys, device=q.device)
-        scores = scores.masked_fill((behind < 0) | (behind >= (window or keys + queries)), -torch.inf)
+        scores = scores.masked_fill((behind < 0) & causal | (behind.abs() >= (window or keys + queries)), -torch.inf)
     return scores
 
 

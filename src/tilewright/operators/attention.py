@@ -27,6 +27,7 @@ def attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.mT + mask) @ v`, for q [B, H, M, D], k [B, G, N, D] and v [B, G, N, Dv].
 
@@ -34,19 +35,20 @@ def attention(
 
     mask: broadcasts to [B, H, M, N]. True shows a key; a float is added to its score.
     causal: the last query sees the last key, and each one before it sees one key fewer.
-    window: with `causal`, a query sees only so many keys, its own included.
+    window: a query sees only the keys less than so many positions from its own. The last query's is the last key's.
     sinks: [H], a score for each head that takes part in the softmax and has no value.
     scale: None is 1 / sqrt(D).
+    softcap: each score s becomes `softcap * tanh(s / softcap)` before the mask is added. None or inf is no cap.
     """
     if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    return Attention.call(q, k, v, mask, sinks, causal, window, scale, False)[0]
+    return Attention.call(q, k, v, mask, sinks, causal, window, scale, False, softcap)[0]
 
 
 _HEADS: dict[str, Any] = {"kv_heads": (8, 2), "group": (4, 2), "depths": (128, 128)}
 
 
-class Attention(Declaration, name="attention", static=["scale"], accumulates=True):
+class Attention(Declaration, name="attention", static=["scale", "softcap"], accumulates=True):
     q: TensorLike
     k: TensorLike
     v: TensorLike
@@ -56,12 +58,14 @@ class Attention(Declaration, name="attention", static=["scale"], accumulates=Tru
     window: SymInt | None
     scale: float | None
     keep: bool  # also return each query's log-sum-exp
+    softcap: float | None = None
 
     public, constants = "tilewright.nn.attention", ("mask",)
     cases = (
         Case("attention", **_HEADS, queries=(2048, 131), keys=(2048, 157), causal=True),
         Case("attention, decode", trains=False, **_HEADS, queries=1, keys=(8192, 4099), mask="bool"),
         Case("attention, biased", kv_heads=2, queries=(512, 37), keys=(512, 67), mask="bias", has_sinks=True),
+        Case("attention, capped", kv_heads=2, queries=(512, 37), keys=(512, 67), softcap=50.0, window=5),
     )
 
     def problem(self) -> kernels.AttentionProblem:
@@ -71,15 +75,17 @@ class Attention(Declaration, name="attention", static=["scale"], accumulates=Tru
             tensors = {"q": q, "k": k, "v": self.v, "mask": self.mask}
             given = [f"{name} is {described(x)}" for name, x in tensors.items() if x is not None]
             raise ValueError(f"{fault}; {', '.join(given)}")
-        if window is not None and (not self.causal or window < 1):
-            raise ValueError(
-                f"window needs causal=True and at least one key; it is {window}, and causal is {self.causal}"
-            )
+        if window is not None and window < 1:
+            raise ValueError(f"window must be at least 1, which is a query's own position, and it is {window}")
+        if self.softcap is not None and not self.softcap > 0:
+            raise ValueError(f"softcap must be positive or None, not {self.softcap}")
         if sinks is not None and (tuple(sinks.shape) != (q.shape[1],) or sinks.dtype not in FLOATS):
             raise ValueError(
                 f"sinks must hold a float for each of the {q.shape[1]} heads, and it is {described(sinks)}"
             )
-        return kernels.AttentionProblem(q, k, self.v, self.mask, self.scale, self._ahead(), window)
+        return kernels.AttentionProblem(
+            q, k, self.v, self.mask, self.scale, self._ahead(), window, softcap=self.softcap
+        )
 
     def _ahead(self) -> int | None:
         return self.k.shape[2] - self.q.shape[2] if self.causal else None
@@ -98,12 +104,12 @@ class Attention(Declaration, name="attention", static=["scale"], accumulates=Tru
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
         out, lse = saved
         arguments = self.q, self.k, self.v, self.mask, self.causal, self.window, self.scale, self.sinks
-        grad_q, grad_k, grad_v, by_query = AttentionBackward.call(grads[0], out, lse, *arguments)
+        grad_q, grad_k, grad_v, by_query = AttentionBackward.call(grads[0], out, lse, *arguments, self.softcap)
         grad_sinks = by_query.sum((0, 2)).to(self.sinks.dtype) if self.sinks is not None and needs.sinks else None
         return {"q": grad_q, "k": grad_k, "v": grad_v, "sinks": grad_sinks}
 
     def reference(self) -> list[Tensor]:
-        options = self.mask, self.sinks, self._ahead(), self.window, self.scale
+        options = self.mask, self.sinks, self._ahead(), self.window, self.scale, self.softcap
         return plain_attention(self.q, self.k, self.v, *options)[:1]
 
     @classmethod
@@ -122,11 +128,12 @@ class Attention(Declaration, name="attention", static=["scale"], accumulates=Tru
         mask = draw.view("mask", shape, torch.bool if hiding == "bool" else None) if hiding else None
         mask = draw.hiding("mask", mask) if mask is not None and hiding == "bias" else mask
         causal, scale = draw.pick("causal", (False, True)), draw.pick("scale", (None, 0.1, 0.25))
-        window = draw.pick("window", (None, 1, 5, 100)) if causal else None
-        return cls(q, k, v, mask, draw.maybe("sinks", heads), causal, window, scale, False)
+        window = draw.pick("window", (None, 1, 5, 100), usually=0 if causal else 0.5)
+        softcap = draw.pick("softcap", (None, 50.0, 0.5, 1e4), costly=True, usually=0.6)
+        return cls(q, k, v, mask, draw.maybe("sinks", heads), causal, window, scale, False, softcap)
 
 
-class AttentionBackward(Declaration, name="attention_backward", static=["scale"]):
+class AttentionBackward(Declaration, name="attention_backward", static=["scale", "softcap"]):
     """Returns the three gradients, and each query's share of its sink's gradient or, without sinks, its delta."""
 
     grad: TensorLike
@@ -140,13 +147,15 @@ class AttentionBackward(Declaration, name="attention_backward", static=["scale"]
     window: SymInt | None
     scale: float | None
     sinks: TensorLike | None = None
+    softcap: float | None = None
 
     def outputs(self) -> tuple[Output, Output, Output, Output]:
         q, k, v = [_by_token(x.shape, x.dtype) for x in (self.q, self.k, self.v)]
         return q, k, v, Output(self.lse.shape, torch.float32)
 
     def plan(self, p: Planner, *grads: Spec) -> None:
-        forward = Attention(self.q, self.k, self.v, self.mask, self.sinks, self.causal, self.window, self.scale, True)
+        options = self.causal, self.window, self.scale, True, self.softcap
+        forward = Attention(self.q, self.k, self.v, self.mask, self.sinks, *options)
         if not kernels.fits_backward(problem := forward.problem(), self.grad, self.out, self.lse):
             raise ValueError(f"the gradient is {described(self.grad)}, and the result was {described(self.out)}")
         kernels.backward(p, problem, self.grad, self.out, self.lse, grads, self.sinks)

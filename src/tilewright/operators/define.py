@@ -80,7 +80,7 @@ class Declaration:
         raise NotImplementedError
 
     def keeps(self) -> Any:
-        """In training, the value of a last argument named `keep`, which asks for extra results for the backward."""
+        """In training, the value of an argument named `keep`, which asks for extra results for the backward."""
         return True
 
     def differentiable_results(self) -> int | None:
@@ -129,6 +129,7 @@ class Declared(Operator):
         self.types = {field.name: _schema_type(hints[field.name]) for field in fields}
         self.arguments_of = attrgetter(*self.types)
         self.tensor_names = [name for name, kind in self.types.items() if kind in ("Tensor", "Tensor?")]
+        self.keep_position = list(self.types).index("keep") if "keep" in self.types else None
         self.public = declaration.public or f"tilewright::{name}"
         defaults = {field.name: f"={field.default}" for field in fields if field.default is not dataclasses.MISSING}
         words = [f"{kind} {argument}{defaults.get(argument, '')}" for argument, kind in self.types.items()]
@@ -179,8 +180,8 @@ class _Function(torch.autograd.Function):
         if (names := call.constants) and any_requires_grad(*[getattr(call, name) for name in names]):
             words = f"{' and '.join(names)}; detach them" if names[1:] else f"the {names[0]}; detach it"
             raise RuntimeError(f"{operator.public} has no gradient for {words}")
-        if "keep" in operator.types:
-            results = operator.without_gradient(*args[:-1], keep := call.keeps())
+        if (at := operator.keep_position) is not None:
+            results = operator.without_gradient(*args[:at], keep := call.keeps(), *args[at + 1 :])
             returned = results[:1]
             if call.keep:  # only the replay of a traced forward asks for the extra results itself
                 returned = results if call.keep == keep else operator.without_gradient(*args)

@@ -17,6 +17,7 @@ def plain_attention(
     ahead: int | None,
     window: int | None,
     scale: float | None,
+    softcap: float | None = None,
 ) -> list[Tensor]:
     """The result and each query's log-sum-exp. Given `ahead`, query i sees no key after i + ahead.
 
@@ -25,12 +26,16 @@ def plain_attention(
     """
     wide, group = compute_dtype(q.dtype), q.shape[1] // k.shape[1]
     scores = q.to(wide) @ k.repeat_interleave(group, 1).to(wide).mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if softcap is not None and softcap < torch.finfo(torch.float32).max:
+        scores = softcap * (scores / softcap).tanh()
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else scores + mask.to(wide)
+    queries, keys = (torch.arange(count, device=q.device) for count in scores.shape[2:])
+    behind = queries[:, None] + (k.shape[2] - q.shape[2] if ahead is None else ahead) - keys
     if ahead is not None:
-        queries, keys = (torch.arange(count, device=q.device) for count in scores.shape[2:])
-        behind = queries[:, None] + ahead - keys
-        scores = scores.masked_fill((behind < 0) | (behind >= (window or torch.inf)), -torch.inf)
+        scores = scores.masked_fill(behind < 0, -torch.inf)
+    if window is not None:
+        scores = scores.masked_fill(behind.abs() >= window, -torch.inf)
     sinks = scores.new_full((1,), -torch.inf) if sinks is None else sinks.to(wide)
     scores = torch.cat([scores.float().to(wide), sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
     row_max = scores.detach().amax(3, keepdim=True).nan_to_num(torch.nan, torch.inf, 0)

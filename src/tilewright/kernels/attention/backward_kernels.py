@@ -14,6 +14,7 @@ import triton.language as tl
 
 from tilewright.kernels.attention.access import Rows, View, address, load_block, load_rows, matmul, store_rows
 from tilewright.kernels.attention.forward_kernels import LOG2_E, add_sink, at_least_one, finite, softmax_step
+from tilewright.kernels.attention.softcap import capped, gradient_scale, through_cap
 from tilewright.kernels.attention.visibility import Inputs, add_mask, mask_keys, queries_seeing, query_tile, span_of
 
 
@@ -44,7 +45,7 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
     if tl.max(large.to(tl.int32)) != 0:
         key_max, row_sum, dp_sum = log2_norm - float("inf"), log2_norm, log2_norm
         for start in range(begin, at_least_one(begin, end), FORM.keys):
-            _k, scores, dp = _products(q, do, inputs, tile, start, FORM)
+            _k, _unmasked, scores, dp = _products(q, do, inputs, tile, start, FORM)
             key_max, p, alpha = softmax_step(scores, key_max, unit * LOG2_E)
             row_sum, dp_sum = row_sum * alpha + tl.sum(p, 1), dp_sum * alpha + tl.sum(p * dp, 1)
         row_max, row_sum, alpha = add_sink(key_max * unit, row_sum, sink)
@@ -60,21 +61,22 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
 
     dq = tl.zeros(q.shape, tl.float32)
     for start in range(begin, at_least_one(begin, end), FORM.keys):
-        k, scores, dp = _products(q, do, inputs, tile, start, FORM)
+        k, unmasked, scores, dp = _products(q, do, inputs, tile, start, FORM)
         p = tl.exp2(tl.fma(scores - shift[:, None], unit * LOG2_E, log2_norm[:, None]))
-        dq = matmul((p * (dp - delta[:, None])).to(k.dtype), k, dq)
-    store_rows(grads.q, rows, tile.valid, dq * inputs.scale)
+        dq = matmul(through_cap(p * (dp - delta[:, None]), unmasked, inputs.cap_scale).to(k.dtype), k, dq)
+    store_rows(grads.q, rows, tile.valid, dq * gradient_scale(inputs.scale, inputs.cap_scale))
 
 
 @triton.jit
 def _products(
     q: tl.tensor, do: tl.tensor, inputs: Inputs, tile: tl.tuple, start: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
-    """Return the keys from `start`, their masked scores, and the gradients of their weights."""
+    """Return the keys from `start`, their scores before and after the mask, and the gradients of their weights."""
     at, kv_len = (tile.rows.batch, tile.kv_head, start), inputs.sizes.kv_len
     k, v = load_block(inputs.k, at, kv_len, FORM.keys), load_block(inputs.v, at, kv_len, FORM.keys)
     scores, dp = matmul(q, k.T), matmul(do, v.T)
-    return k, mask_keys(scores, inputs, tile, start, FORM), dp
+    scores = capped(scores, inputs.cap_scale, FORM.fast_tanh)
+    return k, scores, mask_keys(scores, inputs, tile, start, FORM), dp
 
 
 @triton.jit
@@ -101,13 +103,14 @@ def backward_dkdv(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Grad
 
         scores, dp = matmul(k, q.T), matmul(v, do.T)
         rows = Rows(batch, head, tl.minimum(query, q_len - 1)[None, :])
-        scores = add_mask(scores, inputs, rows, key[:, None], reads_mask, FORM)
+        unmasked = capped(scores, inputs.cap_scale, FORM.fast_tanh)
+        scores = add_mask(unmasked, inputs, rows, key[:, None], reads_mask, FORM)
         if (start < inner_begin) | (start + ROWS > inner_end):
             low, high, _irregular = span_of(inputs, rows)
             high = tl.where(query[None, :] < q_len, high, 0)
             scores = tl.where((key[:, None] >= low) & (key[:, None] < high), scores, float("-inf"))
         p = tl.exp2(tl.fma(scores - shift[None, :], qk_scale, log2_norm[None, :]))
         dv = matmul(p.to(do.dtype), do, dv)
-        dk = matmul((p * (dp - delta[None, :])).to(q.dtype), q, dk)
-    store_rows(grads.k, (batch, kv_head, key), key < kv_len, dk * inputs.scale)
+        dk = matmul(through_cap(p * (dp - delta[None, :]), unmasked, inputs.cap_scale).to(q.dtype), q, dk)
+    store_rows(grads.k, (batch, kv_head, key), key < kv_len, dk * gradient_scale(inputs.scale, inputs.cap_scale))
     store_rows(grads.v, (batch, kv_head, key), key < kv_len, dv)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.attention.access import View, address, load_block, load_rows, locate_rows, matmul, store_rows
+from tilewright.kernels.attention.softcap import capped
 from tilewright.kernels.attention.visibility import Inputs, mask_keys, query_tile, sequence_start
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
@@ -52,7 +53,7 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
     for start in range(begin, at_least_one(begin, end), KEYS):
         at = (tile.rows.batch, tile.kv_head, start)
         k = load_block(inputs.k, at, inputs.sizes.kv_len, KEYS)
-        scores = mask_keys(matmul(q, k.T), inputs, tile, start, FORM)
+        scores = mask_keys(capped(matmul(q, k.T), inputs.cap_scale, FORM.fast_tanh), inputs, tile, start, FORM)
         if FORM.fold_scale:
             row_max, offset, p, alpha = _fused_softmax_step(scores, row_max, offset, inputs.scale * LOG2_E)
         else:

@@ -19,6 +19,7 @@ from tilewright.kernels.attention.access import View
 from tilewright.kernels.attention.backward_kernels import Gradients, backward_dkdv, backward_dq
 from tilewright.kernels.attention.forward_kernels import Partials, Results
 from tilewright.kernels.attention.problem import AttentionProblem
+from tilewright.kernels.attention.softcap import LARGEST_FAST_CAP
 from tilewright.kernels.attention.tiles import SURVEY_TILES, Pass, Tile, padded, tile_for
 from tilewright.kernels.attention.visibility import Inputs, survey
 from tilewright.kernels.hints import ONE, needs_int64
@@ -45,6 +46,7 @@ class Form:
     rows: int
     keys: int
     fold_scale: bool  # scores stay unscaled, and the scale joins the multiplication by log2(e)
+    fast_tanh: bool
     split: bool  # the keys are split over programs, and merged afterwards
     anchored: bool  # tiles of keys start where the sequence does
     loops: bool  # the grid is smaller than the work
@@ -154,7 +156,10 @@ class _Launcher:
         p, problem, decoding = self._p, self._problem, self._decoding
         q, k, v, sizes = problem.q, problem.k, problem.v, problem.sizes
         programs, invariant = min(heads * tiles, p.target.max_grid[0]), p.policy.batch_invariant
-        fold_scale = q.dtype.itemsize == 2 and problem.softmax_scale > 0 and not (problem.mask or invariant or decoding)
+        scale, cap_scale = problem.scales
+        scales = Scalar(scale, torch.float32), None if cap_scale is None else Scalar(cap_scale, torch.float32)
+        fast_tanh = q.dtype.itemsize == 2 and cap_scale is not None and scale <= LARGEST_FAST_CAP
+        fold_scale = q.dtype.itemsize == 2 and scale > 0 and not (problem.mask or invariant or decoding)
         anchored = invariant and kernel is forward_kernels.forward and not decoding
         streams_q = kernel is backward_dkdv
         streamed = sizes.group * sizes.q_len if streams_q else sizes.kv_len
@@ -164,11 +169,11 @@ class _Launcher:
         p.launch(
             schedule.attention,
             (programs,),
-            Inputs(*views, sizes, Scalar(problem.softmax_scale, torch.float32), *problem.band, *self._mask_and_spans),
+            Inputs(*views, sizes, *scales, *problem.band, *self._mask_and_spans),
             tensors,
             schedule.Schedule(heads, tiles, minimum(l2_group, heads)),
             PASS=kernel,
-            FORM=_form(tile.rows, tile.keys, fold_scale, decoding, anchored, programs < heads * tiles),
+            FORM=_form(tile.rows, tile.keys, fold_scale, fast_tanh, decoding, anchored, programs < heads * tiles),
             num_warps=tile.warps,
             options=(("num_stages", tile.stages), *_OPTIONS),
         )

@@ -8,9 +8,12 @@ import torch
 
 from tilewright.core import Spec
 from tilewright.core.dtypes import FLOATS, HALVES, short_name
+from tilewright.core.sizes import minimum
 from tilewright.core.spec import Shape
 
 LARGEST_DEPTH = 256
+# Between these, both the cap and the scale divided by it are normal float32 numbers.
+_LEAST_CAP, _NO_CAP = 2.0**-60, 2.0**100
 _DTYPES = HALVES | {torch.float32}
 
 
@@ -29,8 +32,11 @@ class AttentionProblem(NamedTuple):
     mask: Spec | None
     scale: float | None
     ahead: int | None = None  # query i sees no key past i + ahead
-    window: int | None = None  # and only so many keys up to that one
+    # With `ahead`, it sees only so many keys up to that one. Without, it sees those less than this far from its own
+    # position, where the last query's position is the last key's.
+    window: int | None = None
     hidden_bias: float = -torch.inf  # a bias this low, or lower, counts as -inf
+    softcap: float | None = None
 
     @property
     def sizes(self) -> Sizes:
@@ -41,12 +47,23 @@ class AttentionProblem(NamedTuple):
     def band(self) -> tuple[int, int]:
         """Query i sees keys i + low to i + high."""
         q_len, kv_len = self.q.shape[2], self.k.shape[2]
-        high = kv_len if self.ahead is None else self.ahead
-        return -q_len if self.window is None else max(high - self.window + 1, -q_len), high
+        if self.window is None:
+            return -q_len, kv_len if self.ahead is None else self.ahead
+        own = kv_len - q_len if self.ahead is None else self.ahead
+        reach = minimum(self.window, q_len + kv_len) - 1
+        return own - reach, own + reach if self.ahead is None else own
 
     @property
     def softmax_scale(self) -> float:
         return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def scales(self) -> tuple[float, float | None]:
+        """The kernels' `scale` and `cap_scale`."""
+        if self.softcap is None or self.softcap >= _NO_CAP:
+            return self.softmax_scale, None
+        cap = max(self.softcap, _LEAST_CAP)
+        return cap, self.softmax_scale / cap
 
     @property
     def flops(self) -> int:

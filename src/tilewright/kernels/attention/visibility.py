@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
     v: View
     sizes: Sizes
     scale: tl.tensor
+    cap_scale: tl.tensor | None  # see softcap.py
     low: tl.tensor  # the band: query i sees keys i + low to i + high
     high: tl.tensor
     mask: View | None = None
