@@ -54,6 +54,31 @@ def test_head_sizes_and_groups(depth, value_depth, dtype, queries):
     check(*inputs(queries, 37, depth, count=6, key_heads=2, dtype=dtype, value_depth=value_depth), causal=True)
 
 
+@pytest.mark.parametrize(
+    ("queries", "depth", "value_depth", "dtype"),
+    [
+        (20, 192, 128, torch.bfloat16),
+        (20, 136, 300, torch.float16),
+        (20, 512, 512, torch.bfloat16),
+        (9, 330, 512, torch.float32),
+        (1, 576, 512, torch.bfloat16),
+    ],
+)
+def test_wide_and_unequal_heads(queries, depth, value_depth, dtype):
+    check(*inputs(queries, 21, depth, count=4, dtype=dtype, value_depth=value_depth), causal=True)
+
+
+@pytest.mark.parametrize("cores", [1, 100])
+def test_the_key_gradients_of_few_wide_heads_are_split_and_added_up(cores):
+    with with_target(replace(current_device().target, cores=cores)):
+        check(*inputs(20, 70, 256, batch=2, count=4), left_padded([70, 3], 20, 70))
+
+
+def _band(queries, keys, window):
+    distance = torch.arange(keys - queries, keys, device=DEVICE)[:, None] - torch.arange(keys, device=DEVICE)
+    return distance.abs() < window
+
+
 def _additive(mask, low):
     return torch.zeros(mask.shape, device=DEVICE, dtype=torch.bfloat16).masked_fill(~mask, low)
 
@@ -61,6 +86,7 @@ def _additive(mask, low):
 MASKS = {
     "left padding": lambda m, n: left_padded([n, 7], m, n),
     "padding of keys": lambda m, n: left_padded([n - 70, 0], 1, n),
+    "padded window": lambda m, n: _band(m, n, 65) & left_padded([n, 90], 1, n).flip(-1).expand(2, 1, m, n),
     "holes": lambda m, n: torch.rand(m, n, device=DEVICE) < 0.3,
     "transposed, for each head": lambda m, n: (torch.rand(2, n, m, device=DEVICE) < 0.05).mT,
     "whole rows": lambda m, n: torch.tensor([True, False], device=DEVICE)[:, None, None],
@@ -295,6 +321,7 @@ def test_one_graph_serves_every_length_and_window():
         (lambda q, k, v: ((q[0], k, v), {}), r"must be \[batch, heads"),
         (lambda q, k, v: ((q.double(), k.double(), v.double()), {}), "must share a dtype.*q is float64"),
         (lambda q, k, v: ((q, k, v[:, :, 1:]), {}), r"v's batch, heads and length.*v is bfloat16 \[1, 2, 4, 32\]"),
+        (lambda q, k, v: ((q, k, v.repeat(1, 1, 1, 17)), {}), "size must be from 1 to 512"),
         (lambda q, k, v: ((q[:, :3], k, v), {}), "multiple of k's"),
         (lambda q, k, v: ((q, k, v, q[0, 0] > 0), {}), "must broadcast"),
         (lambda q, k, v: ((q, k, v, q[..., :5].long()), {}), "bool or floating"),
@@ -321,6 +348,15 @@ def test_long_sequences_repeat_bit_for_bit(depth, masked):
     for _ in range(20):
         assert all(map(torch.equal, first, with_gradients(tw.nn.attention, *tensors, causal=True)))
     check(*inputs(1, 9001, depth, 2, 8, 2), *([left_padded([9001, 901], 1, 9001)] if masked else []))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("depth", "value_depth"), [(192, 128), (512, 512), (576, 512)])
+def test_long_sequences_of_wide_heads(depth, value_depth):
+    for queries in (700, 1):
+        tensors = inputs(queries, 900, depth, 2, 8, 2, value_depth=value_depth)
+        check(*tensors, causal=True)
+        check(*tensors, left_padded([900, 333], queries, 900), softcap=30.0)
 
 
 @pytest.mark.gpu

@@ -28,6 +28,8 @@ def attention(
     sinks: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.mT + mask) @ v`, for q [B, H, M, D], k [B, G, N, D] and v [B, G, N, Dv].
 
@@ -39,12 +41,17 @@ def attention(
     sinks: [H], a score for each head that takes part in the softmax and has no value.
     scale: None is 1 / sqrt(D).
     softcap: each score s becomes `softcap * tanh(s / softcap)` before the mask is added. None or inf is no cap.
+    cu_seqlens_q: [documents + 1] on q's device, where B is 1. Document i is the queries from its element i up to its
+        element i + 1. It sees only its own keys, and `causal` and `window` apply within it.
+    cu_seqlens_k: likewise for the keys. None is `cu_seqlens_q`.
     """
     if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    return Attention.call(q, k, v, mask, sinks, causal, window, scale, False, softcap)[0]
+    return Attention.call(q, k, v, mask, sinks, causal, window, scale, False, softcap, cu_seqlens_q, cu_seqlens_k)[0]
 
 
+_DEPTHS = ((64, 64), (128, 128), (32, 32), (40, 24), (192, 128), (256, 256), (512, 512), (576, 512))
+_SHORT: dict[str, Any] = {"kv_heads": 2, "queries": (512, 37), "keys": (512, 67)}
 _HEADS: dict[str, Any] = {"kv_heads": (8, 2), "group": (4, 2), "depths": (128, 128)}
 
 
@@ -59,13 +66,18 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
     scale: float | None
     keep: bool  # also return each query's log-sum-exp
     softcap: float | None = None
+    cu_seqlens_q: TensorLike | None = None
+    cu_seqlens_k: TensorLike | None = None
 
     public, constants = "tilewright.nn.attention", ("mask",)
     cases = (
         Case("attention", **_HEADS, queries=(2048, 131), keys=(2048, 157), causal=True),
         Case("attention, decode", trains=False, **_HEADS, queries=1, keys=(8192, 4099), mask="bool"),
-        Case("attention, biased", kv_heads=2, queries=(512, 37), keys=(512, 67), mask="bias", has_sinks=True),
-        Case("attention, capped", kv_heads=2, queries=(512, 37), keys=(512, 67), softcap=50.0, window=5),
+        Case("attention, biased", **_SHORT, mask="bias", has_sinks=True),
+        Case("attention, capped", **_SHORT, softcap=50.0, window=5),
+        Case("attention, packed", **_SHORT, packed=True, documents=5, causal=True, depths=(192, 128)),
+        Case("attention, wide", **_SHORT, group=4, causal=True, depths=(512, 512)),
+        Case("attention, latent", trains=False, kv_heads=1, group=16, queries=1, keys=(8192, 131), depths=(576, 512)),
     )
 
     def problem(self) -> kernels.AttentionProblem:
@@ -84,8 +96,33 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
                 f"sinks must hold a float for each of the {q.shape[1]} heads, and it is {described(sinks)}"
             )
         return kernels.AttentionProblem(
-            q, k, self.v, self.mask, self.scale, self._ahead(), window, softcap=self.softcap
+            q,
+            k,
+            self.v,
+            self.mask,
+            self.scale,
+            self._ahead(),
+            window,
+            softcap=self.softcap,
+            boundaries=self._boundaries(),
         )
+
+    def _boundaries(self) -> tuple[Any, Any] | None:
+        for_q, for_k = self.cu_seqlens_q, self.cu_seqlens_k
+        if for_q is None:
+            if for_k is not None:
+                raise ValueError("cu_seqlens_k needs cu_seqlens_q")
+            return None
+        for_k = for_q if for_k is None else for_k
+        for name, x in (("cu_seqlens_q", for_q), ("cu_seqlens_k", for_k)):
+            if x.dtype not in (torch.int32, torch.int64) or len(x.shape) != 1 or x.shape[0] == 0:
+                raise ValueError(f"{name} must be int32 or int64 [documents + 1], and it is {described(x)}")
+        if for_q.shape[0] != for_k.shape[0]:
+            counts = f"{for_q.shape[0] - 1} and {for_k.shape[0] - 1}"
+            raise ValueError(f"cu_seqlens_q and cu_seqlens_k must hold as many documents, and they hold {counts}")
+        if self.q.shape[0] != 1:
+            raise ValueError(f"with cu_seqlens_q the documents lie in a batch of one, and q is {described(self.q)}")
+        return for_q, for_k
 
     def _ahead(self) -> int | None:
         return self.k.shape[2] - self.q.shape[2] if self.causal else None
@@ -104,23 +141,25 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
         out, lse = saved
         arguments = self.q, self.k, self.v, self.mask, self.causal, self.window, self.scale, self.sinks
-        grad_q, grad_k, grad_v, by_query = AttentionBackward.call(grads[0], out, lse, *arguments, self.softcap)
+        later = self.softcap, self.cu_seqlens_q, self.cu_seqlens_k
+        grad_q, grad_k, grad_v, by_query = AttentionBackward.call(grads[0], out, lse, *arguments, *later)
         grad_sinks = by_query.sum((0, 2)).to(self.sinks.dtype) if self.sinks is not None and needs.sinks else None
         return {"q": grad_q, "k": grad_k, "v": grad_v, "sinks": grad_sinks}
 
     def reference(self) -> list[Tensor]:
         options = self.mask, self.sinks, self._ahead(), self.window, self.scale, self.softcap
-        return plain_attention(self.q, self.k, self.v, *options)[:1]
+        return plain_attention(self.q, self.k, self.v, *options, self._boundaries())[:1]
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
         draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
-        batch, kv_heads = draw.size("batch", 2, least=1), draw.size("kv_heads", 2, least=1)
-        heads, decodes = kv_heads * draw.size("group", 3, least=1), draw.flag("decodes", usually=0.5)
+        is_packed = draw.flag("packed", usually=0.6)
+        batch, kv_heads = 1 if is_packed else draw.size("batch", 2, least=1), draw.size("kv_heads", 2, least=1)
+        heads, decodes = kv_heads * draw.size("group", 4, least=1), draw.flag("decodes", usually=0.5)
         hiding = draw.pick("mask", (None, "bool", "bias"), costly=True, usually=0.2)
         queries = 1 if decodes else draw.size("queries")
         keys = draw.size("keys", 8192 if decodes and draw.device != "cpu" else None, costly=bool(hiding))
-        depth, v_depth = draw.pick("depths", ((64, 64), (128, 128), (32, 32), (40, 24), (192, 128)), costly=True)
+        depth, v_depth = draw.pick("depths", _DEPTHS, costly=True)
         q = draw.heads("q", batch, heads, queries, depth, spread := draw.magnitude("scores"))
         k = draw.heads("k", batch, kv_heads, keys, depth, spread)
         v = draw.heads("v", batch, kv_heads, keys, v_depth, draw.magnitude("v"))
@@ -130,7 +169,8 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
         causal, scale = draw.pick("causal", (False, True)), draw.pick("scale", (None, 0.1, 0.25))
         window = draw.pick("window", (None, 1, 5, 100), usually=0 if causal else 0.5)
         softcap = draw.pick("softcap", (None, 50.0, 0.5, 1e4), costly=True, usually=0.6)
-        return cls(q, k, v, mask, draw.maybe("sinks", heads), causal, window, scale, False, softcap)
+        boundaries = _sample_boundaries(draw, queries, keys) if is_packed else (None, None)
+        return cls(q, k, v, mask, draw.maybe("sinks", heads), causal, window, scale, False, softcap, *boundaries)
 
 
 class AttentionBackward(Declaration, name="attention_backward", static=["scale", "softcap"]):
@@ -148,17 +188,26 @@ class AttentionBackward(Declaration, name="attention_backward", static=["scale",
     scale: float | None
     sinks: TensorLike | None = None
     softcap: float | None = None
+    cu_seqlens_q: TensorLike | None = None
+    cu_seqlens_k: TensorLike | None = None
 
     def outputs(self) -> tuple[Output, Output, Output, Output]:
         q, k, v = [_by_token(x.shape, x.dtype) for x in (self.q, self.k, self.v)]
         return q, k, v, Output(self.lse.shape, torch.float32)
 
     def plan(self, p: Planner, *grads: Spec) -> None:
-        options = self.causal, self.window, self.scale, True, self.softcap
+        options = self.causal, self.window, self.scale, True, self.softcap, self.cu_seqlens_q, self.cu_seqlens_k
         forward = Attention(self.q, self.k, self.v, self.mask, self.sinks, *options)
         if not kernels.fits_backward(problem := forward.problem(), self.grad, self.out, self.lse):
             raise ValueError(f"the gradient is {described(self.grad)}, and the result was {described(self.out)}")
         kernels.backward(p, problem, self.grad, self.out, self.lse, grads, self.sinks)
+
+
+def _sample_boundaries(draw: Sampler, queries: int, keys: int) -> tuple[Tensor, Tensor | None]:
+    """They are out of order and may be out of range, which leaves some documents empty."""
+    shape = (draw.size("documents", 5, costly=False) + 1,)
+    for_q = draw.indices("cu_seqlens_q", shape, -1, queries + 2)
+    return for_q, None if draw.flag("shares_boundaries") else draw.indices("cu_seqlens_k", shape, -1, keys + 2)
 
 
 def _by_token(shape: Any, dtype: torch.dtype) -> Output:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core.dtypes import compute_dtype
@@ -18,6 +19,7 @@ def plain_attention(
     window: int | None,
     scale: float | None,
     softcap: float | None = None,
+    boundaries: tuple[Tensor, Tensor] | None = None,
 ) -> list[Tensor]:
     """The result and each query's log-sum-exp. Given `ahead`, query i sees no key after i + ahead.
 
@@ -32,6 +34,11 @@ def plain_attention(
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else scores + mask.to(wide)
     queries, keys = (torch.arange(count, device=q.device) for count in scores.shape[2:])
     behind = queries[:, None] + (k.shape[2] - q.shape[2] if ahead is None else ahead) - keys
+    if boundaries is not None:
+        (q_document, q_left), (k_document, k_left) = map(_documents_of, (queries, keys), boundaries)
+        is_inside = (k_document > 0) & (k_document < len(boundaries[1]))
+        scores = scores.masked_fill((q_document[:, None] != k_document) | ~is_inside, -torch.inf)
+        behind = k_left - q_left[:, None]
     if ahead is not None:
         scores = scores.masked_fill(behind < 0, -torch.inf)
     if window is not None:
@@ -44,3 +51,10 @@ def plain_attention(
     weighted = weights[..., :-1].to(v.dtype).to(wide) @ v.repeat_interleave(group, 1).to(wide)
     out = weighted / row_sum.where(row_sum != 0, 1)
     return [out.to(q.dtype), (row_max + row_sum.log()).squeeze(3).detach()]
+
+
+def _documents_of(positions: Tensor, boundaries: Tensor) -> tuple[Tensor, Tensor]:
+    """For each position, how many boundaries it has reached and how far it is from the next."""
+    ordered = F.pad(boundaries.long().clamp(0, len(positions)).cummax(0).values, (0, 1), value=len(positions))
+    reached = torch.searchsorted(ordered, positions, right=True)
+    return reached, ordered[reached] - positions

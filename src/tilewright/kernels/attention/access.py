@@ -54,24 +54,40 @@ def store_rows(x: View, rows: tl.tuple, valid: tl.tensor, tile: tl.tensor) -> No
 
 
 @triton.jit
-def load_block(x: View, start: tl.tuple, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Load BLOCK consecutive positions of one head. Those outside the tensor are zero."""
+def load_block(x: View, start: tl.tuple, extent: tl.tuple, BLOCK: tl.constexpr) -> tl.tensor:
+    """Load BLOCK consecutive positions of one head. Those outside `extent`, the sequence's interval, are zero.
+
+    A descriptor of packed documents has the document's start in the place of the batch. So it gives zeros before a
+    document, but not after it.
+    """
     batch, head, first = start
     if x.strides is None:
-        tile = x.base.load([batch, head, first, 0]).reshape(BLOCK, x.width)
+        tile = x.base.load([batch + extent[0], head, first - extent[0], 0]).reshape(BLOCK, x.width)
     else:
-        position = first + tl.arange(0, BLOCK)
-        pointers, inside = _row_elements(x, (batch, head, position))
-        tile = tl.load(pointers, ((position >= 0) & (position < length))[:, None] & inside, other=0.0)
+        rows, valid = block_rows(start, extent, BLOCK)
+        pointers, inside = _row_elements(x, rows)
+        tile = tl.load(pointers, valid[:, None] & inside, other=0.0)
     return tile
+
+
+@triton.jit
+def block_rows(start: tl.tuple, extent: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """Return a block's coordinates, and which of its positions lie in `extent`."""
+    position = start[2] + tl.arange(0, BLOCK)
+    return (start[0], start[1], position), (position >= extent[0]) & (position < extent[1])
+
+
+@triton.jit
+def load_row_pieces(pieces: tl.tuple, rows: tl.tuple) -> tl.tuple:
+    return [load_rows(piece, rows) for piece in pieces]
+
+
+@triton.jit
+def load_block_pieces(pieces: tl.tuple, start: tl.tuple, extent: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    return [load_block(piece, start, extent, BLOCK) for piece in pieces]
 
 
 @triton.jit
 def _row_elements(x: View, rows: tl.tuple) -> tl.tuple:
     column = tl.arange(0, x.width)[None, :]
     return address(x, rows)[:, None] + column.to(x.index_dtype) * x.strides[-1], column < x.head_dim
-
-
-@triton.jit
-def matmul(left: tl.tensor, right: tl.tensor, acc: tl.tensor | None = None) -> tl.tensor:
-    return tl.dot(left, right, acc, input_precision="ieee")

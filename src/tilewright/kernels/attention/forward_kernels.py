@@ -10,9 +10,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.attention.access import View, address, load_block, load_rows, locate_rows, matmul, store_rows
+from tilewright.kernels.attention.access import (
+    View,
+    address,
+    block_rows,
+    load_block,
+    load_block_pieces,
+    load_row_pieces,
+    locate_rows,
+    store_rows,
+)
+from tilewright.kernels.attention.products import chunked_products, inner_products, matmul
 from tilewright.kernels.attention.softcap import capped
-from tilewright.kernels.attention.visibility import Inputs, mask_keys, query_tile, sequence_start
+from tilewright.kernels.attention.visibility import Inputs, mask_keys, query_tile
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -37,29 +47,30 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
     ROWS: tl.constexpr = FORM.rows
     KEYS: tl.constexpr = FORM.keys
     kv_id = head // results.splits if FORM.split else head
-    tile = query_tile(inputs, kv_id, rank, ROWS)
+    tile, extent = query_tile(inputs, kv_id, rank, FORM), (inputs.first_key, inputs.sizes.kv_len)
     begin, end = tile.outer
-    if FORM.anchored:  # a row then meets the same tiles of keys whatever pads it, and whichever rows are beside it
-        begin -= (begin - sequence_start(inputs, kv_id)) & (KEYS - 1)
     if FORM.split:
         split, even = head % results.splits, tl.cdiv(tl.cdiv(tl.maximum(end - begin, 0), KEYS), results.splits)
         share = tl.where(results.steps > 0, results.steps, even) * KEYS
         begin += split * share
         end = tl.minimum(end, begin + share)
 
-    q = load_rows(inputs.q, tile.rows)
+    q = load_row_pieces(inputs.q, tile.rows)
     row_max, row_sum = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
     offset, acc = row_max, tl.zeros((ROWS, inputs.v.width), tl.float32)
     for start in range(begin, at_least_one(begin, end), KEYS):
         at = (tile.rows.batch, tile.kv_head, start)
-        k = load_block(inputs.k, at, inputs.sizes.kv_len, KEYS)
-        scores = mask_keys(capped(matmul(q, k.T), inputs.cap_scale, FORM.fast_tanh), inputs, tile, start, FORM)
+        if FORM.chunked:
+            products = chunked_products(inputs.q, tile.rows, tile.valid, inputs.k, *block_rows(at, extent, KEYS))
+        else:
+            products = inner_products(q, load_block_pieces(inputs.k, at, extent, KEYS))
+        scores = mask_keys(capped(products, inputs.cap_scale, FORM.fast_tanh), inputs, tile, start, FORM)
         if FORM.fold_scale:
             row_max, offset, p, alpha = _fused_softmax_step(scores, row_max, offset, inputs.scale * LOG2_E)
         else:
             row_max, p, alpha = softmax_step(scores, row_max, LOG2_E)
         row_sum = tl.fma(row_sum, alpha, tl.sum(p, 1))
-        v = load_block(inputs.v, at, inputs.sizes.kv_len, KEYS)
+        v = load_block(inputs.v, at, extent, KEYS)
         acc = matmul(p.to(v.dtype), v, acc * alpha[:, None])
 
     if FORM.fold_scale:  # the weights are relative to `offset`, rounding and all

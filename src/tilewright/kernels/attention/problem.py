@@ -11,7 +11,8 @@ from tilewright.core.dtypes import FLOATS, HALVES, short_name
 from tilewright.core.sizes import minimum
 from tilewright.core.spec import Shape
 
-LARGEST_DEPTH = 256
+LARGEST_DEPTH = 512
+_LARGEST_KEY_DEPTH = 576  # MLA's absorbed keys: its 512 values and 64 more for the position
 # Between these, both the cap and the scale divided by it are normal float32 numbers.
 _LEAST_CAP, _NO_CAP = 2.0**-60, 2.0**100
 _DTYPES = HALVES | {torch.float32}
@@ -37,6 +38,7 @@ class AttentionProblem(NamedTuple):
     window: int | None = None
     hidden_bias: float = -torch.inf  # a bias this low, or lower, counts as -inf
     softcap: float | None = None
+    boundaries: tuple[Spec, Spec] | None = None  # of packed documents: the queries' and the keys' cumulative lengths
 
     @property
     def sizes(self) -> Sizes:
@@ -45,12 +47,10 @@ class AttentionProblem(NamedTuple):
 
     @property
     def band(self) -> tuple[int, int]:
-        """Query i sees keys i + low to i + high."""
+        """Query i sees keys i + low to i + high. A packed document adds its last key less its last query to both."""
         q_len, kv_len = self.q.shape[2], self.k.shape[2]
-        if self.window is None:
-            return -q_len, kv_len if self.ahead is None else self.ahead
-        own = kv_len - q_len if self.ahead is None else self.ahead
-        reach = minimum(self.window, q_len + kv_len) - 1
+        own = 0 if self.boundaries else kv_len - q_len if self.ahead is None else self.ahead
+        reach = q_len + kv_len if self.window is None else minimum(self.window - 1, q_len + kv_len)
         return own - reach, own + reach if self.ahead is None else own
 
     @property
@@ -84,8 +84,8 @@ def fault_in(q: Any, k: Any, v: Any, mask: Any) -> str | None:
         return "k must have q's batch and head size, and v's batch, heads and length"
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         return "q's heads must be a multiple of k's"
-    if not (0 < q.shape[3] <= LARGEST_DEPTH and 0 < v.shape[3] <= LARGEST_DEPTH):
-        return f"a head's size must be from 1 to {LARGEST_DEPTH}"
+    if not (0 < q.shape[3] <= _LARGEST_KEY_DEPTH and 0 < v.shape[3] <= LARGEST_DEPTH):
+        return f"a head's size must be from 1 to {LARGEST_DEPTH}, or to {_LARGEST_KEY_DEPTH} for q and k"
     if mask is not None:
         if mask.dtype is not torch.bool and mask.dtype not in FLOATS:
             return "the mask must be bool or floating point"

@@ -7,6 +7,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.kernels.attention.documents import Documents, find_document
+from tilewright.kernels.attention.problem import Sizes
+from tilewright.kernels.attention.visibility import Inputs
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 
@@ -14,6 +17,7 @@ class Schedule(NamedTuple):
     heads: int  # the batch's KV heads, times their splits
     tiles: int  # for each of them
     l2_group: int  # how many heads fit in the L2 cache together
+    documents: Documents | None = None  # if they are packed, `tiles` counts slots
 
 
 @triton.jit(repr=lambda binary: f"tilewright_attention_{binary.constants['PASS'].__name__}")
@@ -24,9 +28,30 @@ def attention(
     wait_for_predecessor(PDL)
     if FORM.loops:
         for program in range(tl.program_id(0), schedule.heads * schedule.tiles, tl.num_programs(0)):
-            PASS(*_locate(program, schedule), inputs, tensors, FORM)
+            _run(program, inputs, tensors, schedule, PASS, FORM)
     else:  # even a loop of one iteration has addresses hoisted out of it, which then spill
-        PASS(*_locate(tl.program_id(0), schedule), inputs, tensors, FORM)
+        _run(tl.program_id(0), inputs, tensors, schedule, PASS, FORM)
+
+
+@triton.jit
+def _run(
+    program: tl.tensor, inputs: Inputs, tensors: tl.tuple, schedule: Schedule, PASS: tl.constexpr, FORM: tl.constexpr
+) -> None:
+    head, rank = _locate(program, schedule)
+    if FORM.packed:
+        batch, kv_heads, group, _q_len, _kv_len = inputs.sizes
+        q_begin, q_end, k_begin, k_end, rank, has_tile = find_document(schedule.documents, rank, group, FORM)
+        if has_tile:
+            sizes, shift = Sizes(batch, kv_heads, group, q_end, k_end), k_end - q_end
+            band = (inputs.low + shift, inputs.high + shift)
+            # fmt: off
+            PASS(head, rank, Inputs(
+                inputs.q, inputs.k, inputs.v, sizes, inputs.scale, inputs.cap_scale, *band, inputs.mask, inputs.spans,
+                q_begin, k_begin,
+            ), tensors, FORM)
+            # fmt: on
+    else:
+        PASS(head, rank, inputs, tensors, FORM)
 
 
 @triton.jit
@@ -36,7 +61,7 @@ def _locate(program: tl.tensor, schedule: Schedule) -> tl.tuple:
     KV heads are scheduled in groups whose K and V fit in L2. A group takes all its first tiles before any second one,
     so that under a causal mask the long ones go first.
     """
-    heads, tiles, l2_group = schedule
+    heads, tiles, l2_group = schedule.heads, schedule.tiles, schedule.l2_group
     remaining = heads * tiles - 1 - program  # counted from the end, where a short group would leave SMs idle
     first = remaining // (l2_group * tiles) * l2_group
     size, within = tl.minimum(l2_group, heads - first), remaining - first * tiles

@@ -24,15 +24,37 @@ class Tile:
     warps: int
     stages: int
     by_tma: bool = True  # where the target has it
+    # Where the accumulators of a whole head do not fit in registers, a launch computes only part of the result.
+    value_columns: int = 512  # of the forward's
+    apart: bool = False  # dk and dv each have a launch
+    chunked: bool = False  # no head stays in shared memory; see `chunked_products`
 
 
 # For 16-bit data, by the largest head size that each serves. Timed on an H100.
 _MEASURED = {
-    Pass.FORWARD: {64: Tile(64, 64, 4, 2), 128: Tile(64, 64, 4, 3), 256: Tile(128, 64, 8, 2)},
+    Pass.FORWARD: {
+        64: Tile(64, 64, 4, 2),
+        128: Tile(64, 64, 4, 3),
+        192: Tile(128, 64, 8, 3),
+        256: Tile(128, 64, 8, 2),
+        512: Tile(128, 32, 8, 2, value_columns=256),
+        576: Tile(64, 32, 8, 2),
+    },
     # A short kernel waits longer for its descriptors than TMA saves it.
-    Pass.DECODE: {64: Tile(16, 64, 4, 3, False), 128: Tile(16, 64, 4, 3, False), 256: Tile(16, 32, 4, 3, False)},
-    Pass.DQ: {64: Tile(64, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3)},
-    Pass.DKDV: {64: Tile(64, 64, 4, 3), 128: Tile(32, 64, 4, 3), 256: Tile(64, 64, 8, 2)},
+    Pass.DECODE: {128: Tile(16, 64, 4, 3, False), 256: Tile(16, 32, 4, 3, False), 576: Tile(16, 32, 4, 2, False)},
+    Pass.DQ: {
+        64: Tile(64, 64, 4, 3),
+        192: Tile(128, 64, 8, 3),
+        256: Tile(128, 32, 8, 3),
+        576: Tile(64, 16, 8, 2),
+    },
+    Pass.DKDV: {
+        64: Tile(64, 64, 4, 3),
+        128: Tile(32, 64, 4, 3),
+        192: Tile(32, 64, 4, 3),
+        256: Tile(64, 64, 8, 2),
+        576: Tile(16, 64, 8, 2, apart=True),
+    },
 }
 _UNTUNED = {
     Pass.FORWARD: Tile(64, 32, 4, 2),
@@ -40,26 +62,38 @@ _UNTUNED = {
     Pass.DQ: Tile(32, 32, 4, 2),
     Pass.DKDV: Tile(32, 32, 4, 2),
 }
+_CHUNKED = Tile(16, 16, 4, 1, by_tma=False, apart=True, chunked=True)
 SURVEY_TILES = {False: Tile(4, 512, 4, 1), True: Tile(1, 2048, 4, 1)}  # by whether the call decodes
 _MASK_BYTES = 16 * 1024  # of shared memory, to turn a tile of the mask into the layout of the scores
+_WIDEST_WHOLE_HEAD = 128
 
 
 @cache
-def tile_for(kind: Pass, target: Target, head_dim: int, itemsize: int, masked: bool) -> Tile:
-    """`head_dim` is the wider of the padded head sizes."""
+def tile_for(kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize: int, masked: bool) -> Tile:
+    key_width, value_width = sum(map(padded, pieces_of(key_dim))), padded(value_dim)
+    width = max(key_width, value_width)
     if itemsize == 2 and (target.gemm.measured or target.interpreted):
-        tile = _MEASURED[kind][max(head_dim, 64)]
-        if masked and kind is Pass.DKDV and head_dim > 128:  # its scores pass through shared memory too
-            tile = replace(tile, rows=32)
+        tile = next(tile for most, tile in _MEASURED[kind].items() if width <= most)
+        if masked and kind is Pass.DKDV and width > 128:  # its scores pass through shared memory too
+            tile = replace(tile, rows=min(tile.rows, 32))
+    elif width > 256:
+        return _CHUNKED
     else:
         tile = replace(_UNTUNED[kind], by_tma=False)
-        if head_dim * itemsize > 256:
+        if width * itemsize > 256:
             tile = replace(tile, rows=max(tile.rows // 2, 16), keys=16)
     held, streamed = (tile.keys, tile.rows) if kind is Pass.DKDV else (tile.rows, tile.keys)
-    # Shared memory holds one tile (two in backward), and two streamed tiles for each stage.
-    capacity = (target.shared_bytes - masked * _MASK_BYTES) // (head_dim * itemsize)
-    stages = (capacity - held * (2 if kind in (Pass.DQ, Pass.DKDV) else 1)) // (2 * streamed)
+    # Shared memory holds q (and in backward a tile as wide as v), and for each stage a tile of each width.
+    both = key_width + min(value_width, tile.value_columns)
+    capacity = (target.shared_bytes - masked * _MASK_BYTES) // itemsize
+    stages = (capacity - held * (both if kind in (Pass.DQ, Pass.DKDV) else key_width)) // (streamed * both)
     return replace(tile, stages=max(min(stages, tile.stages), 1))
+
+
+def pieces_of(head_dim: int) -> tuple[int, ...]:
+    """A wide head of q or k is two tiles where that pads it less: 192 is 128 and 64."""
+    first = padded(head_dim) // 2
+    return (first, head_dim - first) if _WIDEST_WHOLE_HEAD < head_dim <= first * 3 // 2 else (head_dim,)
 
 
 def padded(head_dim: int) -> int:

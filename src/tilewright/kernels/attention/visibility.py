@@ -14,6 +14,7 @@ import triton.language as tl
 
 from tilewright.kernels.attention.access import Rows, View, address, locate_rows
 from tilewright.kernels.attention.problem import Sizes
+from tilewright.kernels.hints import ZERO
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _NOWHERE = tl.constexpr(2**30)  # past every key and query
@@ -25,8 +26,10 @@ _HAS_LOW_BIAS, _IRREGULAR = tl.constexpr(1), tl.constexpr(2)  # a surveyed row's
 
 
 class Inputs(NamedTuple):
-    q: View
-    k: View
+    """Positions count from the start of the tensor. For one of several packed documents, the lengths are its ends."""
+
+    q: tl.tuple  # of Views, one for each piece of the head
+    k: tl.tuple
     v: View
     sizes: Sizes
     scale: tl.tensor
@@ -35,6 +38,8 @@ class Inputs(NamedTuple):
     high: tl.tensor
     mask: View | None = None
     spans: View | None = None  # from the survey: each row's first key, one past its last, and its flags
+    first_query: tl.tensor = ZERO
+    first_key: tl.tensor = ZERO
 
 
 class QueryTile(NamedTuple):
@@ -88,7 +93,8 @@ def _load_bias(mask: View, cells: tl.tuple, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def span_of(inputs: Inputs, rows: Rows) -> tl.tuple:
     """Return each row's first key, one past its last, and whether it is irregular."""
-    begin, end = tl.maximum(rows.query + inputs.low, 0), tl.minimum(rows.query + inputs.high + 1, inputs.sizes.kv_len)
+    begin = tl.maximum(rows.query + inputs.low, inputs.first_key)
+    end = tl.minimum(rows.query + inputs.high + 1, inputs.sizes.kv_len)
     irregular = rows.query * 0
     if inputs.mask is not None:
         at = address(inputs.spans, rows)
@@ -101,10 +107,12 @@ def span_of(inputs: Inputs, rows: Rows) -> tl.tuple:
 
 
 @triton.jit
-def query_tile(inputs: Inputs, kv_id: tl.tensor, rank: tl.tensor, ROWS: tl.constexpr) -> QueryTile:
+def query_tile(inputs: Inputs, kv_id: tl.tensor, rank: tl.tensor, FORM: tl.constexpr) -> QueryTile:
     """Rank 0 is the last tile, which under a causal mask is the longest."""
     group, last = inputs.sizes.group, inputs.sizes.group * inputs.sizes.q_len - 1
-    first = (last // ROWS - rank) * ROWS
+    ROWS: tl.constexpr = FORM.rows
+    origin = inputs.first_query * group
+    first = origin + ((last - origin) // ROWS - rank) * ROWS
     row = first + tl.arange(0, ROWS)
     rows = locate_rows(kv_id, tl.minimum(row, last), inputs.sizes)
     begin, end, irregular = span_of(inputs, rows)
@@ -115,35 +123,69 @@ def query_tile(inputs: Inputs, kv_id: tl.tensor, rank: tl.tensor, ROWS: tl.const
         top_begin, top_end, reads_mask = span_of(inputs, Rows(0, 0, first // group))
         bottom_begin, bottom_end, _ = span_of(inputs, Rows(0, 0, tl.minimum(first + ROWS - 1, last) // group))
         outer, inner = (top_begin, bottom_end), (bottom_begin, top_end)
+    if FORM.anchored:  # a row then meets the same tiles of keys whatever pads it, and whichever rows are beside it
+        outer = (outer[0] - ((outer[0] - _sequence_start(inputs, kv_id)) & (FORM.keys - 1)), outer[1])
+    elif FORM.packed:
+        outer = (_whole_tiles_before(outer[0], outer[1], FORM.keys), outer[1])
     return QueryTile(kv_id % inputs.sizes.kv_heads, row, row <= last, rows, (begin, end), outer, inner, reads_mask)
 
 
 @triton.jit
-def queries_seeing(inputs: Inputs, kv_id: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+def queries_seeing(inputs: Inputs, kv_id: tl.tensor, first_key: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """For a tile of keys, return the outer and inner intervals of queries, as in QueryTile, and `reads_mask`."""
-    end_key = tl.minimum(first_key + KEYS, inputs.sizes.kv_len)
-    begin, end = tl.maximum(first_key - inputs.high, 0), tl.minimum(end_key - inputs.low, inputs.sizes.q_len)
+    end_key = tl.minimum(first_key + FORM.keys, inputs.sizes.kv_len)
+    begin = tl.maximum(first_key - inputs.high, inputs.first_query)
+    end = tl.minimum(end_key - inputs.low, inputs.sizes.q_len)
     inner_begin, inner_end, reads_mask = end_key - 1 - inputs.high, first_key + 1 - inputs.low, begin * 0
     if inputs.mask is not None:
-        first_row, end_row = begin * inputs.sizes.group, end * inputs.sizes.group
-        begin, end, inner_begin = tl.cast(_NOWHERE, tl.int32), end * 0, end * 0
-        for start in range(first_row, end_row, _SCANNED_ROWS):
-            rows = locate_rows(kv_id, tl.minimum(start + tl.arange(0, _SCANNED_ROWS), end_row - 1), inputs.sizes)
-            low, high, irregular = span_of(inputs, rows)
-            sees = (low < end_key) & (high > first_key)
-            partial = (low > first_key) | (high < end_key) | (irregular != 0)
-            begin = tl.minimum(begin, tl.min(tl.where(sees, rows.query, _NOWHERE)))
-            end = tl.maximum(end, tl.max(tl.where(sees, rows.query + 1, 0)))
-            inner_begin = tl.maximum(inner_begin, tl.max(tl.where(partial, rows.query + 1, 0)))
-            reads_mask = tl.maximum(reads_mask, tl.max(tl.where(sees, irregular, 0)))
+        begin, end, inner_begin, inner_end, reads_mask = _scan_spans(inputs, kv_id, (begin, end), (first_key, end_key))
+    if FORM.packed:
+        begin = _whole_tiles_before(begin, end, FORM.rows)
     return begin, end, inner_begin, inner_end, reads_mask
 
 
 @triton.jit
-def sequence_start(inputs: Inputs, kv_id: tl.tensor) -> tl.tensor:
+def _scan_spans(inputs: Inputs, kv_id: tl.tensor, queries: tl.tuple, keys: tl.tuple) -> tl.tuple:
+    """`queries_seeing` under a mask, given the queries that the band allows."""
+    _batch, kv_heads, group, q_len, _kv_len = inputs.sizes
+    heads = tl.where(inputs.spans.strides[1] == 0, 1, group)  # most masks are the same for every head
+    begin = tl.full((_SCANNED_ROWS,), _NOWHERE, tl.int32)
+    end, inner_begin, inner_end, whole_rows, reads_mask = begin * 0, begin, begin * 0, begin * 0, begin * 0
+    for head in range(kv_id % kv_heads * group, kv_id % kv_heads * group + heads):
+        for start in range(queries[0], queries[1], _SCANNED_ROWS):
+            query = start + tl.arange(0, _SCANNED_ROWS)
+            low, high, irregular = span_of(inputs, Rows(kv_id // kv_heads, head, tl.minimum(query, queries[1] - 1)))
+            sees = (query < queries[1]) & (low < keys[1]) & (high > keys[0])
+            sees_all = sees & (low <= keys[0]) & (high >= keys[1]) & (irregular == 0)
+            begin, end = _widened(begin, end, query, sees)
+            inner_begin, inner_end = _widened(inner_begin, inner_end, query, sees_all)
+            whole_rows += sees_all.to(tl.int32)
+            reads_mask |= tl.where(sees, irregular, 0)
+    first, stop = tl.min(inner_begin), tl.max(inner_end)
+    is_unbroken = tl.sum(whole_rows) == tl.maximum(stop - first, 0) * heads
+    stop = tl.where(stop == q_len, _NOWHERE, stop)  # a query past the end adds nothing
+    return tl.min(begin), tl.max(end), tl.where(is_unbroken, first, _NOWHERE), stop, tl.max(reads_mask)
+
+
+@triton.jit
+def _widened(begin: tl.tensor, end: tl.tensor, position: tl.tensor, included: tl.tensor) -> tl.tuple:
+    return tl.where(included, tl.minimum(begin, position), begin), tl.where(
+        included, tl.maximum(end, position + 1), end
+    )
+
+
+@triton.jit
+def _whole_tiles_before(begin: tl.tensor, end: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Move `begin` back so that the last tile stops at `end`, and `load_block` reads nothing of the next document."""
+    return end - tl.cdiv(tl.maximum(end - begin, 1), TILE) * TILE
+
+
+@triton.jit
+def _sequence_start(inputs: Inputs, kv_id: tl.tensor) -> tl.tensor:
     """Return where left padding ends: the first key that any regular row of the KV head sees."""
-    count, origin = inputs.sizes.group * inputs.sizes.q_len, tl.cast(_NOWHERE, tl.int32)
-    for start in range(0, 1 if inputs.mask is None else count, _SCANNED_ROWS):
+    first, count = inputs.sizes.group * inputs.first_query, inputs.sizes.group * inputs.sizes.q_len
+    origin = tl.cast(_NOWHERE, tl.int32)
+    for start in range(first, first + 1 if inputs.mask is None else count, _SCANNED_ROWS):
         rows = locate_rows(kv_id, tl.minimum(start + tl.arange(0, _SCANNED_ROWS), count - 1), inputs.sizes)
         begin, _end, irregular = span_of(inputs, rows)
         origin = tl.minimum(origin, tl.min(tl.where(irregular != 0, _NOWHERE, begin)))
