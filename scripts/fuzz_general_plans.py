@@ -89,6 +89,18 @@ def _attention(new: Draw, function: Callable[..., Tensor], mask_dtype: torch.dty
     train(lambda *heads: function(*heads, mask), *inputs)
 
 
+def _packed_attention(new: Draw) -> None:
+    queries, boundaries = new.size(), new(new.size(64) + 1, dtype=torch.int32)
+    keys, window = new.random.choice([queries, new.size()]), new.random.choice([None, new.size(512)])
+    causal = new.random.random() < 0.5
+    depth, value_depth = new.random.choice([(192, 128), (512, 512)])
+    inputs = new(1, 8, queries, depth), new(1, 2, keys, depth), new(1, 2, keys, value_depth)
+    train(
+        lambda *heads: tw.nn.attention(*heads, causal=causal, window=window, softcap=30.0, cu_seqlens_q=boundaries),
+        *inputs,
+    )
+
+
 def _rope(new: Draw, **options: Any) -> None:
     batch, length = new.size(16), new.size()
     angles = [new(1, length, options.get("rotary_dim", 64)) for _ in range(2)]
@@ -124,6 +136,7 @@ FAMILIES: dict[str, Callable[[Draw], object]] = {
     "mm": lambda new: F.linear(new.tokens(2048), new(new.random.choice([512, 8192]), 2048)),
     "sdpa": lambda new: _attention(new, F.scaled_dot_product_attention, None),
     "tw.attention": lambda new: _attention(new, tw.nn.attention, torch.bool),
+    "tw.attention, packed": _packed_attention,
     "tw.rms_norm": lambda new: train(tw.nn.rms_norm, new.tokens(1024), new(1024)),
     "tw.swiglu": lambda new: train(tw.nn.swiglu, x := new.tokens(1024), torch.empty_like(x)),
     "tw.layer_norm": lambda new: train(tw.nn.layer_norm, new.tokens(768), new(768), new(768)),

@@ -89,6 +89,7 @@ MASKS = {
     "padded window": lambda m, n: _band(m, n, 65) & left_padded([n, 90], 1, n).flip(-1).expand(2, 1, m, n),
     "holes": lambda m, n: torch.rand(m, n, device=DEVICE) < 0.3,
     "transposed, for each head": lambda m, n: (torch.rand(2, n, m, device=DEVICE) < 0.05).mT,
+    "holes in some rows": lambda m, n: _band(m, n, 100) & (torch.arange(m * n, device=DEVICE).view(m, n) % 701 != 99),
     "whole rows": lambda m, n: torch.tensor([True, False], device=DEVICE)[:, None, None],
     "minus infinity": lambda m, n: _additive(left_padded([n - 3, 7], m, n), -torch.inf),
     "lowest value": lambda m, n: _additive(left_padded([n, m + 2], m, n), torch.finfo(torch.bfloat16).min),

@@ -24,7 +24,14 @@ from tilewright.kernels.attention.access import (
     store_rows,
 )
 from tilewright.kernels.attention.forward_kernels import LOG2_E, add_sink, at_least_one, finite, softmax_step
-from tilewright.kernels.attention.products import add_products, chunked_products, inner_products, matmul, zeros_for
+from tilewright.kernels.attention.products import (
+    add_products,
+    chunked_products,
+    inner_products,
+    matmul,
+    shared_by_columns,
+    zeros_for,
+)
 from tilewright.kernels.attention.softcap import capped, gradient_scale, through_cap
 from tilewright.kernels.attention.visibility import Inputs, add_mask, mask_keys, queries_seeing, query_tile, span_of
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
@@ -95,6 +102,8 @@ def _products(
     else:
         k, v = load_block_pieces(inputs.k, at, extent, FORM.keys), load_block(inputs.v, at, extent, FORM.keys)
         products, dp = inner_products(q, k), matmul(do, v.T)
+    if FORM.shares_columns:
+        products, dp = shared_by_columns(products, dp, start)
     unmasked = capped(products, inputs.cap_scale, FORM.fast_tanh)
     return k, unmasked, mask_keys(unmasked, inputs, tile, start, FORM), dp
 
@@ -149,10 +158,12 @@ def backward_dkdv(index: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Grad
 
         if not FORM.chunked:
             products, dp = inner_products(k, q), matmul(v, do.T)
+        if FORM.shares_columns:
+            products, dp = shared_by_columns(products, dp, start)
         unmasked = capped(products, inputs.cap_scale, FORM.fast_tanh)
         nearest = tl.minimum(query, q_len - 1)
         rows = Rows(batch, head, (tl.maximum(nearest, 0) if FORM.packed or FORM.split else nearest)[None, :])
-        scores = add_mask(unmasked, inputs, rows, key[:, None], reads_mask, FORM)
+        scores = add_mask(unmasked, inputs, rows, first, tl.arange(0, FORM.keys)[:, None], reads_mask, FORM)
         if (start < inner_begin) | (start + ROWS > inner_end):
             low, high, _irregular = span_of(inputs, rows)
             high = tl.where(valid[None, :], high, 0)

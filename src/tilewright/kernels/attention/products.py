@@ -34,6 +34,18 @@ def add_products(accs: tl.tuple, weights: tl.tensor, right: tl.tuple) -> tl.tupl
 
 
 @triton.jit
+def shared_by_columns(first: tl.tensor, second: tl.tensor, position: tl.tensor) -> tl.tuple:
+    """Returns two products unchanged, and lets two warp groups each compute half of their columns.
+
+    If a product feeds another, Triton lays all warps along its rows, so with 64 rows both groups compute all of it.
+    It does not follow a value through a branch, and no position takes this one.
+    """
+    if position == -(2**31):
+        first, second = first * 2.0, second * 2.0
+    return first, second
+
+
+@triton.jit
 def zeros_for(tiles: tl.tuple) -> tl.tuple:
     return [tl.zeros(tile.shape, tl.float32) for tile in tiles]
 

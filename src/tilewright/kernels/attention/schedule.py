@@ -42,14 +42,26 @@ def _run(
         batch, kv_heads, group, _q_len, _kv_len = inputs.sizes
         q_begin, q_end, k_begin, k_end, rank, has_tile = find_document(schedule.documents, rank, group, FORM)
         if has_tile:
-            sizes, shift = Sizes(batch, kv_heads, group, q_end, k_end), k_end - q_end
-            band = (inputs.low + shift, inputs.high + shift)
-            # fmt: off
-            PASS(head, rank, Inputs(
-                inputs.q, inputs.k, inputs.v, sizes, inputs.scale, inputs.cap_scale, *band, inputs.mask, inputs.spans,
-                q_begin, k_begin,
-            ), tensors, FORM)
-            # fmt: on
+            PASS(
+                head,
+                rank,
+                Inputs(  # a record that holds None can be passed, but not assigned or returned
+                    inputs.q,
+                    inputs.k,
+                    inputs.v,
+                    Sizes(batch, kv_heads, group, q_end, k_end),
+                    inputs.scale,
+                    inputs.cap_scale,
+                    inputs.low + k_end - q_end,
+                    inputs.high + k_end - q_end,
+                    inputs.mask,
+                    inputs.spans,
+                    q_begin,
+                    k_begin,
+                ),
+                tensors,
+                FORM,
+            )
     else:
         PASS(head, rank, inputs, tensors, FORM)
 

@@ -24,6 +24,7 @@ class Tile:
     warps: int
     stages: int
     by_tma: bool = True  # where the target has it
+    registers: int | None = None  # a limit for each thread, so that one more program fits on an SM
     # Where the accumulators of a whole head do not fit in registers, a launch computes only part of the result.
     value_columns: int = 512  # of the forward's
     apart: bool = False  # dk and dv each have a launch
@@ -46,7 +47,7 @@ _MEASURED = {
         64: Tile(64, 64, 4, 3),
         192: Tile(128, 64, 8, 3),
         256: Tile(128, 32, 8, 3),
-        576: Tile(64, 16, 8, 2),
+        576: Tile(64, 32, 8, 1),
     },
     Pass.DKDV: {
         64: Tile(64, 64, 4, 3),
@@ -64,17 +65,17 @@ _UNTUNED = {
 }
 _CHUNKED = Tile(16, 16, 4, 1, by_tma=False, apart=True, chunked=True)
 SURVEY_TILES = {False: Tile(4, 512, 4, 1), True: Tile(1, 2048, 4, 1)}  # by whether the call decodes
-_MASK_BYTES = 16 * 1024  # of shared memory, to turn a tile of the mask into the layout of the scores
+_MASK_BYTES = 16 * 1024  # of shared memory, to turn a tile of a float mask into the layout of the scores
 _WIDEST_WHOLE_HEAD = 128
 
 
 @cache
-def tile_for(kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize: int, masked: bool) -> Tile:
+def tile_for(kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize: int, has_bias: bool) -> Tile:
     key_width, value_width = sum(map(padded, pieces_of(key_dim))), padded(value_dim)
     width = max(key_width, value_width)
     if itemsize == 2 and (target.gemm.measured or target.interpreted):
         tile = next(tile for most, tile in _MEASURED[kind].items() if width <= most)
-        if masked and kind is Pass.DKDV and width > 128:  # its scores pass through shared memory too
+        if has_bias and kind is Pass.DKDV and width > 128:  # its scores pass through shared memory too
             tile = replace(tile, rows=min(tile.rows, 32))
     elif width > 256:
         return _CHUNKED
@@ -85,7 +86,7 @@ def tile_for(kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize:
     held, streamed = (tile.keys, tile.rows) if kind is Pass.DKDV else (tile.rows, tile.keys)
     # Shared memory holds q (and in backward a tile as wide as v), and for each stage a tile of each width.
     both = key_width + min(value_width, tile.value_columns)
-    capacity = (target.shared_bytes - masked * _MASK_BYTES) // itemsize
+    capacity = (target.shared_bytes - has_bias * _MASK_BYTES) // itemsize
     stages = (capacity - held * (both if kind in (Pass.DQ, Pass.DKDV) else key_width)) // (streamed * both)
     return replace(tile, stages=max(min(stages, tile.stages), 1))
 

@@ -1,28 +1,22 @@
 """Which keys a query sees, and its scores for them.
 
-Every row sees an interval of keys, its span. With a mask, a survey kernel first narrows each span to the keys that the
-mask shows. Causal, window and padding masks say no more than that, so only an irregular row makes a kernel read the
-mask itself.
+Every row sees an interval of keys, its span. It is the part of the band that lies in the row's sequence and, with a
+mask, in the interval that the survey found.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from tilewright.kernels.attention.access import Rows, View, address, locate_rows
+from tilewright.kernels.attention.masks import HAS_LOW_BIAS, IRREGULAR, NOWHERE, add_bias, hide_holes
 from tilewright.kernels.attention.problem import Sizes
 from tilewright.kernels.hints import ZERO
-from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
-_NOWHERE = tl.constexpr(2**30)  # past every key and query
 _SCANNED_ROWS = tl.constexpr(1024)
-# PyTorch and transformers hide a key with float16's lowest value, or a lower one. Beside a key that has no bias, its
-# weight is zero.
-_LOW_BIAS = tl.constexpr(-65504.0)
-_HAS_LOW_BIAS, _IRREGULAR = tl.constexpr(1), tl.constexpr(2)  # a surveyed row's flags
 
 
 class Inputs(NamedTuple):
@@ -36,8 +30,8 @@ class Inputs(NamedTuple):
     cap_scale: tl.tensor | None  # see softcap.py
     low: tl.tensor  # the band: query i sees keys i + low to i + high
     high: tl.tensor
-    mask: View | None = None
-    spans: View | None = None  # from the survey: each row's first key, one past its last, and its flags
+    mask: View | None = None  # a float mask, or the bits of a bool one
+    spans: Any = None  # a View from the survey: each row's first key, one past its last, and its flags
     first_query: tl.tensor = ZERO
     first_key: tl.tensor = ZERO
 
@@ -53,43 +47,6 @@ class QueryTile(NamedTuple):
     reads_mask: tl.tensor
 
 
-@triton.jit(repr=lambda _: "tilewright_attention_survey")
-def survey(
-    mask: View, spans: View, shape: tl.tuple, hidden_bias: tl.tensor, TILE: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    wait_for_predecessor(PDL)
-    ROWS: tl.constexpr = TILE.rows
-    batch, heads, q_len, kv_len = shape
-    for tile in range(tl.program_id(0), tl.cdiv(batch * heads * q_len, ROWS), tl.num_programs(0)):
-        row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), batch * heads * q_len - 1)[:, None]
-        rows = (row // q_len // heads, row // q_len % heads, row % q_len)
-        begin = tl.full((ROWS, 1), _NOWHERE, tl.int32)
-        end, unbiased, flags = begin * 0, begin * 0, begin * 0
-        for start in range(0, kv_len, TILE.keys):
-            key = start + tl.arange(0, TILE.keys)[None, :]
-            bias = _load_bias(mask, rows + (key,), key < kv_len)
-            begin = tl.minimum(begin, tl.min(tl.where(bias == 0, key, _NOWHERE), 1, keep_dims=True))
-            end = tl.maximum(end, tl.max(tl.where(bias == 0, key + 1, 0), 1, keep_dims=True))
-            unbiased += tl.sum((bias == 0).to(tl.int32), 1, keep_dims=True)
-            if mask.base.dtype.element_ty.is_floating():
-                kind = tl.where(bias <= _LOW_BIAS, _HAS_LOW_BIAS, _IRREGULAR)
-                kind = tl.where((bias == 0) | (bias <= hidden_bias), 0, kind)
-                flags = tl.maximum(flags, tl.max(kind, 1, keep_dims=True))
-        whole = flags == _IRREGULAR
-        tl.store(address(spans, rows), tl.where(whole, 0, begin))
-        tl.store(address(spans, rows) + 1, tl.where(whole, kv_len, end))
-        tl.store(address(spans, rows) + 2, tl.where(unbiased < end - begin, flags | _IRREGULAR, flags))
-
-
-@triton.jit
-def _load_bias(mask: View, cells: tl.tuple, inside: tl.tensor) -> tl.tensor:
-    if mask.base.dtype.element_ty.is_floating():
-        bias = tl.load(address(mask, cells), inside, other=float("-inf")).to(tl.float32)
-    else:
-        bias = tl.where(tl.load(address(mask, cells), inside, other=0) != 0, 0.0, float("-inf"))
-    return bias
-
-
 @triton.jit
 def span_of(inputs: Inputs, rows: Rows) -> tl.tuple:
     """Return each row's first key, one past its last, and whether it is irregular."""
@@ -100,9 +57,9 @@ def span_of(inputs: Inputs, rows: Rows) -> tl.tuple:
         at = address(inputs.spans, rows)
         first, stop, flags = tl.maximum(begin, tl.load(at)), tl.minimum(end, tl.load(at + 1)), tl.load(at + 2)
         # If the band holds no key without a bias, those with a low bias share the weight.
-        only_low = (flags & _HAS_LOW_BIAS != 0) & (first >= stop)
+        only_low = (flags & HAS_LOW_BIAS != 0) & (first >= stop)
         begin, end = tl.where(only_low, begin, first), tl.where(only_low, end, stop)
-        irregular = tl.where(only_low, _IRREGULAR, flags & _IRREGULAR)
+        irregular = tl.where(only_low, IRREGULAR, flags & IRREGULAR)
     return begin, end, irregular
 
 
@@ -118,7 +75,7 @@ def query_tile(inputs: Inputs, kv_id: tl.tensor, rank: tl.tensor, FORM: tl.const
     begin, end, irregular = span_of(inputs, rows)
     if inputs.mask is not None:
         reads_mask, outer = tl.max(irregular), (tl.min(begin), tl.max(end))
-        inner = (tl.where(reads_mask != 0, _NOWHERE, tl.max(begin)), tl.min(end))
+        inner = (tl.where(reads_mask != 0, NOWHERE, tl.max(begin)), tl.min(end))
     else:
         top_begin, top_end, reads_mask = span_of(inputs, Rows(0, 0, first // group))
         bottom_begin, bottom_end, _ = span_of(inputs, Rows(0, 0, tl.minimum(first + ROWS - 1, last) // group))
@@ -149,7 +106,7 @@ def _scan_spans(inputs: Inputs, kv_id: tl.tensor, queries: tl.tuple, keys: tl.tu
     """`queries_seeing` under a mask, given the queries that the band allows."""
     _batch, kv_heads, group, q_len, _kv_len = inputs.sizes
     heads = tl.where(inputs.spans.strides[1] == 0, 1, group)  # most masks are the same for every head
-    begin = tl.full((_SCANNED_ROWS,), _NOWHERE, tl.int32)
+    begin = tl.full((_SCANNED_ROWS,), NOWHERE, tl.int32)
     end, inner_begin, inner_end, whole_rows, reads_mask = begin * 0, begin, begin * 0, begin * 0, begin * 0
     for head in range(kv_id % kv_heads * group, kv_id % kv_heads * group + heads):
         for start in range(queries[0], queries[1], _SCANNED_ROWS):
@@ -163,8 +120,8 @@ def _scan_spans(inputs: Inputs, kv_id: tl.tensor, queries: tl.tuple, keys: tl.tu
             reads_mask |= tl.where(sees, irregular, 0)
     first, stop = tl.min(inner_begin), tl.max(inner_end)
     is_unbroken = tl.sum(whole_rows) == tl.maximum(stop - first, 0) * heads
-    stop = tl.where(stop == q_len, _NOWHERE, stop)  # a query past the end adds nothing
-    return tl.min(begin), tl.max(end), tl.where(is_unbroken, first, _NOWHERE), stop, tl.max(reads_mask)
+    stop = tl.where(stop == q_len, NOWHERE, stop)  # a query past the end adds nothing
+    return tl.min(begin), tl.max(end), tl.where(is_unbroken, first, NOWHERE), stop, tl.max(reads_mask)
 
 
 @triton.jit
@@ -184,27 +141,33 @@ def _whole_tiles_before(begin: tl.tensor, end: tl.tensor, TILE: tl.constexpr) ->
 def _sequence_start(inputs: Inputs, kv_id: tl.tensor) -> tl.tensor:
     """Return where left padding ends: the first key that any regular row of the KV head sees."""
     first, count = inputs.sizes.group * inputs.first_query, inputs.sizes.group * inputs.sizes.q_len
-    origin = tl.cast(_NOWHERE, tl.int32)
+    origin = tl.cast(NOWHERE, tl.int32)
     for start in range(first, first + 1 if inputs.mask is None else count, _SCANNED_ROWS):
         rows = locate_rows(kv_id, tl.minimum(start + tl.arange(0, _SCANNED_ROWS), count - 1), inputs.sizes)
         begin, _end, irregular = span_of(inputs, rows)
-        origin = tl.minimum(origin, tl.min(tl.where(irregular != 0, _NOWHERE, begin)))
+        origin = tl.minimum(origin, tl.min(tl.where(irregular != 0, NOWHERE, begin)))
     return origin
 
 
 @triton.jit
 def add_mask(
-    scores: tl.tensor, inputs: Inputs, rows: Rows, key: tl.tensor, reads_mask: tl.tensor, FORM: tl.constexpr
+    scores: tl.tensor,
+    inputs: Inputs,
+    rows: Rows,
+    start: tl.tensor,
+    step: tl.tensor,
+    reads_mask: tl.tensor,
+    FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Scale the scores, unless the scale is folded, and add the mask. `rows` and `key` broadcast to them."""
+    """Scale the scores, unless the scale is folded, and apply the mask. `rows` and the keys' `step` broadcast."""
     scores = scores if FORM.fold_scale else scores * inputs.scale
     if inputs.mask is not None:  # noqa: SIM102 (only this test is made at compile time)
         if reads_mask != 0:
-            cells = (rows.batch, rows.head, rows.query, key)
-            scores += _load_bias(inputs.mask, cells, (key >= 0) & (key < inputs.sizes.kv_len))
-            # An empty product gives the sum the matrix unit's layout. The load's would spread to the whole softmax.
-            left, right = tl.zeros((scores.shape[0], 16), tl.float16), tl.zeros((16, scores.shape[1]), tl.float16)
-            scores = tl.dot(left, right, scores)
+            if FORM.has_bias:
+                scores = add_bias(scores, inputs.mask, rows, start + step, inputs.sizes.kv_len)
+            else:
+                irregular = tl.load(address(inputs.spans, rows) + 2)
+                scores = hide_holes(scores, inputs.mask, rows, irregular, start, step, inputs.sizes.kv_len)
     return scores
 
 
@@ -215,7 +178,7 @@ def mask_keys(scores: tl.tensor, inputs: Inputs, tile: QueryTile, start: tl.tens
     inner_begin, inner_end = tile.inner
     step = tl.arange(0, scores.shape[1])[None, :]
     rows = Rows(tile.rows.batch, tile.rows.head[:, None], tile.rows.query[:, None])
-    scores = add_mask(scores, inputs, rows, start + step, tile.reads_mask, FORM)
+    scores = add_mask(scores, inputs, rows, start, step, tile.reads_mask, FORM)
     if (start < inner_begin) | (start + scores.shape[1] > inner_end):
         scores = tl.where((step >= begin[:, None] - start) & (step < end[:, None] - start), scores, float("-inf"))
     return scores
