@@ -86,6 +86,10 @@ SAMPLES = {
         rows(2 * H, H, H),
         lambda: [randn(2)],
     ),
+    "nn.attention, packed": Sample(
+        lambda q, k, v, ids: tw.nn.attention(*map(as_heads, (q, k, v)), softcap=2.0, cu_seqlens_q=ids.cumsum(0)),
+        lambda tokens: [*rows(2 * H, H, H)(tokens), torch.tensor([0, 1, 2], device=DEVICE)],
+    ),
     "nn.geglu": Sample(partial(tw.nn.geglu, approximate="tanh"), rows(H, H)),
     "nn.layer_norm": Sample(
         lambda x, y, w, b: (*tw.nn.layer_norm(x, w, b, residual=y), add_layer_norm(x, y, w, None, 1e-5)),

@@ -78,7 +78,7 @@ def test_a_gradient_that_is_blind_to_strides_is_found_and_replayed(run):
 def test_a_key_that_is_blind_to_a_number_is_found_by_a_twin(run):
     name, scales = "tilewright::attention", {}
     right = OWN_OPS[name].planner
-    with planted(name, lambda p, *args: right(p, *args[:-2], scales.setdefault(args[:-2], args[-2]), args[-1])):
+    with planted(name, lambda p, *args: right(p, *args[:7], scales.setdefault(args[:7], args[7]), *args[8:])):
         failed, output = run("--only", "tw.attention", "--calls", 90)
     assert failed and re.search(r"was right: scale is .*\n.*the result differs", output), output
 

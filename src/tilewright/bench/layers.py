@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from tilewright import nn
 from tilewright.bench import runner
+from tilewright.bench.model_attention import model_calls
 from tilewright.bench.runner import MIB, Bench, Data, Row
 from tilewright.compat import tree_leaves
 from tilewright.operators.glu import Glu, GluLinear, glu_linear
@@ -112,6 +114,7 @@ def _attention(bench: Bench) -> Iterator[Row]:
         stock = partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True)
         floor_us = runner.floor_us(k.nbytes + v.nbytes)
         yield _attention_row(f"decode, {shape}", stock, partial(nn.attention, q, k, v), floor_us)
+    yield from starmap(_attention_row, model_calls(new))
 
 
 def _attention_training(new: Data, shape: _AttentionShape, padded: bool) -> Iterator[Row]:
