@@ -2,13 +2,25 @@
 
 from tilewright.operators import exporting as _exporting
 from tilewright.operators.attention import attention
+from tilewright.operators.causal_conv import causal_conv1d
 from tilewright.operators.cross_entropy import linear_cross_entropy
+from tilewright.operators.delta_rule import gated_delta_rule
 from tilewright.operators.glu import geglu, swiglu
 from tilewright.operators.layer_norm import layer_norm
 from tilewright.operators.rms_norm import rms_norm
 from tilewright.operators.rope import rope
 
-__all__ = ["attention", "geglu", "layer_norm", "linear_cross_entropy", "rms_norm", "rope", "swiglu"]
+__all__ = [
+    "attention",
+    "causal_conv1d",
+    "gated_delta_rule",
+    "geglu",
+    "layer_norm",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rope",
+    "swiglu",
+]
 
 for _name in __all__:
     globals()[_name].__module__ = __name__  # so that a pickle holds the public name

@@ -1,0 +1,117 @@
+"""The part of the forward pass that needs no state, and so runs for all chunks at once."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.delta_rule.access import (
+    Inputs,
+    Sizes,
+    chunk_at,
+    factor_row,
+    load_gates,
+    load_tokens,
+    matmul,
+    store_rows,
+)
+from tilewright.kernels.delta_rule.problem import Saved
+from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.math import maximum
+
+LOWEST_LOG_DECAY = tl.constexpr(-128.0)  # its exponential is 0 in float32, and 64 of them still have a finite sum
+NORM_EPS = tl.constexpr(1e-6)
+
+
+@triton.jit(debug=True)
+def delta_rule_spans(sizes: Sizes, CHUNK: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Fills `sizes.spans` for one document. A slot that it does not need gets an empty span."""
+    wait_for_predecessor(PDL)
+    document = tl.program_id(0)
+    first, end = tl.load(sizes.cu_seqlens + document), tl.load(sizes.cu_seqlens + document + 1)
+    rises = (first >= 0) & (first <= end) & (end <= sizes.length)
+    covers = ((document > 0) | (first == 0)) & ((document < tl.num_programs(0) - 1) | (end == sizes.length))
+    tl.device_assert(rises & covers, "cu_seqlens must rise from 0 to the number of tokens")
+    first, end = first.to(tl.int32), end.to(tl.int32)
+    slots = end // CHUNK - first // CHUNK + 1
+    for start in range(0, slots, SLOTS):
+        step = start + tl.arange(0, SLOTS)
+        span = sizes.spans + 2 * (first // CHUNK + document + step)
+        tl.store(span, first + step * CHUNK, step < slots)
+        tl.store(span + 1, end, step < slots)
+
+
+@triton.jit
+def log_decays(g: tl.tensor) -> tl.tuple:
+    """Running sums of g in two parts. The coarse sums are exact, so one strong decay does not blur the later ones."""
+    g = maximum(g, LOWEST_LOG_DECAY)
+    coarse = tl.floor(g * 256 + 0.5) * (1 / 256)
+    return tl.cumsum(coarse, 0), tl.cumsum(g - coarse, 0)
+
+
+@triton.jit
+def pair_decays(coarse: tl.tensor, fine: tl.tensor) -> tl.tensor:
+    """[i, j] is the decay from token j to token i, and 0 where j is the later one."""
+    token = tl.arange(0, coarse.shape[0])
+    between = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
+    return tl.where(token[:, None] >= token[None, :], tl.exp(between), 0.0)
+
+
+@triton.jit
+def reciprocal_length(x: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
+    """Of each row of a tile."""
+    if NORMALIZE:
+        x = x.to(tl.float32)
+        norm = tl.rsqrt(tl.sum(x * x, 1) + NORM_EPS)
+    else:
+        norm = tl.full((x.shape[0],), 1.0, tl.float32)
+    return norm
+
+
+@triton.jit
+def _invert(lower: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """(I + lower) ** -1 for a strictly lower triangle. Each step joins pairs of inverted blocks on the diagonal.
+
+    Every intermediate is a block of the result or one product away from it. A series in the powers of `lower` takes as
+    many products, but its terms reach 1e17 where a chunk's keys are alike.
+    """
+    DTYPE: tl.constexpr = FORM.inverse_operand
+    token = tl.arange(0, FORM.chunk)
+    apart = token[:, None] ^ token[None, :]  # its highest bit is the size of the two blocks that this element joins
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(DTYPE)
+    negated = (-lower).to(DTYPE)
+    for level in tl.static_range(1, FORM.levels):
+        joins = apart >> level == 1
+        left = tl.dot(inverse, negated, input_precision=FORM.inverse_precision)
+        left = tl.where(joins, left, tl.where(apart == 0, 1.0, 0.0)).to(DTYPE)
+        inverse = tl.dot(left, inverse, input_precision=FORM.inverse_precision).to(DTYPE)
+    return inverse
+
+
+@triton.jit
+def delta_rule_prepare(
+    inputs: Inputs, saved: Saved, sizes: Sizes, scale: tl.tensor, FORM: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """Writes one chunk's factors and matrices."""
+    CHUNK: tl.constexpr = FORM.chunk
+    wait_for_predecessor(PDL)
+    chunk, token = chunk_at(tl.program_id(0), sizes, CHUNK), tl.arange(0, CHUNK)
+    g, beta = load_gates(inputs.g, chunk, CHUNK), load_gates(inputs.beta, chunk, CHUNK)
+    q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
+    k = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
+    coarse, fine = log_decays(g)
+    q_norm, k_norm = reciprocal_length(q, FORM.normalize), reciprocal_length(k, FORM.normalize)
+
+    coarse_total = tl.sum(tl.where(token == CHUNK - 1, coarse, 0.0))
+    fine_total = tl.sum(tl.where(token == CHUNK - 1, fine, 0.0))
+    so_far, remaining = tl.exp(coarse + fine), tl.exp((coarse_total - coarse) + (fine_total - fine)) * k_norm
+    decay = tl.broadcast_to(tl.exp(coarse_total + fine_total), (CHUNK,))
+    rows = so_far * k_norm, so_far * q_norm * scale, remaining * beta, decay, remaining, q_norm, k_norm, beta
+    for row in tl.static_range(len(rows)):
+        tl.store(factor_row(saved.factors, chunk, row, CHUNK) + token, rows[row])
+
+    weights = pair_decays(coarse, fine) * (k_norm * beta)[None, :]
+    scores = matmul(q, k.T, FORM) * (q_norm * scale)[:, None] * weights
+    store_rows(saved.matrices, chunk.block, CHUNK, 2 * CHUNK, scores)
+    lower = tl.where(token[:, None] > token[None, :], matmul(k, k.T, FORM) * k_norm[:, None] * weights, 0.0)
+    store_rows(saved.matrices, chunk.block, 0, 2 * CHUNK, _invert(lower, FORM))
