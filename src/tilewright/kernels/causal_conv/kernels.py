@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from tilewright.kernels.gemm.activations import silu, silu_backward
 from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _BITS = tl.constexpr(64)  # in the mask of document starts, which covers a run and `lag` tokens on either side
 
 
@@ -76,13 +77,14 @@ def _load_step(x: View, run: Run, token: tl.tensor, length: tl.tensor, COUNT: tl
 @triton.jit
 def _start(inputs: Inputs, run: Run, FORM: tl.constexpr) -> tl.tuple:
     """Returns the weight's taps, the bias, and the `lag` inputs before the run."""
+    LAG: tl.constexpr = FORM.lag
     taps, window = (), ()  # type: tl.tuple, tl.tuple
-    for tap in tl.static_range(FORM.lag + 1):
+    for tap in tl.static_range(LAG + 1):
         taps = taps + (_load(inputs.weight, run, tap, True).to(FORM.compute),)
     bias = tl.zeros_like(taps[0])
     if inputs.bias is not None:
         bias = _load(inputs.bias, run, 0, True).to(FORM.compute)
-    for tap in tl.static_range(FORM.lag):
+    for tap in tl.static_range(LAG):
         token = run.first - FORM.lag + tap
         value = _load(inputs.x, run, token, token >= 0).to(FORM.compute)
         if inputs.before is not None:
@@ -133,15 +135,25 @@ def _convolve(
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """On 16-bit data the exact form would be a third of the kernel's instructions, and rounding hides the difference."""
+    if FORM.rounding.primitive_bitwidth == 16:
+        result = libdevice.fast_dividef(tl.full(x.shape, 1.0, tl.float32), 1 + tl.exp2(x * -_LOG2_E))
+    else:
+        result = tl.sigmoid(x)
+    return result
+
+
+@triton.jit
 def _forward(inputs: Inputs, out: View, run: Run, end: tl.tensor, FORM: tl.constexpr) -> None:
     taps, bias, window = _start(inputs, run, FORM)
     starts = _document_starts(inputs, run, FORM) if FORM.packed else 0
     for token in range(run.first, end, FORM.step):
         values = _load_step(inputs.x, run, token, end, FORM.step)
-        for i in tl.static_range(FORM.step):
+        for i in tl.static_range(len(values)):
             seen = window + (widen(values[i]),)
             total = _convolve(seen, taps, bias, starts, token + i - run.first, FORM)
-            _store(out, run, token + i, silu(total) if FORM.silu else total, token + i < end)
+            _store(out, run, token + i, total * _sigmoid(total, FORM) if FORM.silu else total, token + i < end)
             window = seen[1:]
 
 
@@ -175,8 +187,8 @@ def causal_conv_backward(
     inputs: Inputs,
     grad: View,
     grad_x: View,
-    grad_before: Any,  # a View or None
-    partials: Any,  # None, or a View of [batch * runs, channels, taps], and one more tap for a bias
+    grad_before: View | None,
+    partials: View | None,  # [batch * runs, channels, taps], and one more tap for a bias
     runs: tl.tensor,
     FORM: tl.constexpr,
     PDL: tl.constexpr,
@@ -195,10 +207,12 @@ def causal_conv_backward(
     for start in range(run.first, end + LAG, FORM.step):
         values = _load_step(inputs.x, run, start, inputs.length, FORM.step)
         grads = _load_step(grad, run, start, inputs.length, FORM.step)
-        for i in tl.static_range(FORM.step):
+        for i in tl.static_range(len(values)):
             token, step, seen, dz = start + i, start + i - run.first, window + (widen(values[i]),), widen(grads[i])
             if FORM.silu:
-                dz = silu_backward(dz, _convolve(seen, taps, bias, starts, step, FORM))
+                total = _convolve(seen, taps, bias, starts, step, FORM)
+                sigmoid = _sigmoid(total, FORM)
+                dz *= sigmoid * (1 + total * (1 - sigmoid))
             own, so_far = tl.where(token < end, dz, 0.0), pending + (zero,)
             dx, added = (), ()  # type: tl.tuple, tl.tuple
             for tap in tl.static_range(LAG + 1):

@@ -24,6 +24,7 @@ from tilewright.kernels.pointwise.copying import contiguous, copy_bits
 
 MAX_TAPS = 8  # so that the longest walk, and the inputs before it, fit a 64-bit mask
 _FLOATS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
+_OPTIONS = (("enable_reflect_ftz", True),)  # only the fast sigmoid is affected, which then takes four instructions
 _ADD = reduction.Reduction(states.add)
 
 
@@ -126,7 +127,7 @@ def _launch(
     dtypes = _FLOATS[compute_dtype(x.dtype)], _FLOATS[torch.promote_types(x.dtype, weight.dtype)], index
     form = _form(lag, run, tile.step, block, silu, bool(cu_seqlens or seq_idx), *dtypes)
     grid, views = (batch * runs * cdiv(channels, block),), [t and _view(t) for t in tensors]
-    p.launch(kernel, grid, inputs, *views, *args, FORM=form, num_warps=tile.warps, **constants)
+    p.launch(kernel, grid, inputs, *views, *args, FORM=form, num_warps=tile.warps, options=_OPTIONS, **constants)
 
 
 def _view(x: Spec) -> View:

@@ -18,7 +18,7 @@ REMAINING = tl.constexpr(4)  # e * k_norm
 Q_NORM = tl.constexpr(5)
 K_NORM = tl.constexpr(6)
 BETA = tl.constexpr(7)
-_FACTOR_ROWS = tl.constexpr(problem.FACTOR_ROWS)
+FACTOR_ROWS = tl.constexpr(problem.FACTOR_ROWS)
 
 
 class View(NamedTuple):
@@ -171,7 +171,12 @@ def store_state(
 
 @triton.jit
 def load_rows(
-    x: Any, block: tl.tensor, top: tl.tensor, HEIGHT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    x: tl.core.base_value,
+    block: tl.tensor,
+    top: tl.tensor,
+    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """From a contiguous [blocks, HEIGHT, WIDTH], given as a pointer or a TMA descriptor."""
     if isinstance(x, tl.tensor):
@@ -182,7 +187,7 @@ def load_rows(
 
 
 @triton.jit
-def store_rows(x: Any, block: tl.tensor, top: tl.tensor, HEIGHT: tl.constexpr, tile: tl.tensor) -> None:
+def store_rows(x: tl.core.base_value, block: tl.tensor, top: tl.tensor, HEIGHT: tl.constexpr, tile: tl.tensor) -> None:
     if isinstance(x, tl.tensor):
         tl.store(_rows(x, block, top, HEIGHT, tile.shape[0], tile.shape[1]), tile.to(x.dtype.element_ty))
     else:
@@ -200,12 +205,18 @@ def _rows(
 @triton.jit
 def factor_row(factors: tl.tensor, chunk: Chunk, ROW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     """The address of the row's first element."""
-    return factors + (chunk.block.to(tl.int64) * _FACTOR_ROWS + ROW) * CHUNK
+    return factors + (chunk.block.to(tl.int64) * FACTOR_ROWS + ROW) * CHUNK
 
 
 @triton.jit
 def load_factor(factors: tl.tensor, chunk: Chunk, ROW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     return tl.load(factor_row(factors, chunk, ROW, CHUNK) + tl.arange(0, CHUNK))
+
+
+@triton.jit
+def diagonal(x: tl.tensor) -> tl.tensor:
+    index = tl.arange(0, x.shape[0])
+    return tl.sum(tl.where(index[:, None] == index[None, :], x, 0.0), 1)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from tilewright.kernels.delta_rule.access import (
     Inputs,
     Sizes,
     chunk_at,
+    diagonal,
     factor_row,
     load_gates,
     load_tokens,
@@ -58,17 +59,6 @@ def pair_decays(coarse: tl.tensor, fine: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def reciprocal_length(x: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
-    """Of each row of a tile."""
-    if NORMALIZE:
-        x = x.to(tl.float32)
-        norm = tl.rsqrt(tl.sum(x * x, 1) + NORM_EPS)
-    else:
-        norm = tl.full((x.shape[0],), 1.0, tl.float32)
-    return norm
-
-
-@triton.jit
 def _invert(lower: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """(I + lower) ** -1 for a strictly lower triangle. Each step joins pairs of inverted blocks on the diagonal.
 
@@ -76,15 +66,15 @@ def _invert(lower: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     many products, but its terms reach 1e17 where a chunk's keys are alike.
     """
     DTYPE: tl.constexpr = FORM.inverse_operand
-    token = tl.arange(0, FORM.chunk)
-    apart = token[:, None] ^ token[None, :]  # its highest bit is the size of the two blocks that this element joins
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(DTYPE)
+    LEVELS: tl.constexpr = FORM.levels
+    row, column = tl.arange(0, FORM.chunk)[:, None], tl.arange(0, FORM.chunk)[None, :]
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ 1 == column, -lower, 0.0))
     negated = (-lower).to(DTYPE)
-    for level in tl.static_range(1, FORM.levels):
-        joins = apart >> level == 1
-        left = tl.dot(inverse, negated, input_precision=FORM.inverse_precision)
-        left = tl.where(joins, left, tl.where(apart == 0, 1.0, 0.0)).to(DTYPE)
-        inverse = tl.dot(left, inverse, input_precision=FORM.inverse_precision).to(DTYPE)
+    for level in tl.static_range(1, LEVELS):
+        blocks = inverse.to(DTYPE)
+        left = tl.dot(blocks, negated, input_precision=FORM.inverse_precision)
+        left = tl.where((row >> level) ^ 1 == column >> level, left, 0.0).to(DTYPE)
+        inverse = tl.dot(left, blocks, inverse, input_precision=FORM.inverse_precision)
     return inverse
 
 
@@ -100,7 +90,11 @@ def delta_rule_prepare(
     q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
     k = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
     coarse, fine = log_decays(g)
-    q_norm, k_norm = reciprocal_length(q, FORM.normalize), reciprocal_length(k, FORM.normalize)
+    kk = matmul(k, k.T, FORM)
+    if FORM.normalize:  # by the matrix units, so that q and k need not pass through registers
+        q_norm, k_norm = tl.rsqrt(diagonal(matmul(q, q.T, FORM)) + NORM_EPS), tl.rsqrt(diagonal(kk) + NORM_EPS)
+    else:
+        q_norm, k_norm = tl.full((CHUNK,), 1.0, tl.float32), tl.full((CHUNK,), 1.0, tl.float32)
 
     coarse_total = tl.sum(tl.where(token == CHUNK - 1, coarse, 0.0))
     fine_total = tl.sum(tl.where(token == CHUNK - 1, fine, 0.0))
@@ -113,5 +107,5 @@ def delta_rule_prepare(
     weights = pair_decays(coarse, fine) * (k_norm * beta)[None, :]
     scores = matmul(q, k.T, FORM) * (q_norm * scale)[:, None] * weights
     store_rows(saved.matrices, chunk.block, CHUNK, 2 * CHUNK, scores)
-    lower = tl.where(token[:, None] > token[None, :], matmul(k, k.T, FORM) * k_norm[:, None] * weights, 0.0)
+    lower = tl.where(token[:, None] > token[None, :], kk * k_norm[:, None] * weights, 0.0)
     store_rows(saved.matrices, chunk.block, 0, 2 * CHUNK, _invert(lower, FORM))

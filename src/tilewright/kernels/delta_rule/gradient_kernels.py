@@ -27,6 +27,7 @@ from tilewright.kernels.delta_rule.access import (
     Sizes,
     View,
     chunk_at,
+    diagonal,
     factor_row,
     load_factor,
     load_gates,
@@ -111,7 +112,7 @@ def delta_rule_gradients(
     inputs: Inputs,
     saved: Saved,
     grad_out: View,
-    grad_states: Any,
+    grad_states: tl.core.base_value,
     pairs: PairGradients,
     grads: Inputs,  # that of v is read. Those of q and k have a head for each value head
     sizes: Sizes,
@@ -127,40 +128,38 @@ def delta_rule_gradients(
         return
     factors, block = saved.factors, chunk.block
 
-    dq = tl.zeros((CHUNK, KEYS), tl.float32)
-    for left in tl.range(0, FORM.value_width, VALUES, num_stages=FORM.stages):
-        state = load_rows(saved.states, block, left, FORM.value_width, VALUES, KEYS)
-        dq = matmul(load_tokens(grad_out, chunk, chunk.head, left, CHUNK, VALUES), state, FORM, dq)
-    q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, KEYS)
-    k = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, KEYS)
-    grad_qk = load_rows(pairs.matrices, block, CHUNK, 2 * CHUNK, CHUNK, CHUNK)
-    dq *= load_factor(factors, chunk, QUERY, CHUNK)[:, None]
-    arriving = tl.sum(dq * q.to(tl.float32), 1)
-    dq = matmul(grad_qk, k, FORM, dq)
-    store_tokens(grads.q, chunk, 0, _through_norm(dq, q, load_factor(factors, chunk, Q_NORM, CHUNK), FORM.normalize))
-
     reading, writing = tl.zeros((CHUNK, KEYS), tl.float32), tl.zeros((CHUNK, KEYS), tl.float32)
-    passing = tl.zeros((VALUES,), tl.float32)
+    overlap = tl.zeros((VALUES, VALUES), tl.float32)  # its trace is the dot product of the state and its gradient
     for left in tl.range(0, FORM.value_width, VALUES, num_stages=FORM.stages):
         state = load_rows(saved.states, block, left, FORM.value_width, VALUES, KEYS)
         grad_state = load_rows(grad_states, block, left, FORM.value_width, VALUES, KEYS)
         errors = load_rows(saved.errors, block, left, FORM.value_width, VALUES, CHUNK)
         reading = matmul(load_tokens(grads.v, chunk, chunk.head, left, CHUNK, VALUES), state, FORM, reading)
         writing = matmul(errors.T, grad_state, FORM, writing)
-        passing += tl.sum(state.to(tl.float32) * grad_state.to(tl.float32), 1)
-    beta = load_factor(factors, chunk, BETA, CHUNK)
+        overlap = matmul(state, grad_state.T, FORM, overlap)
+    passing = tl.sum(diagonal(overlap)) * tl.load(factor_row(factors, chunk, DECAY, CHUNK))
+    k, beta = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, KEYS), load_factor(factors, chunk, BETA, CHUNK)
     reading *= -load_factor(factors, chunk, READ, CHUNK)[:, None]
     writing *= load_factor(factors, chunk, REMAINING, CHUNK)[:, None]
-    arriving += tl.sum(reading * k.to(tl.float32), 1)
-    leaving = tl.sum(writing * k.to(tl.float32), 1)
+    arriving, leaving = tl.sum(reading * k.to(tl.float32), 1), tl.sum(writing * k.to(tl.float32), 1)
+    dk = reading + writing * beta[:, None]
+    q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, KEYS)
     grad_kk = load_rows(pairs.matrices, block, 0, 2 * CHUNK, CHUNK, CHUNK)
-    dk = matmul(grad_qk.T, q, FORM, reading + writing * beta[:, None])
-    dk = matmul(grad_kk.T, k, FORM, matmul(grad_kk, k, FORM, dk))
+    grad_qk = load_rows(pairs.matrices, block, CHUNK, 2 * CHUNK, CHUNK, CHUNK)
+    dk = matmul(grad_qk.T, q, FORM, matmul(grad_kk.T, k, FORM, matmul(grad_kk, k, FORM, dk)))
     store_tokens(grads.k, chunk, 0, _through_norm(dk, k, load_factor(factors, chunk, K_NORM, CHUNK), FORM.normalize))
+
+    dq = tl.zeros((CHUNK, KEYS), tl.float32)
+    for left in tl.range(0, FORM.value_width, VALUES, num_stages=FORM.stages):
+        state = load_rows(saved.states, block, left, FORM.value_width, VALUES, KEYS)
+        dq = matmul(load_tokens(grad_out, chunk, chunk.head, left, CHUNK, VALUES), state, FORM, dq)
+    dq *= load_factor(factors, chunk, QUERY, CHUNK)[:, None]
+    arriving += tl.sum(dq * q.to(tl.float32), 1)
+    dq = matmul(grad_qk, k, FORM, dq)
+    store_tokens(grads.q, chunk, 0, _through_norm(dq, q, load_factor(factors, chunk, Q_NORM, CHUNK), FORM.normalize))
 
     store_gates(grads.beta, chunk, leaving + tl.load(_gate_row(pairs, block, 1, CHUNK)))
     arriving += tl.load(_gate_row(pairs, block, 0, CHUNK))
     is_later = tl.arange(0, CHUNK)[None, :] >= tl.arange(0, CHUNK)[:, None]
-    dg = tl.sum(tl.where(is_later, arriving[None, :], (leaving * beta)[None, :]), 1)
-    dg += tl.sum(passing) * tl.load(factor_row(factors, chunk, DECAY, CHUNK))
+    dg = tl.sum(tl.where(is_later, arriving[None, :], (leaving * beta)[None, :]), 1) + passing
     store_gates(grads.g, chunk, tl.where(load_gates(inputs.g, chunk, CHUNK) <= LOWEST_LOG_DECAY, 0.0, dg))

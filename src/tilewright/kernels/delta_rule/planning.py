@@ -64,7 +64,7 @@ def forward(p: Planner, problem: DeltaProblem, out: Spec, final_state: Spec | No
     prepare.per_chunk(
         chunk_kernels.delta_rule_prepare, prepare.inputs(), prepare.saved(Saved(*saved[:2])), sizes, scale
     )
-    scan.per_sequence(scan_kernels.delta_rule_scan, scan.inputs(), scan.saved(saved), scan.values(out), ends, sizes)
+    scan.per_sequence(scan_kernels.delta_rule_scan, *scan.for_scan(saved), scan.values(out), ends, sizes)
 
 
 def backward(
@@ -80,7 +80,7 @@ def backward(
     sizes, (grad_q, grad_k, grad_v, grad_g, grad_beta) = _sizes(p, problem), grads
     grad_states = p.empty(saved.states.shape, saved.states.dtype)
     scan = _Launch(p, problem, Pass.SCAN_BACKWARD)
-    tensors = scan.inputs(), scan.saved(Saved(*saved[:2])), scan.values(grad_out), scan.values(grad_v)
+    tensors = *scan.for_scan(Saved(*saved[:2])), scan.values(grad_out), scan.values(grad_v)
     ends = Ends(*map(_view, grad_ends))
     scan.per_sequence(scan_kernels.delta_rule_scan_backward, *tensors, scan.by_values(grad_states), ends, sizes)
 
@@ -176,6 +176,10 @@ class _Launch:
     def saved(self, saved: Saved) -> Saved:
         factors, matrices, errors, chunk_states = saved
         return Saved(factors, self.rows(matrices, self._form.chunk), *map(self.by_values, (errors, chunk_states)))
+
+    def for_scan(self, saved: Saved) -> tuple[Inputs, Saved, Spec]:
+        """A scan reads rows of the factors as tiles, and also needs their address."""
+        return self.inputs(), self.saved(saved)._replace(factors=self.rows(saved.factors, 1)), saved.factors
 
     def by_values(self, x: Spec | None) -> Any:
         return self.rows(x, self._form.value_block)

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tilewright.kernels.delta_rule.access import (
     DECAY,
+    FACTOR_ROWS,
     QUERY,
     READ,
     WRITE,
@@ -24,7 +25,6 @@ from tilewright.kernels.delta_rule.access import (
     factor_row,
     first_chunk,
     later_chunk,
-    load_factor,
     load_rows,
     load_state,
     load_tokens,
@@ -62,23 +62,29 @@ def _steps(start: Chunk, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_shared(inputs: Inputs, saved: Saved, chunk: Chunk, FORM: tl.constexpr) -> tl.tuple:
-    """What both scans read of a chunk. The decay is loaded as a vector, since Triton pipelines no scalar load."""
+def _load_operands(inputs: Inputs, saved: Saved, chunk: Chunk, FORM: tl.constexpr) -> tl.tuple:
     CHUNK: tl.constexpr = FORM.chunk
     q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
     k = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
     inverse = load_rows(saved.matrices, chunk.block, 0, 2 * CHUNK, CHUNK, CHUNK)
-    scores = load_rows(saved.matrices, chunk.block, CHUNK, 2 * CHUNK, CHUNK, CHUNK)
-    read = load_factor(saved.factors, chunk, READ, CHUNK)[None, :]
-    query = load_factor(saved.factors, chunk, QUERY, CHUNK)[None, :]
-    write = load_factor(saved.factors, chunk, WRITE, CHUNK)[None, :]
-    decay = tl.load(factor_row(saved.factors, chunk, DECAY, CHUNK) + tl.arange(0, FORM.value_block) % CHUNK)[:, None]
-    return q, k, inverse, scores, read, query, write, decay
+    return q, k, inverse, load_rows(saved.matrices, chunk.block, CHUNK, 2 * CHUNK, CHUNK, CHUNK)
+
+
+@triton.jit
+def _factor(saved: Saved, chunk: Chunk, ROW: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    """[1, tokens]. Each is loaded where it is used, since it takes a thread 16 registers."""
+    return load_rows(saved.factors, chunk.block, ROW, FACTOR_ROWS, 1, FORM.chunk)
+
+
+@triton.jit
+def _decay(factors: tl.tensor, chunk: Chunk, FORM: tl.constexpr) -> tl.tensor:
+    """[values, 1], since Triton pipelines no scalar load."""
+    return tl.load(factor_row(factors, chunk, DECAY, FORM.chunk) + tl.arange(0, FORM.value_block) % FORM.chunk)[:, None]
 
 
 @triton.jit
 def delta_rule_scan(
-    inputs: Inputs, saved: Saved, out: View, ends: Ends, sizes: Sizes, FORM: tl.constexpr, PDL: tl.constexpr
+    inputs: Inputs, saved: Saved, factors: tl.tensor, out: View, ends: Ends, sizes: Sizes, FORM: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     CHUNK: tl.constexpr = FORM.chunk
     wait_for_predecessor(PDL)
@@ -88,16 +94,20 @@ def delta_rule_scan(
     state = load_state(ends.initial, sequence, head, key, value, inputs.k.width)
     for step in tl.range(_steps(start, CHUNK), num_stages=FORM.stages):
         chunk = later_chunk(start, step, sizes, CHUNK)
-        q, k, inverse, scores, read, query, write, decay = _load_shared(inputs, saved, chunk, FORM)
-        v = load_tokens(inputs.v, chunk, head, left, CHUNK, FORM.value_block)
+        q, k, inverse, scores = _load_operands(inputs, saved, chunk, FORM)
         rounded = state.to(FORM.operand)
-        errors = matmul(v.T.to(tl.float32) - matmul(rounded, k.T, FORM) * read, inverse.T, FORM)
-        result = matmul(errors, scores.T, FORM, matmul(rounded, q.T, FORM) * query)
-        store_tokens(out, chunk, left, result.T)
-        if saved.states is not None:
+        if saved.states is not None:  # each TMA store waits for the one before, so products lie between them
             store_rows(saved.states, chunk.block, left, FORM.value_width, rounded)
+        predicted = matmul(rounded, k.T, FORM) * _factor(saved, chunk, READ, FORM)
+        v = load_tokens(inputs.v, chunk, head, left, CHUNK, FORM.value_block)
+        errors = matmul(v.T.to(tl.float32) - predicted, inverse.T, FORM)
+        if saved.errors is not None:
             store_rows(saved.errors, chunk.block, left, FORM.value_width, errors)
-        state = matmul(errors * write, k, FORM, state * decay)
+        written = (errors * _factor(saved, chunk, WRITE, FORM)).to(FORM.operand)
+        errors = errors.to(FORM.operand)
+        result = matmul(errors, scores.T, FORM, matmul(rounded, q.T, FORM) * _factor(saved, chunk, QUERY, FORM))
+        store_tokens(out, chunk, left, result.T)
+        state = matmul(written, k, FORM, state * _decay(factors, chunk, FORM))
     store_state(ends.final, sequence, head, key, value, state, inputs.k.width)
 
 
@@ -105,9 +115,10 @@ def delta_rule_scan(
 def delta_rule_scan_backward(
     inputs: Inputs,
     saved: Saved,
+    factors: tl.tensor,
     grad_out: View,
     grad_v: View,
-    grad_states: Any,  # like `saved.states`, but of the state at each chunk's end
+    grad_states: tl.core.base_value,  # like `saved.states`, but of the state at each chunk's end
     grad_ends: Ends,
     sizes: Sizes,
     FORM: tl.constexpr,
@@ -122,14 +133,15 @@ def delta_rule_scan_backward(
     steps = _steps(start, CHUNK)
     for step in tl.range(steps, num_stages=FORM.stages):
         chunk = later_chunk(start, steps - 1 - step, sizes, CHUNK)
-        q, k, inverse, scores, read, query, write, decay = _load_shared(inputs, saved, chunk, FORM)
+        q, k, inverse, scores = _load_operands(inputs, saved, chunk, FORM)
         do = load_tokens(grad_out, chunk, head, left, CHUNK, FORM.value_block).T
         rounded = grad_state.to(FORM.operand)
         store_rows(grad_states, chunk.block, left, FORM.value_width, rounded)
-        dv = matmul(matmul(do, scores, FORM, matmul(rounded, k.T, FORM) * write), inverse, FORM)
+        grad_errors = matmul(do, scores, FORM, matmul(rounded, k.T, FORM) * _factor(saved, chunk, WRITE, FORM))
+        dv = matmul(grad_errors, inverse, FORM)
         store_tokens(grad_v, chunk, left, dv.T)
-        grad_state = matmul(do.to(tl.float32) * query, q, FORM, grad_state * decay)
-        grad_state = matmul(dv * -read, k, FORM, grad_state)
+        grad_state = matmul(dv * -_factor(saved, chunk, READ, FORM), k, FORM, grad_state * _decay(factors, chunk, FORM))
+        grad_state = matmul(do.to(tl.float32) * _factor(saved, chunk, QUERY, FORM), q, FORM, grad_state)
     store_state(grad_ends.initial, sequence, head, key, value, grad_state, inputs.k.width)
 
 
