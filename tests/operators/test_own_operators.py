@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tilewright as tw
 from tilewright import operators
 from tilewright.core.op import OWN_OPS
+from tilewright.operators.causal_conv import causal_conv1d_update
+from tilewright.operators.gated_norm import gated_rms_norm
 from tilewright.operators.glu import activate, merged_glu
 from tilewright.operators.layer_norm import add_layer_norm
 from tilewright.operators.projections import project
@@ -61,6 +63,12 @@ def rotated(q, k, angles, **options):
     return tw.nn.rope(as_heads(q), as_heads(k), angles.detach().cos()[None], angles.detach().sin()[None], **options)
 
 
+def delta_rule(q, k, v, gates, state):
+    q, k, v = [x.view(1, x.shape[0], -1, H) for x in (q, k, v)]
+    options = {"initial_state": state, "output_final_state": True, "normalize_qk": True}
+    return tw.nn.gated_delta_rule(q, k, v, -gates[None].exp(), gates[None].sigmoid(), **options)
+
+
 def into(function, x, *others):
     return function(x.detach(), *tree_map_only(torch.Tensor, torch.detach, others), out=torch.empty_like(x)) * x
 
@@ -90,6 +98,12 @@ SAMPLES = {
         lambda q, k, v, ids: tw.nn.attention(*map(as_heads, (q, k, v)), softcap=2.0, cu_seqlens_q=ids.cumsum(0)),
         lambda tokens: [*rows(2 * H, H, H)(tokens), torch.tensor([0, 1, 2], device=DEVICE)],
     ),
+    "nn.causal_conv1d": Sample(
+        lambda x, weight, bias: tw.nn.causal_conv1d(x.T[None], weight, bias, activation="silu"),
+        rows(H),
+        lambda: [randn(H, 2), randn(H)],
+    ),
+    "nn.gated_delta_rule": Sample(delta_rule, rows(H, H, H, 1), lambda: [randn(1, 1, H, H)]),
     "nn.geglu": Sample(partial(tw.nn.geglu, approximate="tanh"), rows(H, H)),
     "nn.layer_norm": Sample(
         lambda x, y, w, b: (*tw.nn.layer_norm(x, w, b, residual=y), add_layer_norm(x, y, w, None, 1e-5)),
@@ -111,7 +125,11 @@ SAMPLES = {
     "nn.swiglu, merged": Sample(lambda x: activate(merged_glu(x, "swiglu"), "relu2"), rows(2 * H)),
 }
 # Calls of the operators that no public function reaches, and that no graph holds.
-PRIVATE = {"project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], [randn(24), None], None, 8)}
+PRIVATE = {
+    "project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], [randn(24), None], None, 8),
+    "causal_conv1d_update": lambda: causal_conv1d_update(randn(2, H, 1), randn(2, H, 4), randn(H, 4)),
+    "gated_rms_norm": lambda: both_ways(partial(gated_rms_norm, eps=1e-6), [randn(2, H), randn(2, H), randn(H)]),
+}
 UNSAMPLED = {
     # These are not functions of tensors.
     *("compile", "disable", "enable", "enabled", "moe.load_gpt_oss", "ops", "patch", "report", "target", "verify"),

@@ -47,7 +47,7 @@ def causal_conv1d(
 def causal_conv1d_update(
     x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
-    """`causal_conv1d` of a few tokens after `state`, which then shifts in place to end with them. It has no gradient."""
+    """`causal_conv1d` of a few tokens after `state`, which then shifts in place to end with them. No gradient."""
     return CausalConvUpdate.call(x, state, weight, bias, activation)
 
 

@@ -84,7 +84,7 @@ class Declaration:
         return True
 
     def differentiable_results(self) -> int | None:
-        """How many of the first results have a gradient, if not all do. With `keep`, one does by default."""
+        """How many of the first results have a gradient, if not all do."""
         return None
 
     def save(self, *args: Any, **kwargs: Any) -> Sequence[Tensor] | None:
@@ -182,10 +182,10 @@ class _Function(torch.autograd.Function):
             raise RuntimeError(f"{operator.public} has no gradient for {words}")
         if (at := operator.keep_position) is not None:
             results = operator.without_gradient(*args[:at], keep := call.keeps(), *args[at + 1 :])
-            count = call.differentiable_results() or 1
-            returned = results[:count]
+            returned = results[:1]
             if call.keep:  # only the replay of a traced forward asks for the extra results itself
                 returned = results if call.keep == keep else operator.without_gradient(*args)
+            count = 1
         else:
             results = returned = _listed(operator.without_gradient(*args))
             count = call.differentiable_results()

@@ -13,10 +13,7 @@ from torch import Tensor
 from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import HALVES, compute_dtype
-from tilewright.core.layout import is_contiguous
 from tilewright.kernels import delta_rule as kernels
-from tilewright.kernels.delta_rule.problem import LARGEST_HEAD
-from tilewright.kernels.delta_rule.scan_kernels import Ends
 from tilewright.operators.checks import autocast, described, require_floats, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike
 from tilewright.operators.documents import require_cu_seqlens, sample_cu_seqlens
@@ -52,9 +49,7 @@ def gated_delta_rule(
     """
     if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    results = DeltaRule.call(
-        q, k, v, g, beta, initial_state, cu_seqlens, scale, normalize_qk, output_final_state, False
-    )
+    results = DeltaRule.call(q, k, v, g, beta, initial_state, cu_seqlens, scale, normalize_qk, output_final_state)
     return results[0], results[1] if output_final_state else None
 
 
@@ -99,14 +94,13 @@ def _fault_in(q: Any, k: Any, v: Any) -> str | None:
         return "k must have q's shape, and v's batch and length"
     if k.shape[2] == 0 or v.shape[2] == 0 or v.shape[2] % k.shape[2]:
         return "v's heads must be a positive multiple of k's"
-    if not (0 < k.shape[3] <= LARGEST_HEAD and 0 < v.shape[3] <= LARGEST_HEAD):
-        return f"a head's size must be from 1 to {LARGEST_HEAD}"
+    if not (0 < k.shape[3] <= kernels.LARGEST_HEAD and 0 < v.shape[3] <= kernels.LARGEST_HEAD):
+        return f"a head's size must be from 1 to {kernels.LARGEST_HEAD}"
     return None
 
 
 class DeltaRule(_Arguments, name="gated_delta_rule", static=["scale"], accumulates=True):
     output_final_state: bool
-    keep: bool  # also return the four tensors of kernels.Saved
 
     public = "tilewright.nn.gated_delta_rule"
     cases = (
@@ -116,25 +110,16 @@ class DeltaRule(_Arguments, name="gated_delta_rule", static=["scale"], accumulat
     )
 
     def outputs(self) -> list[Output]:
-        problem = self.problem()
-        final = [Output(problem.state_shape, torch.float32)] if self.output_final_state else []
-        saved = [Output(*layout) for layout in problem.saved_layouts()] if self.keep else []
-        return [Output(self.v.shape, self.v.dtype), *final, *saved]
+        state_shape = self.problem().state_shape
+        return [Output(self.v.shape, self.v.dtype), Output(state_shape, torch.float32)][: 1 + self.output_final_state]
 
-    def plan(self, p: Planner, out: Spec, *others: Spec) -> None:
-        saved = kernels.Saved(*others[-4:]) if self.keep else None
-        kernels.forward(p, self.problem(), out, others[0] if self.output_final_state else None, saved)
-
-    def differentiable_results(self) -> int:
-        return 1 + self.output_final_state
-
-    def save(self, *results: Tensor) -> Sequence[Tensor]:
-        return results[-4:]
+    def plan(self, p: Planner, out: Spec, final_state: Spec | None = None) -> None:
+        kernels.forward(p, self.problem(), out, final_state)
 
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
         grad_out = self.v.new_zeros(self.v.shape) if grads[0] is None else grads[0]
         grad_final = grads[1] if self.output_final_state else None
-        found = DeltaRuleBackward.call(*self.shared_arguments(), grad_out, grad_final, *saved, needs.initial_state)
+        found = DeltaRuleBackward.call(*self.shared_arguments(), grad_out, grad_final, needs.initial_state)
         return dict(zip(_DIFFERENTIABLE, found))
 
     def reference(self) -> list[Tensor]:
@@ -174,7 +159,7 @@ class DeltaRule(_Arguments, name="gated_delta_rule", static=["scale"], accumulat
             normalize,
             draw.pick("output_final_state", (True, False), costly=True),
         )
-        return cls(q, k, v, g, draw.view("beta", gates).sigmoid(), state, cu_seqlens, *options, False)
+        return cls(q, k, v, g, draw.view("beta", gates).sigmoid(), state, cu_seqlens, *options)
 
 
 def _recurrence(tokens: Sequence[Tensor], state: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -197,22 +182,15 @@ class DeltaRuleBackward(_Arguments, name="gated_delta_rule_backward", static=["s
 
     grad: TensorLike
     grad_final_state: TensorLike | None
-    factors: TensorLike
-    matrices: TensorLike
-    errors: TensorLike
-    states: TensorLike
     needs_state: bool
 
     def outputs(self) -> list[Output]:
         return [Output(x.shape, x.dtype) for x in self.shared_arguments()[: 5 + self.needs_state]]
 
     def plan(self, p: Planner, *grads: Spec) -> None:
-        problem, saved = self.problem(), kernels.Saved(self.factors, self.matrices, self.errors, self.states)
+        problem = self.problem()
         require_same_shape(v=self.v, grad=self.grad)
         if self.grad_final_state and self.grad_final_state.shape != problem.state_shape:
             raise ValueError(f"the final state is {list(problem.state_shape)}, not {list(self.grad_final_state.shape)}")
-        for x, layout in zip(saved, problem.saved_layouts()):
-            if (x.shape, x.dtype) != layout or not (x.aligned and is_contiguous(x)):
-                raise ValueError(f"{described(x)} is not what the forward saved for these arguments")
-        ends = Ends(grads[5] if self.needs_state else None, self.grad_final_state)
-        kernels.backward(p, problem, saved, self.grad, ends, list(grads[:5]))
+        ends = kernels.Ends(grads[5] if self.needs_state else None, self.grad_final_state)
+        kernels.backward(p, problem, self.grad, ends, grads[:5])

@@ -11,7 +11,6 @@ import torch
 from tilewright.compat import schema_of, storage_id, tree_leaves, tree_map
 from tilewright.core import REGISTRY, Op, Policy
 from tilewright.core.spec import ALIGNMENT
-from tilewright.operators.define import DECLARED
 from tilewright.runtime import native
 
 Outcome = dict[str, Any]  # all that a call leaves behind, by name: its results first, and then its arguments
@@ -79,7 +78,7 @@ class ObservedCall(NamedTuple):
         if self.gradients_of:
             return {f"{name}'s gradient": x for name, x in zip(self.gradients_of, leaves)}
         if self.is_own and "keep" in self.arguments:  # what the backward keeps is checked by way of the gradients
-            leaves = leaves[: DECLARED[self.op.name].declaration(**self.arguments).differentiable_results() or 1]
+            leaves = leaves[:1]
         named = {f"result {number}" if leaves[1:] else "the result": x for number, x in enumerate(leaves)}
         returned = self.written if any(result.alias_info for result in schema.returns) else ()
         return named | {name: x for name, x in self.tensors.items() if name not in returned}

@@ -119,7 +119,7 @@ def _document_starts(inputs: Inputs, run: Run, FORM: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _if_seen(value: tl.tensor, starts: tl.tensor, step: tl.tensor, TAP: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
     """Zero if this tap of the run's token number `step` lies in an earlier document."""
-    if FORM.packed and TAP < FORM.lag:
+    if FORM.packed and FORM.lag > TAP:
         value = tl.where((starts >> (step + TAP + 1)) & ((1 << (FORM.lag - TAP)) - 1) == 0, value, 0.0)
     return value
 
@@ -136,7 +136,7 @@ def _convolve(
 
 @triton.jit
 def _sigmoid(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """On 16-bit data the exact form would be a third of the kernel's instructions, and rounding hides the difference."""
+    """The exact form takes a third of the kernel's instructions, and rounding to 16 bits hides the difference."""
     if FORM.rounding.primitive_bitwidth == 16:
         result = libdevice.fast_dividef(tl.full(x.shape, 1.0, tl.float32), 1 + tl.exp2(x * -_LOG2_E))
     else:

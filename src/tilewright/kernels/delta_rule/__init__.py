@@ -14,7 +14,10 @@ from the chunk's start, and `e` the decay to its end:
 
 The first line needs no state, so all chunks compute it at once. A scan over each sequence's chunks does the rest.
 Normalising q and k only scales rows and columns here, so the products take q and k as they are stored.
+
+The forward saves nothing. The backward repeats it to get the errors and each chunk's state, which are four times the
+size of v together with the matrices.
 """
 
-from tilewright.kernels.delta_rule.planning import backward, forward
-from tilewright.kernels.delta_rule.problem import DeltaProblem, Saved
+from tilewright.kernels.delta_rule.planning import Ends, backward, forward
+from tilewright.kernels.delta_rule.problem import LARGEST_HEAD, DeltaProblem

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.delta_rule import problem
-
 # The rows of a chunk's factors. The package's docstring defines `a` and `e`. A norm is a reciprocal length, or 1.
 READ = tl.constexpr(0)  # a * k_norm
 QUERY = tl.constexpr(1)  # a * q_norm * scale
@@ -18,7 +16,7 @@ REMAINING = tl.constexpr(4)  # e * k_norm
 Q_NORM = tl.constexpr(5)
 K_NORM = tl.constexpr(6)
 BETA = tl.constexpr(7)
-FACTOR_ROWS = tl.constexpr(problem.FACTOR_ROWS)
+FACTOR_ROWS = tl.constexpr(8)
 
 
 class View(NamedTuple):
@@ -38,6 +36,15 @@ class Inputs(NamedTuple):
     beta: View
 
 
+class Scratch(NamedTuple):
+    """What the forward computes for each chunk of each head. Only the backward asks for the last two."""
+
+    factors: Any  # float32 [FACTOR_ROWS, tokens]
+    matrices: Any  # [2 * tokens, tokens]: the inverse, and then the scores
+    errors: Any = None  # [value size, tokens]
+    states: Any = None  # [value size, key size], at the chunk's start
+
+
 class Sizes(NamedTuple):
     length: Any
     heads: Any
@@ -47,7 +54,7 @@ class Sizes(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    block: tl.tensor  # its index in the Saved tensors: slot * heads + head
+    block: tl.tensor  # its index in the Scratch tensors: slot * heads + head
     batch: tl.tensor
     head: tl.tensor
     key_head: tl.tensor

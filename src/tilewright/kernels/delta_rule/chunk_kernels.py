@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tilewright.kernels.delta_rule.access import (
     Inputs,
+    Scratch,
     Sizes,
     chunk_at,
     diagonal,
@@ -16,7 +17,6 @@ from tilewright.kernels.delta_rule.access import (
     matmul,
     store_rows,
 )
-from tilewright.kernels.delta_rule.problem import Saved
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.math import maximum
 
@@ -80,7 +80,7 @@ def _invert(lower: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def delta_rule_prepare(
-    inputs: Inputs, saved: Saved, sizes: Sizes, scale: tl.tensor, FORM: tl.constexpr, PDL: tl.constexpr
+    inputs: Inputs, scratch: Scratch, scale: tl.tensor, sizes: Sizes, FORM: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """Writes one chunk's factors and matrices."""
     CHUNK: tl.constexpr = FORM.chunk
@@ -102,10 +102,10 @@ def delta_rule_prepare(
     decay = tl.broadcast_to(tl.exp(coarse_total + fine_total), (CHUNK,))
     rows = so_far * k_norm, so_far * q_norm * scale, remaining * beta, decay, remaining, q_norm, k_norm, beta
     for row in tl.static_range(len(rows)):
-        tl.store(factor_row(saved.factors, chunk, row, CHUNK) + token, rows[row])
+        tl.store(factor_row(scratch.factors, chunk, row, CHUNK) + token, rows[row])
 
     weights = pair_decays(coarse, fine) * (k_norm * beta)[None, :]
     scores = matmul(q, k.T, FORM) * (q_norm * scale)[:, None] * weights
-    store_rows(saved.matrices, chunk.block, CHUNK, 2 * CHUNK, scores)
+    store_rows(scratch.matrices, chunk.block, CHUNK, 2 * CHUNK, scores)
     lower = tl.where(token[:, None] > token[None, :], kk * k_norm[:, None] * weights, 0.0)
-    store_rows(saved.matrices, chunk.block, 0, 2 * CHUNK, _invert(lower, FORM))
+    store_rows(scratch.matrices, chunk.block, 0, 2 * CHUNK, _invert(lower, FORM))

@@ -24,6 +24,7 @@ from tilewright.kernels.delta_rule.access import (
     READ,
     REMAINING,
     Inputs,
+    Scratch,
     Sizes,
     View,
     chunk_at,
@@ -39,7 +40,6 @@ from tilewright.kernels.delta_rule.access import (
     store_tokens,
 )
 from tilewright.kernels.delta_rule.chunk_kernels import LOWEST_LOG_DECAY, log_decays, pair_decays
-from tilewright.kernels.delta_rule.problem import Saved
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 
@@ -58,12 +58,12 @@ def _gate_row(pairs: PairGradients, block: tl.tensor, ROW: tl.constexpr, CHUNK: 
 @triton.jit
 def delta_rule_pair_gradients(
     inputs: Inputs,
-    saved: Saved,
+    scratch: Scratch,
     grad_out: View,
     grad_v: View,
     pairs: PairGradients,
-    sizes: Sizes,
     scale: tl.tensor,
+    sizes: Sizes,
     FORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -74,12 +74,12 @@ def delta_rule_pair_gradients(
     if chunk.count <= 0:
         return
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    g, beta = load_gates(inputs.g, chunk, CHUNK), load_factor(saved.factors, chunk, BETA, CHUNK)[None, :]
-    q_norm = load_factor(saved.factors, chunk, Q_NORM, CHUNK)
-    k_norm = load_factor(saved.factors, chunk, K_NORM, CHUNK)
+    g, beta = load_gates(inputs.g, chunk, CHUNK), load_factor(scratch.factors, chunk, BETA, CHUNK)[None, :]
+    q_norm = load_factor(scratch.factors, chunk, Q_NORM, CHUNK)
+    k_norm = load_factor(scratch.factors, chunk, K_NORM, CHUNK)
     grad_qk, grad_kk = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     for left in tl.range(0, FORM.value_width, VALUES, num_stages=FORM.stages):
-        errors = load_rows(saved.errors, chunk.block, left, FORM.value_width, VALUES, CHUNK)
+        errors = load_rows(scratch.errors, chunk.block, left, FORM.value_width, VALUES, CHUNK)
         grad_qk = matmul(load_tokens(grad_out, chunk, chunk.head, left, CHUNK, VALUES), errors, FORM, grad_qk)
         grad_kk = matmul(load_tokens(grad_v, chunk, chunk.head, left, CHUNK, VALUES), errors, FORM, grad_kk)
 
@@ -110,7 +110,7 @@ def _through_norm(grad: tl.tensor, x: tl.tensor, norm: tl.tensor, NORMALIZE: tl.
 @triton.jit
 def delta_rule_gradients(
     inputs: Inputs,
-    saved: Saved,
+    scratch: Scratch,
     grad_out: View,
     grad_states: tl.core.base_value,
     pairs: PairGradients,
@@ -126,14 +126,14 @@ def delta_rule_gradients(
     chunk = chunk_at(tl.program_id(0), sizes, CHUNK)
     if chunk.count <= 0:
         return
-    factors, block = saved.factors, chunk.block
+    factors, block = scratch.factors, chunk.block
 
     reading, writing = tl.zeros((CHUNK, KEYS), tl.float32), tl.zeros((CHUNK, KEYS), tl.float32)
     overlap = tl.zeros((VALUES, VALUES), tl.float32)  # its trace is the dot product of the state and its gradient
     for left in tl.range(0, FORM.value_width, VALUES, num_stages=FORM.stages):
-        state = load_rows(saved.states, block, left, FORM.value_width, VALUES, KEYS)
+        state = load_rows(scratch.states, block, left, FORM.value_width, VALUES, KEYS)
         grad_state = load_rows(grad_states, block, left, FORM.value_width, VALUES, KEYS)
-        errors = load_rows(saved.errors, block, left, FORM.value_width, VALUES, CHUNK)
+        errors = load_rows(scratch.errors, block, left, FORM.value_width, VALUES, CHUNK)
         reading = matmul(load_tokens(grads.v, chunk, chunk.head, left, CHUNK, VALUES), state, FORM, reading)
         writing = matmul(errors.T, grad_state, FORM, writing)
         overlap = matmul(state, grad_state.T, FORM, overlap)
@@ -151,7 +151,7 @@ def delta_rule_gradients(
 
     dq = tl.zeros((CHUNK, KEYS), tl.float32)
     for left in tl.range(0, FORM.value_width, VALUES, num_stages=FORM.stages):
-        state = load_rows(saved.states, block, left, FORM.value_width, VALUES, KEYS)
+        state = load_rows(scratch.states, block, left, FORM.value_width, VALUES, KEYS)
         dq = matmul(load_tokens(grad_out, chunk, chunk.head, left, CHUNK, VALUES), state, FORM, dq)
     dq *= load_factor(factors, chunk, QUERY, CHUNK)[:, None]
     arriving += tl.sum(dq * q.to(tl.float32), 1)

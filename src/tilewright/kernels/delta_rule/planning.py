@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,15 +10,15 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.core import Decline, Descriptor, Multiple, Planner, Scalar, Spec, are_multiples
+from tilewright.core import Decline, Descriptor, Multiple, Planner, Scalar, Spec, are_multiples, cdiv
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels import reduction
 from tilewright.kernels.delta_rule import chunk_kernels, gradient_kernels, scan_kernels
-from tilewright.kernels.delta_rule.access import Inputs, Sizes, View
+from tilewright.kernels.delta_rule.access import FACTOR_ROWS, Inputs, Scratch, Sizes, View
 from tilewright.kernels.delta_rule.gradient_kernels import PairGradients
-from tilewright.kernels.delta_rule.problem import DeltaProblem, Saved
+from tilewright.kernels.delta_rule.problem import DeltaProblem
 from tilewright.kernels.delta_rule.scan_kernels import Ends
-from tilewright.kernels.delta_rule.tiles import Pass, tile_for
+from tilewright.kernels.delta_rule.tiles import Pass, arithmetic_for, chunk_for, tile_for
 from tilewright.kernels.hints import ONE, ZERO, needs_int64, register_budget
 from tilewright.kernels.lang import states
 from tilewright.kernels.pointwise import tiling as pointwise
@@ -49,63 +50,69 @@ class Form:
 _form = cache(Form)  # constants are told apart by identity
 
 
-def forward(p: Planner, problem: DeltaProblem, out: Spec, final_state: Spec | None, saved: Saved | None) -> None:
-    """`saved` is given in training."""
-    length, most = problem.v.shape[1], 1 if p.policy.batch_invariant else _MAX_RECURRENT_TOKENS
-    ends, scale = Ends(_view(problem.initial_state), _view(final_state)), Scalar(problem.query_scale, torch.float32)
-    sizes = _sizes(p, problem)
-    if problem.cu_seqlens is None and (length == 0 or (saved is None and length <= most)):
-        step = _Launch(p, problem, Pass.RECURRENT)
-        step.per_sequence(scan_kernels.delta_rule_recurrent, step.inputs(), step.values(out), ends, sizes, scale)
-        return
-
-    saved = saved or Saved(*[p.empty(*layout) for layout in problem.saved_layouts()[:2]])
-    prepare, scan = _Launch(p, problem, Pass.PREPARE), _Launch(p, problem, Pass.SCAN)
-    prepare.per_chunk(
-        chunk_kernels.delta_rule_prepare, prepare.inputs(), prepare.saved(Saved(*saved[:2])), sizes, scale
-    )
-    scan.per_sequence(scan_kernels.delta_rule_scan, *scan.for_scan(saved), scan.values(out), ends, sizes)
+def forward(p: Planner, problem: DeltaProblem, out: Spec, final_state: Spec | None) -> None:
+    chunks, ends = _Chunks(p, problem), Ends(_view(problem.initial_state), _view(final_state))
+    most = 1 if p.policy.batch_invariant else _MAX_RECURRENT_TOKENS
+    if problem.cu_seqlens is None and problem.v.shape[1] <= most:
+        step = _Launch(p, chunks, Pass.RECURRENT)
+        step.per_sequence(scan_kernels.delta_rule_recurrent, step.inputs(), step.values(out), ends, chunks.scale)
+    else:
+        scratch, step = _prepare(p, chunks), _Launch(p, chunks, Pass.SCAN)
+        step.per_sequence(scan_kernels.delta_rule_scan, *step.for_scan(scratch), step.values(out), ends)
 
 
-def backward(
-    p: Planner, problem: DeltaProblem, saved: Saved, grad_out: Spec, grad_ends: Ends, grads: list[Spec]
-) -> None:
+def backward(p: Planner, problem: DeltaProblem, grad_out: Spec, grad_ends: Ends, grads: Sequence[Spec]) -> None:
     """`grads` are the contiguous outputs for q, k, v, g and beta."""
-    (batch, length, heads, _), chunk = problem.v.shape, problem.chunk
-    if length == 0:
+    if problem.v.shape[1] == 0:
         if grad_ends.initial:
             dtypes = (torch.float32,) * 2
             pointwise.launch(p, copy, [grad_ends.initial], [grad_ends.final or Scalar(0, torch.float32)], dtypes)
         return
-    sizes, (grad_q, grad_k, grad_v, grad_g, grad_beta) = _sizes(p, problem), grads
-    grad_states = p.empty(saved.states.shape, saved.states.dtype)
-    scan = _Launch(p, problem, Pass.SCAN_BACKWARD)
-    tensors = *scan.for_scan(Saved(*saved[:2])), scan.values(grad_out), scan.values(grad_v)
-    ends = Ends(*map(_view, grad_ends))
-    scan.per_sequence(scan_kernels.delta_rule_scan_backward, *tensors, scan.by_values(grad_states), ends, sizes)
+    chunks, (keys, values) = _Chunks(p, problem), problem.widths
+    prepared, step = _prepare(p, chunks), _Launch(p, chunks, Pass.SCAN_AGAIN)
+    scratch = prepared._replace(errors=chunks.empty(values, chunks.size), states=chunks.empty(values, keys))
+    ends = Ends(_view(problem.initial_state), None)
+    step.per_sequence(scan_kernels.delta_rule_scan, *step.for_scan(scratch), None, ends)
 
-    matrices = p.empty(saved.matrices.shape, saved.matrices.dtype)
-    gates = p.empty((matrices.shape[0], 2, chunk), torch.float32)
-    step = _Launch(p, problem, Pass.PAIRS)
-    tensors = step.inputs(), step.saved(saved._replace(matrices=None)), step.values(grad_out), step.values(grad_v)
-    pairs, scale = PairGradients(step.rows(matrices, chunk), gates), Scalar(problem.query_scale, torch.float32)
-    step.per_chunk(gradient_kernels.delta_rule_pair_gradients, *tensors, pairs, sizes, scale)
+    grad_states, step = chunks.empty(values, keys), _Launch(p, chunks, Pass.SCAN_BACKWARD)
+    tensors = *step.for_scan(prepared), step.values(grad_out), step.values(grads[2]), step.by_values(grad_states)
+    step.per_sequence(scan_kernels.delta_rule_scan_backward, *tensors, Ends(*map(_view, grad_ends)))
+    _chunk_gradients(p, chunks, scratch, grad_out, grad_states, grads)
 
-    totals = grad_q, grad_k
-    by_head = totals if sizes.group == 1 else [p.empty((batch, length, heads, x.shape[3]), x.dtype) for x in totals]
-    step = _Launch(p, problem, Pass.GRADIENTS)
+
+def _prepare(p: Planner, chunks: _Chunks) -> Scratch:
+    size, step = chunks.size, _Launch(p, chunks, Pass.PREPARE)
+    scratch = Scratch(chunks.empty(FACTOR_ROWS.value, size, torch.float32), chunks.empty(2 * size, size))
+    step.per_chunk(chunk_kernels.delta_rule_prepare, step.inputs(), step.scratch(scratch), chunks.scale)
+    return scratch
+
+
+def _chunk_gradients(
+    p: Planner, chunks: _Chunks, scratch: Scratch, grad_out: Spec, grad_states: Spec, grads: Sequence[Spec]
+) -> None:
+    grad_q, grad_k, grad_v, grad_g, grad_beta = grads
+    # The scans are done with the matrices, so their gradients take their place.
+    matrices, gates = scratch.matrices, chunks.empty(2, chunks.size, torch.float32)
+    scratch, step = scratch._replace(matrices=None), _Launch(p, chunks, Pass.PAIRS)
+    tensors = step.inputs(), step.scratch(scratch), step.values(grad_out), step.values(grad_v)
+    pairs = PairGradients(step.rows(matrices, chunks.size), gates)
+    step.per_chunk(gradient_kernels.delta_rule_pair_gradients, *tensors, pairs, chunks.scale)
+
+    totals, group, step = (grad_q, grad_k), chunks.sizes.group, _Launch(p, chunks, Pass.GRADIENTS)
+    by_head = totals if group == 1 else [p.empty((*grad_v.shape[:3], x.shape[3]), x.dtype) for x in totals]
+    dq, dk = map(step.keys, by_head)
     step.per_chunk(
         gradient_kernels.delta_rule_gradients,
         step.inputs(),
-        step.saved(saved._replace(matrices=None)),
+        step.scratch(scratch),
         step.values(grad_out),
         step.by_values(grad_states),
-        PairGradients(step.rows(matrices, chunk), gates),
-        Inputs(*map(step.keys, by_head), step.values(grad_v), _gates(grad_g), _gates(grad_beta)),
-        sizes,
+        PairGradients(step.rows(matrices, chunks.size), gates),
+        Inputs(dq, dk, step.values(grad_v), _gates(grad_g), _gates(grad_beta)),
     )
-    for total, terms in zip(totals, by_head) if by_head is not totals else ():
-        _sum_groups(p, total, terms, sizes.group)
+    if by_head is not totals:
+        for total, terms in zip(totals, by_head):
+            _sum_groups(p, total, terms, group)
 
 
 def _sum_groups(p: Planner, total: Spec, terms: Spec, group: int) -> None:
@@ -116,41 +123,41 @@ def _sum_groups(p: Planner, total: Spec, terms: Spec, group: int) -> None:
     reduction.launch(p, _ADD, [total], [terms], [1], (torch.float32,), (Scalar(0, torch.float32),), any_order=True)
 
 
-def _sizes(p: Planner, problem: DeltaProblem) -> Sizes:
-    """With packed documents, this launches the kernel that checks their bounds and finds their chunks."""
-    _, length, heads, _ = problem.v.shape
-    if length > _MAX_LENGTH:
-        raise Decline("the sequences are too long for 32-bit positions")
-    sizes = Sizes(length, heads, heads // problem.k.shape[2], None, None)
-    if problem.cu_seqlens is not None:
-        spans = p.empty((problem.slots, 2), torch.int32)
-        sizes = sizes._replace(cu_seqlens=contiguous(p, problem.cu_seqlens), spans=spans)
-        constants: dict[str, Any] = {"CHUNK": problem.chunk, "SLOTS": _SLOTS_IN_A_STEP}
-        p.launch(chunk_kernels.delta_rule_spans, (problem.sequences,), sizes, **constants)
-    return sizes
+class _Chunks:
+    """How a call's tokens fall into chunks. With packed documents, making one launches the kernel that finds them."""
+
+    def __init__(self, p: Planner, problem: DeltaProblem) -> None:
+        (batch, length, heads, _), cu_seqlens = problem.v.shape, problem.cu_seqlens
+        if length > _MAX_LENGTH:
+            raise Decline("the sequences are too long for 32-bit positions")
+        self._p, self.problem, self.scale = p, problem, Scalar(problem.query_scale, torch.float32)
+        self.size = size = chunk_for(p.target, problem.v.dtype, problem.widths[0])
+        self.sizes = Sizes(length, heads, heads // problem.k.shape[2], None, None)
+        # The host does not know the documents' lengths, so document n starts at slot `cu_seqlens[n] // size + n`.
+        self.slots = batch * cdiv(length, size) if cu_seqlens is None else length // size + problem.sequences
+        if cu_seqlens is not None:
+            spans = p.empty((self.slots, 2), torch.int32)
+            self.sizes = self.sizes._replace(cu_seqlens=contiguous(p, cu_seqlens), spans=spans)
+            grid = (problem.sequences,)
+            p.launch(chunk_kernels.delta_rule_spans, grid, self.sizes, CHUNK=size, SLOTS=_SLOTS_IN_A_STEP)
+
+    def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Spec:
+        """A matrix for each chunk of each head, by default in the dtype of the products' operands."""
+        operand = torch.bfloat16 if self.problem.v.dtype is torch.bfloat16 else torch.float32
+        return self._p.empty((self.slots * self.sizes.heads, rows, columns), dtype or operand)
 
 
 class _Launch:
     """One kernel's tile, and its views of the tensors."""
 
-    def __init__(self, p: Planner, problem: DeltaProblem, kind: Pass) -> None:
-        self._p, self._problem, self._tile = p, problem, tile_for(kind, p.target, problem.chunk)
-        self._by_tma = self._tile.by_tma and p.target.has_tma
-        chunk, (keys, values), tile = problem.chunk, problem.widths, self._tile
-        widths = keys, values, min(tile.values, values)
-        self._form = _form(chunk, chunk.bit_length() - 1, *widths, tile.stages, problem.normalize, *self._arithmetic())
-
-    def _arithmetic(self) -> tuple[tl.dtype, str, tl.dtype, str]:
-        """The last four fields of Form."""
-        target, dtype = self._p.target, self._problem.v.dtype
-        has_tf32 = target.gemm.has_tf32 and target.backend == "cuda"  # AMD's back end cannot split an operand in two
-        if dtype is not torch.bfloat16:
-            precision = "tf32x3" if has_tf32 and dtype is torch.float16 else "ieee"
-            return tl.float32, precision, tl.float32, precision
-        # Errors in the inverse compound, so it needs more bits than bfloat16 has. Unit keys keep it in float16's range.
-        if self._problem.normalize:
-            return tl.bfloat16, "ieee", tl.float16, "ieee"
-        return tl.bfloat16, "ieee", tl.float32, "tf32" if target.gemm.has_tf32 and not target.interpreted else "ieee"
+    def __init__(self, p: Planner, chunks: _Chunks, kind: Pass) -> None:
+        problem, size, tile = chunks.problem, chunks.size, tile_for(kind, p.target, chunks.size)
+        self._p, self._chunks, self._problem, self._tile = p, chunks, problem, tile
+        self._by_tma = tile.by_tma and p.target.has_tma
+        keys, values = problem.widths
+        products, inverse = arithmetic_for(p.target, problem.v.dtype, problem.normalize)
+        shape = size, size.bit_length() - 1, keys, values, min(tile.values, values)
+        self._form = _form(*shape, tile.stages, problem.normalize, *products, *inverse)
 
     def inputs(self) -> Inputs:
         q, k, v, g, beta = self._problem[:5]
@@ -173,13 +180,13 @@ class _Launch:
                 return view._replace(base=descriptor, strides=None)
         return view
 
-    def saved(self, saved: Saved) -> Saved:
-        factors, matrices, errors, chunk_states = saved
-        return Saved(factors, self.rows(matrices, self._form.chunk), *map(self.by_values, (errors, chunk_states)))
+    def scratch(self, scratch: Scratch) -> Scratch:
+        factors, matrices, errors, chunk_states = scratch
+        return Scratch(factors, self.rows(matrices, self._form.chunk), *map(self.by_values, (errors, chunk_states)))
 
-    def for_scan(self, saved: Saved) -> tuple[Inputs, Saved, Spec]:
+    def for_scan(self, scratch: Scratch) -> tuple[Inputs, Scratch, Spec]:
         """A scan reads rows of the factors as tiles, and also needs their address."""
-        return self.inputs(), self.saved(saved)._replace(factors=self.rows(saved.factors, 1)), saved.factors
+        return self.inputs(), self.scratch(scratch)._replace(factors=self.rows(scratch.factors, 1)), scratch.factors
 
     def by_values(self, x: Spec | None) -> Any:
         return self.rows(x, self._form.value_block)
@@ -189,7 +196,7 @@ class _Launch:
         return Descriptor(x, x.shape, x.strides, (1, count, int(x.shape[2]))) if x and self._by_tma else x
 
     def per_chunk(self, kernel: Any, *args: Any) -> None:
-        self._launch(kernel, self._problem.slots, args)
+        self._launch(kernel, self._chunks.slots, args)
 
     def per_sequence(self, kernel: Any, *args: Any) -> None:
         self._launch(kernel, self._problem.sequences * (self._form.value_width // self._form.value_block), args)
@@ -198,7 +205,7 @@ class _Launch:
         p, tile = self._p, self._tile
         options = (("num_stages", tile.stages), *(register_budget(p.target, tile.registers) if tile.registers else ()))
         grid = (programs_per_head * self._problem.v.shape[2],)
-        p.launch(kernel, grid, *args, FORM=self._form, num_warps=tile.warps, options=options)
+        p.launch(kernel, grid, *args, self._chunks.sizes, FORM=self._form, num_warps=tile.warps, options=options)
 
 
 def _heads_first(values: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,25 +1,13 @@
-"""One call of the delta rule, and the layout of what its kernels hand to each other."""
+"""One call of the delta rule."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
-
-from tilewright.core import cdiv
 from tilewright.core.spec import Shape
+from tilewright.kernels.hints import next_power_of_2
 
 LARGEST_HEAD = 256
-FACTOR_ROWS = 8
-
-
-class Saved(NamedTuple):
-    """What the forward computes for each chunk of each head. Only training keeps the last two."""
-
-    factors: Any  # float32 [FACTOR_ROWS, tokens]; access.py names the rows
-    matrices: Any  # [2 * tokens, tokens]: the inverse, and then the scores
-    errors: Any = None  # [value size, tokens]
-    states: Any = None  # [value size, key size], at the chunk's start
 
 
 class DeltaProblem(NamedTuple):
@@ -50,33 +38,5 @@ class DeltaProblem(NamedTuple):
     @property
     def widths(self) -> tuple[int, int]:
         """Of the tiles that hold a key and a value."""
-        key, value = [max(1 << (int(x.shape[3]) - 1).bit_length(), 16) for x in (self.k, self.v)]
+        key, value = [max(next_power_of_2(int(x.shape[3])), 16) for x in (self.k, self.v)]
         return key, value
-
-    @property
-    def operand_dtype(self) -> torch.dtype:
-        """A state can pass float16's range while the results do not, so only bfloat16 keeps to 16 bits."""
-        return torch.bfloat16 if self.v.dtype is torch.bfloat16 else torch.float32
-
-    @property
-    def chunk(self) -> int:
-        """Tokens in a chunk. It sets the shapes of results, so it cannot depend on the target."""
-        key_bytes = self.widths[0] * self.operand_dtype.itemsize
-        return min(64 if self.operand_dtype is torch.bfloat16 else 32, 16384 // key_bytes)
-
-    @property
-    def slots(self) -> int:
-        """Room for the chunks of all sequences. Document n starts at slot `cu_seqlens[n] // chunk + n`."""
-        batch, length = self.v.shape[:2]
-        return batch * cdiv(length, self.chunk) if self.cu_seqlens is None else length // self.chunk + self.sequences
-
-    def saved_layouts(self) -> Saved:
-        """The shape and dtype of each."""
-        (key, value), chunk, dtype = self.widths, self.chunk, self.operand_dtype
-        blocks = self.slots * self.v.shape[2]
-        return Saved(
-            factors=((blocks, FACTOR_ROWS, chunk), torch.float32),
-            matrices=((blocks, 2 * chunk, chunk), dtype),
-            errors=((blocks, value, chunk), dtype),
-            states=((blocks, value, key), dtype),
-        )

@@ -19,6 +19,7 @@ from tilewright.kernels.delta_rule.access import (
     WRITE,
     Chunk,
     Inputs,
+    Scratch,
     Sizes,
     View,
     elements,
@@ -34,7 +35,6 @@ from tilewright.kernels.delta_rule.access import (
     store_tokens,
 )
 from tilewright.kernels.delta_rule.chunk_kernels import NORM_EPS
-from tilewright.kernels.delta_rule.problem import Saved
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 
@@ -62,18 +62,18 @@ def _steps(start: Chunk, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_operands(inputs: Inputs, saved: Saved, chunk: Chunk, FORM: tl.constexpr) -> tl.tuple:
+def _load_operands(inputs: Inputs, scratch: Scratch, chunk: Chunk, FORM: tl.constexpr) -> tl.tuple:
     CHUNK: tl.constexpr = FORM.chunk
     q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
     k = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
-    inverse = load_rows(saved.matrices, chunk.block, 0, 2 * CHUNK, CHUNK, CHUNK)
-    return q, k, inverse, load_rows(saved.matrices, chunk.block, CHUNK, 2 * CHUNK, CHUNK, CHUNK)
+    inverse = load_rows(scratch.matrices, chunk.block, 0, 2 * CHUNK, CHUNK, CHUNK)
+    return q, k, inverse, load_rows(scratch.matrices, chunk.block, CHUNK, 2 * CHUNK, CHUNK, CHUNK)
 
 
 @triton.jit
-def _factor(saved: Saved, chunk: Chunk, ROW: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+def _factor(scratch: Scratch, chunk: Chunk, ROW: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
     """[1, tokens]. Each is loaded where it is used, since it takes a thread 16 registers."""
-    return load_rows(saved.factors, chunk.block, ROW, FACTOR_ROWS, 1, FORM.chunk)
+    return load_rows(scratch.factors, chunk.block, ROW, FACTOR_ROWS, 1, FORM.chunk)
 
 
 @triton.jit
@@ -84,8 +84,16 @@ def _decay(factors: tl.tensor, chunk: Chunk, FORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def delta_rule_scan(
-    inputs: Inputs, saved: Saved, factors: tl.tensor, out: View, ends: Ends, sizes: Sizes, FORM: tl.constexpr, PDL: tl.constexpr
+    inputs: Inputs,
+    scratch: Scratch,
+    factors: tl.tensor,
+    out: View | None,
+    ends: Ends,
+    sizes: Sizes,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    """Writes `out` or, for the backward, the states and errors in `scratch`."""
     CHUNK: tl.constexpr = FORM.chunk
     wait_for_predecessor(PDL)
     sequence, head, left = _locate(sizes, FORM)
@@ -94,19 +102,19 @@ def delta_rule_scan(
     state = load_state(ends.initial, sequence, head, key, value, inputs.k.width)
     for step in tl.range(_steps(start, CHUNK), num_stages=FORM.stages):
         chunk = later_chunk(start, step, sizes, CHUNK)
-        q, k, inverse, scores = _load_operands(inputs, saved, chunk, FORM)
+        q, k, inverse, scores = _load_operands(inputs, scratch, chunk, FORM)
         rounded = state.to(FORM.operand)
-        if saved.states is not None:  # each TMA store waits for the one before, so products lie between them
-            store_rows(saved.states, chunk.block, left, FORM.value_width, rounded)
-        predicted = matmul(rounded, k.T, FORM) * _factor(saved, chunk, READ, FORM)
+        if scratch.states is not None:  # each TMA store waits for the one before, so products lie between them
+            store_rows(scratch.states, chunk.block, left, FORM.value_width, rounded)
+        predicted = matmul(rounded, k.T, FORM) * _factor(scratch, chunk, READ, FORM)
         v = load_tokens(inputs.v, chunk, head, left, CHUNK, FORM.value_block)
         errors = matmul(v.T.to(tl.float32) - predicted, inverse.T, FORM)
-        if saved.errors is not None:
-            store_rows(saved.errors, chunk.block, left, FORM.value_width, errors)
-        written = (errors * _factor(saved, chunk, WRITE, FORM)).to(FORM.operand)
-        errors = errors.to(FORM.operand)
-        result = matmul(errors, scores.T, FORM, matmul(rounded, q.T, FORM) * _factor(saved, chunk, QUERY, FORM))
-        store_tokens(out, chunk, left, result.T)
+        written, errors = (errors * _factor(scratch, chunk, WRITE, FORM)).to(FORM.operand), errors.to(FORM.operand)
+        if scratch.errors is not None:
+            store_rows(scratch.errors, chunk.block, left, FORM.value_width, errors)
+        else:
+            result = matmul(rounded, q.T, FORM) * _factor(scratch, chunk, QUERY, FORM)
+            store_tokens(out, chunk, left, matmul(errors, scores.T, FORM, result).T)
         state = matmul(written, k, FORM, state * _decay(factors, chunk, FORM))
     store_state(ends.final, sequence, head, key, value, state, inputs.k.width)
 
@@ -114,11 +122,11 @@ def delta_rule_scan(
 @triton.jit
 def delta_rule_scan_backward(
     inputs: Inputs,
-    saved: Saved,
+    scratch: Scratch,
     factors: tl.tensor,
     grad_out: View,
     grad_v: View,
-    grad_states: tl.core.base_value,  # like `saved.states`, but of the state at each chunk's end
+    grad_states: tl.core.base_value,  # like `scratch.states`, but of the state at each chunk's end
     grad_ends: Ends,
     sizes: Sizes,
     FORM: tl.constexpr,
@@ -133,21 +141,23 @@ def delta_rule_scan_backward(
     steps = _steps(start, CHUNK)
     for step in tl.range(steps, num_stages=FORM.stages):
         chunk = later_chunk(start, steps - 1 - step, sizes, CHUNK)
-        q, k, inverse, scores = _load_operands(inputs, saved, chunk, FORM)
+        q, k, inverse, scores = _load_operands(inputs, scratch, chunk, FORM)
         do = load_tokens(grad_out, chunk, head, left, CHUNK, FORM.value_block).T
         rounded = grad_state.to(FORM.operand)
         store_rows(grad_states, chunk.block, left, FORM.value_width, rounded)
-        grad_errors = matmul(do, scores, FORM, matmul(rounded, k.T, FORM) * _factor(saved, chunk, WRITE, FORM))
+        grad_errors = matmul(do, scores, FORM, matmul(rounded, k.T, FORM) * _factor(scratch, chunk, WRITE, FORM))
         dv = matmul(grad_errors, inverse, FORM)
         store_tokens(grad_v, chunk, left, dv.T)
-        grad_state = matmul(dv * -_factor(saved, chunk, READ, FORM), k, FORM, grad_state * _decay(factors, chunk, FORM))
-        grad_state = matmul(do.to(tl.float32) * _factor(saved, chunk, QUERY, FORM), q, FORM, grad_state)
+        grad_state = matmul(
+            dv * -_factor(scratch, chunk, READ, FORM), k, FORM, grad_state * _decay(factors, chunk, FORM)
+        )
+        grad_state = matmul(do.to(tl.float32) * _factor(scratch, chunk, QUERY, FORM), q, FORM, grad_state)
     store_state(grad_ends.initial, sequence, head, key, value, grad_state, inputs.k.width)
 
 
 @triton.jit
 def delta_rule_recurrent(
-    inputs: Inputs, out: View, ends: Ends, sizes: Sizes, scale: tl.tensor, FORM: tl.constexpr, PDL: tl.constexpr
+    inputs: Inputs, out: View, ends: Ends, scale: tl.tensor, sizes: Sizes, FORM: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """The recurrence itself, in float32."""
     wait_for_predecessor(PDL)
