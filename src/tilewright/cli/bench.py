@@ -13,6 +13,7 @@ from rich.console import Console
 
 from tilewright.bench import (
     changing_shapes,
+    delta_rule,
     drawn,
     experts,
     layers,
@@ -33,12 +34,13 @@ _Groups = dict[str, Callable[[Bench], Iterable[Row | FailedRow]]]
 
 _PEER_MODULES = {
     "compile": "torch",
+    "fla": "fla",
     "flaggems": "flag_gems",
     "triton_kernels": "triton_kernels",
     "liger": "liger_kernel",
 }
 _MODEL_GROUPS: _Groups = {**model_training.GROUPS, **waiting.STARTUP, **model_inference.GROUPS}
-_TRANSFORMERS_GROUPS: _Groups = {**_MODEL_GROUPS, **waiting.GROUPS, **changing_shapes.GROUPS}
+_TRANSFORMERS_GROUPS: _Groups = {**_MODEL_GROUPS, **waiting.GROUPS, **changing_shapes.GROUPS, **delta_rule.GROUPS}
 _SEEDED_GROUPS = (*drawn.GROUPS, *waiting.GROUPS, *changing_shapes.GROUPS)
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")

@@ -203,14 +203,15 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
-            "products, attention, layers, endurance, drawn, waiting, changing-shapes, "
+            "products, attention, layers, delta-rule, endurance, drawn, waiting, changing-shapes, "
             "models (or one part: models-decode, -training, -startup, -convergence, -resnet), "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
     ] = None,
     mode: ModeOption = Mode.fast,
     peer: Annotated[
-        list[str] | None, typer.Option(help="Add a column: compile, flaggems, liger or triton_kernels. Repeatable.")
+        list[str] | None,
+        typer.Option(help="Add a column: compile, fla, flaggems, liger or triton_kernels. Repeatable."),
     ] = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")] = None,
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the speedups to this image.")] = None,

@@ -107,7 +107,7 @@ class CausalConv(_Arguments, name="causal_conv1d", accumulates=True):
         found = {"x": grad_x, "weight": sums}
         if sums is not None and self.bias is not None:
             found |= {"weight": sums[:, :-1], "bias": sums[:, -1]}
-        if grad_before is not None:
+        if grad_before is not None and self.initial_state is not None:
             found["initial_state"] = F.pad(grad_before, (self.initial_state.shape[2] - grad_before.shape[2], 0))
         return found
 
@@ -156,7 +156,8 @@ class CausalConvBackward(_Arguments, name="causal_conv1d_backward"):
         self.problem()
         require_same_shape(x=self.x, grad=self.grad)
         x, (channels, taps), dtype = self.x, self.weight.shape, self.weight.dtype
-        before = [Output((*x.shape[:2], taps - 1), self.initial_state.dtype)] if self.needs_state else []
+        state = x if self.initial_state is None else self.initial_state
+        before = [Output((*x.shape[:2], taps - 1), state.dtype)] * self.needs_state
         if self.bias is not None:
             taps, dtype = taps + 1, torch.promote_types(dtype, self.bias.dtype)
         return [like(x), *before, *[Output((channels, taps), dtype)] * self.needs_weights]

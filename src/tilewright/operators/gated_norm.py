@@ -101,7 +101,7 @@ class _Arguments(Declaration):
     gate: TensorLike
     weight: TensorLike
     eps: float
-    activation: str
+    gating: str  # `verify` takes an argument named activation for one of a product
 
     def check(self) -> None:
         x, gate, weight = self.x, self.gate, self.weight
@@ -111,13 +111,13 @@ class _Arguments(Declaration):
             raise TypeError("if one of x, gate and weight is float64, all must be")
         if not x.shape or weight.shape != x.shape[-1:]:
             raise ValueError(f"x must be [..., width] and weight [width], not {list(x.shape)} and {list(weight.shape)}")
-        if self.activation not in get_args(Activation):
-            raise ValueError(f"activation must be 'silu' or 'sigmoid', not {self.activation!r}")
+        if self.gating not in get_args(Activation):
+            raise ValueError(f"activation must be 'silu' or 'sigmoid', not {self.gating!r}")
 
     def params(self) -> Params:
         x = self.x
         scalars = [Scalar(value, compute_dtype(x.dtype)) for value in (x.shape[-1], self.eps)]
-        constants = self.activation == "silu", x.dtype, torch.promote_types(x.dtype, self.weight.dtype)
+        constants = self.gating == "silu", x.dtype, torch.promote_types(x.dtype, self.weight.dtype)
         return Params(*scalars, *map(tl.constexpr, constants))
 
 
@@ -140,7 +140,7 @@ class GatedRmsNorm(_Arguments, name="gated_rms_norm"):
     def reference(self) -> Tensor:
         wide = self.x.to(compute_dtype(self.x.dtype))
         normed = (wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()).to(self.x.dtype)
-        activation = F.silu if self.activation == "silu" else torch.sigmoid
+        activation = F.silu if self.gating == "silu" else torch.sigmoid
         return (self.weight * normed * activation(self.gate.to(wide.dtype))).to(self.x.dtype)
 
     @classmethod
