@@ -29,7 +29,7 @@ NEIGHBOURS = {"halves": (False, False), "interleaved": (True, True), "interleave
 def tilewright_rope(
     jobs: tl.tuple,  # each is (tensors, sizes in vectors, first tile, tiles)
     tiles: tl.tensor,
-    transposed: tl.tensor,
+    transposed: tl.tensor,  # None if the order of the parts takes care of it
     COMPUTE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,  # the pairs in a vector
@@ -58,10 +58,13 @@ def _run_tile(
     if len(tensors) > 2:
         cos_low, cos_high = _load_pairs(tensors[2], index, mask, COMPUTE, COLUMNS)
         sin_low, sin_high = _load_pairs(tensors[3], index, mask, COMPUTE, COLUMNS)
-        of_high = tl.where(transposed != 0, sin_high, sin_low * -1.0)
-        of_low = tl.where(transposed != 0, sin_low * -1.0, sin_high)
+        if transposed is not None:
+            sin_low, sin_high = (
+                tl.where(transposed != 0, sin_high * -1.0, sin_low),
+                tl.where(transposed != 0, sin_low * -1.0, sin_high),
+            )
         # The compiler might fuse either product, and choose differently for another layout.
-        low, high = tl.fma(low, cos_low, high * of_high), tl.fma(high, cos_high, low * of_low)
+        low, high = tl.fma(low, cos_low, high * sin_low * -1.0), tl.fma(high, cos_high, low * sin_high)
     _store_pairs(tensors[0], index, mask, low, high)
 
 
@@ -132,6 +135,8 @@ def launch(
         [_parts(out, 0, rotary_dim, writes), _parts(x, 0, rotary_dim, reads), *angles]
         for out, x in zip(outputs, inputs)
     ]
+    if transposed and not (reads or writes):  # swapping the halves of all but sin costs the kernel nothing
+        work = [[*[parts[::-1] for parts in tensors[:3]], tensors[3]] for tensors in work]
     if rest := inputs[0].shape[3] - rotary_dim:  # any pairing serves a copy, so it takes the one with whole vectors
         work += [[_parts(x, rotary_dim, rest, reads or writes) for x in pair] for pair in zip(outputs, inputs)]
 
@@ -159,7 +164,7 @@ def launch(
         (min(tiles, p.target.max_grid[0]),),
         tuple(jobs),
         tiles,
-        int(transposed),
+        int(transposed) if reads or writes else None,
         COMPUTE=torch.float64 if any([x.dtype is torch.float64 for x in specs]) else torch.float32,
         ROWS=rows,
         COLUMNS=columns,
