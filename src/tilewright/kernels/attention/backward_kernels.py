@@ -75,8 +75,9 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
         log2_norm = tl.where(large, (key_max * unit - row_max) * LOG2_E - tl.log2(row_sum), 0.0)
         delta = tl.where(large, tl.div_rn(dp_sum * alpha, row_sum), delta)  # cancels dp exactly in a one-hot row
         sink_weight = tl.where(large, tl.exp(sink - row_max) / row_sum, sink_weight)
-    stats = tl.interleave(tl.join(shift, delta), tl.join(log2_norm, delta))
-    tl.store(address(grads.stats, rows)[:, None] + tl.arange(0, 4), stats, tile.valid[:, None])
+    stats = (shift, log2_norm, delta, delta)
+    for column in tl.static_range(4):  # on RDNA, Triton 3.6 aborts if a tile of four columns takes a product's layout
+        tl.store(address(grads.stats, rows) + column, stats[column], tile.valid)
     tl.store(address(grads.by_row, rows), delta if grads.saved.sinks is None else -sink_weight * delta, tile.valid)
 
     dq = zeros_for(q)

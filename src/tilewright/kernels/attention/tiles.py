@@ -65,7 +65,8 @@ _UNTUNED = {
 }
 _CHUNKED = Tile(16, 16, 4, 1, by_tma=False, apart=True, chunked=True)
 SURVEY_TILES = {False: Tile(4, 512, 4, 1), True: Tile(1, 2048, 4, 1)}  # by whether the call decodes
-_MASK_BYTES = 16 * 1024  # of shared memory, to turn a tile of a float mask into the layout of the scores
+# Shared memory that turns a tile of a float mask into the layout of the scores, by whether the head is over 256.
+_MASK_BYTES = {False: 16 * 1024, True: 24 * 1024}
 _WIDEST_WHOLE_HEAD = 128
 
 
@@ -86,7 +87,7 @@ def tile_for(kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize:
     held, streamed = (tile.keys, tile.rows) if kind is Pass.DKDV else (tile.rows, tile.keys)
     # Shared memory holds q (and in backward a tile as wide as v), and for each stage a tile of each width.
     both = key_width + min(value_width, tile.value_columns)
-    capacity = (target.shared_bytes - has_bias * _MASK_BYTES) // itemsize
+    capacity = (target.shared_bytes - has_bias * _MASK_BYTES[width > 256]) // itemsize
     stages = (capacity - held * (both if kind in (Pass.DQ, Pass.DKDV) else key_width)) // (streamed * both)
     return replace(tile, stages=max(min(stages, tile.stages), 1))
 
