@@ -20,7 +20,7 @@ from tilewright.kernels.attention.documents import Documents, tidy_boundaries
 from tilewright.kernels.attention.masks import WORD_BITS, survey
 from tilewright.kernels.attention.problem import AttentionProblem
 from tilewright.kernels.attention.softcap import LARGEST_FAST_CAP
-from tilewright.kernels.attention.tiles import SURVEY_TILES, Pass, Tile, padded, tile_for
+from tilewright.kernels.attention.tiles import Pass, Tile, padded, survey_tile, tile_for
 from tilewright.kernels.attention.views import broadcast_strides, piece_views, pieces, rows_view, view_of
 from tilewright.kernels.attention.visibility import Inputs
 from tilewright.kernels.hints import ONE, register_budget
@@ -67,8 +67,9 @@ class Launcher:
         self._documents = self._tidy(problem.boundaries) if problem.boundaries else None
 
     def tile(self, kind: Pass) -> Tile:
-        q, v = self.problem.q, self.problem.v
-        tile = tile_for(kind, self._p.target, int(q.shape[3]), int(v.shape[3]), q.dtype.itemsize, self._has_bias)
+        q, v, mask = self.problem.q, self.problem.v, self.problem.mask
+        heads, capped = (int(q.shape[3]), int(v.shape[3]), q.dtype.itemsize), self.problem.scales[1] is not None
+        tile = tile_for(kind, self._p.target, *heads, mask.dtype if mask else None, capped)
         # Anchored tiles overrun a document's end, where only a load by pointer gives zeros.
         overruns = self._documents and self._p.policy.batch_invariant and kind is Pass.FORWARD
         return replace(tile, by_tma=False) if overruns else tile
@@ -143,7 +144,7 @@ class Launcher:
         return documents
 
     def _survey(self, mask: Spec) -> tuple[View, View]:
-        p, problem, has_bias, tile = self._p, self.problem, self._has_bias, SURVEY_TILES[self._decoding]
+        p, problem, has_bias, tile = self._p, self.problem, self._has_bias, survey_tile(self._p.target, self._decoding)
         strides, kv_len = broadcast_strides(mask, 4), problem.k.shape[2]
         rows = tuple([size if stride else 1 for size, stride in zip(problem.q.shape[:3], strides)])
         words = cdiv(kv_len, WORD_BITS.value) if strides[3] and not has_bias else 0  # equal cells make no holes

@@ -41,15 +41,16 @@ def survey(
         begin = tl.full((ROWS, 1), NOWHERE, tl.int32)
         end, unbiased, flags = begin * 0, begin * 0, begin * 0
         for start in range(0, kv_len, TILE.keys):
-            key = start + tl.arange(0, TILE.keys)[None, :]
+            step = tl.arange(0, TILE.keys)[None, :]
+            cells = address(mask, rows + (start,)) + step.to(mask.index_dtype) * mask.strides[3]
             if bits is None:
-                bias = _load_bias(mask, rows + (key,), key < kv_len)
+                bias = tl.load(cells, step < kv_len - start, other=float("-inf")).to(tl.float32)
                 shown, kind = bias == 0, tl.where(bias <= _LOW_BIAS, HAS_LOW_BIAS, IRREGULAR)
                 flags = tl.maximum(flags, tl.max(tl.where(shown | (bias <= hidden_bias), 0, kind), 1, keep_dims=True))
             else:
-                shown = tl.load(address(mask, rows + (key,)), key < kv_len, other=0) != 0
-            begin = tl.minimum(begin, tl.min(tl.where(shown, key, NOWHERE), 1, keep_dims=True))
-            end = tl.maximum(end, tl.max(tl.where(shown, key, -1), 1, keep_dims=True) + 1)
+                shown = tl.load(cells, step < kv_len - start, other=0) != 0
+            begin = tl.minimum(begin, start + tl.min(tl.where(shown, step, NOWHERE), 1, keep_dims=True))
+            end = tl.maximum(end, start + tl.max(tl.where(shown, step, -NOWHERE), 1, keep_dims=True) + 1)
             unbiased += tl.sum(shown.to(tl.int32), 1, keep_dims=True)
         whole, has_holes = flags == IRREGULAR, unbiased < end - begin
         tl.store(address(spans, rows), tl.where(whole, 0, begin))
@@ -72,14 +73,10 @@ def _pack(mask: View, bits: View, rows: tl.tuple, wanted: tl.tensor, kv_len: tl.
 
 
 @triton.jit
-def _load_bias(mask: View, cells: tl.tuple, inside: tl.tensor) -> tl.tensor:
-    return tl.load(address(mask, cells), inside, other=float("-inf")).to(tl.float32)
-
-
-@triton.jit
 def add_bias(scores: tl.tensor, mask: View, rows: tl.tuple, key: tl.tensor, kv_len: tl.tensor) -> tl.tensor:
     """`rows` and `key` broadcast to the scores."""
-    scores += _load_bias(mask, (rows.batch, rows.head, rows.query, key), (key >= 0) & (key < kv_len))
+    cells = address(mask, (rows.batch, rows.head, rows.query, key))
+    scores += tl.load(cells, (key >= 0) & (key < kv_len), other=float("-inf")).to(tl.float32)
     # An empty product gives the sum the matrix unit's layout. The load's would spread to the whole softmax.
     left, right = tl.zeros((scores.shape[0], 16), tl.float16), tl.zeros((16, scores.shape[1]), tl.float16)
     return tl.dot(left, right, scores)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
 
+import torch
+
 from tilewright.kernels.hints import next_power_of_2
 from tilewright.targets import Target
 
@@ -38,7 +40,6 @@ _MEASURED = {
         128: Tile(64, 64, 4, 3),
         192: Tile(128, 64, 8, 3),
         256: Tile(128, 64, 8, 2),
-        512: Tile(128, 32, 8, 2, value_columns=256),
         576: Tile(64, 32, 8, 2),
     },
     # A short kernel waits longer for its descriptors than TMA saves it.
@@ -64,20 +65,29 @@ _UNTUNED = {
     Pass.DKDV: Tile(32, 32, 4, 2),
 }
 _CHUNKED = Tile(16, 16, 4, 1, by_tma=False, apart=True, chunked=True)
-SURVEY_TILES = {False: Tile(4, 512, 4, 1), True: Tile(1, 2048, 4, 1)}  # by whether the call decodes
+# By whether the call decodes. One warp for each row needs no barrier, and decoding has too few rows for that.
+_SURVEY = {False: Tile(1, 512, 1, 1), True: Tile(1, 2048, 4, 1)}
+_INTERPRETED_SURVEY = Tile(32, 128, 1, 1)
+# With a bool mask and heads of 64, these keep as many programs on an SM as without, and no loop spills.
+_MASKED_REGISTERS = {Pass.FORWARD: 128, Pass.DQ: 168}
 # Shared memory that turns a tile of a float mask into the layout of the scores, by whether the head is over 256.
 _MASK_BYTES = {False: 16 * 1024, True: 24 * 1024}
 _WIDEST_WHOLE_HEAD = 128
 
 
 @cache
-def tile_for(kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize: int, has_bias: bool) -> Tile:
+def tile_for(
+    kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize: int, mask: torch.dtype | None, capped: bool
+) -> Tile:
+    has_bias = mask not in (None, torch.bool)
     key_width, value_width = sum(map(padded, pieces_of(key_dim))), padded(value_dim)
     width = max(key_width, value_width)
     if itemsize == 2 and (target.gemm.measured or target.interpreted):
         tile = next(tile for most, tile in _MEASURED[kind].items() if width <= most)
         if has_bias and kind is Pass.DKDV and width > 128:  # its scores pass through shared memory too
             tile = replace(tile, rows=min(tile.rows, 32))
+        if mask is torch.bool and width == 64 and not capped:
+            tile = replace(tile, registers=_MASKED_REGISTERS.get(kind))
     elif width > 256:
         return _CHUNKED
     else:
@@ -90,6 +100,10 @@ def tile_for(kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize:
     capacity = (target.shared_bytes - has_bias * _MASK_BYTES[width > 256]) // itemsize
     stages = (capacity - held * (both if kind in (Pass.DQ, Pass.DKDV) else key_width)) // (streamed * both)
     return replace(tile, stages=max(min(stages, tile.stages), 1))
+
+
+def survey_tile(target: Target, decoding: bool) -> Tile:
+    return _INTERPRETED_SURVEY if target.interpreted else _SURVEY[decoding]
 
 
 def pieces_of(head_dim: int) -> tuple[int, ...]:
