@@ -142,7 +142,7 @@ class DeltaRule(_Arguments, name="gated_delta_rule", static=["scale"], accumulat
         draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
         packed, key_heads = draw.flag("packed", usually=0.4), draw.size("key_heads", 2, least=1)
         batch, heads = 1 if packed else draw.size("batch", 2, least=1), key_heads * draw.size("group", 3, least=1)
-        length = 1 if draw.flag("decodes", usually=0.6) else draw.size("length", 255)
+        length = 1 if draw.flag("decodes", usually=0.6) else draw.size("length", 255, least=1)
         key, value = draw.pick("head_sizes", ((128, 128), (16, 16), (64, 128), (40, 24), (256, 72)), costly=True)
         # The recurrence diverges if beta times a key's squared length is over 2.
         normalize = draw.pick("normalize_qk", (True, False), costly=True)
@@ -163,17 +163,17 @@ class DeltaRule(_Arguments, name="gated_delta_rule", static=["scale"], accumulat
 
 
 def _recurrence(tokens: Sequence[Tensor], state: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The operands of each product are rounded to `dtype`'s precision, as a matrix unit would get them."""
+    """Only bfloat16 rounds the state and the other operands of a product, as the chunked kernels do."""
 
     def rounded(x: Tensor) -> Tensor:
         return x.to(dtype).to(x.dtype) if dtype is torch.bfloat16 else x
 
-    results = [tokens[2][:, :0]]
+    results, state = [tokens[2][:, :0]], rounded(state)
     for q, k, v, g, beta in zip(*[x.unbind(1) for x in tokens]):
-        state = state * g.exp()[..., None, None]
-        error = v - (rounded(k)[..., None] * rounded(state)).sum(-2)
-        state = state + rounded(k)[..., None] * rounded(rounded(error) * beta[..., None])[..., None, :]
-        results.append((rounded(q)[..., None] * rounded(state)).sum(-2)[:, None])
+        state = rounded(state * g.exp()[..., None, None])
+        error = rounded(v - (rounded(k)[..., None] * state).sum(-2))
+        state = rounded(state + rounded(k)[..., None] * rounded(error * beta[..., None])[..., None, :])
+        results.append((rounded(q)[..., None] * state).sum(-2)[:, None])
     return torch.cat(results, 1), state
 
 

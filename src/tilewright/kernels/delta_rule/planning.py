@@ -74,10 +74,14 @@ def backward(p: Planner, problem: DeltaProblem, grad_out: Spec, grad_ends: Ends,
     ends = Ends(_view(problem.initial_state), None)
     step.per_sequence(scan_kernels.delta_rule_scan, *step.for_scan(scratch), None, ends)
 
+    # The other gradients derive from v's, so it keeps the range and precision of the products' operands until the end.
+    grad_v = grads[2] if grads[2].dtype is chunks.dtype else p.empty(grads[2].shape, chunks.dtype)
     grad_states, step = chunks.empty(values, keys), _Launch(p, chunks, Pass.SCAN_BACKWARD)
-    tensors = *step.for_scan(prepared), step.values(grad_out), step.values(grads[2]), step.by_values(grad_states)
+    tensors = *step.for_scan(prepared), step.values(grad_out), step.values(grad_v), step.by_values(grad_states)
     step.per_sequence(scan_kernels.delta_rule_scan_backward, *tensors, Ends(*map(_view, grad_ends)))
-    _chunk_gradients(p, chunks, scratch, grad_out, grad_states, grads)
+    _chunk_gradients(p, chunks, scratch, grad_out, grad_states, [*grads[:2], grad_v, *grads[3:]])
+    if grad_v is not grads[2]:
+        pointwise.launch(p, copy, [grads[2]], [grad_v], (chunks.dtype,) * 2)
 
 
 def _prepare(p: Planner, chunks: _Chunks) -> Scratch:
@@ -131,6 +135,7 @@ class _Chunks:
         if length > _MAX_LENGTH:
             raise Decline("the sequences are too long for 32-bit positions")
         self._p, self.problem, self.scale = p, problem, Scalar(problem.query_scale, torch.float32)
+        self.dtype = torch.bfloat16 if problem.v.dtype is torch.bfloat16 else torch.float32  # of the products' operands
         self.size = size = chunk_for(p.target, problem.v.dtype, problem.widths[0])
         self.sizes = Sizes(length, heads, heads // problem.k.shape[2], None, None)
         # The host does not know the documents' lengths, so document n starts at slot `cu_seqlens[n] // size + n`.
@@ -142,9 +147,8 @@ class _Chunks:
             p.launch(chunk_kernels.delta_rule_spans, grid, self.sizes, CHUNK=size, SLOTS=_SLOTS_IN_A_STEP)
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Spec:
-        """A matrix for each chunk of each head, by default in the dtype of the products' operands."""
-        operand = torch.bfloat16 if self.problem.v.dtype is torch.bfloat16 else torch.float32
-        return self._p.empty((self.slots * self.sizes.heads, rows, columns), dtype or operand)
+        """A matrix for each chunk of each head."""
+        return self._p.empty((self.slots * self.sizes.heads, rows, columns), dtype or self.dtype)
 
 
 class _Launch:
