@@ -5,15 +5,14 @@ from functools import partial
 
 import pytest
 import torch
-from support import ON_GPU, randn, tensor
+from support import ON_GPU, DryDevice, randn, standing_in, tensor
 from support.compare import in_float64
 from support.delta_net import assert_near, assert_near_exact, delta_rule
 from support.layers import both_ways
 
 import tilewright as tw
-from tilewright.aot import dry_run
-from tilewright.aot.crosscompile import trace
 from tilewright.compiler.variant import Variant
+from tilewright.runtime import native
 from tilewright.targets import SM90
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -164,21 +163,29 @@ def test_gradients_repeat_and_a_sequence_ignores_its_batch():
     assert torch.equal(alone[0], first[0][1:2]) and torch.equal(alone[1], first[1][1:2])
 
 
-def test_a_new_length_needs_no_new_binary():
-    def step(batch, length):
-        x = torch.empty(batch, length, 6144, dtype=BF16, requires_grad=True)
-        mixed = tw.nn.causal_conv1d(x.mT, x.new_empty(6144, 4).requires_grad_(), activation="silu").mT
-        q, k, v = mixed.unflatten(2, (48, 128)).chunk(3, 2)
-        gates = torch.empty(batch, length, 16)
-        out, _ = tw.nn.gated_delta_rule(q, k, v, gates, gates, normalize_qk=True)
-        out.backward(torch.empty_like(out))
+def training_step(batch, length):
+    x = torch.empty(batch, length, 768, dtype=BF16, requires_grad=True)
+    mixed = tw.nn.causal_conv1d(x.mT, x.new_empty(768, 4).requires_grad_(), activation="silu").mT
+    q, k, v = mixed.unflatten(2, (6, 128)).chunk(3, 2)
+    gates = torch.empty(batch, length, 2)
+    out, _ = tw.nn.gated_delta_rule(q, k, v, gates, gates, normalize_qk=True)
+    out.backward(torch.empty_like(out))
 
-    def variants(*sizes):
-        calls = [call for call in trace(step, sizes, SM90, "fast") if call.op.startswith("tilewright::")]
-        launches = [launch for call in calls for launch in dry_run.plan(call, SM90).plan.launches]
-        return [Variant(launch).identity() for launch in launches if launch.kernel.__name__ != "reduce"]
 
-    assert variants(4, 1024) == variants(3, 997) == variants(1, 7)
+def test_a_new_length_needs_no_planner_and_no_binary():
+    with standing_in(DryDevice(SM90), ("cpu", -1)) as device:
+        training_step(4, 1024)
+        training_step(4, 1000)
+        hits = native.load().general_counts()[1]
+        training_step(4, 997)
+        assert native.load().general_counts()[1] == hits + 4
+        assert len({Variant(launch).identity() for launch in device.launches}) == 9
+
+
+def test_no_launch_has_more_descriptors_than_the_native_module_takes():
+    with standing_in(DryDevice(SM90), ("cpu", -1)) as device:
+        training_step(2, 100)
+    assert max(sum(bool(x.block) for x in Variant(launch).arguments) for launch in device.launches) == 8
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,6 @@ class Tile(NamedTuple):
     warps: int
 
 
-# Timed on an H100.
 _TILES = {"forward": Tile(32, 8, 4, 4), "backward": Tile(56, 8, 4, 2), "update": Tile(1, 1, 1, 4)}
 
 

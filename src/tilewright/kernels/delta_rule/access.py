@@ -31,7 +31,7 @@ class View(NamedTuple):
 class Inputs(NamedTuple):
     q: View
     k: View
-    v: View
+    v: Any  # a View, or None for a kernel that does not read it
     g: View
     beta: View
 

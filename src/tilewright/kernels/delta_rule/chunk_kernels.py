@@ -51,11 +51,15 @@ def log_decays(g: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def pair_decays(coarse: tl.tensor, fine: tl.tensor) -> tl.tensor:
-    """[i, j] is the decay from token j to token i, and 0 where j is the later one."""
+def pair_decays(coarse: tl.tensor, fine: tl.tensor, product: tl.tensor) -> tl.tensor:
+    """[i, j] is the decay from token j to token i, and 0 where j is the later one.
+
+    `product` lends only its layout. Without it, Triton computes the decays in another and moves them through memory.
+    """
     token = tl.arange(0, coarse.shape[0])
-    between = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
-    return tl.where(token[:, None] >= token[None, :], tl.exp(between), 0.0)
+    ordered = token[:, None] >= token[None, :]
+    between = tl.where(ordered, coarse[:, None], product) - coarse[None, :] + fine[:, None] - fine[None, :]
+    return tl.where(ordered, tl.exp(between), 0.0)
 
 
 @triton.jit
@@ -104,7 +108,7 @@ def delta_rule_prepare(
     for row in tl.static_range(len(rows)):
         tl.store(factor_row(scratch.factors, chunk, row, CHUNK) + token, rows[row])
 
-    weights = pair_decays(coarse, fine) * (k_norm * beta)[None, :]
+    weights = pair_decays(coarse, fine, kk) * (k_norm * beta)[None, :]
     scores = matmul(q, k.T, FORM) * (q_norm * scale)[:, None] * weights
     store_rows(scratch.matrices, chunk.block, CHUNK, 2 * CHUNK, scores)
     lower = tl.where(token[:, None] > token[None, :], kk * k_norm[:, None] * weights, 0.0)

@@ -85,7 +85,7 @@ def delta_rule_pair_gradients(
 
     q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
     k = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
-    weights = pair_decays(*log_decays(g)) * k_norm[None, :]
+    weights = pair_decays(*log_decays(g), grad_kk) * k_norm[None, :]
     grad_qk *= weights * (q_norm * scale)[:, None]
     grad_kk = tl.where(row > column, grad_kk * weights * -k_norm[:, None], 0.0)
     store_rows(pairs.matrices, chunk.block, 0, 2 * CHUNK, grad_kk * beta)
@@ -160,6 +160,6 @@ def delta_rule_gradients(
 
     store_gates(grads.beta, chunk, leaving + tl.load(_gate_row(pairs, block, 1, CHUNK)))
     arriving += tl.load(_gate_row(pairs, block, 0, CHUNK))
-    is_later = tl.arange(0, CHUNK)[None, :] >= tl.arange(0, CHUNK)[:, None]
-    dg = tl.sum(tl.where(is_later, arriving[None, :], (leaving * beta)[None, :]), 1) + passing
+    is_later = tl.arange(0, CHUNK)[:, None] >= tl.arange(0, CHUNK)[None, :]
+    dg = tl.sum(tl.where(is_later, arriving[:, None], (leaving * beta)[:, None]), 0) + passing
     store_gates(grads.g, chunk, tl.where(load_gates(inputs.g, chunk, CHUNK) <= LOWEST_LOG_DECAY, 0.0, dg))

@@ -55,10 +55,14 @@ def forward(p: Planner, problem: DeltaProblem, out: Spec, final_state: Spec | No
     most = 1 if p.policy.batch_invariant else _MAX_RECURRENT_TOKENS
     if problem.cu_seqlens is None and problem.v.shape[1] <= most:
         step = _Launch(p, chunks, Pass.RECURRENT)
-        step.per_sequence(scan_kernels.delta_rule_recurrent, step.inputs(), step.values(out), ends, chunks.scale)
+        step.per_sequence(
+            scan_kernels.delta_rule_recurrent, step.inputs(with_v=True), step.values(out), ends, chunks.scale
+        )
     else:
         scratch, step = _prepare(p, chunks), _Launch(p, chunks, Pass.SCAN)
-        step.per_sequence(scan_kernels.delta_rule_scan, *step.for_scan(scratch), step.values(out), ends)
+        step.per_sequence(
+            scan_kernels.delta_rule_scan, step.inputs(with_v=True), *step.for_scan(scratch), step.values(out), ends
+        )
 
 
 def backward(p: Planner, problem: DeltaProblem, grad_out: Spec, grad_ends: Ends, grads: Sequence[Spec]) -> None:
@@ -72,12 +76,18 @@ def backward(p: Planner, problem: DeltaProblem, grad_out: Spec, grad_ends: Ends,
     prepared, step = _prepare(p, chunks), _Launch(p, chunks, Pass.SCAN_AGAIN)
     scratch = prepared._replace(errors=chunks.empty(values, chunks.size), states=chunks.empty(values, keys))
     ends = Ends(_view(problem.initial_state), None)
-    step.per_sequence(scan_kernels.delta_rule_scan, *step.for_scan(scratch), None, ends)
+    step.per_sequence(scan_kernels.delta_rule_scan, step.inputs(with_v=True), *step.for_scan(scratch), None, ends)
 
     # The other gradients derive from v's, so it keeps the range and precision of the products' operands until the end.
     grad_v = grads[2] if grads[2].dtype is chunks.dtype else p.empty(grads[2].shape, chunks.dtype)
     grad_states, step = chunks.empty(values, keys), _Launch(p, chunks, Pass.SCAN_BACKWARD)
-    tensors = *step.for_scan(prepared), step.values(grad_out), step.values(grad_v), step.by_values(grad_states)
+    tensors = (
+        step.inputs(),
+        *step.for_scan(prepared),
+        step.values(grad_out),
+        step.values(grad_v),
+        step.by_values(grad_states),
+    )
     step.per_sequence(scan_kernels.delta_rule_scan_backward, *tensors, Ends(*map(_view, grad_ends)))
     _chunk_gradients(p, chunks, scratch, grad_out, grad_states, [*grads[:2], grad_v, *grads[3:]])
     if grad_v is not grads[2]:
@@ -98,7 +108,7 @@ def _chunk_gradients(
     # The scans are done with the matrices, so their gradients take their place.
     matrices, gates = scratch.matrices, chunks.empty(2, chunks.size, torch.float32)
     scratch, step = scratch._replace(matrices=None), _Launch(p, chunks, Pass.PAIRS)
-    tensors = step.inputs(), step.scratch(scratch), step.values(grad_out), step.values(grad_v)
+    tensors = step.inputs(), step.scratch(scratch._replace(states=None)), step.values(grad_out), step.values(grad_v)
     pairs = PairGradients(step.rows(matrices, chunks.size), gates)
     step.per_chunk(gradient_kernels.delta_rule_pair_gradients, *tensors, pairs, chunks.scale)
 
@@ -107,7 +117,9 @@ def _chunk_gradients(
     dq, dk = map(step.keys, by_head)
     step.per_chunk(
         gradient_kernels.delta_rule_gradients,
-        step.inputs(),
+        step.inputs()._replace(
+            q=_tokens(chunks.problem.q), k=_tokens(chunks.problem.k)
+        ),  # to keep to eight descriptors
         step.scratch(scratch),
         step.values(grad_out),
         step.by_values(grad_states),
@@ -136,7 +148,7 @@ class _Chunks:
             raise Decline("the sequences are too long for 32-bit positions")
         self._p, self.problem, self.scale = p, problem, Scalar(problem.query_scale, torch.float32)
         self.dtype = torch.bfloat16 if problem.v.dtype is torch.bfloat16 else torch.float32  # of the products' operands
-        self.size = size = chunk_for(p.target, problem.v.dtype, problem.widths[0])
+        self.size = size = chunk_for(p.target, problem.v.dtype, *problem.widths)
         self.sizes = Sizes(length, heads, heads // problem.k.shape[2], None, None)
         # The host does not know the documents' lengths, so document n starts at slot `cu_seqlens[n] // size + n`.
         self.slots = batch * cdiv(length, size) if cu_seqlens is None else length // size + problem.sequences
@@ -163,20 +175,21 @@ class _Launch:
         shape = size, size.bit_length() - 1, keys, values, min(tile.values, values)
         self._form = _form(*shape, tile.stages, problem.normalize, *products, *inverse)
 
-    def inputs(self) -> Inputs:
+    def inputs(self, with_v: bool = False) -> Inputs:
+        """A descriptor costs host time even if it is unused, and a launch may have only eight."""
         q, k, v, g, beta = self._problem[:5]
-        return Inputs(self.keys(q), self.keys(k), self.values(v), _gates(g), _gates(beta))
+        return Inputs(self.keys(q), self.keys(k), self.values(v) if with_v else None, _gates(g), _gates(beta))
 
     def keys(self, x: Spec) -> View:
-        return self._tokens(x, self._form.key_width)
+        return self._blocks(x, self._form.key_width)
 
     def values(self, x: Spec) -> View:
-        return self._tokens(x, self._form.value_block)
+        return self._blocks(x, self._form.value_block)
 
-    def _tokens(self, x: Spec, columns: int) -> View:
+    def _blocks(self, x: Spec, columns: int) -> View:
         """TMA cannot stop at the end of a packed document, where the next one's NaN would come in."""
-        x = x._replace(shape=_heads_first(x.shape), strides=_heads_first(x.strides))
-        view: Any = _view(x)
+        view = _tokens(x)
+        x = view.base
         if self._by_tma and self._problem.cu_seqlens is None and type(view.strides) is Multiple:
             strides = [stride if size > 1 else view.strides.of for size, stride in zip(x.shape[:3], x.strides)]
             if all(strides):
@@ -188,9 +201,9 @@ class _Launch:
         factors, matrices, errors, chunk_states = scratch
         return Scratch(factors, self.rows(matrices, self._form.chunk), *map(self.by_values, (errors, chunk_states)))
 
-    def for_scan(self, scratch: Scratch) -> tuple[Inputs, Scratch, Spec]:
+    def for_scan(self, scratch: Scratch) -> tuple[Scratch, Spec]:
         """A scan reads rows of the factors as tiles, and also needs their address."""
-        return self.inputs(), self.scratch(scratch)._replace(factors=self.rows(scratch.factors, 1)), scratch.factors
+        return self.scratch(scratch)._replace(factors=self.rows(scratch.factors, 1)), scratch.factors
 
     def by_values(self, x: Spec | None) -> Any:
         return self.rows(x, self._form.value_block)
@@ -230,6 +243,10 @@ def _view(x: Spec | None) -> View | None:
     in_vectors = x.aligned and x.strides[3] == 1 and are_multiples(vector, *outer)
     strides = Multiple((*outer, ONE), vector) if in_vectors else (*outer, x.strides[3])
     return View(x, strides, *_constants(needs_int64(x), int(x.shape[3])))
+
+
+def _tokens(x: Spec) -> Any:
+    return _view(x._replace(shape=_heads_first(x.shape), strides=_heads_first(x.strides)))
 
 
 def _gates(x: Spec) -> View:

@@ -36,15 +36,15 @@ class Arithmetic(NamedTuple):
     precision: str = "ieee"  # if that is float32
 
 
-# For chunks of 64. Timed on an H100.
-_MEASURED = {
-    Pass.PREPARE: Tile(64, 4, 1),
+# For chunks of 64 on Hopper. Chosen by the compiler's counts of registers and shared memory, and not yet by timing.
+_HOPPER = {
+    Pass.PREPARE: Tile(64, 4, 1, registers=128),
     Pass.SCAN: Tile(64, 4, 3, by_tma=True),
     Pass.RECURRENT: Tile(32, 4, 1),
     Pass.SCAN_AGAIN: Tile(64, 4, 3, by_tma=True),
     Pass.SCAN_BACKWARD: Tile(64, 4, 3, by_tma=True),
-    Pass.PAIRS: Tile(64, 4, 2),
-    Pass.GRADIENTS: Tile(64, 4, 2),
+    Pass.PAIRS: Tile(64, 4, 2, by_tma=True, registers=168),
+    Pass.GRADIENTS: Tile(64, 4, 2, by_tma=True),
 }
 # Without a register count, ptxas gives a kernel that spills only 32.
 _UNTUNED = {
@@ -59,17 +59,19 @@ _UNTUNED = {
 _BYTES_FOR_TWO_STAGES = 96 * 1024
 
 
-def chunk_for(target: Target, dtype: torch.dtype, key_width: int) -> int:
+def chunk_for(target: Target, dtype: torch.dtype, key_width: int, value_width: int) -> int:
     """Tokens in a chunk. Without a matrix instruction, chunks of 64 take minutes to compile."""
     lacks_instruction = target.backend == "cuda" and not target.gemm.has_tf32
     if dtype is not torch.bfloat16 or lacks_instruction:
         return 32 if target.interpreted else 16
-    return 64 if key_width <= 128 and (target.gemm.measured or target.interpreted) else 32
+    # With narrower heads, ptxas 12.8 can build a descriptor for Hopper's 64-row instruction from an unset register.
+    on_hopper = target.gemm.measured and min(key_width, value_width) >= 64
+    return 64 if key_width <= 128 and (on_hopper or target.interpreted) else 32
 
 
 def tile_for(kind: Pass, target: Target, chunk: int) -> Tile:
     if chunk == 64 or target.interpreted:
-        return _MEASURED[kind]
+        return _HOPPER[kind]
     return _UNTUNED[kind] if target.shared_bytes >= _BYTES_FOR_TWO_STAGES else replace(_UNTUNED[kind], stages=1)
 
 
