@@ -15,7 +15,9 @@ from support.planted import planted
 import tilewright as tw
 from tilewright import verification
 from tilewright.core.op import OWN_OPS
+from tilewright.operators.causal_conv import causal_conv1d_update
 from tilewright.operators.define import DECLARED
+from tilewright.operators.gated_norm import gated_rms_norm
 from tilewright.operators.glu import activate, merged_glu
 from tilewright.operators.layer_norm import add_layer_norm
 from tilewright.verification.comparison import difference
@@ -67,7 +69,11 @@ def every_operator():
     train(tw.matmul(x, leaf(3, 32, 16), leaf(3, 16), **routed, **gated))
     biases = {"gate_up_bias": leaf(3, 32), "down_bias": leaf(3, 32)}
     train(tw.moe.experts(x, leaf(3, 32, 32), leaf(3, 32, 16), ids, leaf(6, 2), **biases, **gated))
+    tokens = *[leaf(1, 5, 1, 16) for _ in "qkv"], -leaf(1, 5, 1).sigmoid(), leaf(1, 5, 1).sigmoid()
+    train(*tw.nn.gated_delta_rule(*tokens, output_final_state=True, normalize_qk=True))
+    train(tw.nn.causal_conv1d(leaf(1, 8, 3), leaf(8, 2)), gated_rms_norm(x, leaf(6, 32), leaf(32), 1e-6))
     with torch.no_grad():
+        causal_conv1d_update(randn(1, 8, 1), randn(1, 8, 2), randn(8, 2))
         tw.matmul(x, x.mT, out=x.new_empty(6, 6))
         torch.ops.tilewright.project(x, [leaf(16, 32)], [leaf(16)], None, 8)
 

@@ -167,10 +167,10 @@ class _Launch:
     """One kernel's tile, and its views of the tensors."""
 
     def __init__(self, p: Planner, chunks: _Chunks, kind: Pass) -> None:
-        problem, size, tile = chunks.problem, chunks.size, tile_for(kind, p.target, chunks.size)
+        problem, size, (keys, values) = chunks.problem, chunks.size, chunks.problem.widths
+        tile = tile_for(kind, p.target, size, keys)
         self._p, self._chunks, self._problem, self._tile = p, chunks, problem, tile
         self._by_tma = tile.by_tma and p.target.has_tma
-        keys, values = problem.widths
         products, inverse = arithmetic_for(p.target, problem.v.dtype, problem.normalize)
         shape = size, size.bit_length() - 1, keys, values, min(tile.values, values)
         self._form = _form(*shape, tile.stages, problem.normalize, *products, *inverse)

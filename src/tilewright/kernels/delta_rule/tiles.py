@@ -69,10 +69,13 @@ def chunk_for(target: Target, dtype: torch.dtype, key_width: int, value_width: i
     return 64 if key_width <= 128 and (on_hopper or target.interpreted) else 32
 
 
-def tile_for(kind: Pass, target: Target, chunk: int) -> Tile:
+def tile_for(kind: Pass, target: Target, chunk: int, key_width: int) -> Tile:
     if chunk == 64 or target.interpreted:
         return _HOPPER[kind]
-    return _UNTUNED[kind] if target.shared_bytes >= _BYTES_FOR_TWO_STAGES else replace(_UNTUNED[kind], stages=1)
+    tile = _UNTUNED[kind]
+    if target.shared_bytes < _BYTES_FOR_TWO_STAGES:
+        tile = replace(tile, stages=1, values=16 if key_width > 128 else tile.values)
+    return tile
 
 
 def arithmetic_for(target: Target, dtype: torch.dtype, normalize: bool) -> tuple[Arithmetic, Arithmetic]:
