@@ -115,11 +115,10 @@ def _chunk_gradients(
     totals, group, step = (grad_q, grad_k), chunks.sizes.group, _Launch(p, chunks, Pass.GRADIENTS)
     by_head = totals if group == 1 else [p.empty((*grad_v.shape[:3], x.shape[3]), x.dtype) for x in totals]
     dq, dk = map(step.keys, by_head)
+    q, k = map(_tokens, chunks.problem[:2])  # by pointer, to keep to eight descriptors
     step.per_chunk(
         gradient_kernels.delta_rule_gradients,
-        step.inputs()._replace(
-            q=_tokens(chunks.problem.q), k=_tokens(chunks.problem.k)
-        ),  # to keep to eight descriptors
+        step.inputs()._replace(q=q, k=k),
         step.scratch(scratch),
         step.values(grad_out),
         step.by_values(grad_states),
