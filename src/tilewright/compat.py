@@ -26,6 +26,7 @@ _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchMo
 below_autograd = torch._C._AutoDispatchBelowAutograd
 below_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 disable_autocast = torch._C._DisableAutocast
+disable_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 disable_torch_function = torch._C.DisableTorchFunction
 enable_torch_function = torch._C._EnableTorchFunction
 
@@ -45,7 +46,12 @@ parse_schema = torch._C.parse_schema
 
 # PyTorch's own functions, whatever a program has put in their place
 builtin_functions = torch._C._VariableFunctions
+builtin_linear = torch._C._nn.linear
 builtin_sdpa = torch._C._nn.scaled_dot_product_attention
+
+# Tensor subclasses
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 spin_gpu = torch.cuda._sleep  # for a number of clock cycles
@@ -93,6 +99,11 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Called during a backward pass, it runs the callback as that pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
     return torch.compiler._is_exporting_flag
@@ -119,6 +130,13 @@ def outside_modes() -> Iterator[None]:
 
 def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def compile_only_inlined(function: _Function) -> _Function:
+    """torch.compile still traces it inside a caller, but does not start a graph at it."""
+    actions = eval_frame._FrameAction
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function
 
 
 def hide_from_dynamo(function: _Function) -> _Function:

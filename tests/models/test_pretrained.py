@@ -1,4 +1,6 @@
+import wave
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,3 +67,52 @@ def test_a_patched_language_model_says_what_stock_says(request):
     assert {"rms_norm", "rope", "attention"} <= layers_that_ran()
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
     assert tokenizer.decode(actual[0].argmax(-1)).startswith(" Paris")
+
+
+def _text(name):
+    return transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")
+
+
+def _portrait(name):
+    """The photograph that comes with matplotlib."""
+    from matplotlib import cbook, image
+
+    pixels = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg"))).permute(2, 0, 1)[None] / 127.5 - 1
+    return {"pixel_values": torch.nn.functional.interpolate(pixels, (224, 224), mode="area")}
+
+
+def _speech(name):
+    if not SPEECH.exists():
+        pytest.skip(f"{SPEECH} comes with alsa-utils")
+    with wave.open(str(SPEECH)) as file:
+        samples = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16) / 2**15
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    inputs = processor(samples[::3].numpy(), sampling_rate=16000, return_tensors="pt")  # from 48 kHz
+    return {**inputs, "decoder_input_ids": processor.tokenizer(" Front center", return_tensors="pt").input_ids}
+
+
+SPEECH = Path("/usr/share/sounds/alsa/Front_Center.wav")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "inputs_for"),
+    [
+        (MODEL, "AutoModel", _text),
+        ("openai-community/gpt2", "AutoModelForCausalLM", _text),
+        ("google/vit-base-patch16-224", "AutoModelForImageClassification", _portrait),
+        ("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", _speech),
+    ],
+)
+@torch.no_grad()
+def test_a_patched_pretrained_model_agrees_on_a_real_input(name, kind, inputs_for, request):
+    if name != MODEL:
+        request.getfixturevalue("slow")
+    try:
+        model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).to(DEVICE)
+        inputs = {key: x.to(DEVICE) for key, x in inputs_for(name).items()}
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    expected = model(**inputs)[0]
+    tw.patch(model)
+    torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-4, atol=1e-3)
+    assert {"attention", "layer_norm", "activate"} <= layers_that_ran()

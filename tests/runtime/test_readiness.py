@@ -95,7 +95,7 @@ def test_patched_modules_run_their_stock_forward_meanwhile(unready):
         stock = model(ids).logits
         assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
         report = tw.report(reset=True)
-        assert not report.ran and list(report.reasons["patched modules"]) == ["its kernel is still being compiled"]
+        assert not report.ran and list(report.modules["model.norm"].reasons) == ["its kernel is still being compiled"]
         done.append(True)
         torch.testing.assert_close(model(ids).logits, stock)
     assert "tilewright::attention" in tw.report().ran and not tw.report().declined

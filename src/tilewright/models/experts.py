@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import grouped_mm_experts_forward
 
-from tilewright.compat import has_hooks, is_any_autocast_enabled
+from tilewright.compat import is_any_autocast_enabled
 from tilewright.core.dtypes import FLOATS
+from tilewright.models.patch.activations import GATED_NAMES, learn_activation
+from tilewright.models.patch.activations import activation_of as activation_form
+from tilewright.models.patch.probing.recognizer import CHANGED
 from tilewright.operators.moe.experts import experts
 
-_GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 # By exact type, because a subclass may compute anything.
 _ACTIVATIONS = {
     nn.SiLU: "silu",
@@ -87,7 +89,7 @@ def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
 def gate_name(act_fn: Any) -> str | None:
     """Our name for `act_fn(gate) * up`, if it is certain."""
     name = _name_of(act_fn)
-    return name and _GATED[name]
+    return GATED_NAMES.get(name or "")
 
 
 def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
@@ -119,7 +121,9 @@ def _definition_of(function: Any) -> str | None:
 
 
 def _name_of(act_fn: Any) -> str | None:
-    if act_fn is nn.functional.silu:
-        return "silu"
-    name = _ACTIVATIONS.get(type(act_fn))
-    return name if name and not has_hooks(act_fn) and "forward" not in act_fn.__dict__ else None
+    form = activation_form(act_fn)
+    if form == CHANGED:  # it has not been probed yet, and that cannot be done while torch.compile traces
+        if torch.compiler.is_dynamo_compiling():
+            return _ACTIVATIONS.get(type(act_fn))
+        form = learn_activation(act_fn)
+    return form.name if not isinstance(form, str) and form.gated else None

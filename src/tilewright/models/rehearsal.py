@@ -87,12 +87,16 @@ def meta_twin(model: nn.Module) -> nn.Module:
         for module, copied in zip(model.modules(), twin.modules()):
             # Functions are not copied, so one such as `torch.compile(model.forward)` would run the real model.
             if inspect.isfunction(forward := vars(module).get("forward")) and copied.forward is forward:
-                if not inspect.ismethod(method := inspect.unwrap(forward, stop=inspect.ismethod)):
+                if not _is_bound(method := inspect.unwrap(forward, stop=_is_bound)):
                     raise TypeError(
                         f"a {type(module).__name__}'s forward was replaced by a function that cannot be copied"
                     )
                 copied.forward = copy.deepcopy(method, copies)
     return twin
+
+
+def _is_bound(function: Any) -> bool:
+    return hasattr(function, "__self__")
 
 
 class _CopiesToMeta(TorchFunctionMode):

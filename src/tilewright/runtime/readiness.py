@@ -6,7 +6,6 @@ Only `enable(wait=False)` defers. Otherwise who serves a call never depends on t
 from __future__ import annotations
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,7 +33,6 @@ _models: list[Callable[[], bool]] = []  # patched, and not yet on a GPU
 _native_failure: str | None = None
 _mid_step = False  # a stock forward has run for training since the last optimizer step
 _changed_over = WeakSet[torch.nn.Module]()  # these keep their kernels, though another model is patched
-_deferred = Counter[str]()
 
 
 def set_waiting(wait: bool) -> None:
@@ -91,11 +89,11 @@ def fail(message: str) -> None:
     warnings.warn(f"Tilewright leaves every call to PyTorch. {message}", RuntimeWarning, stacklevel=1)
 
 
-def defers_module(module: torch.nn.Module) -> bool:
-    """Whether a patched module should run its stock forward, because its kernels have no other fallback."""
+def defers_module(module: torch.nn.Module) -> str | None:
+    """Why a patched module should run its stock forward for now, if so. Its kernels have no other fallback."""
     global _mid_step
-    if torch.compiler.is_compiling() or _waits or _in_dry_run.get() or module in _changed_over:
-        return False
+    if _waits or torch.compiler.is_compiling() or _in_dry_run.get() or module in _changed_over:
+        return None
     reason = _why_not_ready()
     if torch.is_grad_enabled():
         # Gradient checkpointing runs a forward again, and needs the same operators both times. Inference without
@@ -107,17 +105,7 @@ def defers_module(module: torch.nn.Module) -> bool:
             reason = _MID_STEP
         elif not reason:
             _changed_over.add(module)
-    if reason:
-        _deferred[reason] += 1
-    return bool(reason)
-
-
-def deferred_modules(reset: bool) -> Counter[str]:
-    """The calls of patched modules that `defers_module` gave to the stock forward, by reason."""
-    counts = _deferred.copy()
-    if reset:
-        _deferred.clear()
-    return counts
+    return reason
 
 
 def _why_not_ready() -> str | None:

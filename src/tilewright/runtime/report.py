@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from tilewright.runtime import readiness
 from tilewright.runtime.device import DEVICES
+from tilewright.runtime.module_calls import ModuleCalls, module_calls
 from tilewright.runtime.override import OVERRIDES
 
 
@@ -16,20 +17,34 @@ class Report:
     declined: dict[str, int]
     reasons: dict[str, dict[str, int]]  # declined calls by overload and reason
     compiles: int  # kernels compiled or read from the disk cache, but not those of a bundle or of `warm`
+    modules: dict[str, ModuleCalls] = field(default_factory=dict)  # the patched ones that were called, by name
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"modules": {}} | state)  # an earlier release's pickle has none
 
     def __repr__(self) -> str:
         ran, declined = sum(self.ran.values()), sum(self.declined.values())
         summary = f"Tilewright: {ran:,} calls ran, {declined:,} declined, {self.compiles:,} kernels compiled"
-        calls = Counter(self.ran) + Counter(self.declined)
-        if not calls:
-            return summary
-        width = max(len("overload"), *map(len, calls))
-        lines = [summary, f"{'overload':<{width}}  {'ran':>10}  {'declined':>10}  why"]
-        for name in sorted(calls, key=lambda name: (-calls[name], name)):
-            why = "; ".join(f"{reason} ({count:,})" for reason, count in self.reasons.get(name, {}).items())
-            counts = f"{self.ran.get(name, 0):>10,}  {self.declined.get(name, 0):>10,}"
-            lines.append(f"{name:<{width}}  {counts}  {why}".rstrip())
-        return "\n".join(lines)
+        fused, reasons = Counter[str](), dict[str, Counter[str]]()
+        for calls in self.modules.values():
+            fused[calls.type] += calls.fused
+            reasons.setdefault(calls.type, Counter()).update(calls.reasons)
+        operators = _table(("overload", "ran", "declined"), self.ran, self.reasons)
+        return "\n".join([summary, *operators, *_table(("patched module", "fused", "stock"), fused, reasons)])
+
+
+def _table(
+    titles: tuple[str, str, str], ours: Mapping[str, int], reasons: Mapping[str, Mapping[str, int]]
+) -> list[str]:
+    others = Counter({name: sum(counts.values()) for name, counts in reasons.items()})
+    if not (calls := Counter(ours) + others):
+        return []
+    width = max(len(titles[0]), *map(len, calls))
+    lines = [f"{titles[0]:<{width}}  {titles[1]:>10}  {titles[2]:>10}  why"]
+    for name in sorted(calls, key=lambda name: (-calls[name], name)):
+        why = "; ".join(f"{reason} ({count:,})" for reason, count in reasons.get(name, {}).items())
+        lines.append(f"{name:<{width}}  {ours.get(name, 0):>10,}  {others[name]:>10,}  {why}".rstrip())
+    return lines
 
 
 def report(reset: bool = False) -> Report:
@@ -42,8 +57,6 @@ def report(reset: bool = False) -> Report:
             ran[override.op.name] += calls
         if declined:
             reasons.setdefault(override.op.name, Counter()).update(declined)
-    if deferred := readiness.deferred_modules(reset):
-        reasons["patched modules"] = deferred
     devices = list(DEVICES.values())
     compiles = sum(device.compiles for device in devices)
     if reset:
@@ -54,4 +67,5 @@ def report(reset: bool = False) -> Report:
         declined={name: counts.total() for name, counts in reasons.items()},
         reasons={name: dict(counts) for name, counts in reasons.items()},
         compiles=compiles,
+        modules=module_calls(reset),
     )

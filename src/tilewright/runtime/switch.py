@@ -115,6 +115,16 @@ def enabled(
             _apply()
 
 
+@contextmanager
+def off_on_cpu() -> Iterator[None]:
+    """For code that needs PyTorch's own CPU kernels. A switch that serves a GPU stays on."""
+    if (settings := _scopes[-1].settings) is None or settings.device_type != "cpu":
+        yield
+        return
+    with enabled(include=[], device="cpu", wait=settings.wait):
+        yield
+
+
 def ops() -> list[str]:
     """The ATen overloads that Tilewright serves, such as "add.Tensor"."""
     return sorted(REGISTRY)

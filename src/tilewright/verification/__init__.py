@@ -21,6 +21,7 @@ from tilewright.operators.define import DECLARED, Declaration, Declared, Gradien
 from tilewright.operators.tracing import is_traced
 from tilewright.runtime import native
 from tilewright.runtime.ambient import policy_of
+from tilewright.runtime.module_calls import verifying
 from tilewright.runtime.override import OVERRIDES
 from tilewright.runtime.switch import Names, enabled
 from tilewright.verification.aten_references import reference_for
@@ -145,6 +146,7 @@ def _require_checkable(call: ObservedCall) -> None:
 
 def _observe(verification: Verification | None) -> None:
     native.load().set_observer(verification and verification._before)
+    verifying.verification = verification
     Declared.gradient_observer = verification._before_forward if verification else None
 
 

@@ -110,35 +110,17 @@ def test_every_layer_of_a_family_is_changed(family):
     assert ("model.layers.0.mlp" if family not in WITH_EXPERTS else "model.layers.0.mlp.experts") in result.changed
 
 
-@torch.no_grad()
-def test_in_another_model_only_the_same_code_is_changed():
-    """Granite's norms, MLP and attention are Llama's. Its layer and head scale their results."""
-    stock = stock_model("granite", residual_multiplier=0.5, attention_multiplier=0.1, logits_scaling=3.0)
-    expected, result = stock(tokens()).logits, tw.patch(stock)
-    assert {"model.norm", "model.layers.0.mlp", "model.layers.0.self_attn"} <= set(result.changed)
-    assert result.left[""] == result.left["model.layers.0"] == "its code is not one that Tilewright knows"
-    assert_close(stock(tokens()).logits, expected)
-    assert {"rms_norm", "glu", "attention"} <= layers_that_ran()
-
-
-def test_a_lookalike_is_left_and_named():
-    """Gemma 2 caps its attention scores, and Helium's rotary embedding pairs neighbours."""
-    for family in ("gemma2", "helium"):
-        result = tw.patch(stock_model(family))
-        assert result.left["model.layers.0.self_attn"] == "its code is not one that Tilewright knows"
-
-
 def test_the_result_prints_a_table():
-    assert [line.split(None, 3) for line in repr(tw.patch(stock_model(hidden_act="relu"))).splitlines()[1:]] == [
+    assert [line.split(None, 3) for line in repr(tw.patch(stock_model(hidden_act="tanh"))).splitlines()[1:]] == [
         ["changed", "1", "LlamaForCausalLM", "linear cross-entropy, in training"],
-        ["changed", "1", "LlamaDecoderLayer", "residual adds, fused"],
-        ["changed", "1", "LlamaAttention", "rotary embedding and attention"],
+        ["changed", "1", "LlamaDecoderLayer", "residual and norm"],
+        ["changed", "1", "LlamaAttention", "rotary embedding, attention"],
         ["changed", "3", "LlamaRMSNorm", "RMSNorm"],
         ["left", "1", "LlamaModel", "there is no fused form of it"],
         ["left", "1", "Embedding", "there is no fused form of it"],
-        ["left", "1", "LlamaMLP", "its activation is not a plain SiLU or GELU"],
+        ["left", "1", "LlamaMLP", "there is no fused form of it"],
         ["left", "3", "Linear", "there is no fused form of it"],
-        ["left", "1", "ReLU", "there is no fused form of it"],
+        ["left", "1", "Tanh", "there is no fused form of it"],
         ["left", "1", "LlamaRotaryEmbedding", "there is no fused form of it"],
     ]
 

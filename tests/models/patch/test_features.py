@@ -143,7 +143,10 @@ def test_a_hook_on_eager_attention_gets_the_weights():
     assert seen[0].shape == (1, 2, 5, 5)
 
 
-@pytest.mark.parametrize(("changes", "inputs"), [({"attention_dropout": 0.5}, {}), ({}, {"something_new": 1})])
+@pytest.mark.parametrize(
+    ("changes", "inputs"),
+    [({"attention_dropout": 0.5}, {}), ({}, {"position_bias": torch.ones(1, 1, 5, 5, device=DEVICE).tril()})],
+)
 def test_attention_that_we_cannot_serve_is_stock(changes, inputs):
     results = []
     for model in twins(**changes):
@@ -180,42 +183,13 @@ def test_a_trace_is_stock():
     assert_close(traced(x), mlp(x))
 
 
-def test_replaced_code_is_left(monkeypatch):
-    model = stock_model()
-    model.model.norm.forward = lambda x: x
-    monkeypatch.setattr(inspect.getmodule(model), "rotate_half", lambda x: x)
-    stock = type(model.get_submodule(f"{LAYER}.mlp")).forward
-    monkeypatch.setattr(inspect.getmodule(model).LlamaMLP, "forward", functools.wraps(stock)(lambda self, x: x))
-    left = tw.patch(model).left
-    assert all("was replaced" in left[name] for name in ("model.norm", f"{LAYER}.self_attn", f"{LAYER}.mlp"))
-
-
-def test_code_that_is_replaced_after_the_patch_runs(monkeypatch):
-    model, stock = twins()
-    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x / 2)
-    assert_close(logits(model), logits(stock))
-    assert layers_that_ran() == {"rope", "attention", "glu"}
-
-
-def test_a_training_step_has_no_logits_and_says_so():
-    model, stock = twins()
-    inputs = {"labels": tokens(), "num_items_in_batch": torch.tensor(7), "return_dict": False}
-    (loss, missing, _), (expected, stock_logits, _) = model(tokens(), **inputs), stock(tokens(), **inputs)
-    assert_close(loss, expected)
-    for use in (lambda: missing.argmax(-1), lambda: missing[0], lambda: torch.softmax(missing, -1)):
-        with pytest.raises((AttributeError, RuntimeError), match="fuse_loss=False"):
-            use()
-    assert_close(model.eval()(tokens(), **inputs)[:2], (expected, stock_logits))
-    assert tw.patch(model.train(), fuse_loss=False).left[""] == "fuse_loss is off"
-    assert_close(model(tokens(), **inputs)[:2], (expected, stock_logits))
-
-
 def test_a_loss_of_the_users_own_gets_the_logits():
     model = twins()[0]
     model.loss_function = lambda logits, **unused: logits.shape[-1] + 0 * logits.sum()
     assert model(tokens(), labels=tokens()).loss == 64
 
 
+@pytest.mark.oldest_transformers
 def test_gradient_checkpointing():
     model, stock = twins()
     model.gradient_checkpointing_enable()
@@ -303,6 +277,7 @@ def test_trainer_trains_and_evaluates(tmp_path):
     assert "cross_entropy" in layers_that_ran()
 
 
+@pytest.mark.oldest_transformers
 def test_a_training_step_compiles_as_one_graph():
     model, stock = twins()
     torch.compiler.reset()

@@ -9,7 +9,7 @@ from support import current_device, ours, with_target
 from support.families import assert_close, layers_that_ran, loss_and_gradients, twins
 from support.moe_models import tokens
 
-from tilewright.models.patch import linears
+from tilewright.models.patch import serving
 
 pytest.importorskip("transformers")
 PRODUCTS = {"attention", "attention_backward", "project", "experts", "experts_backward"}
@@ -18,7 +18,7 @@ PRODUCTS = {"attention", "attention_backward", "project", "experts", "experts_ba
 @pytest.fixture(autouse=True)
 def unmeasured_chip():
     target = current_device().target
-    linears._warn_of_unmeasured.cache_clear()
+    serving._warn_of_unmeasured.cache_clear()
     with with_target(replace(target, name="sm75", gemm=replace(target.gemm, measured=False))):
         yield
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Mapping
 
-import transformers
 from torch import nn
 
 from tilewright.models.patch import installation
-from tilewright.models.patch.kinds import LOSS, Kind, kind_of
-from tilewright.models.patch.prefetch import prefetch
+from tilewright.models.patch.recognition import Fusion, Recognition
+from tilewright.runtime.module_calls import counts_for
 
 _OLDEST_TRANSFORMERS = (5, 17)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -43,9 +43,9 @@ class Patch:
 
 
 def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
-    """Swaps our attention, fused layers and experts into a transformers model, in place, wherever it can verify them.
+    """Swaps our attention, fused layers and experts into a model, in place, wherever it can prove them equal.
 
-    fuse_loss: a training step with `labels` then never holds the logits, and reading its `logits` raises.
+    fuse_loss: a training step with `labels` then computes its logits only if something uses them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -53,32 +53,29 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
         )
     if isinstance(fuse_loss, str):  # "false" would count as true
         raise TypeError(f"fuse_loss must be True or False, not {fuse_loss!r}")
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+    transformers = sys.modules.get("transformers")
+    if transformers and tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
         raise RuntimeError(f"tilewright.patch needs transformers 5.17 or later, and this is {transformers.__version__}")
 
-    modules = dict(model.named_modules())
-    kinds = {cls: kind_of(cls) for cls in set(map(type, modules.values()))}
-    changed, left = {}, {}
-    inner_parts: set[nn.Module] = set()
-    for name, module in modules.items():
-        kind = kinds[type(module)]
-        if isinstance(kind, str):
-            if module not in inner_parts and not isinstance(module, _CONTAINERS):
-                left[name] = kind
-        elif obstacle := _obstacle(module, kind, fuse_loss):
+    modules, recognition = dict(model.named_modules()), Recognition(fuse_loss)
+    outcomes: dict[str, Fusion | str] = {}
+    covered: set[nn.Module] = set()
+    for name, module in reversed(modules.items()):  # children first
+        found = outcomes[name] = installation.obstacle(module) or recognition.fusion_of(module)
+        if isinstance(found, str):
             installation.remove(module)  # an earlier patch may have changed it
-            left[name] = obstacle
         else:
-            installation.install(module, kind.fused)
-            changed[name] = kind.description
-            children = [module._modules.get(child) for child in kind.parts]
-            inner_parts.update(part for child in children if child is not None for part in child.modules())
-    if changed:
+            installation.install(module, found.forward, counts_for(name, type(module).__name__))
+            covered.update(part for child in found.covered for part in module.get_submodule(child).modules())
+
+    changed, left = {}, {}
+    for name, module in modules.items():
+        if not isinstance(found := outcomes[name], str):
+            changed[name] = found.description
+        elif module not in covered and not isinstance(module, _CONTAINERS):
+            left[name] = found
+    if changed and transformers:
+        from tilewright.models.patch.prefetch import prefetch
+
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)
-
-
-def _obstacle(module: nn.Module, kind: Kind, fuse_loss: bool) -> str | None:
-    if kind is LOSS and not fuse_loss:
-        return "fuse_loss is off"
-    return installation.obstacle(module) or kind.obstacle(module)

@@ -1,128 +1,230 @@
-"""The fused forward of attention modules. It takes the masks that transformers builds for "sdpa" and "eager"."""
+"""Recognises the attention functions of transformers' interface, and runs ours in their place or in SDPA's."""
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+import inspect
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.compat import builtin_sdpa
 from tilewright.kernels.attention.cudnn import cudnn_is_quicker
-from tilewright.kernels.attention.problem import LARGEST_DEPTH
-from tilewright.models.patch.linears import (
-    batch_invariant,
-    each_linear,
-    is_decoding,
-    linear,
-    projected,
-    served,
-    uses_our_products,
-)
+from tilewright.models.patch.lazy import lazy
+from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree, in_dtype
+from tilewright.models.patch.probing.recognizer import CHANGED, Recognizer
+from tilewright.models.patch.serving import UNMEASURED, batch_invariant, unserved, uses_our_products
 from tilewright.operators.attention import attention
-from tilewright.operators.rope import rope
+from tilewright.operators.plain_attention import plain_attention
+from tilewright.runtime.module_calls import note_fused, note_stock
 
-_IMPLEMENTATIONS = {"sdpa": sdpa_attention_forward, "eager": None}  # with the function that transformers registers
-# Any other keyword might change the answer, so it sends the call to the stock forward.
-_UNDERSTOOD = frozenset(
-    {
-        *("cache", "past_key_values", "use_cache", "position_ids", "is_causal"),
-        *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
-        *("num_items_in_batch", "shift_labels", "ignore_index", "token_type_ids"),
-    }
-)
-
-
-def self_attention(
-    self: Any,
-    hidden_states: Tensor,
-    position_embeddings: Any = None,
-    attention_mask: Any = None,
-    *args: Any,
-    has_norms: bool = False,
-    has_sinks: bool = False,
-    **kwargs: Any,
-) -> tuple[Tensor, None] | None:
-    x, mask, implementation = hidden_states, attention_mask, self.config._attn_implementation
-    cache = kwargs.get("cache" if "cache" in kwargs else "past_key_values")
-    sinks = self.sinks if has_sinks else None
-    if args or position_embeddings is None or not _can_serve(self, x, mask, sinks, cache, implementation, kwargs):
-        return None
-    cos, sin = position_embeddings
-    if not served(cos) or cos.requires_grad or cos.ndim != 3 or cos.size(1) != x.size(1):
-        return None
-
-    parts, decoding = self._modules, is_decoding(x)
-    projections = parts["q_proj"], parts["k_proj"], parts["v_proj"]
-    heads = projected(x, projections, head_size=self.head_dim) if decoding else None
-    q, k, v = heads or [flat.unflatten(-1, (-1, self.head_dim)) for flat in each_linear(x, projections)]
-    if not (heads or served(q)):
-        return None
-    if has_norms:
-        q, k = parts["q_norm"](q), parts["k_norm"](k)
-    q, k = rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
-    v = v.transpose(1, 2)
-    if cache is not None:  # versions of transformers that name the argument `cache` also pass it the keywords
-        k, v = cache.update(k, v, self.layer_idx, **({"kwargs": kwargs} if "cache" in kwargs else {}))
-
-    causal = False
-    if mask is None and implementation == "sdpa" and q.size(2) > 1:
-        causal = getattr(self, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-    attended = _attend(q, k, v, mask, causal, sinks, self.scaling)
-    return linear(parts["o_proj"], attended.transpose(1, 2).flatten(2), decoding), None
+_OPERATORS = ARITHMETIC | {
+    "matmul",
+    "bmm",
+    "einsum",
+    "tanh",
+    "softmax",
+    "max",
+    "dropout",
+    "scaled_dot_product_attention",
+}
+_UNDERSTOOD = {"dropout", "scaling", "is_causal", "softcap", "attention_mask"}
+_LARGEST_CUDNN_HEAD = 128
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, sinks: Tensor | None, scale: float) -> Tensor:
-    if causal:
-        queries = q.size(2)
-        if k.size(2) > queries:  # a static cache is longer than the prompt, and empty past it
-            k, v = k[:, :, :queries], v[:, :, :queries]
-        if sinks is None and _suits_cudnn(q, v):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return attention(q, k, v, mask, causal=causal, sinks=sinks, scale=scale)
+class AttentionFunction(NamedTuple):
+    is_sdpa: bool  # it returns no weights, and with no mask it is causal if the call or the module says so
+    sinks: str | None  # the name of the module's tensor
+    keywords: frozenset[str]  # others that it may read, which must be absent, None or False
+    takes_bool_mask: bool = True
+    has_default_scale: bool = True
+    takes_softcap: bool = True
+    ignores_softcap: bool = False
+
+    def options(self, module: Any, q: Tensor, mask: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Those of `tilewright.nn.attention`, except that `causal` aligns the first query with the first key."""
+        causal = False
+        if self.is_sdpa and mask is None and q.size(2) > 1:
+            causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+        softcap = None if self.ignores_softcap else kwargs.get("softcap")
+        sinks = self.sinks and getattr(module, self.sinks)
+        return {"causal": bool(causal), "sinks": sinks, "scale": kwargs.get("scaling"), "softcap": softcap}
+
+    def obstacle(self, mask: Any, kwargs: dict[str, Any]) -> str | None:
+        if kwargs.get("dropout"):
+            return "it has dropout"
+        if kwargs.get("output_attentions"):
+            return "its weights were asked for"
+        for name, value in kwargs.items():
+            if name in self.keywords and value is not None and value is not False:
+                return f"it was given `{name}`"
+        if not (self.has_default_scale or kwargs.get("scaling") is not None):
+            return "it was given no `scaling`"
+        if not (self.takes_softcap or kwargs.get("softcap") is None):
+            return "it was given `softcap`"
+        is_bool = isinstance(mask, Tensor) and mask.dtype is torch.bool
+        return "it adds a bool mask to its scores" if is_bool and not self.takes_bool_mask else None
 
 
-def _suits_cudnn(q: Tensor, v: Tensor) -> bool:
-    """For causal attention, which SDPA then gives to cuDNN."""
-    length = q.size(2)
-    flops = 2 * q.numel() * length
-    if not cudnn_is_quicker(length, length, flops, causal=True, masked=False, training=q.requires_grad):
+def _find_form(probe: Probe) -> AttentionFunction:
+    probe.operators, probe.size_limit = _OPERATORS, 1
+    dependencies, twin = probe.dependencies, probe.twin
+    sinks = next(iter(dependencies.tensors), None)
+    if dependencies.tensors[1:]:
+        raise Mismatch("it has weights of its own")
+    group = dependencies.settings.get("num_key_value_groups", 1)
+    heads = getattr(twin, sinks).size(0) if sinks else 2 * group
+
+    def inputs(queries: int = 5, keys: int = 7, mask: str | None = "bias") -> list[Any]:
+        q, k, v = [probe.random(2, *sizes, 8) for sizes in [(heads, queries), *[(heads // group, keys)] * 2]]
+        bias = probe.random(2, 1, queries, keys)
+        return [4 * q, k, v, {None: None, "bias": bias, "bool": bias >= bias.mean(-1, keepdim=True)}[mask]]
+
+    def reference(form: AttentionFunction, tensors: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        causal, sinks, scale, softcap = form.options(twin, tensors[0], tensors[3], kwargs).values()
+        return plain_attention(*tensors, sinks, 0 if causal else None, None, scale, softcap)[0].transpose(1, 2)  # type: ignore[call-arg]
+
+    def matches(form: AttentionFunction, tensors: list[Any], **kwargs: Any) -> bool:
+        kwargs = {"dropout": 0.0, "scaling": 0.25} | kwargs
+        try:
+            result, weights = probe.run(*tensors, **kwargs)
+        except (RuntimeError, ValueError, TypeError):
+            return False
+        shape = (*tensors[0].shape[:3], tensors[1].size(2))
+        has_weights = weights is None if form.is_sdpa else weights is not None and weights.shape == shape
+        return has_weights and agree(result, reference(form, tensors, kwargs), slack=4)
+
+    names = {*inspect.signature(probe.function).parameters, *[x for x in dependencies.constants if isinstance(x, str)]}
+    keywords = frozenset(names - _UNDERSTOOD)
+    form = AttentionFunction(probe.run(*inputs(), scaling=0.25)[1] is None, sinks, keywords)
+    cases = product([(5, 7), (5, 5), (1, 7)], [None, "bias"], [{}, {"is_causal": False}, {"is_causal": True}])
+    if not all([matches(form, inputs(*lengths, mask), **kwargs) for lengths, mask, kwargs in cases]):
+        raise Mismatch("its results match none of Tilewright's forms of attention")
+    if not matches(form, inputs(), scaling=64.0):
+        raise Mismatch("it changes large scores")
+    tensors, scaling = inputs(), {"scaling": 0.25}
+    leaves = tensors[:3] + ([getattr(twin, sinks)] if sinks else [])
+    probe.require_same_gradients(
+        lambda: probe.run(*tensors, **scaling)[0], lambda: reference(form, tensors, scaling), leaves
+    )
+    if sinks:
+        probe.set_attribute(sinks, getattr(twin, sinks).bfloat16())
+    if not matches(form, in_dtype(inputs(), torch.bfloat16), scaling=0.0625):
+        raise Mismatch("it changes the dtype of its input")
+    if sinks:
+        probe.set_attribute(sinks, getattr(twin, sinks).float())
+
+    ignoring = form._replace(ignores_softcap=True)
+    form = ignoring if matches(ignoring, inputs(), softcap=1.5) else form
+    return form._replace(
+        takes_bool_mask=matches(form, inputs(mask="bool")),
+        has_default_scale=matches(form, inputs(), scaling=None),
+        takes_softcap=matches(form, inputs(), softcap=1.5),
+    )
+
+
+ATTENTION_FUNCTIONS = Recognizer(_find_form)
+
+
+def attend(function: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(module, q, k, v, mask, ...)`, which gives the result by token, and the weights or None."""
+    result = _attend(function, module, args, kwargs)
+    if isinstance(result, str):
+        note_stock("attention", result)
+        return function(module, *args, **kwargs)
+    note_fused()
+    return result
+
+
+def _attend(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    form = ATTENTION_FUNCTIONS.form(function, module)
+    if isinstance(form, str):
+        return "its attention function is not sdpa or eager as they were at the patch" if form is CHANGED else form
+    if len(args) not in (3, 4):
+        return "it was given positional options"
+    (q, k, v), mask = args[:3], args[3] if len(args) == 4 else kwargs.get("attention_mask")
+    if reason := form.obstacle(mask, kwargs) or unserved(q, k, v):
+        return reason
+    result = _attention(q, k, v, mask, **form.options(module, q, mask, kwargs))
+    if isinstance(result, str):
+        return result
+    result = result.transpose(1, 2).contiguous()
+    if form.is_sdpa:
+        return result, None
+
+    inputs = (q, k) if form.sinks is None else (q, k, getattr(module, form.sinks))
+    if torch.compiler.is_compiling():  # the compiler drops the weights if nothing uses them
+        return result, function(module, *args, **kwargs)[1]
+
+    def weights(q: Tensor, k: Tensor, sinks: Tensor | None = None) -> Tensor:
+        stand_in = copy.copy(module)
+        vars(stand_in).update({form.sinks: sinks} if form.sinks else {})
+        return function(stand_in, q, k, *args[2:], **kwargs)[1]
+
+    return result, lazy(weights, inputs, (*q.shape[:3], k.size(2)), result.dtype)
+
+
+def sdpa(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`F.scaled_dot_product_attention`, where a module calls it itself."""
+    result = _sdpa(*args, **kwargs) if function is builtin_sdpa else CHANGED
+    if isinstance(result, str):
+        note_stock("attention", result)
+        return function(*args, **kwargs)
+    note_fused()
+    return result
+
+
+def _sdpa(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | str:
+    if reason := unserved(query, key, value):
+        return reason
+    if dropout_p or (is_causal and attn_mask is not None):
+        return "it has dropout" if dropout_p else "it was given both a mask and is_causal"
+    if query.ndim != 4 or key.ndim != 4 or not (enable_gqa or query.size(1) == key.size(1)):
+        return "its tensors are not [batch, heads, length, size] with equal heads"
+    result = _attention(query, key, value, attn_mask, is_causal, None, scale, None)
+    return result.contiguous() if not isinstance(result, str) and query.is_contiguous() else result
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, sinks: Any, scale: Any, softcap: Any
+) -> Tensor | str:
+    """Returns the result, or why the stock code must run."""
+    if not uses_our_products(q.device):
+        return UNMEASURED
+    if mask is not None and (type(mask) is not Tensor or (mask.requires_grad and torch.is_grad_enabled())):
+        return "its mask needs a gradient, or is not a plain tensor"
+    if isinstance(scale, Tensor) or isinstance(softcap, Tensor) or (sinks is not None and unserved(sinks)):
+        return "its scale, cap or sinks are not of the usual types"
+    if causal and k.size(-2) != q.size(-2):
+        if k.size(-2) < q.size(-2):
+            return "it is causal, with fewer keys than queries"
+        k, v = k[..., : q.size(-2), :], v[..., : q.size(-2), :]  # a static cache is empty past the prompt
+    if q.size(-2) > 1 and mask is None and sinks is None and softcap is None and _suits_cudnn(q, k, v, causal):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+    try:
+        return attention(q, k, v, mask, causal=causal, sinks=sinks, scale=scale, softcap=softcap)
+    except ValueError as error:
+        return str(error).partition(";")[0]  # the rest has the shapes, which would make each call a new reason
+
+
+def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
+    """SDPA then gives the call to cuDNN."""
+    flops = (2 if causal else 4) * q.numel() * k.size(-2)
+    if not cudnn_is_quicker(q.size(-2), k.size(-2), flops, causal=causal, masked=False, training=q.requires_grad):
         return False
     is_allowed = torch.compiler.is_compiling() or torch.backends.cuda.cudnn_sdp_enabled()
-    return is_allowed and v.dtype is not torch.float32 and not batch_invariant()
-
-
-def _can_serve(self: Any, x: Any, mask: Any, sinks: Any, cache: Any, implementation: str, kwargs: Any) -> bool:
-    if implementation not in _IMPLEMENTATIONS or (self.training and self.attention_dropout):
-        return False
-    # Context and sequence parallelism put their own function in one of these two places.
-    if ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None) is not _IMPLEMENTATIONS[implementation]:
-        return False
-    if F.scaled_dot_product_attention is not builtin_sdpa:
-        return False
-    if not _UNDERSTOOD.issuperset(kwargs) or kwargs.get("output_attentions"):
-        return False
-    if implementation == "eager" and (self.config.output_attentions or _weights_are_watched(self)):
-        return False
-    if mask is not None and (type(mask) is not Tensor or mask.ndim != 4 or mask.requires_grad):
-        return False
-    if mask is not None and implementation == "eager" and not mask.is_floating_point():  # eager adds even a bool mask
-        return False
-    if not (cache is None or isinstance(cache, Cache)):
-        return False
-    return served(x) and x.ndim == 3 and (sinks is None or served(sinks)) and uses_our_products(x.device)
-
-
-def _weights_are_watched(self: Any) -> bool:
-    """Eager attention returns its weights, which a hook may read. transformers' own hook does so only on request."""
-    return any([getattr(hook, "__name__", "") != "output_capturing_hook" for hook in self._forward_hooks.values()])
-
-
-def attention_obstacle(self: Any) -> str | None:
-    if self.config._attn_implementation not in _IMPLEMENTATIONS:
-        return f"its attn_implementation is {self.config._attn_implementation!r}, not 'sdpa' or 'eager'"
-    return f"its heads are larger than {LARGEST_DEPTH}" if self.head_dim > LARGEST_DEPTH else None
+    fits = q.size(-1) == v.size(-1) <= _LARGEST_CUDNN_HEAD and v.dtype is not torch.float32
+    return is_allowed and fits and not batch_invariant()

@@ -1,24 +1,60 @@
-"""Installs a fused forward on one module instance, and removes it. No class or config is changed.
-
-The forward is a bound method in the module's `__dict__`. A deep copy therefore binds it to the copy, and a
-pickle, which stores a method by name, loads as the stock model.
-"""
+"""Installs a fused forward on one module instance, and removes it. No class or config is changed."""
 
 from __future__ import annotations
 
+import copy
 import inspect
+import weakref
 from collections.abc import Callable
-from functools import cache
-from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
+from tilewright.compat import compile_only_inlined, has_hooks, is_forward_ad_active, is_functorch_active, is_jit_tracing
 from tilewright.runtime import readiness
 from tilewright.runtime.ambient import without_cudnn_attention
+from tilewright.runtime.module_calls import NO_FUSED_PART, Counts, outcome, verifying
 
-# A fused forward takes the stock one's arguments. For a call that it cannot serve, it returns None and changes nothing.
-Fused = Callable[..., Any]
+Fused = Callable[..., Any]  # takes the module, and the stock forward's arguments
+
+_PATCHED, _REPLICATE = "_tilewright_patched", "_replicate_for_data_parallel"
+
+
+class WeakMethod:
+    """A bound method for a module's own `__dict__`. A real one would make a cycle, and `del model` would free nothing.
+
+    As with a real one, a deep copy binds it to the copy, and a pickle stores only its name and so loads as stock.
+    """
+
+    __slots__ = ("__dict__", "__func__", "__weakref__", "_module")  # `functools.wraps` must find nothing to copy
+
+    def __init__(self, function: Any, module: nn.Module) -> None:
+        self.__func__, self._module = function, weakref.ref(module)
+
+    @compile_only_inlined
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (module := self._module()) is None:
+            raise ReferenceError("this forward's module was freed. Keep the patched module, and not only its forward")
+        return self.__func__(module, *args, **kwargs)
+
+    @property
+    def __self__(self) -> Any:
+        return self._module()
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` and Trainer read it to choose which arguments to pass."""
+        return inspect.signature(getattr(type(self.__self__), self.__func__.__name__).__get__(self.__self__))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__func__, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> WeakMethod:
+        return WeakMethod(self.__func__, copy.deepcopy(self.__self__, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__func__.__name__)
 
 
 def obstacle(module: nn.Module) -> str | None:
@@ -27,29 +63,37 @@ def obstacle(module: nn.Module) -> str | None:
     return None if is_stock or _holds_ours(forward) else "its forward was replaced"
 
 
-def install(module: nn.Module, fused: Fused) -> None:
+def install(module: nn.Module, fused: Fused, counts: Counts) -> None:
     state, slot = vars(module), _slot(module)
-    if not _holds_ours(state.get(slot)):
-        state[slot] = MethodType(_forward(type(module).forward, fused), module)
-    state["_replicate_for_data_parallel"] = MethodType(_replicate_for_data_parallel, module)
-    state["_tilewright_patched"] = True
+    if _is_ours(state.get(slot)) or not _holds_ours(state.get(slot)):
+        state[slot] = WeakMethod(_forward(type(module).forward, fused, counts), module)
+    state[_REPLICATE] = WeakMethod(_replicate_for_data_parallel, module)
+    state[_PATCHED] = True
 
 
 def remove(module: nn.Module) -> None:
     """If another library has wrapped our forward, it stays in place, and passes every call to the stock forward."""
     state, slot = vars(module), _slot(module)
-    state.pop("_tilewright_patched", None)
-    state.pop("_replicate_for_data_parallel", None)
+    state.pop(_PATCHED, None)
+    state.pop(_REPLICATE, None)
     if _is_ours(state.get(slot)):
         del state[slot]
         if slot != "forward":
-            state[slot] = MethodType(type(module).forward, module)
+            state[slot] = type(module).forward.__get__(module)
 
 
-def fused_forward(module: nn.Module) -> Fused | None:
-    """Returns the module's fused forward, unless it has none or another library has wrapped or replaced it."""
-    forward: Any = module.forward
-    return forward.fused if _is_ours(forward) and forward.stock is type(module).forward else None
+def is_patched(module: nn.Module) -> bool:
+    return _PATCHED in module.__dict__
+
+
+def bare_forward(module: Any) -> Any:
+    """Our forward of a module, if calling the module would run nothing else, so that its parent may do its work."""
+    state: dict[str, Any] = getattr(module, "__dict__", {})
+    if _PATCHED not in state or is_dynamo_compiling() or has_hooks(module):
+        return None
+    forward: Any = state.get("forward")
+    is_bare = type(forward) is WeakMethod and type(module).__call__ is nn.Module.__call__
+    return forward.__func__ if is_bare and forward.__func__.stock is type(module).forward else None
 
 
 def _is_ours(forward: Any) -> bool:
@@ -68,20 +112,37 @@ def _slot(module: nn.Module) -> str:
     return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
 
 
-@cache
-def _forward(stock: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        current = type(self).forward  # another library may have replaced it since
-        if current is not stock or "_tilewright_patched" not in self.__dict__:
+def _forward(stock: Callable[..., Any], fused: Fused, counts: Counts) -> Callable[..., Any]:
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        current = type(self).forward
+        if _PATCHED not in self.__dict__:
             return current(self, *args, **kwargs)
-        if readiness.defers_module(self):
+        if is_dynamo_compiling():
+            return (fused if current is stock else current)(self, *args, **kwargs)
+        if current is not stock:
+            counts["its class's forward was replaced after the patch"] += 1
+            return current(self, *args, **kwargs)
+        if is_functorch_active() or is_jit_tracing() or is_forward_ad_active():
+            counts["it ran under torch.func, torch.jit.trace or forward-mode autograd"] += 1
+            return current(self, *args, **kwargs)
+        if reason := readiness.defers_module(self):
+            counts[reason] += 1
             with without_cudnn_attention():
                 return current(self, *args, **kwargs)
-        result = fused(self, *args, **kwargs)
-        return current(self, *args, **kwargs) if result is None else result
+        outer, outcome.reason = outcome.reason, NO_FUSED_PART
+        try:
+            if verifying.verification:
+                from tilewright.models.patch.checking import checked_call
 
-    # `generate` and Trainer read the signature to choose which arguments to pass.
-    vars(forward).update(fused=fused, stock=stock, __signature__=inspect.signature(stock))
+                return checked_call(verifying.verification, self, fused, args, kwargs)
+            return fused(self, *args, **kwargs)
+        finally:
+            counts[outcome.reason] += 1
+            outcome.reason = outer
+
+    # torch.compile limits how often one code object is compiled, so each class has its own.
+    forward.__code__ = forward.__code__.replace(co_qualname=f"{getattr(stock, '__qualname__', '')}, patched")
+    vars(forward).update(fused=fused, stock=stock, counts=counts, __signature__=inspect.signature(stock))
     return forward
 
 

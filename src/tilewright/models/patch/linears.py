@@ -1,127 +1,109 @@
-"""What the fused forwards share: when they may run, and how they run a module's linear layers.
-
-Hooks and adapters can be added at any time, so these checks run on every call and must be cheap.
-"""
+"""Runs a module's linear layers: several as one call, and with the sum that follows them."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import (
-    has_hooks,
-    is_any_autocast_enabled,
-    is_forward_ad_active,
-    is_functorch_active,
-    is_jit_tracing,
-)
+from tilewright.compat import builtin_linear, has_hooks, is_any_autocast_enabled
+from tilewright.models.patch.probing.dependencies import home_of
+from tilewright.models.patch.serving import PLAIN_TYPES, unserved, uses_our_products
 from tilewright.operators.joint_linears import joint_linears
 from tilewright.operators.projections import FEW_ROWS, project
-from tilewright.runtime.device import device_for
 from tilewright.runtime.switch import current_settings
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_PLAIN_TYPES = (Tensor, nn.Parameter)
+Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
+
+_HALVES = (torch.bfloat16, torch.float16)
+_STOCK_FORWARD = nn.Linear.forward if home_of(nn.Linear.forward) == nn.Linear.__module__ else None
 
 
-def served(x: Any) -> bool:
-    """Whether our operators take `x`: not a subclass such as DTensor, nor under a transform that has no rule here."""
-    if type(x) not in _PLAIN_TYPES or x.dtype not in _DTYPES:
-        return False
-    return torch.compiler.is_compiling() or not (
-        x.is_nested or is_functorch_active() or is_forward_ad_active() or is_jit_tracing()
-    )
+def is_linear(module: Any) -> bool:
+    """Whether it is used as one. It may be an adapter, a quantised layer or GPT-2's Conv1D."""
+    return isinstance(module, nn.Module) and (hasattr(module, "in_features") or hasattr(module, "nf"))
 
 
-def plain_linear(module: Any) -> tuple[Tensor, Tensor | None] | None:
+def plain_linear(module: Any) -> Layer | None:
     """Returns the weight and bias, if calling the module would do nothing but apply them."""
     if type(module) is not nn.Linear or "forward" in module.__dict__ or has_hooks(module):
         return None
+    if nn.Linear.forward is not _STOCK_FORWARD or F.linear is not builtin_linear:
+        return None
     parameters: dict[str, Any] = module._parameters
     weight, bias = parameters.get("weight", False), parameters.get("bias", False)
-    return (weight, bias) if type(weight) in _PLAIN_TYPES and (bias is None or type(bias) in _PLAIN_TYPES) else None
+    if type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided:
+        return None
+    return (weight, bias) if bias is None or (type(bias) in PLAIN_TYPES and bias.ndim == 1) else None
 
 
-def batch_invariant() -> bool:
-    settings = None if torch.compiler.is_compiling() else current_settings()
-    return settings is not None and settings.batch_invariant
+def plain_linears(modules: Sequence[Any]) -> list[Layer] | None:
+    layers: list[Any] = [plain_linear(module) for module in modules]
+    return layers if all(layers) else None
 
 
-@torch.compiler.assume_constant_result
-def uses_our_products(device: torch.device) -> bool:
-    """Whether to run our GEMMs, attention and experts. On a T4, for one, they spill and use no tensor cores."""
-    settings = current_settings()
-    if device.type != "meta":
-        target = device_for(device.type, -1 if device.index is None else device.index).target
-    elif settings and settings.assumed_target:
-        target = settings.assumed_target
-    else:  # `tilewright.compile` follows a model on meta tensors
-        return True
-    if target.gemm.measured or target.name == "interpreter":
-        return True
-    if settings is not None and (settings.mode == "all" or settings.batch_invariant):
-        return True
-    _warn_of_unmeasured(target.name)
-    return False
-
-
-@cache
-def _warn_of_unmeasured(target: str) -> None:
-    message = f"Tilewright's products, attention and experts have not been timed on {target}, so `patch` runs PyTorch's"
-    warnings.warn(f"{message}. tilewright.enable(mode='all') runs ours.", RuntimeWarning, stacklevel=1)
-
-
-def is_decoding(x: Tensor) -> bool:
-    """Whether to use `project`, the fused GEMM for decoding. It rounds less often, so it is not batch invariant."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_any_autocast_enabled():
+def fuses_products(x: Any) -> bool:
+    """Whether a product of `x` may take an epilogue. That rounds less often, so it is not batch invariant."""
+    if torch.is_grad_enabled() or is_dynamo_compiling() or is_any_autocast_enabled() or type(x) is not Tensor:
         return False
     settings = current_settings()
     return (
         settings is not None
         and not settings.batch_invariant
         and "mm" in settings.names
+        and (x.dtype in _HALVES or (x.dtype is torch.float32 and settings.mode == "all"))
         and x.is_cpu == (settings.device_type == "cpu")
-        and (x.dtype is not torch.float32 or settings.mode == "all")
-        and 0 < x.numel() <= FEW_ROWS * x.size(-1)
+        and not (x.is_nested or x.is_sparse)
+        and x.ndim > 0
         and uses_our_products(x.device)
     )
 
 
-def projected(x: Tensor, modules: Sequence[Any], gate: str | None = None, head_size: int = 0) -> list[Tensor] | None:
-    """Applies the layers in one fused GEMM, or returns None unless they are all plain `nn.Linear` layers."""
-    weights, biases = [], []
-    for module in modules:
-        if (found := plain_linear(module)) is None:
-            return None
-        weights.append(found[0])
-        biases.append(found[1])
-    return project(x, weights, biases, gate, head_size)
+def is_decoding(x: Any) -> bool:
+    """Whether to use `project`, the fused GEMM for few rows."""
+    return fuses_products(x) and 0 < x.numel() <= FEW_ROWS * x.size(-1)
 
 
-def each_linear(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
-    """Returns `module(x)` for each module. In training they share one backward, which sums the gradients of `x`."""
+def projected(x: Tensor, layers: Sequence[Layer], gate: str | None = None) -> list[Tensor]:
+    return project(x, [layer[0] for layer in layers], [layer[1] for layer in layers], gate, 0)
+
+
+def each_linear(x: Tensor, layers: Sequence[Layer]) -> Sequence[Tensor]:
+    """In training they share one backward, which sums the gradients of `x`."""
     if x.requires_grad and x.ndim > 1 and not torch.compiler.is_compiling():
-        layers = [layer for module in modules if (layer := plain_linear(module))]
-        if len(layers) == len(modules):
-            return joint_linears(x, layers)
-    return [module(x) for module in modules]
+        return joint_linears(x, layers)
+    return [F.linear(x, weight, bias) for weight, bias in layers]
 
 
-def linear(module: Any, x: Tensor, decoding: bool, residual: Tensor | None = None) -> Tensor:
-    """Returns `residual + module(x)`."""
-    found = plain_linear(module) if decoding else None
-    if found is None:
-        return added(residual, module(x))
-    weight, bias = found
-    if bias is None and residual is not None and residual.dtype is x.dtype:
+def joined(x: Any, *modules: Any) -> list[Tensor] | None:
+    """Each module's result for `x`, last first so that the caller can pop them, or None if they must be called."""
+    if is_dynamo_compiling() or not (layers := plain_linears(modules)):
+        return None
+    if is_decoding(x):
+        return projected(x, layers)[::-1]
+    return None if unserved(x) else list(reversed(each_linear(x, layers)))
+
+
+def linear(module: Any, x: Any, residual: Any = None, decodes: bool = False) -> Any:
+    """`residual + module(x)`. With no module it is `residual + x`. `decodes` saves asking `is_decoding` again."""
+    layer = plain_linear(module) if module is not None and (decodes or is_decoding(x)) else None
+    if layer is None:
+        return added(residual, x if module is None else module(x))
+    weight, bias = layer
+    if bias is None and _is_addend(residual, x, weight):
         return project(x, [weight], [residual], None, 0)[0]
     return added(residual, project(x, [weight], [bias], None, 0)[0])
 
 
-def added(residual: Tensor | None, x: Tensor) -> Tensor:
+def added(residual: Any, x: Any) -> Any:
     return x if residual is None else residual + x
+
+
+def _is_addend(residual: Any, x: Tensor, weight: Tensor) -> bool:
+    if type(residual) is not Tensor or residual.dtype is not x.dtype:
+        return False
+    return residual.shape == (*x.shape[:-1], weight.size(0))

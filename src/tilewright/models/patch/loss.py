@@ -1,85 +1,84 @@
-"""The fused forward of causal language models: it computes a training loss without materialising the logits."""
+"""The fused forward of language models: a training step computes its loss without holding the logits."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, NoReturn
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from transformers.loss.loss_utils import ForCausalLMLoss
+from torch import Tensor, nn
 
-from tilewright.models.patch.linears import plain_linear, served
-from tilewright.operators.cross_entropy import linear_cross_entropy
+from tilewright.models.patch.installation import Fused
+from tilewright.models.patch.linears import is_linear, plain_linear
+from tilewright.models.patch.logits import Logits, lazy_logits
+from tilewright.models.patch.probing.dependencies import codes_in, home_of
+from tilewright.models.patch.serving import unserved
+from tilewright.models.patch.traced_loss import NoLogits as NoLogits  # where stored pickles look for it
+from tilewright.models.patch.traced_loss import traced_loss_for
+from tilewright.operators.tracing import is_traced
+from tilewright.runtime.module_calls import note_fused, note_stock
 
-_NO_LOGITS = (
-    "this training step has no logits, because tilewright.patch fused them into the loss. "
-    "Use tilewright.patch(model, fuse_loss=False), or call the model without labels, or in eval mode"
-)
-
-
-@dataclass(eq=False)
-class NoLogits:
-    """A placeholder for the logits. ModelOutput would drop a None, which would shift the entries after it."""
-
-    def __repr__(self) -> str:
-        return f"<{_NO_LOGITS}>"
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_NO_LOGITS)
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(_NO_LOGITS)
-
-    __getitem__ = __len__ = __add__ = __sub__ = __mul__ = __truediv__ = _refuse
-    __torch_function__ = classmethod(_refuse)  # type: ignore[arg-type, var-annotated]
+_LOSSES = {"loss_function", "cross_entropy", "CrossEntropyLoss"}
 
 
-torch.export.register_dataclass(NoLogits, serialized_type_name="tilewright.NoLogits")  # so that a graph may return it
-
-
-def causal_lm(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("labels") is None or not (self.training and torch.is_grad_enabled()):
+def head_of(model: nn.Module) -> str | None:
+    """The name of the layer whose results the forward may turn into a loss. A wrong guess costs only speed."""
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    names = {name for inner in codes_in(code) for name in inner.co_names} if code else set()
+    criteria = {name for name, child in model.named_children() if isinstance(child, nn.CrossEntropyLoss)}
+    if not names & (_LOSSES | criteria):
         return None
-    head = plain_linear(self.lm_head)
-    if head is None or not served(head[0]) or self.loss_function is not ForCausalLMLoss:
-        return None
-    return_dict = kwargs.pop("return_dict", None)
-    output = type(self).forward(_HeadInTheLoss(self, *head), *args, return_dict=True, **kwargs)
-    output["logits"] = NoLogits()
-    return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+    if hasattr(model, "get_output_embeddings"):
+        head = model.get_output_embeddings()  # type: ignore[operator]
+    else:
+        widening = [x for x in model.children() if isinstance(x, nn.Linear) and x.out_features > x.in_features]
+        head = max(widening, key=lambda x: x.out_features, default=None)
+    return next((name for name, module in model.named_modules() if module is head and is_linear(head)), None)
 
 
-class _HeadInTheLoss:
-    """A proxy for the model, whose `lm_head` passes the hidden states on to a fused `loss_function`.
+def with_fused_loss(forward: Callable[..., Any], model: nn.Module, head_name: str) -> Fused:
+    parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+    labels_index = parameters.index("labels") if "labels" in parameters else None
+    traced = traced_loss_for(model, head_name)
 
-    The stock forward runs on it, so all else, such as the routers' auxiliary loss, is still transformers' code.
-    """
+    def fused(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        has_labels = labels_index is None or kwargs.get("labels") is not None or len(args) > labels_index
+        if not (has_labels and self.training and torch.is_grad_enabled()):
+            note_stock("loss", "the call is not a training step with labels")
+        elif is_traced():
+            if traced and (output := traced(self, args, kwargs)) is not None:
+                return output
+            note_stock("loss", "it was being traced")
+        elif plain_linear(head := self.get_submodule(head_name)) is None:
+            note_stock("loss", "the head has a hook or an adapter, or is not an nn.Linear")
+        elif home_of(F.cross_entropy) != F.__name__:
+            note_stock("loss", "F.cross_entropy was replaced")
+        else:
+            return _with_lazy_head(head, lambda: forward(self, *args, **kwargs))
+        return forward(self, *args, **kwargs)
 
-    def __init__(self, model: Any, weight: Tensor, bias: Tensor | None) -> None:
-        self._model, self._weight, self._bias = model, weight, bias
+    return fused
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
 
-    def lm_head(self, hidden: Tensor) -> Tensor:
-        return hidden
+def _with_lazy_head(head: Any, run: Callable[[], Any]) -> Any:
+    """Another thread that calls the head meanwhile gets lazy logits too, which have the same values."""
+    made: list[Logits] = []
 
-    def loss_function(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Any = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **unused: Any,
-    ) -> Tensor:
-        hidden = logits.flatten(0, -2)
-        if shift_labels is None:
-            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        target = shift_labels.flatten().to(hidden.device)
-        return linear_cross_entropy(
-            hidden, self._weight, target, self._bias, ignore_index=ignore_index, num_items=num_items_in_batch
-        )
+    def forward(input: Any) -> Tensor:
+        if unserved(input, head.weight, head.bias) or input.ndim < 2 or not torch.is_grad_enabled():
+            return type(head).forward(head, input)
+        made.append(lazy_logits(input, head.weight, head.bias))
+        return made[-1]
+
+    vars(head)["forward"] = forward
+    try:
+        output = run()
+    finally:
+        vars(head).pop("forward", None)
+    if made and all([logits.formula.head.is_fused and logits.recipe.value is None for logits in made]):
+        note_fused()
+    else:
+        note_stock("loss", "the model needs its logits for more than a scale, a cap and a cross-entropy")
+    return output

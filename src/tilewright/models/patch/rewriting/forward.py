@@ -1,0 +1,110 @@
+"""Applies the rules to a forward, and to the methods and helper functions that it calls."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from tilewright.models.patch import mlps
+from tilewright.models.patch.probing.dependencies import out_of_hub_wrapper
+from tilewright.models.patch.rewriting import call_rules, flow, layer_rules, source
+from tilewright.models.patch.rewriting.scope import Findings, Scope
+
+_MAX_DEPTH = 2
+
+
+def rewritten_forward(module: nn.Module) -> tuple[FunctionType | None, Findings]:
+    """The forward is None if no rule applies."""
+    found = Findings()
+    return _rewritten(type(module).forward, module, found, 0), found
+
+
+def _rewritten(stock: Any, module: nn.Module | None, found: Findings, depth: int) -> FunctionType | None:
+    function = source.undecorated(stock)
+    if function is None or (tree := source.tree_of(function)) is None:
+        if not depth:
+            found.misses["forward"] = "it has branches and no source, or a decorator that hides it"
+        return None
+    scope, sites = Scope(function, tree, module, found), found.sites
+
+    flow.sink_sum_into_branches(tree.body)
+    _on_blocks(scope, call_rules.fuse_routing)
+    call_rules.Calls(scope).visit(tree)
+    _on_blocks(scope, _inline_temporaries)
+    _on_blocks(scope, layer_rules.fuse_merged_gates)
+    layer_rules.Mlps(scope).visit(tree)
+    _on_blocks(scope, layer_rules.fuse_sums_into_norms)
+    layer_rules.Sums(scope).visit(tree)
+    if depth < _MAX_DEPTH:
+        _Callees(scope, depth).visit(tree)
+    if found.sites == sites:
+        return None
+    _on_blocks(scope, layer_rules.join_linears)
+    layer_rules.Linears(scope).visit(tree)
+
+    found.covered |= _children_named(scope)
+    takes_residual = not depth and function is stock and _add_residual_keyword(scope)
+    result = source.function_of(tree, function, scope.helpers)
+    if takes_residual:
+        result.__kwdefaults__ = {**(result.__kwdefaults__ or {}), mlps.RESIDUAL: None}
+    return source.decorated_like(stock, result)
+
+
+def _on_blocks(scope: Scope, rule: Callable[[Scope, flow.Block, Any], None]) -> None:
+    for block, following in flow.blocks(scope.tree.body):
+        rule(scope, block, following)
+
+
+def _inline_temporaries(scope: Scope, block: flow.Block, following: Any) -> None:
+    flow.inline_temporaries(block, following, scope.is_inert, scope.captured)
+
+
+def _children_named(scope: Scope) -> set[str]:
+    calls = [node for node in ast.walk(scope.tree) if isinstance(node, ast.Call) and scope.helper_of(node)]
+    children = [x for call in calls for x in call.args if isinstance(scope.value_of(x), nn.Module)]
+    return {x.attr for x in children if isinstance(x, ast.Attribute)}
+
+
+def _add_residual_keyword(scope: Scope) -> bool:
+    """To a forward that returns an MLP's result, so that its parent's sum can join the last product."""
+    returns = [node for node in ast.walk(scope.tree) if isinstance(node, ast.Return)]
+    if returns != scope.tree.body[-1:] or scope.helper_of(call := returns[0].value) not in layer_rules.MLPS:  # type: ignore[arg-type]
+        return False
+    scope.tree.args.kwonlyargs.append(ast.arg(mlps.RESIDUAL))
+    scope.tree.args.kw_defaults.append(ast.Constant(None))
+    call.keywords.append(ast.keyword("residual", ast.Name(mlps.RESIDUAL, ast.Load())))  # type: ignore[union-attr]
+    return True
+
+
+class _Callees(ast.NodeTransformer):
+    """A rewritten copy of a method or of a function from the same file runs while the original is still in place."""
+
+    def __init__(self, scope: Scope, depth: int) -> None:
+        self.scope, self.depth = scope, depth
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        scope, callee = self.scope, self.scope.value_of(node.func)
+        is_method = isinstance(callee, MethodType) and callee.__self__ is scope.module
+        stock = callee.__func__ if is_method else callee
+        function = source.undecorated(out_of_hub_wrapper(stock))
+        if function is None or (not is_method and function.__globals__ is not scope.function.__globals__):
+            return node
+        if fused := _rewritten(
+            out_of_hub_wrapper(stock), scope.module if is_method else None, scope.found, self.depth + 1
+        ):
+            choose = _method_or_fused if is_method else _function_or_fused
+            node.func = scope.call(node, choose, node.func, scope.name_for(stock), scope.name_for(fused))
+        return node
+
+
+def _function_or_fused(callee: Any, stock: Any, fused: Any) -> Any:
+    return fused if callee is stock else callee
+
+
+def _method_or_fused(callee: Any, stock: Any, fused: Any) -> Any:
+    return fused.__get__(callee.__self__) if getattr(callee, "__func__", None) is stock else callee

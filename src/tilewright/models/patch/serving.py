@@ -1,0 +1,61 @@
+"""When our operators may take a patched module's call. These run on every call, so they must be cheap."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilewright.runtime.device import DEVICES, device_for
+from tilewright.runtime.switch import current_settings
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+UNMEASURED = "it has not been timed on this GPU"
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def unserved(x: Any, *others: Any) -> str | None:
+    """Why our operators cannot take these tensors, if so. Any but the first may be None."""
+    if type(x) not in PLAIN_TYPES:
+        return f"it was given a {type(x).__name__}"
+    if x.dtype not in _DTYPES:
+        return f"it was given {x.dtype}"
+    for each in others:
+        if each is not None and (type(each) not in PLAIN_TYPES or each.dtype not in _DTYPES):
+            return unserved(each)
+    return "it was given a nested or sparse tensor" if x.is_nested or x.is_sparse else None
+
+
+def batch_invariant() -> bool:
+    settings = None if torch.compiler.is_compiling() else current_settings()
+    return settings is not None and settings.batch_invariant
+
+
+@torch.compiler.assume_constant_result
+def uses_our_products(device: torch.device) -> bool:
+    """Whether to run our GEMMs, attention and experts. On a T4, for one, they spill and use no tensor cores."""
+    key = device.type, -1 if device.index is None else device.index
+    if (known := DEVICES.get(key)) and known.target.gemm.measured:
+        return True
+    settings = current_settings()
+    if key[0] != "meta":
+        target = device_for(*key).target
+    elif settings and settings.assumed_target:
+        target = settings.assumed_target
+    else:  # `tilewright.compile` follows a model on meta tensors
+        return True
+    if target.gemm.measured or target.name == "interpreter":
+        return True
+    if settings is not None and (settings.mode == "all" or settings.batch_invariant):
+        return True
+    _warn_of_unmeasured(target.name)
+    return False
+
+
+@cache
+def _warn_of_unmeasured(target: str) -> None:
+    message = f"Tilewright's products, attention and experts have not been timed on {target}, so `patch` runs PyTorch's"
+    warnings.warn(f"{message}. tilewright.enable(mode='all') runs ours.", RuntimeWarning, stacklevel=1)
