@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from tilewright import startup
+from tilewright.models.on_load import patch_on_load
 
 app = typer.Typer(
     help="PyTorch's operators, written once in Triton.",
@@ -32,6 +33,7 @@ ScriptArguments = Annotated[list[str] | None, typer.Argument(help="Passed to the
 IncludeOption = Annotated[list[str] | None, typer.Option(help="Serve only this operator. Repeatable.")]
 ExcludeOption = Annotated[list[str] | None, typer.Option(help="Leave this operator to PyTorch. Repeatable.")]
 DeviceOption = Annotated[str | None, typer.Option(help="cpu uses Triton's interpreter.")]
+PatchOption = Annotated[bool, typer.Option("--patch", help="Also patch every transformers model that it loads.")]
 
 
 @contextmanager
@@ -72,6 +74,7 @@ def run(
     exclude: ExcludeOption = None,
     device: DeviceOption = None,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the distinct calls as a workload.")] = None,
+    patch: PatchOption = False,
 ) -> None:
     """Run a script unchanged with Tilewright on, then print the report."""
     _require_script(script, is_module)
@@ -82,7 +85,9 @@ def run(
         enable(mode.value, include or None, exclude, device=device)
         if record:
             record_until_exit(record)
-    startup.enable_in_workers(mode.value, include or [], exclude or [], device)
+    if patch:
+        patch_on_load()
+    startup.enable_in_workers(mode.value, include or [], exclude or [], device, patch)
     run_script(script, is_module, args or [])
 
 
@@ -95,6 +100,7 @@ def verify(
     include: IncludeOption = None,
     exclude: ExcludeOption = None,
     device: DeviceOption = None,
+    patch: PatchOption = False,
 ) -> None:
     """Run a script, repeat each served call on PyTorch's kernel, and name the first that disagrees."""
     _require_script(script, is_module)
@@ -104,6 +110,8 @@ def verify(
     with ExitStack() as stack:
         with _plain_errors():
             verification = stack.enter_context(verify(mode.value, include or None, exclude, device=device))
+        if patch:
+            patch_on_load()
         verify_script(script, is_module, args or [], verification)
 
 

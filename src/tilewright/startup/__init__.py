@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tilewright.models.on_load import patch_on_load
+
 _VARIABLE = "TILEWRIGHT_ENABLE"
 _OFF = ("", "0", "false", "no", "off")
 _WORDS: dict[str, dict[str, Any]] = {
@@ -18,6 +20,7 @@ _WORDS: dict[str, dict[str, Any]] = {
     "all": {"mode": "all"},
     "batch_invariant": {"batch_invariant": True},
     "no_wait": {"wait": False},
+    "patch": {"patch": True},
 }
 
 
@@ -30,6 +33,8 @@ def enable_if_asked() -> None:
         arguments = _arguments(value)
         from tilewright.runtime.switch import enable
 
+        if arguments.pop("patch", False):
+            patch_on_load()
         enable(**arguments)
     except (ValueError, RuntimeError) as error:
         raise type(error)(f"{_VARIABLE}={value!r}: {error}") from error
@@ -43,10 +48,12 @@ def forget() -> None:
         disable()
 
 
-def enable_in_workers(mode: str, include: Sequence[str], exclude: Sequence[str], device: str | None) -> None:
+def enable_in_workers(
+    mode: str, include: Sequence[str], exclude: Sequence[str], device: str | None, patch: bool = False
+) -> None:
     """For the Python processes that this one starts from now on, whether or not they import Tilewright."""
     given = {"include": ",".join(include), "exclude": ",".join(exclude), "device": device}
-    os.environ[_VARIABLE] = " ".join([mode, *(f"{name}={value}" for name, value in given.items() if value)])
+    os.environ[_VARIABLE] = " ".join([mode, *["patch"] * patch, *(f"{name}={x}" for name, x in given.items() if x)])
     folders = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
@@ -63,7 +70,7 @@ def _arguments(value: str) -> dict[str, Any]:
             arguments.setdefault(name, []).extend(word.partition("=")[2].split(","))  # "add.Tensor" keeps its case
         else:
             raise ValueError(
-                f"{word!r} is none of 0, 1, fast, all, batch_invariant, no_wait, include=A,B, exclude=A,B "
-                "and device=TYPE"
+                f"{word!r} is none of 0, 1, fast, all, batch_invariant, no_wait, patch, include=A,B, "
+                "exclude=A,B and device=TYPE"
             )
     return arguments
