@@ -20,7 +20,7 @@ from tilewright.tuning import timing
 
 pytest.importorskip("transformers")
 ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "models-startup": 2, "models-decode": 7}
-ROWS["changing-shapes"] = 4
+ROWS |= {"changing-shapes": 4, "architectures": 5}
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def _rows(group, **settings):
 
 
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
-@pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes"])
+@pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes", "architectures"])
 def test_each_group_runs_when_tiny(group, untimed):
     assert len(_rows(group)) == ROWS[group]
 

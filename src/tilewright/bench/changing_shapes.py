@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tilewright.bench import runner
 from tilewright.bench.jobs import Request, padded_batch
-from tilewright.bench.model_subjects import LLAMA, MODERN_BERT, QWEN3
-from tilewright.bench.models import check_model, on_our_kernels
+from tilewright.bench.model_subjects import LLAMA, MODERN_BERT, QWEN3, Subject
+from tilewright.bench.models import Way, check_model, on_our_kernels
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.bench.waiting import in_fresh_process
 from tilewright.runtime.ambient import without_cudnn_attention
@@ -25,7 +25,7 @@ _TURNS = 9
 def measure(bench: Bench) -> Iterator[Row | FailedRow]:
     rows: dict[str, Callable[[Bench, str], Row]] = {
         f"{LLAMA.name}, enable, prefill of 4k": _prefill,
-        f"{MODERN_BERT.name}, enable, batch 128": _encoding,
+        f"{MODERN_BERT.name}, enable, batch 128": partial(encoding, subject=MODERN_BERT, batch=128, way="enable"),
         **{f"{QWEN3.name}, fine-tuning, {job}": partial(_fine_tuning, job=job) for job in ("padded", "packed")},
     }
     for name in filter(bench.wants, rows):
@@ -48,28 +48,32 @@ def _prefill(bench: Bench, name: str) -> Row:
     model = LLAMA.build(bench.device, bench.tiny).eval()
     lengths = Random(bench.seed).sample(range(4, 9) if bench.tiny else range(3900, 4300), bench.size(_TURNS, 1) + 1)
     prompts = [padded_batch([length], model.config.vocab_size, left=True) for length in lengths]
-    return _at_new_lengths(bench, name, model, prompts, lambda model, **x: model(**x, logits_to_keep=1).logits)
+    return _at_new_lengths(
+        bench, name, model, "enable", prompts, lambda model, **x: model(**x, logits_to_keep=1).logits
+    )
 
 
-def _encoding(bench: Bench, name: str) -> Row:
-    model, draw, batches = MODERN_BERT.build(bench.device, bench.tiny).eval(), Random(bench.seed), []
+def encoding(bench: Bench, name: str, subject: Subject, batch: int, way: Way) -> Row:
+    model, draw, batches = subject.build(bench.device, bench.tiny).eval(), Random(bench.seed), []
     for longest in draw.sample(range(4, 9) if bench.tiny else range(128, 512), bench.size(_TURNS, 1) + 1):
-        lengths = [longest, *(draw.randint(longest // 2, longest) for _ in range(bench.size(128, 2) - 1))]
+        lengths = [longest, *(draw.randint(longest // 2, longest) for _ in range(bench.size(batch, 2) - 1))]
         batches.append(padded_batch(lengths, model.config.vocab_size, left=False))
-    return _at_new_lengths(bench, name, model, batches, lambda model, **x: model(**x).last_hidden_state[:, 0])
+    return _at_new_lengths(bench, name, model, way, batches, lambda model, **x: model(**x).last_hidden_state[:, 0])
 
 
 @torch.no_grad()
-def _at_new_lengths(bench: Bench, name: str, model: Any, requests: list[Request], run: Callable[..., Tensor]) -> Row:
+def _at_new_lengths(
+    bench: Bench, name: str, model: Any, way: Way, requests: list[Request], run: Callable[..., Tensor]
+) -> Row:
     """The first request is checked, and each of the others is timed once. Ours leaves cuDNN on, as a user would."""
     first, *others = ({key: x.to(bench.device) for key, x in request.items()} for request in requests)
-    check_model(bench, name, model, partial(run, **first), "enable")
+    check_model(bench, name, model, partial(run, **first), way)
     with without_cudnn_attention():
         run(model, **first)
     pairs = []
     for request in others:
         timer = partial(timing.wall_time, [partial(run, model, **request)])
-        with on_our_kernels(bench, model, "enable"):  # first, so that we pay for any set-up that both share
+        with on_our_kernels(bench, model, way):  # first, so that we pay for any set-up that both share
             ours_us = timer()
         with without_cudnn_attention():
             stock_us = timer()

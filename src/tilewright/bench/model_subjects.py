@@ -13,7 +13,7 @@ PROMPT_TOKENS, NEW_TOKENS = 128, 32
 _TINY = {
     **{"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "vocab_size": 64, "head_dim": 16},
     **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1},
-    **{"num_experts": 2, "num_experts_per_tok": 2},
+    **{"num_experts": 2, "num_experts_per_tok": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1},
 }
 
 
@@ -56,6 +56,22 @@ MODERN_BERT = Subject(
     "modernbert",
     {"hidden_size": 768, "intermediate_size": 1152, "num_hidden_layers": 22, "num_attention_heads": 12},
     "AutoModel",
+)
+BERT = Subject(
+    "BERT",
+    "bert",
+    {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12},
+    "AutoModel",
+)
+QWEN3_8B = Subject("Qwen3-8B", "qwen3", _sizes(4096, 36, (32, 8, 128), 151936, intermediate_size=12288))
+GEMMA3 = Subject(
+    "Gemma3-1B", "gemma3_text", _sizes(1152, 26, (4, 1, 256), 262144, intermediate_size=6912, sliding_window=512)
+)
+_DELTA_NETS = {f"linear_num_{part}_heads": 16 for part in ("key", "value")}  # of 128, in three layers of four
+QWEN3_5 = Subject(
+    "Qwen3.5, 8 layers",
+    "qwen3_5_text",
+    _sizes(2048, 8, (8, 2, 256), 248320, intermediate_size=6144, tie_word_embeddings=True, **_DELTA_NETS),
 )
 SMALL_DENSE = Subject("small Llama", "llama", _sizes(256, 2, (4, 2, 64), 512, intermediate_size=512))
 SMALL_MOE = Subject("small Qwen3-MoE", "qwen3_moe", _sizes(256, 2, (4, 2, 64), 512, **_experts(8, 2, 128)))

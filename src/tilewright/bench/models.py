@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from tilewright.bench.model_subjects import LLAMA, Subject
 from tilewright.bench.runner import Bench, WrongResult
 from tilewright.compat import tree_leaves
+from tilewright.models.patch import patch
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled
 
@@ -27,8 +28,6 @@ def ways_for(subject: Subject) -> list[Way]:
 
 @contextmanager
 def on_our_kernels(bench: Bench, model: Any, way: Way) -> Iterator[None]:
-    from tilewright.models.patch import patch  # transformers is optional
-
     changes = None if way == "enable" else patch(model)
     try:
         with enabled(bench.mode, batch_invariant=way == "batch-invariant", device=bench.device):

@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 
 from tilewright.bench import (
+    architectures,
     changing_shapes,
     delta_rule,
     drawn,
@@ -40,8 +41,14 @@ _PEER_MODULES = {
     "liger": "liger_kernel",
 }
 _MODEL_GROUPS: _Groups = {**model_training.GROUPS, **waiting.STARTUP, **model_inference.GROUPS}
-_TRANSFORMERS_GROUPS: _Groups = {**_MODEL_GROUPS, **waiting.GROUPS, **changing_shapes.GROUPS, **delta_rule.GROUPS}
-_SEEDED_GROUPS = (*drawn.GROUPS, *waiting.GROUPS, *changing_shapes.GROUPS)
+_TRANSFORMERS_GROUPS: _Groups = {
+    **_MODEL_GROUPS,
+    **waiting.GROUPS,
+    **changing_shapes.GROUPS,
+    **architectures.GROUPS,
+    **delta_rule.GROUPS,
+}
+_SEEDED_GROUPS = (*drawn.GROUPS, *waiting.GROUPS, *changing_shapes.GROUPS, *architectures.GROUPS)
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")
 _GROUPS: _Groups = {
@@ -136,6 +143,7 @@ def _check_request(
     needs = {f"--peer {peer}": _PEER_MODULES[peer] for peer in peers}
     needs |= {"--chart": "matplotlib"} if chart else {}
     needs |= {f"the {group} group": "transformers" for group in groups if group in _TRANSFORMERS_GROUPS}
+    needs |= {"the architectures group": "peft"} if "architectures" in groups else {}
     for option, module in needs.items():
         if find_spec(module) is None:
             raise ValueError(f"{option} needs {module}, which is not installed")
