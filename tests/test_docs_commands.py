@@ -22,7 +22,7 @@ ONLY_PARSED = {
     "needs a GPU": r"tilewright (bench|tune)|TILEWRIGHT_BUNDLE|compute-sanitizer|python scripts/sanitize_kernels",
     "needs eight GPUs": r".*torchrun",
     "takes long": r"python scripts/(fuzz|target_matrix|sanitize_native)|TILEWRIGHT_TARGET|tilewright warm",
-    "writes to the checkout": r"\./dev|python scripts/op_table",
+    "writes to the checkout": r"\./dev|python scripts/(op|model)_table",
 }
 FILES = {
     "model.py": "import torch\ndef step(): torch.empty(64).neg()",

@@ -14,6 +14,7 @@ from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd import forward_ad
+from torch.nn.modules import module as _every_module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -77,12 +78,12 @@ def write_count(tensor: torch.Tensor) -> int:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Its own or global ones, forward or backward."""
-    every = torch.nn.modules.module
+    own, every = module.__dict__, _every_module  # a class with `__getattr__` is slow to read even a plain attribute
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
         or every._global_forward_hooks
         or every._global_forward_pre_hooks
         or every._global_backward_hooks

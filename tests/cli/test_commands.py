@@ -95,7 +95,7 @@ def test_info():
     ("args", "message"),
     [
         (["pointwize"], "choose from pointwise"),
-        (["--peer", "other"], "choose from compile, flaggems"),
+        (["--peer", "other"], "choose from compile, fla, flaggems"),
         (["--json", "missing/folder/out.json"], "there is no folder"),
         (["--chart", "out.doc"], ".png"),
         (["pointwise", "--only", "add"], "--only chooses"),

@@ -59,7 +59,7 @@ class AttentionFunction(NamedTuple):
         if kwargs.get("output_attentions"):
             return "its weights were asked for"
         for name, value in kwargs.items():
-            if name in self.keywords and value is not None and value is not False:
+            if value is not None and value is not False and name in self.keywords:
                 return f"it was given `{name}`"
         if not (self.has_default_scale or kwargs.get("scaling") is not None):
             return "it was given no `scaling`"
@@ -208,11 +208,12 @@ def _attention(
         return "its mask needs a gradient, or is not a plain tensor"
     if isinstance(scale, Tensor) or isinstance(softcap, Tensor) or (sinks is not None and unserved(sinks)):
         return "its scale, cap or sinks are not of the usual types"
-    if causal and k.size(-2) != q.size(-2):
-        if k.size(-2) < q.size(-2):
+    queries = q.size(-2)
+    if causal and k.size(-2) != queries:
+        if k.size(-2) < queries:
             return "it is causal, with fewer keys than queries"
-        k, v = k[..., : q.size(-2), :], v[..., : q.size(-2), :]  # a static cache is empty past the prompt
-    if q.size(-2) > 1 and mask is None and sinks is None and softcap is None and _suits_cudnn(q, k, v, causal):
+        k, v = k[..., :queries, :], v[..., :queries, :]  # a static cache is empty past the prompt
+    if queries > 1 and mask is None and sinks is None and softcap is None and _suits_cudnn(q, k, v, causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
     try:
         return attention(q, k, v, mask, causal=causal, sinks=sinks, scale=scale, softcap=softcap)

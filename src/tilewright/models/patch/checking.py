@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from tilewright.compat import has_hooks, tree_leaves
 from tilewright.models.patch import installation
 from tilewright.models.patch.lazy import LazyTensor
+from tilewright.operators.checks import autocast_dtype
 from tilewright.runtime import native
 from tilewright.runtime.module_calls import NO_FUSED_PART, outcome
 
@@ -104,7 +105,7 @@ def _difference(call: _Call, result: Any) -> str | None:
             return (
                 f"result {index} has {len(ours)} rows of {ours.size(1)}, and stock's {len(theirs)} of {theirs.size(1)}"
             )
-        allowed = _ULPS.get(ours.dtype, 2) * torch.finfo(ours.dtype).eps * _norms(theirs)
+        allowed = _ULPS.get(rounded := autocast_dtype(ours), 2) * torch.finfo(rounded).eps * _norms(theirs)
         if not (_norms(ours.float() - theirs) > allowed).any() and torch.equal(ours.isfinite(), theirs.isfinite()):
             continue
         exact = exact or list(_rows(call.run(torch.float64 if ours.dtype is torch.float32 else torch.float32)))

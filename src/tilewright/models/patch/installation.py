@@ -134,10 +134,12 @@ def _forward(stock: Callable[..., Any], fused: Fused, counts: Counts) -> Callabl
             if verifying.verification:
                 from tilewright.models.patch.checking import checked_call
 
-                return checked_call(verifying.verification, self, fused, args, kwargs)
-            return fused(self, *args, **kwargs)
+                result = checked_call(verifying.verification, self, fused, args, kwargs)
+            else:
+                result = fused(self, *args, **kwargs)
+            counts[outcome.reason] += 1  # not after an exception, by which checkpointing ends a recomputation early
+            return result
         finally:
-            counts[outcome.reason] += 1
             outcome.reason = outer
 
     # torch.compile limits how often one code object is compiled, so each class has its own.

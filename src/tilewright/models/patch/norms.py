@@ -14,7 +14,7 @@ from tilewright.compat import is_any_autocast_enabled
 from tilewright.models.patch.installation import bare_forward
 from tilewright.models.patch.probing.probe import ARITHMETIC, DTYPES, Mismatch, Probe, agree, first
 from tilewright.models.patch.probing.recognizer import Recognizer
-from tilewright.models.patch.serving import unserved
+from tilewright.models.patch.serving import parameter, unserved
 from tilewright.operators.layer_norm import LayerNorm, add_layer_norm, layer_norm
 from tilewright.operators.rms_norm import Cast, RmsNorm, rms_norm
 from tilewright.runtime.module_calls import note_fused, note_stock
@@ -43,7 +43,7 @@ class Norm(NamedTuple):
         return RmsNorm(x, weight, None, self.eps, self.offset, cast).reference()[0]
 
     def tensors(self, module: Any) -> tuple[Any, Any]:
-        return self.weight and getattr(module, self.weight), self.bias and getattr(module, self.bias)
+        return self.weight and parameter(module, self.weight), self.bias and parameter(module, self.bias)
 
 
 def probe_rows(probe: Probe) -> Tensor:

@@ -29,6 +29,12 @@ def unserved(x: Any, *others: Any) -> str | None:
     return "it was given a nested or sparse tensor" if x.is_nested or x.is_sparse else None
 
 
+def parameter(module: nn.Module, name: str) -> Any:
+    """As `getattr`, which takes ten times as long to find a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
 def batch_invariant() -> bool:
     settings = None if torch.compiler.is_compiling() else current_settings()
     return settings is not None and settings.batch_invariant

@@ -8,15 +8,15 @@ from __future__ import annotations
 import dis
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import repeat
-from operator import attrgetter, is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from tilewright.models.patch.probing.guards import Link, guard
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.memory_format)
 _PURE_PACKAGES = ("torch", "math", "operator", "_operator", "builtins")
@@ -28,13 +28,6 @@ _WRITES = ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "IMPORT
 # transformers' glue asks about the platform and the environment, only to choose among equal kernels.
 _GLUE, _PLATFORM_QUESTIONS = "transformers.integrations.", "transformers.utils."
 _HUB_WRAPPERS = ("transformers.integrations.hub_kernels", "kernels.")
-
-
-class Namespace:
-    """A dict's entries as attributes, so that every dependency is read in the same way."""
-
-    def __init__(self, entries: Any) -> None:
-        self.__dict__ = entries
 
 
 class Dependencies:
@@ -52,10 +45,9 @@ class Dependencies:
         self.children: list[str] = []
         self.constants: set[Any] = set()
         self.functions: list[FunctionType] = []
-        self._links: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self._links: dict[tuple[int, str], Link] = {}
         self._unset: set[str] = set()  # setting one of these on the instance would change what is read
         self._names: set[str] = set()
-        self._namespaces: dict[int, Namespace] = {}
         self._tables: list[Any] = []
         self._visit(function, "it", is_root=True)
         done: set[str] = set()
@@ -64,20 +56,8 @@ class Dependencies:
             for name in sorted(names):
                 self._visit_attribute(module, name)
         self._visit_tables()
-        self._owners, self._attributes, self._values = [[x[part] for x in self._links.values()] for part in range(3)]
-        self._read_settings: Callable[[Any], Any] = attrgetter("__class__", *self.settings, "__class__")
-        self._settings = self._read_settings(module)
-
-    def code_is_unchanged(self) -> bool:
-        return all(map(is_, map(getattr, self._owners, self._attributes, repeat(None)), self._values))
-
-    def describes(self, module: nn.Module | None) -> bool:
-        """Whether a module has the class and the settings of the one that was probed."""
-        try:
-            is_alike = self._read_settings(module) == self._settings
-            return is_alike and (not self._unset or vars(module).keys().isdisjoint(self._unset))
-        except AttributeError:
-            return False
+        self.code_is_unchanged = guard(self._links.values())
+        self.hold_for = guard(self._links.values(), self.settings, self._unset)  # takes a module of the same class
 
     def numbers(self) -> list[Any]:
         """The candidates for a form's numeric parameters."""
@@ -86,8 +66,6 @@ class Dependencies:
 
     def _link(self, owner: Any, name: str, value: Any) -> bool:
         """Returns whether the link is new."""
-        if isinstance(owner, dict):
-            owner = self._namespaces.setdefault(id(owner), Namespace(owner))
         is_new = (id(owner), name) not in self._links
         self._links[id(owner), name] = owner, name, value
         return is_new
@@ -159,7 +137,7 @@ class Dependencies:
         """Nothing tells `self.name` from `x.name`, so every name that the module has counts."""
         if name == "training":  # a probe tries both values
             return
-        if name in self.constants and not hasattr(module, name):  # as in `hasattr(self, "name")`
+        if name in self.constants and name.isidentifier() and not hasattr(module, name):  # as in `hasattr(self, "name")`
             self._unset.add(name)
         if hasattr(nn.Module, name) or name.startswith("__"):
             return

@@ -17,15 +17,15 @@ from tilewright.runtime.switch import off_on_cpu
 Form = TypeVar("Form")
 
 CHANGED = "it, or something that it uses, changed after the patch"
-_MAX_FINDINGS = (
-    64  # for one function and class. A setting that changes on every step would otherwise be probed for ever
-)
+# For one function and class. A setting that changes on every step would otherwise be probed for ever.
+_MAX_FINDINGS = 64
 _dependencies: list[Dependencies] = []  # by number, which is all that torch.compile can pass to a constant function
 
 
 class _Finding:
     def __init__(self, dependencies: Dependencies, form: Any) -> None:
         self.dependencies, self.form, self.number = dependencies, form, len(_dependencies)
+        self.holds = dependencies.hold_for
         self.settings = [(path.split("."), value) for path, value in dependencies.settings.items()]
         _dependencies.append(dependencies)
 
@@ -68,7 +68,7 @@ class Recognizer(Generic[Form]):
                     return finding.form
             return CHANGED
         for finding in findings:
-            if finding.dependencies.describes(module) and finding.dependencies.code_is_unchanged():
+            if finding.holds(module):
                 return finding.form
         if len(findings) >= _MAX_FINDINGS:
             return CHANGED

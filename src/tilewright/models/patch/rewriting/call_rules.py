@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.compat import builtin_sdpa
 from tilewright.models.patch import attention, delta_net, rotary, routing
 from tilewright.models.patch.probing.dependencies import out_of_hub_wrapper
-from tilewright.models.patch.rewriting import flow
+from tilewright.models.patch.rewriting import flow, source
 from tilewright.models.patch.rewriting.scope import Scope
 
 _SCORING = {"softmax", "sigmoid", "topk"}
@@ -100,13 +100,13 @@ def fuse_routing(scope: Scope, block: flow.Block, following: Any) -> None:
         outputs = ", ".join(name for name in assigned if flow.is_live(name, later) or name in scope.captured)
         if len(inputs) not in (1, 2) or not outputs:
             continue
-        function = scope.outline([scope.self_name, *inputs], [*region, _parsed(f"return {outputs},", region[-1])])
+        function = scope.outline([scope.self_name, *inputs], [*region, source.parsed(f"return {outputs},", region[-1])])
         if isinstance(form := routing.ROUTERS.learn(function, scope.module), str):
             scope.found.misses.setdefault("router", form)
             continue
         routed, statements = scope.name_for(routing.routed).id, scope.name_for(function).id
         call = f"{routed}({statements}, {scope.self_name}, {', '.join(inputs)})"
-        block[start:end] = [_parsed(f"{outputs}, = {call}", region[0])]
+        block[start:end] = [source.parsed(f"{outputs}, = {call}", region[0])]
         scope.found.add("router")
         scope.found.lessons.append((routing.ROUTERS, function))
         return
@@ -129,10 +129,3 @@ def _attributes(block: flow.Block) -> set[str]:
 def _is_plain(statement: ast.stmt) -> bool:
     kinds = ast.Assign | ast.AugAssign | ast.Expr | ast.If | ast.Raise
     return all([isinstance(x, kinds) for x in ast.walk(statement) if isinstance(x, ast.stmt)])
-
-
-def _parsed(text: str, at: ast.stmt) -> ast.stmt:
-    statement = ast.parse(text).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, at)
-    return statement

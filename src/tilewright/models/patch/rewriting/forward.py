@@ -48,6 +48,7 @@ def _rewritten(stock: Any, module: nn.Module | None, found: Findings, depth: int
 
     found.covered |= _children_named(scope)
     takes_residual = not depth and function is stock and _add_residual_keyword(scope)
+    _Children(scope).visit(tree)
     result = source.function_of(tree, function, scope.helpers)
     if takes_residual:
         result.__kwdefaults__ = {**(result.__kwdefaults__ or {}), mlps.RESIDUAL: None}
@@ -78,6 +79,23 @@ def _add_residual_keyword(scope: Scope) -> bool:
     scope.tree.args.kw_defaults.append(ast.Constant(None))
     call.keywords.append(ast.keyword("residual", ast.Name(mlps.RESIDUAL, ast.Load())))  # type: ignore[union-attr]
     return True
+
+
+class _Children(ast.NodeTransformer):
+    """Reads a child module without `nn.Module.__getattr__`, which takes ten times as long."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        module, owner, name = self.scope.module, self.scope.self_name, node.attr
+        if module is None or ast.unparse(node.value) != owner or not isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        is_child = name in module._modules and not hasattr(type(module), name)
+        if not is_child or type(module).__getattr__ is not nn.Module.__getattr__:
+            return node
+        children = f"{owner}._modules"
+        return source.parsed(f"{children}[{name!r}] if {name!r} in {children} else {owner}.{name}", node).value
 
 
 class _Callees(ast.NodeTransformer):

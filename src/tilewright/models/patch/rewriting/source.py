@@ -26,10 +26,10 @@ def tree_of(function: FunctionType) -> ast.FunctionDef | None:
 
 @lru_cache(maxsize=512)
 def _tree_of(code: CodeType) -> ast.FunctionDef | None:
-    return None if _SEES_LOCALS.intersection(code.co_names) else _parsed(code) or replayed(code)
+    return None if _SEES_LOCALS.intersection(code.co_names) else _from_source(code) or replayed(code)
 
 
-def _parsed(code: CodeType) -> ast.FunctionDef | None:
+def _from_source(code: CodeType) -> ast.FunctionDef | None:
     """Returns None if there is no source, or if that is not the code which is running."""
     try:
         lines, first_line = inspect.getsourcelines(code)
@@ -42,6 +42,14 @@ def _parsed(code: CodeType) -> ast.FunctionDef | None:
         return None
     tree.decorator_list, tree.returns = [], None
     return tree
+
+
+def parsed(text: str, at: ast.AST) -> Any:
+    """One statement, which a traceback shows at the place of `at`."""
+    statement = ast.parse(text).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, at)
+    return statement
 
 
 def function_of(tree: ast.FunctionDef, original: FunctionType, helpers: Mapping[str, Any]) -> FunctionType:

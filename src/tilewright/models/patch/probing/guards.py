@@ -1,0 +1,40 @@
+"""Compiles the conditions under which a probe's finding holds into one function, since they are tested on every call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+Link = tuple[Any, str, Any]  # an object or a dict, one of its attributes or keys, and the value that this had
+
+_GUARD = """
+def guard(module=None):
+    try:
+        return {}
+    except (AttributeError, KeyError):
+        return False
+"""
+
+
+def guard(
+    links: Iterable[Link], settings: Mapping[str, Any] | None = None, unset: Collection[str] = ()
+) -> Callable[..., bool]:
+    """The function takes a module, which must have `settings` at those dotted paths and no attribute in `unset`."""
+    values: dict[str, Any] = {}
+
+    def named(value: Any) -> str:
+        values[name := f"_{len(values)}"] = value
+        return name
+
+    terms = ["True"]
+    for path, expected in (settings or {}).items():
+        # `nn.Module.__getattr__` takes ten times as long to find a parameter.
+        name, dot, rest = path.partition(".")
+        parameter = f"module._parameters[{name!r}] if {name!r} in module._parameters else getattr(module, {name!r})"
+        terms.append(f"({parameter}){dot}{rest} == {named(expected)}")
+    terms += [f"{name!r} not in module.__dict__" for name in unset]
+    for owner, name, value in links:
+        read = f"dict.get({named(owner)}, {name!r})" if isinstance(owner, dict) else f"{named(owner)}.{name}"
+        terms.append(f"{read} is {named(value)}")
+    exec(_GUARD.format(" and ".join(terms)), values)  # noqa: S102
+    return values["guard"]
