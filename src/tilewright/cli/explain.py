@@ -96,7 +96,7 @@ def _stored(problem: Problem, ranking: Ranking, winners: Winners) -> Iterator[st
 def _ranked(ranking: Ranking, target: Target) -> Iterator[str]:
     by_rules = target.backend == "hip"
     unit = "" if by_rules else " us"
-    basis = "distance from published rules" if by_rules else "predicted time"
+    basis = "distance from published rules" if by_rules else f"predicted time at M={ranking.problem.m}"
     yield f"Ranked by {basis}{'' if target.gemm.measured else f' (unmeasured on {target.name})'}:"
     shown = ranking.candidates[: 1 + _RUNNERS_UP]
     width = max(len(str(candidate.config)) for candidate in shown)
