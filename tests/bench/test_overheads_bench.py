@@ -12,7 +12,8 @@ def test_a_short_run_reaches_each_template_and_keeps_no_device_memory(monkeypatc
     with standing_in(DryDevice(current_device().target)):
         row = overheads.long_run(runner.Bench("endurance", "all", device=DEVICE), rows=1)
     assert row.name == "1,000 calls over 100 shapes"
-    assert tw.report().ran == dict.fromkeys(["add.Tensor", "sum.dim_IntList", "_softmax", "mm"], 250)
+    assert tw.report().ran.keys() == {"add.Tensor", "sum.dim_IntList", "_softmax", "mm"}
+    assert min(tw.report().ran.values()) >= 250
     before, after = row.figures["GPU bytes allocated: before, and after"]
     assert before == after
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
@@ -16,6 +17,7 @@ from tilewright.bench.model_subjects import LLAMA, MODERN_BERT, QWEN3, Subject
 from tilewright.bench.models import Way, check_model, on_our_kernels
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.bench.waiting import in_fresh_process
+from tilewright.models.patch import patch
 from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.tuning import timing
 
@@ -68,15 +70,20 @@ def _at_new_lengths(
     """The first request is checked, and each of the others is timed once. Ours leaves cuDNN on, as a user would."""
     first, *others = ({key: x.to(bench.device) for key, x in request.items()} for request in requests)
     check_model(bench, name, model, partial(run, **first), way)
-    with without_cudnn_attention():
-        run(model, **first)
+    twin = model
+    if way != "enable":
+        patch(twin := copy.deepcopy(model))
+
+    def times(request: Request) -> tuple[float, float]:
+        with on_our_kernels(bench, twin, "enable"):  # first, so that we pay for any set-up that both share
+            ours_us = timing.wall_time([partial(run, twin, **request)])
+        with without_cudnn_attention():
+            return timing.wall_time([partial(run, model, **request)]), ours_us
+
+    times(first)
     pairs = []
     for request in others:
-        timer = partial(timing.wall_time, [partial(run, model, **request)])
-        with on_our_kernels(bench, model, way):  # first, so that we pay for any set-up that both share
-            ours_us = timer()
-        with without_cudnn_attention():
-            stock_us = timer()
+        stock_us, ours_us = times(request)
         pairs.append((stock_us, ours_us))
         bench.log(f"{list(request['input_ids'].shape)}: stock {stock_us / 1e3:.1f} ms, ours {ours_us / 1e3:.1f} ms")
     stock_worst, our_worst = (max(times) / 1e3 for times in zip(*pairs))

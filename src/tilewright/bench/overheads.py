@@ -116,7 +116,7 @@ def long_run(bench: Bench, rows: int = 500) -> Row:
     Random(0).shuffle(shapes)
     slices = [shapes[start::_SLICES] for start in range(_SLICES)] * _PASSES
     memory = torch.zeros(max(rows, 256) * _WIDTHS[-1], dtype=torch.bfloat16, device=bench.device)
-    stock_us = min(_time_slice(slices[0], memory) for _ in range(2))
+    seen_us = min(_time_slice(slices[0], memory) for _ in range(2))
 
     times, paces, grown = [], [], []
     control = [partial(memory.view, -1)] * _CONTROL_CALLS
@@ -129,6 +129,9 @@ def long_run(bench: Bench, rows: int = 500) -> Row:
             times.append(_time_slice(part, memory))
             paces.append(before + wall_time(control))
             grown.append((_host_bytes() - host_before) / 1e6)
+    # Each side takes slices of its own, whose plans and cuBLAS's choices have by now been evicted.
+    stale = iter(slices)
+    pair = in_turns(lambda: _time_slice(next(stale), memory), bench.mode, _SLICES // 10, bench.device)
     gc.collect()
     # A shared host's speed drifts by half. A view never runs our code, so its time measures the drift.
     steady = [time * median(paces) / pace for time, pace in zip(times, paces)]
@@ -136,13 +139,14 @@ def long_run(bench: Bench, rows: int = 500) -> Row:
     tenth = len(times) // 10
     early, late = slice(tenth, 2 * tenth), slice(-tenth, None)
     figures = {
+        "µs a call: stock at shapes that it has just seen, and ours in the run": (seen_us, median(times)),
         "host MB grown: halfway, and at the end": (grown[len(grown) // 2 - 1], grown[-1]),
         "GPU bytes allocated: before, and after": (float(device_before), float(torch.cuda.memory_allocated())),
         "µs a call: second tenth, and last": (median(times[early]), median(times[late])),
         "the same, at the host's usual speed": (median(steady[early]), median(steady[late])),
     }
     name = f"{len(shapes) * _PASSES * _REPEATS:,} calls over {len(shapes):,} shapes"
-    return Row(bench.group, name, stock_us, median(times), bool(report().ran), figures=figures)
+    return Row(bench.group, name, *pair, bool(report().ran), figures=figures)
 
 
 def _import_time(bench: Bench) -> Row:
