@@ -262,5 +262,39 @@ def test_tensors_are_real_outside_the_modes():
 
 def test_a_checkpointed_function_has_saved_tensor_hooks():
     seen = []
-    checkpoint(lambda x: seen.append(compat.has_saved_tensor_hooks()), torch.ones(1), use_reentrant=False)
-    assert seen == [True] and not compat.has_saved_tensor_hooks()
+    checkpoint(lambda x: seen.append(bool(compat.saved_tensor_hooks())), torch.ones(1), use_reentrant=False)
+    assert seen == [True] and not compat.saved_tensor_hooks()
+
+
+def test_a_callback_runs_as_the_backward_ends():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda grad: compat.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
+
+
+def test_a_wrapper_subclass_has_no_memory_and_sees_only_operators():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = compat.disabled_torch_function
+        __torch_dispatch__ = classmethod(lambda cls, overload, *_: torch.tensor(overload is aten.neg.default))
+
+    x = compat.make_wrapper_subclass(Wrapper, (2, 3), (1, 2), 0, dtype=torch.half, device="cpu")
+    assert x.stride() == (1, 2) and type(-x) is torch.Tensor and -x
+
+
+def test_a_subclasss_torch_function_can_be_skipped():
+    x = torch.ones(1).as_subclass(type("Subclass", (torch.Tensor,), {}))
+    with compat.disable_subclass_torch_function():
+        assert type(-x) is torch.Tensor
+    assert type(-x) is type(x) and compat.builtin_linear is F.linear
+
+
+def test_dynamo_inlines_a_function_that_it_does_not_start_at():
+    @compat.compile_only_inlined
+    def inner(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    x = torch.zeros(1)
+    assert torch.compile(inner, backend="eager")(x) == 0
+    assert torch.compile(lambda x: inner(x), backend="eager", fullgraph=True)(x) == 1

@@ -95,9 +95,9 @@ def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
 
 
-def has_saved_tensor_hooks() -> bool:
-    """True inside a function that `torch.utils.checkpoint` will run again and compare with its first run."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, or None. There is one inside a function that `torch.utils.checkpoint` will run again."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -115,4 +115,4 @@ def test_a_patched_pretrained_model_agrees_on_a_real_input(name, kind, inputs_fo
     expected = model(**inputs)[0]
     tw.patch(model)
     torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-4, atol=1e-3)
-    assert {"attention", "activate"} <= layers_that_ran()
+    assert {"attention", "activate", "layer_norm"} <= {name.removeprefix("add_") for name in layers_that_ran()}

@@ -23,3 +23,9 @@ def test_as_separate_layers(trained, autocast):
 def test_a_second_derivative():
     x, w, v = (randn(2, 3, dtype=torch.float64).requires_grad_() for _ in range(3))
     assert torch.autograd.gradgradcheck(lambda x, w, v: joint_linears(x, [(w, None), (v, None)]), (x, w, v))
+
+
+def test_an_unused_result_gives_its_layer_no_gradient():
+    x, used, unused = [torch.ones(2, 2, requires_grad=True) for _ in range(3)]
+    joint_linears(x, [(unused, None), (used, None)])[1].sum().backward()
+    assert unused.grad is None and x.grad.tolist() == used.grad.tolist() == [[2, 2], [2, 2]]

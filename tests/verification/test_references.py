@@ -112,7 +112,9 @@ def test_a_patched_model_trains_and_generates_as_without():
     assert all(torch.equal(actual[name], x) for name, x in expected.items())
     with verifying("mm") as generating, torch.inference_mode():
         generated_logits(model, 1, **padded_batch())
-    assert not verified.unchecked and not generating.unchecked
+    assert verified.agreed["patched GptOssExperts"]
+    # Checkpointing hooks the embedding, so the model as a whole is not compared.
+    assert all("hooks inside" in reason for reason in verified.unchecked + generating.unchecked)
     assert "tilewright::experts_backward" in verified.agreed and "tilewright::project" in generating.agreed
 
 

@@ -26,15 +26,19 @@ class _Differentiable(torch.autograd.Function):
         weights, biases = parameters[::2], parameters[1::2]
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
         ctx.shape = x.shape
+        ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
         # With a bias the result is a view, which no hook could then change.
         return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in zip(weights, biases)])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         needs_x, *needs = ctx.needs_input_grad
-        grad_x, grad_parameters = None, []
+        grad_x, grad_parameters = None, list[Tensor | None]()
         for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[::2], needs[1::2]):
+            if grad is None:
+                grad_parameters += [None, None]
+                continue
             grad = grad.flatten(0, -2)
             if needs_x:  # autocast around the backward narrows the first product, and not those in place
                 grad_x = (grad @ weight).to(grad.dtype) if grad_x is None else grad_x.addmm_(grad, weight)

@@ -15,7 +15,7 @@ from weakref import WeakSet
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tilewright.compat import has_saved_tensor_hooks
+from tilewright.compat import saved_tensor_hooks
 from tilewright.runtime import native, workers
 from tilewright.runtime.device import Device
 from tilewright.runtime.formats.workload import Call
@@ -98,7 +98,7 @@ def defers_module(module: torch.nn.Module) -> str | None:
     if torch.is_grad_enabled():
         # Gradient checkpointing runs a forward again, and needs the same operators both times. Inference without
         # `no_grad` must not count, because no optimizer step would ever end it.
-        if reason and (module.training or has_saved_tensor_hooks()):
+        if reason and (module.training or saved_tensor_hooks()):
             _watch_optimizers()
             _mid_step = True
         elif _mid_step and not reason:

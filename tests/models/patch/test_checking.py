@@ -28,6 +28,14 @@ def test_each_patched_module_agrees_and_no_state_changes_twice(dtype):
     assert all(verification.agreed[f"patched Qwen3Moe{part}"] for part in parts) and not verification.unchecked
 
 
+def test_the_stock_forward_runs_under_the_callers_autocast():
+    model = twins()[0]
+    with torch.autocast(DEVICE, torch.bfloat16), tw.verify(include=[], device=DEVICE) as verification:
+        model(tokens())
+        model.model.layers[0].mlp(torch.ones(1, model.config.hidden_size, dtype=torch.bfloat16, device=DEVICE))
+    assert verification.agreed["patched LlamaMLP"] and not verification.unchecked
+
+
 def test_a_right_kernel_in_the_wrong_place_is_found(monkeypatch):
     model = twins()[0]
     monkeypatch.setattr(mlps, "_name", lambda *args, **kwargs: mlps.note_fused() or "geglu")

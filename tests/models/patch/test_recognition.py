@@ -90,6 +90,7 @@ LOOKALIKES = {
     "uses `random`": lambda self, x: rms(x, self.eps) * self.w * (random.random() > 1e-9),
     "uses `SEEN`": lambda self, x: SEEN.append(1) or rms(x, self.eps) * self.w,
     "sets `calls`": counting,
+    "slices at a fixed": lambda self, x: x * (x[..., :64].square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.w,
 }
 
 
@@ -193,7 +194,80 @@ class Growing(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("make", [lambda: module_of(changes_its_input_midway, **linears(a=1, b=1)), Growing])
+def changes_its_input_by_another_name(self, x):
+    x = skip = x[None, None].clone()
+    q = self.a(x)
+    skip = skip.add_(q)
+    k = self.b(x)
+    return F.scaled_dot_product_attention(q, k, k)
+
+
+def sets_a_global(self, x):
+    global FEATURES
+    FEATURES = F.gelu(self.a(x))
+    return self.b(FEATURES)
+
+
+def test_a_global_is_still_set():
+    module, x = module_of(sets_a_global, **linears(a=1, b=1)), randn(3, WIDTH)
+    assert tw.patch(module).changed
+    module(x)
+    assert_close(FEATURES, F.gelu(module.a(x)))
+
+
+def two_heads(self, x):
+    hidden = F.gelu(self.a(x))
+    return self.b(hidden), self.c(hidden)
+
+
+def test_an_unused_head_gets_no_gradient():
+    module = module_of(two_heads, **linears(a=1, b=1, c=1))
+    assert tw.patch(module).changed
+    module(randn(3, WIDTH))[0].sum().backward()
+    assert module.b.weight.grad is not None and module.c.weight.grad is None
+
+
+def routing(self, logits):
+    weights, ids = logits.sigmoid().topk(2, dim=-1)
+    weights = weights / (weights.sum(-1, keepdim=True) + self.eps)
+    return weights, ids
+
+
+@pytest.mark.parametrize("eps", [1e-6, 1e-20])
+def test_a_router_keeps_its_epsilon(eps):
+    module, logits = module_of(routing, eps=eps), randn(5, 8) - 16
+    expected = module(logits)
+    assert tw.patch(module).changed
+    assert_close(module(logits), expected)
+    assert "route" in " ".join(layers_that_ran())
+
+
+def test_a_shallow_copy_is_stock_and_a_deep_one_is_patched():
+    module, x = norm_of(lambda self, x: rms(x, self.eps) * self.w), randn(3, WIDTH)
+    tw.patch(module)
+    shallow = copy.copy(module)
+    shallow.eps = 10.0
+    assert_close(shallow(x), rms(x, 10.0) * module.w)
+    assert not layers_that_ran()
+    copy.deepcopy(module)(x)
+    assert layers_that_ran() == {"rms_norm"}
+
+
+def test_a_norm_without_weights_keeps_its_width():
+    module = nn.LayerNorm(WIDTH, elementwise_affine=False)
+    assert tw.patch(module).changed
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        module(randn(3, WIDTH + 1))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: module_of(changes_its_input_midway, **linears(a=1, b=1)),
+        lambda: module_of(changes_its_input_by_another_name, **linears(a=1, b=1)),
+        Growing,
+    ],
+)
 @torch.no_grad()
 def test_rewriting_keeps_the_order_of_effects(make):
     stock, x = make().to(DEVICE), randn(2, WIDTH)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import sys
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -148,6 +149,8 @@ def _attend(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str,
     (q, k, v), mask = args[:3], args[3] if len(args) == 4 else kwargs.get("attention_mask")
     if reason := form.obstacle(mask, kwargs) or unserved(q, k, v):
         return reason
+    if not form.is_sdpa and _weights_are_watched(module):
+        return "its weights were asked for, or it has a hook that may read them"
     result = _attention(q, k, v, mask, **form.options(module, q, mask, kwargs))
     if isinstance(result, str):
         return result
@@ -165,6 +168,16 @@ def _attend(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str,
         return function(stand_in, q, k, *args[2:], **kwargs)[1]
 
     return result, lazy(weights, inputs, (*q.shape[:3], k.size(2)), result.dtype)
+
+
+def _weights_are_watched(module: Any) -> bool:
+    """Lazy weights have the right values, but the result's gradient does not pass through them."""
+    if torch.compiler.is_compiling():
+        return False
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    if capturing and any(["attentions" in key for key in capturing._active_collector.get() or ()]):
+        return True
+    return any([getattr(hook, "__name__", "") != "output_capturing_hook" for hook in module._forward_hooks.values()])
 
 
 def sdpa(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from tilewright.compat import has_hooks, tree_leaves
 from tilewright.models.patch import installation
 from tilewright.models.patch.lazy import LazyTensor
-from tilewright.operators.checks import autocast_dtype
 from tilewright.runtime import native
 from tilewright.runtime.module_calls import NO_FUSED_PART, outcome
 
@@ -27,7 +27,8 @@ _REROUTED_ROWS = 0.05  # the share of tokens that a near tie may send to another
 def checked_call(verification: Any, module: nn.Module, fused: Any, args: Any, kwargs: Any) -> Any:
     if verification.mismatch:
         return fused(module, *args, **kwargs)
-    call = native.load().unobserved(partial(_copy_of_call, module, args, kwargs))
+    autocast = {x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}
+    call = native.load().unobserved(partial(_copy_of_call, module, args, kwargs, autocast))
     result = fused(module, *args, **kwargs)
     if isinstance(call, str):
         verification.unchecked[call] += 1
@@ -48,7 +49,8 @@ def checked_call(verification: Any, module: nn.Module, fused: Any, args: Any, kw
 class _Call:
     """A stock copy of a module, with copies of its arguments and of the random state, all from before the call."""
 
-    def __init__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any, autocast: dict[str, torch.dtype]) -> None:
+        self.autocast = autocast  # by device type
         self.module, self.args, self.kwargs = _copied((module, args, kwargs), module)
         for each in self.module.modules():
             installation.remove(each)
@@ -58,23 +60,25 @@ class _Call:
         self.routes = any([x.ndim == 3 for x in module.parameters()])  # experts' weights are stacked
 
     def run(self, dtype: torch.dtype | None = None) -> Any:
-        """With a dtype, every float tensor is first cast to it."""
+        """With a dtype, every float tensor is first cast to it, and autocast is off."""
         module, args, kwargs = _copied((self.module, self.args, self.kwargs), self.module, dtype)
-        with torch.no_grad(), torch.random.fork_rng(self.gpus):
+        with torch.no_grad(), torch.random.fork_rng(self.gpus), ExitStack() as stack:
+            for device_type, narrow in () if dtype else self.autocast.items():
+                stack.enter_context(torch.autocast(device_type, narrow, cache_enabled=False))
             torch.set_rng_state(self.random_states[0])
             for gpu, state in zip(self.gpus, self.random_states[1]):
                 torch.cuda.set_rng_state(state, gpu)
             return type(module).forward(module, *args, **kwargs)
 
 
-def _copy_of_call(module: nn.Module, args: Any, kwargs: Any) -> _Call | str:
+def _copy_of_call(module: nn.Module, args: Any, kwargs: Any, autocast: dict[str, torch.dtype]) -> _Call | str:
     inner = list(module.modules())[1:]
     if any([has_hooks(x) or installation.obstacle(x) or "_hf_hook" in vars(x) for x in inner]):
         return "a patched module has hooks inside it, which would run twice"
     if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph was being captured"
     try:
-        return _Call(module, args, kwargs)
+        return _Call(module, args, kwargs, autocast)
     except (TypeError, RuntimeError) as error:
         return f"a patched module's call cannot be copied ({type(error).__name__})"
 
@@ -105,11 +109,13 @@ def _difference(call: _Call, result: Any) -> str | None:
             return (
                 f"result {index} has {len(ours)} rows of {ours.size(1)}, and stock's {len(theirs)} of {theirs.size(1)}"
             )
-        allowed = _ULPS.get(rounded := autocast_dtype(ours), 2) * torch.finfo(rounded).eps * _norms(theirs)
+        allowed = _ULPS.get(ours.dtype, 2) * torch.finfo(ours.dtype).eps * _norms(theirs)
         if not (_norms(ours.float() - theirs) > allowed).any() and torch.equal(ours.isfinite(), theirs.isfinite()):
             continue
         exact = exact or list(_rows(call.run(torch.float64 if ours.dtype is torch.float32 else torch.float32)))
         error, stock_error = _norms(ours - exact[index]), _norms(theirs - exact[index])
+        if call.routes and (narrow := call.autocast.get(ours.device.type)):  # stock's experts may ignore autocast
+            stock_error = _norms(list(_rows(call.run(narrow)))[index] - exact[index])
         is_wrong = error > allowed + _STOCK_ERRORS * torch.maximum(stock_error, stock_error.median())
         is_wrong |= (theirs.isfinite() & ~ours.isfinite()).any(1)
         if is_wrong.sum() > (1 + _REROUTED_ROWS * len(ours) if call.routes else 0):

@@ -5,7 +5,10 @@ from __future__ import annotations
 import copy
 import inspect
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
+from functools import cache
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -18,7 +21,7 @@ from tilewright.runtime.module_calls import NO_FUSED_PART, Counts, outcome, veri
 
 Fused = Callable[..., Any]  # takes the module, and the stock forward's arguments
 
-_PATCHED, _REPLICATE = "_tilewright_patched", "_replicate_for_data_parallel"
+_PATCHED = "_tilewright_patched"
 
 
 class WeakMethod:
@@ -67,15 +70,15 @@ def install(module: nn.Module, fused: Fused, counts: Counts) -> None:
     state, slot = vars(module), _slot(module)
     if _is_ours(state.get(slot)) or not _holds_ours(state.get(slot)):
         state[slot] = WeakMethod(_forward(type(module).forward, fused, counts), module)
-    state[_REPLICATE] = WeakMethod(_replicate_for_data_parallel, module)
+    state.update({method.__name__: WeakMethod(method, module) for method in _COPYING})
     state[_PATCHED] = True
 
 
 def remove(module: nn.Module) -> None:
     """If another library has wrapped our forward, it stays in place, and passes every call to the stock forward."""
     state, slot = vars(module), _slot(module)
-    state.pop(_PATCHED, None)
-    state.pop(_REPLICATE, None)
+    for name in (_PATCHED, *[method.__name__ for method in _COPYING]):
+        state.pop(name, None)
     if _is_ours(state.get(slot)):
         del state[slot]
         if slot != "forward":
@@ -142,10 +145,15 @@ def _forward(stock: Callable[..., Any], fused: Fused, counts: Counts) -> Callabl
         finally:
             outcome.reason = outer
 
-    # torch.compile limits how often one code object is compiled, so each class has its own.
-    forward.__code__ = forward.__code__.replace(co_qualname=f"{getattr(stock, '__qualname__', '')}, patched")
+    forward.__code__ = _code_for(getattr(stock, "__qualname__", ""), forward.__code__)
     vars(forward).update(fused=fused, stock=stock, counts=counts, __signature__=inspect.signature(stock))
     return forward
+
+
+@cache
+def _code_for(name: str, code: CodeType) -> CodeType:
+    """torch.compile limits how often one code object is compiled, so each class has its own."""
+    return code.replace(co_qualname=f"{name}, patched")
 
 
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
@@ -153,3 +161,26 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
     replica = type(module)._replicate_for_data_parallel(module)
     remove(replica)
     return replica
+
+
+class _StockState(dict[str, Any]):
+    """A shallow copy would call the original's forward, so only a deep copy gets our entries."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        is_ours = {name for name, x in state.items() if name == _PATCHED or type(x) is WeakMethod} - {"_old_forward"}
+        super().__init__({name: x for name, x in state.items() if name not in is_ours})
+        self._whole = state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(self._whole, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def __getstate__(module: nn.Module) -> Any:
+    state = type(module).__getstate__(module)
+    return _StockState(state) if type(state) is dict else state
+
+
+_COPYING = (_replicate_for_data_parallel, __getstate__)

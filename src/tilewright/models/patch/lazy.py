@@ -21,6 +21,8 @@ from tilewright.compat import (
     write_count,
 )
 
+_LAZY_VIEWS = {torch.ops.aten.view.default, torch.ops.aten.slice.Tensor, torch.ops.aten.alias.default}
+
 
 class Recipe:
     """How to compute a lazy tensor: `function(*inputs)`."""
@@ -65,13 +67,30 @@ class Recipe:
         return [0 if x.is_inference() else write_count(x) for x in self.inputs]
 
 
+class View:
+    """A view of a lazy tensor. It shares that one's values, and autograd knows it as a view."""
+
+    def __init__(self, base: LazyTensor, function: Any, args: Sequence[Any]) -> None:
+        self.base, self.function, self.args = base, function, args
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        return self.function(self.base._values(), *self.args)
+
+
 class LazyTensor(Tensor):
-    recipe: Recipe
+    recipe: Recipe | View
 
     __torch_function__ = disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function in _LAZY_VIEWS and torch.is_grad_enabled():
+            base, *rest = args
+            view = function(meta_like(base), *rest)
+            layout = view.shape, view.stride(), view.storage_offset()
+            tensor = make_wrapper_subclass(cls, *layout, dtype=base.dtype, device=base.device)
+            tensor.recipe = View(base, function, rest)
+            return tensor
         args, kwargs = tree_map_only(LazyTensor, LazyTensor._values, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -88,6 +107,12 @@ class LazyTensor(Tensor):
     def data_ptr(self) -> int:
         return self._values().data_ptr()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._values().untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._values().__dlpack__(**options)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._values())
 
@@ -96,6 +121,10 @@ class LazyTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._values(), memo)
+
+
+def meta_like(x: Tensor) -> Tensor:
+    return torch.empty(0, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def lazy(function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -14,14 +14,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.compat import after_backward, disable_autocast, disable_subclass_torch_function, is_any_autocast_enabled
-from tilewright.models.patch.lazy import LazyTensor, Recipe, lazy_from
+from tilewright.compat import (
+    after_backward,
+    disable_autocast,
+    disable_subclass_torch_function,
+    is_any_autocast_enabled,
+    shares_storage,
+)
+from tilewright.models.patch.lazy import LazyTensor, Recipe, lazy_from, meta_like
 from tilewright.operators.checks import autocast_dtype
 from tilewright.operators.cross_entropy import linear_cross_entropy
 
-_CASTS = ("float", "to", "type", "contiguous", "cuda", "cpu")
-_RESHAPES = ("view", "reshape", "flatten", "__getitem__")
+_CASTS = ("float", "to", "type", "cuda", "cpu")
+_RESHAPES = ("view", "reshape", "flatten", "contiguous", "__getitem__")
 _PRODUCTS, _QUOTIENTS = ("mul", "__mul__", "__rmul__"), ("div", "true_divide", "__truediv__")
+
+_heads: weakref.WeakSet[Head] = weakref.WeakSet()
 
 
 class Head(Recipe):
@@ -32,6 +40,7 @@ class Head(Recipe):
         super().__init__(partial(_linear, self.dtype), [hidden, weight] if bias is None else [hidden, weight, bias])
         self.is_autocast = self.dtype is not hidden.dtype or self.dtype is not weight.dtype
         self.is_fused = False  # a loss has been computed without these values
+        _heads.add(self)
 
     def gradients(self, grad: Tensor, needs: Sequence[bool]) -> Sequence[Tensor | None]:
         hidden, weight = [x.to(self.dtype) for x in self.current_inputs()[:2]]
@@ -53,14 +62,14 @@ class Formula(NamedTuple):
 
 
 class Logits(LazyTensor):
-    formula: Formula
+    formula: Any = None  # a Formula, unless it is a view that splits rows
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with disable_subclass_torch_function():
             result = None
-            if args and isinstance(args[0], Logits) and args[0].formula.head.value is None:
+            if args and isinstance(args[0], Logits) and args[0].formula and args[0].formula.head.value is None:
                 result = _without_values(function, args[0], args[1:], kwargs)
             return function(*args, **kwargs) if result is None else result
 
@@ -99,30 +108,30 @@ def _without_values(function: Any, logits: Logits, args: Sequence[Any], kwargs: 
     if name == "tanh" and formula.cap is None:
         return _derived(logits, step, formula._replace(cap=1.0), logits.dtype)
     if name in _CASTS and isinstance(cast := step(formula.hidden.new_empty(0, dtype=logits.dtype)), Tensor):
-        if cast.device != logits.device or cast.dtype not in (logits.dtype, torch.float32):
-            return None
-        return logits if cast.dtype is logits.dtype else _derived(logits, step, formula, cast.dtype)
-    if name in _RESHAPES and (hidden := _reshaped(logits, name, step, args)) is not None:
-        return _derived(logits, partial(_on_contiguous, step), formula._replace(hidden=hidden), logits.dtype)
-    return None
-
-
-def _on_contiguous(step: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return step(x.contiguous())
+        is_widening = cast.device == logits.device and cast.dtype is torch.float32 is not logits.dtype
+        return _derived(logits, step, formula, cast.dtype) if is_widening else None  # any other returns it, or a copy
+    return _reshaped(logits, name, step, args) if name in _RESHAPES else None
 
 
 def _reshaped(logits: Logits, name: str, step: Callable[[Tensor], Tensor], args: Sequence[Any]) -> Tensor | None:
-    """The hidden states whose logits the step gives, if it leaves each row whole."""
+    """Returns None unless the step leaves each row whole."""
     hidden, index = logits.formula.hidden, args[0] if args and isinstance(args[0], tuple) else tuple(args)
     if name == "__getitem__" and not all([x is ... or (type(x) is slice and x.step is None) for x in index]):
         return None
-    result = step(torch.empty(logits.shape, dtype=logits.dtype, device="meta"))
-    if result.shape[-1:] != logits.shape[-1:] or result.dtype is not logits.dtype or not result.numel():
+    after = step(before := meta_like(logits))
+    if after.shape[-1:] != logits.shape[-1:] or after.dtype is not logits.dtype or not after.numel():
         return None
-    if name != "__getitem__":
-        return hidden.reshape(*result.shape[:-1], hidden.size(-1))
-    slices_classes = index[-1] is not ... and (... in index or len(index) == logits.ndim)
-    return hidden[(*index[:-1], slice(None)) if slices_classes else index]
+    if name == "__getitem__":
+        slices_classes = index and index[-1] is not ... and (... in index or len(index) == logits.ndim)
+        hidden = hidden[(*index[:-1], slice(None)) if slices_classes else index]
+    else:
+        hidden = hidden.reshape(*after.shape[:-1], hidden.size(-1))
+    formula = logits.formula._replace(hidden=hidden)
+    if not shares_storage(after, before):
+        return _derived(logits, step, formula, logits.dtype) if after.is_contiguous() else None
+    if isinstance(view := step(logits), Logits):
+        view.formula = formula
+    return view
 
 
 def _derived(logits: Logits, step: Callable[[Tensor], Tensor], formula: Formula, dtype: torch.dtype) -> Logits:
@@ -149,15 +158,15 @@ def _cross_entropy(
         )
     head.is_fused = True
     if loss.requires_grad:
-        loss.register_hook(partial(_copy_weights_after_backward, weakref.ref(head)))
+        loss.register_hook(partial(_copy_weights_after_backward, id(weight)))
     return loss if is_any_autocast_enabled() else loss.to(logits.dtype)
 
 
-def _copy_weights_after_backward(reference: weakref.ref[Head], grad: Tensor) -> None:
+def _copy_weights_after_backward(weight_id: int, grad: Tensor) -> None:
     """An optimizer's step comes next. Logits that are still held may be read after it, and must not change."""
 
     def copy_weights() -> None:
-        if (head := reference()) is not None and head.value is None:
+        for head in [x for x in _heads if x.value is None and id(x.inputs[1]) == weight_id]:
             for index, x in enumerate(head.inputs):
                 if index and x.requires_grad and x.untyped_storage().size():  # FSDP may have freed it
                     head.keep_copy(index)

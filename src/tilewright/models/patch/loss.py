@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tilewright.compat import saved_tensor_hooks
 from tilewright.models.patch.installation import Fused
 from tilewright.models.patch.linears import is_linear, plain_linear
 from tilewright.models.patch.logits import Logits, lazy_logits
@@ -65,9 +66,11 @@ def with_fused_loss(forward: Callable[..., Any], model: nn.Module, head_name: st
 def _with_lazy_head(head: Any, run: Callable[[], Any]) -> Any:
     """Another thread that calls the head meanwhile gets lazy logits too, which have the same values."""
     made: list[Logits] = []
+    hooks = saved_tensor_hooks()
 
     def forward(input: Any) -> Tensor:
-        if unserved(input, head.weight, head.bias) or input.ndim < 2 or not torch.is_grad_enabled():
+        is_checkpointed = saved_tensor_hooks() != hooks  # the backward would then run the stock head in its place
+        if unserved(input, head.weight, head.bias) or input.ndim < 2 or not torch.is_grad_enabled() or is_checkpointed:
             return type(head).forward(head, input)
         made.append(lazy_logits(input, head.weight, head.bias))
         return made[-1]
@@ -77,7 +80,7 @@ def _with_lazy_head(head: Any, run: Callable[[], Any]) -> Any:
         output = run()
     finally:
         vars(head).pop("forward", None)
-    if made and all([logits.formula.head.is_fused and logits.recipe.value is None for logits in made]):
+    if made and all([logits.formula.head.is_fused and logits.formula.head.value is None for logits in made]):
         note_fused()
     else:
         note_stock("loss", "the model needs its logits for more than a scale, a cap and a cross-entropy")

@@ -33,6 +33,7 @@ class Norm(NamedTuple):
     offset: float  # added to the weight
     casts: Any = None  # by the dtypes of the input and of the weight, for each pair that the probe matched
     ranks: tuple[int, ...] = ()
+    width: int | None = None  # if it takes only one
     heeds_autocast: bool = False
     is_contiguous: bool = False  # whatever the input's layout
 
@@ -86,7 +87,10 @@ def _find_form(probe: Probe) -> Norm:
             casts[dtypes] = cast
             heeds_autocast |= any([name in _WIDENED and dtype is not torch.float32 for name, dtype in probe.calls])
     is_contiguous = probe.run(x.mT.contiguous().mT).is_contiguous()
-    return form._replace(casts=casts, ranks=tuple(ranks), heeds_autocast=heeds_autocast, is_contiguous=is_contiguous)
+    width = x.size(-1) if weights or "normalized_shape" in probe.dependencies.settings else None
+    return form._replace(
+        casts=casts, ranks=tuple(ranks), width=width, heeds_autocast=heeds_autocast, is_contiguous=is_contiguous
+    )
 
 
 def _candidates(probe: Probe) -> Iterator[Norm]:
@@ -166,11 +170,13 @@ def _fused(module: Any, x: Any, residual: Any = None, returns_sum: bool = False)
         return reason
     dtype = x.dtype if residual is None or residual.dtype is x.dtype else torch.promote_types(x.dtype, residual.dtype)
     cast = form.casts.get((dtype, None if weight is None else weight.dtype))
-    if cast is None or x.ndim not in form.ranks or (weight is not None and weight.size(0) != x.size(-1)):
+    if cast is None or x.ndim not in form.ranks or (form.width is not None and form.width != x.size(-1)):
         return "its probe did not match for these dtypes or this shape"
     if form.heeds_autocast and dtype is not torch.float32 and is_any_autocast_enabled():
         return "autocast widens its result"
     if form.is_contiguous and not x.is_contiguous():
+        if returns_sum:  # which keeps the layout of its terms
+            return _fused(module, summed := x + residual), summed
         x = x.contiguous()
     if not form.is_centred:
         result = rms_norm(x, weight, form.eps, residual=residual, offset=form.offset, cast=cast)

@@ -54,8 +54,8 @@ class _Trial:
     def __init__(self, probe: Probe, experts: int) -> None:
         self.probe, self.name = probe, next(iter(probe.dependencies.tensors), None)
         self.takes_bias = probe.function.__code__.co_argcount == 3
-        self.bias = probe.random(experts) / 4 if self.name or self.takes_bias else None
-        self.logits = 2 * torch.randn(64, experts, generator=probe.generator, dtype=torch.float32)  # with no ties
+        values = torch.randn(65, experts, generator=probe.generator, dtype=torch.float32)  # with no ties
+        self.bias, self.logits = values[0] / 4 if self.name or self.takes_bias else None, 2 * values[1:]
 
     def stock(self, dtype: torch.dtype = torch.float32) -> list[Tensor]:
         if self.name:
@@ -116,7 +116,12 @@ def _completed(trial: _Trial, form: Router) -> Router:
         trial.bias -= 2
         if not agree(trial.stock(), trial.ours(form, form.roles)):
             raise Mismatch("it may choose an expert from a dropped group")
-    return form._replace(dtypes={dtype: tuple(x.dtype for x in trial.stock(dtype)) for dtype in DTYPES})
+    dtypes = {dtype: tuple(x.dtype for x in trial.stock(dtype)) for dtype in DTYPES}
+    if form.scores == "sigmoid":
+        trial.logits -= 30
+        if not agree(trial.stock(), trial.ours(form, form.roles)):
+            raise Mismatch("it adds an epsilon to its scores or their sum")
+    return form._replace(dtypes=dtypes)
 
 
 ROUTERS = Recognizer(_find_form)

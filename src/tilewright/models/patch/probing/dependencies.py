@@ -137,7 +137,9 @@ class Dependencies:
         """Nothing tells `self.name` from `x.name`, so every name that the module has counts."""
         if name == "training":  # a probe tries both values
             return
-        if name in self.constants and name.isidentifier() and not hasattr(module, name):  # as in `hasattr(self, "name")`
+        if (
+            name in self.constants and name.isidentifier() and not hasattr(module, name)
+        ):  # as in `hasattr(self, "name")`
             self._unset.add(name)
         if hasattr(nn.Module, name) or name.startswith("__"):
             return

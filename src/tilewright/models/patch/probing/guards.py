@@ -1,4 +1,4 @@
-"""Compiles the conditions under which a probe's finding holds into one function, since they are tested on every call."""
+"""Compiles the conditions of a probe's finding into one function, since they are tested on every call."""
 
 from __future__ import annotations
 
@@ -36,5 +36,5 @@ def guard(
     for owner, name, value in links:
         read = f"dict.get({named(owner)}, {name!r})" if isinstance(owner, dict) else f"{named(owner)}.{name}"
         terms.append(f"{read} is {named(value)}")
-    exec(_GUARD.format(" and ".join(terms)), values)  # noqa: S102
+    exec(_GUARD.format(" and ".join(terms)), values)
     return values["guard"]

@@ -166,6 +166,8 @@ class _Watch(TorchFunctionMode):
         rate = kwargs.get("p", kwargs.get("dropout_p")) if "dropout" in name or "attention" in name else 0
         if rate and kwargs.get("training", True):
             raise Mismatch("it has a dropout of its own")
+        if name == "getitem" and _has_fixed_bound(args[0], args[1], probe.size_limit):
+            raise Mismatch("it slices at a fixed position")
         if args and isinstance(args[0], Tensor):
             probe.calls.append((name, args[0].dtype))
         result = function(*args, **kwargs)
@@ -176,6 +178,13 @@ class _Watch(TorchFunctionMode):
         # With a limit, the last size is a head's, by which attention chooses among equal kernels.
         watched = len(result) - (probe.size_limit is not None)
         return torch.Size([*[_Size.of(size, probe.size_limit) for size in result[:watched]], *result[watched:]])
+
+
+def _has_fixed_bound(x: Tensor, index: Any, size_limit: int | None) -> bool:
+    """Such a slice may take the whole of a probe's tensor, and only part of a larger one."""
+    slices = [each for each in (index if isinstance(index, tuple) else [index]) if isinstance(each, slice)]
+    bounds = [abs(bound) for each in slices for bound in (each.start, each.stop) if type(bound) is int]
+    return max(bounds, default=0) > (1 if size_limit is None else max(size_limit, *x.shape))
 
 
 class _Size(int):

@@ -15,6 +15,7 @@ from tilewright.models.patch.rewriting import call_rules, flow, layer_rules, sou
 from tilewright.models.patch.rewriting.scope import Findings, Scope
 
 _MAX_DEPTH = 2
+_JOINING = {"attention", "rotary embedding", "delta rule"}
 
 
 def rewritten_forward(module: nn.Module) -> tuple[FunctionType | None, Findings]:
@@ -43,7 +44,8 @@ def _rewritten(stock: Any, module: nn.Module | None, found: Findings, depth: int
         _Callees(scope, depth).visit(tree)
     if found.sites == sites:
         return None
-    _on_blocks(scope, layer_rules.join_linears)
+    if found.parts.keys() & _JOINING:  # elsewhere each layer's result may have a backward of its own
+        _on_blocks(scope, layer_rules.join_linears)
     layer_rules.Linears(scope).visit(tree)
 
     found.covered |= _children_named(scope)

@@ -182,11 +182,20 @@ def join_linears(scope: Scope, block: flow.Block, following: Any) -> None:
             if (found := _linear(scope, node)) and isinstance(found[1], ast.Name) and found[1].id not in scope.captured:
                 groups.setdefault(found[1].id, []).append((statement, node))  # type: ignore[arg-type]
         for name in list(groups):
-            if not _only_describes(statement, name, groups[name]):
+            if _works_in_place(scope, statement) or not _only_describes(statement, name, groups[name]):
                 groups[name] = [site for site in groups[name] if site[0] is not statement]
                 _join(scope, groups.pop(name))
             elif name in flow.written(statement):
                 _join(scope, groups.pop(name))
+
+
+def _works_in_place(scope: Scope, statement: ast.stmt) -> bool:
+    """It may then change any tensor, through another name."""
+    for call in [node for node in ast.walk(statement) if isinstance(node, ast.Call)]:
+        has_flag = getattr(scope.value_of(call.func), "inplace", False) is True
+        if has_flag or ast.unparse(call.func).endswith("_") or {x.arg for x in call.keywords} & {"inplace", "out"}:
+            return True
+    return False
 
 
 def _only_describes(statement: ast.stmt, name: str, sites: list[tuple[ast.stmt, ast.Call]]) -> bool:

@@ -40,7 +40,10 @@ class Scope:
         self.helpers: dict[str, Any] = {}
         code = function.__code__
         self.locals = {*code.co_varnames, *code.co_cellvars, *flow.written(tree)}
-        self.captured = set(code.co_cellvars)  # an inner function may read one of these at any time
+        declared = [
+            name for node in ast.walk(tree) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names
+        ]
+        self.captured = {*code.co_cellvars, *declared}  # another function may read one of these at any time
         first = code.co_varnames[0] if code.co_argcount else None
         self.self_name = first if module is not None and first not in flow.written(tree) else None
         self.module = module
