@@ -59,7 +59,7 @@ def _intermediate_dtype(p: Planner, grad: Spec, y: Spec) -> torch.dtype:
 
 @pointwise(aten.silu, FLOATS, Promote.NONE)
 def silu(x: Value, DTYPE: tl.constexpr) -> Value:
-    return tm.divide_for(x, 1 + libdevice.exp(tm.negate(x)), DTYPE)
+    return tm.divide_for(x, 1 + tm.exp(tm.negate(x), DTYPE.primitive_bitwidth == 16), DTYPE)
 
 
 @pointwise(aten.silu_backward, FLOATS, Promote.NONE)

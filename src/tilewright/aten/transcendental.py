@@ -28,7 +28,7 @@ def _declare_libdevice_function(name: str) -> None:
 # Each of these operators is libdevice's function of the same name.
 for _name in (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("sin", "cos", "tan", "asin", "acos", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ):
     _declare_libdevice_function(_name)
 
@@ -38,9 +38,14 @@ def i0(x: Value) -> Value:
     return tl.where(tm.is_infinite(x), math.nan, libdevice.cyl_bessel_i0(x))
 
 
+@pointwise(aten.atan, FLOATS, Promote.FLOAT)
+def atan(x: Value, DTYPE: tl.constexpr) -> Value:
+    return tm.fast_atan(x) if DTYPE.primitive_bitwidth == 16 else libdevice.atan(x)
+
+
 @binary(aten.atan2, FLOATS, Promote.FLOAT)
-def atan2(y: Value, x: Value) -> Value:
-    return libdevice.atan2(y, x)
+def atan2(y: Value, x: Value, DTYPE: tl.constexpr) -> Value:
+    return tm.fast_atan2(y, x) if DTYPE.primitive_bitwidth == 16 else libdevice.atan2(y, x)
 
 
 @pointwise(aten.sinc, FLOATS, Promote.FLOAT)

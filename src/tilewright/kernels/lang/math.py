@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
 _SQRT_HALF = tl.constexpr(0.5**0.5)
+_PI = tl.constexpr(math.pi)
 
 
 @triton.jit
@@ -60,7 +63,7 @@ def divide_for(x: tl.tensor, y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return divide_for(tl.full((), 1, x.dtype), 1 + libdevice.exp(negate(x)), DTYPE)
+    return divide_for(tl.full((), 1, x.dtype), 1 + exp(negate(x), DTYPE.primitive_bitwidth == 16), DTYPE)
 
 
 @triton.jit
@@ -86,3 +89,31 @@ def normal_cdf(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         fit = ((fit * a - 4.4038211e-04) * a + 7.4713733e-03) * a - 5.2780483e-02
         erf = libdevice.copysign(1 - tl.exp2(((fit * a - 4.5911744e-01) * a - 1.1511146) * a), x)
     return 0.5 + 0.5 * erf
+
+
+@triton.jit
+def fast_atan(x: tl.tensor) -> tl.tensor:
+    """For 16-bit results. libdevice's has a branch at each division, so a thread's elements cannot overlap."""
+    slope = tl.abs(x)
+    return libdevice.copysign(_first_quadrant_angle(tl.where(slope > 1, 1 / slope, slope), slope > 1), x)
+
+
+@triton.jit
+def fast_atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """For 16-bit results, like `fast_atan`."""
+    rise, run = tl.abs(y), tl.abs(x)
+    steep = rise > run
+    ratio = tl.where(steep, run, rise) / tl.where(steep, rise, run)
+    ratio = tl.where(rise == run, tl.where(rise == 0, 0.0, 1.0), ratio)  # 0 / 0 and inf / inf would be NaN
+    angle = _first_quadrant_angle(ratio, steep)
+    return libdevice.copysign(tl.where(sign_bit(x), _PI - angle, angle), y)
+
+
+@triton.jit
+def _first_quadrant_angle(ratio: tl.tensor, steep: tl.tensor) -> tl.tensor:
+    """atan(ratio), or atan(1 / ratio) where steep. This minimax fit on [0, 1] has a relative error of 1.1e-7."""
+    square = ratio * ratio
+    fit = ((square * -4.82252624e-03 + 2.47340375e-02) * square - 6.02030977e-02) * square + 9.96847111e-02
+    fit = ((fit * square - 1.40413272e-01) * square + 1.99742140e-01) * square - 3.33323916e-01
+    angle = fit * square * ratio + ratio
+    return tl.where(steep, _PI / 2 - angle, angle)
