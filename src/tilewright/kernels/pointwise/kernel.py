@@ -39,7 +39,7 @@ def pointwise(
         coordinates, mask = WALK(tl.cast(tile, INDEX), sizes, ROWS, COLUMNS)
         evaluate(operands, strides, coordinates, mask, statics, FORMULA, DTYPES, OUTPUTS)
         if len(sizes) == 1 and COLUMNS > 1:  # noqa: SIM102 (only the outer test is made at compile time)
-            if tile == tiles - 1:
+            if (tile == tiles - 1) & (sizes[0] % COLUMNS != 0):
                 evaluate_tail(operands, strides, sizes[0].to(INDEX), statics, FORMULA, DTYPES, OUTPUTS, COLUMNS)
 
 
