@@ -113,6 +113,15 @@ def test_the_walk_that_is_chosen(other, walk, rank, columns):
     assert (constants["INDEX"], constants["LOOP"]) == (torch.int32, False)
 
 
+@pytest.mark.parametrize(("width", "tile"), [(512, (64, 64)), (513, (32, 32)), (18, (32, 32)), (12, (16, 64))])
+def test_a_transpose_without_vectors_has_a_smaller_tile(width, tile):
+    x, y = _bf16(width, 8192).t(), _bf16(8192, width)
+    with standing_in(DryDevice(SM90)) as device, ours():
+        x + y
+    (launch,) = device.launches
+    assert (launch.constants["ROWS"], launch.constants["COLUMNS"]) == tile
+
+
 def test_an_output_that_overlaps_is_pytorchs_to_refuse():
     x, apart = torch.arange(10.0, device=DEVICE), torch.ones(10, device=DEVICE)
     served(copy_of(x)[1:].add_, apart[:-1])  # caches a plan for the same key

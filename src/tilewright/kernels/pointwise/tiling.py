@@ -23,6 +23,9 @@ from tilewright.targets import Target
 POSITION = 0
 
 _MIN_TRANSPOSE_TILES = 16  # with fewer, the cache hides uncoalesced reads and a 2-D tile is not worth a compile
+_SCALAR_SIDE_DIVISOR = (
+    2  # without vectors each element needs its own address, so a whole tile leaves few warps on an SM
+)
 
 # (walk, sizes, each tensor's strides, tiles, rows, columns, warps): a plain tuple, because it is made for every plan.
 _Tiling = tuple[Any, tuple[Any, ...], list[Any], int, int, int, int]
@@ -140,17 +143,18 @@ def _block_tiling(
     if unit_dim > 1:
         sizes[1], sizes[unit_dim], steps[1], steps[unit_dim] = sizes[unit_dim], sizes[1], steps[unit_dim], steps[1]
 
-    # The short side has one of three sizes, which fits a short dimension without many more binaries.
-    short = min(sizes[0], sizes[1])
-    narrow = side // 16 if short <= side // 16 else side // 4 if short <= side // 4 else side
-    columns, rows = (narrow, area // narrow) if sizes[0] == short else (area // narrow, narrow)
-
     by_tensor = list(zip(*steps))
     for is_aligned, (first, second, *outer) in zip(aligned, by_tensor):
         if first == 1 or second == 1:
             length, other = (sizes[0], second) if first == 1 else (sizes[1], first)
             if not is_aligned or not are_multiples(width, length, other, *outer):
                 width = 1
+
+    # The short side has one of three sizes, which fits a short dimension without many more binaries.
+    short, square = min(sizes[0], sizes[1]), side if width > 1 else side // _SCALAR_SIDE_DIVISOR
+    narrow = side // 16 if short <= side // 16 else side // 4 if short <= side // 4 else square
+    wide = square * square // narrow
+    columns, rows = (narrow, wide) if sizes[0] == short else (wide, narrow)
 
     def hint(value: int) -> Any:
         return ZERO if value == 0 else ONE if value == 1 else value if value % width else Multiple(value, width)
