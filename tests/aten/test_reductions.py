@@ -73,6 +73,15 @@ def test_few_long_rows_are_split_to_fill_the_chip(shape, dims, inner, launches):
     assert device.launches[0].grid[0] >= min(4 * SM90.cores, shape[0] // 8)
 
 
+@pytest.mark.parametrize(("columns", "slow"), [(151936, 8), (151935, 8), (4096, 32)])
+def test_a_short_outer_reduction_is_spread_over_lanes_only_to_fill_the_chip(columns, slow):
+    x = torch.empty(22, columns, device=DEVICE)
+    with standing_in(DryDevice(SM90)) as device, ours():
+        x.argmax(0)
+    (launch,) = device.launches
+    assert launch.constants["TILE"][0] == slow
+
+
 def test_empty_input():
     x = torch.empty(2, 0, device=DEVICE)
     total, every, mean = served(lambda: (x.sum(), x.all(), x.mean(1)))

@@ -21,6 +21,7 @@ from tilewright.kernels.reduction.kernel import Axes, no_finish, no_transform, r
 from tilewright.targets import Target
 
 _COMBINE_REGISTERS = 32  # the final cross-lane combine needs about this many for each value of the state
+_MIN_STEPS_PER_SPLIT = 2
 _MIN_STEPS_SAVED_BY_SPLIT = 6  # a second launch costs about as much as this many steps of one program
 # A batch-invariant schedule cannot depend on the number of rows, so these two compromise between one row and many.
 _INVARIANT_STEPS_PER_SPLIT = 8  # enough to amortise a program's cross-lane combine
@@ -124,7 +125,10 @@ def _plan(
     tiles, steps = (across, along) if inner else (along, across)
 
     wave = p.target.cores * p.target.reduction.programs_per_core
-    splits = minimum(wave, steps // _INVARIANT_STEPS_PER_SPLIT) if invariant else minimum(wave // tiles, steps // 2)
+    if invariant:
+        splits = minimum(wave, steps // _INVARIANT_STEPS_PER_SPLIT)
+    else:
+        splits = minimum(wave // tiles, steps // _MIN_STEPS_PER_SPLIT)
     if not may_split or splits < 2 or steps - steps // splits < _MIN_STEPS_SAVED_BY_SPLIT:
         splits = 1
     elif inner and splits > 32:
@@ -222,5 +226,7 @@ def _tile(
         fast = area  # each lane has its own output, so there is no cross-lane combine
     else:
         run = tiles.outer_run if width > 1 else 4 * tiles.outer_run
-        fast = run if may_split and vectors >= run and slow_size > 4 * area else 8
+        # A narrow tile gives more programs, but puts the reduced dimension across lanes, which then need shuffles.
+        fills_gpu = vectors >= run * p.target.cores or (may_split and vectors >= run and slow_size > 4 * area)
+        fast = run if fills_gpu else 8
     return area // fast, fast, width
