@@ -190,3 +190,21 @@ def test_a_row_of_stride_0_counts_every_element(width, small_tiles):
     results = served(lambda: (expanded.softmax(-1), F.layer_norm(expanded, [width]), F.rms_norm(expanded, [width])))
     for result, value in zip((x.grad, *results), (0, 1 / width, 0, 1)):
         torch.testing.assert_close(result, torch.full_like(result, value))
+
+
+def test_a_norms_backward_copies_a_transposed_input_before_its_two_passes():
+    def norm(x, weight):
+        return F.layer_norm(x, weight.shape, weight)
+
+    grad, x, weight = randn(9, 70), randn(70, 9).t(), randn(70)
+    _check(norm, grad, x, weight, scale=10)
+    _check(norm, x, grad, weight, scale=10)
+    statistic = randn(9, 1)
+
+    def kernels(*wanted):
+        with standing_in(DryDevice(SM90)) as device, ours():
+            torch.ops.aten.native_layer_norm_backward(grad, x, [70], statistic, statistic, weight, None, wanted)
+        return [launch.kernel.__name__ for launch in device.launches]
+
+    assert kernels(True, True, False) == ["pointwise", "rows", "reduce"]
+    assert kernels(True, False, False) == ["rows"]

@@ -18,6 +18,7 @@ from tilewright.kernels import reduction, rows
 from tilewright.kernels.hints import ONE, ZERO
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
+from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.reduction import Reduction
 from tilewright.kernels.rows import RowOperator
@@ -186,6 +187,8 @@ def plan_backward(
     if (needs_weight and not weight) or (needs_bias and not bias):
         raise Decline("the gradient of a missing weight or bias is asked for")
 
+    if needs_x and (needs_weight or needs_bias):
+        grad, x = _with_dense_rows(p, grad), _with_dense_rows(p, x)
     grad_x = p.empty(x.shape, x.dtype) if needs_x else None
     grad_affine = [p.empty(normalized, x.dtype) if needed else None for needed in (needs_weight, needs_bias)]
     sums, first_affine = [tensor for tensor in grad_affine if tensor], tl.constexpr(0 if needs_weight else 1)
@@ -197,6 +200,11 @@ def plan_backward(
     if sums and not summed:
         sum_affine_terms(p, sums, [grad, x, *saved], first, first_affine)
     return grad_x, *grad_affine
+
+
+def _with_dense_rows(p: Planner, x: Spec) -> Spec:
+    """Two passes that fetch a sector for each element cost more than a copy, which transposes in tiles."""
+    return contiguous(p, x) if x.strides[-1] > 1 and x.shape[-1] > 1 else x
 
 
 def sum_affine_terms(p: Planner, sums: Sequence[Spec], inputs: list[Spec], rank: int, first_affine: Any = ZERO) -> None:
