@@ -275,7 +275,7 @@ def test_decoding_merges_few_splits_and_many(cores):
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "keys", "programs"), [(128, 500, 128), (128, 1024, 256), (128, 2500, 256), (8, 8192, 128)]
+    ("kv_heads", "keys", "programs"), [(128, 500, 128), (128, 753, 256), (128, 2500, 256), (8, 8192, 128)]
 )
 def test_decoding_puts_several_programs_on_an_sm_only_for_long_keys(kv_heads, keys, programs):
     q, k = (torch.empty(1, kv_heads, length, 96, dtype=torch.bfloat16, device="meta") for length in (1, keys))

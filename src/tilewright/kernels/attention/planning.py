@@ -22,7 +22,7 @@ _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
 _MAX_DECODE_HEADS_PER_SM = 2
 _ENOUGH_SMS = 15 / 16
 _DECODE_PROGRAMS_PER_SM = 2  # on an H100, a third adds more to the merge than it takes off the reads
-_MIN_STEPS_PER_EXTRA_SPLIT = 8  # a shorter split spends its time filling the pipeline
+_STEPS_PER_EXTRA_SPLIT = 8  # a much shorter split spends its time filling the pipeline
 _SPLITS_PER_WARP, _MAX_MERGE_WARPS = 16, 4
 _INVARIANT_KEYS_PER_SPLIT = 512
 # Wide heads come few to a model, so their tiles of keys alone would leave SMs idle.
@@ -43,7 +43,8 @@ def _splits_keys(p: Planner, problem: AttentionProblem) -> bool:
 
 def _splits_for_long_keys(p: Planner, programs: int, key_tiles: int) -> int:
     """One program has too few loads in flight to use an SM's share of the bandwidth, least of all for a narrow head."""
-    return minimum(_DECODE_PROGRAMS_PER_SM * p.target.cores // programs, key_tiles // _MIN_STEPS_PER_EXTRA_SPLIT)
+    nearest = (key_tiles + _STEPS_PER_EXTRA_SPLIT // 2) // _STEPS_PER_EXTRA_SPLIT
+    return minimum(_DECODE_PROGRAMS_PER_SM * p.target.cores // programs, nearest)
 
 
 def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, sinks: Spec | None = None) -> None:
