@@ -55,9 +55,7 @@ def results_of(model: Any, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {"loss": output.loss, "logits": output.logits, **gradients}
 
 
-def compared(model_type: str, stock: Any, inputs: dict[str, Any], expected: dict[str, torch.Tensor]) -> Row:
-    model = copy.deepcopy(stock)
-    model.zero_grad()
+def compared(model_type: str, model: Any, inputs: dict[str, Any], expected: dict[str, torch.Tensor]) -> Row:
     tw.patch(model)
     tw.report(reset=True)
     actual = results_of(model, inputs)
@@ -74,7 +72,7 @@ def row_of(model_type: str) -> Row | str:
     """Or why the stock model does not build tiny and train."""
     try:
         stock = tiny_model(transformers.AutoModelForCausalLM, tiny_config(model_type)).to(DEVICE)
-        expected = results_of(stock, inputs := text_inputs(stock))
+        expected = results_of(copy.deepcopy(stock), inputs := text_inputs(stock))
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
     if not all([x.isfinite().all() for x in expected.values()]):

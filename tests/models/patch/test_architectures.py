@@ -43,7 +43,7 @@ def causal_model(model_type):
 
 
 def assert_all_fused(stock, inputs, parts):
-    assert compared("", stock, inputs, results_of(stock, inputs)) == Row("", parts, None)
+    assert compared("", copy.deepcopy(stock), inputs, results_of(stock, inputs)) == Row("", parts, None)
     assert {name: calls.reasons for name, calls in tw.report().modules.items() if calls.stock} == {}
 
 
