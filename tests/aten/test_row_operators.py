@@ -192,19 +192,10 @@ def test_a_row_of_stride_0_counts_every_element(width, small_tiles):
         torch.testing.assert_close(result, torch.full_like(result, value))
 
 
-def test_a_norms_backward_copies_a_transposed_input_before_its_two_passes():
-    def norm(x, weight):
-        return F.layer_norm(x, weight.shape, weight)
-
-    grad, x, weight = randn(9, 70), randn(70, 9).t(), randn(70)
-    _check(norm, grad, x, weight, scale=10)
-    _check(norm, x, grad, weight, scale=10)
-    statistic = randn(9, 1)
-
-    def kernels(*wanted):
-        with standing_in(DryDevice(SM90)) as device, ours():
-            torch.ops.aten.native_layer_norm_backward(grad, x, [70], statistic, statistic, weight, None, wanted)
-        return [launch.kernel.__name__ for launch in device.launches]
-
-    assert kernels(True, True, False) == ["pointwise", "rows", "reduce"]
-    assert kernels(True, False, False) == ["rows"]
+@pytest.mark.parametrize(("width", "is_served"), [(884, False), (888, True), (60, True)])
+def test_fast_mode_leaves_the_backward_of_wide_ragged_norms(width, is_served):
+    x, weight = [torch.randn(shape, dtype=torch.float16, device=DEVICE) for shape in [(5, width), width]]
+    _, mean, rstd = torch.native_layer_norm(x, [width], weight, None, 1e-5)
+    with tw.enabled("fast", device=DEVICE):
+        torch.ops.aten.native_layer_norm_backward(x, x, [width], mean, rstd, weight, None, [True, True, False])
+    assert ("native_layer_norm_backward" in tw.report().ran) == is_served

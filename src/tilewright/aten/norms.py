@@ -11,14 +11,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
+from tilewright.core import Decline, Number, Planner, Scalar, Spec, are_multiples, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
-from tilewright.core.spec import Shape
+from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels import reduction, rows
 from tilewright.kernels.hints import ONE, ZERO
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
-from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.reduction import Reduction
 from tilewright.kernels.rows import RowOperator
@@ -27,6 +26,7 @@ aten = torch.ops.aten
 
 # Up to this many equal 16-bit values add up in float32 without rounding.
 _EXACT_SUM_WIDTH = {torch.float16: 2**13, torch.bfloat16: 2**16}
+_WIDEST_SCALAR_ROW = 256  # PyTorch gives each row a block of threads, which a narrower one leaves idle
 
 
 class _LayerNormParams(NamedTuple):
@@ -186,9 +186,15 @@ def plan_backward(
     needs_x, needs_weight, needs_bias = wanted
     if (needs_weight and not weight) or (needs_bias and not bias):
         raise Decline("the gradient of a missing weight or bias is asked for")
+    is_wide = math.prod(normalized) > _WIDEST_SCALAR_ROW
+    if (
+        p.policy.mode == "fast"
+        and needs_weight
+        and is_wide
+        and not (_in_vectors(x, first) and _in_vectors(grad, first))
+    ):
+        raise Decline("PyTorch is faster at a norm's gradients where wide rows are not whole vectors")
 
-    if needs_x and (needs_weight or needs_bias):
-        grad, x = _with_dense_rows(p, grad), _with_dense_rows(p, x)
     grad_x = p.empty(x.shape, x.dtype) if needs_x else None
     grad_affine = [p.empty(normalized, x.dtype) if needed else None for needed in (needs_weight, needs_bias)]
     sums, first_affine = [tensor for tensor in grad_affine if tensor], tl.constexpr(0 if needs_weight else 1)
@@ -202,9 +208,10 @@ def plan_backward(
     return grad_x, *grad_affine
 
 
-def _with_dense_rows(p: Planner, x: Spec) -> Spec:
-    """Two passes that fetch a sector for each element cost more than a copy, which transposes in tiles."""
-    return contiguous(p, x) if x.strides[-1] > 1 and x.shape[-1] > 1 else x
+def _in_vectors(x: Spec, first: int) -> bool:
+    """A broadcast gradient counts too, since it is read from the cache."""
+    vector, outer = ALIGNMENT // x.dtype.itemsize, x.strides[:first]
+    return x.aligned and x.strides[-1] <= 1 and are_multiples(vector, math.prod(x.shape[first:]), *outer)
 
 
 def sum_affine_terms(p: Planner, sums: Sequence[Spec], inputs: list[Spec], rank: int, first_affine: Any = ZERO) -> None:

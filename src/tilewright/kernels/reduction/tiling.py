@@ -128,8 +128,11 @@ def _plan(
     if invariant:
         splits = minimum(wave, steps // _INVARIANT_STEPS_PER_SPLIT)
     else:
-        splits = minimum(wave // tiles, steps // _MIN_STEPS_PER_SPLIT)
-    if not may_split or splits < 2 or steps - steps // splits < _MIN_STEPS_SAVED_BY_SPLIT:
+        waits_on_loads = inner and width == 1 and tiles < p.target.cores  # so each step is worth a program
+        splits = minimum(wave // tiles, steps // (1 if waits_on_loads else _MIN_STEPS_PER_SPLIT))
+    has_large_partials = not inner and tiles >= p.target.cores
+    least_saved = _MIN_STEPS_SAVED_BY_SPLIT * (2 if has_large_partials else 1)
+    if not may_split or splits < 2 or steps - steps // splits < least_saved:
         splits = 1
     elif inner and splits > 32:
         splits -= splits % 4  # so that the second launch reads whole vectors
