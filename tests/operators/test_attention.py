@@ -274,8 +274,21 @@ def test_decoding_merges_few_splits_and_many(cores):
     assert tw.report().ran["tilewright::attention"] == 1
 
 
+@pytest.mark.parametrize(("batch", "depth"), [(5, 16), (4, 128)])
+def test_decoding_that_fills_the_chip_has_no_merge(batch, depth):
+    q, k, v = inputs(1, 150, depth, batch=batch)
+    q, k, v, mask = q[:, :2], k[:, :1], v[:, :1], torch.arange(150, device=q.device) > 6
+    with with_target(replace(current_device().target, cores=4)):
+        actual = tw.nn.attention(q, k, v, mask)
+    visible = k[:, :, 7:], v[:, :, 7:]
+    assert_as_exact([actual], [reference(q, *visible)], [reference(*in_float64((q, *visible)))])
+    assert tw.report().ran["tilewright::attention"] == 1
+    wide = torch.empty(batch * 32, 1, 1, depth, dtype=torch.bfloat16, device="meta")
+    assert len(dry_run.plan(*trace(tw.nn.attention, (wide,) * 3, SM90, "fast"), SM90).plan.launches) == 1
+
+
 @pytest.mark.parametrize(
-    ("kv_heads", "keys", "programs"), [(128, 500, 128), (128, 753, 256), (128, 2500, 256), (8, 8192, 128)]
+    ("kv_heads", "keys", "programs"), [(128, 500, 128), (128, 1024, 256), (128, 2500, 256), (8, 8192, 128)]
 )
 def test_decoding_puts_several_programs_on_an_sm_only_for_long_keys(kv_heads, keys, programs):
     q, k = (torch.empty(1, kv_heads, length, 96, dtype=torch.bfloat16, device="meta") for length in (1, keys))

@@ -22,7 +22,8 @@ _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
 _MAX_DECODE_HEADS_PER_SM = 2
 _ENOUGH_SMS = 15 / 16
 _DECODE_PROGRAMS_PER_SM = 2  # on an H100, a third adds more to the merge than it takes off the reads
-_STEPS_PER_EXTRA_SPLIT = 8  # a much shorter split spends its time filling the pipeline
+_MIN_STEPS_PER_EXTRA_SPLIT = 8  # a shorter split spends its time filling the pipeline
+_LEAST_WIDE_HEAD = 128  # one program then has enough loads in flight
 _SPLITS_PER_WARP, _MAX_MERGE_WARPS = 16, 4
 _INVARIANT_KEYS_PER_SPLIT = 512
 # Wide heads come few to a model, so their tiles of keys alone would leave SMs idle.
@@ -43,8 +44,7 @@ def _splits_keys(p: Planner, problem: AttentionProblem) -> bool:
 
 def _splits_for_long_keys(p: Planner, programs: int, key_tiles: int) -> int:
     """One program has too few loads in flight to use an SM's share of the bandwidth, least of all for a narrow head."""
-    nearest = (key_tiles + _STEPS_PER_EXTRA_SPLIT // 2) // _STEPS_PER_EXTRA_SPLIT
-    return minimum(_DECODE_PROGRAMS_PER_SM * p.target.cores // programs, nearest)
+    return minimum(_DECODE_PROGRAMS_PER_SM * p.target.cores // programs, key_tiles // _MIN_STEPS_PER_EXTRA_SPLIT)
 
 
 def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, sinks: Spec | None = None) -> None:
@@ -62,12 +62,14 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
             launcher.launch(forward_kernels.forward, tile, heads, tiles, _results(columns, lse, sinks), v)
         return
 
-    # Even one split is merged, so that a growing sequence never needs another binary.
+    # The merge costs 2 to 3 µs, but no length decides on it, so that a growing sequence never needs another binary.
     if p.policy.batch_invariant:
         steps, merge_warps = _INVARIANT_KEYS_PER_SPLIT // tile.keys, 1
         splits = max(cdiv(kv_len, _INVARIANT_KEYS_PER_SPLIT), 1)
     else:  # short sequences get one program on each SM, which leaves the least to merge
         filling = cdiv(ceil(_ENOUGH_SMS * p.target.cores), heads * tiles)
+        if filling == 1 and (heads * tiles > p.target.cores or out.shape[3] >= _LEAST_WIDE_HEAD):
+            return launcher.launch(forward_kernels.forward, tile, heads, tiles, _results(out, lse, sinks), problem.v)
         steps, merge_warps = 0, 1 if filling <= _SPLITS_PER_WARP else _MAX_MERGE_WARPS
         key_tiles = cdiv(min(kv_len, q_len + (problem.window or kv_len)), tile.keys)
         splits = maximum(maximum(minimum(filling, key_tiles), _splits_for_long_keys(p, heads * tiles, key_tiles)), 1)

@@ -36,7 +36,6 @@ class Tile:
 # For 16-bit data, by the largest head size that each serves. Timed on an H100.
 _MEASURED = {
     Pass.FORWARD: {
-        64: Tile(64, 64, 4, 2),
         128: Tile(64, 64, 4, 3),
         192: Tile(128, 64, 8, 3),
         256: Tile(128, 64, 8, 2),

@@ -36,11 +36,11 @@ class Arithmetic(NamedTuple):
     precision: str = "ieee"  # if that is float32
 
 
-# For chunks of 64 on Hopper. Timed on an H200.
+# For chunks of 64 on Hopper. Timed on an H100 or an H200.
 _HOPPER = {
     Pass.PREPARE: Tile(64, 4, 1, registers=128),
     Pass.SCAN: Tile(64, 4, 3, by_tma=True),
-    Pass.RECURRENT: Tile(32, 4, 1),
+    Pass.RECURRENT: Tile(16, 1, 1),  # one warp sums over the keys with no barrier
     Pass.SCAN_AGAIN: Tile(64, 4, 3, by_tma=True),
     Pass.SCAN_BACKWARD: Tile(64, 4, 3, by_tma=True),
     Pass.PAIRS: Tile(64, 4, 2, by_tma=True, registers=168),
