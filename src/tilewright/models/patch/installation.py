@@ -8,7 +8,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import cache
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
@@ -92,11 +92,17 @@ def is_patched(module: nn.Module) -> bool:
 def bare_forward(module: Any) -> Any:
     """Our forward of a module, if calling the module would run nothing else, so that its parent may do its work."""
     state: dict[str, Any] = getattr(module, "__dict__", {})
-    if _PATCHED not in state or is_dynamo_compiling() or has_hooks(module):
+    if _PATCHED not in state or "_compiled_call_impl" in state or is_dynamo_compiling() or has_hooks(module):
         return None
     forward: Any = state.get("forward")
     is_bare = type(forward) is WeakMethod and type(module).__call__ is nn.Module.__call__
     return forward.__func__ if is_bare and forward.__func__.stock is type(module).forward else None
+
+
+def callee(module: Any) -> Any:
+    """What to call in the place of a module. `nn.Module.__call__` takes as long as a kernel's launch."""
+    forward = bare_forward(module)
+    return module if forward is None else MethodType(forward, module)
 
 
 def _is_ours(forward: Any) -> bool:

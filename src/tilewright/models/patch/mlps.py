@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tilewright.kernels.gemm.heuristics.ranking import is_tall
 from tilewright.models.patch.activations import activation_of, learn_activation
 from tilewright.models.patch.installation import bare_forward
 from tilewright.models.patch.linears import (
@@ -28,6 +29,7 @@ from tilewright.models.patch.serving import unserved
 from tilewright.operators.activations import UNGATED
 from tilewright.operators.glu import Glu, activate, activation_linear, glu_linear, merged_glu, merged_glu_linear
 from tilewright.operators.matmul import matmul
+from tilewright.operators.projections import FEW_ROWS
 from tilewright.runtime.module_calls import NO_FUSED_PART, note_fused, note_stock, outcome
 
 RESIDUAL = "_tilewright_residual"  # the keyword by which a forward that is one MLP takes its parent's residual
@@ -132,4 +134,8 @@ def _glu(down: Any, act: Any, name: str | None, gate: Tensor, up: Tensor, residu
 
 
 def _fusable(proj: Any, x: Any) -> tuple[Tensor, Tensor | None] | None:
-    return plain_linear(proj) if fuses_products(x) else None
+    """Between decoding and a tall product, fusing saves less than the planning of each new length costs."""
+    if not (layer := plain_linear(proj) if fuses_products(x) else None):
+        return None
+    rows = x.numel() // (x.size(-1) or 1)
+    return layer if rows <= FEW_ROWS or is_tall(rows, layer[0].size(0)) else None

@@ -15,8 +15,7 @@ from tilewright.kernels.gemm.heuristics.resources import shared_bytes
 from tilewright.kernels.gemm.problem import Problem
 from tilewright.targets import Target
 
-# With so many waves of tiles the best config hardly depends on M, so one general plan serves up to a power of two.
-_TALL, _MANY_WAVES, _LARGEST_TILE = 1024, 4, 128 * 256
+_TALL_ROWS, _TALL_RESULT = 1024, 2**24  # some four waves of the largest tile
 
 
 class Candidate(NamedTuple):
@@ -79,9 +78,14 @@ def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: boo
     if problem.groups:  # the groups' sizes are a guess anyway, and a coarser total needs fewer general plans
         side = "m" if problem.has_ragged_rows else "k"
         problem = problem._replace(**{side: _to_four_bits(getattr(problem, side))})
-    elif problem.m > _TALL and problem.m * problem.n >= _MANY_WAVES * target.cores * _LARGEST_TILE:
+    elif is_tall(problem.m, problem.n):
         problem = problem._replace(m=1 << (problem.m - 1).bit_length())
     return _rank(problem.bucket(), target, pins, batch_invariant)
+
+
+def is_tall(m: int, n: int) -> bool:
+    """Its best config then hardly depends on M, so one general plan serves up to the next power of two."""
+    return m > _TALL_ROWS and m * n >= _TALL_RESULT
 
 
 def _to_four_bits(size: int) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from tilewright.models.patch import mlps
+from tilewright.models.patch.installation import callee, is_patched
 from tilewright.models.patch.probing.dependencies import out_of_hub_wrapper
 from tilewright.models.patch.rewriting import call_rules, flow, layer_rules, source
 from tilewright.models.patch.rewriting.scope import Findings, Scope
@@ -84,14 +85,21 @@ def _add_residual_keyword(scope: Scope) -> bool:
 
 
 class _Children(ast.NodeTransformer):
-    """Reads a child module without `nn.Module.__getattr__`, which takes ten times as long."""
+    """Reads a child module without `nn.Module.__getattr__`, which takes ten times as long, and calls it directly."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        child = self.scope.value_of(node.func)
+        self.generic_visit(node)
+        if isinstance(child, nn.Module) and is_patched(child):
+            node.func = self.scope.call(node, callee, node.func)
+        return node
+
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         module, owner, name = self.scope.module, self.scope.self_name, node.attr
-        if module is None or ast.unparse(node.value) != owner or not isinstance(node.ctx, ast.Load):
+        if module is None or getattr(node.value, "id", "") != owner or not isinstance(node.ctx, ast.Load):
             return self.generic_visit(node)
         is_child = name in module._modules and not hasattr(type(module), name)
         if not is_child or type(module).__getattr__ is not nn.Module.__getattr__:
@@ -108,9 +116,9 @@ class _Callees(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        scope, callee = self.scope, self.scope.value_of(node.func)
-        is_method = isinstance(callee, MethodType) and callee.__self__ is scope.module
-        stock = callee.__func__ if is_method else callee
+        scope, called = self.scope, self.scope.value_of(node.func)
+        is_method = isinstance(called, MethodType) and called.__self__ is scope.module
+        stock = called.__func__ if is_method else called
         function = source.undecorated(out_of_hub_wrapper(stock))
         if function is None or (not is_method and function.__globals__ is not scope.function.__globals__):
             return node
@@ -122,9 +130,9 @@ class _Callees(ast.NodeTransformer):
         return node
 
 
-def _function_or_fused(callee: Any, stock: Any, fused: Any) -> Any:
-    return fused if callee is stock else callee
+def _function_or_fused(called: Any, stock: Any, fused: Any) -> Any:
+    return fused if called is stock else called
 
 
-def _method_or_fused(callee: Any, stock: Any, fused: Any) -> Any:
-    return fused.__get__(callee.__self__) if getattr(callee, "__func__", None) is stock else callee
+def _method_or_fused(called: Any, stock: Any, fused: Any) -> Any:
+    return fused.__get__(called.__self__) if getattr(called, "__func__", None) is stock else called
