@@ -69,7 +69,8 @@ class Launcher:
     def tile(self, kind: Pass) -> Tile:
         q, v, mask = self.problem.q, self.problem.v, self.problem.mask
         heads, capped = (int(q.shape[3]), int(v.shape[3]), q.dtype.itemsize), self.problem.scales[1] is not None
-        tile = tile_for(kind, self._p.target, *heads, mask.dtype if mask else None, capped)
+        sees_all = mask is None and self.problem.ahead is None and self.problem.window is None
+        tile = tile_for(kind, self._p.target, *heads, mask.dtype if mask else None, capped, sees_all)
         # Anchored tiles overrun a document's end, where only a load by pointer gives zeros.
         overruns = self._documents and self._p.policy.batch_invariant and kind is Pass.FORWARD
         return replace(tile, by_tma=False) if overruns else tile

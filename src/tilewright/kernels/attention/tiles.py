@@ -36,6 +36,7 @@ class Tile:
 # For 16-bit data, by the largest head size that each serves. Timed on an H100.
 _MEASURED = {
     Pass.FORWARD: {
+        64: Tile(64, 64, 4, 2),
         128: Tile(64, 64, 4, 3),
         192: Tile(128, 64, 8, 3),
         256: Tile(128, 64, 8, 2),
@@ -76,7 +77,14 @@ _WIDEST_WHOLE_HEAD = 128
 
 @cache
 def tile_for(
-    kind: Pass, target: Target, key_dim: int, value_dim: int, itemsize: int, mask: torch.dtype | None, capped: bool
+    kind: Pass,
+    target: Target,
+    key_dim: int,
+    value_dim: int,
+    itemsize: int,
+    mask: torch.dtype | None,
+    capped: bool,
+    sees_all: bool,
 ) -> Tile:
     has_bias = mask not in (None, torch.bool)
     key_width, value_width = sum(map(padded, pieces_of(key_dim))), padded(value_dim)
@@ -85,6 +93,8 @@ def tile_for(
         tile = next(tile for most, tile in _MEASURED[kind].items() if width <= most)
         if has_bias and kind is Pass.DKDV and width > 128:  # its scores pass through shared memory too
             tile = replace(tile, rows=min(tile.rows, 32))
+        if sees_all and kind is Pass.FORWARD and width == 64:  # a third stage pays only where no loop is cut short
+            tile = replace(tile, stages=3)
         if mask is torch.bool and width == 64 and not capped:
             tile = replace(tile, registers=_MASKED_REGISTERS.get(kind))
     elif width > 256:
