@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
+from tilewright.models.patch.lazy import lazy
 
 pytest.importorskip("transformers")
 
@@ -147,3 +148,9 @@ def test_the_loss_has_a_gradient_for_attention_weights_that_are_asked_for(by_hoo
 
     assert_close(*map(run, twins("gpt_oss")))
     assert "its weights were asked for" in str(tw.report())
+
+
+@pytest.mark.parametrize("read", [lambda x: torch.from_numpy(x.numpy(force=True)), torch.from_dlpack])
+def test_a_lazy_tensors_memory_can_be_read(read):
+    x = torch.arange(3.0, device=DEVICE)
+    assert read(lazy(torch.neg, [x], x.shape, x.dtype)).tolist() == [0, -1, -2]

@@ -102,7 +102,7 @@ class LazyTensor(Tensor):
         return self._values().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.view_as(self).numpy(force=force)
+        return self._values().detach().requires_grad_(self.requires_grad).numpy(force=force)
 
     def data_ptr(self) -> int:
         return self._values().data_ptr()
