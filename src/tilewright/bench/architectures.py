@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from random import Random
 from time import perf_counter
 from typing import Any
 
@@ -56,10 +55,9 @@ def _bytes_in_use(bench: Bench) -> int:
 
 def _fine_tuning(bench: Bench, name: str, subject: Subject, adapts: bool) -> Row:
     """Stock and ours take turns on one model and one optimizer. The first batch's loss and gradient are checked."""
-    job = JOBS["padded"]
-    model = subject.build(bench.device, bench.tiny, bench.seed).train()
-    drawn = job.requests(Random(bench.seed), model.config.vocab_size, bench.tiny)
-    requests = [{key: x.to(bench.device) for key, x in request.items()} for request in drawn]
+    job = JOBS["padded"]._replace(subject=subject)
+    model, requests = job.prepare(bench.device, bench.tiny, bench.seed)
+    model.train()
     model = _with_lora(model) if adapts else model
     ours = partial(on_our_kernels, bench, model, "patch and enable")
     with without_cudnn_attention():

@@ -23,9 +23,8 @@ from tilewright.targets import Target
 POSITION = 0
 
 _MIN_TRANSPOSE_TILES = 16  # with fewer, the cache hides uncoalesced reads and a 2-D tile is not worth a compile
-_SCALAR_SIDE_DIVISOR = (
-    2  # without vectors each element needs its own address, so a whole tile leaves few warps on an SM
-)
+# Without vectors each element needs its own address, so a whole tile leaves few warps on an SM.
+_SCALAR_SIDE_DIVISOR = 2
 
 # (walk, sizes, each tensor's strides, tiles, rows, columns, warps): a plain tuple, because it is made for every plan.
 _Tiling = tuple[Any, tuple[Any, ...], list[Any], int, int, int, int]

@@ -17,7 +17,7 @@ from tilewright.kernels.attention.cudnn import cudnn_is_quicker
 from tilewright.models.patch.lazy import lazy
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree, in_dtype
 from tilewright.models.patch.probing.recognizer import CHANGED, Recognizer
-from tilewright.models.patch.serving import UNMEASURED, batch_invariant, unserved, uses_our_products
+from tilewright.models.patch.serving import UNMEASURED, batch_invariant, reason_in, unserved, uses_our_products
 from tilewright.operators.attention import attention
 from tilewright.operators.plain_attention import plain_attention
 from tilewright.runtime.module_calls import note_fused, note_stock
@@ -231,7 +231,7 @@ def _attention(
     try:
         return attention(q, k, v, mask, causal=causal, sinks=sinks, scale=scale, softcap=softcap)
     except ValueError as error:
-        return str(error).partition(";")[0]  # the rest has the shapes, which would make each call a new reason
+        return reason_in(error)
 
 
 def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:

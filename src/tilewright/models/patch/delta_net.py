@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tilewright.models.patch import activations, norms
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree, first, in_dtype
 from tilewright.models.patch.probing.recognizer import Recognizer
-from tilewright.models.patch.serving import UNMEASURED, unserved, uses_our_products
+from tilewright.models.patch.serving import UNMEASURED, fused_forward, reason_in, unserved, uses_our_products
 from tilewright.operators.causal_conv import CausalConv, causal_conv1d, causal_conv1d_update
 from tilewright.operators.delta_rule import DeltaRule, gated_delta_rule
 from tilewright.operators.gated_norm import Activation, GatedRmsNorm, gated_rms_norm
@@ -38,7 +38,10 @@ class Kernel(NamedTuple):
         result = self.recognizer.form(function)
         if not isinstance(result, str):
             unknown = [name for name, default in result if kwargs.get(name, default) != default]
-            result = f"it was given `{unknown[0]}`" if unknown else self.run(*args, **kwargs)
+            try:
+                result = f"it was given `{unknown[0]}`" if unknown else self.run(*args, **kwargs)
+            except ValueError as error:
+                result = reason_in(error)
         if isinstance(result, str):
             note_stock(self.description, result)
             return function(*args, **kwargs)
@@ -71,12 +74,9 @@ def _rule(
     if not uses_our_products(query.device):
         return UNMEASURED
     options: dict[str, Any] = {"initial_state": initial_state, "output_final_state": output_final_state}
-    try:
-        return gated_delta_rule(
-            query, key, value, g, beta, normalize_qk=use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens, **options
-        )
-    except ValueError as error:
-        return str(error).partition(";")[0]
+    return gated_delta_rule(
+        query, key, value, g, beta, normalize_qk=use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens, **options
+    )
 
 
 def _find_rule(probe: Probe) -> Any:
@@ -114,10 +114,7 @@ def _convolve(
     if reason := _convolution_obstacle(hidden_states, weight, bias, activation):
         return reason
     boundaries = cu_seq_lens_q if seq_idx is None else None
-    try:
-        return causal_conv1d(hidden_states, weight, bias, activation=activation, cu_seqlens=boundaries, seq_idx=seq_idx)
-    except ValueError as error:
-        return str(error).partition(";")[0]
+    return causal_conv1d(hidden_states, weight, bias, activation=activation, cu_seqlens=boundaries, seq_idx=seq_idx)
 
 
 def _update(hidden_states: Any, conv_state: Any, weight: Any, bias: Any = None, activation: Any = None) -> Any:
@@ -125,10 +122,7 @@ def _update(hidden_states: Any, conv_state: Any, weight: Any, bias: Any = None, 
         return reason
     if torch.is_grad_enabled():
         return "its decoding step has no gradient"
-    try:
-        return causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
-    except ValueError as error:
-        return str(error).partition(";")[0]
+    return causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
 
 
 def _convolution_obstacle(x: Any, weight: Any, bias: Any, activation: Any) -> str | None:
@@ -186,15 +180,6 @@ def is_gated_norm(module: nn.Module) -> bool:
     return is_alike and not isinstance(_GATED_NORMS.learn(type(module).forward, module), str)
 
 
-def gated_norm(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = _gated_norm(self, *args) if len(args) == 2 and not kwargs else "it was not given two positional arguments"
-    if isinstance(result, str):
-        note_stock("gated norm", result)
-        return type(self).forward(self, *args, **kwargs)
-    note_fused()
-    return result
-
-
 def _gated_norm(module: Any, x: Any, gate: Any) -> Tensor | str:
     form = _GATED_NORMS.form(type(module).forward, module)
     if isinstance(form, str):
@@ -205,3 +190,6 @@ def _gated_norm(module: Any, x: Any, gate: Any) -> Tensor | str:
     if (x.dtype, weight.dtype) not in form.dtypes or x.shape != gate.shape or x.shape[-1:] != weight.shape:
         return "its probe did not match for these dtypes or shapes"
     return gated_rms_norm(x, gate, weight, form.eps, activation=form.activation)
+
+
+gated_norm = fused_forward("gated norm", _gated_norm, 2)

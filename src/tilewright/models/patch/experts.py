@@ -17,7 +17,7 @@ from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree
 from tilewright.models.patch.probing.recognizer import Recognizer
 from tilewright.models.patch.routing import choice_behind
-from tilewright.models.patch.serving import UNMEASURED, unserved, uses_our_products
+from tilewright.models.patch.serving import UNMEASURED, fused_forward, unserved, uses_our_products
 from tilewright.operators.moe.experts import experts
 from tilewright.runtime.module_calls import note_fused, note_stock
 
@@ -123,17 +123,8 @@ def dense_stack_of(block: nn.Module) -> str | None:
     )
 
 
-def dense_block(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs only the experts that each token chose. The others get zeros, and would give zeros."""
-    result = _sparsely(self, args[0]) if len(args) == 1 and not kwargs else "it was not given one positional argument"
-    if isinstance(result, str):
-        note_stock("experts", result)
-        return type(self).forward(self, *args, **kwargs)
-    note_fused()
-    return result
-
-
 def _sparsely(block: Any, x: Any) -> Any:
+    """Runs only the experts that each token chose. The others get zeros, and would give zeros."""
     if isinstance(form := unserved(x) or _BLOCKS.form(type(block).forward, block), str):
         return form
     router, stack = getattr(block, form.router), getattr(block, form.stack)
@@ -157,3 +148,6 @@ def _sparsely(block: Any, x: Any) -> Any:
     routed = experts(slots, gate_up, down, ids.view(-1, 1), ones, activation=activation.gated, transposed=True)
     shared = getattr(block, form.shared)(x)
     return shared.add_(routed.view(*ids.shape, x.size(1)).sum(1)), logits
+
+
+dense_block = fused_forward("experts", _sparsely, 1)

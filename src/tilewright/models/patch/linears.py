@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.compat import builtin_linear, has_hooks, is_any_autocast_enabled
+from tilewright.core.dtypes import HALVES
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.serving import PLAIN_TYPES, unserved, uses_our_products
 from tilewright.operators.joint_linears import joint_linears
@@ -19,7 +20,6 @@ from tilewright.runtime.switch import current_settings
 
 Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
 
-_HALVES = (torch.bfloat16, torch.float16)
 _STOCK_FORWARD = nn.Linear.forward if home_of(nn.Linear.forward) == nn.Linear.__module__ else None
 
 
@@ -55,7 +55,7 @@ def fuses_products(x: Any) -> bool:
         settings is not None
         and not settings.batch_invariant
         and "mm" in settings.names
-        and (x.dtype in _HALVES or (x.dtype is torch.float32 and settings.mode == "all"))
+        and (x.dtype in HALVES or (x.dtype is torch.float32 and settings.mode == "all"))
         and x.is_cpu == (settings.device_type == "cpu")
         and not (x.is_nested or x.is_sparse)
         and x.ndim > 0

@@ -14,7 +14,7 @@ from tilewright.compat import is_any_autocast_enabled
 from tilewright.models.patch.installation import bare_forward
 from tilewright.models.patch.probing.probe import ARITHMETIC, DTYPES, Mismatch, Probe, agree, first
 from tilewright.models.patch.probing.recognizer import Recognizer
-from tilewright.models.patch.serving import parameter, unserved
+from tilewright.models.patch.serving import fused_forward, parameter, unserved
 from tilewright.operators.layer_norm import LayerNorm, add_layer_norm, layer_norm
 from tilewright.operators.rms_norm import Cast, RmsNorm, rms_norm
 from tilewright.runtime.module_calls import note_fused, note_stock
@@ -132,15 +132,6 @@ def takes_tensors(module: nn.Module, count: int) -> bool:
     return True
 
 
-def norm(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = _fused(self, args[0]) if len(args) == 1 and not kwargs else "it was not given one positional argument"
-    if isinstance(result, str):
-        note_stock("norm", result)
-        return type(self).forward(self, *args, **kwargs)
-    note_fused()
-    return result
-
-
 def add_norm(module: Any, a: Any, b: Any, returns_sum: bool) -> Any:
     """`module(a + b)`, and then the sum if it is wanted."""
     if (forward := bare_forward(module)) is None or forward.fused is not norm:
@@ -185,3 +176,6 @@ def _fused(module: Any, x: Any, residual: Any = None, returns_sum: bool = False)
     if residual is None or returns_sum:
         return layer_norm(x, weight, bias, form.eps, residual=residual)
     return add_layer_norm(x, residual, weight, bias, form.eps)
+
+
+norm = fused_forward("norm", _fused, 1)

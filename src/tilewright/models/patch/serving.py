@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from tilewright.runtime.device import DEVICES, device_for
+from tilewright.runtime.module_calls import note_fused, note_stock
 from tilewright.runtime.switch import current_settings
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -27,6 +29,26 @@ def unserved(x: Any, *others: Any) -> str | None:
         if each is not None and (type(each) not in PLAIN_TYPES or each.dtype not in _DTYPES):
             return unserved(each)
     return "it was given a nested or sparse tensor" if x.is_nested or x.is_sparse else None
+
+
+def fused_forward(part: str, run: Callable[..., Any], arity: Literal[1, 2]) -> Callable[..., Any]:
+    """For a module that is one part. `run(module, *tensors)` returns the result, or why the stock code must run."""
+    misfit = f"it was not given {'one positional argument' if arity == 1 else 'two positional arguments'}"
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = run(self, *args) if len(args) == arity and not kwargs else misfit
+        if isinstance(result, str):
+            note_stock(part, result)
+            return type(self).forward(self, *args, **kwargs)
+        note_fused()
+        return result
+
+    return forward
+
+
+def reason_in(error: ValueError) -> str:
+    """The rest of an operator's message has the shapes, which would make each call a new reason in the report."""
+    return str(error).partition(";")[0]
 
 
 def parameter(module: nn.Module, name: str) -> Any:

@@ -13,6 +13,7 @@ from tilewright.kernels.gemm.config import GemmConfig, merged
 from tilewright.kernels.gemm.heuristics.choices import Objections, against_config, against_pins, choices, model_for
 from tilewright.kernels.gemm.heuristics.resources import shared_bytes
 from tilewright.kernels.gemm.problem import Problem
+from tilewright.kernels.hints import next_power_of_2
 from tilewright.targets import Target
 
 _TALL_ROWS, _TALL_RESULT = 1024, 2**24  # some four waves of the largest tile
@@ -79,7 +80,7 @@ def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: boo
         side = "m" if problem.has_ragged_rows else "k"
         problem = problem._replace(**{side: _to_four_bits(getattr(problem, side))})
     elif is_tall(problem.m, problem.n):
-        problem = problem._replace(m=1 << (problem.m - 1).bit_length())
+        problem = problem._replace(m=next_power_of_2(problem.m))
     return _rank(problem.bucket(), target, pins, batch_invariant)
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 import dis
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -56,8 +56,12 @@ class Dependencies:
             for name in sorted(names):
                 self._visit_attribute(module, name)
         self._visit_tables()
-        self.code_is_unchanged = guard(self._links.values())
         self.hold_for = guard(self._links.values(), self.settings, self._unset)  # takes a module of the same class
+
+    @cached_property
+    def code_is_unchanged(self) -> Callable[[], bool]:
+        """Built on first use, since only torch.compile asks for it."""
+        return guard(self._links.values())
 
     def numbers(self) -> list[Any]:
         """The candidates for a form's numeric parameters."""
@@ -137,10 +141,8 @@ class Dependencies:
         """Nothing tells `self.name` from `x.name`, so every name that the module has counts."""
         if name == "training":  # a probe tries both values
             return
-        if (
-            name in self.constants and name.isidentifier() and not hasattr(module, name)
-        ):  # as in `hasattr(self, "name")`
-            self._unset.add(name)
+        if name in self.constants and name.isidentifier() and not hasattr(module, name):
+            self._unset.add(name)  # it may be read as in `hasattr(self, "name")`
         if hasattr(nn.Module, name) or name.startswith("__"):
             return
         if isinstance(method := inspect.getattr_static(type(module), name, None), FunctionType | staticmethod):

@@ -119,12 +119,10 @@ class _Callees(ast.NodeTransformer):
         scope, called = self.scope, self.scope.value_of(node.func)
         is_method = isinstance(called, MethodType) and called.__self__ is scope.module
         stock = called.__func__ if is_method else called
-        function = source.undecorated(out_of_hub_wrapper(stock))
+        function = source.undecorated(plain := out_of_hub_wrapper(stock))
         if function is None or (not is_method and function.__globals__ is not scope.function.__globals__):
             return node
-        if fused := _rewritten(
-            out_of_hub_wrapper(stock), scope.module if is_method else None, scope.found, self.depth + 1
-        ):
+        if fused := _rewritten(plain, scope.module if is_method else None, scope.found, self.depth + 1):
             choose = _method_or_fused if is_method else _function_or_fused
             node.func = scope.call(node, choose, node.func, scope.name_for(stock), scope.name_for(fused))
         return node
