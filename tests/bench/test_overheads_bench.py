@@ -12,8 +12,8 @@ def test_a_short_run_reaches_each_template_and_keeps_no_device_memory(monkeypatc
     with standing_in(DryDevice(current_device().target)):
         row = overheads.long_run(runner.Bench("endurance", "all", device=DEVICE), rows=1)
     assert row.name == "1,000 calls over 100 shapes"
-    assert tw.report().ran.keys() == {"add.Tensor", "sum.dim_IntList", "_softmax", "mm"}
-    assert min(tw.report().ran.values()) >= 250
+    # The run makes 250 calls of each, and the turns with stock make 50 more in all.
+    assert tw.report().ran == {"add.Tensor": 270, "sum.dim_IntList": 255, "_softmax": 265, "mm": 260}
     before, after = row.figures["GPU bytes allocated: before, and after"]
     assert before == after
 

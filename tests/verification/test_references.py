@@ -114,7 +114,9 @@ def test_a_patched_model_trains_and_generates_as_without():
         generated_logits(model, 1, **padded_batch())
     assert verified.agreed["patched GptOssExperts"]
     # Checkpointing hooks the embedding, so the model as a whole is not compared.
-    assert all("hooks inside" in reason for reason in verified.unchecked + generating.unchecked)
+    assert (
+        verified.unchecked == generating.unchecked == {"a patched module has hooks inside it, which would run twice": 1}
+    )
     assert "tilewright::experts_backward" in verified.agreed and "tilewright::project" in generating.agreed
 
 

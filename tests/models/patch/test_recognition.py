@@ -169,6 +169,18 @@ def test_a_plain_module_gets_its_parts(make, operators):
     assert_runs(make(), operators)
 
 
+@pytest.mark.parametrize(("rows", "operator"), [(32, "matmul"), (33, "activate")])
+@torch.no_grad()
+def test_the_product_applies_the_activation_only_for_few_rows(rows, operator):
+    module, x = nn.Sequential(nn.Linear(WIDTH, 8), nn.GELU()).to(DEVICE), randn(rows, WIDTH)
+    expected = module(x)
+    tw.patch(module)
+    with ours(include="mm"):
+        actual = module(x)
+    assert_close(actual, expected)
+    assert layers_that_ran() == {operator}
+
+
 def changes_its_input_midway(self, x):
     x = x.clone()
     gate = self.a(x)
