@@ -9,6 +9,7 @@ from tilewright.operators.glu import geglu, swiglu
 from tilewright.operators.layer_norm import layer_norm
 from tilewright.operators.rms_norm import rms_norm
 from tilewright.operators.rope import rope
+from tilewright.operators.sample import sample
 
 __all__ = [
     "attention",
@@ -19,6 +20,7 @@ __all__ = [
     "linear_cross_entropy",
     "rms_norm",
     "rope",
+    "sample",
     "swiglu",
 ]
 

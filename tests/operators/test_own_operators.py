@@ -121,6 +121,7 @@ SAMPLES = {
     "nn.rms_norm, no weight": Sample(lambda x: tw.nn.rms_norm(x, None), rows(H)),
     "nn.rope": Sample(rotated, rows(2 * H, H, H)),
     "nn.rope, partial": Sample(partial(rotated, interleaved=True, rotary_dim=8), rows(2 * H, H, 4)),
+    "nn.sample": Sample(lambda x: x.gather(1, tw.nn.sample(x, temperature=0.7, top_k=1)[:, None]), rows(H)),
     "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
     "nn.swiglu, merged": Sample(lambda x: activate(merged_glu(x, "swiglu"), "relu2"), rows(2 * H)),
 }

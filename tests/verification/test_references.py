@@ -74,6 +74,7 @@ def every_operator():
     train(tw.nn.causal_conv1d(leaf(1, 8, 3), leaf(8, 2)), gated_rms_norm(x, leaf(6, 32), leaf(32), 1e-6))
     with torch.no_grad():
         causal_conv1d_update(randn(1, 8, 1), randn(1, 8, 2), randn(8, 2))
+        tw.nn.sample(x, top_k=9, top_p=0.8, repetition_penalty=1.2, previous_tokens=ids)
         tw.matmul(x, x.mT, out=x.new_empty(6, 6))
         torch.ops.tilewright.project(x, [leaf(16, 32)], [leaf(16)], None, 8)
 

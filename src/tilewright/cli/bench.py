@@ -24,6 +24,7 @@ from tilewright.bench import (
     overheads,
     products,
     runner,
+    sampler,
     waiting,
     workloads,
 )
@@ -47,6 +48,7 @@ _TRANSFORMERS_GROUPS: _Groups = {
     **changing_shapes.GROUPS,
     **architectures.GROUPS,
     **delta_rule.GROUPS,
+    **sampler.GROUPS,
 }
 _SEEDED_GROUPS = (*drawn.GROUPS, *waiting.GROUPS, *changing_shapes.GROUPS, *architectures.GROUPS)
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}

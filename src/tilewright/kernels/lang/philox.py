@@ -1,0 +1,73 @@
+"""The random numbers of PyTorch's CUDA kernels, each computed from its element's linear index.
+
+Those kernels run a grid-stride loop. Thread t owns subsequence t of Philox4x32-10, and the four words of each counter
+go to four successive steps of its loop. This holds for every dtype but float64, whose elements take two words.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+_MULTIPLIER_0, _MULTIPLIER_1 = tl.constexpr(0xD2511F53), tl.constexpr(0xCD9E8D57)
+_KEY_STEP_0, _KEY_STEP_1 = tl.constexpr(0x9E3779B9), tl.constexpr(0xBB67AE85)
+_ROUNDS = tl.constexpr(10)
+_HALF_EPS = tl.constexpr(2.0**-24)
+
+
+class PhiloxState(NamedTuple):
+    """What one of PyTorch's launches draws from."""
+
+    seed: Any  # int64, with the bits of the unsigned seed
+    offset: Any  # likewise. It counts the words that each subsequence has given, and is a multiple of 4
+    threads: Any  # int32: those in PyTorch's grid
+
+
+@triton.jit
+def philox(key: tl.tensor, subsequence: tl.tensor, counter: tl.tensor) -> tl.tuple:
+    """Philox4x32-10's four uint32 words. The arguments are uint64, and `counter` is the low half of its 128 bits."""
+    k0, k1 = _halves(key)
+    x0, x1 = _halves(counter)
+    x2, x3 = _halves(subsequence)
+    for _ in tl.static_range(_ROUNDS):
+        low0, high0 = _halves(x0.to(tl.uint64) * _MULTIPLIER_0)
+        low1, high1 = _halves(x2.to(tl.uint64) * _MULTIPLIER_1)
+        x0, x1, x2, x3 = high1 ^ x1 ^ k0, low1, high0 ^ x3 ^ k1, low0
+        k0, k1 = k0 + _KEY_STEP_0, k1 + _KEY_STEP_1
+    return x0, x1, x2, x3
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    return x.to(tl.uint32), (x >> 32).to(tl.uint32)
+
+
+@triton.jit
+def random_word(state: PhiloxState, index: tl.tensor) -> tl.tensor:
+    """The uint32 that PyTorch draws for the element at `index`, which is below 2**32."""
+    index, threads = index.to(tl.uint32), state.threads.to(tl.uint32)
+    step = index // threads
+    counter = (state.offset.to(tl.uint64) >> 2) + (step >> 2).to(tl.uint64)
+    x0, x1, x2, x3 = philox(state.seed.to(tl.uint64), (index - step * threads).to(tl.uint64), counter)
+    is_even = (step & 1) == 0
+    return tl.where((step & 2) == 0, tl.where(is_even, x0, x1), tl.where(is_even, x2, x3))
+
+
+@triton.jit
+def uniform(word: tl.tensor) -> tl.tensor:
+    """cuRAND's float32 in (0, 1]."""
+    return word.to(tl.float32) * 2.0**-32 + 2.0**-33
+
+
+@triton.jit
+def exponential(word: tl.tensor, FAST_LOG: tl.constexpr) -> tl.tensor:
+    """The float32 of `exponential_(1)`, which is never zero.
+
+    PyTorch takes CUDA's approximate logarithm, whose relative error is large near 1. So only FAST_LOG gives its values.
+    """
+    u = uniform(word)
+    log = libdevice.fast_logf(u) if FAST_LOG else tl.log(u)
+    return tl.where(u >= 1 - _HALF_EPS, _HALF_EPS, -log)

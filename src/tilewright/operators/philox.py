@@ -1,0 +1,86 @@
+"""Reserves numbers from a CUDA generator as PyTorch's own kernels do, for `kernels/lang/philox.py` to compute."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tilewright.core import cdiv
+from tilewright.core.locks import fork_safe_lock
+from tilewright.kernels.lang.philox import PhiloxState
+from tilewright.operators.tracing import is_traced
+
+_BLOCK = 256  # threads
+_WORDS = 4  # of one counter
+_MAX_ELEMENTS = 2**29  # PyTorch splits a launch whose float32 result has byte offsets beyond int32
+_LOW_WORD = 2**32 - 1
+_lock = fork_safe_lock()
+
+
+def reserve(x: Tensor, generator: torch.Generator | None) -> PhiloxState | None:
+    """Advances the generator as drawing a float32 for each element of `x` would, and returns the state to draw from.
+
+    Returns None, and changes nothing, where the caller must let PyTorch draw: on a device with another generator, and
+    in a traced or captured graph, which would repeat the same numbers on every run.
+    """
+    if not x.is_cuda or is_traced():
+        return None
+    index, count = x.get_device(), x.numel()
+    resident = _resident_blocks(index)
+    if not resident or not 0 < count <= _MAX_ELEMENTS or torch.cuda.is_current_stream_capturing():
+        return None
+    if generator is None:
+        generator = torch.cuda.default_generators[index]
+    return advance(generator, count, resident)
+
+
+def advance(generator: torch.Generator, count: int, resident_blocks: int) -> PhiloxState:
+    """Takes `count` numbers. `resident_blocks` is how many of PyTorch's blocks the whole GPU holds at once."""
+    threads = grid_threads(count, resident_blocks)
+    words = cdiv(count, threads * _WORDS) * _WORDS
+    with _lock:  # Python cannot take the generator's own mutex, so this excludes only our other calls
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        generator.set_offset((offset + words) % 2**64)
+    return PhiloxState(_signed(seed), _signed(offset), threads)
+
+
+def grid_threads(count: int, resident_blocks: int) -> int:
+    return min(cdiv(count, _BLOCK), resident_blocks) * _BLOCK
+
+
+@cache
+def _resident_blocks(index: int) -> int:
+    """Zero if the GPU is not NVIDIA's."""
+    if torch.version.cuda is None:
+        return 0
+    properties = torch.cuda.get_device_properties(index)
+    return properties.multi_processor_count * (properties.max_threads_per_multi_processor // _BLOCK)
+
+
+def _signed(x: int) -> int:
+    return x - 2**64 if x >= 2**63 else x
+
+
+def reference_exponential(like: Tensor, state: PhiloxState) -> Tensor:
+    """The float32 noise that `state` stands for, in plain PyTorch."""
+    count = like.numel()
+    if like.is_cuda and count and state.threads == grid_threads(count, _resident_blocks(like.get_device())):
+        generator = torch.Generator(like.device).manual_seed(state.seed % 2**64)
+        generator.set_offset(state.offset % 2**64)
+        return like.new_empty(like.shape, dtype=torch.float32).exponential_(generator=generator)
+    uniform = _reference_words(torch.arange(count, device=like.device), state).float() * 2.0**-32 + 2.0**-33
+    return (-uniform.log()).clamp(min=2.0**-24).view(like.shape)
+
+
+def _reference_words(index: Tensor, state: PhiloxState) -> Tensor:
+    """Products wrap in int64, which keeps all the bits of the unsigned ones."""
+    step = index // state.threads
+    counter = state.offset % 2**64 // _WORDS + step // _WORDS
+    x = [counter & _LOW_WORD, counter >> 32, index % state.threads, torch.zeros_like(index)]
+    for n in range(10):
+        k0, k1 = (state.seed + n * 0x9E3779B9) & _LOW_WORD, ((state.seed >> 32) + n * 0xBB67AE85) & _LOW_WORD
+        first, second = x[0] * 0xD2511F53, x[2] * 0xCD9E8D57
+        x = [word & _LOW_WORD for word in ((second >> 32) ^ x[1] ^ k0, second, (first >> 32) ^ x[3] ^ k1, first)]
+    return torch.stack(x).gather(0, step[None] % _WORDS)[0]
