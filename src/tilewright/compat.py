@@ -91,6 +91,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def has_global_forward_hooks() -> bool:
+    return bool(_every_module._global_forward_hooks or _every_module._global_forward_pre_hooks)
+
+
 def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
 
@@ -108,6 +112,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
     return torch.compiler._is_exporting_flag
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_tracing_by_dispatch() -> bool:

@@ -71,9 +71,10 @@ class Launch(NamedTuple):
     constants: dict[str, Any]
     num_warps: int
     options: tuple[tuple[str, int], ...] = ()  # for Triton's back end, such as num_stages
-    # Dependent launch. With "release" the next kernel's programs may be scheduled early, which is safe only
-    # inside one plan, where that kernel is known to wait.
-    pdl: Literal["off", "wait", "release"] = "off"
+    # Dependent launch. With "release" the next kernel's programs may be scheduled once this one's have waited, and with
+    # "early" once they have started. That is safe only where the next kernel is known to wait: inside one plan, or
+    # inside a graph of ours.
+    pdl: Literal["off", "wait", "release", "early"] = "off"
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Planner:
     _buffers: list[Spec] = field(default_factory=list)
     _bounds: list[Bound] = field(default_factory=list)
     _launches: list[Launch] = field(default_factory=list)
+    _releases_early: bool = False
 
     def empty(self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> Spec:
         """A new dense tensor. One that the planner does not return is scratch."""
@@ -54,6 +55,10 @@ class Planner:
     def never_decline_for_speed(self) -> None:
         """For an operator of our own, which has no PyTorch kernel to take a call that fast mode declines."""
         self.policy = replace(self.policy, mode="all")
+
+    def release_early(self) -> None:
+        """For an operator of a replayed decode step. Each of its kernels lets the next one start at once."""
+        self._releases_early = True
 
     def resize(self, out: Spec, shape: Shape, strides: Shape | None = None) -> Spec:
         """Gives an empty `out=` tensor a dense layout."""
@@ -108,6 +113,8 @@ class Planner:
             if launch.num_warps > target.max_warps:  # every kernel works with any number of warps
                 launches[index] = launch._replace(num_warps=target.max_warps)
         results = () if result is None else (result,) if isinstance(result, (Spec, list, int)) else result
-        if len(launches) > 1 and target.dependent_launch:
+        if self._releases_early and target.dependent_launch:
+            launches[:] = [launch._replace(pdl="early") for launch in launches]
+        elif len(launches) > 1 and target.dependent_launch:
             launches[:-1] = [launch._replace(pdl="release") for launch in launches[:-1]]
         return new_record(Plan, (self._buffers, self._bounds, launches, results))

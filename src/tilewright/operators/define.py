@@ -131,14 +131,14 @@ class Declared(Operator):
         self.tensor_names = [name for name, kind in self.types.items() if kind in ("Tensor", "Tensor?")]
         self.keep_position = list(self.types).index("keep") if "keep" in self.types else None
         self.public = declaration.public or f"tilewright::{name}"
-        defaults = {field.name: f"={field.default}" for field in fields if field.default is not dataclasses.MISSING}
+        defaults = {field.name: f"={field.default!r}" for field in fields if field.default is not dataclasses.MISSING}
         words = [f"{kind} {argument}{defaults.get(argument, '')}" for argument, kind in self.types.items()]
         returns = get_type_hints(declaration.outputs)["return"]
         self._packed = {list: list, tuple: tuple}.get(get_origin(returns), lambda results: next(iter(results), None))
         schema = f"({', '.join(words)}) -> {_schema_type(returns)}"
         composite = (lambda *args: declaration(*args).run()) if declaration.has("run") else None
         differentiate = self._apply if declaration.has("backward") else None
-        super().__init__(name, schema, self._plan, self._empty_results, differentiate, composite, **traits)
+        super().__init__(name, schema, self._plan, self.empty_results, differentiate, composite, **traits)
         self._function: Any = type(declaration.__name__, (_Function,), {})  # its name shows in `grad_fn`
 
     def check_types(self, args: tuple[Any, ...]) -> None:
@@ -162,7 +162,7 @@ class Declared(Operator):
         call.plan(p, *outputs)
         return self._packed(outputs)
 
-    def _empty_results(self, *args: Any) -> Any:
+    def empty_results(self, *args: Any) -> Any:
         first = tensors_in(args)[0]
         return self._packed([_empty(first, *output) for output in _listed(self.declaration(*args).outputs())])
 

@@ -173,13 +173,13 @@ class Rope(Declaration, name="rope"):
     cases = (Case("rope", **_CASE_SIZES),)
 
     def outputs(self) -> tuple[Output, Output]:
-        q, k = self._general().outputs()
+        q, k = self.general().outputs()
         return q, k
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
-        self._general().plan(p, *outputs)
+        self.general().plan(p, *outputs)
 
-    def _general(self) -> Rotate:
+    def general(self) -> Rotate:
         return Rotate(self.q, self.k, self.cos, self.sin, "halves", None, False)
 
     def save(self, *results: Tensor) -> None:
@@ -191,7 +191,7 @@ class Rope(Declaration, name="rope"):
         return {"q": grad_q, "k": grad_k}
 
     def reference(self) -> tuple[Tensor, ...]:
-        return tuple(self._general().reference())
+        return tuple(self.general().reference())
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
@@ -208,13 +208,13 @@ class RopeBackward(Declaration, name="rope_backward"):
     by_token: bool
 
     def outputs(self) -> tuple[Output, Output]:
-        q, k = self._general().outputs()
+        q, k = self.general().outputs()
         return q, k
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
-        self._general().plan(p, *outputs)
+        self.general().plan(p, *outputs)
 
-    def _general(self) -> RotateBackward:
+    def general(self) -> RotateBackward:
         return RotateBackward(**vars(self), layout="halves", rotary_dim=None)
 
 

@@ -76,12 +76,10 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
     if FORM.fold_scale:  # the weights are relative to `offset`, rounding and all
         row_max = tl.where(_is_huge(row_max, inputs.scale * LOG2_E), row_max * inputs.scale, offset * (1 / LOG2_E))
     if FORM.split:
-        at_max, at_acc = _partial_at(results, kv_id * inputs.sizes.group * inputs.sizes.q_len + tile.row, split)
-        tl.store(at_max, row_max, tile.valid)
-        tl.store(at_max + 1, row_sum, tile.valid)
-        tl.store(at_acc, acc, tile.valid[:, None])
+        row = kv_id * inputs.sizes.group * inputs.sizes.q_len + tile.row
+        store_partial(results, row, split, tile.valid, row_max, row_sum, acc)
     else:
-        _finish(results, tile.rows, tile.valid, row_max, row_sum, acc)
+        finish(results, tile.rows, tile.valid, row_max, row_sum, acc)
 
 
 @triton.jit
@@ -156,7 +154,23 @@ def merge(partials: Partials, results: Results, sizes: tl.tuple, SPLITS: tl.cons
             row_sum = row_sum * alpha + tl.sum(sums * weights)
             acc = acc * alpha[:, None] + tl.sum(parts * weights[:, None], 0, keep_dims=True)
         row = number % count + tl.arange(0, 1)
-        _finish(results, locate_rows(number // count, row, sizes), row < count, row_max, row_sum, acc)
+        finish(results, locate_rows(number // count, row, sizes), row < count, row_max, row_sum, acc)
+
+
+@triton.jit
+def store_partial(
+    partials: Partials,
+    row: tl.tensor,
+    split: tl.tensor,
+    valid: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
+) -> None:
+    at_max, at_acc = _partial_at(partials, row, split)
+    tl.store(at_max, row_max, valid)
+    tl.store(at_max + 1, row_sum, valid)
+    tl.store(at_acc, acc, valid[:, None])
 
 
 @triton.jit
@@ -166,7 +180,7 @@ def _partial_at(partials: Partials, row: tl.tensor, split: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def _finish(
+def finish(
     results: Results, rows: tl.tuple, valid: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor
 ) -> None:
     """A row that saw no key gives zeros and an lse of zero, as in PyTorch."""

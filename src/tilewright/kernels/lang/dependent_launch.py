@@ -16,8 +16,16 @@ with suppress(ImportError):  # a Triton without NVIDIA's back end lacks these, a
 
 
 @triton.jit
+def release_successor(PDL: tl.constexpr) -> None:
+    """For a kernel that has work to do before its wait."""
+    if PDL == "early":
+        gdc_launch_dependents()
+
+
+@triton.jit
 def wait_for_predecessor(PDL: tl.constexpr) -> None:
     """Must come before the first write, and before the first read of anything that an earlier kernel may write."""
+    release_successor(PDL)
     if PDL != "off":
         gdc_wait()
     if PDL == "release":

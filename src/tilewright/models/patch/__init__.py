@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from tilewright.models.generation import methods
 from tilewright.models.patch import installation
 from tilewright.models.patch.recognition import Fusion, Recognition
 from tilewright.runtime.module_calls import counts_for
@@ -30,6 +31,14 @@ class Patch:
         """Gives every changed module its stock forward again."""
         for name in self.changed:
             installation.remove(self._modules[name])
+        for module in self._modules.values():
+            installation.remove_methods(module, methods.METHODS)
+        self.free_graphs()
+
+    def free_graphs(self) -> None:
+        """Frees what `generate` keeps between calls. Its next call captures again."""
+        for module in self._modules.values():
+            methods.free_graphs(module)
 
     def __repr__(self) -> str:
         rows = Counter(
@@ -77,5 +86,8 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
     if changed and transformers:
         from tilewright.models.patch.prefetch import prefetch
 
+        for module in modules.values():
+            if isinstance(module, transformers.GenerationMixin):
+                installation.install_methods(module, methods.METHODS)
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "fingerprint.h"
 #include "override.h"
 #include "redirect.h"
 #include "shortcut.h"
@@ -63,6 +64,10 @@ PYBIND11_MODULE(tilewright_core, module) {
 
   module.attr("dtypes") = State::get().types.dtypes;
   module.def("variant_key", [](py::handle launch) { return VariantKey(launch, State::get().types).bytes(); });
+  module.def("fingerprint", [](py::handle root, py::tuple opened, py::str skipped_key) {
+    return Fingerprint(root, opened, skipped_key).results();
+  });
+  module.def("hash_layouts", hash_layouts);
   module.def("redirect", Redirect::set);
   module.def("set_switch", [](int8_t position, bool batch_invariant) {
     State::get().switch_position = position;

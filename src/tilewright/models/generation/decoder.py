@@ -1,0 +1,109 @@
+"""Gives the logits after each new token: by replaying a step where it can, and by the model's forward where not."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.models.generation import caches, graphs
+from tilewright.models.generation.inputs import step_inputs
+from tilewright.models.generation.pages import Pages
+from tilewright.models.generation.program import Unreplayable
+from tilewright.models.generation.step import Step
+
+
+class Decoder:
+    """reason: why some step ran the forward, if one did."""
+
+    def __init__(self, model: Any, model_kwargs: dict[str, Any], max_length: int, keeps_cache: bool) -> None:
+        """`model_kwargs` are those after the prefill. `keeps_cache` says whether the caller will see the cache."""
+        self.model_kwargs, self.reason = model_kwargs, None  # type: dict[str, Any], str | None
+        self._model, self._max_length, self._keeps_cache = model, max_length, keeps_cache
+        self._replay: _Replay | None = None
+        config = model.config.get_text_config(decoder=True)
+        self._positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+    def may_run_ahead(self, length: int) -> bool:
+        """Whether a step can be taken back. A recurrent state cannot, and a table of positions has an end."""
+        replay = self._replay
+        return replay is not None and not (self._keeps_cache and replay.step.states) and length < self._positions
+
+    def logits_after(self, input_ids: Tensor) -> Tensor:
+        if self._replay is None and self.reason is None:
+            try:
+                self._replay = _Replay(self._model, input_ids, self.model_kwargs, self._max_length)
+            except Unreplayable as refusal:
+                self.reason = str(refusal)
+        return self._replay.logits_after(input_ids) if self._replay else self._forward(input_ids)
+
+    def check_model(self) -> None:
+        """After code that may have changed it."""
+        if (replay := self._replay) and not graphs.is_current(self._model, replay.lease):
+            self._keeps_cache, self.reason = True, "the model changed during the call"
+            self.close()
+            for _ in range(replay.steps):
+                self.model_kwargs = self._model._update_model_kwargs_for_generation({}, self.model_kwargs)
+
+    def take_back(self) -> None:
+        assert self._replay is not None
+        self._replay.pages.filled -= 1
+
+    def close(self) -> None:
+        replay, self._replay = self._replay, None
+        if replay:
+            try:
+                if self._keeps_cache:
+                    replay.write_back()
+            finally:
+                graphs.give_back(self._model, replay.lease)
+
+    def _forward(self, input_ids: Tensor) -> Tensor:
+        model = self._model
+        inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self.model_kwargs)
+        outputs = model(**inputs, return_dict=True)
+        self.model_kwargs = model._update_model_kwargs_for_generation(outputs, self.model_kwargs)
+        return outputs.logits[:, -1]
+
+
+class _Replay:
+    def __init__(self, model: Any, input_ids: Tensor, model_kwargs: dict[str, Any], max_length: int) -> None:
+        self._cache, (batch, length), self.steps = cache_in(model_kwargs), input_ids.shape, 0
+        if reason := caches.obstacle_in_cache(self._cache):
+            raise Unreplayable(reason)
+        inputs = step_inputs(model, input_ids, self._cache, model_kwargs, max_length - 1)
+        self.lease = graphs.take(model, self._cache, inputs, batch)
+        try:
+            if isinstance(step := self.lease.step, str):
+                raise Unreplayable(step)
+            self.pages = Pages(self._cache, inputs.mask, step.locator, max_length - length, self.lease.weight_bytes)
+        except Unreplayable:
+            graphs.give_back(model, self.lease)
+            raise
+        self.step: Step = step
+        self._tokens, self._states = step.tokens[:batch], [x[:batch] if x.ndim else x for x in step.states]
+        if inputs.positions is not None:
+            step.positions[..., batch:, :] = 0
+            step.positions[..., :batch, :] = inputs.positions
+        for name, types in inputs.token_types.items():
+            step.token_types[name][:batch] = types
+        for ours, theirs in zip(self._states, caches.states_of(self._cache)):
+            ours.copy_(theirs)
+
+    def logits_after(self, input_ids: Tensor) -> Tensor:
+        self.pages.make_room()
+        self._tokens.copy_(input_ids[:, -1:])
+        self.steps += 1
+        return self.step.run()[: len(input_ids)]
+
+    def write_back(self) -> None:
+        self.pages.flush()
+        for ours, theirs in zip(self._states, caches.states_of(self._cache)):
+            theirs.copy_(ours)
+
+
+def cache_in(model_kwargs: dict[str, Any]) -> Any:
+    """Its name depends on the model, and on the release of transformers."""
+    found = [model_kwargs.get(name) for name in ("cache", "past_key_values", "cache_params")]
+    return next((cache for cache in found if cache is not None), None)

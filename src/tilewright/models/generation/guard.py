@@ -1,0 +1,127 @@
+"""One guard for a model: all that its forward can depend on, read on each call of `generate`."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
+from types import FunctionType
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, masking_utils
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from tilewright.compat import has_global_forward_hooks, hook_tables, storage_id
+from tilewright.models.generation.program import Unreplayable
+from tilewright.models.patch.installation import WeakMethod
+from tilewright.models.patch.probing.dependencies import home_of
+from tilewright.models.patch.serving import PLAIN_TYPES
+from tilewright.runtime import native
+
+_REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS)
+# Their code only computes. Anyone else's may count, log or branch in ways that a graph would not repeat.
+_TRUSTED = {"torch", "transformers", "peft", "tilewright", "huggingface_hub", "kernels", *sys.stdlib_module_names}
+
+
+class ModelState:
+    """`key` changes with any attribute, child, hook or class of a module, any config, and any function that they name.
+
+    Weights are not in it. A graph reads their values itself, and `Watch` checks their addresses.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        opened = nn.Module, PreTrainedConfig
+        contents, self._classes, self.tensors, self.others = native.load().fingerprint(
+            model, opened, "generation_config"
+        )
+        classes = sorted({base for cls in self._classes for base in cls.__mro__}, key=id)
+        namespaces = [*map(vars, classes), *self._globals, vars(F), *_REGISTRIES]
+        functions = filter(callable, chain.from_iterable([namespace.values() for namespace in namespaces]))
+        self.key = contents, hash(tuple(map(id, functions))), has_global_forward_hooks()
+
+    @cached_property
+    def _globals(self) -> list[Mapping[str, Any]]:
+        homes = sorted({cls.__module__ for cls in self._classes} | {masking_utils.__name__})
+        return [vars(sys.modules[home]) for home in homes if home.startswith("transformers.")]
+
+    def obstacle(self, model: nn.Module) -> str | None:
+        """Why no step of the model can be replayed, if that shows without running one."""
+        for name, value in chain.from_iterable([namespace.items() for namespace in self._globals]):
+            if type(value) is FunctionType and not is_trusted(value):
+                return f"transformers' `{name}` was replaced"
+        return obstacle_in_modules(model)
+
+
+def obstacle_in_modules(model: nn.Module) -> str | None:
+    if has_global_forward_hooks():
+        return "there is a hook on every module"
+    for module in model.modules():
+        state, cls = vars(module), type(module)
+        # transformers leaves these in place once hidden states were asked for. They do nothing in other calls.
+        hooks = chain.from_iterable([table.values() for table in hook_tables(module)[:2]])
+        if any([getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks]):
+            return f"a {cls.__name__} has a hook"
+        if "_hf_hook" in state:
+            return "accelerate offloads it, or spreads it over devices"
+        if type(state.get("forward")) not in (WeakMethod, type(None)) or "_compiled_call_impl" in state:
+            return f"the forward of a {cls.__name__} was replaced or compiled"
+        if not (is_trusted(cls.forward) and is_trusted(cls.__call__)):
+            return f"the forward of {cls.__name__} is not that of transformers, PEFT or PyTorch"
+    weights = list(model.parameters())
+    if odd := next((type(x) for x in weights if type(x) not in PLAIN_TYPES), None):
+        return f"it has a weight of type {odd.__name__}"
+    return "its weights are on several devices" if len({x.device for x in weights}) > 1 else None
+
+
+def is_trusted(function: Any) -> bool:
+    inner = getattr(function, "__wrapped__", None)
+    return home_of(function).partition(".")[0] in _TRUSTED and (inner is None or is_trusted(inner))
+
+
+class Watch:
+    """The rest of the guard, for one graph. It keeps no weight alive."""
+
+    def __init__(self, state: ModelState, storages: Collection[int]) -> None:
+        """`storages` are those that the graph reads."""
+        plain = [(index, x) for index, x in enumerate(state.tensors) if type(x) in PLAIN_TYPES and not x.is_sparse]
+        self._indices = [index for index, x in plain if storage_id(x) in storages]
+        self._layouts = self._layouts_in(state)
+        # The key holds these objects' addresses, and a new object may get the address of one that was freed.
+        self._alive = [weakref.ref(x) for x in state.others if type(x).__weakrefoffset__]
+        self._kept = [x for x in state.others if not type(x).__weakrefoffset__]
+
+    def holds(self, state: ModelState) -> bool:
+        """For a state with the same key."""
+        return self._layouts_in(state) == self._layouts and all([ref() is not None for ref in self._alive])
+
+    def tensors_in(self, state: ModelState) -> list[Tensor]:
+        return [state.tensors[index] for index in self._indices]
+
+    def _layouts_in(self, state: ModelState) -> int:
+        return native.load().hash_layouts(self.tensors_in(state))
+
+
+@contextmanager
+def left_unchanged(holders: list[dict[Any, Any]], reason: str) -> Iterator[None]:
+    """A step is recorded on made-up tokens, so what it assigns is undone. A replay would not repeat that either."""
+    before = [dict(holder) for holder in holders]
+    try:
+        yield
+    finally:
+        changed = [(now, old) for now, old in zip(holders, before) if _entries(now) != _entries(old)]
+        for now, old in changed:
+            now.update(old)
+            for key in now.keys() - old.keys():
+                del now[key]
+    if changed:
+        raise Unreplayable(reason)
+
+
+def _entries(holder: dict[Any, Any]) -> dict[Any, int]:
+    return {key: id(value) for key, value in holder.items()}

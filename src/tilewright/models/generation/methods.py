@@ -1,0 +1,26 @@
+"""The methods that `patch` overrides on a model that generates. Their code is imported on first use."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+
+def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers' `generate`, which replays its decode steps as a graph where it can."""
+    if is_dynamo_compiling():
+        return type(self).generate(self, *args, **kwargs)
+    from tilewright.models.generation import entry
+
+    return entry.generate(self, *args, **kwargs)
+
+
+def free_graphs(model: nn.Module) -> None:
+    if graphs := sys.modules.get("tilewright.models.generation.graphs"):
+        graphs.free(model)
+
+
+METHODS = (generate,)

@@ -1,0 +1,214 @@
+"""A decode step as a straight list of operator calls, which can be rewritten and then captured.
+
+Views are not listed. A tensor stands for its layout in its storage, and a storage for the call that created it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tilewright.compat import OpOverload, TorchDispatchMode, disable_autocast, schema_of, storage_id
+from tilewright.models.patch.serving import PLAIN_TYPES
+from tilewright.operators.define import DECLARED, Declaration
+from tilewright.operators.library import tensors_in
+
+aten = torch.ops.aten
+_HOST_READ = "its decode step reads a tensor's values on the host"
+_COPIES = (aten._to_copy.default, aten.copy_.default)
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+class Unreplayable(Exception):
+    """Its message is the reason in the report, so it holds no size."""
+
+
+class Node:
+    def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Tensor]) -> None:
+        self.op, self.args, self.kwargs, self.results = op, args, kwargs, results
+        self.inputs = {storage_id(x): x for x in tensors_in([*args, *kwargs.values()])}
+        self.writes = set(map(storage_id, _written(op, args, kwargs)))
+        self.creates = set(map(storage_id, results)) - self.inputs.keys()
+
+    @classmethod
+    def of(cls, call: Declaration, results: Sequence[Tensor]) -> Node:
+        return cls(call.call.overload, call.call.arguments_of(call), {}, results)
+
+    def call(self, *declarations: type[Declaration]) -> Any:
+        """The arguments by name, if it calls one of these."""
+        return next((each(*self.args) for each in declarations if each.call.overload is self.op), None)
+
+
+class Program:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.creators: dict[int, Node] = {}  # by storage
+        self.written: set[int] = set()
+
+    def append(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.creators |= dict.fromkeys(node.creates, node)
+        self.written |= node.writes
+
+    def source(self, x: Tensor) -> Node | None:
+        """The call that gave `x` its values, if that call would give the same ones at any later time."""
+        node = self.creators.get(storage_id(x))
+        return node if node and self.written.isdisjoint([*node.inputs, *node.creates]) else None
+
+    def needed_for(self, storages: Collection[int]) -> list[Node]:
+        needed, nodes = set(storages), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.creates | node.writes):
+                needed |= node.inputs.keys()
+                nodes.append(node)
+        return nodes[::-1]
+
+    def prune(self, result: Tensor) -> None:
+        self.nodes = self.needed_for({storage_id(result), *(self.written - self.creators.keys())})
+
+    def readers(self) -> dict[int, list[Node]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for storage in node.inputs:
+                found[storage].append(node)
+        return found
+
+    def externals(self) -> dict[int, Tensor]:
+        """Weights, constants and the step's own buffers."""
+        return {key: x for node in self.nodes for key, x in node.inputs.items() if key not in self.creators}
+
+    def run(self, result: Tensor) -> Tensor:
+        """Frees each storage after its last use. Autocast has already had its effect on the calls."""
+        last_uses = {storage: node for node in self.nodes for storage in (*node.creates, *node.inputs)}
+        del last_uses[storage_id(result)]
+        live: dict[int, Tensor] = {}
+
+        def current(x: Tensor) -> Tensor:
+            base = live.get(storage_id(x))
+            return x if base is None else _laid_out_like(x, base)
+
+        with disable_autocast():
+            for node in self.nodes:
+                found = node.op(*_mapped(current, node.args), **_mapped(current, node.kwargs))
+                for recorded, actual in zip(node.results, tensors_in([found]), strict=True):
+                    if storage_id(recorded) in node.creates:
+                        if essential_layout(recorded) != essential_layout(actual):
+                            raise Unreplayable(f"{node.op} does not always lay its result out in the same way")
+                        live[storage_id(recorded)] = actual
+                for storage in (*node.creates, *node.inputs):
+                    if last_uses.get(storage) is node:
+                        live.pop(storage, None)
+            return current(result)
+
+
+class Recorder(TorchDispatchMode):
+    """PyTorch's operators run, so that masks have their values. Ours give zeros, since many are about to be fused."""
+
+    def __init__(self, device: torch.device, writable: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.program, self._device = Program(), device
+        self._writable = set(map(storage_id, writable))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Autocast's cached copies of weights would go stale in a graph."""
+        caches = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with _NoRawMemory(), self:
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(caches)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = tensors_in([*args, *kwargs.values()])
+        if odd := next((x for x in tensors if type(x) not in PLAIN_TYPES or x.is_conj() or x.is_neg()), None):
+            raise Unreplayable(f"its decode step uses a {type(odd).__name__} that is not plain memory")
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        for x in _written(op, args, kwargs):
+            if storage_id(x) not in self._writable and storage_id(x) not in self.program.creators:
+                raise Unreplayable("its decode step writes to a tensor outside its cache")
+        goes_to = kwargs.get("device") or next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+        if goes_to.type != self._device.type and all([x.is_cpu for x in tensors]):
+            return op(*args, **kwargs)  # a constant
+        if goes_to.type != self._device.type or _reads_values(op, tensors):
+            raise Unreplayable(_HOST_READ)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            is_attention = "attention" in op.name()
+            raise Unreplayable("its attention runs the stock code" if is_attention else "its decode step is random")
+
+        def snapshot(x: Tensor) -> Tensor:
+            """A later call may change the tensor's shape in place. A graph cannot copy from the host."""
+            return x.to(self._device) if x.is_cpu and (x.ndim or op in _COPIES) else x.detach()
+
+        return self.record(op, args, kwargs, _mapped(snapshot, args), _mapped(snapshot, kwargs))
+
+    def record(self, op: OpOverload, args: Any, kwargs: Any, kept_args: Any, kept_kwargs: Any) -> Any:
+        if declared := DECLARED.get(op.name()):
+            result = _mapped(Tensor.zero_, declared.empty_results(*args))
+        else:
+            result = op(*args, **kwargs)
+        node = Node(op, kept_args, kept_kwargs, [x.detach() for x in tensors_in([result])])
+        if node.creates or node.writes:
+            self.program.append(node)
+        return result
+
+
+class _NoRawMemory(TorchFunctionMode):
+    """A kernel that is launched on an address would be missing from the program."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.data_ptr, Tensor.__dlpack__):
+            refuse("its decode step launches a kernel outside PyTorch's dispatcher")
+        if function in (Tensor.tolist, Tensor.numpy):
+            refuse(_HOST_READ)
+        return function(*args, **kwargs or {})
+
+
+def refuse(reason: str) -> NoReturn:
+    raise Unreplayable(reason)
+
+
+def essential_layout(x: Tensor) -> tuple[Any, ...]:
+    """Equal for two views of a storage that differ only by dimensions of one."""
+    return x.dtype, x.storage_offset(), [pair for pair in zip(x.shape, x.stride()) if pair[0] != 1]
+
+
+def is_same(x: Tensor, y: Tensor) -> bool:
+    return storage_id(x) == storage_id(y) and essential_layout(x) == essential_layout(y)
+
+
+def _reads_values(op: OpOverload, tensors: list[Tensor]) -> bool:
+    if op.overloadpacket in _INDEXING:
+        return any([x.dtype is torch.bool for x in tensors[1:]])
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+def _written(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not (schema := schema_of(op)).is_mutable:
+        return []
+    given = dict(zip([x.name for x in schema.arguments], args)) | kwargs
+    return tensors_in([given.get(x.name) for x in schema.arguments if x.is_write])
+
+
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """As `tree_map_only`, which takes ten times as long."""
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(function, item) for item in value])
+    if type(value) is dict:
+        return {name: _mapped(function, item) for name, item in value.items()}
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _laid_out_like(x: Tensor, base: Tensor) -> Tensor:
+    if x.dtype is base.dtype:
+        return base.as_strided(x.shape, x.stride(), x.storage_offset())
+    return x.new_empty(0).set_(base.untyped_storage(), x.storage_offset(), x.shape, x.stride())

@@ -1,0 +1,118 @@
+"""A model's decode step for one batch size: its buffers, and the graph that reads them."""
+
+from __future__ import annotations
+
+import inspect
+from functools import cache as memoized
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.compat import storage_id, tree_leaves
+from tilewright.core.locks import fork_safe_lock
+from tilewright.kernels.decode.cache import TABLE_WIDTH, UNUSED_ROW
+from tilewright.models.generation import caches
+from tilewright.models.generation.binding import OTHER_USE, CacheRecorder, Locator
+from tilewright.models.generation.guard import left_unchanged
+from tilewright.models.generation.inputs import StepInputs
+from tilewright.models.generation.masks import MaskProbe
+from tilewright.models.generation.program import Program, Unreplayable
+from tilewright.models.generation.row_fusion import fuse_rows
+
+_capturing = fork_safe_lock()
+
+
+class Step:
+    """It is recorded on made-up inputs, and touches neither the caller's cache nor the model."""
+
+    def __init__(self, model: Any, cache: Any, inputs: StepInputs, rows: int) -> None:
+        device = model.device
+        masks = MaskProbe(model.config.get_text_config(decoder=True), rows, device)
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        # One launch advances both the cache's length and the positions.
+        shape = (0,) if inputs.positions is None else (*inputs.positions.shape[:-2], rows, 1)
+        self._counters = zeros(2 + prod(shape))
+        position, self.positions = self._counters[0].fill_(masks.length - 1), self._counters[2:].view(shape)
+        self.tokens, self.token_types = zeros(rows, 1), {name: zeros(rows, 1) for name in inputs.token_types}
+        stand_in, layers = caches.stand_in_for(cache, rows, masks.length, position)
+        self.states = caches.states_of(stand_in)
+        memory = zeros(1, dtype=layers[0].keys.dtype if layers else model.dtype)
+        spans = zeros(rows, 2, dtype=torch.int32).fill_(UNUSED_ROW)
+        self.locator = Locator(memory, zeros(1, dtype=torch.bool), zeros(len(layers), TABLE_WIDTH), position, spans)
+
+        given = {"input_ids": self.tokens, inputs.cache_name: stand_in, "return_dict": True}
+        given |= self.token_types | inputs.constants | inputs.unread
+        if inputs.positions is not None:
+            given["position_ids"] = self.positions
+        if "attention_mask" in inspect.signature(model.forward).parameters:
+            given["attention_mask"] = masks.padding
+        recorder = CacheRecorder([self._counters, *self.states], self.locator, layers, masks)
+        self._logits = self._record(recorder, model, given, stand_in)
+        program = recorder.program
+        program.prune(self._logits)
+
+        self.externals = program.externals()
+        cached = [x for layer in layers for x in layer.pair]
+        if self._reads(cached) or not all([layer.is_attended for layer in layers]):
+            raise Unreplayable(OTHER_USE)
+        for name, value in {"attention_mask": masks.padding, **inputs.unread}.items():
+            if self._reads(tree_leaves(value)):
+                raise Unreplayable(f"its decode step computes with `{name}`")
+        fuse_rows(program)
+        self._program: Program | None = program
+        self._graph: Any = None
+
+    def _reads(self, tensors: list[Tensor | None]) -> bool:
+        return any([storage_id(x) in self.externals for x in tensors if x is not None])
+
+    def _record(self, recorder: CacheRecorder, model: Any, inputs: dict[str, Any], cache: Any) -> Tensor:
+        attributes = [holder for module in model.modules() for holder in (vars(module), module._buffers)]
+        layers = [x for state in map(vars, cache.layers) for x in (state, *state.values()) if type(x) is dict]
+        with (
+            left_unchanged(attributes, "its decode step sets an attribute of a module"),
+            left_unchanged(layers, "its decode step replaces a part of its cache"),
+            recorder.recording(),
+        ):
+            logits = model(**inputs).logits[:, -1]
+            self._counters.add_(1)
+        return logits
+
+    def capture(self) -> None:
+        """The first run compiles the kernels. A device that has no graphs runs the program in each step."""
+        assert self._program is not None
+        if not self.tokens.is_cuda:
+            self._program.run(self._logits)
+            return
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.tokens.device)
+        with _capturing:
+            stream.wait_stream(current := torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(stream):
+                    self._program.run(self._logits)
+                    # Other threads, and the garbage collector, may call the driver meanwhile.
+                    graph.capture_begin(capture_error_mode="relaxed")
+                    try:
+                        logits = self._program.run(self._logits)
+                    finally:
+                        graph.capture_end()
+            finally:
+                current.wait_stream(stream)
+        self._graph, self._logits, self._program = graph, logits, None
+
+    def run(self) -> Tensor:
+        """Returns the logits, which the next run overwrites."""
+        if self._program is not None:
+            return self._program.run(self._logits)
+        self._graph.replay()
+        return self._logits
+
+
+@memoized
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream. PyTorch hands the same stream out again, but seldom at this priority."""
+    return torch.cuda.Stream(device, priority=-1)
