@@ -6,6 +6,7 @@ import pickle
 from functools import cache, partial
 from typing import NamedTuple
 
+import declared_cases
 import pytest
 import torch
 from support import DEVICE, Calling, ours, randn
@@ -128,6 +129,8 @@ SAMPLES = {
 # Calls of the operators that no public function reaches, and that no graph holds.
 PRIVATE = {
     "project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], [randn(24), None], None, 8),
+    "row_product": lambda: declared_cases.prepared("row product, gated", DEVICE)(),
+    "cached_attention": lambda: declared_cases.prepared("cached attention", DEVICE)(),
     "causal_conv1d_update": lambda: causal_conv1d_update(randn(2, H, 1), randn(2, H, 4), randn(H, 4)),
     "gated_rms_norm": lambda: both_ways(partial(gated_rms_norm, eps=1e-6), [randn(2, H), randn(2, H), randn(H)]),
 }

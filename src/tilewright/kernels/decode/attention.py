@@ -50,6 +50,7 @@ class Form:
     keys: int
     vector: int
     split: bool
+    loops: bool  # the grid is smaller than the work
     rotary_dim: int
     interleaved: bool
     shares_angles: bool  # there is one for each pair of features
@@ -71,8 +72,11 @@ def tilewright_cached_attention(
     PDL: tl.constexpr,
 ) -> None:
     release_successor(PDL)
-    for program in tl.range(tl.program_id(0), programs, tl.num_programs(0), num_stages=1):
-        _attend(program, token, norm, cache, results, sizes, scales, FORM, PDL)
+    if FORM.loops:
+        for program in tl.range(tl.program_id(0), programs, tl.num_programs(0), num_stages=1):
+            _attend(program, token, norm, cache, results, sizes, scales, FORM, PDL)
+    else:
+        _attend(tl.program_id(0), token, norm, cache, results, sizes, scales, FORM, PDL)
 
 
 @triton.jit
@@ -222,10 +226,12 @@ def launch(
     shares_angles = bool(token.cos and token.cos.shape[1] != rotation[0])
     # Offsets from these reach all of memory.
     memory, mask = [x._replace(small_storage=False) for x in (cache.memory, cache.mask.reinterpret(torch.int8))]
+    programs = min(tiles * splits, p.target.max_grid[0])
+    layout = tile.rows, tile.keys, vector_of(*dims, itemsize), bool(partials), programs < tiles * splits
     p.release_early()
     p.launch(
         tilewright_cached_attention,
-        (minimum(tiles * splits, p.target.max_grid[0]),),
+        (programs,),
         Token(*heads, token.q_weight, token.k_weight, *angles),
         norm,
         cache._replace(memory=memory, mask=mask, table=cache.table._replace(aligned=False)),
@@ -233,7 +239,7 @@ def launch(
         sizes,
         tuple([x if x is None else Scalar(x, torch.float32) for x in problem.scales]),
         tiles * splits,
-        FORM=_form(tile.rows, tile.keys, vector_of(*dims, itemsize), bool(partials), *rotation, shares_angles),
+        FORM=_form(*layout, *rotation, shares_angles),
         num_warps=tile.warps,
         options=(("num_stages", tile.stages), *_OPTIONS),
     )

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
+from tilewright.core.sizes import minimum
 from tilewright.kernels.decode.norm import Norm, inverse_rms, normalized
 from tilewright.kernels.hints import EVICT_FIRST, index_dtype
 from tilewright.kernels.lang.casts import round_to
@@ -24,6 +26,7 @@ _WARPS = (2, 4, 8, 16)
 _CHUNKS_PER_LINE = 4  # a longer line gets more warps
 _VECTORS_PER_THREAD = 8  # of weights
 _MAX_LINES = 8
+_WARPS_PER_SM = 16
 
 
 class Row(NamedTuple):
@@ -61,23 +64,55 @@ def tilewright_row_product(
     PDL: tl.constexpr,
 ) -> None:
     release_successor(PDL)
+    weights = _load_weights(layers, tl.program_id(0), tiles, DEPTH, LINES, CHUNK, INDEX)
+    inner_weight = _load_chunks(row.inner_weight, True, DEPTH, CHUNK, "")
+    outer_weight = _load_chunks(row.outer_weight, True, DEPTH, CHUNK, "")
+    wait_for_predecessor(PDL)
+
+    x, rstd = _prologue(row, inner_weight, outer_weight, norm, DEPTH, CHUNK)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
         firsts = layers.first_tiles
-        width = _of_tile(layers.widths, firsts, tile)
-        line = (tile - _of_tile(firsts, firsts, tile)) * LINES + tl.arange(0, LINES)
-        starts = tl.minimum(line, width - 1).to(INDEX)[:, None] * DEPTH
-        weights = [_load_chunks(_of_tile(w, firsts, tile) + starts, DEPTH, CHUNK, EVICT_FIRST) for w in layers.weights]
-        inner_weight = _load_chunks(row.inner_weight, DEPTH, CHUNK, "")
-        outer_weight = _load_chunks(row.outer_weight, DEPTH, CHUNK, "")
-        wait_for_predecessor(PDL)
-
+        line, width = _lines(layers, tile, LINES)
         addends = [tl.load(_of_tile(addend, firsts, tile) + line, line < width) for addend in layers.addends]
-        x = _prologue(row, inner_weight, outer_weight, norm, tile == 0, DEPTH, CHUNK)
-        totals = [_dot(w, x, VECTOR) for w in weights]
+        by_thread = [_dot_by_thread(w, x, row.x.dtype.element_ty, VECTOR) for w in weights]
+        weights = _load_weights(layers, tile + tl.num_programs(0), tiles, DEPTH, LINES, CHUNK, INDEX)
+        totals = [tl.sum(sums, 1) * rstd for sums in by_thread]
         if len(addends) > 0:
             totals = _added(totals, addends)
         result = totals[0] if GATE is None else GATE(*totals)
         tl.store(_of_tile(layers.outs, firsts, tile) + line, result.to(row.x.dtype.element_ty), line < width)
+
+
+@triton.jit
+def _lines(layers: Layers, tile: tl.tensor, LINES: tl.constexpr) -> tl.tuple:
+    """Return a tile's lines, and how many its layer has."""
+    firsts = layers.first_tiles
+    return (tile - _of_tile(firsts, firsts, tile)) * LINES + tl.arange(0, LINES), _of_tile(layers.widths, firsts, tile)
+
+
+@triton.jit
+def _load_weights(
+    layers: Layers,
+    tile: tl.tensor,
+    tiles: tl.tensor,
+    DEPTH: tl.constexpr,
+    LINES: tl.constexpr,
+    CHUNK: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> tl.tuple:
+    line, width = _lines(layers, tile, LINES)
+    PER_WORD: tl.constexpr = 2 if layers.weights[0][0].dtype.element_ty.is_int() else 1
+    starts = tl.minimum(line, width - 1).to(INDEX)[:, None] * (DEPTH // PER_WORD)
+    return [
+        _load_chunks(
+            _of_tile(w, layers.first_tiles, tile) + starts,
+            tile < tiles,
+            DEPTH // PER_WORD,
+            CHUNK // PER_WORD,
+            EVICT_FIRST,
+        )
+        for w in layers.weights
+    ]
 
 
 @triton.jit
@@ -89,41 +124,45 @@ def _of_tile(items: tl.tuple, first_tiles: tl.tuple, tile: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _load_chunks(start: tl.tensor | None, DEPTH: tl.constexpr, CHUNK: tl.constexpr, EVICTION: tl.constexpr) -> tl.tuple:
+def _load_chunks(
+    start: tl.tensor | None, valid: tl.tensor, DEPTH: tl.constexpr, CHUNK: tl.constexpr, EVICTION: tl.constexpr
+) -> tl.tuple:
     chunks = ()  # type: tl.tuple
     if start is not None:
         for first in tl.static_range(0, DEPTH, CHUNK):
             column = first + tl.arange(0, CHUNK)[None, :]
             if first + CHUNK <= DEPTH:
-                chunks = chunks + (tl.load(start + column, eviction_policy=EVICTION),)
+                chunks = chunks + (tl.load(start + column, valid, eviction_policy=EVICTION),)
             else:
-                chunks = chunks + (tl.load(start + column, column < DEPTH, 0.0, eviction_policy=EVICTION),)
+                chunks = chunks + (tl.load(start + column, (column < DEPTH) & valid, 0, eviction_policy=EVICTION),)
     return chunks
 
 
 @triton.jit
 def _prologue(
-    row: Row,
-    inner_weight: tl.tuple,
-    outer_weight: tl.tuple,
-    norm: Norm,
-    stores: tl.tensor,
-    DEPTH: tl.constexpr,
-    CHUNK: tl.constexpr,
+    row: Row, inner_weight: tl.tuple, outer_weight: tl.tuple, norm: Norm, DEPTH: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
+    """Return the row, and a factor for its products. That factor finishes the outer norm, which so never rounds."""
     DTYPE: tl.constexpr = row.x.dtype.element_ty
-    x = [chunk.to(tl.float32) for chunk in _load_chunks(row.x, DEPTH, CHUNK, "")]  # type: tl.tuple
-    residual = _load_chunks(row.residual, DEPTH, CHUNK, "")
+    x = [chunk.to(tl.float32) for chunk in _load_chunks(row.x, True, DEPTH, CHUNK, "")]  # type: tl.tuple
+    residual, rstd = _load_chunks(row.residual, True, DEPTH, CHUNK, ""), tl.full((1,), 1, tl.float32)
     if row.inner_weight is not None:
-        x = _normalized(x, inner_weight, norm, DEPTH, DTYPE)
+        inner_rstd, normed = inverse_rms(_squares(x), DEPTH, norm), ()  # type: tl.tensor, tl.tuple
+        for i in tl.static_range(len(x)):
+            normed = normed + (normalized(x[i], inner_rstd, inner_weight[i], norm, DTYPE),)
+        x = normed
     if row.residual is not None:
         x = [round_to(chunk, DTYPE) for chunk in _added(x, residual)]
-        for i in tl.static_range(len(x)):
-            column = i * CHUNK + tl.arange(0, CHUNK)[None, :]
-            tl.store(row.summed + column, x[i].to(DTYPE), stores & (column < DEPTH))
+        if tl.program_id(0) == 0:
+            for i in tl.static_range(len(x)):
+                column = i * CHUNK + tl.arange(0, CHUNK)[None, :]
+                tl.store(row.summed + column, x[i].to(DTYPE), column < DEPTH)
     if row.outer_weight is not None:
-        x = _normalized(x, outer_weight, norm, DEPTH, DTYPE)
-    return x
+        rstd, weighted = inverse_rms(_squares(x), DEPTH, norm).reshape(1), ()  # type: tl.tensor, tl.tuple
+        for i in tl.static_range(len(x)):
+            weighted = weighted + (x[i] * (outer_weight[i].to(tl.float32) + norm.offset),)
+        x = weighted
+    return x, rstd
 
 
 @triton.jit
@@ -135,24 +174,36 @@ def _added(left: tl.tuple, right: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _normalized(x: tl.tuple, weight: tl.tuple, norm: Norm, DEPTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+def _squares(x: tl.tuple) -> tl.tensor:
     squares = x[0] * x[0]
     for i in tl.static_range(1, len(x)):
         squares += x[i] * x[i]
-    rstd, chunks = inverse_rms(squares, DEPTH, norm), ()  # type: tl.tensor, tl.tuple
-    for i in tl.static_range(len(x)):
-        chunks = chunks + (normalized(x[i], rstd, weight[i], norm, DTYPE),)
-    return chunks
+    return squares
 
 
 @triton.jit
-def _dot(weights: tl.tuple, x: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
-    """Each thread first sums its own vectors."""
-    VECTORS: tl.constexpr = (weights[0].shape[0], weights[0].shape[1] // VECTOR, VECTOR)
-    total = tl.zeros(VECTORS[:2], tl.float32)
+def _dot_by_thread(weights: tl.tuple, x: tl.tuple, DTYPE: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    LINES: tl.constexpr = weights[0].shape[0]
+    THREADS: tl.constexpr = x[0].shape[1] // VECTOR
+    total = tl.zeros((LINES, THREADS), tl.float32)
     for i in tl.static_range(len(x)):
-        total += tl.sum((weights[i].to(tl.float32) * x[i]).reshape(VECTORS), 2)
-    return tl.sum(total, 1)
+        if weights[i].dtype.is_int():
+            even, odd = tl.split(x[i].reshape(1, weights[i].shape[1], 2))
+            low, high = _unpacked(weights[i], DTYPE)
+            terms = low * even + high * odd
+        else:
+            terms = weights[i].to(tl.float32) * x[i]
+        total += tl.sum(terms.reshape(LINES, THREADS, terms.shape[1] // THREADS), 2)
+    return total
+
+
+@triton.jit
+def _unpacked(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    if DTYPE.is_bf16():
+        pair = [bits.to(tl.float32, bitcast=True) for bits in (words << 16, words & -65536)]
+    else:
+        pair = [bits.to(tl.int16).to(DTYPE, bitcast=True).to(tl.float32) for bits in (words, words >> 16)]
+    return pair
 
 
 def launch(
@@ -170,13 +221,17 @@ def launch(
     widths = [out.shape[-1] for out in outs]
     *first_tiles, tiles = accumulate([cdiv(width, lines) for width in widths], initial=0)
 
+    # Across the loop's steps, the compiler would give each 16-bit weight a register of its own.
+    if row.x.dtype.itemsize == 2 and depth % 2 == 0 and all([w.aligned for w in weights]):
+        weights = [w._replace(dtype=torch.int32) for w in weights]
+
     def by_operand(tensors: Sequence[Spec]) -> tuple[Any, ...]:
         return tuple([(x,) for x in tensors]) if gate or not tensors else (tuple(tensors),)
 
     p.release_early()
     p.launch(
         tilewright_row_product,
-        (min(tiles, p.target.max_grid[0]),),
+        (minimum(tiles, min(p.target.cores * max(_WARPS_PER_SM // warps, 1), p.target.max_grid[0])),),
         row,
         norm,
         Layers(by_operand(weights), by_operand(addends), tuple(outs), tuple(widths), tuple(first_tiles)),

@@ -1,4 +1,4 @@
-"""Records attention over a stand-in cache as `cached_attention`, with the norms and the rotation that come before it."""
+"""Records attention over a stand-in cache as `cached_attention`, with the norms and the rotation before it."""
 
 from __future__ import annotations
 

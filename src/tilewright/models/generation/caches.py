@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
-from tilewright.models.generation.program import Unreplayable, refuse
+from tilewright.models.generation.program import Unreplayable
 
 _LAYERS = {
     *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
@@ -70,7 +70,7 @@ class LayerStandIn:
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         fits = all([(x.shape, x.dtype) == (y[:, :, :1].shape, y.dtype) for x, y in zip((keys, values), self.pair)])
         if self.new or not fits:
-            refuse("its decode step does not add exactly one token to each layer of its cache")
+            raise Unreplayable("its decode step does not add exactly one token to each layer of its cache")
         self.new = keys.detach(), values.detach()
         return self.pair
 

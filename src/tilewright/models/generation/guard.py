@@ -53,7 +53,7 @@ class ModelState:
     def obstacle(self, model: nn.Module) -> str | None:
         """Why no step of the model can be replayed, if that shows without running one."""
         for name, value in chain.from_iterable([namespace.items() for namespace in self._globals]):
-            if type(value) is FunctionType and not is_trusted(value):
+            if type(value) is FunctionType and not (is_trusted(value) or _is_imported(value, name)):
                 return f"transformers' `{name}` was replaced"
         return obstacle_in_modules(model)
 
@@ -82,6 +82,11 @@ def obstacle_in_modules(model: nn.Module) -> str | None:
 def is_trusted(function: Any) -> bool:
     inner = getattr(function, "__wrapped__", None)
     return home_of(function).partition(".")[0] in _TRUSTED and (inner is None or is_trusted(inner))
+
+
+def _is_imported(function: FunctionType, name: str) -> bool:
+    """A modelling file imports functions from optional packages too."""
+    return function.__name__ == name and function.__module__ == home_of(function) != "__main__"
 
 
 class Watch:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -136,6 +136,10 @@ class Recorder(TorchDispatchMode):
         for x in _written(op, args, kwargs):
             if storage_id(x) not in self._writable and storage_id(x) not in self.program.creators:
                 raise Unreplayable("its decode step writes to a tensor outside its cache")
+        if op is aten.index_put_.default and _fills_by_mask(*args):
+            x, (mask,), value = args[:3]
+            with self:
+                return x.copy_(torch.where(mask, value, x))
         goes_to = kwargs.get("device") or next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
         if goes_to.type != self._device.type and all([x.is_cpu for x in tensors]):
             return op(*args, **kwargs)  # a constant
@@ -167,14 +171,10 @@ class _NoRawMemory(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.data_ptr, Tensor.__dlpack__):
-            refuse("its decode step launches a kernel outside PyTorch's dispatcher")
+            raise Unreplayable("its decode step launches a kernel outside PyTorch's dispatcher")
         if function in (Tensor.tolist, Tensor.numpy):
-            refuse(_HOST_READ)
+            raise Unreplayable(_HOST_READ)
         return function(*args, **kwargs or {})
-
-
-def refuse(reason: str) -> NoReturn:
-    raise Unreplayable(reason)
 
 
 def essential_layout(x: Tensor) -> tuple[Any, ...]:
@@ -184,6 +184,12 @@ def essential_layout(x: Tensor) -> tuple[Any, ...]:
 
 def is_same(x: Tensor, y: Tensor) -> bool:
     return storage_id(x) == storage_id(y) and essential_layout(x) == essential_layout(y)
+
+
+def _fills_by_mask(x: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool = False) -> bool:
+    """`x[mask] = number`, which needs no count of the mask."""
+    mask = indices[0] if len(indices) == 1 else None
+    return mask is not None and (mask.dtype, mask.shape, value.ndim) == (torch.bool, x.shape, 0) and not accumulate
 
 
 def _reads_values(op: OpOverload, tensors: list[Tensor]) -> bool:

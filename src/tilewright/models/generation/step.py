@@ -114,5 +114,5 @@ class Step:
 
 @memoized
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream. PyTorch hands the same stream out again, but seldom at this priority."""
+    """cuBLAS keeps a workspace for each stream. Streams come from a pool, and few users take this priority."""
     return torch.cuda.Stream(device, priority=-1)

@@ -1,0 +1,284 @@
+"""`generate` of a patched model gives stock's results from a replayed step. Without a GPU the step is not captured."""
+
+import copy
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU, ours
+from support.families import assert_close, assert_no_worse, layers_that_ran, padded_batch, stock_model
+
+import tilewright as tw
+
+transformers = pytest.importorskip("transformers")
+import fuzz_generate  # noqa: E402
+from tiny_models import tiny_config, tiny_model  # noqa: E402
+
+from tilewright.models.generation import graphs, pages  # noqa: E402
+
+GREEDY = {"do_sample": False, "eos_token_id": None, "max_new_tokens": 3}
+LOGITS = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
+
+
+def switch(**settings):
+    return ours(include=None if ON_GPU else [], **settings)
+
+
+def one_row():
+    return {"input_ids": padded_batch()["input_ids"][:1]}
+
+
+def logits_of(model, **options):
+    return torch.stack(model.generate(**one_row() | LOGITS | options).logits).float()
+
+
+def reasons():
+    calls = tw.report(reset=True).modules["generate"]
+    assert calls.fused + calls.stock
+    return list(calls.reasons)
+
+
+@pytest.fixture
+def recordings():
+    with mock.patch.object(graphs, "_new_step", wraps=graphs._new_step) as new_step:
+        yield new_step
+
+
+@pytest.fixture
+def pair():
+    stock = stock_model(num_hidden_layers=1).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    return model, stock
+
+
+def assert_as_stock(model, stock, why=None, **options):
+    expected = logits_of(stock, **options)
+    tw.report(reset=True)
+    with switch():
+        assert_close(logits_of(model, **options), expected)
+    assert reasons() == ([why] if why else [])
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.oldest_transformers] * (n < 2)) for n in range(24 if ON_GPU else 8)]
+)
+def test_a_drawn_mix_of_options(seed):
+    expected = {"it searches beams", "it has no cache", "attention weights or hidden states were asked for"}
+    assert fuzz_generate.check(seed) <= expected
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param("qwen3_5_text", marks=pytest.mark.oldest_transformers),
+        *("gemma3_text", "gpt_oss", "deepseek_v3", "llama4_text", "gemma4_text", "gpt2", "phi3", "glm4", "gemma3"),
+    ],
+)
+def test_each_kind_of_model_at_batch_one(model_type, request):
+    if model_type not in ("qwen3_5_text", "gemma3_text"):
+        request.getfixturevalue("slow")
+    stock = tiny_model(transformers.AutoModelForCausalLM, tiny_config(model_type)).to(DEVICE).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    expected = logits_of(stock)
+    with ours(include=None if ON_GPU else "mm"):
+        assert_close(logits_of(model), expected)
+    assert {"cached_attention", *["row_product"] * (model_type != "gpt2")} <= layers_that_ran()
+
+
+def test_a_layer_takes_five_calls_in_bfloat16():
+    stock = stock_model("qwen3", num_hidden_layers=1).eval()
+    exact, stock = logits_of(stock, max_new_tokens=2), stock.bfloat16()
+    tw.patch(model := copy.deepcopy(stock))
+    programs = []
+    with ours(include=None if ON_GPU else "mm"), mock.patch.object(graphs.Step, "capture", autospec=True) as capture:
+        capture.side_effect = lambda step: programs.append([node.op.name() for node in step._program.nodes])
+        actual = logits_of(model, max_new_tokens=2)
+    assert_no_worse({"": actual}, {"": logits_of(stock, max_new_tokens=2)}, {"": exact})
+    own = [name.removeprefix("tilewright::") for name in programs[0] if name.startswith("tilewright::")]
+    assert own == ["row_product", "cached_attention", *["row_product"] * 4]  # the last is the head
+
+
+@pytest.mark.oldest_transformers
+def test_a_vision_language_model_after_its_prefill(slow):
+    config = tiny_config("qwen3_vl", image_token_id=63, video_token_id=62, vision_start_token_id=61)
+    vision = {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    config.vision_config.update(vision)
+    config.text_config.rope_parameters["mrope_section"] = [4, 2, 2]
+    stock = tiny_model(transformers.AutoModelForImageTextToText, config).to(DEVICE).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    ids = torch.tensor([[61, 63, 63, 9, 5]], device=DEVICE)
+    inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 63).int(), "pixel_values": torch.randn(8, 12).to(DEVICE)}
+    assert_as_stock(model, stock, **inputs, image_grid_thw=torch.tensor([[1, 2, 4]], device=DEVICE))
+
+
+def test_a_full_page_joins_the_cache():
+    stock = stock_model("mistral", num_hidden_layers=1).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    with mock.patch.multiple(pages, _SHORTEST=2, _LONGEST=2):
+        assert_as_stock(model, stock, max_new_tokens=6)
+
+
+def test_no_length_or_option_records_again(pair, recordings):
+    model, ids = pair[0], torch.randint(1, 64, (4, 7), device=DEVICE)
+    with switch():
+        model.generate(ids[:3, :2], **GREEDY | {"max_new_tokens": 2})
+        model.generate(ids, attention_mask=ids > 9, **GREEDY | {"do_sample": True, "temperature": 0.5})
+        with torch.inference_mode():
+            model.generate(ids[:, :3], **LOGITS | {"max_new_tokens": 2})
+    assert recordings.call_count == 1 and not reasons()
+    assert len({graphs.rows_for(batch) for batch in range(1, 257)}) == 13
+
+
+def attention(model):
+    return model.model.layers[0].self_attn
+
+
+def double_in_place(model):
+    attention(model).o_proj.weight.data.mul_(2)
+
+
+def swap_storage(model):
+    attention(model).o_proj.weight.data = attention(model).o_proj.weight.data * 2
+
+
+def transpose_in_place(model):
+    attention(model).o_proj.weight.data = attention(model).o_proj.weight.data.T
+
+
+def add_adapter(model):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), model).eval()
+
+
+def add_hook(model):
+    attention(model).register_forward_hook(lambda module, args, result: (result[0] * 2, result[1]))
+
+
+def replace_forward(model):
+    attention(model).v_proj.forward = lambda x: x[..., :16]
+
+
+CHANGES = [
+    (double_in_place, None),
+    (swap_storage, None),
+    (transpose_in_place, None),
+    (lambda model: setattr(attention(model), "scaling", 2.0), None),
+    (lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()), None),
+    (add_adapter, None),
+    (add_hook, "a LlamaAttention has a hook"),
+    (replace_forward, "the forward of a Linear was replaced or compiled"),
+]
+
+
+def test_no_change_meets_a_stale_step(pair, recordings):
+    assert_as_stock(*pair, max_new_tokens=2)
+    for change, why in CHANGES:
+        recordings.reset_mock()
+        for model in pair:
+            attention(model)._forward_hooks.clear()
+            change(model)
+        assert_as_stock(*pair, why, max_new_tokens=2)
+        assert recordings.call_count == (not why and change is not double_in_place)
+
+
+def test_a_replaced_function_of_transformers_runs_in_each_step(pair):
+    assert_as_stock(*pair, max_new_tokens=2)
+    with mock.patch("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(-1)):
+        assert_as_stock(*pair, "transformers' `rotate_half` was replaced", max_new_tokens=2)
+
+
+def test_a_processor_may_change_the_model(pair):
+    def logits(model):
+        def steer(input_ids, scores):
+            attention(model).scaling = 0.25 if input_ids.size(1) < 6 else 4.0
+            return scores
+
+        return logits_of(model, logits_processor=[steer], max_new_tokens=4)
+
+    expected = logits(pair[1])
+    with switch():
+        assert_close(logits(pair[0]), expected)
+    assert reasons() == ["the model changed during the call"]
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"num_beams": 2}, "it searches beams"),
+        ({"prompt_lookup_num_tokens": 2}, "it has an assistant"),
+        ({"cache_implementation": "static", "disable_compile": True}, "its cache is a StaticCache"),
+    ],
+)
+def test_another_loop_says_why(pair, options, why):
+    assert_as_stock(*pair, why, max_new_tokens=2, **options)
+
+
+def test_a_step_that_reads_the_host_runs_the_forward(recordings):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    stock = stock_model(num_hidden_layers=1, rope_parameters=rope).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    for _ in range(2):
+        assert_as_stock(model, stock, "its decode step reads a tensor's values on the host", max_new_tokens=2)
+    assert recordings.call_count == 1
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_interruption_leaves_the_model_usable(pair, recordings, error):
+    streamer = mock.Mock(**{"put.side_effect": [None, None, error]})
+    with switch(), pytest.raises(error):
+        logits_of(pair[0], streamer=streamer)
+    assert_as_stock(*pair, max_new_tokens=2)
+    assert recordings.call_count == 1
+
+
+def test_two_threads(pair):
+    model, stock = pair
+    prompts = [{"input_ids": torch.randint(1, 64, (1, n), device=DEVICE)} for n in (2, 3) * (8 if ON_GPU else 1)]
+    expected = [logits_of(stock, **prompt) for prompt in prompts]
+    with switch(), ThreadPoolExecutor(2) as threads:
+        assert_close(list(threads.map(lambda prompt: logits_of(model, **prompt), prompts)), expected)
+    assert not reasons()
+
+
+@pytest.mark.parametrize("how", ["undo", "free_graphs", "del"])
+def test_what_is_kept_is_freed(how):
+    model = stock_model(num_hidden_layers=1).eval()
+    changes = tw.patch(model)
+    with switch():
+        logits_of(model, max_new_tokens=2)
+    kept = [weakref.ref(graphs._kept[model].idle[0].step)]
+    gc.disable()
+    try:
+        if how == "del":
+            kept.append(weakref.ref(model.lm_head.weight))
+            del model, changes
+        else:
+            getattr(changes, how)()
+            assert ("generate" in vars(model)) == (how != "undo")
+        assert [ref() for ref in kept] == [None] * len(kept)
+    finally:
+        gc.enable()
+
+
+def test_a_deep_copy_replays_its_own_weights_and_a_pickle_is_stock(pair):
+    model, stock = pair
+    assert_as_stock(model, stock, max_new_tokens=2)
+    twin = copy.deepcopy(model)
+    double_in_place(model)
+    assert_as_stock(twin, stock, max_new_tokens=2)
+    assert b"tilewright" not in pickle.dumps(model)
+
+
+def test_a_row_has_the_same_bits_in_any_batch(slow):
+    model = stock_model("qwen3").bfloat16().eval()
+    tw.patch(model)
+    batch, steps = padded_batch(), 80 if ON_GPU else 3
+    with ours(batch_invariant=True):
+        alone = logits_of(model, input_ids=batch["input_ids"][1:, 2:], max_new_tokens=steps)
+        assert torch.equal(logits_of(model, **batch, max_new_tokens=steps)[:, 1:], alone)
+    assert not reasons()
