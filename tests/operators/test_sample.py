@@ -11,9 +11,10 @@ import torch
 from support import DEVICE, ON_GPU, DryDevice, current_device, randn, standing_in, tensor, with_target
 from support import philox as model
 from support.layers import own_calls
+from support.sorting import sorting_as_on_a_gpu
 
 import tilewright as tw
-from tilewright.bench.sampler import stock_sample, stock_scores
+from tilewright.bench import sampler as bench
 from tilewright.core import Op
 from tilewright.kernels.sampler import planning
 from tilewright.operators import philox
@@ -51,6 +52,11 @@ def small_tiles():
     with mock.patch.object(planning, "TILES", planning.TILES if ON_GPU else tiles):
         yield
     native.load().clear_plans()
+
+
+def stock_sample(logits, **options):
+    with sorting_as_on_a_gpu():
+        return bench.stock_sample(logits, **options)
 
 
 def seeded(seed):
@@ -163,7 +169,8 @@ def test_the_kernels_own_noise(setting, monkeypatch):
     generator, options = model.OffsetGenerator(seed, offset), options_for(setting, logits)
     monkeypatch.setattr(philox, "reserve", lambda x, _: philox.advance(generator, x.numel(), resident_blocks=3))
     noise = model.exponential(model.words(logits.numel(), seed, offset, 768)).view(logits.shape).to(DEVICE)
-    expected = (stock_scores(logits, **options).softmax(1) / noise).argmax(1)
+    with sorting_as_on_a_gpu():
+        expected = (bench.stock_scores(logits, **options).softmax(1) / noise).argmax(1)
     assert tw.nn.sample(logits, **options).tolist() == expected.tolist()
 
 

@@ -21,7 +21,7 @@ from tilewright.operators.tracing import is_traced
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _LEAST_FACTOR, _MOST_FACTOR = 1e-37, 1e37  # such a number and its reciprocal are both normal in float32
 _UNUSED_STATE = PhiloxState(0, 0, 1)
-_CASE_SIZES: dict[str, Any] = {"batch": (32, 3), "vocab": (128256, 4099), "length": (1024, 37)}
+_CASE_SIZES: dict[str, Any] = {"batch": (32, 3), "length": (1024, 37)}
 
 
 def sample(
@@ -71,9 +71,10 @@ def sample(
 def _number(name: str, value: Any, low: float, high: float, or_zero: bool = False) -> float:
     if not isinstance(value, (float, int, Real)):  # the abstract class alone is slow to test
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not (low <= value <= high or (or_zero and value == 0)):
+    number = float(value)
+    if not (low <= number <= high or (or_zero and number == 0)):
         raise ValueError(f"{name} must be {'0 or ' * or_zero}from {low} to {high}, not {value}")
-    return float(value)
+    return number
 
 
 def _count(top_k: Any) -> int:
@@ -126,8 +127,8 @@ class Sample(Declaration, name="sample"):
 
     public = "tilewright.nn.sample"
     cases = (
-        Case("sample", top_k=50, tail=0.1, penalty=1.3, **_CASE_SIZES),
-        Case("sample, top-p", tail=0.5, has_noise=True, **_CASE_SIZES | {"vocab": (50257, 4104)}),
+        Case("sample", top_k=50, tail=0.1, penalty=1.3, vocab=(128256, 4099), **_CASE_SIZES),
+        Case("sample, top-p", tail=0.5, has_noise=True, vocab=(50257, 4104), **_CASE_SIZES),
     )
 
     def outputs(self) -> Output:
