@@ -218,12 +218,20 @@ def test_another_loop_says_why(pair, options, why):
     assert_as_stock(*pair, why, max_new_tokens=2, **options)
 
 
-def test_a_step_that_reads_the_host_runs_the_forward(recordings):
+def test_dynamic_rope_is_replayed_below_its_limit(recordings):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    stock = stock_model(num_hidden_layers=1, rope_parameters=rope).eval()
+    stock = stock_model(num_hidden_layers=1, rope_parameters=rope, max_position_embeddings=7).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    assert_as_stock(model, stock, max_new_tokens=2)
+    assert_as_stock(model, stock, "its positions may reach a length at which its decode step changes", max_new_tokens=4)
+    assert recordings.call_count == 1
+
+
+def test_a_step_that_cannot_be_recorded_runs_the_forward(recordings):
+    stock = tiny_model(transformers.AutoModelForCausalLM, tiny_config("diffllama")).to(DEVICE).eval()
     tw.patch(model := copy.deepcopy(stock))
     for _ in range(2):
-        assert_as_stock(model, stock, "its decode step reads a tensor's values on the host", max_new_tokens=2)
+        assert_as_stock(model, stock, "it uses its cache for more than Tilewright's attention", max_new_tokens=2)
     assert recordings.call_count == 1
 
 

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.core.sizes import minimum
+from tilewright.core.sizes import maximum, minimum
 from tilewright.kernels.decode.norm import Norm, inverse_rms, normalized
 from tilewright.kernels.hints import EVICT_FIRST, index_dtype
 from tilewright.kernels.lang.casts import round_to
@@ -24,9 +24,9 @@ from tilewright.kernels.lang.dependent_launch import release_successor, wait_for
 MAX_DEPTH = 32768  # a longer line does not fit in registers
 _WARPS = (2, 4, 8, 16)
 _CHUNKS_PER_LINE = 4  # a longer line gets more warps
-_VECTORS_PER_THREAD = 8  # of weights
+_VECTORS_PER_THREAD = 16  # of weights
 _MAX_LINES = 8
-_WARPS_PER_SM = 16
+_WARPS_PER_SM, _TILES_PER_PROGRAM = 32, 4
 
 
 class Row(NamedTuple):
@@ -228,10 +228,12 @@ def launch(
     def by_operand(tensors: Sequence[Spec]) -> tuple[Any, ...]:
         return tuple([(x,) for x in tensors]) if gate or not tensors else (tuple(tensors),)
 
+    # Early programs land unevenly on the SMs, so there are more than fit at once, and the later ones even it out.
+    programs = maximum(p.target.cores * max(_WARPS_PER_SM // warps, 1), cdiv(tiles, _TILES_PER_PROGRAM))
     p.release_early()
     p.launch(
         tilewright_row_product,
-        (minimum(tiles, min(p.target.cores * max(_WARPS_PER_SM // warps, 1), p.target.max_grid[0])),),
+        (minimum(minimum(programs, tiles), p.target.max_grid[0]),),
         row,
         norm,
         Layers(by_operand(weights), by_operand(addends), tuple(outs), tuple(widths), tuple(first_tiles)),

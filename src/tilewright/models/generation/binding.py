@@ -35,8 +35,8 @@ class Locator(NamedTuple):
 
 
 class CacheRecorder(Recorder):
-    def __init__(self, writable: list[Tensor], locator: Locator, layers: list[LayerStandIn], masks: MaskProbe) -> None:
-        super().__init__(locator.memory.device, [*writable, locator.memory])
+    def __init__(self, states: list[Tensor], locator: Locator, layers: list[LayerStandIn], masks: MaskProbe) -> None:
+        super().__init__(locator.position, [*states, locator.memory])
         self._locator, self._masks = locator, masks
         self._layers = {storage_id(x): layer for layer in layers for x in layer.pair}
 

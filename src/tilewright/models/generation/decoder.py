@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.models.generation import caches, graphs
-from tilewright.models.generation.inputs import step_inputs
+from tilewright.models.generation.inputs import StepInputs, step_inputs
 from tilewright.models.generation.pages import Pages
 from tilewright.models.generation.program import Unreplayable
 from tilewright.models.generation.step import Step
@@ -75,17 +75,22 @@ class _Replay:
         inputs = step_inputs(model, input_ids, self._cache, model_kwargs, max_length - 1)
         self.lease = graphs.take(model, self._cache, inputs, batch)
         try:
-            if isinstance(step := self.lease.step, str):
-                raise Unreplayable(step)
-            self.pages = Pages(self._cache, inputs.mask, step.locator, max_length - length, self.lease.weight_bytes)
+            self._load(inputs, batch, max_length - length)
         except Unreplayable:
             graphs.give_back(model, self.lease)
             raise
+
+    def _load(self, inputs: StepInputs, batch: int, steps: int) -> None:
+        if isinstance(step := self.lease.step, str):
+            raise Unreplayable(step)
+        self.pages = Pages(self._cache, inputs.mask, step.locator, steps, self.lease.weight_bytes)
         self.step: Step = step
         self._tokens, self._states = step.tokens[:batch], [x[:batch] if x.ndim else x for x in step.states]
         if inputs.positions is not None:
             step.positions[..., batch:, :] = 0
             step.positions[..., :batch, :] = inputs.positions
+        if not step.holds_for(steps):
+            raise Unreplayable("its positions may reach a length at which its decode step changes")
         for name, types in inputs.token_types.items():
             step.token_types[name][:batch] = types
         for ours, theirs in zip(self._states, caches.states_of(self._cache)):

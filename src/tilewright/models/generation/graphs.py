@@ -118,8 +118,8 @@ def _new_step(model: Any, cache: Any, inputs: StepInputs, rows: int) -> Step | s
             step.capture()
     except Unreplayable as refusal:
         return str(refusal)
-    except torch.OutOfMemoryError:
-        raise
+    except torch.OutOfMemoryError:  # the forward needs less than a recording does, and a later call may find room
+        raise Unreplayable("there was no memory to record its decode step") from None
     except Exception as error:  # the model's code may raise anything on a stand-in cache
         return f"its decode step cannot be recorded ({type(error).__name__}: {' '.join(str(error).split())[:100]})"
     return step

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from tilewright.operators.library import tensors_in
 aten = torch.ops.aten
 _HOST_READ = "its decode step reads a tensor's values on the host"
 _COPIES = (aten._to_copy.default, aten.copy_.default)
+_MONOTONIC = (aten.max.default, aten.add.Tensor, aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
 
@@ -107,13 +108,26 @@ class Program:
             return current(result)
 
 
+class Branch(NamedTuple):
+    """Python's test of a position against a limit, as in long or dynamic rope. A step holds only for one outcome."""
+
+    test: Program
+    condition: Tensor
+    outcome: bool
+
+    def holds(self) -> bool:
+        return bool(self.test.run(self.condition)) == self.outcome
+
+
 class Recorder(TorchDispatchMode):
     """PyTorch's operators run, so that masks have their values. Ours give zeros, since many are about to be fused."""
 
-    def __init__(self, device: torch.device, writable: Sequence[Tensor]) -> None:
+    def __init__(self, counters: Tensor, writable: Sequence[Tensor]) -> None:
+        """`counters` grow by one in each step."""
         super().__init__()
-        self.program, self._device = Program(), device
-        self._writable = set(map(storage_id, writable))
+        self.program, self._device, self._counters = Program(), counters.device, storage_id(counters)
+        self.branches: list[Branch] = []
+        self._writable = {self._counters, *map(storage_id, writable)}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -143,6 +157,9 @@ class Recorder(TorchDispatchMode):
         goes_to = kwargs.get("device") or next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
         if goes_to.type != self._device.type and all([x.is_cpu for x in tensors]):
             return op(*args, **kwargs)  # a constant
+        if op is aten._local_scalar_dense.default and (branch := self._branch_on(args[0])):
+            self.branches.append(branch)
+            return branch.outcome
         if goes_to.type != self._device.type or _reads_values(op, tensors):
             raise Unreplayable(_HOST_READ)
         if torch.Tag.nondeterministic_seeded in op.tags:
@@ -151,9 +168,19 @@ class Recorder(TorchDispatchMode):
 
         def snapshot(x: Tensor) -> Tensor:
             """A later call may change the tensor's shape in place. A graph cannot copy from the host."""
-            return x.to(self._device) if x.is_cpu and (x.ndim or op in _COPIES) else x.detach()
+            return (x.to(self._device) if x.ndim or op in _COPIES else x).detach()
 
         return self.record(op, args, kwargs, _mapped(snapshot, args), _mapped(snapshot, kwargs))
+
+    def _branch_on(self, condition: Tensor) -> Branch | None:
+        """If the condition changes at most once as the counters grow."""
+        test = Program()
+        for node in self.program.needed_for({storage_id(condition)}):
+            test.append(node)
+        is_monotonic = all([node.op in _MONOTONIC and len(node.inputs) == 1 for node in test.nodes])
+        if condition.dtype is not torch.bool or not is_monotonic or test.externals().keys() != {self._counters}:
+            return None
+        return Branch(test, condition, bool(condition))
 
     def record(self, op: OpOverload, args: Any, kwargs: Any, kept_args: Any, kept_kwargs: Any) -> Any:
         if declared := DECLARED.get(op.name()):

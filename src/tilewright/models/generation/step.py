@@ -51,9 +51,9 @@ class Step:
             given["position_ids"] = self.positions
         if "attention_mask" in inspect.signature(model.forward).parameters:
             given["attention_mask"] = masks.padding
-        recorder = CacheRecorder([self._counters, *self.states], self.locator, layers, masks)
+        recorder = CacheRecorder(self.states, self.locator, layers, masks)
         self._logits = self._record(recorder, model, given, stand_in)
-        program = recorder.program
+        program, self._branches = recorder.program, recorder.branches
         program.prune(self._logits)
 
         self.externals = program.externals()
@@ -103,6 +103,14 @@ class Step:
             finally:
                 current.wait_stream(stream)
         self._graph, self._logits, self._program = graph, logits, None
+
+    def holds_for(self, steps: int) -> bool:
+        """Whether the model's Python would take the recorded path in so many steps from the present positions."""
+        holds = True
+        for change in (steps - 1, 1 - steps) if self._branches else ():
+            holds &= all([branch.holds() for branch in self._branches])
+            self._counters.add_(change)
+        return holds
 
     def run(self) -> Tensor:
         """Returns the logits, which the next run overwrites."""
