@@ -44,12 +44,12 @@ def address(x: View, coordinates: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def load_rows(x: View, rows: tl.tuple) -> tl.tensor:
-    return tl.load(*_row_elements(x, rows), other=0.0)
+    return tl.load(*row_elements(x, rows), other=0.0)
 
 
 @triton.jit
 def store_rows(x: View, rows: tl.tuple, valid: tl.tensor, tile: tl.tensor) -> None:
-    pointers, inside = _row_elements(x, rows)
+    pointers, inside = row_elements(x, rows)
     tl.store(pointers, tile.to(pointers.dtype.element_ty), valid[:, None] & inside)
 
 
@@ -65,7 +65,7 @@ def load_block(x: View, start: tl.tuple, extent: tl.tuple, BLOCK: tl.constexpr) 
         tile = x.base.load([batch + extent[0], head, first - extent[0], 0]).reshape(BLOCK, x.width)
     else:
         rows, valid = block_rows(start, extent, BLOCK)
-        pointers, inside = _row_elements(x, rows)
+        pointers, inside = row_elements(x, rows)
         tile = tl.load(pointers, valid[:, None] & inside, other=0.0)
     return tile
 
@@ -88,6 +88,6 @@ def load_block_pieces(pieces: tl.tuple, start: tl.tuple, extent: tl.tuple, BLOCK
 
 
 @triton.jit
-def _row_elements(x: View, rows: tl.tuple) -> tl.tuple:
+def row_elements(x: View, rows: tl.tuple) -> tl.tuple:
     column = tl.arange(0, x.width)[None, :]
     return address(x, rows)[:, None] + column.to(x.index_dtype) * x.strides[-1], column < x.head_dim

@@ -20,6 +20,7 @@ from tilewright.kernels.attention.access import (
     locate_rows,
     store_rows,
 )
+from tilewright.kernels.attention.pages import load_key_pieces, load_keys, locate_keys
 from tilewright.kernels.attention.products import chunked_products, inner_products, matmul
 from tilewright.kernels.attention.softcap import capped
 from tilewright.kernels.attention.visibility import Inputs, mask_keys, query_tile
@@ -60,7 +61,12 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
     offset, acc = row_max, tl.zeros((ROWS, inputs.v.width), tl.float32)
     for start in range(begin, at_least_one(begin, end), KEYS):
         at = (tile.rows.batch, tile.kv_head, start)
-        if FORM.chunked:
+        if FORM.paged:
+            located = locate_keys(inputs.pages, inputs.first_entry, start, end, KEYS)
+            token = start + tl.arange(0, KEYS) + (inputs.sizes.q_len - inputs.sizes.kv_len)
+            new = (token, token >= inputs.first_query)
+            products = inner_products(q, load_key_pieces(inputs.k, inputs.pages.new_k, tile.kv_head, located, new))
+        elif FORM.chunked:
             products = chunked_products(inputs.q, tile.rows, tile.valid, inputs.k, *block_rows(at, extent, KEYS))
         else:
             products = inner_products(q, load_block_pieces(inputs.k, at, extent, KEYS))
@@ -70,7 +76,10 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
         else:
             row_max, p, alpha = softmax_step(scores, row_max, LOG2_E)
         row_sum = tl.fma(row_sum, alpha, tl.sum(p, 1))
-        v = load_block(inputs.v, at, extent, KEYS)
+        if FORM.paged:
+            v = load_keys(inputs.v, inputs.pages.new_v, tile.kv_head, located, new)
+        else:
+            v = load_block(inputs.v, at, extent, KEYS)
         acc = matmul(p.to(v.dtype), v, acc * alpha[:, None])
 
     if FORM.fold_scale:  # the weights are relative to `offset`, rounding and all

@@ -18,6 +18,7 @@ from tilewright.kernels.attention.access import View
 from tilewright.kernels.attention.backward_kernels import backward_dkdv
 from tilewright.kernels.attention.documents import Documents, tidy_boundaries
 from tilewright.kernels.attention.masks import WORD_BITS, survey
+from tilewright.kernels.attention.pages import Pages
 from tilewright.kernels.attention.problem import AttentionProblem
 from tilewright.kernels.attention.softcap import LARGEST_FAST_CAP
 from tilewright.kernels.attention.tiles import Pass, Tile, padded, survey_tile, tile_for
@@ -46,6 +47,7 @@ class Form:
     anchored: bool  # tiles of keys start where the sequence does
     loops: bool  # the grid is smaller than the work
     packed: bool  # a tile belongs to one of several documents
+    paged: bool  # a tile belongs to a request, whose keys are in a paged cache
     owns_keys: bool  # a program has a tile of keys and loops over queries
     chunked: bool  # see `chunked_products`
     shares_columns: bool  # see `shared_by_columns`
@@ -65,6 +67,7 @@ class Launcher:
         self._has_bias = problem.mask is not None and problem.mask.dtype is not torch.bool
         self._mask_and_spans = self._survey(problem.mask) if problem.mask and problem.mask.numel else ()
         self._documents = self._tidy(problem.boundaries) if problem.boundaries else None
+        self.pages: Pages | None = None
 
     def tile(self, kind: Pass) -> Tile:
         q, v, mask = self.problem.q, self.problem.v, self.problem.mask
@@ -107,7 +110,7 @@ class Launcher:
         p.launch(
             schedule.attention,
             (programs,),
-            Inputs(*views, sizes, scale, cap_scale, *problem.band, *self._mask_and_spans),
+            Inputs(*views, sizes, scale, cap_scale, *problem.band, *self._mask_and_spans, pages=self.pages),
             tensors,
             schedule.Schedule(heads, tiles, minimum(l2_group, heads), documents),
             PASS=kernel,
@@ -129,6 +132,7 @@ class Launcher:
             anchored=invariant and kernel is forward_kernels.forward and not decoding,
             loops=loops,
             packed=self._documents is not None,
+            paged=self.pages is not None,
             owns_keys=kernel is backward_dkdv,
             chunked=tile.chunked,
             shares_columns=tile.warps == 8 and (tile.keys if kernel is backward_dkdv else tile.rows) == 64,

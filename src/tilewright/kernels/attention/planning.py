@@ -15,7 +15,7 @@ from tilewright.kernels.attention.backward_kernels import Gradients, add_splits,
 from tilewright.kernels.attention.forward_kernels import Partials, Results
 from tilewright.kernels.attention.launcher import Launcher
 from tilewright.kernels.attention.problem import AttentionProblem
-from tilewright.kernels.attention.tiles import Pass, padded
+from tilewright.kernels.attention.tiles import Pass, Tile, padded
 from tilewright.kernels.attention.views import piece_views, rows_view, view_of
 
 _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
@@ -53,13 +53,13 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
         return
     decoding = _splits_keys(p, problem)
     launcher = Launcher(p, problem, decoding)
-    batch, kv_heads, group, q_len, kv_len = sizes = problem.sizes
+    batch, kv_heads, group, q_len, kv_len = problem.sizes
     tile = launcher.tile(Pass.DECODE if decoding else Pass.FORWARD)
     heads, tiles = batch * kv_heads, launcher.count_tiles(group * q_len, tile.rows)
     if not decoding:
         for first in range(0, value_dim := int(out.shape[3]), tile.value_columns):
             v, columns = [x.narrow(3, first, min(tile.value_columns, value_dim - first)) for x in (problem.v, out)]
-            launcher.launch(forward_kernels.forward, tile, heads, tiles, _results(columns, lse, sinks), v)
+            launcher.launch(forward_kernels.forward, tile, heads, tiles, results_of(columns, lse, sinks), v)
         return
 
     # The merge costs 2 to 3 µs, but no length decides on it, so that a growing sequence never needs another binary.
@@ -69,18 +69,34 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
     else:  # short sequences get one program on each SM, which leaves the least to merge
         filling = cdiv(ceil(_ENOUGH_SMS * p.target.cores), heads * tiles)
         if filling == 1 and (heads * tiles > p.target.cores or out.shape[3] >= _LEAST_WIDE_HEAD):
-            return launcher.launch(forward_kernels.forward, tile, heads, tiles, _results(out, lse, sinks), problem.v)
+            return launcher.launch(forward_kernels.forward, tile, heads, tiles, results_of(out, lse, sinks), problem.v)
         steps, merge_warps = 0, 1 if filling <= _SPLITS_PER_WARP else _MAX_MERGE_WARPS
         key_tiles = cdiv(min(kv_len, q_len + (problem.window or kv_len)), tile.keys)
         splits = maximum(maximum(minimum(filling, key_tiles), _splits_for_long_keys(p, heads * tiles, key_tiles)), 1)
+    launch_splits(p, launcher, tile, heads, tiles, (out, lse, sinks), splits, steps, merge_warps)
+
+
+def launch_splits(
+    p: Planner,
+    launcher: Launcher,
+    tile: Tile,
+    heads: int,
+    tiles: int,
+    tensors: tuple[Spec, Spec | None, Spec | None],
+    splits: int,
+    steps: int,
+    merge_warps: int,
+) -> None:
+    """The forward pass over splits of the keys, and their merge. `tensors` are those of `results_of`."""
+    problem, out = launcher.problem, tensors[0]
     rows, width = prod(out.shape[:3]), padded(out.shape[3])
     scratch = p.empty((rows * splits * (width + 2),), torch.float32)  # one allocation, since host time counts
     stats = scratch.narrow(0, rows * splits * width, 2 * rows * splits)._replace(aligned=False)
     partials = Partials(stats, view_of(scratch, (tl.constexpr(width),), width), splits, steps)
     launcher.launch(forward_kernels.forward, tile, heads * splits, tiles, partials, problem.v, split=True)
-    grid, results = (min(rows, p.target.max_grid[0]),), _results(out, lse, sinks)
+    grid, results = (min(rows, p.target.max_grid[0]),), results_of(*tensors)
     at_once = _SPLITS_PER_WARP * merge_warps
-    p.launch(forward_kernels.merge, grid, partials, results, sizes, SPLITS=at_once, num_warps=merge_warps)
+    p.launch(forward_kernels.merge, grid, partials, results, problem.sizes, SPLITS=at_once, num_warps=merge_warps)
 
 
 def backward(
@@ -103,7 +119,7 @@ def backward(
     grad_q, grad_k, grad_v, by_row = grads
     tensors = Gradients(rows_view(grad), piece_views(grad_q), None, None, view_of(by_row), stats_view)
 
-    tile, with_saved = launcher.tile(Pass.DQ), tensors._replace(saved=_results(out, lse, sinks))
+    tile, with_saved = launcher.tile(Pass.DQ), tensors._replace(saved=results_of(out, lse, sinks))
     tiles = launcher.count_tiles(group * q_len, tile.rows)
     launcher.launch(backward_dq, tile, batch * kv_heads, tiles, with_saved, problem.v)
     _key_gradients(p, launcher, tensors, grad, grad_k, grad_v)
@@ -132,5 +148,5 @@ def _key_gradients(p: Planner, launcher: Launcher, tensors: Gradients, grad: Spe
         )
 
 
-def _results(out: Spec, lse: Spec | None, sinks: Spec | None) -> Results:
+def results_of(out: Spec, lse: Spec | None, sinks: Spec | None) -> Results:
     return Results(rows_view(out), lse and view_of(lse), sinks and view_of(sinks))

@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.attention.documents import Documents, find_document
+from tilewright.kernels.attention.pages import find_request, keys_of, tokens_of
 from tilewright.kernels.attention.problem import Sizes
 from tilewright.kernels.attention.visibility import Inputs
+from tilewright.kernels.hints import ZERO
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 
@@ -38,7 +40,9 @@ def _run(
     program: tl.tensor, inputs: Inputs, tensors: tl.tuple, schedule: Schedule, PASS: tl.constexpr, FORM: tl.constexpr
 ) -> None:
     head, rank = _locate(program, schedule)
-    if FORM.packed:
+    if FORM.paged:
+        _run_request(head, rank, inputs, tensors, PASS, FORM)
+    elif FORM.packed:
         batch, kv_heads, group, _q_len, _kv_len = inputs.sizes
         q_begin, q_end, k_begin, k_end, rank, has_tile = find_document(schedule.documents, rank, group, FORM)
         if has_tile:
@@ -64,6 +68,46 @@ def _run(
             )
     else:
         PASS(head, rank, inputs, tensors, FORM)
+
+
+@triton.jit
+def _run_request(
+    head: tl.tensor, rank: tl.tensor, inputs: Inputs, tensors: tl.tuple, PASS: tl.constexpr, FORM: tl.constexpr
+) -> None:
+    """Without `cu_seqlens` the requests are the batch. With it they are packed, and `rank` is a slot."""
+    batch, kv_heads, group, q_len, _page_size = inputs.sizes
+    if inputs.pages.cu_seqlens is None:
+        request = (head // tensors.splits if FORM.split else head) // kv_heads
+        q_begin, q_end = 0, q_len
+    else:
+        request = find_request(inputs.pages, rank, group, FORM.rows)
+        q_begin, q_end = tokens_of(inputs.pages, request, q_len)
+        rank -= q_begin * group // FORM.rows + request
+    if (rank >= 0) & (rank * FORM.rows < (q_end - q_begin) * group):
+        length, first_entry = keys_of(inputs.pages, request)
+        reach = length if inputs.pages.window is None else inputs.pages.window - 1
+        PASS(
+            head,
+            rank,
+            Inputs(
+                inputs.q,
+                inputs.k,
+                inputs.v,
+                Sizes(batch, kv_heads, group, q_end, length),
+                inputs.scale,
+                inputs.cap_scale,
+                length - q_end - reach,
+                length - q_end,
+                inputs.mask,
+                inputs.spans,
+                q_begin,
+                ZERO,
+                inputs.pages,
+                first_entry,
+            ),
+            tensors,
+            FORM,
+        )
 
 
 @triton.jit

@@ -34,6 +34,8 @@ class Inputs(NamedTuple):
     spans: Any = None  # a View from the survey: each row's first key, one past its last, and its flags
     first_query: tl.tensor = ZERO
     first_key: tl.tensor = ZERO
+    pages: Any = None  # if k and v are a paged cache. Keys then count from the start of their request
+    first_entry: tl.tensor = ZERO  # the request's, in the table of pages
 
 
 class QueryTile(NamedTuple):
@@ -80,7 +82,9 @@ def query_tile(inputs: Inputs, kv_id: tl.tensor, rank: tl.tensor, FORM: tl.const
         top_begin, top_end, reads_mask = span_of(inputs, Rows(0, 0, first // group))
         bottom_begin, bottom_end, _ = span_of(inputs, Rows(0, 0, tl.minimum(first + ROWS - 1, last) // group))
         outer, inner = (top_begin, bottom_end), (bottom_begin, top_end)
-    if FORM.anchored:  # a row then meets the same tiles of keys whatever pads it, and whichever rows are beside it
+    if FORM.paged:
+        outer = (outer[0] & -FORM.keys, outer[1])
+    elif FORM.anchored:  # a row then meets the same tiles of keys whatever pads it, and whichever rows are beside it
         outer = (outer[0] - ((outer[0] - _sequence_start(inputs, kv_id)) & (FORM.keys - 1)), outer[1])
     elif FORM.packed:
         outer = (_whole_tiles_before(outer[0], outer[1], FORM.keys), outer[1])
