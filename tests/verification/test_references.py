@@ -20,6 +20,7 @@ from tilewright.operators.define import DECLARED
 from tilewright.operators.gated_norm import gated_rms_norm
 from tilewright.operators.glu import activate, merged_glu
 from tilewright.operators.layer_norm import add_layer_norm
+from tilewright.operators.paged_attention import PagedAttention
 from tilewright.verification.comparison import difference
 
 
@@ -74,6 +75,8 @@ def every_operator():
     train(tw.nn.causal_conv1d(leaf(1, 8, 3), leaf(8, 2)), gated_rms_norm(x, leaf(6, 32), leaf(32), 1e-6))
     with torch.no_grad():
         causal_conv1d_update(randn(1, 8, 1), randn(1, 8, 2), randn(8, 2))
+        pages, table = [randn(2, 2, 4, 1, 16)], ids.new_ones(2)
+        PagedAttention.call(*[randn(1, 1, 1, 16) for _ in "qkv"], pages, table, table[1:], table[1:] + 2, *[None] * 5)
         tw.matmul(x, x.mT, out=x.new_empty(6, 6))
         torch.ops.tilewright.project(x, [leaf(16, 32)], [leaf(16)], None, 8)
 

@@ -14,6 +14,7 @@ from rich.console import Console
 from tilewright.bench import (
     architectures,
     changing_shapes,
+    continuous_batching,
     delta_rule,
     drawn,
     experts,
@@ -47,6 +48,7 @@ _TRANSFORMERS_GROUPS: _Groups = {
     **changing_shapes.GROUPS,
     **architectures.GROUPS,
     **delta_rule.GROUPS,
+    **continuous_batching.GROUPS,
 }
 _SEEDED_GROUPS = (*drawn.GROUPS, *waiting.GROUPS, *changing_shapes.GROUPS, *architectures.GROUPS)
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}

@@ -211,7 +211,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
-            "products, attention, layers, delta-rule, endurance, drawn, waiting, changing-shapes, "
+            "products, attention, layers, delta-rule, endurance, drawn, waiting, changing-shapes, continuous-batching, "
             "models (or one part: models-decode, -training, -startup, -convergence, -resnet), "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),

@@ -1,4 +1,4 @@
-"""Plans attention over a paged cache. The lengths are on the device, so only the counts of tokens and requests decide."""
+"""Plans attention over a paged cache. The lengths are on the device, so no plan depends on them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tilewright.kernels.attention.tiles import Pass, Tile
 from tilewright.kernels.attention.views import piece_views, rows_view, view_of
 
 LARGEST_PAGED_HEAD = 256
-_DECODE_PROGRAMS_PER_SM = 4  # two run at once, and the others even out the requests' lengths
+_DECODE_PROGRAMS_PER_SM = 4  # more than run at once, which evens out the requests' lengths
 _MAX_SPLITS = 32
 _MERGE_WARPS = 2
 _WRITTEN_HEADS = 8

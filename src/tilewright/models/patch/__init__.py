@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from tilewright.models.generation import continuous_batching
 from tilewright.models.patch import installation
 from tilewright.models.patch.recognition import Fusion, Recognition
 from tilewright.runtime.module_calls import counts_for
@@ -30,6 +31,9 @@ class Patch:
         """Gives every changed module its stock forward again."""
         for name in self.changed:
             installation.remove(self._modules[name])
+        for module in self._modules.values():
+            continuous_batching.release_manager(module)
+            installation.remove_methods(module, continuous_batching.METHODS)
 
     def __repr__(self) -> str:
         rows = Counter(
@@ -77,5 +81,7 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
     if changed and transformers:
         from tilewright.models.patch.prefetch import prefetch
 
+        for module in modules.values():
+            installation.install_methods(module, continuous_batching.METHODS)
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)

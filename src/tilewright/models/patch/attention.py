@@ -34,6 +34,7 @@ _OPERATORS = ARITHMETIC | {
 }
 _UNDERSTOOD = {"dropout", "scaling", "is_causal", "softcap", "attention_mask"}
 _LARGEST_CUDNN_HEAD = 128
+PAGED = "tilewright_paged"  # a keyword of the model's forward, by which continuous batching takes its attention
 
 
 class AttentionFunction(NamedTuple):
@@ -132,6 +133,8 @@ ATTENTION_FUNCTIONS = Recognizer(_find_form)
 
 def attend(function: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`function(module, q, k, v, mask, ...)`, which gives the result by token, and the weights or None."""
+    if PAGED in kwargs:
+        return kwargs[PAGED].attend(function, module, args, kwargs)
     result = _attend(function, module, args, kwargs)
     if isinstance(result, str):
         note_stock("attention", result)

@@ -6,7 +6,7 @@ import copy
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from types import CodeType, MethodType
 from typing import Any
@@ -83,6 +83,20 @@ def remove(module: nn.Module) -> None:
         del state[slot]
         if slot != "forward":
             state[slot] = type(module).forward.__get__(module)
+
+
+def install_methods(module: nn.Module, methods: Iterable[Any]) -> None:
+    """Overrides those that its class has, except where the user has done so. A pickle loads with the class's."""
+    for method in methods:
+        stock = getattr(type(module), name := method.__name__, None)
+        if stock and getattr(getattr(module, name), "__func__", None) is stock:
+            vars(module)[name] = WeakMethod(method, module)
+
+
+def remove_methods(module: nn.Module, methods: Iterable[Any]) -> None:
+    for method in methods:
+        if type(vars(module).get(method.__name__)) is WeakMethod:
+            del vars(module)[method.__name__]
 
 
 def is_patched(module: nn.Module) -> bool:

@@ -1,0 +1,1 @@
+"""`generate` as a replayed graph, and continuous batching."""
