@@ -222,6 +222,15 @@ def test_nothing_is_left_changed():
     assert not paged_calls()
 
 
+def test_stopping_frees_the_cache(monkeypatch):
+    for name, stub in {"get_freeze_count": int, "freeze": int, "unfreeze": int}.items():  # the suite's own is frozen
+        monkeypatch.setattr(gc, name, stub)
+    with twins()[0].continuous_batching_context_manager(continuous_batching_config=batching()) as manager:
+        manager.add_request(PROMPTS[1], max_new_tokens=1)
+        pages = weakref.ref(manager.batch_processor.inputs_and_outputs.layers[0].tensors[0])
+    assert pages() is None and paged_calls()
+
+
 def test_copies_and_pickles():
     model, stock = twins()
     expected, copied, loaded = generate(stock, tokens=1), copy.deepcopy(model), pickle.loads(pickle.dumps(model))

@@ -65,7 +65,7 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
             located = locate_keys(inputs.pages, inputs.first_entry, start, end, KEYS)
             token = start + tl.arange(0, KEYS) + (inputs.sizes.q_len - inputs.sizes.kv_len)
             new = (token, token >= inputs.first_query)
-            products = inner_products(q, load_key_pieces(inputs.k, inputs.pages.new_k, tile.kv_head, located, new))
+            products = inner_products(q, load_key_pieces(inputs.k, inputs.pages, tile.kv_head, located, new))
         elif FORM.chunked:
             products = chunked_products(inputs.q, tile.rows, tile.valid, inputs.k, *block_rows(at, extent, KEYS))
         else:
@@ -77,7 +77,7 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
             row_max, p, alpha = softmax_step(scores, row_max, LOG2_E)
         row_sum = tl.fma(row_sum, alpha, tl.sum(p, 1))
         if FORM.paged:
-            v = load_keys(inputs.v, inputs.pages.new_v, tile.kv_head, located, new)
+            v = load_keys(inputs.v, inputs.pages.new_v, tile.kv_head, located, new, inputs.pages.one_load)
         else:
             v = load_block(inputs.v, at, extent, KEYS)
         acc = matmul(p.to(v.dtype), v, acc * alpha[:, None])

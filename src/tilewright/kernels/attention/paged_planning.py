@@ -55,7 +55,9 @@ def _attend(p: Planner, problem: PagedProblem, out: Spec, sinks: Spec | None, re
     tile = _paged_tile(launcher.tile(Pass.DECODE if decoding else Pass.FORWARD))
     pages = _pages(problem, tile.keys)
     if reads_new:
-        pages = pages._replace(new_k=piece_views(problem.new_k), new_v=rows_view(problem.new_v))
+        one_load = tl.constexpr(p.target.gemm.measured or (p.target.interpreted and out.dtype.itemsize == 2))
+        pages = pages._replace(new_k=piece_views(problem.new_k), new_v=rows_view(problem.new_v), one_load=one_load)
+        tile = tile if one_load else replace(tile, stages=1)  # two loads would need twice the shared memory
     launcher.pages = pages
     batch, kv_heads, group, q_len, _ = attention.sizes
     heads = batch * kv_heads

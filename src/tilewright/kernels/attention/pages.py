@@ -30,6 +30,7 @@ class Pages(NamedTuple):
     # the attention, which reads its keys and values from these.
     new_k: Any = None
     new_v: View | None = None
+    one_load: tl.constexpr = None  # a tile's pointers may lead into both tensors, which Triton cannot compile for AMD
 
 
 @triton.jit
@@ -77,23 +78,32 @@ def locate_keys(pages: Pages, first_entry: tl.tensor, start: tl.tensor, end: tl.
 
 
 @triton.jit
-def load_keys(cache: View, new: View | None, head: tl.tensor, located: tl.tuple, token: tl.tuple) -> tl.tensor:
+def load_keys(
+    cache: View, new: View | None, head: tl.tensor, located: tl.tuple, token: tl.tuple, ONE_LOAD: tl.constexpr
+) -> tl.tensor:
     """`token` holds each key's place in `new`, and whether it is read from there."""
     page, row, valid = located
     pointers, inside = row_elements(cache, (page, head, row))
-    if new is not None:
-        pointers = tl.where(token[1][:, None], row_elements(new, (0, head, token[0]))[0], pointers)
-    return tl.load(pointers, valid[:, None] & inside, other=0.0)
+    inside &= valid[:, None]
+    if new is None:
+        tile = tl.load(pointers, inside, other=0.0)
+    else:
+        others, is_new = row_elements(new, (0, head, token[0]))[0], token[1][:, None]
+        if ONE_LOAD:
+            tile = tl.load(tl.where(is_new, others, pointers), inside, other=0.0)
+        else:
+            tile = tl.where(is_new, tl.load(others, inside & is_new, 0.0), tl.load(pointers, inside & ~is_new, 0.0))
+    return tile
 
 
 @triton.jit
-def load_key_pieces(cache: tl.tuple, new: tl.tuple, head: tl.tensor, located: tl.tuple, token: tl.tuple) -> tl.tuple:
+def load_key_pieces(cache: tl.tuple, pages: Pages, head: tl.tensor, located: tl.tuple, token: tl.tuple) -> tl.tuple:
     tiles = ()  # type: tl.tuple
     for piece in tl.static_range(len(cache)):
-        if new is None:
-            tiles = tiles + (load_keys(cache[piece], None, head, located, token),)
+        if pages.new_k is None:
+            tiles = tiles + (load_keys(cache[piece], None, head, located, token, False),)
         else:
-            tiles = tiles + (load_keys(cache[piece], new[piece], head, located, token),)
+            tiles = tiles + (load_keys(cache[piece], pages.new_k[piece], head, located, token, pages.one_load),)
     return tiles
 
 

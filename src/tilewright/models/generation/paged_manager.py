@@ -6,12 +6,14 @@ Its scheduler, cache, requests and sampling stay as they are.
 from __future__ import annotations
 
 import copy
+import gc
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching import ContinuousBatchingManager, ContinuousMixin, PagedAttentionCache
 
@@ -110,6 +112,20 @@ class PagedManager(ContinuousBatchingManager):
 
     def switch_to_cb_friendly_attn(self, *args: Any) -> None:
         """The model keeps its attention implementation, so it can serve other calls meanwhile."""
+
+    def stop(self, *args: Any, **kwargs: Any) -> None:
+        """Stock's collects all the process's garbage, up to twice. That is slow, and needed only if the cache stays."""
+        if gc.get_freeze_count() or self.batch_processor is None:
+            return super().stop(*args, **kwargs)
+        cache = weakref.ref(self.batch_processor.cache)
+        gc.freeze()
+        try:
+            super().stop(*args, **kwargs)
+        finally:
+            gc.unfreeze()
+        if self.batch_processor is None and cache() is not None:
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _get_batch_processor(self) -> Any:
         return self._processor(super()._get_batch_processor)
