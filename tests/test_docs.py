@@ -3,6 +3,7 @@
 import inspect
 import re
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,8 @@ def test_the_manuals_examples_run(example, tmp_path):
 
 
 def test_each_page_that_has_a_fragment_has_a_test_of_it_below():
-    assert {page for page in PAGES if fragments(page, "py")} == {"adding-an-operator.md", "experts.md", "models.md"}
+    tested = {"adding-an-operator.md", "continuous-batching.md", "experts.md", "models.md"}
+    assert {page for page in PAGES if fragments(page, "py")} == tested
 
 
 @pytest.mark.filterwarnings("ignore:Tilewright found no accelerator")
@@ -41,6 +43,17 @@ def test_the_readmes_three_lines_run():
     exec(fragment("README.md", "python"), {"model": model})
     model(tokens())
     assert "tilewright::attention" in tw.report().ran
+
+
+@pytest.mark.filterwarnings("ignore:Tilewright found no accelerator")
+def test_a_batch_is_generated():
+    from transformers import ContinuousBatchingConfig
+
+    model, small = stock_model(), ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=16)
+    model.generate_batch = partial(model.generate_batch, continuous_batching_config=small)
+    example = fragment("continuous-batching.md", "py").replace("=200", "=2")
+    exec(example, names := {"tw": tw, "model": model, "prompts": [[5, 9]]})
+    assert len(names["results"]["req_0"].generated_tokens) == 2 and "tilewright::paged_attention" in tw.report().ran
 
 
 def test_the_targets_page_names_a_target():

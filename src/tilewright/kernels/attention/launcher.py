@@ -110,7 +110,7 @@ class Launcher:
         p.launch(
             schedule.attention,
             (programs,),
-            Inputs(*views, sizes, scale, cap_scale, *problem.band, *self._mask_and_spans, pages=self.pages),
+            Inputs(*views, sizes, scale, cap_scale, *problem.band, *self._mask_and_spans)._replace(pages=self.pages),
             tensors,
             schedule.Schedule(heads, tiles, minimum(l2_group, heads), documents),
             PASS=kernel,

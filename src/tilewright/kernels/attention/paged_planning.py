@@ -10,6 +10,7 @@ import triton.language as tl
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.sizes import minimum
 from tilewright.kernels.attention import forward_kernels
+from tilewright.kernels.attention.access import View
 from tilewright.kernels.attention.launcher import Launcher
 from tilewright.kernels.attention.pages import Pages, write_pages
 from tilewright.kernels.attention.planning import launch_splits, results_of
@@ -87,13 +88,18 @@ def _write(p: Planner, problem: PagedProblem) -> None:
 
 def _pages(problem: PagedProblem, keys: int) -> Pages:
     (count, _, page_size, _), window = problem.attention.k.shape, problem.attention.window
-    indices = problem.table, problem.table_starts, problem.lengths, problem.cu_seqlens
-    table, starts, lengths, cu_seqlens = [x and view_of(x._replace(aligned=False)) for x in indices]
+    table, starts, lengths = map(_index_view, (problem.table, problem.table_starts, problem.lengths))
+    cu_seqlens = problem.cu_seqlens and _index_view(problem.cu_seqlens)
     holds_tiles = int(page_size) % keys == 0 and (window or 0) % keys == 0
     sizes = problem.lengths.shape[0], problem.table.shape[0], count
     return Pages(
         table, starts, lengths, cu_seqlens, *sizes, window, tl.constexpr(int(page_size)), tl.constexpr(holds_tiles)
     )
+
+
+def _index_view(x: Spec) -> View:
+    """Its alignment must not choose a binary."""
+    return view_of(x._replace(aligned=False))
 
 
 def _as_batch(x: Spec) -> Spec:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -58,10 +57,9 @@ class Runner:
     def _step(self, model: Any) -> None:
         inputs, requests = self._batches.on_device()
         options = {"logits_to_keep": inputs["logits_indices"]} if self._stock.supports_logits_to_keep(model) else {}
-        forward = partial(PagedForward(self._batches.layers, requests), model, **options)
 
         def call(input_ids: Any, position_ids: Any, **_: Any) -> Any:
-            return forward(input_ids, position_ids)
+            return PagedForward(self._batches.layers, requests)(model, input_ids, position_ids, **options)
 
         self._stock._forward_process_and_sample(call, inputs | options, None, None, self._batches.device.output)
 
