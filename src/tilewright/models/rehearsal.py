@@ -124,8 +124,12 @@ def trace(
     policy: Policy,
     inputs: Inputs | None = None,
     generate: Mapping[str, Any] | None = None,
+    every_loop: bool = False,
 ) -> list[Call]:
-    """Returns the run's distinct calls of operators that we serve."""
+    """Returns the run's distinct calls of operators that we serve.
+
+    every_loop: a model that replays its decode steps also runs them eagerly, as beams and hand-written loops do.
+    """
     batch, length = run.batch.traced, run.length.traced
 
     def step() -> None:
@@ -139,7 +143,11 @@ def trace(
             _train(twin, args, kwargs)
         elif generates:
             options = dict(generate or (_SAMPLING if run.padded else {"do_sample": False}))
-            twin.generate(*args, **kwargs, **options | {"max_new_tokens": 2, "max_length": None})
+            options["max_length"] = None
+            # Returning the cache makes a replay add its page of tokens to it.
+            twin.generate(*args, **kwargs, **options | {"max_new_tokens": 3, "return_dict_in_generate": True})
+            if every_loop and "generate" in vars(twin):
+                type(twin).generate(twin, *args, **kwargs, **options | {"max_new_tokens": 2})
         else:
             twin(*args, **kwargs)
 

@@ -124,7 +124,7 @@ def _for_model(
         twin = rehearsal.meta_twin(model)
         for trains in [False] * bool(inference) + [True] * bool(training):
             for run in rehearsal.runs_of(twin, trains, _MAX_BATCH, _MAX_LENGTH):
-                calls = rehearsal.trace(twin, run, recipient.target, policy, inputs, generate)
+                calls = rehearsal.trace(twin, run, recipient.target, policy, inputs, generate, every_loop=True)
                 yield from rehearsal.surveys(calls, run, recipient, LIKELY)
     except Exception as error:  # the model's code may raise anything
         raise RuntimeError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Self, get_args
 
 import torch
@@ -18,7 +19,8 @@ from tilewright.operators.rms_norm import Cast, RmsNorm
 from tilewright.operators.rope import Rotate
 
 _DEPTHS = ((64, 64), (128, 128), (40, 24), (20, 12), (256, 256))
-_DECODING: dict[str, Any] = {"trains": False, "kv_heads": (8, 2), "group": (4, 2), "past": (512, 77), "page": (64, 5)}
+_DECODING: dict[str, Any] = {"trains": False, "past": (512, 77), "page": (64, 5)}
+_GROUPED: dict[str, Any] = _DECODING | {"kv_heads": (8, 2), "group": (4, 2)}
 
 
 class CachedAttention(Declaration, name="cached_attention", static=["scale", "softcap"], accumulates=True):
@@ -53,9 +55,9 @@ class CachedAttention(Declaration, name="cached_attention", static=["scale", "so
     interleaved: bool = False
 
     cases = (
-        Case("cached attention", **_DECODING, depths=(128, 128), has_norms=True, turned=1),
-        Case("cached attention, capped", **_DECODING, batch=(64, 3), softcap=50.0, has_sinks=True, window=9),
-        Case("cached attention, latent", **_DECODING | {"kv_heads": 1, "group": (128, 20)}, latent=True),
+        Case("cached attention", **_GROUPED, depths=(128, 128), has_norms=True, turned=1),
+        Case("cached attention, capped", **_GROUPED, batch=(64, 3), softcap=50.0, has_sinks=True, window=9),
+        Case("cached attention, latent", **_DECODING, kv_heads=1, group=(128, 20), latent=True),
     )
 
     def outputs(self) -> Output:
@@ -142,7 +144,7 @@ class CachedAttention(Declaration, name="cached_attention", static=["scale", "so
         return call
 
 
-def _sample_cache(draw: Sampler, batch: int, heads: int, depths: tuple[int, int]) -> tuple[Tensor, ...]:
+def _sample_cache(draw: Sampler, batch: int, heads: int, depths: tuple[int, int]) -> tuple[Any, Any, Any, Any, Any]:
     past, page = draw.size("past", 150, costly=False), draw.size("page", 40, least=1, costly=False)
     entries, size = [], 0
     for depth in depths:
@@ -153,6 +155,6 @@ def _sample_cache(draw: Sampler, batch: int, heads: int, depths: tuple[int, int]
     mask = draw.view("mask", (batch * past + 1,), torch.bool).contiguous()
     firsts = [draw.pick(f"first_{row % 3}", (0, past // 3, past, UNUSED_ROW)) for row in range(batch)]
     spans = [(first, draw.pick("holes_end", (0, past))) for first in firsts]
-    table = Table(*entries, past, (1, past))  # type: ignore[call-arg]
-    numbers = [(table.flat(), torch.int64), (past + page - 1, torch.int64), (spans, torch.int32)]
-    return memory, mask, *[torch.tensor(x, dtype=dtype, device=memory.device) for x, dtype in numbers]
+    table = Table._make([*entries, past, (1, past)])
+    new = partial(torch.tensor, device=memory.device)
+    return memory, mask, new(table.flat()), new(past + page - 1), new(spans, dtype=torch.int32)

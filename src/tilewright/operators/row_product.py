@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from tilewright.operators.define import Case, Declaration, Output, Sampler, Tens
 from tilewright.operators.projections import Project
 from tilewright.operators.rms_norm import Cast, RmsNorm
 
-_LAYER = {"k": (2048, 136), "n": (2048, 37), "layers": 3}
+_LAYER: dict[str, Any] = {"trains": False, "n": (2048, 37), "layers": 3, "has_outer_weight": True}
+_SANDWICH: dict[str, Any] = {"has_residual": True, "has_inner_weight": True, "cast": "after_weight"}
 
 
 class RowProduct(Declaration, name="row_product", accumulates=True):
@@ -38,14 +39,9 @@ class RowProduct(Declaration, name="row_product", accumulates=True):
     cast: str = "before_weight"
 
     cases = (
-        Case("row product", trains=False, **_LAYER, has_outer_weight=True, has_addends=True),
+        Case("row product", **_LAYER, k=(2048, 136), has_addends=True),
         Case("row product, long", trains=False, k=(12288, 1032), n=(4096, 5), layers=1),
-        Case(
-            "row product, gated",
-            trains=False,
-            **_LAYER | {"k": (1152, 72), "gate": "geglu_tanh", "cast": "after_weight"},
-            **{f"has_{name}": True for name in ("residual", "inner_weight", "outer_weight")},
-        ),
+        Case("row product, gated", **_LAYER, **_SANDWICH, k=(1152, 72), gate="geglu_tanh"),
     )
 
     def outputs(self) -> list[Output]:

@@ -15,7 +15,7 @@ from tilewright.kernels.attention.backward_kernels import Gradients, add_splits,
 from tilewright.kernels.attention.forward_kernels import Partials, Results
 from tilewright.kernels.attention.launcher import Launcher
 from tilewright.kernels.attention.problem import AttentionProblem, Sizes
-from tilewright.kernels.attention.tiles import Pass, padded
+from tilewright.kernels.attention.tiles import Pass, Tile, padded
 from tilewright.kernels.attention.views import piece_views, rows_view, view_of
 
 _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
@@ -53,7 +53,7 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
         return
     decoding = _splits_keys(p, problem)
     launcher = Launcher(p, problem, decoding)
-    batch, kv_heads, group, q_len, kv_len = sizes = problem.sizes
+    batch, kv_heads, group, q_len, kv_len = problem.sizes
     tile = launcher.tile(Pass.DECODE if decoding else Pass.FORWARD)
     heads, tiles = batch * kv_heads, launcher.count_tiles(group * q_len, tile.rows)
     if not decoding:
@@ -73,9 +73,24 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
         steps, merge_warps = 0, 1 if filling <= _SPLITS_PER_WARP else _MAX_MERGE_WARPS
         key_tiles = cdiv(min(kv_len, q_len + (problem.window or kv_len)), tile.keys)
         splits = maximum(maximum(minimum(filling, key_tiles), _splits_for_long_keys(p, heads * tiles, key_tiles)), 1)
-    partials = partials_for(p, out, splits, steps)
-    launcher.launch(forward_kernels.forward, tile, heads * splits, tiles, partials, problem.v, split=True)
-    merge(p, partials, results_of(out, lse, sinks), sizes, merge_warps)
+    launch_splits(p, launcher, tile, heads, tiles, (out, lse, sinks), splits, steps, merge_warps)
+
+
+def launch_splits(
+    p: Planner,
+    launcher: Launcher,
+    tile: Tile,
+    heads: int,
+    tiles: int,
+    tensors: tuple[Spec, Spec | None, Spec | None],
+    splits: int,
+    steps: int,
+    merge_warps: int,
+) -> None:
+    """The forward pass over splits of the keys, and their merge. `tensors` are those of `results_of`."""
+    partials = partials_for(p, tensors[0], splits, steps)
+    launcher.launch(forward_kernels.forward, tile, heads * splits, tiles, partials, launcher.problem.v, split=True)
+    merge(p, partials, results_of(*tensors), launcher.problem.sizes, merge_warps)
 
 
 def partials_for(p: Planner, out: Spec, splits: int, steps: int = 0) -> Partials:

@@ -232,7 +232,7 @@ def launch(
     p.launch(
         tilewright_cached_attention,
         (programs,),
-        Token(*heads, token.q_weight, token.k_weight, *angles),
+        Token._make([*heads, token.q_weight, token.k_weight, *angles]),
         norm,
         cache._replace(memory=memory, mask=mask, table=cache.table._replace(aligned=False)),
         partials or results,

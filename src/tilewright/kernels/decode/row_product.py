@@ -158,7 +158,8 @@ def _prologue(
                 column = i * CHUNK + tl.arange(0, CHUNK)[None, :]
                 tl.store(row.summed + column, x[i].to(DTYPE), column < DEPTH)
     if row.outer_weight is not None:
-        rstd, weighted = inverse_rms(_squares(x), DEPTH, norm).reshape(1), ()  # type: tl.tensor, tl.tuple
+        rstd = inverse_rms(_squares(x), DEPTH, norm).reshape(1)
+        weighted = ()  # type: tl.tuple
         for i in tl.static_range(len(x)):
             weighted = weighted + (x[i] * (outer_weight[i].to(tl.float32) + norm.offset),)
         x = weighted

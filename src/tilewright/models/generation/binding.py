@@ -110,7 +110,7 @@ class CacheRecorder(Recorder):
             return call
         if not (is_same(q.cos, k.cos) and is_same(q.sin, k.sin) and q.cos.shape == q.sin.shape):
             return call
-        turned = {"rotary_dim": q.rotary_dim or q.q.size(3), "interleaved": q.layout == "interleaved"}
+        turned: dict[str, Any] = {"rotary_dim": q.rotary_dim or q.q.size(3), "interleaved": q.layout == "interleaved"}
         return replace(call, q=q.q, k=k.q, cos=q.cos[:, 0], sin=q.sin[:, 0], **turned)
 
     def _rotation_behind(self, x: Tensor) -> Rotate | None:
@@ -118,7 +118,7 @@ class CacheRecorder(Recorder):
         if not (node := self.program.source(x)) or not (call := node.call(Rope, Rotate)):
             return None
         call = call.general() if isinstance(call, Rope) else call
-        for before, after in zip((call.q, call.k), node.results):
+        for before, after in zip(tensors_in([call.q, call.k]), node.results):
             if is_same(after, x) and (before.shape, before.dtype) == (x.shape, x.dtype) and call.rotary_dim != 0:
                 return replace(call, q=before, k=None)
         return None

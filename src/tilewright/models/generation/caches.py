@@ -39,7 +39,7 @@ def has_tokens(layer: Any) -> bool:
 
 def state_slots(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
     """Where the tensors are that a step updates in place. Each has a row for each sequence, or is one number."""
-    for state in map(vars, cache.layers):
+    for state in [layer.__dict__ for layer in cache.layers]:
         if "conv_states" in state:
             yield from [(state[name], index) for name in _STATES for index, x in state[name].items() if x is not None]
             yield from [(state, name) for name, x in state.items() if "length" in name and isinstance(x, Tensor)]
@@ -87,7 +87,7 @@ class LayerStandIn:
 
 def stand_in_for(cache: Any, rows: int, length: int, position: Tensor) -> tuple[Any, list[LayerStandIn]]:
     """A cache of `length` tokens with the new one. Its states are new tensors of `rows` rows."""
-    twin, stand_ins = copy.copy(cache), []
+    twin, stand_ins = copy.copy(cache), list[LayerStandIn]()
     twin.layers = [copy.copy(layer) for layer in cache.layers]
     for layer in twin.layers:
         state = vars(layer)

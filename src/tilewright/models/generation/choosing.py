@@ -26,7 +26,7 @@ _MINIMUM_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTo
 class Chooser:
     """scores, logits: those of each step so far, or None if they were not asked for."""
 
-    def __init__(self, processors: list[Any], config: Any, vocabulary: int) -> None:
+    def __init__(self, processors: Any, config: Any, vocabulary: int) -> None:
         asked = [config.return_dict_in_generate and flag for flag in (config.output_scores, config.output_logits)]
         self.scores, self.logits = [() if flag else None for flag in asked]  # type: Any, Any
         self._options: dict[str, Any] = {} if config.do_sample else {"temperature": 0.0}

@@ -25,6 +25,7 @@ from tilewright.models.patch.serving import PLAIN_TYPES
 from tilewright.runtime import native
 
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS)
+_UNREAD = ("generation_config", "_cached_continuous_batching_manager")  # a forward does not depend on these attributes
 # Their code only computes. Anyone else's may count, log or branch in ways that a graph would not repeat.
 _TRUSTED = {"torch", "transformers", "peft", "tilewright", "huggingface_hub", "kernels", *sys.stdlib_module_names}
 
@@ -37,9 +38,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         opened = nn.Module, PreTrainedConfig
-        contents, self._classes, self.tensors, self.others = native.load().fingerprint(
-            model, opened, "generation_config"
-        )
+        contents, self._classes, self.tensors, self.others = native.load().fingerprint(model, opened, _UNREAD)
         classes = sorted({base for cls in self._classes for base in cls.__mro__}, key=id)
         namespaces = [*map(vars, classes), *self._globals, vars(F), *_REGISTRIES]
         functions = filter(callable, chain.from_iterable([namespace.values() for namespace in namespaces]))
@@ -59,13 +58,9 @@ class ModelState:
 
 
 def obstacle_in_modules(model: nn.Module) -> str | None:
-    if has_global_forward_hooks():
-        return "there is a hook on every module"
     for module in model.modules():
         state, cls = vars(module), type(module)
-        # transformers leaves these in place once hidden states were asked for. They do nothing in other calls.
-        hooks = chain.from_iterable([table.values() for table in hook_tables(module)[:2]])
-        if any([getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks]):
+        if has_users_hook(module):
             return f"a {cls.__name__} has a hook"
         if "_hf_hook" in state:
             return "accelerate offloads it, or spreads it over devices"
@@ -77,6 +72,12 @@ def obstacle_in_modules(model: nn.Module) -> str | None:
     if odd := next((type(x) for x in weights if type(x) not in PLAIN_TYPES), None):
         return f"it has a weight of type {odd.__name__}"
     return "its weights are on several devices" if len({x.device for x in weights}) > 1 else None
+
+
+def has_users_hook(module: nn.Module) -> bool:
+    """transformers leaves its own in place once hidden states were asked for. They do nothing in other calls."""
+    hooks = chain.from_iterable([table.values() for table in hook_tables(module)[:2]])
+    return has_global_forward_hooks() or any([getattr(x, "__name__", "") != "output_capturing_hook" for x in hooks])
 
 
 def is_trusted(function: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from tilewright.models.generation import continuous_batching
+
 
 def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """transformers' `generate`, which replays its decode steps as a graph where it can."""
@@ -21,6 +23,7 @@ def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 def free_graphs(model: nn.Module) -> None:
     if graphs := sys.modules.get("tilewright.models.generation.graphs"):
         graphs.free(model)
+    continuous_batching.release_manager(model)
 
 
-METHODS = (generate,)
+METHODS = (generate, continuous_batching.init_continuous_batching)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.core import cdiv
 from tilewright.kernels.decode.attention import vector_of
 from tilewright.kernels.decode.cache import UNUSED_ROW, Table
 from tilewright.models.generation.binding import Locator
@@ -35,7 +36,7 @@ class Pages:
         token = self._batch * sum([heads * size for heads, size in self._heads])
         affordable = int(weight_bytes * _SHARE_OF_WEIGHTS) // (token * memory.itemsize)
         # A multiple of the shortest keeps each layer's part aligned.
-        self._length = -(-min(steps, max(affordable, 1), _LONGEST) // _SHORTEST) * _SHORTEST
+        self._length = cdiv(min(steps, max(affordable, 1), _LONGEST), _SHORTEST) * _SHORTEST
         self._page = memory.new_empty(token * self._length)
         self._mask = None if mask is None else (mask != 0).contiguous()
         self._locate_rows()
@@ -83,7 +84,7 @@ class Pages:
                 entries.append(((x.data_ptr() - origin) // itemsize - (self._start - length) * size, *x.stride()[:2]))
                 entries.append((free - self._start * size, heads * self._length * size, self._length * size))
                 free += self._batch * heads * self._length * size
-            rows.append(Table(*entries, self._start, mask).flat())  # type: ignore[call-arg, arg-type]
+            rows.append(Table._make([*entries, self._start, mask]).flat())
         locator.table.copy_(torch.tensor(rows, device="cpu"), non_blocking=True)
 
 

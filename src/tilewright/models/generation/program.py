@@ -160,7 +160,7 @@ class Recorder(TorchDispatchMode):
         if op is aten._local_scalar_dense.default and (branch := self._branch_on(args[0])):
             self.branches.append(branch)
             return branch.outcome
-        if goes_to.type != self._device.type or _reads_values(op, tensors):
+        if goes_to.type != self._device.type or reads_values(op, args):
             raise Unreplayable(_HOST_READ)
         if torch.Tag.nondeterministic_seeded in op.tags:
             is_attention = "attention" in op.name()
@@ -219,9 +219,10 @@ def _fills_by_mask(x: Tensor, indices: list[Tensor | None], value: Tensor, accum
     return mask is not None and (mask.dtype, mask.shape, value.ndim) == (torch.bool, x.shape, 0) and not accumulate
 
 
-def _reads_values(op: OpOverload, tensors: list[Tensor]) -> bool:
+def reads_values(op: OpOverload, args: Sequence[Any]) -> bool:
+    """Whether the host must wait for the device, which a graph cannot."""
     if op.overloadpacket in _INDEXING:
-        return any([x.dtype is torch.bool for x in tensors[1:]])
+        return any([x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1]])
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 

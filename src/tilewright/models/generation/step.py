@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from functools import cache as memoized
 from math import prod
 from typing import Any
@@ -67,7 +68,7 @@ class Step:
         self._program: Program | None = program
         self._graph: Any = None
 
-    def _reads(self, tensors: list[Tensor | None]) -> bool:
+    def _reads(self, tensors: Sequence[Tensor | None]) -> bool:
         return any([storage_id(x) in self.externals for x in tensors if x is not None])
 
     def _record(self, recorder: CacheRecorder, model: Any, inputs: dict[str, Any], cache: Any) -> Tensor:

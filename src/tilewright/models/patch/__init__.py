@@ -36,7 +36,7 @@ class Patch:
         self.free_graphs()
 
     def free_graphs(self) -> None:
-        """Frees what `generate` keeps between calls. Its next call captures again."""
+        """Frees what `generate` and continuous batching keep between calls. The next call captures again."""
         for module in self._modules.values():
             methods.free_graphs(module)
 
@@ -87,7 +87,7 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
         from tilewright.models.patch.prefetch import prefetch
 
         for module in modules.values():
-            if isinstance(module, transformers.GenerationMixin):
+            if hasattr(type(module), "prepare_inputs_for_generation"):  # transformers' GenerationMixin
                 installation.install_methods(module, methods.METHODS)
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)

@@ -4,7 +4,10 @@
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <bit>
+
+#include "records.h"
 
 namespace tilewright {
 
@@ -25,7 +28,7 @@ class Hash {
 // counts by its class and dtype, and any other object by its address.
 class Fingerprint {
  public:
-  Fingerprint(py::handle root, py::tuple opened, py::str skipped_key) : opened_(opened), skipped_key_(skipped_key) {
+  Fingerprint(py::handle root, py::tuple opened, py::tuple skipped) : opened_(opened), skipped_(skipped) {
     visit(root.ptr());
   }
 
@@ -34,7 +37,7 @@ class Fingerprint {
 
  private:
   const py::tuple opened_;
-  const py::str skipped_key_;
+  const py::tuple skipped_;  // names of attributes, which Python interns
   Hash hash_;
   py::set classes_;
   py::list tensors_, others_;
@@ -53,7 +56,7 @@ class Fingerprint {
     } else if (PyList_Check(x) || PyTuple_Check(x) || PyAnySet_Check(x)) {
       if (PyObject_Size(x) == 0 || (!PyTuple_Check(x) && !enter(x))) return;
       for (const py::handle item : py::handle(x)) visit(item.ptr());
-      hash_.add(PyObject_Size(x));
+      hash_.add(nullptr);
     } else if (is_instance(x, THPVariableClass)) {
       hash_.add(static_cast<uint64_t>(THPVariable_Unpack(x).scalar_type()));
       tensors_.append(x);
@@ -69,11 +72,11 @@ class Fingerprint {
   void visit_dict(PyObject* dict) {
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
-      if (key == skipped_key_.ptr()) continue;  // attributes' names are interned
+      if (std::ranges::count(items(skipped_), key)) continue;
       visit(key);
       visit(value);
     }
-    hash_.add(PyDict_GET_SIZE(dict));
+    hash_.add(nullptr);
   }
 
   bool enter(PyObject* x) {
@@ -87,7 +90,7 @@ class Fingerprint {
   }
 
   bool is_opened(PyObject* x) const {
-    return std::any_of(opened_.begin(), opened_.end(), [&](py::handle cls) { return is_instance(x, cls.ptr()); });
+    return std::ranges::any_of(items(opened_), [&](PyObject* cls) { return is_instance(x, cls); });
   }
 };
 

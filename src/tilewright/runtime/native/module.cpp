@@ -64,8 +64,8 @@ PYBIND11_MODULE(tilewright_core, module) {
 
   module.attr("dtypes") = State::get().types.dtypes;
   module.def("variant_key", [](py::handle launch) { return VariantKey(launch, State::get().types).bytes(); });
-  module.def("fingerprint", [](py::handle root, py::tuple opened, py::str skipped_key) {
-    return Fingerprint(root, opened, skipped_key).results();
+  module.def("fingerprint", [](py::handle root, py::tuple opened, py::tuple skipped) {
+    return Fingerprint(root, opened, skipped).results();
   });
   module.def("hash_layouts", hash_layouts);
   module.def("redirect", Redirect::set);
