@@ -1,3 +1,4 @@
+import itertools
 import json
 import sys
 from random import Random
@@ -19,8 +20,8 @@ from tilewright.runtime.switch import current_settings
 from tilewright.tuning import timing
 
 pytest.importorskip("transformers")
-ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "models-startup": 2, "models-decode": 7}
-ROWS |= {"changing-shapes": 4, "architectures": 5}
+ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "models-startup": 2, "models-decode": 8}
+ROWS |= {"changing-shapes": 4, "architectures": 5, "models-generate": 2}
 
 
 @pytest.fixture
@@ -35,7 +36,8 @@ def untimed(monkeypatch, request):
 
     if not request.config.getoption("--every-sample"):
         monkeypatch.setattr(waiting, "figures_of", in_this_process)
-    monkeypatch.setattr(timing, "wall_time", lambda calls: [calls[0](), 1.0][1])
+    falling = itertools.count(1e6, -1.0)  # a step's time is the difference of two calls
+    monkeypatch.setattr(timing, "wall_time", lambda calls: [calls[0](), next(falling)][1])
     monkeypatch.setattr(timing, "model_time", lambda call, repeats: 1.0)
 
 
@@ -50,7 +52,8 @@ def _rows(group, **settings):
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
 @pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes", "architectures"])
 def test_each_group_runs_when_tiny(group, untimed):
-    assert len(_rows(group)) == ROWS[group]
+    only = ["Llama-1B, batch 1", "Llama-1B, a new"] if group == "models-generate" else []
+    assert len(_rows(group, only=only)) == ROWS[group]
 
 
 @pytest.mark.parametrize("variant", ["empty", "cached", "no-wait", "warmed"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,15 @@ import torch
 from torch import Tensor
 
 from tilewright.bench import runner
-from tilewright.bench.model_subjects import LLAMA, NEW_TOKENS, PROMPT_TOKENS, QWEN_MOE, generate, random_tokens
+from tilewright.bench.model_subjects import (
+    LLAMA,
+    NEW_TOKENS,
+    PROMPT_TOKENS,
+    QWEN_MOE,
+    forced_logits,
+    generate,
+    random_tokens,
+)
 from tilewright.bench.models import Reference, Way, check_model, in_float32, on_our_kernels, ways_for
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.core import cdiv
@@ -27,36 +36,30 @@ def _decoding(bench: Bench) -> Iterator[Row | FailedRow]:
         for way in ways_for(subject):
             yield bench.attempt(f"{subject.name}, {way}", _generating, model, way)
     yield bench.attempt(f"{LLAMA.name}, enable, new lengths", partial(_generating, new_lengths=True), model, "enable")
+    stock_loop = partial(_generating, custom_generate=type(model)._sample)
+    yield bench.attempt(f"{LLAMA.name}, patch and enable, stock loop", stock_loop, model, "patch and enable")
     # This row is last, because a failed graph capture can leave the process unusable.
     yield bench.attempt(f"{LLAMA.name}, patch and enable, graph replay", _replaying, model)
 
 
-def _generating(bench: Bench, name: str, model: Any, way: Way, new_lengths: bool = False) -> Row:
+def _generating(bench: Bench, name: str, model: Any, way: Way, new_lengths: bool = False, **options: Any) -> Row:
     prompt, count = random_tokens(model, 1, bench.size(PROMPT_TOKENS, 4)), bench.size(NEW_TOKENS, 2)
-    ours = partial(on_our_kernels, bench, model, way)
-    check_model(bench, name, model, partial(_prefill_and_decode, prompt=prompt, steps=count), way)
+    forced = partial(forced_logits, steps=count, input_ids=prompt, attention_mask=torch.ones_like(prompt), **options)
+    check_model(bench, name, model, forced, way)
 
     def timer(tokens: Tensor | None = None) -> float:
         if tokens is None:
             tokens = random_tokens(model, 1, bench.size(next(_unseen_lengths), 7)) if new_lengths else prompt
-        return timing.wall_time([partial(generate, model, tokens, count)]) / count
+        return timing.wall_time([partial(generate, model, tokens, count, **options)]) / count
 
-    runner.alternate(partial(timer, prompt), ours, turns=1)  # compiles, and makes the prompt's lengths seen
+    @contextmanager
+    def ours() -> Iterator[None]:
+        with on_our_kernels(bench, model, way):
+            timer(prompt)  # compiles, captures, and makes the prompt's lengths seen
+            yield
+
+    timer(prompt)
     return Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3 if new_lengths else 5, 1)))
-
-
-@torch.no_grad()
-def _prefill_and_decode(model: Any, prompt: Tensor, steps: int) -> list[Tensor]:
-    """The tokens are given, since with random weights a generated one would depend on rounding.
-
-    The steps are compared together, because rounding alone can send a single token to another expert.
-    """
-    from transformers import DynamicCache
-
-    cache = DynamicCache(config=model.config)
-    parts = prompt[:, :-steps], *prompt[:, -steps:].split(1, 1)
-    prefill, *decoded = [model(part, past_key_values=cache).logits for part in parts]
-    return [prefill, torch.cat(decoded, 1)]
 
 
 @torch.no_grad()

@@ -13,7 +13,13 @@ PROMPT_TOKENS, NEW_TOKENS = 128, 32
 _TINY = {
     **{"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "vocab_size": 64, "head_dim": 16},
     **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1},
-    **{"num_experts": 2, "num_experts_per_tok": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1},
+    **{
+        "num_experts": 2,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+    },
 }
 
 
@@ -73,6 +79,11 @@ QWEN3_5 = Subject(
     "qwen3_5_text",
     _sizes(2048, 8, (8, 2, 256), 248320, intermediate_size=6144, tie_word_embeddings=True, **_DELTA_NETS),
 )
+GPT_OSS = Subject(
+    "gpt-oss, 4 layers",
+    "gpt_oss",
+    _sizes(2880, 4, (64, 8, 64), 201088, intermediate_size=2880, num_local_experts=32, num_experts_per_tok=4),
+)
 SMALL_DENSE = Subject("small Llama", "llama", _sizes(256, 2, (4, 2, 64), 512, intermediate_size=512))
 SMALL_MOE = Subject("small Qwen3-MoE", "qwen3_moe", _sizes(256, 2, (4, 2, 64), 512, **_experts(8, 2, 128)))
 
@@ -85,3 +96,16 @@ def generate(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -> Any
     """Greedy decoding. The models have no end token, so exactly `new_tokens` are generated."""
     mask = torch.ones_like(prompt)
     return model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False, **options)
+
+
+def forced_logits(model: Any, steps: int, **inputs: Any) -> Tensor:
+    """Of `generate`, with its tokens given, since with random weights a chosen one would depend on rounding.
+
+    The steps are compared together, because rounding alone can send a single token to another expert.
+    """
+
+    def force(input_ids: Tensor, scores: Tensor) -> Tensor:
+        return scores.index_fill(1, input_ids.new_full((1,), input_ids.size(1) % scores.size(1)), 1e4)
+
+    options = {"logits_processor": [force], "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(**inputs, **options, max_new_tokens=steps).logits)

@@ -16,11 +16,10 @@ from torch import Tensor
 
 from tilewright.bench import runner
 from tilewright.bench.model_subjects import LLAMA, QWEN_MOE, SMALL_DENSE, SMALL_MOE, Subject, random_tokens
-from tilewright.bench.models import Way, check_model, on_our_kernels, ways_for
+from tilewright.bench.models import Way, check_model, on_our_kernels, peak_gib, ways_for
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.tuning import timing
 
-_GIB = 2**30
 _DEEPEST = "model.layers.0.self_attn.v_proj.weight"  # its gradient has been through every layer
 _STOCK_SEEDS = 3
 
@@ -70,7 +69,7 @@ def _timed_step(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], 
     reference = check_model(bench, name, model, run, way)
     timer = partial(timing.model_time, step, bench.size(3, 1))
     row = Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3, 1)))
-    peak = partial(_peak_gib, step, bench.device)
+    peak = partial(peak_gib, step, bench.device)
     row.figures["peak GiB"] = stock_peak, _ = runner.alternate(peak, ours, turns=1)
     for peer in [peer for peer in PEERS if peer in bench.peers and way == "patch and enable"]:
         row.peers_us[peer] = None
@@ -82,11 +81,6 @@ def _timed_step(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], 
             model.zero_grad()
             warnings.warn(f"{peer} failed on {name}: {error!r}", stacklevel=1)
     return row
-
-
-def _peak_gib(step: Callable[[], Any], device: str) -> float:
-    """The peak of all allocated memory, weights included. PyTorch does not track it on a CPU."""
-    return float("nan") if device == "cpu" else (torch.cuda.memory_allocated() + runner.peak_bytes(step)) / _GIB
 
 
 @contextmanager

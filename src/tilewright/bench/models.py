@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
+import torch
+
 from tilewright.bench.model_subjects import LLAMA, Subject
-from tilewright.bench.runner import Bench, WrongResult
+from tilewright.bench.runner import Bench, WrongResult, peak_bytes
 from tilewright.compat import tree_leaves
 from tilewright.models.patch import patch
 from tilewright.runtime.report import report
@@ -61,6 +63,11 @@ class Reference(NamedTuple):
             if not (error <= 2 * stock_error + _BF16_EPS and drift <= 2 * stock_drift + _NORM_TOLERANCE):
                 errors = f"{error:.1%}, and stock's by {stock_error:.1%}"
                 raise WrongResult(f"{name}: our result of {list(exact.shape)} differs from float32 by {errors}")
+
+
+def peak_gib(step: Callable[[], Any], device: str) -> float:
+    """The peak of all allocated memory, weights included. PyTorch does not track it on a CPU."""
+    return float("nan") if device == "cpu" else (torch.cuda.memory_allocated() + peak_bytes(step)) / 2**30
 
 
 def in_float32(model: Any, run: Callable[[Any], Any]) -> Any:

@@ -19,6 +19,7 @@ from tilewright.bench import (
     drawn,
     experts,
     layers,
+    model_generation,
     model_inference,
     model_training,
     output,
@@ -42,7 +43,12 @@ _PEER_MODULES = {
     "triton_kernels": "triton_kernels",
     "liger": "liger_kernel",
 }
-_MODEL_GROUPS: _Groups = {**model_training.GROUPS, **waiting.STARTUP, **model_inference.GROUPS}
+_MODEL_GROUPS: _Groups = {
+    **model_training.GROUPS,
+    **waiting.STARTUP,
+    **model_generation.GROUPS,
+    **model_inference.GROUPS,
+}
 _TRANSFORMERS_GROUPS: _Groups = {
     **_MODEL_GROUPS,
     **waiting.GROUPS,
@@ -52,7 +58,13 @@ _TRANSFORMERS_GROUPS: _Groups = {
     **sampler.GROUPS,
     **continuous_batching.GROUPS,
 }
-_SEEDED_GROUPS = (*drawn.GROUPS, *waiting.GROUPS, *changing_shapes.GROUPS, *architectures.GROUPS)
+_SEEDED_GROUPS = (
+    *model_generation.GROUPS,
+    *drawn.GROUPS,
+    *waiting.GROUPS,
+    *changing_shapes.GROUPS,
+    *architectures.GROUPS,
+)
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")
 _GROUPS: _Groups = {

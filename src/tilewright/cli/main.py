@@ -213,7 +213,7 @@ def bench(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
             "products, attention, layers, delta-rule, sampler, endurance, drawn, waiting, changing-shapes, "
             "architectures, continuous-batching, "
-            "models (or one part: models-decode, -training, -startup, -convergence, -resnet), "
+            "models (or one part: models-generate, -decode, -training, -startup, -convergence, -resnet), "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
     ] = None,

@@ -1,0 +1,91 @@
+"""Plain `generate`, timed for each step without its prompt, beside stock and transformers' compiled static cache."""
+
+from __future__ import annotations
+
+import statistics
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from random import Random
+from typing import Any
+
+import torch
+
+from tilewright.bench import model_subjects as subjects
+from tilewright.bench import runner
+from tilewright.bench.jobs import padded_batch
+from tilewright.bench.model_subjects import NEW_TOKENS, PROMPT_TOKENS, forced_logits
+from tilewright.bench.models import check_model, on_our_kernels, peak_gib
+from tilewright.bench.runner import Bench, FailedRow, Row
+from tilewright.runtime.ambient import without_cudnn_attention
+from tilewright.runtime.report import report
+from tilewright.tuning import timing
+
+STATIC = "static cache"
+_ALONE = (subjects.QWEN_MOE, subjects.GEMMA3, subjects.QWEN3_5, subjects.GPT_OSS)
+_BATCH, _LONGEST_PROMPT, _SHORT_ANSWER = 32, 256, 16
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
+
+
+def measure(bench: Bench) -> Iterator[Row | FailedRow]:
+    for subject in (subjects.LLAMA, subjects.QWEN3_8B, *_ALONE):
+        rows: dict[str, Any] = {"batch 1": partial(_steps, batch=1)}
+        if subject not in _ALONE:
+            rows[f"sampled batch of {_BATCH}"] = partial(_steps, batch=bench.size(_BATCH, 2))
+            rows[f"a new length and {_SHORT_ANSWER} tokens"] = _short_call
+        if rows := {name: row for kind, row in rows.items() if bench.wants(name := f"{subject.name}, {kind}")}:
+            model = subject.build(bench.device, bench.tiny).eval()
+            for name, row in rows.items():
+                with without_cudnn_attention():
+                    yield bench.attempt(name, row, model)
+            del model  # otherwise it would count in the next model's peak memory
+
+
+def _prompts(bench: Bench, model: Any, batch: int, length: int) -> dict[str, Any]:
+    lengths = [length, *[Random(row).randint(length // 2, length) for row in range(1, batch)]]
+    return {name: x.to(bench.device) for name, x in padded_batch(lengths, model.config.vocab_size, left=True).items()}
+
+
+def _steps(bench: Bench, name: str, model: Any, batch: int) -> Row:
+    inputs = _prompts(bench, model, batch, bench.size(PROMPT_TOKENS if batch == 1 else _LONGEST_PROMPT, 4))
+    inputs |= {"pad_token_id": 0, **(_SAMPLING if batch > 1 else {"do_sample": False})}
+    count, repeats = bench.size(NEW_TOKENS, 1), bench.size(3, 1)
+    check_model(bench, name, model, partial(forced_logits, **inputs, steps=bench.size(8, 2)), "patch and enable")
+    if reasons := report().modules["generate"].reasons:
+        raise RuntimeError(f"{name} was not replayed: {next(iter(reasons))}")
+
+    def timer(**options: Any) -> float:
+        long, short = [partial(model.generate, **inputs, **options, max_new_tokens=n) for n in (count + 1, 1)]
+        long()  # compiles and captures
+        return statistics.median([timing.wall_time([long]) - timing.wall_time([short]) for _ in range(repeats)]) / count
+
+    ours = partial(on_our_kernels, bench, model, "patch and enable")
+    row = Row(bench.group, name, *runner.alternate(timer, ours, turns=1))
+    peak = partial(peak_gib, partial(model.generate, **inputs, max_new_tokens=count + 1), bench.device)
+    row.figures["peak GiB"] = runner.alternate(peak, ours, turns=1)
+    row.peers_us[STATIC] = None
+    try:
+        row.peers_us[STATIC] = timer(cache_implementation="static", max_cache_len=2 * _LONGEST_PROMPT)
+    except Exception as error:
+        warnings.warn(f"the {STATIC} failed on {name}: {error!r:.300}", stacklevel=1)
+    torch.compiler.reset()
+    vars(model).pop("_compiled_call", None)  # it holds the model in a cycle
+    return row
+
+
+def _short_call(bench: Bench, name: str, model: Any) -> Row:
+    """The whole of a later call. Its peer is the patched model in transformers' own loop."""
+    draw, options = Random(bench.seed), {"max_new_tokens": bench.size(_SHORT_ANSWER, 2), "do_sample": False}
+
+    def timer(generate: Any = None) -> float:
+        prompts = [_prompts(bench, model, 1, draw.randint(2, bench.size(400, 4))) for _ in range(bench.size(6, 2))]
+        calls = [partial(generate or model.generate, **prompt, **options) for prompt in prompts]
+        return statistics.median([timing.wall_time([call]) for call in calls][1:])
+
+    stock = timer()
+    with on_our_kernels(bench, model, "patch and enable"):
+        peers: dict[str, float | None] = {"patched, stock loop": timer(partial(type(model).generate, model))}
+        return Row(bench.group, name, stock, timer(), peers_us=peers)
+
+
+GROUPS = {"models-generate": measure}
