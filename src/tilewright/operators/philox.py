@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -44,6 +46,22 @@ def advance(generator: torch.Generator, count: int, resident_blocks: int) -> Phi
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset((offset + words) % 2**64)
     return PhiloxState(_signed(seed), _signed(offset), threads)
+
+
+@contextmanager
+def default_generator_aside(index: int) -> Iterator[None]:
+    """For the start of a capture that draws nothing.
+
+    PyTorch ties the default generator to a capture. Other threads cannot draw until it ends, or ever if it fails.
+    """
+    generator = torch.cuda.default_generators[index]
+    with _lock:
+        state = generator.graphsafe_get_state()
+        try:
+            generator.graphsafe_set_state(generator.clone_state())
+            yield
+        finally:
+            generator.graphsafe_set_state(state)
 
 
 def grid_threads(count: int, resident_blocks: int) -> int:

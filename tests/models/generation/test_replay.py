@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -18,7 +19,7 @@ transformers = pytest.importorskip("transformers")
 import fuzz_generate  # noqa: E402
 from tiny_models import tiny_config, tiny_model  # noqa: E402
 
-from tilewright.models.generation import graphs, pages  # noqa: E402
+from tilewright.models.generation import graphs, pages, program  # noqa: E402
 
 GREEDY = {"do_sample": False, "eos_token_id": None, "max_new_tokens": 3}
 LOGITS = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
@@ -251,6 +252,50 @@ def test_two_threads(pair):
     with switch(), ThreadPoolExecutor(2) as threads:
         assert_close(list(threads.map(lambda prompt: logits_of(model, **prompt), prompts)), expected)
     assert not reasons()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("error", [None, KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_capture_leaves_the_generator_to_others_and_may_be_interrupted(pair, error):
+    run, drawn = program.Program.run, []
+
+    def run_and_draw(*args):
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as thread:
+                drawn.append(thread.submit(torch.rand, 2, device=DEVICE).result())
+            if error:
+                run(*args)
+                raise error
+        return run(*args)
+
+    torch.manual_seed(1)
+    expected = [torch.rand(2, device=DEVICE) for _ in range(2)]
+    torch.manual_seed(1)
+    with mock.patch.object(program.Program, "run", run_and_draw), switch(), suppress(KeyboardInterrupt):
+        logits_of(pair[0])
+    assert_close([*drawn, torch.rand(2, device=DEVICE)], expected)
+    assert_as_stock(*pair)
+
+
+@pytest.mark.gpu
+def test_another_stream(pair):
+    assert_as_stock(*pair)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        assert_as_stock(*pair)
+
+
+def test_autocast_keeps_no_copy_of_a_weight(pair):
+    for model in pair:
+        attention(model.half()).o_proj.float()
+    for _ in range(2):
+        with torch.autocast(DEVICE, torch.float16):
+            expected = logits_of(pair[1], max_new_tokens=2)
+            with switch():
+                torch.testing.assert_close(logits_of(pair[0], max_new_tokens=2), expected, rtol=0, atol=0.01)
+        assert not reasons()
+        for model in pair:
+            double_in_place(model)
 
 
 @pytest.mark.parametrize("how", ["undo", "free_graphs", "del"])

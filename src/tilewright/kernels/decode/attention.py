@@ -93,32 +93,65 @@ def _attend(
 ) -> None:
     """The splits depend on the row's own length, and never on the cache's capacity or on other rows."""
     ROWS: tl.constexpr = FORM.rows
-    KEYS: tl.constexpr = FORM.keys
-    DTYPE: tl.constexpr = cache.memory.dtype.element_ty
+    WIDTH: tl.constexpr = token.v.width if token.rotary_q is None else token.k.width
     splits, row_tiles = results.splits if FORM.split else 1, tl.cdiv(sizes.group, ROWS)
-    row_tile, split, kv_id = program % row_tiles, program // row_tiles % splits, program // row_tiles // splits
-    batch, kv_head = kv_id // sizes.kv_heads, kv_id % sizes.kv_heads
-    head = locate(cache, batch, kv_head, FORM.vector)
-    share = tl.cdiv(tl.cdiv(tl.maximum(head.position - head.begin, 0), KEYS), splits) * KEYS
+    kv_ids = sizes.batch * sizes.kv_heads
+    kv_id, split = program // row_tiles % kv_ids, program // row_tiles // kv_ids  # the empty splits start last
+    row = program % row_tiles * ROWS + tl.arange(0, ROWS)
+    rows, valid = locate_rows(kv_id, tl.minimum(row, sizes.group - 1), sizes), row < sizes.group
+    head = locate(cache, rows.batch, kv_id % sizes.kv_heads, FORM.vector)
+    share = tl.cdiv(tl.cdiv(tl.maximum(head.position - head.begin, 0), FORM.keys), splits) * FORM.keys
     begin = head.begin + split * share
     end = tl.minimum(begin + share, head.position)
+    has_new = (split == 0) & (head.begin <= head.position)
+    if has_new | (begin < end):
+        new = Rows(rows.batch, kv_id % sizes.kv_heads + tl.arange(0, 1), 0)
+        stores = has_new & (program % row_tiles == 0)
+        row_max, row_sum, acc = _sums(
+            token, norm, cache, head, rows, new, begin, end, has_new, stores, scales, FORM, PDL
+        )
+    else:
+        wait_for_predecessor(PDL)
+        row_max, row_sum = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+        acc = tl.zeros((ROWS, WIDTH), tl.float32)
+    if FORM.split:
+        forward_kernels.store_partial(results, kv_id * sizes.group + row, split, valid, row_max, row_sum, acc)
+    else:
+        forward_kernels.finish(results, rows, valid, row_max, row_sum, acc)
+
+
+@triton.jit
+def _sums(
+    token: Token,
+    norm: Norm,
+    cache: Cache,
+    head: Head,
+    rows: Rows,
+    new: Rows,
+    begin: tl.tensor,
+    end: tl.tensor,
+    has_new: tl.tensor,
+    stores: tl.tensor,
+    scales: tl.tuple,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> tl.tuple:
+    """The online softmax over the cached keys from `begin` to `end`, and perhaps the new one."""
+    KEYS: tl.constexpr = FORM.keys
+    DTYPE: tl.constexpr = cache.memory.dtype.element_ty
     first_tile = _load_tile(token, cache, head, begin + tl.arange(0, KEYS), end)
     wait_for_predecessor(PDL)
 
-    row = row_tile * ROWS + tl.arange(0, ROWS)
-    rows = locate_rows(kv_id, tl.minimum(row, sizes.group - 1), sizes)
-    new = Rows(batch, kv_head + tl.arange(0, 1), 0)
     q = (_prepared(token.q, rows, token.q_weight, token, norm, FORM),)  # type: tl.tuple
     k, v = _prepared(token.k, new, token.k_weight, token, norm, FORM), load_rows(token.v, new)
     product = tl.sum(q[0].to(tl.float32) * k.to(tl.float32), 1)
     if token.rotary_q is not None:
         q = q + (load_rows(token.rotary_q, rows),)
         product += tl.sum(q[1].to(tl.float32) * v.to(tl.float32), 1)
-    has_new = (split == 0) & (head.begin <= head.position)
-    store_token(cache, head.k, head.position, has_new & (row_tile == 0), k, token.k)
-    store_token(cache, head.v, head.position, has_new & (row_tile == 0), v, token.v)
+    store_token(cache, head.k, head.position, stores, k, token.k)
+    store_token(cache, head.v, head.position, stores, v, token.v)
 
-    # The online softmax starts from the new token, which is still in registers.
+    # It starts from the new token, which is still in registers.
     row_max = tl.where(has_new, capped(product, scales[1], False) * scales[0], float("-inf"))
     row_sum = tl.where(row_max == float("-inf"), 0.0, 1.0)
     acc = tl.where(has_new, (v if token.rotary_q is None else k).to(tl.float32), 0.0) * row_sum[:, None]
@@ -126,13 +159,7 @@ def _attend(
     for start in range(begin + KEYS, end, KEYS):
         tile = _load_tile(token, cache, head, start + tl.arange(0, KEYS), end)
         row_max, row_sum, acc = _add_tile(q, tile, row_max, row_sum, acc, scales, DTYPE)
-
-    if FORM.split:
-        forward_kernels.store_partial(
-            results, kv_id * sizes.group + row, split, row < sizes.group, row_max, row_sum, acc
-        )
-    else:
-        forward_kernels.finish(results, rows, row < sizes.group, row_max, row_sum, acc)
+    return row_max, row_sum, acc
 
 
 @triton.jit

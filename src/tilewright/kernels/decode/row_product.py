@@ -22,11 +22,10 @@ from tilewright.kernels.lang.casts import round_to
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
 
 MAX_DEPTH = 32768  # a longer line does not fit in registers
-_WARPS = (2, 4, 8, 16)
-_CHUNKS_PER_LINE = 4  # a longer line gets more warps
-_VECTORS_PER_THREAD = 16  # of weights
-_MAX_LINES = 8
-_WARPS_PER_SM, _TILES_PER_PROGRAM = 32, 4
+# Timed on an H100, in the replayed steps of five models.
+_WARPS, _CHUNKS_PER_LINE = (2, 4, 8, 16), 3  # a longer line gets more warps
+_VECTORS_PER_THREAD, _MAX_LINES = 16, 8  # of weights
+_WARPS_PER_SM, _TILES_PER_PROGRAM = 16, 8
 
 
 class Row(NamedTuple):
@@ -229,7 +228,7 @@ def launch(
     def by_operand(tensors: Sequence[Spec]) -> tuple[Any, ...]:
         return tuple([(x,) for x in tensors]) if gate or not tensors else (tuple(tensors),)
 
-    # Early programs land unevenly on the SMs, so there are more than fit at once, and the later ones even it out.
+    # Early programs land unevenly on the SMs. A large product has several waves, of which the later ones even that out.
     programs = maximum(p.target.cores * max(_WARPS_PER_SM // warps, 1), cdiv(tiles, _TILES_PER_PROGRAM))
     p.release_early()
     p.launch(

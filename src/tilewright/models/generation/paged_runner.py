@@ -26,10 +26,12 @@ class Runner:
         self._watch: Watch | None = None
         self._had_hook: bool | None = None  # in the first session, whose options have allowed for it
         self._has_new_hook = False
+        self._first_graph: Any = None  # PyTorch cannot capture into a pool again once all its graphs are gone
         self.pad_inputs = stock.pad_inputs
 
     def __del__(self) -> None:
         self._batches.clear_graphs()  # before their pool of memory goes
+        self._first_graph = None
 
     def maybe_pad_inputs(self, num_q_tokens: int, max_kv_read: int, *_: Any) -> tuple[int, int]:
         """`Batches` pads."""
@@ -85,6 +87,7 @@ class Runner:
                 self._step(model)
             finally:
                 graph.capture_end()
+        self._first_graph = self._first_graph or graph
         return graph
 
     def warmup(self, model: Any) -> None:

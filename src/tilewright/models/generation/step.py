@@ -21,6 +21,7 @@ from tilewright.models.generation.inputs import StepInputs
 from tilewright.models.generation.masks import MaskProbe
 from tilewright.models.generation.program import Program, Unreplayable
 from tilewright.models.generation.row_fusion import fuse_rows
+from tilewright.operators.philox import default_generator_aside
 
 _capturing = fork_safe_lock()
 
@@ -95,12 +96,13 @@ class Step:
             try:
                 with torch.cuda.stream(stream):
                     self._program.run(self._logits)
-                    # Other threads, and the garbage collector, may call the driver meanwhile.
-                    graph.capture_begin(capture_error_mode="relaxed")
                     try:
+                        with default_generator_aside(stream.device_index):
+                            graph.capture_begin(capture_error_mode="relaxed")  # the garbage collector may call CUDA
                         logits = self._program.run(self._logits)
                     finally:
-                        graph.capture_end()
+                        if torch.cuda.is_current_stream_capturing():
+                            graph.capture_end()
             finally:
                 current.wait_stream(stream)
         self._graph, self._logits, self._program = graph, logits, None
