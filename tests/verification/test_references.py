@@ -92,7 +92,8 @@ def test_every_operator_agrees_and_each_of_its_tensors_is_checked(outcomes):
     for call, outcome in outcomes:
         for name, x in outcome.items():
             wrong = x.contiguous().flatten().clone()
-            wrong[wrong.abs().argmax()] *= -1
+            largest = wrong.double().abs().argmax()
+            wrong[largest] = ~wrong[largest] if wrong.dtype is torch.bool else -wrong[largest]
             assert name in (difference(call, outcome | {name: wrong.view(x.shape)}) or ""), (call.op.name, name)
 
 

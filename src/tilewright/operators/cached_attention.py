@@ -55,7 +55,7 @@ class CachedAttention(Declaration, name="cached_attention", static=["scale", "so
     interleaved: bool = False
 
     cases = (
-        Case("cached attention", **_GROUPED, depths=(128, 128), has_norms=True, turned=1),
+        Case("cached attention", **_GROUPED, depths=(128, 128), has_norms=True, turned=1, first_1=5),
         Case("cached attention, capped", **_GROUPED, batch=(64, 3), softcap=50.0, has_sinks=True, window=9),
         Case("cached attention, latent", **_DECODING, kv_heads=1, group=(128, 20), latent=True),
     )
