@@ -130,6 +130,8 @@ SAMPLES = {
 PRIVATE = {
     "project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], [randn(24), None], None, 8),
     "row_product": lambda: declared_cases.prepared("row product, gated", DEVICE)(),
+    "few_rows_product": lambda: declared_cases.prepared("few rows product", DEVICE)(),
+    "early_rms_norm": lambda: declared_cases.prepared("rms_norm, early", DEVICE)(),
     "cached_attention": lambda: declared_cases.prepared("cached attention", DEVICE)(),
     "causal_conv1d_update": lambda: causal_conv1d_update(randn(2, H, 1), randn(2, H, 4), randn(H, 4)),
     "gated_rms_norm": lambda: both_ways(partial(gated_rms_norm, eps=1e-6), [randn(2, H), randn(2, H), randn(H)]),

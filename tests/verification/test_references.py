@@ -79,7 +79,7 @@ def every_operator():
         tw.nn.sample(x, top_k=9, top_p=0.8, repetition_penalty=1.2, previous_tokens=ids)
         pages, table = [randn(2, 2, 4, 1, 16)], ids.new_ones(2)
         PagedAttention.call(*[randn(1, 1, 1, 16) for _ in "qkv"], pages, table, table[1:], table[1:] + 2, *[None] * 5)
-        for case in ("row product, gated", "cached attention"):
+        for case in ("row product, gated", "few rows product", "rms_norm, early", "cached attention"):
             declared_cases.prepared(case, DEVICE)()
         tw.matmul(x, x.mT, out=x.new_empty(6, 6))
         torch.ops.tilewright.project(x, [leaf(16, 32)], [leaf(16)], None, 8)

@@ -105,7 +105,8 @@ def test_scores_are_capped_as_in_generate():
 def test_a_kept_manager_shares_prefixes_and_follows_new_weights():
     model, stock = twins()
     prompts = [PROMPTS[0][:8] + [9], PROMPTS[0][:8]]
-    generate(model, PROMPTS[:1] * 2, 1, persistent=True)
+    # With asynchronous batching, transformers does not share the pages of a request that ends at its first token.
+    generate(model, PROMPTS[:1] * 2, 1, persistent=True, use_async_batching=False)
     manager = model._cached_continuous_batching_manager
     cache, matched = manager.batch_processor.cache, []
     search = cache.search_prefix_match
@@ -114,9 +115,7 @@ def test_a_kept_manager_shares_prefixes_and_follows_new_weights():
         each.model.norm.weight = torch.nn.Parameter(each.model.norm.weight.flip(0))
     assert_same(generate(model, prompts, persistent=True), generate(stock, prompts))
     assert len(matched) == 2 and max(matched) == 8 and paged_calls()
-    assert (
-        bool(manager.batch_processor.inputs_and_outputs.graphs) == manager.batch_processor.use_async_batching == ON_GPU
-    )
+    assert bool(manager.batch_processor.inputs_and_outputs.graphs) == ON_GPU
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -6,6 +6,7 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -90,17 +91,27 @@ def test_each_kind_of_model_at_batch_one(model_type, request):
     assert {"cached_attention", *["row_product"] * (model_type != "gpt2")} <= layers_that_ran()
 
 
-def test_a_layer_takes_five_calls_in_bfloat16():
+NORM, ROW, ROWS = "early_rms_norm", "row_product", "few_rows_product"
+
+
+@pytest.mark.parametrize(
+    ("batch", "calls"),
+    [
+        (1, [ROW, "cached_attention", ROW, ROW, ROW, ROW]),
+        (2, [NORM, ROWS, "cached_attention", ROWS, NORM, ROWS, ROWS, NORM, ROWS]),
+    ],
+)
+def test_the_calls_of_one_layer_and_the_head_in_bfloat16(batch, calls):
+    run = partial(logits_of, **{name: x[:batch] for name, x in padded_batch().items()}, max_new_tokens=2)
     stock = stock_model("qwen3", num_hidden_layers=1).eval()
-    exact, stock = logits_of(stock, max_new_tokens=2), stock.bfloat16()
-    tw.patch(model := copy.deepcopy(stock))
+    exact = run(stock)
+    tw.patch(model := copy.deepcopy(stock.bfloat16()))
     programs = []
     with ours(include=None if ON_GPU else "mm"), mock.patch.object(graphs.Step, "capture", autospec=True) as capture:
         capture.side_effect = lambda step: programs.append([node.op.name() for node in step._program.nodes])
-        actual = logits_of(model, max_new_tokens=2)
-    assert_no_worse({"": actual}, {"": logits_of(stock, max_new_tokens=2)}, {"": exact})
-    own = [name.removeprefix("tilewright::") for name in programs[0] if name.startswith("tilewright::")]
-    assert own == ["row_product", "cached_attention", *["row_product"] * 4]  # the last is the head
+        actual = run(model)
+    assert_no_worse({"": actual}, {"": run(stock)}, {"": exact})
+    assert [name.removeprefix("tilewright::") for name in programs[0] if name.startswith("tilewright::")] == calls
 
 
 @pytest.mark.oldest_transformers

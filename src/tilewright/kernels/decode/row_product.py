@@ -7,7 +7,6 @@ program computes the norms again, which takes less time than a launch of their o
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.sizes import maximum, minimum
+from tilewright.kernels.decode.layers import Layers, added, layers_of, lines_of, of_tile
 from tilewright.kernels.decode.norm import Norm, inverse_rms, normalized
 from tilewright.kernels.hints import EVICT_FIRST, index_dtype
 from tilewright.kernels.lang.casts import round_to
@@ -36,16 +36,6 @@ class Row(NamedTuple):
     residual: Any
     outer_weight: Any
     summed: Any  # gets the value inside the outer norm
-
-
-class Layers(NamedTuple):
-    """Each of the last four has an item for each result. A gated result has two operands, and any other has one."""
-
-    weights: Any  # for each operand, an item for each result
-    addends: Any  # likewise, or empty
-    outs: Any
-    widths: Any
-    first_tiles: Any
 
 
 @triton.jit
@@ -71,22 +61,15 @@ def tilewright_row_product(
     x, rstd = _prologue(row, inner_weight, outer_weight, norm, DEPTH, CHUNK)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
         firsts = layers.first_tiles
-        line, width = _lines(layers, tile, LINES)
-        addends = [tl.load(_of_tile(addend, firsts, tile) + line, line < width) for addend in layers.addends]
+        line, width = lines_of(layers, tile, LINES)
+        addends = [tl.load(of_tile(addend, firsts, tile) + line, line < width) for addend in layers.addends]
         by_thread = [_dot_by_thread(w, x, row.x.dtype.element_ty, VECTOR) for w in weights]
         weights = _load_weights(layers, tile + tl.num_programs(0), tiles, DEPTH, LINES, CHUNK, INDEX)
         totals = [tl.sum(sums, 1) * rstd for sums in by_thread]
         if len(addends) > 0:
-            totals = _added(totals, addends)
+            totals = added(totals, addends)
         result = totals[0] if GATE is None else GATE(*totals)
-        tl.store(_of_tile(layers.outs, firsts, tile) + line, result.to(row.x.dtype.element_ty), line < width)
-
-
-@triton.jit
-def _lines(layers: Layers, tile: tl.tensor, LINES: tl.constexpr) -> tl.tuple:
-    """Return a tile's lines, and how many its layer has."""
-    firsts = layers.first_tiles
-    return (tile - _of_tile(firsts, firsts, tile)) * LINES + tl.arange(0, LINES), _of_tile(layers.widths, firsts, tile)
+        tl.store(of_tile(layers.outs, firsts, tile) + line, result.to(row.x.dtype.element_ty), line < width)
 
 
 @triton.jit
@@ -99,12 +82,12 @@ def _load_weights(
     CHUNK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    line, width = _lines(layers, tile, LINES)
+    line, width = lines_of(layers, tile, LINES)
     PER_WORD: tl.constexpr = 2 if layers.weights[0][0].dtype.element_ty.is_int() else 1
     starts = tl.minimum(line, width - 1).to(INDEX)[:, None] * (DEPTH // PER_WORD)
     return [
         _load_chunks(
-            _of_tile(w, layers.first_tiles, tile) + starts,
+            of_tile(w, layers.first_tiles, tile) + starts,
             tile < tiles,
             DEPTH // PER_WORD,
             CHUNK // PER_WORD,
@@ -112,14 +95,6 @@ def _load_weights(
         )
         for w in layers.weights
     ]
-
-
-@triton.jit
-def _of_tile(items: tl.tuple, first_tiles: tl.tuple, tile: tl.tensor) -> tl.tensor:
-    item = items[0]
-    for i in tl.static_range(1, len(items)):
-        item = tl.where(tile >= first_tiles[i], items[i], item)
-    return item
 
 
 @triton.jit
@@ -151,7 +126,7 @@ def _prologue(
             normed = normed + (normalized(x[i], inner_rstd, inner_weight[i], norm, DTYPE),)
         x = normed
     if row.residual is not None:
-        x = [round_to(chunk, DTYPE) for chunk in _added(x, residual)]
+        x = [round_to(chunk, DTYPE) for chunk in added(x, residual)]
         if tl.program_id(0) == 0:
             for i in tl.static_range(len(x)):
                 column = i * CHUNK + tl.arange(0, CHUNK)[None, :]
@@ -163,14 +138,6 @@ def _prologue(
             weighted = weighted + (x[i] * (outer_weight[i].to(tl.float32) + norm.offset),)
         x = weighted
     return x, rstd
-
-
-@triton.jit
-def _added(left: tl.tuple, right: tl.tuple) -> tl.tuple:
-    sums = ()  # type: tl.tuple
-    for i in tl.static_range(len(left)):
-        sums = sums + (left[i] + right[i].to(tl.float32),)
-    return sums
 
 
 @triton.jit
@@ -218,16 +185,11 @@ def launch(
     """Every tensor is contiguous. With a `gate`, two weights make one result."""
     depth, vector = int(row.x.shape[-1]), p.target.vector_bytes // row.x.dtype.itemsize
     lines, warps = _tile(p, depth, vector, operands=2 if gate else 1)
-    widths = [out.shape[-1] for out in outs]
-    *first_tiles, tiles = accumulate([cdiv(width, lines) for width in widths], initial=0)
-
     # Across the loop's steps, the compiler would give each 16-bit weight a register of its own.
     if row.x.dtype.itemsize == 2 and depth % 2 == 0 and all([w.aligned for w in weights]):
         weights = [w._replace(dtype=torch.int32) for w in weights]
 
-    def by_operand(tensors: Sequence[Spec]) -> tuple[Any, ...]:
-        return tuple([(x,) for x in tensors]) if gate or not tensors else (tuple(tensors),)
-
+    layers, tiles = layers_of(outs, weights, addends, lines, is_gated=bool(gate))
     # Early programs land unevenly on the SMs. A large product has several waves, of which the later ones even that out.
     programs = maximum(p.target.cores * max(_WARPS_PER_SM // warps, 1), cdiv(tiles, _TILES_PER_PROGRAM))
     p.release_early()
@@ -236,7 +198,7 @@ def launch(
         (minimum(minimum(programs, tiles), p.target.max_grid[0]),),
         row,
         norm,
-        Layers(by_operand(weights), by_operand(addends), tuple(outs), tuple(widths), tuple(first_tiles)),
+        layers,
         tiles,
         GATE=gate,
         DEPTH=depth,

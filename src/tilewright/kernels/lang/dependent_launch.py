@@ -23,6 +23,15 @@ def release_successor(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor, BYTES: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Starts to bring so many aligned bytes from each pointer into L2. Every chip with dependent launch can."""
+    if PDL != "off":
+        size = tl.full(pointers.shape, BYTES, tl.int32)
+        instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2;"
+        tl.inline_asm_elementwise(instruction, "=r,l,r", [pointers.to(tl.int64), size], tl.int32, False, 1)
+
+
+@triton.jit
 def wait_for_predecessor(PDL: tl.constexpr) -> None:
     """Must come before the first write, and before the first read of anything that an earlier kernel may write."""
     release_successor(PDL)

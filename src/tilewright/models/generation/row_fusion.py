@@ -1,4 +1,4 @@
-"""Joins each product of a single row to the norms and the residual sum before it."""
+"""Gives each product of few rows one launch. That of a single row takes in the norms and the sum before it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from tilewright.kernels.decode.row_product import MAX_DEPTH
 from tilewright.models.generation.program import Node, Program, aten, is_same
 from tilewright.operators.projections import Project
 from tilewright.operators.rms_norm import RmsNorm
-from tilewright.operators.row_product import RowProduct
+from tilewright.operators.row_product import EarlyRmsNorm, FewRowsProduct, RowProduct
+
+_MOST_ROWS_OF_MM = 16  # with more, cuBLAS is as quick on a model's head
 
 
 def fuse_rows(program: Program) -> None:
@@ -29,17 +31,29 @@ class _RowFusion:
         self._absorbed: set[Node] = set()
 
     def apply(self) -> None:
-        nodes = [self._fused(node) or node for node in self._program.nodes]
-        self._program.nodes = [node for node in nodes if node not in self._absorbed]
+        nodes = {node: self._fused(node) or node for node in self._program.nodes}
+        self._program.nodes = [new for old, new in nodes.items() if old not in self._absorbed]
 
     def _fused(self, node: Node) -> Node | None:
+        if node.call(RmsNorm):
+            return Node.of(EarlyRmsNorm(*node.args), node.results)
         call = node.call(Project)
-        if node.op is aten.mm.default and node.args[0].itemsize == 2:
+        if node.op is aten.mm.default and node.args[0].itemsize == 2 and len(node.args[0]) <= _MOST_ROWS_OF_MM:
             call = Project(node.args[0], [node.args[1].T], [None], None, 0)
         if call is None or not self._fits(call):
             return None
-        fused = RowProduct(call.x, call.weights, [x.view(-1) for x in call.addends if x is not None], call.gate)
-        outer, norm = self._norm_behind(call.x, node)
+        x, addends = call.x, [x for x in call.addends if x is not None]
+        if x.numel() == x.size(-1):
+            return self._with_prologue(node, RowProduct(x, call.weights, [y.view(-1) for y in addends], call.gate))
+        is_alike = len({y.ndim for y in addends}) < 2
+        return (
+            Node.of(FewRowsProduct(x, call.weights, addends, call.gate), node.results)
+            if is_alike and x.itemsize == 2
+            else None
+        )
+
+    def _with_prologue(self, node: Node, fused: RowProduct) -> Node:
+        outer, norm = self._norm_behind(fused.x, node)
         if outer is None:
             return Node.of(fused, node.results)
 
@@ -66,7 +80,7 @@ class _RowFusion:
 
     def _fits(self, call: Project) -> bool:
         x, addends = call.x, [x for x in call.addends if x is not None]
-        if x.numel() != x.size(-1) or x.size(-1) > MAX_DEPTH or x.size(-1) * x.itemsize % ALIGNMENT or call.head_size:
+        if x.size(-1) > MAX_DEPTH or x.size(-1) * x.itemsize % ALIGNMENT or call.head_size:
             return False
         is_dense = all([each.is_contiguous() for each in (x, *call.weights, *addends)])
         return is_dense and len(addends) in (0, len(call.weights)) and all(map(self._is_weight, call.weights))
