@@ -56,12 +56,24 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use(misses):
     core.set_audit(False)
     with standing_in(DryDevice(SM90)), ours():
         for length in range(1000):
-            x.new_zeros(length, 0)
-        assert core.plan_count() < 10  # a shape that comes once takes no place
-        for length in range(core.plan_capacity + 1000):
-            x.new_zeros(length, 0), x.new_zeros(length, 0), x.neg()
+            x.new_zeros(length, 0), x.new_zeros(length, 0)
+        assert core.plan_count() < 10  # a shape that never comes back takes no place
+        for start in range(0, 2 * core.plan_capacity, 500):
+            for length in [*range(start, start + 500)] * 2:
+                x.new_zeros(length, 0), x.neg()
         assert core.plan_capacity // 2 <= core.plan_count() <= core.plan_capacity
     assert len(misses) < 10
+
+
+def test_a_general_plan_is_filled_in_once_for_a_run_of_equal_calls():
+    core, x = native.load(), randn(3)
+    with standing_in(DryDevice(SM90)), ours():
+        for length in range(2, 10):
+            x.new_zeros(length, 0)
+        _, before = core.general_counts()
+        shapes = [x.new_zeros(length, 0).shape for length in range(10, 300) for _ in range(4)]
+        assert core.general_counts()[1] - before == 290
+    assert shapes == [(length, 0) for length in range(10, 300) for _ in range(4)]
 
 
 def test_a_kernel_that_fails_to_compile_is_a_decline_with_one_warning():

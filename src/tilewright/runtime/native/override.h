@@ -155,8 +155,9 @@ class Override {
     if (multiplies_matrices_) ambient.read_matrix_settings();
     std::memcpy(call.key.data() + 1, &ambient, sizeof ambient);
 
-    PlanCache::Entry plan = state.plans.find(call.bytes());
-    if (!plan) plan = plan_on_miss(call, ambient);
+    const PlanCache::Key key{call.bytes()};
+    PlanCache::Entry plan = state.plans.find(key);
+    if (!plan) plan = plan_on_miss(call, key, ambient);
     if (plan->declined) return plan->declined;
     if (state.observer.present()) return counter(replay_observed(*plan, call, ambient, stack));
     return counter(plan->replay(call, stack, parameters_.size()));
@@ -182,21 +183,19 @@ class Override {
                           ambient.deterministic != 0, ambient.tf32 != 0, py::handle(ambient.scope));
   }
 
-  PlanCache::Entry plan_on_miss(const KeyedCall& call, const Ambient& ambient) {
+  PlanCache::Entry plan_on_miss(const KeyedCall& call, PlanCache::Key whole, const Ambient& ambient) {
     State& state = State::get();
     const SplitKey key(call, kPrefix);
     const bool may_generalise = call.key.size() <= GeneralPlans::kMaxKeyWords;
     auto [plan, worth_tracing] = may_generalise ? state.general_plans.find(key) : GeneralPlans::Found{};
-    if (!plan) {
-      plan = ask_planner(call, ambient, worth_tracing ? &key : nullptr);
-      if (!plan->lasting) return plan;
-    } else {
+    const bool is_filled_in = plan != nullptr;
+    if (is_filled_in) {
       TORCH_CHECK(!state.audit || plan->does_as(*ask_planner(call, ambient, nullptr)), "a general plan of ",
                   op_.operator_name(), " differs from the exact one");
-      if (!state.plans.repeats(call.bytes())) return plan;
+    } else {
+      plan = ask_planner(call, ambient, worth_tracing ? &key : nullptr);
     }
-    plan->key = call.bytes();
-    state.plans.insert(plan);
+    if (plan->lasting) state.plans.insert(whole, plan, /*is_cheap=*/is_filled_in);
     return plan;
   }
 
