@@ -54,11 +54,13 @@ __all__ = sorted([*_HOMES, "gemm", "moe", "nn"])
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("gemm", "moe", "nn", "testing"):
-        return import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
+    if name not in _HOMES and name not in ("gemm", "moe", "nn", "testing"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    from tilewright.setting_up import setting_up
+
+    with setting_up():
+        module = import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
     return globals()[name]
 
 

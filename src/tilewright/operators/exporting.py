@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tilewright.compat import below_autograd, tree_leaves
-from tilewright.operators.library import resolve_lazy_views, tensors_in
+from tilewright.operators.library import register_fake, resolve_lazy_views, tensors_in
 
 _library = torch.library.Library("tilewright_exported", "FRAGMENT")
 
@@ -55,7 +55,7 @@ def exported(name: str, schema: str, function: Callable[..., Any]) -> Any:
     resolve_lazy_views(_library, name)
     _library.impl(name, above_autograd, "Autograd")
     _library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(overload, function, lib=_library)
+    register_fake(_library, overload, function)
     return overload
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterable
@@ -66,7 +67,7 @@ class Operator:
         library.impl(name, self._autograd, "Autograd")
         library.impl(name, composite or self._first_call, "CompositeExplicitAutograd")
         library.impl(name, self._refuse_vmap, "FuncTorchBatched")
-        torch.library.register_fake(self.overload, self._shapes, lib=library)
+        register_fake(library, self.overload, self._shapes)
 
     def __call__(self, *args: Any) -> Any:
         if not is_dynamo_compiling():
@@ -132,6 +133,12 @@ class Operator:
 
     def _refuse_gradient(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(f"{self.op.name} has no gradient, but one of its tensors requires grad")
+
+
+def register_fake(library: torch.library.Library, overload: Any, fake: Callable[..., Any]) -> None:
+    """PyTorch asks `inspect` for its caller's module, and `inspect` would search every loaded module for this file."""
+    inspect.modulesbyfile[__file__] = __name__
+    torch.library.register_fake(overload, fake, lib=library)
 
 
 def resolve_lazy_views(library: torch.library.Library, name: str) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 from unittest import mock
 
 import triton.language as tl
-from triton.compiler.code_generator import ASTFunction
 
 
 def keeping_nested_constants() -> Any:
     """A context manager, whose caller holds LANGUAGE_LOCK."""
+    from triton.compiler.code_generator import ASTFunction  # it imports Gluon, which a stored binary does not need
+
     deserialize = ASTFunction.deserialize
     return mock.patch.object(ASTFunction, "deserialize", lambda *args: _retyped(deserialize(*args)))
 

@@ -176,8 +176,7 @@ _GATED_NORMS = Recognizer(_find_gated_norm)
 
 
 def is_gated_norm(module: nn.Module) -> bool:
-    is_alike = not module._modules and norms.takes_tensors(module, 2) and [x.ndim for x in module.parameters()] == [1]
-    return is_alike and not isinstance(_GATED_NORMS.learn(type(module).forward, module), str)
+    return not isinstance(_GATED_NORMS.learn(type(module).forward, module), str)
 
 
 def _gated_norm(module: Any, x: Any, gate: Any) -> Tensor | str:

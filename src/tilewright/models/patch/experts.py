@@ -16,9 +16,7 @@ from tilewright.models.patch.linears import is_linear
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree
 from tilewright.models.patch.probing.recognizer import Recognizer
-from tilewright.models.patch.routing import choice_behind
 from tilewright.models.patch.serving import UNMEASURED, fused_forward, unserved, uses_our_products
-from tilewright.operators.moe.experts import experts
 from tilewright.runtime.module_calls import note_fused, note_stock
 
 _INTERFACE = "transformers.integrations.moe"
@@ -137,6 +135,9 @@ def _sparsely(block: Any, x: Any) -> Any:
         return activation
     if not (activation.gated and uses_our_products(x.device)):
         return UNMEASURED if activation.gated else f"there is no gated {activation.name}"
+
+    from tilewright.models.patch.routing import choice_behind
+    from tilewright.operators.moe.experts import experts
 
     x = x.reshape(-1, x.size(-1))
     dense_weights, logits = router(x)

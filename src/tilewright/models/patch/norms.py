@@ -119,7 +119,7 @@ NORMS = Recognizer(_find_form)
 
 
 def learn_norm(module: nn.Module) -> Norm | str:
-    if module._modules or not takes_tensors(module, 1) or any([x.ndim > 1 for x in module.parameters()]):
+    if module._modules or any([x.ndim > 1 for x in module.parameters()]) or not takes_tensors(module, 1):
         return "it is not a norm over the last dimension"
     return NORMS.learn(type(module).forward, module)
 

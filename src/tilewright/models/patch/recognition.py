@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from tilewright.models.patch import delta_net, experts, loss, mlps, norms
+from tilewright.models.patch import experts, loss, mlps, norms
 from tilewright.models.patch.activations import learn_activation
 from tilewright.models.patch.installation import Fused, is_patched
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.rewriting.forward import rewritten_forward
+from tilewright.setting_up import setting_up
 
 NOTHING_TO_FUSE = "there is no fused form of it"
 
@@ -28,6 +29,7 @@ class Recognition:
         self._fuse_loss = fuse_loss
         self._rewrites: dict[Any, Any] = {}
 
+    @setting_up()
     def fusion_of(self, module: nn.Module) -> Fusion | str:
         """Or why it has none."""
         if home_of(type(module).forward).startswith("tilewright."):
@@ -67,8 +69,11 @@ def _as_a_whole(module: nn.Module) -> Fusion | None:
         return Fusion("experts", experts.dense_block, frozenset([stack]))
     if not isinstance(form := norms.learn_norm(module), str):
         return Fusion("LayerNorm" if form.is_centred else "RMSNorm", norms.norm)
-    if delta_net.is_gated_norm(module):
-        return Fusion("gated RMSNorm", delta_net.gated_norm)
+    if not module._modules and [x.ndim for x in module.parameters()] == [1] and norms.takes_tensors(module, 2):
+        from tilewright.models.patch import delta_net
+
+        if delta_net.is_gated_norm(module):
+            return Fusion("gated RMSNorm", delta_net.gated_norm)
     is_sequence = type(module).forward is nn.Sequential.forward and home_of(nn.Sequential.forward).startswith("torch.")
     return Fusion("MLP", mlps.sequential) if is_sequence and mlps.has_mlp(module) else None
 

@@ -7,12 +7,13 @@ import inspect
 from typing import Any
 
 from tilewright.compat import builtin_sdpa
-from tilewright.models.patch import attention, delta_net, rotary, routing
+from tilewright.models.patch import attention, rotary
 from tilewright.models.patch.probing.dependencies import out_of_hub_wrapper
 from tilewright.models.patch.rewriting import flow, source
 from tilewright.models.patch.rewriting.scope import Scope
 
 _SCORING = {"softmax", "sigmoid", "topk"}
+_DELTA_NET_PARAMETERS = {"beta", "conv_state", "activation"}  # each of `delta_net.KERNELS` has one
 
 
 class Calls(ast.NodeTransformer):
@@ -52,6 +53,10 @@ class Calls(ast.NodeTransformer):
         return self._through(attention.attend, "attention", node)
 
     def _delta_net(self, node: ast.Call, callee: Any) -> ast.Call | None:
+        if _DELTA_NET_PARAMETERS.isdisjoint(_parameters(callee)):
+            return None
+        from tilewright.models.patch import delta_net  # only a model that may need its kernels imports them
+
         kernel = next((x for x in delta_net.KERNELS if x.parameters <= {*_parameters(callee)}), None)
         if kernel is None:
             return None
@@ -100,6 +105,8 @@ def fuse_routing(scope: Scope, block: flow.Block, following: Any) -> None:
         outputs = ", ".join(name for name in assigned if flow.is_live(name, later) or name in scope.captured)
         if len(inputs) not in (1, 2) or not outputs:
             continue
+        from tilewright.models.patch import routing
+
         function = scope.outline([scope.self_name, *inputs], [*region, source.parsed(f"return {outputs},", region[-1])])
         if isinstance(form := routing.ROUTERS.learn(function, scope.module), str):
             scope.found.misses.setdefault("router", form)

@@ -6,9 +6,11 @@ import __future__
 import ast
 import dis
 import inspect
+import linecache
 import pickle
 from collections.abc import Mapping
 from functools import lru_cache
+from tokenize import TokenError
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -32,16 +34,23 @@ def _tree_of(code: CodeType) -> ast.FunctionDef | None:
 def _from_source(code: CodeType) -> ast.FunctionDef | None:
     """Returns None if there is no source, or if that is not the code which is running."""
     try:
-        lines, first_line = inspect.getsourcelines(code)
+        lines, first_line = _source_lines(code), code.co_firstlineno
         indented = lines[0][0].isspace()
         statement: Any = ast.parse("if True:\n" * indented + "".join(lines)).body[0]
-    except (OSError, SyntaxError):
+    except (IndexError, OSError, SyntaxError, TokenError):
         return None
     tree = ast.increment_lineno(statement.body[0] if indented else statement, first_line - 1 - indented)
     if not isinstance(tree, ast.FunctionDef) or _instructions(_compiled(tree, code, [])) != _instructions(code):
         return None
     tree.decorator_list, tree.returns = [], None
     return tree
+
+
+def _source_lines(code: CodeType) -> list[str]:
+    """`inspect.getsourcelines` would first search every loaded module for the code's file."""
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    return inspect.getblock(lines) if lines else inspect.getsourcelines(code)[0]
 
 
 def parsed(text: str, at: ast.AST) -> Any:
