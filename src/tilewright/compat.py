@@ -133,6 +133,11 @@ def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """By torch.func, torch.jit.trace or forward-mode autograd."""
+    return is_functorch_active() or is_jit_tracing() or forward_ad._current_level >= 0
+
+
 def compile_only_inlined(function: _Function) -> _Function:
     """torch.compile still traces it inside a caller, but does not start a graph at it."""
     actions = eval_frame._FrameAction

@@ -48,7 +48,7 @@ class AttentionFunction(NamedTuple):
     def options(self, module: Any, q: Tensor, mask: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Those of `tilewright.nn.attention`, except that `causal` aligns the first query with the first key."""
         causal = False
-        if self.is_sdpa and mask is None and q.size(2) > 1:
+        if self.is_sdpa and mask is None and q.shape[2] > 1:
             causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
         softcap = None if self.ignores_softcap else kwargs.get("softcap")
         sinks = self.sinks and getattr(module, self.sinks)
@@ -221,7 +221,7 @@ def _attention(
         return "its mask needs a gradient, or is not a plain tensor"
     if isinstance(scale, Tensor) or isinstance(softcap, Tensor) or (sinks is not None and unserved(sinks)):
         return "its scale, cap or sinks are not of the usual types"
-    queries = q.size(-2)
+    queries = q.shape[-2]
     if causal and k.size(-2) != queries:
         if k.size(-2) < queries:
             return "it is causal, with fewer keys than queries"

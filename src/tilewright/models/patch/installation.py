@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import compile_only_inlined, has_hooks, is_forward_ad_active, is_functorch_active, is_jit_tracing
+from tilewright.compat import compile_only_inlined, has_hooks, is_transformed
 from tilewright.runtime import readiness
 from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.runtime.module_calls import NO_FUSED_PART, Counts, outcome, verifying
@@ -131,7 +131,7 @@ def _forward(stock: Callable[..., Any], fused: Fused, counts: Counts) -> Callabl
         if current is not stock:
             counts["its class's forward was replaced after the patch"] += 1
             return current(self, *args, **kwargs)
-        if is_functorch_active() or is_jit_tracing() or is_forward_ad_active():
+        if is_transformed():
             counts["it ran under torch.func, torch.jit.trace or forward-mode autograd"] += 1
             return current(self, *args, **kwargs)
         if reason := readiness.defers_module(self):

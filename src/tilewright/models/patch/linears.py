@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.compat import builtin_linear, has_hooks, is_any_autocast_enabled
-from tilewright.core.dtypes import HALVES
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.serving import PLAIN_TYPES, unserved, uses_our_products
 from tilewright.operators.joint_linears import joint_linears
@@ -19,6 +19,7 @@ from tilewright.operators.projections import FEW_ROWS, project
 from tilewright.runtime.switch import current_settings
 
 Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
+Layers = tuple[list[Tensor], list[Tensor | None]]  # their weights, and their biases
 
 _STOCK_FORWARD = nn.Linear.forward if home_of(nn.Linear.forward) == nn.Linear.__module__ else None
 
@@ -30,53 +31,49 @@ def is_linear(module: Any) -> bool:
 
 def plain_linear(module: Any) -> Layer | None:
     """Returns the weight and bias, if calling the module would do nothing but apply them."""
-    if type(module) is not nn.Linear or "forward" in module.__dict__ or has_hooks(module):
+    if type(module) is not nn.Linear or "forward" in (state := module.__dict__) or has_hooks(module):
         return None
     if nn.Linear.forward is not _STOCK_FORWARD or F.linear is not builtin_linear:
         return None
-    parameters: dict[str, Any] = module._parameters
+    parameters = state["_parameters"]
     weight, bias = parameters.get("weight", False), parameters.get("bias", False)
     if type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided:
         return None
     return (weight, bias) if bias is None or (type(bias) in PLAIN_TYPES and bias.ndim == 1) else None
 
 
-def plain_linears(modules: Sequence[Any]) -> list[Layer] | None:
-    layers: list[Any] = [plain_linear(module) for module in modules]
-    return layers if all(layers) else None
+def plain_linears(modules: Sequence[Any]) -> Layers | None:
+    weights, biases = [], []
+    for module in modules:
+        if (layer := plain_linear(module)) is None:
+            return None
+        weights.append(layer[0])
+        biases.append(layer[1])
+    return weights, biases
 
 
-def fuses_products(x: Any) -> bool:
-    """Whether a product of `x` may take an epilogue. That rounds less often, so it is not batch invariant."""
-    if torch.is_grad_enabled() or is_dynamo_compiling() or is_any_autocast_enabled() or type(x) is not Tensor:
-        return False
+def fusable_rows(x: Any) -> int:
+    """How many rows `x` has, or 0 if its products may not take an epilogue."""
+    if is_dynamo_compiling() or torch.is_grad_enabled() or is_any_autocast_enabled() or type(x) is not Tensor:
+        return 0
     settings = current_settings()
-    return (
-        settings is not None
-        and not settings.batch_invariant
-        and "mm" in settings.names
-        and (x.dtype in HALVES or (x.dtype is torch.float32 and settings.mode == "all"))
-        and x.is_cpu == (settings.device_type == "cpu")
-        and not (x.is_nested or x.is_sparse)
-        and x.ndim > 0
-        and uses_our_products(x.device)
-    )
+    if settings is None or x.dtype not in settings.epilogue_dtypes or x.is_cpu != (settings.device_type == "cpu"):
+        return 0
+    if x.is_nested or x.is_sparse or not (shape := x.shape) or not uses_our_products(x.device):
+        return 0
+    return prod(shape) // (shape[-1] or 1)
 
 
 def is_decoding(x: Any) -> bool:
     """Whether to use `project`, the fused GEMM for few rows."""
-    return fuses_products(x) and 0 < x.numel() <= FEW_ROWS * x.size(-1)
+    return 0 < fusable_rows(x) <= FEW_ROWS
 
 
-def projected(x: Tensor, layers: Sequence[Layer], gate: str | None = None) -> list[Tensor]:
-    return project(x, [layer[0] for layer in layers], [layer[1] for layer in layers], gate, 0)
-
-
-def each_linear(x: Tensor, layers: Sequence[Layer]) -> Sequence[Tensor]:
+def each_linear(x: Tensor, layers: Layers) -> Sequence[Tensor]:
     """In training they share one backward, which sums the gradients of `x`."""
     if x.requires_grad and x.ndim > 1 and not torch.compiler.is_compiling():
-        return joint_linears(x, layers)
-    return [F.linear(x, weight, bias) for weight, bias in layers]
+        return joint_linears(x, list(zip(*layers)))
+    return [F.linear(x, weight, bias) for weight, bias in zip(*layers)]
 
 
 def joined(x: Any, *modules: Any) -> list[Tensor] | None:
@@ -84,19 +81,23 @@ def joined(x: Any, *modules: Any) -> list[Tensor] | None:
     if is_dynamo_compiling() or not (layers := plain_linears(modules)):
         return None
     if is_decoding(x):
-        return projected(x, layers)[::-1]
+        return project(x, layers[0], layers[1], None, 0)[::-1]
     return None if unserved(x) else list(reversed(each_linear(x, layers)))
 
 
 def linear(module: Any, x: Any, residual: Any = None, decodes: bool = False) -> Any:
     """`residual + module(x)`. With no module it is `residual + x`. `decodes` saves asking `is_decoding` again."""
-    layer = plain_linear(module) if module is not None and (decodes or is_decoding(x)) else None
-    if layer is None:
-        return added(residual, x if module is None else module(x))
-    weight, bias = layer
-    if bias is None and _is_addend(residual, x, weight):
-        return project(x, [weight], [residual], None, 0)[0]
-    return added(residual, project(x, [weight], [bias], None, 0)[0])
+    if module is None:
+        y = x
+    elif is_dynamo_compiling() or type(x) is not Tensor or (layer := plain_linear(module)) is None:
+        y = module(x)
+    elif not (decodes or is_decoding(x)):
+        y = F.linear(x, *layer)
+    elif residual is not None and layer[1] is None and _is_addend(residual, x, layer[0]):
+        return project(x, [layer[0]], [residual], None, 0)[0]
+    else:
+        y = project(x, [layer[0]], [layer[1]], None, 0)[0]
+    return y if residual is None else residual + y
 
 
 def added(residual: Any, x: Any) -> Any:
@@ -106,4 +107,4 @@ def added(residual: Any, x: Any) -> Any:
 def _is_addend(residual: Any, x: Tensor, weight: Tensor) -> bool:
     if type(residual) is not Tensor or residual.dtype is not x.dtype:
         return False
-    return residual.shape == (*x.shape[:-1], weight.size(0))
+    return residual.shape == (*x.shape[:-1], weight.shape[0])

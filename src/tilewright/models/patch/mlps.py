@@ -17,19 +17,18 @@ from tilewright.models.patch.installation import bare_forward
 from tilewright.models.patch.linears import (
     added,
     each_linear,
-    fuses_products,
+    fusable_rows,
     is_decoding,
     is_linear,
     linear,
     plain_linear,
     plain_linears,
-    projected,
 )
 from tilewright.models.patch.serving import unserved
 from tilewright.operators.activations import UNGATED
 from tilewright.operators.glu import Glu, activate, activation_linear, glu_linear, merged_glu, merged_glu_linear
 from tilewright.operators.matmul import matmul
-from tilewright.operators.projections import FEW_ROWS
+from tilewright.operators.projections import FEW_ROWS, project
 from tilewright.runtime.module_calls import NO_FUSED_PART, note_fused, note_stock, outcome
 
 RESIDUAL = "_tilewright_residual"  # the keyword by which a forward that is one MLP takes its parent's residual
@@ -41,8 +40,9 @@ def gated_mlp(down: Any, act: Any, gate_proj: Any, up_proj: Any, x: Any, residua
         return linear(down, act(gate_proj(x)) * up_proj(x), residual)
     if not (layers := plain_linears((gate_proj, up_proj))):
         return gated(down, act, gate_proj(x), up_proj(x), residual)
-    if is_decoding(x) and layers[0][0].shape == layers[1][0].shape:
-        return linear(down, projected(x, layers, name)[0], residual, decodes=True)
+    weights, biases = layers
+    if is_decoding(x) and weights[0].shape == weights[1].shape:
+        return linear(down, project(x, weights, biases, name, 0)[0], residual, decodes=True)
     gate, up = each_linear(x, layers)
     return _glu(down, act, name, gate, up, residual)
 
@@ -135,7 +135,6 @@ def _glu(down: Any, act: Any, name: str | None, gate: Tensor, up: Tensor, residu
 
 def _fusable(proj: Any, x: Any) -> tuple[Tensor, Tensor | None] | None:
     """Between decoding and a tall product, fusing saves less than the planning of each new length costs."""
-    if not (layer := plain_linear(proj) if fuses_products(x) else None):
+    if not (rows := fusable_rows(x)) or not (layer := plain_linear(proj)):
         return None
-    rows = x.numel() // (x.size(-1) or 1)
-    return layer if rows <= FEW_ROWS or is_tall(rows, layer[0].size(0)) else None
+    return layer if rows <= FEW_ROWS or is_tall(rows, layer[0].shape[0]) else None

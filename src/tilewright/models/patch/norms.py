@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-from tilewright.compat import is_any_autocast_enabled
+from tilewright.compat import is_any_autocast_enabled, is_transformed
 from tilewright.models.patch.installation import bare_forward
 from tilewright.models.patch.probing.probe import ARITHMETIC, DTYPES, Mismatch, Probe, agree, first
 from tilewright.models.patch.probing.recognizer import Recognizer
 from tilewright.models.patch.serving import fused_forward, parameter, unserved
 from tilewright.operators.layer_norm import LayerNorm, add_layer_norm, layer_norm
 from tilewright.operators.rms_norm import Cast, RmsNorm, rms_norm
-from tilewright.runtime.module_calls import note_fused, note_stock
+from tilewright.runtime.module_calls import note_fused, note_stock, verifying
 
 # Under autocast PyTorch runs these in float32, and so returns that.
 _WIDENED = frozenset({"pow", "rsqrt", "reciprocal", "sum", "norm", "linalg_vector_norm", "layer_norm", "rms_norm"})
@@ -132,6 +132,21 @@ def takes_tensors(module: nn.Module, count: int) -> bool:
     return True
 
 
+def is_fused_norm(module: Any) -> bool:
+    return getattr(getattr(module, "forward", None), "fused", None) is norm
+
+
+def call_norm(module: Any, x: Any) -> Any:
+    """`module(x)`, without the wrappers around its forward where they would do nothing."""
+    forward = bare_forward(module)
+    if forward is None or forward.fused is not norm or verifying.verification or is_transformed():
+        return module(x)
+    if isinstance(result := _fused(module, x), str):
+        return module(x)
+    forward.counts[None] += 1
+    return result
+
+
 def add_norm(module: Any, a: Any, b: Any, returns_sum: bool) -> Any:
     """`module(a + b)`, and then the sum if it is wanted."""
     if (forward := bare_forward(module)) is None or forward.fused is not norm:
@@ -161,7 +176,7 @@ def _fused(module: Any, x: Any, residual: Any = None, returns_sum: bool = False)
         return reason
     dtype = x.dtype if residual is None or residual.dtype is x.dtype else torch.promote_types(x.dtype, residual.dtype)
     cast = form.casts.get((dtype, None if weight is None else weight.dtype))
-    if cast is None or x.ndim not in form.ranks or (form.width is not None and form.width != x.size(-1)):
+    if cast is None or x.ndim not in form.ranks or (form.width is not None and form.width != x.shape[-1]):
         return "its probe did not match for these dtypes or this shape"
     if form.heeds_autocast and dtype is not torch.float32 and is_any_autocast_enabled():
         return "autocast widens its result"

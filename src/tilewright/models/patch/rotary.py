@@ -46,8 +46,8 @@ class Rotary(NamedTuple):
             heads = [(x[None] if self.order == "sh" else x).transpose(1, 2) for x in heads]
         if self.angle_order != "bs":
             cos, sin = self._by_position(cos), self._by_position(sin)
-        q, k, width = heads[0], heads[1] if len(heads) > 1 else None, cos.size(-1) * (1 + (self.angles == "pair"))
-        rotary_dim = None if width == q.size(3) else width
+        q, k, width = heads[0], heads[1] if len(heads) > 1 else None, cos.shape[-1] * (1 + (self.angles == "pair"))
+        rotary_dim = None if width == q.shape[3] else width
         if rotary_dim is not None and not self.is_partial:
             return "its probe did not match for these shapes"
         if self.angles == "first half":

@@ -65,8 +65,8 @@ def batch_invariant() -> bool:
 @torch.compiler.assume_constant_result
 def uses_our_products(device: torch.device) -> bool:
     """Whether to run our GEMMs, attention and experts. On a T4, for one, they spill and use no tensor cores."""
-    key = device.type, -1 if device.index is None else device.index
-    if (known := DEVICES.get(key)) and known.target.gemm.measured:
+    known = DEVICES.get(key := _key_of(device))
+    if known and (known.target.gemm.measured or known.target.name == "interpreter"):
         return True
     settings = current_settings()
     if key[0] != "meta":
@@ -81,6 +81,12 @@ def uses_our_products(device: torch.device) -> bool:
         return True
     _warn_of_unmeasured(target.name)
     return False
+
+
+@cache
+def _key_of(device: torch.device) -> tuple[str, int]:
+    """`device.type` builds a new string on each call."""
+    return device.type, -1 if device.index is None else device.index
 
 
 @cache

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from tilewright.models.patch import mlps
+from tilewright.models.patch import mlps, norms
+from tilewright.models.patch.dropout import dropout
 from tilewright.models.patch.installation import callee, is_patched
 from tilewright.models.patch.probing.dependencies import out_of_hub_wrapper
 from tilewright.models.patch.rewriting import call_rules, flow, layer_rules, source
@@ -51,7 +52,7 @@ def _rewritten(stock: Any, module: nn.Module | None, found: Findings, depth: int
 
     found.covered |= _children_named(scope)
     takes_residual = not depth and function is stock and _add_residual_keyword(scope)
-    _Children(scope).visit(tree)
+    _Children(scope).rewrite()
     result = source.function_of(tree, function, scope.helpers)
     if takes_residual:
         result.__kwdefaults__ = {**(result.__kwdefaults__ or {}), mlps.RESIDUAL: None}
@@ -88,11 +89,20 @@ class _Children(ast.NodeTransformer):
     """Reads a child module without `nn.Module.__getattr__`, which takes ten times as long, and calls it directly."""
 
     def __init__(self, scope: Scope) -> None:
-        self.scope = scope
+        self.scope, self.table = scope, ""
+
+    def rewrite(self) -> None:
+        tree = self.scope.tree
+        tree.body = [self.visit(statement) for statement in tree.body]
+        if self.table:
+            tree.body.insert(0, source.parsed(f"{self.table} = {self.scope.self_name}._modules", tree.body[0]))
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         child = self.scope.value_of(node.func)
         self.generic_visit(node)
+        helper = norms.call_norm if norms.is_fused_norm(child) else dropout if type(child) is nn.Dropout else None
+        if helper and (operands := layer_rules.applied(node)):
+            return self.scope.call(node, helper, *operands)
         if isinstance(child, nn.Module) and is_patched(child):
             node.func = self.scope.call(node, callee, node.func)
         return node
@@ -104,7 +114,7 @@ class _Children(ast.NodeTransformer):
         is_child = name in module._modules and not hasattr(type(module), name)
         if not is_child or type(module).__getattr__ is not nn.Module.__getattr__:
             return node
-        children = f"{owner}._modules"
+        children = self.table = self.table or self.scope.temporary()
         return source.parsed(f"{children}[{name!r}] if {name!r} in {children} else {owner}.{name}", node).value
 
 

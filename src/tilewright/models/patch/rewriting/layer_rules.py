@@ -18,7 +18,7 @@ _HALVES = ("chunk(2, dim=-1)", "chunk(2, -1)", "chunk(chunks=2, dim=-1)")
 Applied = tuple[ast.expr, ast.expr]  # a callee and its one argument
 
 
-def _applied(node: ast.AST) -> Applied | None:
+def applied(node: ast.AST) -> Applied | None:
     match node:
         case ast.Call(callee, [argument], []) if not isinstance(argument, ast.Starred):
             return callee, argument
@@ -26,11 +26,11 @@ def _applied(node: ast.AST) -> Applied | None:
 
 
 def _linear(scope: Scope, node: ast.AST) -> Applied | None:
-    return found if (found := _applied(node)) and linears.is_linear(scope.value_of(found[0])) else None
+    return found if (found := applied(node)) and linears.is_linear(scope.value_of(found[0])) else None
 
 
 def _norm(scope: Scope, node: ast.AST) -> Applied | None:
-    if (found := _applied(node)) and isinstance(module := scope.value_of(found[0]), nn.Module):
+    if (found := applied(node)) and isinstance(module := scope.value_of(found[0]), nn.Module):
         return None if isinstance(norms.learn_norm(module), str) else found
     return None
 
@@ -40,7 +40,7 @@ def _activation(scope: Scope, node: ast.AST, is_gated: bool = False) -> Applied 
         return None
     if not isinstance(act, nn.Module) and "lu" not in ast.unparse(node.func).lower() + repr(act).lower():
         return None  # to probe every function would be slow, and each activation of ours ends in "LU"
-    if not (found := _applied(node)):
+    if not (found := applied(node)):
         outlined = scope.outline_call(node)
         if outlined is None or len(outlined[1]) != 1:
             return None
@@ -168,7 +168,7 @@ class Sums(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
-        called = _applied(node.right) if isinstance(node.op, ast.Add) else None
+        called = applied(node.right) if isinstance(node.op, ast.Add) else None
         if called and mlps.takes_residual(self.scope.value_of(called[0])):
             return self.scope.call(node, mlps.add_mlp, node.left, *called)
         return node
