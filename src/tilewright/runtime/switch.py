@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ import torch
 from tilewright.aten.unserved import WATCHED  # importing from the package fills the registry
 from tilewright.compat import OpOverload, OpOverloadPacket
 from tilewright.core import REGISTRY, Policy
-from tilewright.core.dtypes import HALVES
 from tilewright.core.locks import fork_safe_lock
 from tilewright.core.policy import Mode
 from tilewright.runtime import full_from_tensor, native, readiness, workers
@@ -52,13 +51,6 @@ class _Settings:
     names: frozenset[str]
     wait: bool = True
     assumed_target: Target | None = None  # of a dry run
-
-    @cached_property
-    def epilogue_dtypes(self) -> frozenset[torch.dtype]:
-        """Those whose products `patch` may give an epilogue. That rounds less often, so it is not batch invariant."""
-        if self.batch_invariant or "mm" not in self.names:
-            return frozenset()
-        return HALVES | {torch.float32} if self.mode == "all" else HALVES
 
 
 @dataclass(eq=False)

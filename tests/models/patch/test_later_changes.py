@@ -121,6 +121,34 @@ def test_a_hooks_result_broadcasts(name):
     assert_close(actual, stock(inputs).logits)
 
 
+def _hook(name):
+    return lambda model, _: model.get_submodule(name).register_forward_hook(lambda module, args, y: y.flip(-1))
+
+
+ENCODER_CHANGES = {
+    "dropout hook": _hook("encoder.layer.0.output.dropout"),
+    "linear hook": _hook("encoder.layer.0.output.dense"),
+    "dropout in training": lambda model, _: setattr(model.embeddings.dropout.train(), "p", 1.0),
+    "dropout's own forward": lambda model, _: setattr(model.embeddings.dropout, "forward", torch.sin),
+    "Dropout.forward": lambda _, monkeypatch: monkeypatch.setattr(torch.nn.Dropout, "forward", lambda _, x: x.sin()),
+    "F.dropout": lambda _, monkeypatch: monkeypatch.setattr(F, "dropout", lambda x, *args: x.sin()),
+}
+
+
+@pytest.mark.parametrize("change", ENCODER_CHANGES)
+@torch.no_grad()
+def test_a_child_that_was_skipped_runs_after_a_change(change, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.BertModel(transformers.BertConfig(**sizes)).to(tokens().device).eval()
+    changes = tw.patch(model)
+    before = model(tokens())[0]
+    ENCODER_CHANGES[change](model, monkeypatch)
+    actual = model(tokens())[0]
+    changes.undo()
+    assert_close(actual, model(tokens())[0])
+    assert not torch.allclose(actual, before, atol=1e-4)
+
+
 def test_del_frees_the_weights_at_once():
     model = twins("mixtral")[0]
     loss_and_gradients(model)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import torch
@@ -12,10 +11,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.compat import builtin_linear, has_hooks, is_any_autocast_enabled
+from tilewright.core.dtypes import HALVES
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.serving import PLAIN_TYPES, unserved, uses_our_products
 from tilewright.operators.joint_linears import joint_linears
 from tilewright.operators.projections import FEW_ROWS, project
+from tilewright.runtime.decisions import remembered
 from tilewright.runtime.switch import current_settings
 
 Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
@@ -54,14 +55,25 @@ def plain_linears(modules: Sequence[Any]) -> Layers | None:
 
 def fusable_rows(x: Any) -> int:
     """How many rows `x` has, or 0 if its products may not take an epilogue."""
-    if is_dynamo_compiling() or torch.is_grad_enabled() or is_any_autocast_enabled() or type(x) is not Tensor:
+    return 0 if is_dynamo_compiling() else _rows_under(current_settings(), x)
+
+
+@remembered
+def _rows_under(settings: Any, x: Any) -> int:
+    """An epilogue rounds less often, so it is not batch invariant."""
+    if torch.is_grad_enabled() or is_any_autocast_enabled() or type(x) is not Tensor:
         return 0
-    settings = current_settings()
-    if settings is None or x.dtype not in settings.epilogue_dtypes or x.is_cpu != (settings.device_type == "cpu"):
-        return 0
-    if x.is_nested or x.is_sparse or not (shape := x.shape) or not uses_our_products(x.device):
-        return 0
-    return prod(shape) // (shape[-1] or 1)
+    is_fusable = (
+        settings is not None
+        and not settings.batch_invariant
+        and "mm" in settings.names
+        and (x.dtype in HALVES or (x.dtype is torch.float32 and settings.mode == "all"))
+        and x.is_cpu == (settings.device_type == "cpu")
+        and not (x.is_nested or x.is_sparse)
+        and x.ndim > 0
+        and uses_our_products(x.device)
+    )
+    return x.numel() // (x.size(-1) or 1) if is_fusable else 0
 
 
 def is_decoding(x: Any) -> bool:
@@ -93,7 +105,7 @@ def linear(module: Any, x: Any, residual: Any = None, decodes: bool = False) -> 
         y = module(x)
     elif not (decodes or is_decoding(x)):
         y = F.linear(x, *layer)
-    elif residual is not None and layer[1] is None and _is_addend(residual, x, layer[0]):
+    elif residual is not None and layer[1] is None and _is_addend(None, residual, x, layer[0]):
         return project(x, [layer[0]], [residual], None, 0)[0]
     else:
         y = project(x, [layer[0]], [layer[1]], None, 0)[0]
@@ -104,7 +116,8 @@ def added(residual: Any, x: Any) -> Any:
     return x if residual is None else residual + x
 
 
-def _is_addend(residual: Any, x: Tensor, weight: Tensor) -> bool:
+@remembered
+def _is_addend(_: None, residual: Any, x: Tensor, weight: Tensor) -> bool:
     if type(residual) is not Tensor or residual.dtype is not x.dtype:
         return False
-    return residual.shape == (*x.shape[:-1], weight.shape[0])
+    return residual.shape == (*x.shape[:-1], weight.size(0))

@@ -17,6 +17,7 @@ from tilewright.models.patch.probing.recognizer import Recognizer
 from tilewright.models.patch.serving import fused_forward, parameter, unserved
 from tilewright.operators.layer_norm import LayerNorm, add_layer_norm, layer_norm
 from tilewright.operators.rms_norm import Cast, RmsNorm, rms_norm
+from tilewright.runtime.decisions import remembered
 from tilewright.runtime.module_calls import note_fused, note_stock, verifying
 
 # Under autocast PyTorch runs these in float32, and so returns that.
@@ -166,20 +167,28 @@ def _broadcast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return (a, b) if a.shape == b.shape else torch.broadcast_tensors(a, b)
 
 
+@remembered
+def _cast_for(form: Norm, x: Any, residual: Any, weight: Any, bias: Any) -> tuple[str | None, Any]:
+    """Returns why the stock code must run, if it must, and when the norm rounds."""
+    if reason := unserved(x, residual, weight, bias):
+        return reason, None
+    dtype = x.dtype if residual is None or residual.dtype is x.dtype else torch.promote_types(x.dtype, residual.dtype)
+    cast = form.casts.get((dtype, None if weight is None else weight.dtype))
+    if cast is None or x.ndim not in form.ranks or (form.width is not None and form.width != x.size(-1)):
+        return "its probe did not match for these dtypes or this shape", None
+    is_widened = form.heeds_autocast and dtype is not torch.float32 and is_any_autocast_enabled()
+    return "autocast widens its result" if is_widened else None, cast
+
+
 def _fused(module: Any, x: Any, residual: Any = None, returns_sum: bool = False) -> Any:
     """Returns the results, or why the stock code must run."""
     form = NORMS.form(type(module).forward, module)
     if isinstance(form, str):
         return form
     weight, bias = form.tensors(module)
-    if reason := unserved(x, residual, weight, bias):
-        return reason
-    dtype = x.dtype if residual is None or residual.dtype is x.dtype else torch.promote_types(x.dtype, residual.dtype)
-    cast = form.casts.get((dtype, None if weight is None else weight.dtype))
-    if cast is None or x.ndim not in form.ranks or (form.width is not None and form.width != x.shape[-1]):
-        return "its probe did not match for these dtypes or this shape"
-    if form.heeds_autocast and dtype is not torch.float32 and is_any_autocast_enabled():
-        return "autocast widens its result"
+    obstacle, cast = _cast_for(form, x, residual, weight, bias)
+    if obstacle:
+        return obstacle
     if form.is_contiguous and not x.is_contiguous():
         if returns_sum:  # which keeps the layout of its terms
             return _fused(module, summed := x + residual), summed

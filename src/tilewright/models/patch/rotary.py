@@ -12,6 +12,7 @@ from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, a
 from tilewright.models.patch.probing.recognizer import Recognizer
 from tilewright.models.patch.serving import unserved
 from tilewright.operators.rope import Layout, Rotate, rotate
+from tilewright.runtime.decisions import remembered
 from tilewright.runtime.module_calls import note_fused, note_stock
 
 _SIZES = {"b": 2, "h": 3, "s": 5, "1": 1}  # batch, heads and sequence
@@ -35,24 +36,16 @@ class Rotary(NamedTuple):
             if type(tensors[-1]) is not Tensor or tensors[-1].dtype is not torch.complex64:
                 return "its angles are not complex64"
             tensors = *tensors[:-1], tensors[-1].real, tensors[-1].imag
-        if reason := unserved(*tensors):
-            return reason
-        *heads, cos, sin = tensors
-        if cos.requires_grad or sin.requires_grad:
-            return "its angles need a gradient"
-        if cos.shape != sin.shape or heads[0].ndim != heads[-1].ndim:
-            return "its probe did not match for these shapes"
+        if isinstance(fit := _fit(self, *tensors), str):
+            return fit
+        (width, rotary_dim, keep_dtype), (*heads, cos, sin) = fit, tensors
         if self.order != "bhs":
             heads = [(x[None] if self.order == "sh" else x).transpose(1, 2) for x in heads]
         if self.angle_order != "bs":
             cos, sin = self._by_position(cos), self._by_position(sin)
-        q, k, width = heads[0], heads[1] if len(heads) > 1 else None, cos.shape[-1] * (1 + (self.angles == "pair"))
-        rotary_dim = None if width == q.shape[3] else width
-        if rotary_dim is not None and not self.is_partial:
-            return "its probe did not match for these shapes"
+        q, k = heads[0], heads[1] if len(heads) > 1 else None
         if self.angles == "first half":
             cos, sin = cos[..., : width // 2], sin[..., : width // 2]
-        keep_dtype = self.keep_dtype and cos.dtype is not q.dtype
         try:
             results = kernel(q, k, cos, sin, layout=self.layout, rotary_dim=rotary_dim, keep_dtype=keep_dtype)
         except ValueError:
@@ -65,6 +58,21 @@ class Rotary(NamedTuple):
     def _by_position(self, angles: Tensor) -> Tensor:
         angles = angles.squeeze(self.angle_order.index("1")) if "1" in self.angle_order else angles
         return angles if "b" in self.angle_order else angles[None]
+
+
+@remembered
+def _fit(form: Rotary, *tensors: Any) -> tuple[int, int | None, bool] | str:
+    """How many features turn, `rotary_dim` and `keep_dtype`, or why the tensors do not fit."""
+    if reason := unserved(*tensors):
+        return reason
+    *heads, cos, sin = tensors
+    if cos.requires_grad or sin.requires_grad:
+        return "its angles need a gradient"
+    width = cos.size(-1) * (1 + (form.angles == "pair"))
+    is_whole = width == heads[0].size(-1)
+    if cos.shape != sin.shape or heads[0].ndim != heads[-1].ndim or not (is_whole or form.is_partial):
+        return "its probe did not match for these shapes"
+    return width, None if is_whole else width, form.keep_dtype and cos.dtype is not heads[0].dtype
 
 
 def _reference(*tensors: Any, **options: Any) -> Any:

@@ -82,6 +82,16 @@ class KeyedCall {
     obstacle = Obstacle::SpecialValue;
   }
 
+  // Whether a kernel can read the values from memory: no conj or neg bit, names, subclass or freed storage.
+  static bool is_plain(const c10::TensorImpl& impl) {
+    using c10::DispatchKey;
+    static const c10::DispatchKeySet ordinary =
+        c10::DispatchKeySet({DispatchKey::Dense, DispatchKey::ADInplaceOrView, DispatchKey::AutogradFunctionality}) |
+        c10::autocast_dispatch_keyset;
+    const uint64_t unusual = impl.key_set().raw_repr() & ~(ordinary.raw_repr() | c10::full_backend_mask);
+    return unusual == 0 && impl.has_storage() && (impl.unsafe_storage().data() || impl.numel() == 0);
+  }
+
  private:
   c10::DeviceType type_;
   c10::DeviceIndex index_ = -1;
@@ -164,16 +174,6 @@ class KeyedCall {
       default:
         obstacle = Obstacle::SpecialValue;
     }
-  }
-
-  // Whether a kernel can read the values from memory: no conj or neg bit, names, subclass or freed storage.
-  static bool is_plain(const c10::TensorImpl& impl) {
-    using c10::DispatchKey;
-    static const c10::DispatchKeySet ordinary =
-        c10::DispatchKeySet({DispatchKey::Dense, DispatchKey::ADInplaceOrView, DispatchKey::AutogradFunctionality}) |
-        c10::autocast_dispatch_keyset;
-    const uint64_t unusual = impl.key_set().raw_repr() & ~(ordinary.raw_repr() | c10::full_backend_mask);
-    return unusual == 0 && impl.has_storage() && (impl.unsafe_storage().data() || impl.numel() == 0);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "describe.h"
 #include "override.h"
 #include "redirect.h"
 #include "shortcut.h"
@@ -60,6 +61,9 @@ PYBIND11_MODULE(tilewright_core, module) {
       .def(py::init<std::string>())
       .def("call", &Shortcut::call)
       .def("serve_autograd", &Shortcut::serve_autograd);
+
+  static PyMethodDef functions[] = {{"describe", reinterpret_cast<PyCFunction>(describe), METH_FASTCALL}, {}};
+  if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
 
   module.attr("dtypes") = State::get().types.dtypes;
   module.def("variant_key", [](py::handle launch) { return VariantKey(launch, State::get().types).bytes(); });

@@ -93,6 +93,8 @@ class _Children(ast.NodeTransformer):
 
     def rewrite(self) -> None:
         tree = self.scope.tree
+        if [x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)].count(self.scope.self_name or "") > 1:
+            return  # an inner function has a `self` of its own
         tree.body = [self.visit(statement) for statement in tree.body]
         if self.table:
             tree.body.insert(0, source.parsed(f"{self.table} = {self.scope.self_name}._modules", tree.body[0]))
