@@ -176,6 +176,9 @@ def in_backward(module, x):
         (compat.is_tracing_by_dispatch, lambda module, x: make_fx(module, pre_dispatch=True)(x)),
         (compat.is_tracing_by_dispatch, in_a_fake_mode),
         (compat.is_forward_ad_active, in_dual_level),
+        (compat.is_transformed, lambda module, x: torch.vmap(module)(x)),
+        (compat.is_transformed, lambda module, x: torch.jit.trace(module, x, check_trace=False)),
+        (compat.is_transformed, in_dual_level),
         (compat.current_autograd_node, in_backward),
     ],
 )
