@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.models.generation import continuous_batching
+from tilewright.setting_up import setting_up
 
 
 def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """transformers' `generate`, which replays its decode steps as a graph where it can."""
     if is_dynamo_compiling():
         return type(self).generate(self, *args, **kwargs)
-    from tilewright.models.generation import entry
+    return _entry()(self, *args, **kwargs)
 
-    return entry.generate(self, *args, **kwargs)
+
+@cache
+def _entry() -> Callable[..., Any]:
+    with setting_up():
+        from tilewright.models.generation import entry
+    return entry.generate
 
 
 def free_graphs(model: nn.Module) -> None:
