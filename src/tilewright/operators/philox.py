@@ -55,10 +55,12 @@ def default_generator_aside(index: int) -> Iterator[None]:
     PyTorch ties the default generator to a capture. Other threads cannot draw until it ends, or ever if it fails.
     """
     generator = torch.cuda.default_generators[index]
+    stand_in = torch.Generator(generator.device)
+    stand_in.seed()  # another thread may draw from it meanwhile, and must not get numbers that come again
     with _lock:
         state = generator.graphsafe_get_state()
         try:
-            generator.graphsafe_set_state(generator.clone_state())
+            generator.graphsafe_set_state(stand_in)
             yield
         finally:
             generator.graphsafe_set_state(state)

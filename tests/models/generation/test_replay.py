@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -204,18 +206,110 @@ def test_a_replaced_function_of_transformers_runs_in_each_step(pair):
         assert_as_stock(*pair, "transformers' `rotate_half` was replaced", max_new_tokens=2)
 
 
-def test_a_processor_may_change_the_model(pair):
+@pytest.mark.parametrize("who", ["logits_processor", "streamer", "prefix_allowed_tokens_fn"])
+def test_user_code_may_change_the_model(pair, who):
     def logits(model):
-        def steer(input_ids, scores):
-            attention(model).scaling = 0.25 if input_ids.size(1) < 6 else 4.0
-            return scores
+        calls = itertools.count()
 
-        return logits_of(model, logits_processor=[steer], max_new_tokens=4)
+        def steer(result):
+            attention(model).scaling = 0.25 if next(calls) < 2 else 4.0
+            return result
+
+        callees = {
+            "logits_processor": [lambda ids, scores: steer(scores)],
+            "streamer": SimpleNamespace(put=steer, end=int),
+            "prefix_allowed_tokens_fn": lambda row, ids: steer(list(range(64))),
+        }
+        return logits_of(model, max_new_tokens=4, **{who: callees[who]})
 
     expected = logits(pair[1])
     with switch():
         assert_close(logits(pair[0]), expected)
-    assert reasons() == ["the model changed during the call"]
+    assert reasons() == ["the model, its cache or its maximum length changed during the call"]
+
+
+def test_user_code_may_change_a_warper_and_the_maximum_length(pair):
+    def tokens(model):
+        warper, limit = transformers.TemperatureLogitsWarper(100.0), transformers.MaxLengthCriteria(20)
+
+        def anneal(ids, scores):
+            warper.temperature, limit.max_length = 1e-4, 7
+            return scores
+
+        options = {"logits_processor": [anneal, warper], "stopping_criteria": [limit], "top_k": None}
+        torch.manual_seed(0)
+        return model.generate(**one_row(), **GREEDY | {"do_sample": True}, **options).tolist()
+
+    expected = tokens(pair[1])
+    with switch():
+        assert tokens(pair[0]) == expected and len(expected[0]) == 7
+
+
+def test_a_users_function_on_a_module_or_its_class_runs_in_each_step(pair):
+    def activation(x):
+        return x.tanh()
+
+    for model in pair:
+        del (mlp := model.model.layers[0].mlp).act_fn
+        mlp.act_fn = activation
+    assert_as_stock(*pair, "a module holds `activation`, which a graph would not call", max_new_tokens=2)
+    with mock.patch.object(type(pair[0].model.rotary_emb), "compute_default_rope_parameters", activation):
+        assert_as_stock(*pair, "LlamaRotaryEmbedding.compute_default_rope_parameters was replaced", max_new_tokens=2)
+
+
+@pytest.mark.oldest_transformers
+def test_stop_strings(pair):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({chr(64 + n): n for n in range(64)}, []))
+    words.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    stop = tokenizer.decode(pair[1].generate(**one_row(), **GREEDY)[0, -3:-1])
+    assert len(logits_of(pair[1], stop_strings=[stop], tokenizer=tokenizer)) == 2
+    assert_as_stock(*pair, stop_strings=[stop], tokenizer=tokenizer)
+
+
+def test_no_step_runs_ahead_past_a_table_of_positions():
+    stock = tiny_model(transformers.AutoModelForCausalLM, tiny_config("gpt2")).to(DEVICE).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    stop = [lambda ids, scores: torch.full((1,), ids.size(1) == 7, device=DEVICE)]
+    assert_as_stock(model, stock, position_ids=torch.arange(58, 63, device=DEVICE)[None], stopping_criteria=stop)
+
+
+def test_float64_int32_and_an_infinite_temperature(pair):
+    options = {"do_sample": True, "temperature": torch.inf, "repetition_penalty": 1.5, "max_new_tokens": 1}
+    assert_as_stock(*[model.double() for model in pair], input_ids=one_row()["input_ids"].int(), **options)
+    assert_as_stock(*pair, input_ids=one_row()["input_ids"].int(), repetition_penalty=1.5, max_new_tokens=1)
+
+
+def test_a_recording_leaves_another_threads_assignment(pair):
+    model, record = pair[0], program.Recorder.record
+
+    def record_meanwhile(*args):
+        model.note = "set elsewhere"
+        return record(*args)
+
+    with mock.patch.object(program.Recorder, "record", record_meanwhile):
+        assert_as_stock(*pair, "an attribute changed while its decode step was recorded", max_new_tokens=2)
+    assert model.note == "set elsewhere"
+    assert_as_stock(*pair, max_new_tokens=2)
+
+
+def test_generate_may_outlive_the_name_of_its_model():
+    stock = stock_model(num_hidden_layers=1).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    kept, weight = SimpleNamespace(generate=model.generate), weakref.ref(model.lm_head.weight)
+    del model
+    assert_as_stock(kept, stock, max_new_tokens=2)
+    del kept
+    assert weight() is None
+
+
+def test_a_peft_model_reports_one_replayed_call():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(stock_model(num_hidden_layers=1), config).eval()
+    tw.patch(model := copy.deepcopy(stock))
+    assert_as_stock(model, stock, max_new_tokens=2)
 
 
 @pytest.mark.parametrize(
@@ -249,9 +343,15 @@ def test_a_step_that_cannot_be_recorded_runs_the_forward(recordings):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
 def test_an_interruption_leaves_the_model_usable(pair, recordings, error):
-    streamer = mock.Mock(**{"put.side_effect": [None, None, error]})
-    with switch(), pytest.raises(error):
-        logits_of(pair[0], streamer=streamer)
+    def keys_left_by(model):
+        streamer, cache = mock.Mock(**{"put.side_effect": [None, None, error]}), transformers.DynamicCache()
+        with pytest.raises(error):
+            logits_of(model, streamer=streamer, past_key_values=cache, max_new_tokens=9)
+        return cache.layers[0].keys
+
+    expected = keys_left_by(pair[1])
+    with switch():
+        assert_close(keys_left_by(pair[0]), expected)
     assert_as_stock(*pair, max_new_tokens=2)
     assert recordings.call_count == 1
 

@@ -29,25 +29,23 @@ class Chooser:
     def __init__(self, processors: Any, config: Any, vocabulary: int) -> None:
         asked = [config.return_dict_in_generate and flag for flag in (config.output_scores, config.output_logits)]
         self.scores, self.logits = [() if flag else None for flag in asked]  # type: Any, Any
-        self._options: dict[str, Any] = {} if config.do_sample else {"temperature": 0.0}
-        self._bans: list[tuple[int, Tensor]] = []  # below a length, these tokens cannot be chosen
-        self._unpenalized: int | None = None  # how many tokens the penalty skips, if there is one
-        self._called = processors if asked[0] else self._absorb(LogitsProcessorList(processors), config, vocabulary)
+        self._greedy: dict[str, Any] = {} if config.do_sample else {"temperature": 0.0}
+        self._warpers: dict[str, Any] = {}  # by their option. It is read at each step, since a user may change it
+        self._penalty: Any = None
+        self._bans: list[tuple[Any, Tensor]] = []  # each minimum length, and the tokens that it holds back
+        self._called = processors if asked[0] else self._absorb(LogitsProcessorList(processors), vocabulary)
 
-    def _absorb(self, processors: Any, config: Any, vocabulary: int) -> Any:
+    def _absorb(self, processors: Any, vocabulary: int) -> Any:
         """Returns the leading processors that must still be called."""
-        for cls, name in reversed(_WARPERS.items()) if config.do_sample else ():
-            if processors and type(last := processors[-1]) is cls and _has_defaults(last):
-                self._options[name] = getattr(processors.pop(), name)
-        penalties = [x for x in processors if type(x) is _PENALTY]
+        for cls, name in () if self._greedy else reversed(_WARPERS.items()):
+            if processors and type(last := processors[-1]) is cls and _is_usual(last, name):
+                self._warpers[name] = processors.pop()
+        penalties = [x for x in processors if type(x) is _PENALTY and _is_usual(x, "penalty")]
         minimums = [x for x in processors if type(x) in _MINIMUM_LENGTHS]
         if penalties[1:] or len(penalties + minimums) < len(processors):
             return processors
-        for penalty in penalties:
-            self._options["repetition_penalty"], self._unpenalized = penalty.penalty, penalty.prompt_ignore_length or 0
-        for x in minimums:
-            length = x.min_length if hasattr(x, "min_length") else x.prompt_length_to_skip + x.min_new_tokens
-            self._bans.append((length, x.eos_token_id[(x.eos_token_id >= 0) & (x.eos_token_id < vocabulary)].long()))
+        self._penalty = next(iter(penalties), None)
+        self._bans = [(x, x.eos_token_id[(x.eos_token_id >= 0) & (x.eos_token_id < vocabulary)]) for x in minimums]
         return []
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
@@ -58,12 +56,17 @@ class Chooser:
             logits = self._called(input_ids, logits) if self._called else logits
             if self.scores is not None:
                 self.scores += (logits,)
-        for length, tokens in self._bans:
+        for x, tokens in self._bans:
+            length = x.min_length if hasattr(x, "min_length") else x.prompt_length_to_skip + x.min_new_tokens
             if input_ids.size(1) < length:
-                logits = logits.index_fill(1, tokens.to(logits.device), -inf)
-        previous = None if self._unpenalized is None else input_ids[:, self._unpenalized :]
-        return sample(logits, previous_tokens=previous, **self._options)
+                logits = logits.index_fill(1, tokens.to(logits.device, torch.int64), -inf)
+        options = self._greedy | {name: getattr(warper, name) for name, warper in self._warpers.items()}
+        if penalty := self._penalty:
+            previous = input_ids[:, penalty.prompt_ignore_length or 0 :].long()
+            options |= {"repetition_penalty": penalty.penalty, "previous_tokens": previous}
+        return sample(logits.float() if logits.dtype is torch.float64 else logits, **options)
 
 
-def _has_defaults(warper: Any) -> bool:
-    return getattr(warper, "filter_value", -inf) == -inf and getattr(warper, "min_tokens_to_keep", 1) == 1
+def _is_usual(processor: Any, option: str) -> bool:
+    has_defaults = getattr(processor, "filter_value", -inf) == -inf and getattr(processor, "min_tokens_to_keep", 1) == 1
+    return has_defaults and getattr(processor, option) < inf

@@ -15,20 +15,18 @@ from tilewright.models.generation.step import Step
 
 
 class Decoder:
-    """reason: why some step ran the forward, if one did."""
+    """A step counts only once it is accepted. `reason` is why some step ran the forward, if one did."""
 
     def __init__(self, model: Any, model_kwargs: dict[str, Any], max_length: int, keeps_cache: bool) -> None:
-        """`model_kwargs` are those after the prefill. `keeps_cache` says whether the caller will see the cache."""
+        """`model_kwargs` are those after the prefill. `keeps_cache` says whether the cache may be needed again."""
         self.model_kwargs, self.reason = model_kwargs, None  # type: dict[str, Any], str | None
         self._model, self._max_length, self._keeps_cache = model, max_length, keeps_cache
         self._replay: _Replay | None = None
-        config = model.config.get_text_config(decoder=True)
-        self._positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
 
-    def may_run_ahead(self, length: int) -> bool:
-        """Whether a step can be taken back. A recurrent state cannot, and a table of positions has an end."""
+    def may_run_ahead(self) -> bool:
+        """Whether a step can be dropped. A recurrent state cannot be restored, and a table of positions has an end."""
         replay = self._replay
-        return replay is not None and not (self._keeps_cache and replay.step.states) and length < self._positions
+        return replay is not None and not (self._keeps_cache and replay.step.states) and replay.steps < replay.room
 
     def logits_after(self, input_ids: Tensor) -> Tensor:
         if self._replay is None and self.reason is None:
@@ -38,17 +36,22 @@ class Decoder:
                 self.reason = str(refusal)
         return self._replay.logits_after(input_ids) if self._replay else self._forward(input_ids)
 
-    def check_model(self) -> None:
-        """After code that may have changed it."""
-        if (replay := self._replay) and not graphs.is_current(self._model, replay.lease):
-            self._keeps_cache, self.reason = True, "the model changed during the call"
-            self.close()
-            for _ in range(replay.steps):
-                self.model_kwargs = self._model._update_model_kwargs_for_generation({}, self.model_kwargs)
+    def accept(self) -> None:
+        if replay := self._replay:
+            replay.pages.filled += 1
+            replay.steps += 1
 
-    def take_back(self) -> None:
-        assert self._replay is not None
-        self._replay.pages.filled -= 1
+    def is_stale(self, length: int) -> bool:
+        """Call it after user code. If that changed what the step depends on, the forward runs from now on."""
+        if not (replay := self._replay):
+            return False
+        if length < self._max_length and replay.pages.is_current() and graphs.is_current(self._model, replay.lease):
+            return False
+        self._keeps_cache, self.reason = True, "the model, its cache or its maximum length changed during the call"
+        self.close()
+        for _ in range(replay.steps):
+            self.model_kwargs = self._model._update_model_kwargs_for_generation({}, self.model_kwargs)
+        return True
 
     def close(self) -> None:
         replay, self._replay = self._replay, None
@@ -79,6 +82,9 @@ class _Replay:
         except Unreplayable:
             graphs.give_back(model, self.lease)
             raise
+        limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        position = self.step.locator.position if inputs.positions is None else inputs.positions.max()
+        self.room = limit - int(position)  # in steps
 
     def _load(self, inputs: StepInputs, batch: int, steps: int) -> None:
         if isinstance(step := self.lease.step, str):
@@ -99,7 +105,6 @@ class _Replay:
     def logits_after(self, input_ids: Tensor) -> Tensor:
         self.pages.make_room()
         self._tokens.copy_(input_ids[:, -1:])
-        self.steps += 1
         return self.step.run()[: len(input_ids)]
 
     def write_back(self) -> None:

@@ -24,6 +24,7 @@ from tilewright.runtime.module_calls import counts_for, verifying
 from tilewright.runtime.switch import current_settings
 
 _STOCK_HOME = GenerationMixin.__module__
+_FOR_CRITERIA = ("tokenizer", "assistant_tokenizer")  # stock passes them on to the forward, which ignores them
 _OTHER_LOOPS = {"_beam_search": "it searches beams", "_assisted_decoding": "it has an assistant"}
 
 
@@ -70,6 +71,7 @@ class _Caller:
             named = dict(zip(("logits_processor", "stopping_criteria", "generation_config"), arguments[1:]))
             named |= {"synced_gpus": synced_gpus} | ({} if streamer is None else {"streamer": streamer})
             return type(model)._sample(model, input_ids, **named, **model_kwargs)
+        model_kwargs = {name: x for name, x in model_kwargs.items() if name not in _FOR_CRITERIA}
         result, reason = decode(model, *arguments, streamer, model_kwargs)
         _count(model, reason)
         return result

@@ -14,7 +14,7 @@ from tilewright.kernels.hints import next_power_of_2
 from tilewright.models.generation import caches
 from tilewright.models.generation.guard import ModelState, Watch, obstacle_in_modules
 from tilewright.models.generation.inputs import StepInputs
-from tilewright.models.generation.program import Unreplayable
+from tilewright.models.generation.program import Unreplayable, UnreplayableForNow
 from tilewright.models.generation.step import Step
 from tilewright.runtime.switch import current_settings, expected_policy
 
@@ -31,7 +31,6 @@ class Lease(NamedTuple):
     step: Step | str  # or why there is none
     watch: Watch | None
     weight_bytes: int = 0
-    last_use: Any = None  # an event, since the next call may be on another stream
 
 
 class _Kept:
@@ -72,8 +71,6 @@ def take(model: Any, cache: Any, inputs: StepInputs, batch: int) -> Lease:
         index = next((index for index, lease in enumerate(kept.idle) if lease.key == key), None)
         lease = None if index is None else kept.idle.pop(index)
     if lease and lease.watch and lease.watch.holds(state):
-        if lease.last_use:
-            lease.last_use.wait()
         return lease
     del lease  # before its successor takes memory
     if isinstance(step := _new_step(model, cache, inputs, rows), str):
@@ -93,7 +90,7 @@ def is_current(model: Any, lease: Lease) -> bool:
 
 def give_back(model: Any, lease: Lease) -> None:
     if isinstance(lease.step, Step) and lease.step.tokens.is_cuda:
-        lease = lease._replace(last_use=torch.cuda.current_stream().record_event())
+        torch.cuda.current_stream().synchronize()  # a dropped step may still run, and any stream may use it next
     with _lock:
         if lease.watch and (kept := _kept.get(model)):
             kept.idle = [*kept.idle, lease][-_MAX_STEPS:]
@@ -116,10 +113,12 @@ def _new_step(model: Any, cache: Any, inputs: StepInputs, rows: int) -> Step | s
         with torch.inference_mode(False), torch.no_grad():
             step = Step(model, cache, inputs, rows)
             step.capture()
+    except UnreplayableForNow:
+        raise
     except Unreplayable as refusal:
         return str(refusal)
-    except torch.OutOfMemoryError:  # the forward needs less than a recording does, and a later call may find room
-        raise Unreplayable("there was no memory to record its decode step") from None
+    except torch.OutOfMemoryError:  # the forward needs less than a recording does
+        raise UnreplayableForNow("there was no memory to record its decode step") from None
     except Exception as error:  # the model's code may raise anything on a stand-in cache
         return f"its decode step cannot be recorded ({type(error).__name__}: {' '.join(str(error).split())[:100]})"
     return step

@@ -6,9 +6,10 @@ import sys
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from inspect import getattr_static
 from itertools import chain
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch.nn.functional as F
@@ -18,16 +19,26 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.compat import has_global_forward_hooks, hook_tables, storage_id
-from tilewright.models.generation.program import Unreplayable
+from tilewright.models.generation.program import Program, Unreplayable, UnreplayableForNow
 from tilewright.models.patch.installation import WeakMethod
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.serving import PLAIN_TYPES
+from tilewright.operators.library import tensors_in
 from tilewright.runtime import native
 
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS)
 _UNREAD = ("generation_config", "_cached_continuous_batching_manager")  # a forward does not depend on these attributes
 # Their code only computes. Anyone else's may count, log or branch in ways that a graph would not repeat.
-_TRUSTED = {"torch", "transformers", "peft", "tilewright", "huggingface_hub", "kernels", *sys.stdlib_module_names}
+_TRUSTED = {
+    "torch",
+    "transformers",
+    "peft",
+    "tilewright",
+    "accelerate",
+    "huggingface_hub",
+    "kernels",
+    *sys.stdlib_module_names,
+}
 
 
 class ModelState:
@@ -54,13 +65,21 @@ class ModelState:
         for name, value in chain.from_iterable([namespace.items() for namespace in self._globals]):
             if type(value) is FunctionType and not (is_trusted(value) or _is_imported(value, name)):
                 return f"transformers' `{name}` was replaced"
-        return obstacle_in_modules(model)
+        if reason := obstacle_in_modules(model):
+            return reason
+        if helper := next(filter(None, map(_users_helper, self._classes)), None):
+            return f"{helper} was replaced"
+        users = next(filter(_is_users_function, self.others), None)
+        return (
+            users
+            and f"a module holds `{getattr(users, '__name__', type(users).__name__)}`, which a graph would not call"
+        )
 
 
 def obstacle_in_modules(model: nn.Module) -> str | None:
     for module in model.modules():
         state, cls = vars(module), type(module)
-        if has_users_hook(module):
+        if _has_users_hook(module):
             return f"a {cls.__name__} has a hook"
         if "_hf_hook" in state:
             return "accelerate offloads it, or spreads it over devices"
@@ -74,7 +93,7 @@ def obstacle_in_modules(model: nn.Module) -> str | None:
     return "its weights are on several devices" if len({x.device for x in weights}) > 1 else None
 
 
-def has_users_hook(module: nn.Module) -> bool:
+def _has_users_hook(module: nn.Module) -> bool:
     """transformers leaves its own in place once hidden states were asked for. They do nothing in other calls."""
     hooks = chain.from_iterable([table.values() for table in hook_tables(module)[:2]])
     return has_global_forward_hooks() or any([getattr(x, "__name__", "") != "output_capturing_hook" for x in hooks])
@@ -83,6 +102,22 @@ def has_users_hook(module: nn.Module) -> bool:
 def is_trusted(function: Any) -> bool:
     inner = getattr(function, "__wrapped__", None)
     return home_of(function).partition(".")[0] in _TRUSTED and (inner is None or is_trusted(inner))
+
+
+def _is_users_function(x: Any) -> bool:
+    if isinstance(x, partial | MethodType):
+        return _is_users_function(x.func if isinstance(x, partial) else x.__func__)
+    function = x if type(x) is FunctionType else type(x).__call__ if callable(x) else None
+    return type(function) is FunctionType and not is_trusted(function)
+
+
+def _users_helper(cls: type) -> str | None:
+    """A method of a modelling file's class, which its forward may call, and for which a user has put in another."""
+    for base in [base for base in cls.__mro__ if base.__module__.startswith(("transformers.models.", "peft."))]:
+        for name in vars(base):
+            if name not in ("__init__", "_init_weights") and _is_users_function(getattr_static(cls, name)):
+                return f"{base.__name__}.{name}"
+    return None
 
 
 def _is_imported(function: FunctionType, name: str) -> bool:
@@ -114,20 +149,31 @@ class Watch:
 
 
 @contextmanager
-def left_unchanged(holders: list[dict[Any, Any]], reason: str) -> Iterator[None]:
-    """A step is recorded on made-up tokens, so what it assigns is undone. A replay would not repeat that either."""
+def left_unchanged(holders: list[dict[Any, Any]], program: Program) -> Iterator[None]:
+    """A replay would not repeat an assignment. Tensors that came from the recording's made-up tokens are taken back.
+
+    Any other change stays, since another thread may have made it.
+    """
     before = [dict(holder) for holder in holders]
     try:
         yield
     finally:
-        changed = [(now, old) for now, old in zip(holders, before) if _entries(now) != _entries(old)]
-        for now, old in changed:
-            now.update(old)
-            for key in now.keys() - old.keys():
+        changes = [(now, old, key) for now, old in zip(holders, before) for key in _changed_keys(now, old)]
+        made_up = [
+            (now, old, key)
+            for now, old, key in changes
+            if any([storage_id(x) in program.creators for x in tensors_in([now.get(key)])])
+        ]
+        for now, old, key in made_up:
+            if key in old:
+                now[key] = old[key]
+            else:
                 del now[key]
-    if changed:
-        raise Unreplayable(reason)
+    if made_up:
+        raise Unreplayable("its decode step keeps a tensor of its own")
+    if changes:
+        raise UnreplayableForNow("an attribute changed while its decode step was recorded")
 
 
-def _entries(holder: dict[Any, Any]) -> dict[Any, int]:
-    return {key: id(value) for key, value in holder.items()}
+def _changed_keys(now: dict[Any, Any], old: dict[Any, Any]) -> list[Any]:
+    return [key for key in now | old if now.get(key, now) is not old.get(key, old) and key not in _UNREAD]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrainedLogitsProcessor
 
 from tilewright.models.generation.choosing import Chooser
 from tilewright.models.generation.decoder import Decoder, cache_in
@@ -36,28 +36,27 @@ def decode(
         del outputs
 
         chooser = Chooser(processors, config, logits.size(1))
-        keeps_cache = config.return_dict_in_generate or getattr(cache_in(model_kwargs), "_is_user_defined", False)
+        users_choose, users_stream = _has_users_code([*processors, *criteria]), _has_users_code([streamer])
+        is_passed_in = getattr(cache_in(model_kwargs), "_is_user_defined", False)
+        keeps_cache = config.return_dict_in_generate or is_passed_in or users_stream
         decoder = Decoder(model, model_kwargs, stopper.max_length, keeps_cache)
-        runs_users_code = not all([type(x).__module__.startswith("transformers.") for x in (*processors, *criteria)])
         try:
             while True:
                 tokens = stopper.padded(chooser(input_ids, logits))
                 input_ids = torch.cat([input_ids, tokens[:, None]], 1)
                 stopper.start(input_ids, tokens, chooser.scores)
-                if runs_users_code:
-                    decoder.check_model()
                 length = input_ids.size(1)
-                if is_ahead := length < stopper.max_length and decoder.may_run_ahead(length):
+                may_go_on = length < stopper.max_length and not (users_choose and decoder.is_stale(length))
+                if is_ahead := may_go_on and decoder.may_run_ahead():
                     logits = decoder.logits_after(input_ids)
                 tokens, has_ended = stopper.finish(input_ids)
                 if streamer is not None:
                     streamer.put(tokens)
                 if has_ended:
-                    if is_ahead:
-                        decoder.take_back()
                     break
-                if not is_ahead:
+                if (users_stream and decoder.is_stale(length)) or not is_ahead:
                     logits = decoder.logits_after(input_ids)
+                decoder.accept()
         finally:
             decoder.close()
 
@@ -67,3 +66,11 @@ def decode(
         return input_ids, decoder.reason
     cache = {"cache" if "cache" in model_kwargs else "past_key_values": cache_in(decoder.model_kwargs)}
     return GenerateDecoderOnlyOutput(input_ids, chooser.scores, chooser.logits, **cache), decoder.reason
+
+
+def _has_users_code(callees: list[Any]) -> bool:
+    """Such code may change the model between two steps."""
+    classes = [type(x) for x in callees if x is not None]
+    return any(
+        [cls is PrefixConstrainedLogitsProcessor or not cls.__module__.startswith("transformers.") for cls in classes]
+    )

@@ -28,6 +28,11 @@ def _entry() -> Callable[..., Any]:
     return entry.generate
 
 
+def generates(module: nn.Module) -> bool:
+    utils = sys.modules.get("transformers.generation.utils")
+    return utils is not None and isinstance(module, utils.GenerationMixin)
+
+
 def free_graphs(model: nn.Module) -> None:
     if graphs := sys.modules.get("tilewright.models.generation.graphs"):
         graphs.free(model)

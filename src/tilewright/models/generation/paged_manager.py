@@ -17,7 +17,7 @@ import torch
 from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching import ContinuousBatchingManager, ContinuousMixin, PagedAttentionCache
 
-from tilewright.models.generation.guard import has_users_hook
+from tilewright.models.generation.guard import ModelState
 from tilewright.models.generation.paged_batches import Batches
 from tilewright.models.generation.paged_layers import PagedForward, Unserved, survey
 from tilewright.models.generation.paged_runner import Runner
@@ -65,9 +65,7 @@ def _obstacle(model: Any, config: Any) -> str | None:
 
 
 def _why_no_graphs(model: Any, is_capturable: bool) -> str | None:
-    if any(map(has_users_hook, model.modules())):
-        return "a module has a hook, which a graph would not call"
-    return None if is_capturable else "its forward waits for the device"
+    return ModelState(model).obstacle(model) or (None if is_capturable else "its forward waits for the device")
 
 
 class _StandIn:

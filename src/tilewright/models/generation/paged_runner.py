@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tilewright.compat import storage_id
-from tilewright.models.generation.guard import ModelState, Watch, has_users_hook
+from tilewright.models.generation.guard import ModelState, Watch
 from tilewright.models.generation.paged_batches import Batches
 from tilewright.models.generation.paged_layers import PagedForward
 from tilewright.runtime.switch import current_settings
@@ -24,8 +24,8 @@ class Runner:
         self._stock, self._batches, self._warms_prompts = stock, batches, warms_prompts
         self._key: Any = None
         self._watch: Watch | None = None
-        self._had_hook: bool | None = None  # in the first session, whose options have allowed for it
-        self._has_new_hook = False
+        self._had_obstacle: bool | None = None  # in the first session, whose options have allowed for it
+        self._has_new_obstacle = False
         self._first_graph: Any = None  # PyTorch cannot capture into a pool again once all its graphs are gone
         self.pad_inputs = stock.pad_inputs
 
@@ -43,9 +43,9 @@ class Runner:
         if not (self._watch and state.key == self._key and self._watch.holds(state)):
             weights = set(map(storage_id, chain(model.parameters(), model.buffers())))
             self._key, self._watch = state.key, Watch(state, weights)
-            has_hook = any(map(has_users_hook, model.modules()))
-            self._had_hook = has_hook if self._had_hook is None else self._had_hook
-            self._has_new_hook = has_hook and not self._had_hook
+            has_obstacle = bool(state.obstacle(model))
+            self._had_obstacle = has_obstacle if self._had_obstacle is None else self._had_obstacle
+            self._has_new_obstacle = has_obstacle and not self._had_obstacle
             self._batches.clear_graphs()
         if (stream := self._batches.compute_stream) is not None:
             stream.wait_stream(torch.cuda.current_stream(model.device))
@@ -56,7 +56,7 @@ class Runner:
             return
         with nullcontext() if batches.compute_stream is None else torch.cuda.stream(batches.compute_stream):
             batches.send()
-            if self._has_new_hook or not batches.uses_graph(batches.shape.is_mixed):
+            if self._has_new_obstacle or not batches.uses_graph(batches.shape.is_mixed):
                 self._run(model)
             elif graph := batches.graphs.get(key := (batches.shape, current_settings())):
                 graph.replay()

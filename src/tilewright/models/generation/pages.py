@@ -23,6 +23,7 @@ class Pages:
         """`steps` is the most that will run. `mask` includes the first new token."""
         self._layers, self._locator = [layer for layer in cache.layers if has_tokens(layer)], locator
         self._start, self.filled = self._layers[0].get_seq_length() if self._layers else 0, 0
+        self._located: list[tuple[Tensor, Tensor]] = []
         if not self._layers:
             self._length = steps
             return
@@ -44,17 +45,21 @@ class Pages:
         self._write_table()
 
     def make_room(self) -> None:
-        """For one more token."""
+        """For one more token, which the caller adds to `filled` if it keeps it."""
         if self.filled == self._length:
             self.flush()
             self._write_table()
-        self.filled += 1
+
+    def is_current(self) -> bool:
+        """Whether the cache still has the tensors that the table points to."""
+        return all([layer.keys is k and layer.values is v for layer, (k, v) in zip(self._layers, self._located)])
 
     def flush(self) -> None:
         if self._layers and self.filled:
             sizes = [self._batch * heads * self._length * size for heads, size in self._heads]
             parts = zip(self._page.split(sizes), self._heads)
             tokens = [x.view(self._batch, heads, -1, size)[:, :, : self.filled] for x, (heads, size) in parts]
+            self._located = []  # so that each layer's old tensors are freed in turn
             for layer, keys, values in zip(self._layers, tokens[::2], tokens[1::2]):
                 layer.update(keys, values)
         self._start, self.filled = self._start + self.filled, 0
@@ -85,6 +90,7 @@ class Pages:
                 entries.append((free - self._start * size, heads * self._length * size, self._length * size))
                 free += self._batch * heads * self._length * size
             rows.append(Table._make([*entries, self._start, mask]).flat())
+        self._located = [(layer.keys, layer.values) for layer in self._layers]
         locator.table.copy_(torch.tensor(rows, device="cpu"), non_blocking=True)
 
 

@@ -30,6 +30,10 @@ class Unreplayable(Exception):
     """Its message is the reason in the report, so it holds no size."""
 
 
+class UnreplayableForNow(Unreplayable):
+    """The next call tries again."""
+
+
 class Node:
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Tensor]) -> None:
         self.op, self.args, self.kwargs, self.results = op, args, kwargs, results

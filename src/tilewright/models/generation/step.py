@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache as memoized
 from math import prod
 from typing import Any
@@ -23,7 +24,8 @@ from tilewright.models.generation.program import Program, Unreplayable
 from tilewright.models.generation.row_fusion import fuse_rows
 from tilewright.operators.philox import default_generator_aside
 
-_capturing = fork_safe_lock()
+_lock = fork_safe_lock()
+_last_streams: dict[int, torch.cuda.Stream] = {}  # by device
 
 
 class Step:
@@ -75,11 +77,7 @@ class Step:
     def _record(self, recorder: CacheRecorder, model: Any, inputs: dict[str, Any], cache: Any) -> Tensor:
         attributes = [holder for module in model.modules() for holder in (vars(module), module._buffers)]
         layers = [x for state in map(vars, cache.layers) for x in (state, *state.values()) if type(x) is dict]
-        with (
-            left_unchanged(attributes, "its decode step sets an attribute of a module"),
-            left_unchanged(layers, "its decode step replaces a part of its cache"),
-            recorder.recording(),
-        ):
+        with left_unchanged(attributes + layers, recorder.program), recorder.recording():
             logits = model(**inputs).logits[:, -1]
             self._counters.add_(1)
         return logits
@@ -91,8 +89,8 @@ class Step:
             self._program.run(self._logits)
             return
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.tokens.device)
-        with _capturing:
-            stream.wait_stream(current := torch.cuda.current_stream())
+        with _in_turn() as current:
+            stream.wait_stream(current)
             try:
                 with torch.cuda.stream(stream):
                     self._program.run(self._logits)
@@ -119,8 +117,20 @@ class Step:
         """Returns the logits, which the next run overwrites."""
         if self._program is not None:
             return self._program.run(self._logits)
-        self._graph.replay()
+        with _in_turn():
+            self._graph.replay()
         return self._logits
+
+
+@contextmanager
+def _in_turn() -> Iterator[torch.cuda.Stream]:
+    """Graphs share cuBLAS's workspace, so no two may run at once, even on different streams."""
+    stream = torch.cuda.current_stream()
+    with _lock:
+        if (last := _last_streams.get(stream.device_index, stream)) != stream:
+            stream.wait_stream(last)
+        _last_streams[stream.device_index] = stream
+        yield stream
 
 
 @memoized

@@ -13,7 +13,6 @@ from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaLi
 class Stopper:
     def __init__(self, criteria: list[Any], pad_token: Tensor | None, input_ids: Tensor) -> None:
         self._limits = [x for x in criteria if type(x) is MaxLengthCriteria]
-        self.max_length: int = min([x.max_length for x in self._limits], default=sys.maxsize)
         ends = [x.eos_token_id.cpu().flatten().tolist() for x in criteria if type(x) is EosTokenCriteria]
         self._ends = {token for tokens in ends for token in tokens}
         self._called = StoppingCriteriaList(
@@ -23,6 +22,10 @@ class Stopper:
         self._finished = [False] * len(input_ids)
         self._finished_on_device: Tensor | None = None  # while none has
         self._readback = _Readback(input_ids)
+
+    @property
+    def max_length(self) -> int:
+        return min([x.max_length for x in self._limits], default=sys.maxsize)
 
     def padded(self, tokens: Tensor) -> Tensor:
         if self._finished_on_device is None or self._pad_token is None:

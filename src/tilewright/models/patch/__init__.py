@@ -29,10 +29,9 @@ class Patch:
 
     def undo(self) -> None:
         """Gives every changed module its stock forward again."""
-        for name in self.changed:
-            installation.remove(self._modules[name])
-        for module in self._modules.values():
-            installation.remove_methods(module, methods.METHODS)
+        for name, module in self._modules.items():
+            if name in self.changed or methods.generates(module):
+                installation.remove(module)
         self.free_graphs()
 
     def free_graphs(self) -> None:
@@ -86,8 +85,7 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
     if changed and transformers:
         from tilewright.models.patch.prefetch import prefetch
 
-        for module in modules.values():
-            if hasattr(type(module), "prepare_inputs_for_generation"):  # transformers' GenerationMixin
-                installation.install_methods(module, methods.METHODS)
+        for module in filter(methods.generates, modules.values()):
+            installation.install_methods(module, methods.METHODS)
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)

@@ -54,10 +54,38 @@ class WeakMethod:
         return getattr(self.__func__, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> WeakMethod:
-        return WeakMethod(self.__func__, copy.deepcopy(self.__self__, memo))
+        return type(self)(self.__func__, copy.deepcopy(self.__self__, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.__self__, self.__func__.__name__)
+
+
+class _KeepableMethod(WeakMethod):
+    """A caller may keep `model.generate` and drop the model, as it may with a real bound method.
+
+    This holds the model's `__dict__`, and leaves it when the model dies. So no cycle outlives the model, and a caller's
+    reference keeps all that is needed to put it together again.
+    """
+
+    __slots__ = ("_class", "_revived", "_state")
+
+    def __init__(self, function: Any, module: nn.Module) -> None:
+        state, name = vars(module), function.__name__
+        self.__func__, self._class, self._state = function, type(module), state
+        self._module = weakref.ref(module, lambda _: state.pop(name, None))
+
+    @compile_only_inlined
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    @property
+    def __self__(self) -> Any:
+        if (module := self._module()) is None:
+            module = self._revived = object.__new__(self._class)
+            ours = {name: x for name, x in self._state.items() if isinstance(x, WeakMethod)}
+            vars(module).update(self._state | {name: type(x)(x.__func__, module) for name, x in ours.items()})
+            self._module = weakref.ref(module)
+        return module
 
 
 def obstacle(module: nn.Module) -> str | None:
@@ -77,7 +105,8 @@ def install(module: nn.Module, fused: Fused, counts: Counts) -> None:
 def remove(module: nn.Module) -> None:
     """If another library has wrapped our forward, it stays in place, and passes every call to the stock forward."""
     state, slot = vars(module), _slot(module)
-    for name in (_PATCHED, *[method.__name__ for method in _COPYING]):
+    methods = [name for name, x in state.items() if type(x) is _KeepableMethod]
+    for name in (_PATCHED, *methods, *[method.__name__ for method in _COPYING]):
         state.pop(name, None)
     if _is_ours(state.get(slot)):
         del state[slot]
@@ -90,13 +119,8 @@ def install_methods(module: nn.Module, methods: Iterable[Any]) -> None:
     for method in methods:
         stock = getattr(type(module), name := method.__name__, None)
         if stock and getattr(getattr(module, name), "__func__", None) is stock:
-            vars(module)[name] = WeakMethod(method, module)
-
-
-def remove_methods(module: nn.Module, methods: Iterable[Any]) -> None:
-    for method in methods:
-        if type(vars(module).get(method.__name__)) is WeakMethod:
-            del vars(module)[method.__name__]
+            vars(module)[name] = _KeepableMethod(method, module)
+            vars(module).update({each.__name__: WeakMethod(each, module) for each in _COPYING})
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -187,7 +211,9 @@ class _StockState(dict[str, Any]):
     """A shallow copy would call the original's forward, so only a deep copy gets our entries."""
 
     def __init__(self, state: dict[str, Any]) -> None:
-        is_ours = {name for name, x in state.items() if name == _PATCHED or type(x) is WeakMethod} - {"_old_forward"}
+        is_ours = {name for name, x in state.items() if name == _PATCHED or isinstance(x, WeakMethod)} - {
+            "_old_forward"
+        }
         super().__init__({name: x for name, x in state.items() if name not in is_ours})
         self._whole = state
 
