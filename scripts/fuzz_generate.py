@@ -21,13 +21,13 @@ import torch
 import transformers
 from tiny_models import tiny_config, tiny_model
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODEL_TYPES = ("llama", "qwen3", "gemma3_text", "qwen3_moe", "gpt_oss", "qwen3_5_text", "deepseek_v3", "llama4_text")
 _LONGEST = 140 if DEVICE == "cuda" else 4
-_NUDGE = 1e-5
 # Each is drawn with its chance.
 _OPTIONS: dict[str, tuple[float, tuple[Any, ...]]] = {
     "repetition_penalty": (0.3, (1.3, 0.8)),
@@ -130,27 +130,17 @@ def outcome(model: Any, seed: int) -> tuple[Any, dict[str, Any]]:
 def check(seed: int) -> set[str]:
     """Raises on a difference. Returns the report's reasons, which are none if the call was replayed."""
     stock, model = twins(MODEL_TYPES[seed % len(MODEL_TYPES)])
-    expected = outcome(stock, seed)
+    # In torch 2.11, the fused float32 kernel is wrong for a masked 65th query whose heads share one KV head.
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = outcome(stock, seed)
     tw.report(reset=True)
     with tw.enabled(mode="all", device=DEVICE, include=None if DEVICE == "cuda" else []):
         actual = outcome(model, seed)
-    if actual[0] != expected[0] and _rounding_explains(stock, seed, actual[0]):
-        return {"stock gives these tokens too if its logits move by a few roundings"}
     assert actual[0] == expected[0], f"{actual[0]} is not stock's {expected[0]}"
     torch.testing.assert_close(actual[1], expected[1], rtol=1e-3, atol=2e-4)
     calls = tw.report().modules["generate"]
     assert calls.fused or calls.reasons
     return set(calls.reasons)
-
-
-def _rounding_explains(stock: Any, seed: int, actual: Any) -> bool:
-    """Among thousands of draws, one may fall on a tie or on the edge of top-p."""
-    for nudge in (torch.linspace(-1, 1, 64), torch.linspace(1, -1, 64), torch.ones(64), -torch.ones(64)):
-        factor = 1 + _NUDGE * nudge.to(DEVICE)
-        with stock.get_output_embeddings().register_forward_hook(lambda _, __, logits, by=factor: logits * by):
-            if outcome(stock, seed)[0] == actual:
-                return True
-    return False
 
 
 def main() -> None:

@@ -113,6 +113,19 @@ def test_patch_starts_the_workers_once_its_model_is_on_a_gpu_unless_it_is_prepar
     assert not gpu and not readiness._models
 
 
+def test_the_sampler_is_compiled_before_the_model_is_followed(gpu, built, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_COMPILE_WORKERS", "1")
+    model, backlog = patched("llama").eval(), server.Backlog(workers.Progress())
+    run = rehearsal.Run(Axis(3, []), Axis(9, []), padded=True, training=False)
+    (call, *_) = [x for x in rehearsal.trace(model, run, SM90, Policy()) if x.op == "tilewright::sample"]
+    monkeypatch.setattr(type(model), "device", torch.device("cuda", 0))
+    readiness._start_models()
+    backlog.add(gpu[:1])
+    for task in iter(backlog.take, None):
+        backlog.finish(task, server.run(task))
+    assert built == {ahead._binary(x, SM90).key for x in ahead._variants(dry_run.plan(call, SM90).plan, SM90)}
+
+
 def test_the_default_target_is_the_machines_gpu(gpu, built):
     tw.warm(nn.ReLU(), inputs=torch.empty)
     assert built

@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from tilewright.aot import ahead, dry_run
+from tilewright.core import Policy
 from tilewright.models import rehearsal
 from tilewright.models.patch import patch
 from tilewright.models.patch.prefetch import Blueprint
-from tilewright.runtime.workers import LAST, LIKELY, UNLIKELY, Recipient, Task
+from tilewright.operators.sample import sample
+from tilewright.runtime.workers import LAST, LIKELY, NEEDED, UNLIKELY, Recipient, Task
 
 # Nobody asked for these binaries, so they stop at common sizes. `warm` goes further.
 _MAX_BATCH, _MAX_LENGTH = 64, 16384
@@ -27,6 +30,12 @@ def start(blueprint: Blueprint, training: bool, recipient: Recipient, done: Path
         for run in rehearsal.runs_of(_model(blueprint), mode, _MAX_BATCH, _MAX_LENGTH):
             yield Task(priority, f"{__name__}:rehearse", (blueprint, run, recipient, priority))
     yield Task(LAST, "tilewright.models.prepared:mark", (done,))  # later processes then start no workers
+
+
+def start_sampler(vocabulary: int, dtype: torch.dtype, policy: Policy, recipient: Recipient) -> Iterator[Task]:
+    """It takes longest to compile, and need not wait for the model's dry runs."""
+    calls = dry_run.calls_of(lambda: sample(torch.empty(2, vocabulary, dtype=dtype)), recipient.target, policy)
+    return (ahead.survey_task(call, [], recipient, NEEDED) for call in calls if call.op == "tilewright::sample")
 
 
 def rehearse(blueprint: Blueprint, run: rehearsal.Run, recipient: Recipient, priority: int) -> Any:
