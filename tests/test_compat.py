@@ -175,6 +175,7 @@ def in_backward(module, x):
         (compat.is_tracing_by_dispatch, lambda module, x: make_fx(module)(x)),
         (compat.is_tracing_by_dispatch, lambda module, x: make_fx(module, pre_dispatch=True)(x)),
         (compat.is_tracing_by_dispatch, in_a_fake_mode),
+        (compat.has_dispatch_modes, in_a_fake_mode),
         (compat.is_forward_ad_active, in_dual_level),
         (compat.is_transformed, lambda module, x: torch.vmap(module)(x)),
         (compat.is_transformed, lambda module, x: torch.jit.trace(module, x, check_trace=False)),
@@ -248,6 +249,7 @@ def test_hooks_on_one_module_or_on_all(kind, monkeypatch):
         assert not compat.has_hooks(module)
         with register(print):
             assert compat.has_hooks(module)
+            assert compat.has_global_forward_hooks() == register.__name__.startswith("register_module_forward")
 
 
 @pytest.mark.gpu

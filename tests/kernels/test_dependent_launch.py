@@ -19,6 +19,8 @@ from tilewright.kernels.lang import dependent_launch
 pytestmark = pytest.mark.quick
 WAIT = "wait_for_predecessor(PDL)"
 ACCESSES = ("load", "store", "atomic_", "gather", "scatter", "make_tensor_descriptor", "inline_asm")
+WRITES = ("store", "atomic_", "scatter")
+HELPERS, DECODE = dependent_launch.__name__, "tilewright.kernels.decode."
 
 
 def our_kernels():
@@ -29,7 +31,7 @@ def our_kernels():
                     yield value
 
 
-def may_touch_memory(node, function):
+def may_touch_memory(node, function, accesses=ACCESSES):
     """A call of one of the function's own parameters or locals could do anything."""
     for callee in [call.func for call in ast.walk(node) if isinstance(call, ast.Call)]:
         name = getattr(callee, "attr", None) or getattr(callee, "id", "")
@@ -39,15 +41,17 @@ def may_touch_memory(node, function):
             value = eval(ast.unparse(callee), dict(function.get_capture_scope()))
         except NameError:  # a tensor's or a descriptor's method
             value = None
-        if touches_memory(value.fn) if isinstance(value, JITFunction) else name.startswith(ACCESSES):
+        if touches_memory(value.fn, accesses) if isinstance(value, JITFunction) else name.startswith(accesses):
             return True
     return False
 
 
 @cache
-def touches_memory(source):
+def touches_memory(source, accesses):
     function = triton.jit(source)
-    return not source.__module__.startswith("triton.") and may_touch_memory(function.parse().body[0], function)
+    return not source.__module__.startswith("triton.") and may_touch_memory(
+        function.parse().body[0], function, accesses
+    )
 
 
 def waits_first(kernel):
@@ -56,6 +60,24 @@ def waits_first(kernel):
         if ast.unparse(statement) == WAIT:
             return True
         if may_touch_memory(statement, kernel) or any(isinstance(node, ast.Return) for node in ast.walk(statement)):
+            return False
+    return False
+
+
+def waits_before_writing(statements, kernel):
+    """On every path. A loop over a program's tiles runs at least once."""
+    for statement in statements:
+        callee = getattr(getattr(statement, "value", None), "func", None)
+        callee = kernel.get_capture_scope().get(getattr(callee, "id", None))
+        if ast.unparse(statement) == WAIT:
+            return True
+        if isinstance(statement, ast.If | ast.For):
+            paths = [statement.body] + [statement.orelse] * isinstance(statement, ast.If)
+            if all(waits_before_writing(path, kernel) for path in paths):
+                return True
+        elif isinstance(callee, JITFunction) and callee.__module__.startswith(DECODE) and "PDL" in callee.arg_names:
+            return waits_before_writing(callee.parse().body[0].body, callee)
+        if may_touch_memory(statement, kernel, WRITES) or isinstance(statement, ast.Return):
             return False
     return False
 
@@ -72,8 +94,21 @@ def waits_too_late(x, PDL: tl.constexpr):
     tl.store(x, value)
 
 
+@triton.jit
+def writes_on_one_path_first(x, PDL: tl.constexpr):
+    if peek(x) > 0:
+        wait_for_predecessor(PDL)  # noqa: F821
+    tl.store(x, 0)
+
+
+def test_a_decode_steps_kernels_may_read_early_but_write_only_after_their_wait():
+    kernels = [kernel for kernel in our_kernels() if kernel.__module__.startswith(DECODE)]
+    verdicts = {x: waits_before_writing(x.parse().body[0].body, x) for x in (*kernels, writes_on_one_path_first)}
+    assert len(kernels) >= 3 and [x for x, waits in verdicts.items() if not waits] == [writes_on_one_path_first]
+
+
 def test_each_of_our_kernels_waits_before_its_first_access():
-    kernels = [kernel for kernel in our_kernels() if kernel is not dependent_launch.wait_for_predecessor]
+    kernels = [kernel for kernel in our_kernels() if not kernel.__module__.startswith((HELPERS, DECODE))]
     assert len(kernels) > 30 and not waits_first(waits_too_late)
     assert [kernel.__name__ for kernel in kernels if not waits_first(kernel)] == []
 

@@ -72,6 +72,17 @@ def test_no_batch_size_or_length_needs_another_binary(built, family, options, tr
     assert_covered(model, built, training, drawn_sizes(24, 200))
 
 
+@pytest.mark.parametrize("options", [{"output_logits": True}, {"output_scores": True, "do_sample": True}])
+def test_the_sampler_is_warmed_for_what_generate_may_return(options):
+    model, run = patched("llama"), rehearsal.Run(Axis(3, []), Axis(9, []), padded=True, training=False)
+    usual = [
+        call for padded in (False, True) for call in rehearsal.trace(model, run._replace(padded=padded), SM90, Policy())
+    ]
+    wanted = rehearsal.trace(model, run, SM90, Policy(), generate=options)
+    dtypes = [{call.args[0].dtype for call in calls if call.op == "tilewright::sample"} for calls in (wanted, usual)]
+    assert dtypes[0] < dtypes[1]
+
+
 def test_the_workers_find_a_patched_models_binaries_from_its_config(built, tmp_path):
     model, backlog = patched("llama"), server.Backlog(workers.Progress())
     blueprint, recipient = blueprint_of(model, fuse_loss=True), workers.Recipient(SM90, tuned_winners(SM90, "sm90"))

@@ -33,6 +33,8 @@ _LENGTH_OFFSETS = (0, 1, -1)  # a cache grows by a token, and labels are shifted
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 12, 280
 _LARGE_BATCH, _LARGE_LENGTH = 64, 2048
 _RESERVED_POSITIONS = 2  # RoBERTa's `max_position_embeddings` counts two that no token can have
+# After any processor but its own, the sampler reads float32 logits.
+_GREEDY: dict[str, Any] = {"do_sample": False, "logits_processor": [lambda ids, scores: scores]}
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 
 
@@ -142,7 +144,7 @@ def trace(
                 kwargs |= {"labels": kwargs["input_ids"], "use_cache": False}
             _train(twin, args, kwargs)
         elif generates:
-            options = dict(generate or (_SAMPLING if run.padded else {"do_sample": False}))
+            options = dict(generate or (_SAMPLING if run.padded else _GREEDY))
             options["max_length"] = None
             # Returning the cache makes a replay add its page of tokens to it.
             twin.generate(*args, **kwargs, **options | {"max_new_tokens": 3, "return_dict_in_generate": True})

@@ -50,12 +50,13 @@ class Chooser:
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
         if self._called or self.scores is not None or self.logits is not None:
-            logits = logits.to(torch.float32, copy=True)
+            wide = logits.to(torch.float32, copy=True)
             if self.logits is not None:
-                self.logits += (logits,)
-            logits = self._called(input_ids, logits) if self._called else logits
+                self.logits += (wide,)
+            if self._called:  # otherwise the sampler reads the model's dtype, for which it is likely to be compiled
+                logits = wide = self._called(input_ids, wide)
             if self.scores is not None:
-                self.scores += (logits,)
+                self.scores += (wide,)
         for x, tokens in self._bans:
             length = x.min_length if hasattr(x, "min_length") else x.prompt_length_to_skip + x.min_new_tokens
             if input_ids.size(1) < length:
