@@ -8,7 +8,7 @@ namespace tilewright {
 
 // Takes an object, which counts by its address, and then tensors or None. Returns bytes, or None for anything unusual.
 // It is bound without pybind11, whose dispatch takes longer than this does.
-inline PyObject* describe(PyObject*, PyObject* const* values, Py_ssize_t count) {
+inline PyObject* describe(PyObject*, PyObject* const* values, Py_ssize_t count) try {
   if (count == 0) Py_RETURN_NONE;
   const auto excluded = c10::impl::tls_local_dispatch_key_set().excluded_;  // autocast turns its keys on here
   c10::SmallVector<int64_t, 64> key{reinterpret_cast<int64_t>(values[0]), c10::GradMode::is_enabled(),
@@ -30,6 +30,9 @@ inline PyObject* describe(PyObject*, PyObject* const* values, Py_ssize_t count) 
     key.append(x.strides().begin(), x.strides().end());
   }
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(key.data()), key.size_in_bytes());
+} catch (const std::exception&) {
+  // A CUDA graph's overwritten output refuses to give its address. PyTorch says so when the tensor is used.
+  Py_RETURN_NONE;
 }
 
 }  // namespace tilewright
