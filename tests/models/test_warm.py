@@ -11,7 +11,7 @@ from support import ON_GPU
 from support.commands import fails, succeeds
 from support.compiling import compiling_for_sm90
 from torch import nn
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedConfig
 
 import tilewright as tw
 from tilewright.aot import ahead, dry_run, server
@@ -135,6 +135,21 @@ def test_the_sampler_is_compiled_before_the_model_is_followed(gpu, built, monkey
     for task in iter(backlog.take, None):
         backlog.finish(task, server.run(task))
     assert built == {ahead._binary(x, SM90).key for x in ahead._variants(dry_run.plan(call, SM90).plan, SM90)}
+
+
+def test_a_model_with_no_vocabulary_is_followed_without_a_sampler(gpu, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_COMPILE_WORKERS", "1")
+    model = patched("llama").eval()
+    monkeypatch.setattr(type(model.config), "get_text_config", lambda *args, **kwargs: PreTrainedConfig())
+    monkeypatch.setattr(type(model), "device", torch.device("cuda", 0))
+    readiness._start_models()
+    assert len(gpu) == 1 and not readiness._models
+
+
+def test_a_model_that_cannot_be_followed_warns_once_and_stops_no_other(gpu):
+    with pytest.warns(RuntimeWarning, match="not ahead: ZeroDivisionError"):
+        readiness.expect_model(lambda: 1 / 0)
+    assert not readiness._models
 
 
 def test_the_default_target_is_the_machines_gpu(gpu, built):

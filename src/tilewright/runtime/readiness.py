@@ -79,7 +79,17 @@ def submit_for_model(task: Task) -> None:
 
 
 def _start_models() -> None:
-    _models[:] = [start for start in _models if not start()]
+    _models[:] = [start for start in _models if not _has_started(start)]
+
+
+def _has_started(start: Callable[[], bool]) -> bool:
+    """It only saves time, and runs inside calls of other models too. So its error must not reach them."""
+    try:
+        return start()
+    except Exception as error:
+        message = f"Tilewright compiles a patched model's kernels on first use, and not ahead: {error!r}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return True
 
 
 def fail(message: str) -> None:

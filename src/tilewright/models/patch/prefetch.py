@@ -56,8 +56,9 @@ def _start(reference: weakref.ref[Any], fuse_loss: bool) -> bool:
     if device.builds_ahead and not done.exists():
         recipient = workers.Recipient(device.target, device.winners)
         arguments = blueprint_of(model, fuse_loss), model.training, recipient, done
-        if model.can_generate() and not model.training:
-            logits = model.config.get_text_config().vocab_size, model.dtype, expected_policy(), recipient
+        vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        if vocabulary and model.can_generate() and not model.training:
+            logits = vocabulary, model.dtype, expected_policy(), recipient
             workers.submit(workers.Task(workers.NEEDED, "tilewright.models.prefetch_tasks:start_sampler", logits))
         readiness.submit_for_model(workers.Task(workers.NEEDED, "tilewright.models.prefetch_tasks:start", arguments))
     return True
