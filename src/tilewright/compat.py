@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl  # `__call__`, even if that was replaced before this import
 
 # Context managers
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -89,6 +90,14 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or every._global_backward_hooks
         or every._global_backward_pre_hooks
     )
+
+
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether calling it may run more than its forward: a hook, a compiled form, or another `__call__`."""
+    if has_hooks(module) or "_compiled_call_impl" in module.__dict__:
+        return True
+    # While it traces, PyTorch itself replaces `Module.__call__`.
+    return not torch.compiler.is_compiling() and type(module).__call__ is not _MODULE_CALL
 
 
 def has_global_forward_hooks() -> bool:

@@ -14,6 +14,7 @@ from support.moe_models import tokens
 import tilewright as tw
 
 transformers = pytest.importorskip("transformers")
+from transformers.activations import SiLUActivation  # noqa: E402
 from transformers.loss import loss_utils  # noqa: E402
 from transformers.models.llama import modeling_llama as llama  # noqa: E402
 
@@ -54,6 +55,8 @@ REPLACEMENTS = [
     (F, "softmax", doubled),
     (torch, "rsqrt", doubled),
     (torch.nn.Linear, "forward", doubled),
+    (torch.nn.Linear, "__call__", doubled),
+    (SiLUActivation, "__call__", doubled),
 ]
 
 
@@ -125,7 +128,14 @@ def _hook(name):
     return lambda model, _: model.get_submodule(name).register_forward_hook(lambda module, args, y: y.flip(-1))
 
 
+def _compile_wrongly(model, _):
+    dense = model.get_submodule("encoder.layer.0.output.dense")
+    dense._compiled_call_impl = lambda x: dense.forward(x).flip(-1)  # where `dense.compile()` puts its result
+
+
 ENCODER_CHANGES = {
+    "compiled linear": _compile_wrongly,
+    "Dropout.__call__": lambda _, monkeypatch: monkeypatch.setattr(torch.nn.Dropout, "__call__", lambda _, x: x.sin()),
     "dropout hook": _hook("encoder.layer.0.output.dropout"),
     "linear hook": _hook("encoder.layer.0.output.dense"),
     "dropout in training": lambda model, _: setattr(model.embeddings.dropout.train(), "p", 1.0),

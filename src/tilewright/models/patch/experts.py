@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilewright.compat import has_hooks
+from tilewright.compat import is_intercepted
 from tilewright.models.patch.activations import activation_of, learn_activation
 from tilewright.models.patch.installation import Fused, bare_forward
 from tilewright.models.patch.linears import is_linear
@@ -126,7 +126,9 @@ def _sparsely(block: Any, x: Any) -> Any:
     if isinstance(form := unserved(x) or _BLOCKS.form(type(block).forward, block), str):
         return form
     router, stack = getattr(block, form.router), getattr(block, form.stack)
-    if bare_forward(router) is None or (bare_forward(stack) is None and (has_hooks(stack) or "forward" in vars(stack))):
+    if bare_forward(router) is None or (
+        bare_forward(stack) is None and (is_intercepted(stack) or "forward" in vars(stack))
+    ):
         return "its router or its experts have a hook, or it is being compiled"
     if isinstance(names := _STACKS.form(type(stack).forward, stack), str):
         return names

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import compile_only_inlined, has_hooks, is_transformed
+from tilewright.compat import compile_only_inlined, is_intercepted, is_transformed
 from tilewright.runtime import readiness
 from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.runtime.module_calls import NO_FUSED_PART, Counts, outcome, verifying
@@ -130,7 +130,7 @@ def is_patched(module: nn.Module) -> bool:
 def bare_forward(module: Any) -> Any:
     """Our forward of a module, if calling the module would run nothing else, so that its parent may do its work."""
     state: dict[str, Any] = getattr(module, "__dict__", {})
-    if _PATCHED not in state or "_compiled_call_impl" in state or is_dynamo_compiling() or has_hooks(module):
+    if _PATCHED not in state or is_dynamo_compiling() or is_intercepted(module):
         return None
     forward: Any = state.get("forward")
     is_bare = type(forward) is WeakMethod and type(module).__call__ is nn.Module.__call__

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import builtin_linear, has_hooks, is_any_autocast_enabled
+from tilewright.compat import builtin_linear, is_any_autocast_enabled, is_intercepted
 from tilewright.core.dtypes import HALVES
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.serving import PLAIN_TYPES, unserved, uses_our_products
@@ -32,7 +32,7 @@ def is_linear(module: Any) -> bool:
 
 def plain_linear(module: Any) -> Layer | None:
     """Returns the weight and bias, if calling the module would do nothing but apply them."""
-    if type(module) is not nn.Linear or "forward" in (state := module.__dict__) or has_hooks(module):
+    if type(module) is not nn.Linear or "forward" in (state := module.__dict__) or is_intercepted(module):
         return None
     if nn.Linear.forward is not _STOCK_FORWARD or F.linear is not builtin_linear:
         return None
