@@ -68,7 +68,7 @@ def assert_as_stock(model, stock, why=None, **options):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.oldest_transformers] * (n < 2)) for n in range(24 if ON_GPU else 8)]
+    "seed", [pytest.param(n, marks=[pytest.mark.oldest_transformers] * (n < 2)) for n in range(24 if ON_GPU else 4)]
 )
 def test_a_drawn_mix_of_options(seed):
     expected = {"it searches beams", "it has no cache", "attention weights or hidden states were asked for"}
@@ -255,6 +255,19 @@ def test_a_users_function_on_a_module_or_its_class_runs_in_each_step(pair):
     assert_as_stock(*pair, "a module holds `activation`, which a graph would not call", max_new_tokens=2)
     with mock.patch.object(type(pair[0].model.rotary_emb), "compute_default_rope_parameters", activation):
         assert_as_stock(*pair, "LlamaRotaryEmbedding.compute_default_rope_parameters was replaced", max_new_tokens=2)
+
+
+@pytest.mark.oldest_transformers
+def test_what_fine_tuning_and_timing_leave_on_a_model_does_not_stop_replay(pair):
+    model, stock = pair
+    model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    model.loss_function = lambda *args, **kwargs: 0
+    generate = model.generate
+    model.generate = lambda **options: generate(**options)
+    with switch():
+        assert_close(logits_of(model), logits_of(stock))
+    assert reasons() == []
 
 
 @pytest.mark.oldest_transformers

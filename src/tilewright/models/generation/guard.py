@@ -27,18 +27,13 @@ from tilewright.operators.library import tensors_in
 from tilewright.runtime import native
 
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS)
-_UNREAD = ("generation_config", "_cached_continuous_batching_manager")  # a forward does not depend on these attributes
+# A decode step does not depend on these attributes.
+_UNREAD = ("generate", "generation_config", "_loss_function", "_cached_continuous_batching_manager")
 # Their code only computes. Anyone else's may count, log or branch in ways that a graph would not repeat.
-_TRUSTED = {
-    "torch",
-    "transformers",
-    "peft",
-    "tilewright",
-    "accelerate",
-    "huggingface_hub",
-    "kernels",
-    *sys.stdlib_module_names,
-}
+_TRUSTED = {"torch", "transformers", "peft", "tilewright", "accelerate", "huggingface_hub", "kernels"}
+_TRUSTED |= sys.stdlib_module_names
+# transformers leaves these in place after hidden states were asked for, and after gradient checkpointing.
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 
 
 class ModelState:
@@ -69,11 +64,9 @@ class ModelState:
             return reason
         if helper := next(filter(None, map(_users_helper, self._classes)), None):
             return f"{helper} was replaced"
-        users = next(filter(_is_users_function, self.others), None)
-        return (
-            users
-            and f"a module holds `{getattr(users, '__name__', type(users).__name__)}`, which a graph would not call"
-        )
+        if (users := next(filter(_is_users_function, self.others), None)) is not None:
+            return f"a module holds `{getattr(users, '__name__', type(users).__name__)}`, which a graph would not call"
+        return None
 
 
 def obstacle_in_modules(model: nn.Module) -> str | None:
@@ -94,9 +87,9 @@ def obstacle_in_modules(model: nn.Module) -> str | None:
 
 
 def _has_users_hook(module: nn.Module) -> bool:
-    """transformers leaves its own in place once hidden states were asked for. They do nothing in other calls."""
     hooks = chain.from_iterable([table.values() for table in hook_tables(module)[:2]])
-    return has_global_forward_hooks() or any([getattr(x, "__name__", "") != "output_capturing_hook" for x in hooks])
+    is_idle = [getattr(hook, "__name__", "") in _IDLE_HOOKS and is_trusted(hook) for hook in hooks]
+    return has_global_forward_hooks() or not all(is_idle)
 
 
 def is_trusted(function: Any) -> bool:
