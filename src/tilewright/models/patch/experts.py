@@ -126,9 +126,8 @@ def _sparsely(block: Any, x: Any) -> Any:
     if isinstance(form := unserved(x) or _BLOCKS.form(type(block).forward, block), str):
         return form
     router, stack = getattr(block, form.router), getattr(block, form.stack)
-    if bare_forward(router) is None or (
-        bare_forward(stack) is None and (is_intercepted(stack) or "forward" in vars(stack))
-    ):
+    is_stack_altered = bare_forward(stack) is None and (is_intercepted(stack) or "forward" in vars(stack))
+    if bare_forward(router) is None or is_stack_altered:
         return "its router or its experts have a hook, or it is being compiled"
     if isinstance(names := _STACKS.form(type(stack).forward, stack), str):
         return names
