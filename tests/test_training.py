@@ -19,6 +19,8 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_loss_follows_stocks(name, request):
+    if name == "gpt2":
+        request.getfixturevalue("slow")
     steps = 20 if request.config.getoption("--every-sample") else STEPS
     kind, options = MODELS[name]
     config = transformers.AutoConfig.for_model(name, **SIZES, **options, max_position_embeddings=16)

@@ -17,7 +17,7 @@ import tilewright as tw
 from tilewright.core import op
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64]
-SHARE = dict(zip(DTYPES, (2, 1, 1)))  # samples of each OpInfo, without --every-sample
+SHARE = dict(zip(DTYPES, (2 if ON_GPU else 1, 1, 1)))  # samples of each OpInfo, without --every-sample
 # Why the samples above may be left to PyTorch.
 EXPECTED_DECLINES = {
     "16-bit floats are rounded to decimals only on a GPU",

@@ -51,9 +51,16 @@ def _rows(group, **settings):
 
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
 @pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes", "architectures"])
-def test_each_group_runs_when_tiny(group, untimed):
+def test_each_group_runs_when_tiny(group, untimed, request):
+    if group in ("models-decode", "models-convergence", "changing-shapes", "architectures"):
+        request.getfixturevalue("slow")
     only = ["Llama-1B, batch 1", "Llama-1B, a new"] if group == "models-generate" else []
     assert len(_rows(group, only=only)) == ROWS[group]
+
+
+@pytest.mark.parametrize(("group", "row"), [("changing-shapes", "prefill"), ("architectures", "LoRA")])
+def test_one_row_of_a_long_group_runs_alone(group, row, untimed):
+    assert len(_rows(group, only=[row])) == 1
 
 
 @pytest.mark.parametrize("variant", ["empty", "cached", "no-wait", "warmed"])

@@ -7,7 +7,7 @@ from tilewright.bench import runner, sampler
 from tilewright.tuning import timing
 
 
-def test_every_setting_agrees_with_transformers_when_small(monkeypatch):
+def test_every_setting_agrees_with_transformers_when_small(monkeypatch, slow):
     pytest.importorskip("transformers")
     if not ON_GPU:
         monkeypatch.setattr(timing, "gpu_time", lambda call, repeats, spin_cycles: 1.0)

@@ -66,7 +66,9 @@ def drawn_sizes(count, max_batch):
     ("family", "options", "training"),
     [("qwen2", {}, False), ("llama", {}, True), ("mistral", {"sliding_window": 512}, False)],
 )
-def test_no_batch_size_or_length_needs_another_binary(built, family, options, training):
+def test_no_batch_size_or_length_needs_another_binary(built, family, options, training, request):
+    if family == "qwen2":
+        request.getfixturevalue("slow")
     model = patched(family, **options)
     tw.warm(model, inference=not training, training=training, target="sm90")
     assert_covered(model, built, training, drawn_sizes(24, 200))

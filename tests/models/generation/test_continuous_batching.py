@@ -169,7 +169,7 @@ def test_sampling_from_one_token_is_greedy(graphs):
     assert graphs and paged_calls()
 
 
-def test_batch_invariance():
+def test_batch_invariance(slow):
     model = twins("qwen3", **SLIDING)[0].bfloat16()
     with tw.enabled(batch_invariant=True, device=DEVICE):
         together, alone = generate(model, tokens=2), generate(model, PROMPTS[:1], 2, max_batch_tokens=16)
