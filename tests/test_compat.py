@@ -252,6 +252,14 @@ def test_hooks_on_one_module_or_on_all(kind, monkeypatch):
             assert compat.has_global_forward_hooks() == register.__name__.startswith("register_module_forward")
 
 
+def test_a_compiled_module_and_a_replaced_call_are_intercepted(monkeypatch):
+    module, compiled = torch.nn.ReLU(), torch.nn.ReLU()
+    compiled.compile(backend="eager")
+    assert compat.is_intercepted(compiled) and not compat.is_intercepted(module)
+    monkeypatch.setattr(torch.nn.Module, "__call__", print)
+    assert compat.is_intercepted(module)
+
+
 @pytest.mark.gpu
 def test_spinning_keeps_the_stream_busy():
     torch.cuda.synchronize()
