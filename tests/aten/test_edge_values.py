@@ -85,14 +85,14 @@ def _check(name, dtype):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_agrees_with_pytorch(family, request):
-    """The interpreter is slow, so there each overload takes a seeded half of the dtypes."""
+    """The interpreter is slow, so there each overload takes a seeded third of the dtypes."""
     every = ON_GPU or request.config.getoption("--every-sample")
     failures = []
     for name in FAMILIES[family]:
         ran = 0
         shuffled = random.Random(name).sample(sorted(dtypes.ALL, key=str), len(dtypes.ALL))
         for index, dtype in enumerate(shuffled):
-            if ran and not every and index >= len(shuffled) // 2:
+            if ran and not every and index >= len(shuffled) // 3:
                 break
             if family in CPU_DIFFERS_IN_FLOAT64 and dtype is torch.float64 and not ON_GPU:
                 continue

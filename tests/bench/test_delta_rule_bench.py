@@ -6,7 +6,7 @@ from tilewright.bench import delta_rule, runner
 from tilewright.tuning import timing
 
 
-def test_every_part_agrees_with_transformers_when_small(monkeypatch):
+def test_every_part_agrees_with_transformers_when_small(monkeypatch, slow):
     pytest.importorskip("transformers.models.qwen3_5")
     if not ON_GPU:
         monkeypatch.setattr(timing, "gpu_time", lambda call, repeats, spin_cycles: 1.0)

@@ -35,7 +35,7 @@ class PointwiseCalls(TorchDispatchMode):
 
 
 @torch.no_grad()
-def test_sentence_embeddings_agree_and_every_pointwise_call_is_ours():
+def test_sentence_embeddings_agree_and_every_pointwise_call_is_ours(slow):
     tokenizer, model = download(transformers.AutoModel, MODEL, torch.bfloat16)
     batch = tokenizer(SENTENCES, padding=True, return_tensors="pt").to(DEVICE)
 

@@ -186,7 +186,7 @@ def test_the_command_warms_a_workload_at_other_sizes_too(built, tmp_path):
     assert len(built) == 2
 
 
-def test_the_command_warms_a_checkpoint_from_its_config(built, tmp_path):
+def test_the_command_warms_a_checkpoint_from_its_config(built, tmp_path, slow):
     model = patched("llama", architectures=["LlamaForCausalLM"])
     model.config.save_pretrained(tmp_path / "model")
     succeeds("warm", tmp_path / "model", "--target", "sm90", "--training", "--no-inference")

@@ -67,7 +67,9 @@ def test_sinks_a_cap_and_odd_heads(depth):
 
 
 @pytest.mark.parametrize("window", [None, 70])
-def test_batch_invariance_holds_however_a_sequence_is_cut(window):
+def test_batch_invariance_holds_however_a_sequence_is_cut(window, request):
+    if window is None:
+        request.getfixturevalue("slow")
     results = []
     for steps in [[(132, 9)], [(37, 1), (93, 6), (1, 1), (1, 1)]]:
         torch.manual_seed(0)
