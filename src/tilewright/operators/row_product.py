@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.core import Decline, Planner, Spec
 from tilewright.core.dtypes import HALVES
-from tilewright.core.layout import contiguous_strides
+from tilewright.core.layout import is_contiguous
 from tilewright.kernels.decode import few_rows
 from tilewright.kernels.decode import row_product as kernel
 from tilewright.kernels.decode.norm import norm_of
@@ -130,9 +130,8 @@ def _gate(name: str | None) -> Any:
 
 
 def _require_contiguous(*tensors: Spec | None) -> None:
-    for x in filter(None, tensors):
-        if any([size > 1 and a != b for size, a, b in zip(x.shape, x.strides, contiguous_strides(x.shape))]):
-            raise Decline("its tensors must be contiguous")
+    if not all(map(is_contiguous, filter(None, tensors))):
+        raise Decline("its tensors must be contiguous")
 
 
 def _packed(x: Tensor | None) -> Any:
