@@ -99,9 +99,8 @@ class CachedAttention(Declaration, name="cached_attention", static=["scale", "so
             shown[row, :end] &= self.mask[table[13] + row * table[14] :][:end]
         if self.rotary_q is not None:
             q, keys, values = torch.cat([q, self.rotary_q], 3), torch.cat([keys, values], 3), keys
-        return plain_attention(q, keys, values, shown[:, None, None], self.sinks, None, None, self.scale, self.softcap)[
-            0
-        ]
+        mask = shown[:, None, None]
+        return plain_attention(q, keys, values, mask, self.sinks, None, None, self.scale, self.softcap)[0]
 
     def _stored(self, new: Tensor, entries: list[int], page_start: int, is_used: Tensor) -> Tensor:
         """Stores the new token, and returns all."""

@@ -11,14 +11,14 @@ import torch
 
 from tilewright.runtime.module_calls import counts_for
 
-_KEPT_MANAGER = "_cached_continuous_batching_manager"
+KEPT_MANAGER = "_cached_continuous_batching_manager"
 
 
 @torch.no_grad()
 def init_continuous_batching(
     model: Any, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
 ) -> Any:
-    if getattr(model, _KEPT_MANAGER, None) is None:
+    if getattr(model, KEPT_MANAGER, None) is None:
         from tilewright.models.generation.paged_manager import paged_manager
 
         found = paged_manager(model, generation_config, continuous_batching_config, workload_hints)
@@ -30,6 +30,6 @@ def init_continuous_batching(
 
 
 def release_manager(model: Any) -> None:
-    """A manager of ours that was kept for the next session holds graphs, and cannot run an unpatched model."""
-    if getattr(vars(model).get(_KEPT_MANAGER), "needs_patch", False):
+    """transformers can keep a manager on the model. Ours holds graphs, and cannot run an unpatched model."""
+    if getattr(vars(model).get(KEPT_MANAGER), "needs_patch", False):
         model.destroy_cached_continuous_batching_manager()

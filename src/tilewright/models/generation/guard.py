@@ -19,6 +19,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.compat import has_global_forward_hooks, hook_tables, storage_id
+from tilewright.models.generation.continuous_batching import KEPT_MANAGER
 from tilewright.models.generation.program import Program, Unreplayable, UnreplayableForNow
 from tilewright.models.patch.installation import WeakMethod
 from tilewright.models.patch.probing.dependencies import home_of
@@ -28,7 +29,7 @@ from tilewright.runtime import native
 
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS)
 # A decode step does not depend on these attributes.
-_UNREAD = ("generate", "generation_config", "_loss_function", "_cached_continuous_batching_manager")
+_UNREAD = ("generate", "generation_config", "_loss_function", KEPT_MANAGER)
 # Their code only computes. Anyone else's may count, log or branch in ways that a graph would not repeat.
 _TRUSTED = {"torch", "transformers", "peft", "tilewright", "accelerate", "huggingface_hub", "kernels"}
 _TRUSTED |= sys.stdlib_module_names

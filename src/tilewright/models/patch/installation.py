@@ -211,9 +211,8 @@ class _StockState(dict[str, Any]):
     """A shallow copy would call the original's forward, so only a deep copy gets our entries."""
 
     def __init__(self, state: dict[str, Any]) -> None:
-        is_ours = {name for name, x in state.items() if name == _PATCHED or isinstance(x, WeakMethod)} - {
-            "_old_forward"
-        }
+        is_ours = {name for name, x in state.items() if name == _PATCHED or isinstance(x, WeakMethod)}
+        is_ours.discard("_old_forward")
         super().__init__({name: x for name, x in state.items() if name not in is_ours})
         self._whole = state
 
