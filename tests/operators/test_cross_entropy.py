@@ -9,7 +9,7 @@ from support.layers import assert_as_eager, both_ways
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-from tilewright.operators import cross_entropy_chunks
+from tilewright.operators import cross_entropy_chunks, logit_chunks
 
 
 def problem(shape=(2, 3), classes=37, dtype=torch.float32, width=16, ignored=-100):
@@ -21,8 +21,8 @@ def problem(shape=(2, 3), classes=37, dtype=torch.float32, width=16, ignored=-10
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(cross_entropy_chunks, "CHUNK_BYTES", 1)
-    monkeypatch.setattr(cross_entropy_chunks, "_TILE_ROWS", 4)
+    monkeypatch.setattr(logit_chunks, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(logit_chunks, "_TILE_ROWS", 4)
 
 
 @pytest.mark.parametrize(

@@ -142,3 +142,19 @@ def linear_cross_entropy(
 
 def _widened(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x.dtype))
+
+
+def token_log_probs(
+    x, weight, target, bias=None, *, temperature=1.0, entropy=False, ignore_index=-100, softcap=None, logit_scale=1.0
+):
+    logits = _widened(F.linear(x, weight, bias)) * logit_scale
+    logits = (logits if softcap is None else (logits / softcap).tanh() * softcap) / temperature
+    counts = target != ignore_index
+    distribution = torch.distributions.Categorical(logits=logits, validate_args=False)
+    log_probs = logits.log_softmax(-1).gather(-1, (target * counts)[..., None])[..., 0].where(counts, 0)
+    return (log_probs, distribution.entropy().where(counts, 0)) if entropy else log_probs
+
+
+def lora_linear(x, weight, lora_a, lora_b, bias=None, *, scale=1.0, dropout_p=0.0):
+    base = F.linear(x, weight, bias)
+    return (base + F.linear(F.linear(F.dropout(x.to(lora_a.dtype), dropout_p), lora_a), lora_b) * scale).to(base.dtype)

@@ -14,18 +14,10 @@ from torch import Tensor
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels.pointwise import tiling as pointwise
-from tilewright.operators.checks import (
-    any_requires_grad,
-    autocast_dtype,
-    described,
-    in_places,
-    require_floats,
-    require_tensors,
-)
+from tilewright.operators.checks import any_requires_grad, autocast_dtype, described, in_places
 from tilewright.operators.cross_entropy_chunks import Chunks, plain_losses
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike, like
-
-_LARGEST = torch.finfo(torch.float32).max
+from tilewright.operators.head_inputs import check_tensors, checked_cap, rows_of
 
 
 def linear_cross_entropy(
@@ -40,24 +32,23 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     num_items: int | Tensor | None = None,
     logit_scale: float | None = None,
+    skip_ignored: bool = False,
 ) -> Tensor:
     """`cross_entropy(linear(x, weight, bias).float(), target)`, for x [..., H], weight [V, H] and int64 target [...].
 
     softcap: each logit z becomes `softcap * tanh(z / softcap)`.
     num_items: divides the sum of the losses, in the place of the number of targets that count.
     logit_scale: multiplies the logits, before any softcap.
+    skip_ignored: computes no logits for ignored targets. The host then waits for the device, to count them.
     """
-    _check_tensors(x, weight, target, bias)
-    _check_options(label_smoothing, softcap, reduction, num_items, logit_scale)
-    if ignore_index is None:
-        raise TypeError("ignore_index must be an integer, such as -100, not None")
-    x, target, shape = x.unsqueeze(0).flatten(0, -2), target.flatten(), target.shape
-    divisor = _divisor(x, target, ignore_index, reduction, num_items)
-    # A larger cap changes no logit, but would make the formula inf * 0.
-    cap = None if softcap is None or softcap >= _LARGEST else softcap
+    check_tensors(x, weight, target, bias)
+    _check_options(label_smoothing, reduction, num_items)
+    cap = checked_cap(softcap, logit_scale, ignore_index)
+    rows = rows_of(x, target, ignore_index, skip_ignored)
+    divisor = _divisor(rows.x, rows.target, ignore_index, reduction, num_items)
     options = ignore_index, cap, label_smoothing or None, logit_scale, autocast_dtype(x)
-    (loss,) = LinearLoss.call(x, weight, bias, target, divisor, *options, [])
-    return loss.view(shape) if divisor is None else loss
+    (loss,) = LinearLoss.call(rows.x, weight, bias, rows.target, divisor, *options, [])
+    return rows.scattered(loss) if divisor is None else loss
 
 
 class LinearLoss(Declaration, name="linear_loss"):
@@ -182,30 +173,9 @@ def _divisor(x: Tensor, target: Tensor, ignored: int, reduction: str, num_items:
     return None if reduction == "none" else (target != ignored).sum().to(dtype)
 
 
-def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
-    require_tensors(x=x, weight=weight, target=target, bias=x if bias is None else bias)
-    require_floats(x=x, weight=weight, bias=bias)
-    for name, other in (("weight", weight), ("bias", bias)):
-        if other is not None and autocast_dtype(other) is not autocast_dtype(x):
-            raise TypeError(f"{name} must have x's dtype, and they are {described(other)} and {described(x)}")
-    if weight.ndim != 2 or x.shape != (*target.shape, weight.shape[1]) or weight.shape[0] == 0:
-        shapes = f"x {list(x.shape)}, weight {list(weight.shape)} and target {list(target.shape)}"
-        raise ValueError(f"{shapes} must be [..., H], [V, H] and [...], with at least one class")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias must be [{weight.shape[0]}], not {list(bias.shape)}")
-    if target.dtype is not torch.int64:
-        raise TypeError(f"target must be int64, and is {described(target)}")
-
-
-def _check_options(
-    smoothing: float, cap: float | None, reduction: str, num_items: int | Tensor | None, logit_scale: Any
-) -> None:
+def _check_options(smoothing: float, reduction: str, num_items: int | Tensor | None) -> None:
     if smoothing is None or isinstance(smoothing, str) or not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {smoothing!r}")
-    if cap is not None and (isinstance(cap, str) or not cap > 0):
-        raise ValueError(f"softcap must be positive or None, not {cap!r}")
-    if logit_scale is not None and (isinstance(logit_scale, str) or not abs(logit_scale) <= _LARGEST):
-        raise ValueError(f"logit_scale must be a finite number or None, not {logit_scale!r}")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if num_items is not None and reduction == "none":

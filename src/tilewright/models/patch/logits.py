@@ -153,9 +153,8 @@ def _cross_entropy(
     scale *= cap or 1
     with torch.autocast(hidden.device.type, head.dtype) if head.is_autocast else disable_autocast():
         options: dict[str, Any] = {"softcap": cap, "logit_scale": None if scale == 1 else scale, "reduction": reduction}
-        loss = linear_cross_entropy(
-            hidden, weight, target, bias, ignore_index=ignore_index, label_smoothing=label_smoothing, **options
-        )
+        options |= {"ignore_index": ignore_index, "label_smoothing": label_smoothing, "skip_ignored": True}
+        loss = linear_cross_entropy(hidden, weight, target, bias, **options)
     head.is_fused = True
     if loss.requires_grad:
         loss.register_hook(partial(_copy_weights_after_backward, id(weight)))
