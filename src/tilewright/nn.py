@@ -7,6 +7,8 @@ from tilewright.operators.cross_entropy import linear_cross_entropy
 from tilewright.operators.delta_rule import gated_delta_rule
 from tilewright.operators.glu import geglu, swiglu
 from tilewright.operators.layer_norm import layer_norm
+from tilewright.operators.log_probs import token_log_probs
+from tilewright.operators.lora import lora_linear
 from tilewright.operators.rms_norm import rms_norm
 from tilewright.operators.rope import rope
 from tilewright.operators.sample import sample
@@ -18,10 +20,12 @@ __all__ = [
     "geglu",
     "layer_norm",
     "linear_cross_entropy",
+    "lora_linear",
     "rms_norm",
     "rope",
     "sample",
     "swiglu",
+    "token_log_probs",
 ]
 
 for _name in __all__:

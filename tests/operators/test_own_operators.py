@@ -118,6 +118,9 @@ SAMPLES = {
         lambda tokens: [randn(tokens, H), torch.randint(24, (tokens,), device=DEVICE)],
         lambda: [randn(24, H)],
     ),
+    "nn.lora_linear": Sample(
+        partial(tw.nn.lora_linear, scale=0.5), rows(H), lambda: [randn(8, H), randn(2, H), randn(8, 2)]
+    ),
     "nn.rms_norm": Sample(lambda x, y, w: tw.nn.rms_norm(x, w, residual=y), rows(H, H), lambda: [randn(H)]),
     "nn.rms_norm, no weight": Sample(lambda x: tw.nn.rms_norm(x, None), rows(H)),
     "nn.rope": Sample(rotated, rows(2 * H, H, H)),
@@ -125,6 +128,11 @@ SAMPLES = {
     "nn.sample": Sample(lambda x: x.gather(1, tw.nn.sample(x, temperature=0.7, top_k=1)[:, None]), rows(H)),
     "nn.swiglu": Sample(tw.nn.swiglu, rows(H, H)),
     "nn.swiglu, merged": Sample(lambda x: activate(merged_glu(x, "swiglu"), "relu2"), rows(2 * H)),
+    "nn.token_log_probs": Sample(
+        lambda x, target, weight: tw.nn.token_log_probs(x, weight, target, temperature=2.0, entropy=True),
+        lambda tokens: [randn(tokens, H), torch.randint(24, (tokens,), device=DEVICE)],
+        lambda: [randn(24, H)],
+    ),
 }
 # Calls of the operators that no public function reaches, and that no graph holds.
 PRIVATE = {

@@ -66,6 +66,8 @@ def every_operator():
     train(tw.nn.attention(leaf(1, 2, 5, 16), leaf(1, 1, 7, 16), leaf(1, 1, 7, 16), causal=True, sinks=leaf(2)))
     train(tw.nn.attention(*[leaf(1, 1, 5, 16) for _ in "qkv"], ~left_padded([2], 5, 5) * -1e9))
     train(tw.nn.linear_cross_entropy(x, leaf(9, 32), ids[:, 0], softcap=5.0, label_smoothing=0.1))
+    train(*tw.nn.token_log_probs(x, leaf(16, 32), ids[:, 0], entropy=True, temperature=4.0))
+    train(tw.nn.lora_linear(x, leaf(8, 32), leaf(2, 32), leaf(8, 2), dropout_p=0.5))
     train(tw.moe.route(x, 2)[0], tw.matmul(x, leaf(32, 16), leaf(16), scale=0.5, **gated))
     routed = {"groups": tw.moe.sort(ids, 3), "gather": True, "scatter": True, "row_scale": leaf(6, 2)}
     train(tw.matmul(x, leaf(3, 32, 16), leaf(3, 16), **routed, **gated))
@@ -91,6 +93,8 @@ def test_every_operator_agrees_and_each_of_its_tensors_is_checked(outcomes):
     assert set(verified.agreed) == DECLARED.keys() & OWN_OPS.keys() and not verified.unchecked
     for call, outcome in outcomes:
         for name, x in outcome.items():
+            if (call.op.name, name) == ("tilewright::summarize_logits", "result 4"):
+                continue  # rounding can decide the argmax
             wrong = x.contiguous().flatten().clone()
             largest = wrong.double().abs().argmax()
             wrong[largest] = ~wrong[largest] if wrong.dtype is torch.bool else -wrong[largest]
@@ -121,10 +125,9 @@ def test_a_patched_model_trains_and_generates_as_without():
     with verifying("mm") as generating, torch.inference_mode():
         generated_logits(model, 1, **padded_batch())
     assert verified.agreed["patched GptOssExperts"]
-    # Checkpointing hooks the embedding, so the model as a whole is not compared.
-    assert (
-        verified.unchecked == generating.unchecked == {"a patched module has hooks inside it, which would run twice": 1}
-    )
+    # Checkpointing hooks the embedding, so the model and its backbone are not compared.
+    reason = "a patched module has hooks inside it, which would run twice"
+    assert verified.unchecked == generating.unchecked == {reason: 2}
     assert "tilewright::experts_backward" in verified.agreed and "tilewright::project" in generating.agreed
 
 

@@ -11,11 +11,9 @@ from torch import Tensor
 
 from tilewright.core import cdiv
 from tilewright.core.locks import fork_safe_lock
-from tilewright.kernels.lang.philox import PhiloxState
+from tilewright.kernels.lang.philox import BLOCK, WORDS, PhiloxState, grid_threads
 from tilewright.operators.tracing import is_traced
 
-_BLOCK = 256  # threads
-_WORDS = 4  # of one counter
 _MAX_ELEMENTS = 2**29  # PyTorch splits a launch whose float32 result has byte offsets beyond int32
 _LOW_WORD = 2**32 - 1
 _lock = fork_safe_lock()
@@ -30,7 +28,7 @@ def reserve(x: Tensor, generator: torch.Generator | None) -> PhiloxState | None:
     if not x.is_cuda or is_traced():
         return None
     index, count = x.get_device(), x.numel()
-    resident = _resident_blocks(index)
+    resident = resident_blocks_on(index)
     if not resident or not 0 < count <= _MAX_ELEMENTS or torch.cuda.is_current_stream_capturing():
         return None
     if generator is None:
@@ -38,10 +36,10 @@ def reserve(x: Tensor, generator: torch.Generator | None) -> PhiloxState | None:
     return advance(generator, count, resident)
 
 
-def advance(generator: torch.Generator, count: int, resident_blocks: int) -> PhiloxState:
-    """Takes `count` numbers. `resident_blocks` is how many of PyTorch's blocks the whole GPU holds at once."""
+def advance(generator: torch.Generator, count: int, resident_blocks: int, draws: int = 1) -> PhiloxState:
+    """Takes `count` numbers, so many times over."""
     threads = grid_threads(count, resident_blocks)
-    words = cdiv(count, threads * _WORDS) * _WORDS
+    words = cdiv(count, threads * WORDS) * WORDS * draws
     with _lock:  # Python cannot take the generator's own mutex, so this excludes only our other calls
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset((offset + words) % 2**64)
@@ -66,17 +64,13 @@ def default_generator_aside(index: int) -> Iterator[None]:
             generator.graphsafe_set_state(state)
 
 
-def grid_threads(count: int, resident_blocks: int) -> int:
-    return min(cdiv(count, _BLOCK), resident_blocks) * _BLOCK
-
-
 @cache
-def _resident_blocks(index: int) -> int:
+def resident_blocks_on(index: int) -> int:
     """Zero if the GPU is not NVIDIA's."""
     if torch.version.cuda is None:
         return 0
     properties = torch.cuda.get_device_properties(index)
-    return properties.multi_processor_count * (properties.max_threads_per_multi_processor // _BLOCK)
+    return properties.multi_processor_count * (properties.max_threads_per_multi_processor // BLOCK)
 
 
 def _signed(x: int) -> int:
@@ -86,21 +80,22 @@ def _signed(x: int) -> int:
 def reference_exponential(like: Tensor, state: PhiloxState) -> Tensor:
     """The float32 noise that `state` stands for, in plain PyTorch."""
     count = like.numel()
-    if like.is_cuda and count and state.threads == grid_threads(count, _resident_blocks(like.get_device())):
+    if like.is_cuda and count and state.threads == grid_threads(count, resident_blocks_on(like.get_device())):
         generator = torch.Generator(like.device).manual_seed(state.seed % 2**64)
         generator.set_offset(state.offset % 2**64)
         return like.new_empty(like.shape, dtype=torch.float32).exponential_(generator=generator)
-    uniform = _reference_words(torch.arange(count, device=like.device), state).float() * 2.0**-32 + 2.0**-33
+    index = torch.arange(count, device=like.device)
+    step = index // state.threads
+    uniform = reference_uniform(state, index % state.threads, step // WORDS, step % WORDS)
     return (-uniform.log()).clamp(min=2.0**-24).view(like.shape)
 
 
-def _reference_words(index: Tensor, state: PhiloxState) -> Tensor:
-    """Products wrap in int64, which keeps all the bits of the unsigned ones."""
-    step = index // state.threads
-    counter = state.offset % 2**64 // _WORDS + step // _WORDS
-    x = [counter & _LOW_WORD, counter >> 32, index % state.threads, torch.zeros_like(index)]
+def reference_uniform(state: PhiloxState, thread: Tensor, counter: Tensor, place: Tensor) -> Tensor:
+    """Of one word of a thread's counter since `state`. Products wrap in int64, which keeps the unsigned ones' bits."""
+    counter = state.offset % 2**64 // WORDS + counter
+    x = [counter & _LOW_WORD, counter >> 32, thread, torch.zeros_like(thread)]
     for n in range(10):
         k0, k1 = (state.seed + n * 0x9E3779B9) & _LOW_WORD, ((state.seed >> 32) + n * 0xBB67AE85) & _LOW_WORD
         first, second = x[0] * 0xD2511F53, x[2] * 0xCD9E8D57
         x = [word & _LOW_WORD for word in ((second >> 32) ^ x[1] ^ k0, second, (first >> 32) ^ x[3] ^ k1, first)]
-    return torch.stack(x).gather(0, step[None] % _WORDS)[0]
+    return torch.stack(x).gather(0, place[None])[0].float() * 2.0**-32 + 2.0**-33

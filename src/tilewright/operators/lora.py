@@ -1,0 +1,224 @@
+"""`tilewright.nn.lora_linear`, and the same for several layers that have one input.
+
+The adapters write their updates first, and each base product then adds itself to those. The backward does likewise.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.compat import is_any_autocast_enabled
+from tilewright.kernels.lora import hidden_width
+from tilewright.operators import derivatives
+from tilewright.operators.checks import autocast, autocast_dtype, described, require_tensors
+from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, ScalarLike, TensorLike
+from tilewright.operators.dropout_masks import draw_masks
+from tilewright.operators.lora_operators import Adapters, LoraGradients, LoraUpdates, check_adapter, sample_adapters
+
+_SIZES: dict[str, Any] = {"tokens": (4096, 67), "in": (2048, 136), "out_0": (6144, 72), "unit": 8}
+
+
+def lora_linear(
+    x: Tensor,
+    weight: Tensor,
+    lora_a: Tensor,
+    lora_b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`linear(x, weight, bias) + scale * linear(linear(dropout(x), lora_a), lora_b)`, in x's dtype.
+
+    lora_a, lora_b: [rank, in] and [out, rank]. They may be float32 beside a 16-bit x, and their products then are too.
+    dropout_p: its mask is the one that `F.dropout(x.to(lora_a.dtype), dropout_p)` would draw. Pass 0 to evaluate.
+    """
+    require_tensors(x=x, weight=weight, lora_a=lora_a, lora_b=lora_b, bias=x if bias is None else bias)
+    narrow, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    _check(narrow, weight, bias, lora_a, lora_b, scale, dropout_p)
+    state, (kept,) = draw_masks(x, lora_a.dtype, [dropout_p])
+    rows, kept = [t if t is None else t.unsqueeze(0).flatten(0, -2) for t in (narrow, kept)]
+    options = scale, dropout_p, *state, autocast_dtype(lora_a), False
+    result = LoraLinear.call(rows, weight, bias, lora_a, lora_b, kept, *options)[0]
+    return result.view(*x.shape[:-1], weight.size(0))
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: Any, rate: Any) -> None:
+    """All of it comes before a random number is drawn."""
+    if not x.ndim or weight.ndim != 2 or weight.size(1) != x.size(-1) or not x.size(-1):
+        raise ValueError(f"x and weight must be [..., in] and [out, in], not {list(x.shape)} and {list(weight.shape)}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must be [{weight.size(0)}], not {list(bias.shape)}")
+    check_adapter(x, a, b, weight.size(0))
+    for name, tensor, other, model in [("weight", weight, "x", x), ("bias", bias, "x", x), ("lora_b", b, "lora_a", a)]:
+        if tensor is not None and tensor.dtype is not model.dtype:
+            raise TypeError(
+                f"{name} must have {other}'s dtype, and they are {described(tensor)} and {described(model)}"
+            )
+    if not isinstance(scale, int | float) or not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be a finite number, not {scale!r}")
+    if not isinstance(rate, int | float) or not 0 <= rate < 1:
+        raise ValueError(f"dropout_p must be at least 0 and less than 1, not {rate!r}")
+
+
+class LoraLinear(Declaration, name="lora_linear"):
+    x: TensorLike  # [rows, in]
+    weight: TensorLike
+    bias: TensorLike | None
+    a: TensorLike
+    b: TensorLike
+    kept: TensorLike | None
+    scale: float
+    rate: float
+    seed: ScalarLike
+    offset: ScalarLike
+    resident_blocks: int
+    vector: int
+    dtype: torch.dtype
+    keep: bool  # also return `hidden`
+
+    public = "tilewright.nn.lora_linear"
+    cases = (
+        Case("lora", **_SIZES, adapters_dtype=torch.float32, masks="computed"),
+        Case("lora, a high rank", **_SIZES, rank=80, masks="given", has_bias=True),
+    )
+
+    def _adapters(self) -> tuple[Any, ...]:
+        state = self.seed, self.offset, self.resident_blocks, self.vector
+        return self.x, [self.a], [self.b], [0], [self.scale], [self.rate], [self.kept], *state, self.dtype
+
+    def outputs(self) -> list[Output]:
+        rows = self.x.shape[0]
+        hidden = Output((rows, hidden_width([self.a.shape[0]])), torch.float32)
+        return [Output((rows, self.weight.shape[0]), self.x.dtype), hidden][: 1 + self.keep]
+
+    def run(self) -> list[Tensor]:
+        return _forward(self._adapters(), [self.weight], [self.bias])[: 1 + self.keep]
+
+    def save(self, result: Tensor, hidden: Tensor) -> Sequence[Tensor]:
+        return (hidden,)
+
+    def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
+        wanted = needs.x, needs.weight, needs.bias
+        found = _backward(self._adapters(), [self.weight], grads[:1], saved[0], wanted)
+        return dict(zip(("x", "weight", "bias", "a", "b"), found))
+
+    def reference(self) -> list[Tensor]:
+        update, _ = Adapters(*self._adapters()).plain_updates(self.x, [self.a], [self.b])
+        return [(F.linear(self.x, self.weight, self.bias) + update).to(self.x.dtype)]
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        x, (a,), (b,), _, (scale,), (rate,), (kept,), *rest = sample_adapters(draw, [0])
+        weight, bias = draw.weights("weight", b.size(0), x.size(1)), draw.maybe("bias", b.size(0))
+        return cls(x, weight, bias, a, b, kept, scale, rate, *rest, False)  # type: ignore[call-arg]
+
+
+def _forward(adapters: tuple[Any, ...], weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """`adapters` are the fields of Adapters, and their layers come first. Returns each result, and then `hidden`."""
+    x, adapted = adapters[0], _adapted_layers(adapters)
+    *results, hidden = LoraUpdates.call(*adapters, list(biases[:adapted]))
+    for result, weight in zip(results, weights):
+        result.addmm_(x, weight.mT)
+    return [*results, *[F.linear(x, *layer) for layer in zip(weights[adapted:], biases[adapted:])], hidden]
+
+
+def _backward(
+    adapters: tuple[Any, ...],
+    weights: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    hidden: Tensor,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """The gradients of x, the weights, the biases, each `a` and each `b`. `wanted` covers the first three kinds."""
+    x, count = adapters[0], len(weights)
+    found = LoraGradients.call(*adapters, list(grads[: _adapted_layers(adapters)]), hidden, wanted[0])
+    grad_x = found.pop() if wanted[0] else None
+    if grad_x is not None:
+        for grad, weight in zip(grads, weights):
+            grad_x.addmm_(grad, weight)
+    grad_weights = [grad.mT @ x if asked else None for grad, asked in zip(grads, wanted[1:])]
+    grad_biases = [grad.sum(0) if asked else None for grad, asked in zip(grads, wanted[1 + count :])]
+    return [grad_x, *grad_weights, *grad_biases, *found]
+
+
+def _adapted_layers(adapters: tuple[Any, ...]) -> int:
+    _x, _a, _b, layers, *_ = adapters
+    return layers[-1] + 1
+
+
+class Adapter(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: float
+    dropout_p: float
+
+
+class AdaptedLayer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    adapters: Sequence[Adapter]
+
+
+def joint_lora_linears(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
+    """Each layer's result. All adapters have one dtype, there is at least one, and nothing is tracing."""
+    if not all([layer.adapters for layer in layers]):
+        order = sorted(range(len(layers)), key=lambda number: not layers[number].adapters)
+        results = _joint(x, [layers[number] for number in order])
+        return [results[order.index(number)] for number in range(len(layers))]
+    return _joint(x, layers)
+
+
+def _joint(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
+    weights, biases, by_layer = zip(*layers)
+    numbers = [number for number, adapters in enumerate(by_layer) for _ in adapters]
+    all_a, all_b, scales, rates = map(list, zip(*[adapter for adapters in by_layer for adapter in adapters]))
+    dtype = all_a[0].dtype
+    state, kept = draw_masks(x, dtype, rates)
+    if is_any_autocast_enabled():
+        x, dtype = autocast(x), autocast_dtype(all_a[0])
+        weights, biases = tuple(map(autocast, weights)), tuple(map(autocast, biases))
+    kept = [t if t is None else t.reshape(-1, t.size(-1)) for t in kept]
+    options = numbers, scales, rates, kept, *state, dtype
+    if torch.is_grad_enabled():
+        return _Joint.apply(options, x, *weights, *biases, *all_a, *all_b)
+    *results, _ = _forward((x.reshape(-1, x.size(-1)), all_a, all_b, *options), weights, biases)
+    return [y.view(*x.shape[:-1], y.size(1)) for y in results]
+
+
+class _Joint(torch.autograd.Function):
+    """A Declaration has no gradients for lists."""
+
+    @staticmethod
+    def forward(ctx: Any, options: tuple[Any, ...], x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        numbers, scales, rates, kept, *rest = options
+        layers, count = len(tensors) // 2 - len(numbers), len(numbers)
+        weights, biases, factors = tensors[:layers], tensors[layers : 2 * layers], list(tensors[2 * layers :])
+        rows = x.reshape(-1, x.size(-1))
+        *results, hidden = _forward((rows, factors[:count], factors[count:], *options), weights, biases)
+        ctx.save_for_backward(rows, hidden, *weights, *factors, *kept)
+        ctx.options, ctx.shape = (numbers, scales, rates, rest), x.shape
+        ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
+        return tuple([y.view(*x.shape[:-1], y.size(1)).detach() for y in results])  # no hook could change a view
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        derivatives.refuse_second_derivative(LoraLinear.public)
+        numbers, scales, rates, rest = ctx.options
+        x, hidden, *tensors = ctx.saved_tensors
+        layers, count = len(grads), len(numbers)
+        weights, all_a, all_b = tensors[:layers], tensors[layers : layers + count], tensors[layers + count : -count]
+        given = [
+            x.new_zeros(len(x), len(w)) if g is None else g.reshape(len(x), len(w)) for g, w in zip(grads, weights)
+        ]
+        adapters = x, all_a, all_b, numbers, scales, rates, tensors[-count:], *rest
+        grad_x, *found = _backward(adapters, weights, given, hidden, ctx.needs_input_grad[1:])
+        owners = [*range(layers)] * 2 + numbers * 2
+        found = [None if grads[layer] is None else gradient for gradient, layer in zip(found, owners)]
+        return None, None if grad_x is None else grad_x.view(ctx.shape), *found
