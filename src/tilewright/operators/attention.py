@@ -12,7 +12,7 @@ from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS
 from tilewright.kernels import attention as kernels
-from tilewright.operators.checks import autocast, described
+from tilewright.operators.checks import autocast, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.plain_attention import plain_attention
 
@@ -30,6 +30,7 @@ def attention(
     softcap: float | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     """`softmax(scale * q @ k.mT + mask) @ v`, for q [B, H, M, D], k [B, G, N, D] and v [B, G, N, Dv].
 
@@ -44,18 +45,30 @@ def attention(
     cu_seqlens_q: [documents + 1] on q's device, where B is 1. Document i is the queries from its element i up to its
         element i + 1. It sees only its own keys, and `causal` and `window` apply within it.
     cu_seqlens_k: likewise for the keys. None is `cu_seqlens_q`.
+    dropout_p: the chance that a weight is dropped. The others are scaled up. Pass 0 to evaluate.
     """
     if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    return Attention.call(q, k, v, mask, sinks, causal, window, scale, False, softcap, cu_seqlens_q, cu_seqlens_k)[0]
+    seeds = None if dropout_p == 0 else _draw_seeds(q, dropout_p)
+    later = softcap, cu_seqlens_q, cu_seqlens_k, seeds, dropout_p
+    return Attention.call(q, k, v, mask, sinks, causal, window, scale, False, *later)[0]
+
+
+def _draw_seeds(q: Tensor, p: Any) -> Tensor:
+    """PyTorch draws them, so a graph gets new ones on each run, and a checkpoint gets the same ones again."""
+    require_tensors(q=q)
+    if not isinstance(p, int | float) or not 0 <= p <= 1:
+        raise ValueError(f"dropout_p must be a number from 0 to 1, not {p!r}")
+    return torch.randint(-(2**31), 2**31 - 1, q.shape[:3], dtype=torch.int32, device=q.device)
 
 
 _DEPTHS = ((64, 64), (128, 128), (32, 32), (40, 24), (192, 128), (256, 256), (512, 512), (576, 512))
+_STATIC = ("scale", "softcap", "dropout_p")
 _SHORT: dict[str, Any] = {"kv_heads": 2, "queries": (512, 37), "keys": (512, 67)}
 _HEADS: dict[str, Any] = {"kv_heads": (8, 2), "group": (4, 2), "depths": (128, 128)}
 
 
-class Attention(Declaration, name="attention", static=["scale", "softcap"], accumulates=True):
+class Attention(Declaration, name="attention", static=_STATIC, accumulates=True):
     q: TensorLike
     k: TensorLike
     v: TensorLike
@@ -68,6 +81,8 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
     softcap: float | None = None
     cu_seqlens_q: TensorLike | None = None
     cu_seqlens_k: TensorLike | None = None
+    seeds: TensorLike | None = None  # of the dropout, one for each query
+    dropout_p: float = 0.0
 
     public, constants = "tilewright.nn.attention", ("mask",)
     cases = (
@@ -76,6 +91,7 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
         Case("attention, biased", **_SHORT, mask="bias", has_sinks=True),
         Case("attention, capped", **_SHORT, softcap=50.0, window=5),
         Case("attention, packed", **_SHORT, packed=True, documents=5, causal=True, depths=(192, 128)),
+        Case("attention, dropout", **_SHORT, mask="bool", dropout_p=0.1),
         Case("attention, wide", **_SHORT, group=4, causal=True, depths=(512, 512)),
         Case("attention, latent", trains=False, kv_heads=1, group=16, queries=1, keys=(8192, 131), depths=(576, 512)),
     )
@@ -105,7 +121,15 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
             window,
             softcap=self.softcap,
             boundaries=self._boundaries(),
+            dropout=self._dropout(),
         )
+
+    def _dropout(self) -> tuple[Any, float] | None:
+        if (seeds := self.seeds) is None:
+            return None
+        if seeds.dtype is not torch.int32 or seeds.shape != self.q.shape[:3]:
+            raise ValueError(f"seeds must be int32 {list(self.q.shape[:3])}, not {described(seeds)}")
+        return seeds, self.dropout_p
 
     def _boundaries(self) -> tuple[Any, Any] | None:
         for_q, for_k = self.cu_seqlens_q, self.cu_seqlens_k
@@ -141,14 +165,14 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
         out, lse = saved
         arguments = self.q, self.k, self.v, self.mask, self.causal, self.window, self.scale, self.sinks
-        later = self.softcap, self.cu_seqlens_q, self.cu_seqlens_k
+        later = self.softcap, self.cu_seqlens_q, self.cu_seqlens_k, self.seeds, self.dropout_p
         grad_q, grad_k, grad_v, by_query = AttentionBackward.call(grads[0], out, lse, *arguments, *later)
         grad_sinks = by_query.sum((0, 2)).to(self.sinks.dtype) if self.sinks is not None and needs.sinks else None
         return {"q": grad_q, "k": grad_k, "v": grad_v, "sinks": grad_sinks}
 
     def reference(self) -> list[Tensor]:
         options = self.mask, self.sinks, self._ahead(), self.window, self.scale, self.softcap
-        return plain_attention(self.q, self.k, self.v, *options, self._boundaries())[:1]
+        return plain_attention(self.q, self.k, self.v, *options, self._boundaries(), self._dropout())[:1]
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
@@ -170,10 +194,13 @@ class Attention(Declaration, name="attention", static=["scale", "softcap"], accu
         window = draw.pick("window", (None, 1, 5, 100), usually=0 if causal else 0.5)
         softcap = draw.pick("softcap", (None, 50.0, 0.5, 1e4), costly=True, usually=0.6)
         boundaries = _sample_boundaries(draw, queries, keys) if is_packed else (None, None)
-        return cls(q, k, v, mask, draw.maybe("sinks", heads), causal, window, scale, False, softcap, *boundaries)
+        rate = draw.pick("dropout_p", (0.0, 0.1, 0.9), costly=True, usually=0.7)
+        seeds = draw.indices("seeds", q.shape[:3], -(2**31), 2**31 - 1).int() if rate else None
+        later: Any = softcap, *boundaries, seeds, rate
+        return cls(q, k, v, mask, draw.maybe("sinks", heads), causal, window, scale, False, *later)
 
 
-class AttentionBackward(Declaration, name="attention_backward", static=["scale", "softcap"]):
+class AttentionBackward(Declaration, name="attention_backward", static=_STATIC):
     """Returns the three gradients, and each query's share of its sink's gradient or, without sinks, its delta."""
 
     grad: TensorLike
@@ -190,6 +217,8 @@ class AttentionBackward(Declaration, name="attention_backward", static=["scale",
     softcap: float | None = None
     cu_seqlens_q: TensorLike | None = None
     cu_seqlens_k: TensorLike | None = None
+    seeds: TensorLike | None = None
+    dropout_p: float = 0.0
 
     def outputs(self) -> tuple[Output, Output, Output, Output]:
         q, k, v = [_by_token(x.shape, x.dtype) for x in (self.q, self.k, self.v)]
@@ -197,7 +226,7 @@ class AttentionBackward(Declaration, name="attention_backward", static=["scale",
 
     def plan(self, p: Planner, *grads: Spec) -> None:
         options = self.causal, self.window, self.scale, True, self.softcap, self.cu_seqlens_q, self.cu_seqlens_k
-        forward = Attention(self.q, self.k, self.v, self.mask, self.sinks, *options)
+        forward = Attention(self.q, self.k, self.v, self.mask, self.sinks, *options, self.seeds, self.dropout_p)
         if not kernels.fits_backward(problem := forward.problem(), self.grad, self.out, self.lse):
             raise ValueError(f"the gradient is {described(self.grad)}, and the result was {described(self.out)}")
         kernels.backward(p, problem, self.grad, self.out, self.lse, grads, self.sinks)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core.dtypes import compute_dtype
+from tilewright.kernels.attention import dropout as hashing
 
 
 def plain_attention(
@@ -20,6 +21,7 @@ def plain_attention(
     scale: float | None,
     softcap: float | None = None,
     boundaries: tuple[Tensor, Tensor] | None = None,
+    dropout: tuple[Tensor, float] | None = None,
 ) -> list[Tensor]:
     """The result and each query's log-sum-exp. Given `ahead`, query i sees no key after i + ahead.
 
@@ -48,9 +50,19 @@ def plain_attention(
     row_max = scores.detach().amax(3, keepdim=True).nan_to_num(torch.nan, torch.inf, 0)
     weights = (scores - row_max).exp()
     row_sum = weights.sum(3, keepdim=True)
-    weighted = weights[..., :-1].to(v.dtype).to(wide) @ v.repeat_interleave(group, 1).to(wide)
+    weights = weights[..., :-1].to(v.dtype).to(wide)
+    if dropout is not None:
+        weights = weights * _kept(*dropout, keys) * hashing.scale_for(dropout[1])
+    weighted = weights @ v.repeat_interleave(group, 1).to(wide)
     out = weighted / row_sum.where(row_sum != 0, 1)
     return [out.to(q.dtype), (row_max + row_sum.log()).squeeze(3).detach()]
+
+
+def _kept(seeds: Tensor, p: float, keys: Tensor) -> Tensor:
+    """Products wrap in int64, which keeps their low bits."""
+    bits = (seeds.long()[..., None] ^ (keys * hashing.KEY_STEP.value)) * hashing.MULTIPLIER_0.value % 2**32
+    bits = (bits ^ (bits >> hashing.SHIFT.value)) * hashing.MULTIPLIER_1.value
+    return (bits + 2**31) % 2**32 - 2**31 >= hashing.threshold_for(p)
 
 
 def _documents_of(positions: Tensor, boundaries: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,7 @@ from tilewright.kernels.attention.access import (
     load_rows,
     store_rows,
 )
+from tilewright.kernels.attention.dropout import dropped, is_kept, load_seeds
 from tilewright.kernels.attention.forward_kernels import LOG2_E, add_sink, at_least_one, finite, softmax_step
 from tilewright.kernels.attention.products import (
     add_products,
@@ -53,7 +54,7 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
     tile = query_tile(inputs, kv_id, rank, FORM)
     rows, unit = tile.rows, inputs.scale if FORM.fold_scale else 1.0  # the scale that the scores still lack
     begin, end = tile.outer
-    q, do = load_row_pieces(inputs.q, rows), load_rows(grads.out, rows)
+    q, do, seeds = load_row_pieces(inputs.q, rows), load_rows(grads.out, rows), load_seeds(inputs.dropout, rows)
     delta = tl.sum(load_rows(grads.saved.out, rows).to(tl.float32) * do.to(tl.float32), 1)
     lse = finite(tl.load(address(grads.saved.lse, rows)))  # some of PyTorch's kernels save -inf for an empty row
     sink = float("-inf")
@@ -65,7 +66,7 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
     if tl.max(large.to(tl.int32)) != 0:
         key_max, row_sum, dp_sum = log2_norm - float("inf"), log2_norm, log2_norm
         for start in range(begin, at_least_one(begin, end), FORM.keys):
-            _k, _unmasked, scores, dp = _products(q, do, inputs, grads, tile, start, FORM)
+            _k, _unmasked, scores, dp = _products(q, do, seeds, inputs, grads, tile, start, FORM)
             key_max, p, alpha = softmax_step(scores, key_max, unit * LOG2_E)
             row_sum, dp_sum = row_sum * alpha + tl.sum(p, 1), dp_sum * alpha + tl.sum(p * dp, 1)
         row_max, row_sum, alpha = add_sink(key_max * unit, row_sum, sink)
@@ -82,7 +83,7 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
 
     dq = zeros_for(q)
     for start in range(begin, at_least_one(begin, end), FORM.keys):
-        k, unmasked, scores, dp = _products(q, do, inputs, grads, tile, start, FORM)
+        k, unmasked, scores, dp = _products(q, do, seeds, inputs, grads, tile, start, FORM)
         p = tl.exp2(tl.fma(scores - shift[:, None], unit * LOG2_E, log2_norm[:, None]))
         dq = add_products(dq, through_cap(p * (dp - delta[:, None]), unmasked, inputs.cap_scale), k)
     scale, has_keys = gradient_scale(inputs.scale, inputs.cap_scale), inputs.first_key < inputs.sizes.kv_len
@@ -91,7 +92,14 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
 
 @triton.jit
 def _products(
-    q: tl.tuple, do: tl.tensor, inputs: Inputs, grads: Gradients, tile: tl.tuple, start: tl.tensor, FORM: tl.constexpr
+    q: tl.tuple,
+    do: tl.tensor,
+    seeds: tl.tensor,
+    inputs: Inputs,
+    grads: Gradients,
+    tile: tl.tuple,
+    start: tl.tensor,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
     """Return the keys from `start`, their scores before and after the mask, and the gradients of their weights."""
     at, extent = (tile.rows.batch, tile.kv_head, start), (inputs.first_key, inputs.sizes.kv_len)
@@ -105,6 +113,8 @@ def _products(
         products, dp = inner_products(q, k), matmul(do, v.T)
     if FORM.shares_columns:
         products, dp = shared_by_columns(products, dp, start)
+    if inputs.dropout is not None:
+        dp = dropped(dp * inputs.dropout.scale, inputs.dropout, seeds, start)
     unmasked = capped(products, inputs.cap_scale, FORM.fast_tanh)
     return k, unmasked, mask_keys(unmasked, inputs, tile, start, FORM), dp
 
@@ -170,8 +180,12 @@ def backward_dkdv(index: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Grad
             high = tl.where(valid[None, :], high, 0)
             scores = tl.where((key[:, None] >= low) & (key[:, None] < high), scores, float("-inf"))
         p = tl.exp2(tl.fma(scores - shift[None, :], qk_scale, log2_norm[None, :]))
+        weights = p
+        if inputs.dropout is not None:
+            kept = is_kept(inputs.dropout, load_seeds(inputs.dropout, rows), key[:, None])
+            weights, dp = tl.where(kept, p, 0.0), tl.where(kept, dp * inputs.dropout.scale, 0.0)
         if grads.v is not None:
-            dv = matmul(p.to(do.dtype), do, dv)
+            dv = matmul(weights.to(do.dtype), do, dv)
         if grads.k is not None:
             dk = add_products(dk, through_cap(p * (dp - delta[None, :]), unmasked, inputs.cap_scale), q)
 
@@ -180,7 +194,8 @@ def backward_dkdv(index: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Grad
         scale = gradient_scale(inputs.scale, inputs.cap_scale)
         _store_gradient(grads.k, written, key < kv_len, dk, scale, has_queries, FORM)
     if grads.v is not None:
-        _store_gradient((grads.v,), written, key < kv_len, (dv,), 1.0, has_queries, FORM)
+        scale = 1.0 if inputs.dropout is None else inputs.dropout.scale
+        _store_gradient((grads.v,), written, key < kv_len, (dv,), scale, has_queries, FORM)
 
 
 @triton.jit(repr=lambda _: "tilewright_attention_add_splits")

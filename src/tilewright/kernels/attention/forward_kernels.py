@@ -20,6 +20,7 @@ from tilewright.kernels.attention.access import (
     locate_rows,
     store_rows,
 )
+from tilewright.kernels.attention.dropout import dropped, load_seeds
 from tilewright.kernels.attention.pages import load_key_pieces, load_keys, locate_keys
 from tilewright.kernels.attention.products import chunked_products, inner_products, matmul
 from tilewright.kernels.attention.softcap import capped
@@ -56,7 +57,7 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
         begin += split * share
         end = tl.minimum(end, begin + share)
 
-    q = load_row_pieces(inputs.q, tile.rows)
+    q, seeds = load_row_pieces(inputs.q, tile.rows), load_seeds(inputs.dropout, tile.rows)
     row_max, row_sum = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
     offset, acc = row_max, tl.zeros((ROWS, inputs.v.width), tl.float32)
     for start in range(begin, at_least_one(begin, end), KEYS):
@@ -80,8 +81,10 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
             v = load_keys(inputs.v, inputs.pages.new_v, tile.kv_head, located, new, inputs.pages.one_load)
         else:
             v = load_block(inputs.v, at, extent, KEYS)
-        acc = matmul(p.to(v.dtype), v, acc * alpha[:, None])
+        acc = matmul(dropped(p, inputs.dropout, seeds, start).to(v.dtype), v, acc * alpha[:, None])
 
+    if inputs.dropout is not None:
+        acc *= inputs.dropout.scale
     if FORM.fold_scale:  # the weights are relative to `offset`, rounding and all
         row_max = tl.where(_is_huge(row_max, inputs.scale * LOG2_E), row_max * inputs.scale, offset * (1 / LOG2_E))
     if FORM.split:

@@ -17,6 +17,7 @@ from tilewright.kernels.attention import forward_kernels, schedule
 from tilewright.kernels.attention.access import View
 from tilewright.kernels.attention.backward_kernels import backward_dkdv
 from tilewright.kernels.attention.documents import Documents, tidy_boundaries
+from tilewright.kernels.attention.dropout import Dropout, scale_for, threshold_for
 from tilewright.kernels.attention.masks import WORD_BITS, survey
 from tilewright.kernels.attention.pages import Pages
 from tilewright.kernels.attention.problem import AttentionProblem
@@ -74,6 +75,8 @@ class Launcher:
         heads, capped = (int(q.shape[3]), int(v.shape[3]), q.dtype.itemsize), self.problem.scales[1] is not None
         sees_all = mask is None and self.problem.ahead is None and self.problem.window is None
         tile = tile_for(kind, self._p.target, *heads, mask.dtype if mask else None, capped, sees_all)
+        if self.problem.dropout:  # the hashes need registers, and would spill
+            tile = replace(tile, rows=min(tile.rows, 32) if kind is Pass.DKDV else tile.rows, registers=None)
         # Anchored tiles overrun a document's end, where only a load by pointer gives zeros.
         overruns = self._documents and self._p.policy.batch_invariant and kind is Pass.FORWARD
         return replace(tile, by_tma=False) if overruns else tile
@@ -107,10 +110,11 @@ class Launcher:
         views = q_views, k_views, self.blocks(v, tile.keys, tile)
         scale, cap_scale = [x if x is None else Scalar(x, torch.float32) for x in problem.scales]
         limit = register_budget(p.target, tile.registers) if tile.registers else ()
+        inputs = Inputs(*views, sizes, scale, cap_scale, *problem.band, *self._mask_and_spans)
         p.launch(
             schedule.attention,
             (programs,),
-            Inputs(*views, sizes, scale, cap_scale, *problem.band, *self._mask_and_spans)._replace(pages=self.pages),
+            inputs._replace(dropout=problem.dropout and _dropout(*problem.dropout), pages=self.pages),
             tensors,
             schedule.Schedule(heads, tiles, minimum(l2_group, heads), documents),
             PASS=kernel,
@@ -168,6 +172,10 @@ class Launcher:
         )
         p.launch(survey, grid, *arguments, TILE=tile, num_warps=tile.warps)
         return cells if has_bias else bits, spans
+
+
+def _dropout(seeds: Spec, p: float) -> Dropout:
+    return Dropout(view_of(seeds), Scalar(threshold_for(p), torch.int32), Scalar(scale_for(p), torch.float32))
 
 
 def _table(scratch: Spec, start: int, rows: Shape, width: int) -> View:

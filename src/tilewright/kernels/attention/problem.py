@@ -39,6 +39,7 @@ class AttentionProblem(NamedTuple):
     hidden_bias: float = -torch.inf  # a bias this low, or lower, counts as -inf
     softcap: float | None = None
     boundaries: tuple[Spec, Spec] | None = None  # of packed documents: the queries' and the keys' cumulative lengths
+    dropout: tuple[Spec, float] | None = None  # each query's seed, and the rate
 
     @property
     def sizes(self) -> Sizes:

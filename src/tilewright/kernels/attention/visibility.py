@@ -32,6 +32,7 @@ class Inputs(NamedTuple):
     high: tl.tensor
     mask: View | None = None  # a float mask, or the bits of a bool one
     spans: Any = None  # a View from the survey: each row's first key, one past its last, and its flags
+    dropout: Any = None
     first_query: tl.tensor = ZERO
     first_key: tl.tensor = ZERO
     pages: Any = None  # if k and v are a paged cache. Keys then count from the start of their request
