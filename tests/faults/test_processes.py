@@ -34,8 +34,8 @@ def route():
     print(tw.moe.route(torch.eye(3, device=x.device), 1)[1].flatten().tolist())
 
 class Last:
-    def __del__(self):
-        show("finalizer", 5)
+    def __del__(self, x=x):  # with dill installed, Python clears the globals first
+        print("finalizer", (x[:5] + 1).sum().item(), flush=True)
 
 atexit.register(show, "late handler", 4)
 atexit.register(route)

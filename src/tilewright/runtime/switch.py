@@ -110,9 +110,10 @@ def enabled(
         _apply()
         yield
     finally:
-        with _lock:
-            _scopes.remove(scope)
-            _apply()
+        if _lock is not None:  # at exit, Python may clear this module before it closes a block that was left open
+            with _lock:
+                _scopes.remove(scope)
+                _apply()
 
 
 @contextmanager
