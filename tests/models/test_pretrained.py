@@ -61,7 +61,7 @@ def test_a_patched_language_model_says_what_stock_says(request):
     inputs = tokenizer("The capital of France is", return_tensors="pt").to(DEVICE)
     expected = generated_logits(model, count, **inputs)
 
-    assert set(tw.patch(model).left) == {"model", "model.embed_tokens", "model.rotary_emb"}
+    assert set(tw.patch(model).left) == {"model.embed_tokens", "model.rotary_emb"}
     with ours() if ON_GPU else nullcontext():  # the interpreter would take minutes over the products
         actual = generated_logits(model, count, **inputs)
     assert {"rms_norm", "rope", "attention"} <= layers_that_ran()

@@ -17,7 +17,10 @@ from tilewright.core.dtypes import FLOATS
 from tilewright.models.patch.activations import GATED_NAMES, learn_activation
 from tilewright.models.patch.activations import activation_of as activation_form
 from tilewright.models.patch.probing.recognizer import CHANGED
-from tilewright.operators.moe.experts import experts
+from tilewright.operators.moe.experts import Factors, adapted_experts, experts
+from tilewright.operators.moe.experts_operators import Experts
+
+Updates = dict[str, list[tuple[Tensor, Tensor]]]  # by a weight's name, pairs whose product is to be added to it
 
 # By exact type, because a subclass may compute anything.
 _ACTIVATIONS = {
@@ -42,7 +45,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
 
 
-def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | str:
+def run_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Updates | None = None
+) -> Tensor | str:
     """The result, or why our kernels cannot give it."""
     # Each is read once: a parametrised weight is computed whenever it is read.
     up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
@@ -55,6 +60,10 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
 
     dtype = product_dtype(hidden_states, up.dtype)
     activation, interleaved = activation_of(module)
+    if updates:
+        tensors = [as_dtype(x, dtype) for x in (hidden_states, up, down, up_bias, down_bias)]
+        call = Experts(*tensors, top_k_weights, top_k_index, None, None, "", False, module.is_transposed, 0, False)  # type: ignore[call-arg]
+        return as_dtype(_with_updates(module, call, activation, interleaved, updates), hidden_states.dtype)
     result = experts(
         as_dtype(hidden_states, dtype),
         as_dtype(up, dtype),
@@ -68,6 +77,16 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
         transposed=module.is_transposed,
     )
     return as_dtype(result, hidden_states.dtype)
+
+
+def _with_updates(module: Any, call: Experts, activation: Any, interleaved: bool, updates: Updates) -> Tensor:
+    def factors(name: str) -> list[Factors]:
+        pairs = [pair if module.is_transposed else (pair[1].mT, pair[0].mT) for pair in updates.get(name, ())]
+        return [(first.to(call.x.dtype).contiguous(), second.to(call.x.dtype).contiguous()) for first, second in pairs]
+
+    if interleaved or not module.has_gate:
+        activation = module._apply_gate if module.has_gate else module.act_fn
+    return adapted_experts(call, activation, factors("gate_up_proj") + factors("up_proj"), factors("down_proj"))
 
 
 def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:

@@ -43,6 +43,7 @@ class Run(NamedTuple):
     length: Axis
     padded: bool
     training: bool
+    packed: bool = False
 
 
 def runs_of(model: Any, training: bool, max_batch: int, max_length: int) -> Iterator[Run]:
@@ -58,6 +59,8 @@ def runs_of(model: Any, training: bool, max_batch: int, max_length: int) -> Iter
         neighbours = {length.traced + offset for offset in _LENGTH_OFFSETS}
         for batch in _axes(low, high, _TYPICAL_BATCH, (0,), sizes | neighbours):
             yield Run(batch, length, padded, training)
+            if training and config and not padded and length.traced > 1:
+                yield Run(batch, length, padded, training, packed=True)
     if training:  # a loss of many chunks sums its gradient in another way
         large_length = min(max(longest - _RESERVED_POSITIONS, 1), _LARGE_LENGTH)
         yield Run(Axis(_LARGE_BATCH, []), Axis(large_length, []), True, training)
@@ -142,6 +145,8 @@ def trace(
         if run.training:
             if generates and not inputs:
                 kwargs |= {"labels": kwargs["input_ids"], "use_cache": False}
+                if run.packed and "position_ids" in inspect.signature(twin.forward).parameters:
+                    kwargs |= {"attention_mask": None, "position_ids": torch.arange(length)[None] % (length - 1)}
             _train(twin, args, kwargs)
         elif generates:
             options = dict(generate or (_SAMPLING if run.padded else _GREEDY))

@@ -17,7 +17,7 @@ pytest.importorskip("transformers")
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_patched_module_agrees_and_no_state_changes_twice(dtype):
-    model = twins("qwen3_moe", attention_dropout=0.5)[0].to(dtype)
+    model = twins("qwen3_moe", attention_dropout=0.5, attn_implementation="eager")[0].to(dtype)
     torch.manual_seed(0)
     expected = model(tokens(), labels=tokens()).loss, generated_logits(model, input_ids=tokens())
     torch.manual_seed(0)
@@ -26,6 +26,13 @@ def test_each_patched_module_agrees_and_no_state_changes_twice(dtype):
     assert_close(actual, expected)
     parts = "ForCausalLM", "DecoderLayer", "Attention", "RMSNorm", "TopKRouter", "Experts"
     assert all(verification.agreed[f"patched Qwen3Moe{part}"] for part in parts) and not verification.unchecked
+
+
+def test_attention_with_our_own_dropout_is_checked_only_as_an_operator():
+    with tw.verify(include=[], device=DEVICE) as verification:
+        twins(attention_dropout=0.5)[0](tokens())
+    assert verification.agreed["tilewright::attention"] and verification.agreed["patched LlamaMLP"]
+    assert not verification.agreed["patched LlamaAttention"] and "dropout" in str(verification.unchecked)
 
 
 def test_the_stock_forward_runs_under_the_callers_autocast():

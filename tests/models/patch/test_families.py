@@ -113,10 +113,10 @@ def test_every_layer_of_a_family_is_changed(family):
 def test_the_result_prints_a_table():
     assert [line.split(None, 3) for line in repr(tw.patch(stock_model(hidden_act="tanh"))).splitlines()[1:]] == [
         ["changed", "1", "LlamaForCausalLM", "linear cross-entropy, in training"],
+        ["changed", "1", "LlamaModel", "lazy mask"],
         ["changed", "1", "LlamaDecoderLayer", "residual and norm"],
         ["changed", "1", "LlamaAttention", "rotary embedding, attention"],
         ["changed", "3", "LlamaRMSNorm", "RMSNorm"],
-        ["left", "1", "LlamaModel", "there is no fused form of it"],
         ["left", "1", "Embedding", "there is no fused form of it"],
         ["left", "1", "LlamaMLP", "there is no fused form of it"],
         ["left", "3", "Linear", "there is no fused form of it"],

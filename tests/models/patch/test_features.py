@@ -145,7 +145,10 @@ def test_a_hook_on_eager_attention_gets_the_weights():
 
 @pytest.mark.parametrize(
     ("changes", "inputs"),
-    [({"attention_dropout": 0.5}, {}), ({}, {"position_bias": torch.ones(1, 1, 5, 5, device=DEVICE).tril()})],
+    [
+        ({"attention_dropout": 0.5, "attn_implementation": "eager"}, {}),
+        ({}, {"position_bias": torch.ones(1, 1, 5, 5, device=DEVICE).tril()}),
+    ],
 )
 def test_attention_that_we_cannot_serve_is_stock(changes, inputs):
     results = []
@@ -154,6 +157,16 @@ def test_attention_that_we_cannot_serve_is_stock(changes, inputs):
         results.append(logits(model, **inputs))
     assert_close(*results)
     assert "attention" not in layers_that_ran()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_attention_dropout_runs_in_our_kernel_at_the_models_rate(family):
+    """Only at a rate of 1 is our mask the same as stock's."""
+    rates = {"attention_dropout": 1.0, "attn_pdrop": 1.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+    model, stock = twins(family, **rates)
+    assert_close(logits(model), logits(stock))
+    assert "attention" in layers_that_ran()
+    assert_close(logits(model.eval()), logits(stock.eval()))
 
 
 @pytest.mark.parametrize("place", ["transformers", "torch"])

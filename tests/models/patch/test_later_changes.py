@@ -178,11 +178,16 @@ def test_a_forward_that_outlives_its_module_says_so():
 
 
 def test_the_report_counts_each_modules_calls_with_reasons():
-    model = twins(attention_dropout=0.5)[0]
+    model = twins(attention_dropout=0.5, attn_implementation="eager")[0]
     model(tokens(), labels=tokens())
     model.eval()(tokens())
     report = tw.report(reset=True)
-    assert report.modules[f"{LAYER}.self_attn"] == ("LlamaAttention", 1, 1, {"attention: it has dropout": 1})
+    assert report.modules[f"{LAYER}.self_attn"] == (
+        "LlamaAttention",
+        1,
+        1,
+        {"attention: it has dropout, and is not sdpa": 1},
+    )
     assert report.modules[f"{LAYER}.post_attention_layernorm"] == ("LlamaRMSNorm", 2, 0, {})
-    assert "LlamaAttention 1 1 attention: it has dropout (1)" in " ".join(str(report).split())
+    assert "LlamaAttention 1 1 attention: it has dropout, and is not sdpa (1)" in " ".join(str(report).split())
     assert not tw.report().modules

@@ -31,7 +31,7 @@ class Decoder:
     def logits_after(self, input_ids: Tensor) -> Tensor:
         if self._replay is None and self.reason is None:
             try:
-                self._replay = _Replay(self._model, input_ids, self.model_kwargs, self._max_length)
+                self._replay = _Replay(self._model, input_ids, self.model_kwargs, self._max_length, self._keeps_cache)
             except Unreplayable as refusal:
                 self.reason = str(refusal)
         return self._replay.logits_after(input_ids) if self._replay else self._forward(input_ids)
@@ -71,10 +71,14 @@ class Decoder:
 
 
 class _Replay:
-    def __init__(self, model: Any, input_ids: Tensor, model_kwargs: dict[str, Any], max_length: int) -> None:
+    def __init__(
+        self, model: Any, input_ids: Tensor, model_kwargs: dict[str, Any], max_length: int, keeps_cache: bool
+    ) -> None:
         self._cache, (batch, length), self.steps = cache_in(model_kwargs), input_ids.shape, 0
         if reason := caches.obstacle_in_cache(self._cache):
             raise Unreplayable(reason)
+        if not keeps_cache:
+            caches.narrow_keys(self._cache)
         inputs = step_inputs(model, input_ids, self._cache, model_kwargs, max_length - 1)
         self.lease = graphs.take(model, self._cache, inputs, batch)
         try:

@@ -13,8 +13,8 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import PreTrainedConfig, masking_utils
+from torch import Tensor, autocast, nn
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -22,17 +22,27 @@ from tilewright.compat import has_global_forward_hooks, hook_tables, storage_id
 from tilewright.models.generation.continuous_batching import KEPT_MANAGER
 from tilewright.models.generation.program import Program, Unreplayable, UnreplayableForNow
 from tilewright.models.patch.installation import WeakMethod
-from tilewright.models.patch.probing.dependencies import home_of
+from tilewright.models.patch.probing.dependencies import codes_in, home_of
 from tilewright.models.patch.serving import PLAIN_TYPES
 from tilewright.operators.library import tensors_in
 from tilewright.runtime import native
 
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS)
 # A decode step does not depend on these attributes.
-_UNREAD = ("generate", "generation_config", "_loss_function", KEPT_MANAGER)
+_UNREAD = (
+    "generate",
+    "generation_config",
+    "_loss_function",
+    "_require_grads_hook",
+    "_require_grads_hooks",
+    KEPT_MANAGER,
+)
+# Each time that checkpointing is enabled, as it is after each of GRPO's rollouts, transformers adds one more such hook.
+_UNHASHED = (*_UNREAD, *codes_in(PreTrainedModel.enable_input_require_grads.__code__))
 # Their code only computes. Anyone else's may count, log or branch in ways that a graph would not repeat.
-_TRUSTED = {"torch", "transformers", "peft", "tilewright", "accelerate", "huggingface_hub", "kernels"}
+_TRUSTED = {"torch", "transformers", "peft", "tilewright", "accelerate", "trl", "huggingface_hub", "kernels"}
 _TRUSTED |= sys.stdlib_module_names
+_WRAPPERS = ("accelerate.", "trl.", "torch.amp.")
 # transformers leaves these in place after hidden states were asked for, and after gradient checkpointing.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 
@@ -45,7 +55,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         opened = nn.Module, PreTrainedConfig
-        contents, self._classes, self.tensors, self.others = native.load().fingerprint(model, opened, _UNREAD)
+        contents, self._classes, self.tensors, self.others = native.load().fingerprint(model, opened, _UNHASHED)
         classes = sorted({base for cls in self._classes for base in cls.__mro__}, key=id)
         namespaces = [*map(vars, classes), *self._globals, vars(F), *_REGISTRIES]
         functions = filter(callable, chain.from_iterable([namespace.values() for namespace in namespaces]))
@@ -77,7 +87,7 @@ def obstacle_in_modules(model: nn.Module) -> str | None:
             return f"a {cls.__name__} has a hook"
         if "_hf_hook" in state:
             return "accelerate offloads it, or spreads it over devices"
-        if type(state.get("forward")) not in (WeakMethod, type(None)) or "_compiled_call_impl" in state:
+        if ("forward" in state and not _is_own_forward(state["forward"], module)) or "_compiled_call_impl" in state:
             return f"the forward of a {cls.__name__} was replaced or compiled"
         if not (is_trusted(cls.forward) and is_trusted(cls.__call__)):
             return f"the forward of {cls.__name__} is not that of transformers, PEFT or PyTorch"
@@ -85,6 +95,21 @@ def obstacle_in_modules(model: nn.Module) -> str | None:
     if odd := next((type(x) for x in weights if type(x) not in PLAIN_TYPES), None):
         return f"it has a weight of type {odd.__name__}"
     return "its weights are on several devices" if len({x.device for x in weights}) > 1 else None
+
+
+def _is_own_forward(forward: Any, module: nn.Module) -> bool:
+    """Ours or its class's, perhaps inside the wrappers by which accelerate adds autocast and TRL its own loss."""
+    if type(forward) in (WeakMethod, MethodType):
+        return forward.__self__ is module and _is_own_forward(forward.__func__, module)
+    if forward is type(module).forward or home_of(forward) == WeakMethod.__module__:
+        return True
+    cells = [cell.cell_contents for cell in getattr(forward, "__closure__", None) or ()]
+    inner = [x for x in (*cells, getattr(forward, "__wrapped__", None)) if callable(x) and type(x) is not autocast]
+    return (
+        _home_of_code(forward).startswith(_WRAPPERS)
+        and bool(inner)
+        and all([_is_own_forward(x, module) for x in inner])
+    )
 
 
 def _has_users_hook(module: nn.Module) -> bool:
@@ -95,7 +120,12 @@ def _has_users_hook(module: nn.Module) -> bool:
 
 def is_trusted(function: Any) -> bool:
     inner = getattr(function, "__wrapped__", None)
-    return home_of(function).partition(".")[0] in _TRUSTED and (inner is None or is_trusted(inner))
+    return _home_of_code(function).partition(".")[0] in _TRUSTED and (inner is None or is_trusted(inner))
+
+
+def _home_of_code(function: Any) -> str:
+    """accelerate wraps a forward in an object."""
+    return home_of(function) or (home_of(type(function).__call__) if hasattr(function, "model_forward") else "")
 
 
 def _is_users_function(x: Any) -> bool:

@@ -135,14 +135,16 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Autocast's cached copies of weights would go stale in a graph."""
+        """Autocast's cached copies of weights would go stale in a graph. The forward may turn its cache on again."""
         caches = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
         try:
             with _NoRawMemory(), self:
                 yield
         finally:
             torch.set_autocast_cache_enabled(caches)
+            torch.clear_autocast_cache()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from torch import nn
 
 from tilewright.models.generation import methods
-from tilewright.models.patch import installation
+from tilewright.models.patch import installation, trl_head
+from tilewright.models.patch.lora import is_lora_layer
 from tilewright.models.patch.recognition import Fusion, Recognition
 from tilewright.runtime.module_calls import counts_for
 
@@ -80,12 +81,13 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
     for name, module in modules.items():
         if not isinstance(found := outcomes[name], str):
             changed[name] = found.description
-        elif module not in covered and not isinstance(module, _CONTAINERS):
+        elif (module not in covered or is_lora_layer(module)) and not isinstance(module, _CONTAINERS):
             left[name] = found
     if changed and transformers:
         from tilewright.models.patch.prefetch import prefetch
 
         for module in filter(methods.generates, modules.values()):
             installation.install_methods(module, methods.METHODS)
+        trl_head.serve_trl()
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)

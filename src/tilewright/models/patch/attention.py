@@ -15,12 +15,13 @@ from torch import Tensor
 from tilewright.compat import builtin_sdpa
 from tilewright.kernels.attention.cudnn import cudnn_is_quicker
 from tilewright.models.patch.lazy import lazy
+from tilewright.models.patch.masks import LazyMask, Visibility
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree, in_dtype
 from tilewright.models.patch.probing.recognizer import CHANGED, Recognizer
 from tilewright.models.patch.serving import UNMEASURED, batch_invariant, reason_in, unserved, uses_our_products
 from tilewright.operators.attention import attention
 from tilewright.operators.plain_attention import plain_attention
-from tilewright.runtime.module_calls import note_fused, note_stock
+from tilewright.runtime.module_calls import note_fused, note_stock, verifying
 
 _OPERATORS = ARITHMETIC | {
     "matmul",
@@ -45,6 +46,7 @@ class AttentionFunction(NamedTuple):
     has_default_scale: bool = True
     takes_softcap: bool = True
     ignores_softcap: bool = False
+    takes_dropout: bool = False  # it passes the rate to SDPA, whose kernels each draw a mask of their own
 
     def options(self, module: Any, q: Tensor, mask: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Those of `tilewright.nn.attention`, except that `causal` aligns the first query with the first key."""
@@ -56,8 +58,8 @@ class AttentionFunction(NamedTuple):
         return {"causal": bool(causal), "sinks": sinks, "scale": kwargs.get("scaling"), "softcap": softcap}
 
     def obstacle(self, mask: Any, kwargs: dict[str, Any]) -> str | None:
-        if kwargs.get("dropout"):
-            return "it has dropout"
+        if kwargs.get("dropout") and not self.takes_dropout:
+            return "it has dropout, and is not sdpa"
         if kwargs.get("output_attentions"):
             return "its weights were asked for"
         for name, value in kwargs.items():
@@ -119,6 +121,11 @@ def _find_form(probe: Probe) -> AttentionFunction:
     if sinks:
         probe.set_attribute(sinks, getattr(twin, sinks).float())
 
+    probe.dropouts = []
+    if form.is_sdpa and matches(form, inputs(), dropout=0.375):
+        form = form._replace(takes_dropout=set(probe.dropouts) == {("scaled_dot_product_attention", 0.375)})
+    probe.dropouts = None
+
     ignoring = form._replace(ignores_softcap=True)
     form = ignoring if matches(ignoring, inputs(), softcap=1.5) else form
     return form._replace(
@@ -154,7 +161,7 @@ def _attend(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str,
         return reason
     if not form.is_sdpa and _weights_are_watched(module):
         return "its weights were asked for, or it has a hook that may read them"
-    result = _attention(q, k, v, mask, **form.options(module, q, mask, kwargs))
+    result = _attention(q, k, v, mask, kwargs.get("dropout") or 0.0, **form.options(module, q, mask, kwargs))
     if isinstance(result, str):
         return result
     result = result.transpose(1, 2).contiguous()
@@ -206,20 +213,23 @@ def _sdpa(
 ) -> Tensor | str:
     if reason := unserved(query, key, value):
         return reason
-    if dropout_p or (is_causal and attn_mask is not None):
-        return "it has dropout" if dropout_p else "it was given both a mask and is_causal"
+    if is_causal and attn_mask is not None:
+        return "it was given both a mask and is_causal"
     if query.ndim != 4 or key.ndim != 4 or not (enable_gqa or query.size(1) == key.size(1)):
         return "its tensors are not [batch, heads, length, size] with equal heads"
-    result = _attention(query, key, value, attn_mask, is_causal, None, scale, None)
+    result = _attention(query, key, value, attn_mask, dropout_p, is_causal, None, scale, None)
     return result.contiguous() if not isinstance(result, str) and query.is_contiguous() else result
 
 
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, sinks: Any, scale: Any, softcap: Any
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout_p: float, causal: bool, sinks: Any, scale: Any, softcap: Any
 ) -> Tensor | str:
     """Returns the result, or why the stock code must run."""
     if not uses_our_products(q.device):
         return UNMEASURED
+    visibility = None
+    if type(mask) is LazyMask:
+        visibility, mask = (mask.visibility, None) if mask.describes(q, k) else (None, mask._values())
     if mask is not None and (type(mask) is not Tensor or (mask.requires_grad and torch.is_grad_enabled())):
         return "its mask needs a gradient, or is not a plain tensor"
     if isinstance(scale, Tensor) or isinstance(softcap, Tensor) or (sinks is not None and unserved(sinks)):
@@ -229,12 +239,28 @@ def _attention(
         if k.size(-2) < queries:
             return "it is causal, with fewer keys than queries"
         k, v = k[..., :queries, :], v[..., :queries, :]  # a static cache is empty past the prompt
-    if queries > 1 and mask is None and sinks is None and softcap is None and _suits_cudnn(q, k, v, causal):
+    is_plain = visibility is None and mask is None and sinks is None and softcap is None and not dropout_p
+    if queries > 1 and is_plain and _suits_cudnn(q, k, v, causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+    if dropout_p and not torch.compiler.is_compiling():
+        verifying.own_draws += 1
     try:
-        return attention(q, k, v, mask, causal=causal, sinks=sinks, scale=scale, softcap=softcap)
+        if visibility:
+            return _causal_attention(
+                q, k, v, visibility, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p
+            )
+        return attention(q, k, v, mask, causal=causal, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p)
     except ValueError as error:
         return reason_in(error)
+
+
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, **options: Any) -> Tensor:
+    (window, padding, cu_seqlens), (batch, _, length, _) = visibility, q.shape
+    joins_rows = cu_seqlens is not None and batch > 1
+    if joins_rows:  # these are views, since a projection leaves its result token by token
+        q, k, v = [x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v)]
+    result = attention(q, k, v, padding, causal=True, window=window, cu_seqlens_q=cu_seqlens, **options)
+    return result.squeeze(0).unflatten(1, (batch, length)).transpose(0, 1) if joins_rows else result
 
 
 def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:

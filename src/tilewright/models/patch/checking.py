@@ -17,7 +17,7 @@ from tilewright.compat import has_hooks, tree_leaves
 from tilewright.models.patch import installation
 from tilewright.models.patch.lazy import LazyTensor
 from tilewright.runtime import native
-from tilewright.runtime.module_calls import NO_FUSED_PART, outcome
+from tilewright.runtime.module_calls import NO_FUSED_PART, NOTHING_TO_FUSE, outcome, verifying
 
 _ULPS = {torch.float32: 256}  # of a row's norm that need no second opinion. A 16-bit row gets two
 _STOCK_ERRORS = 4  # how many times stock's own error ours may be
@@ -29,10 +29,13 @@ def checked_call(verification: Any, module: nn.Module, fused: Any, args: Any, kw
         return fused(module, *args, **kwargs)
     autocast = {x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}
     call = native.load().unobserved(partial(_copy_of_call, module, args, kwargs, autocast))
+    draws = verifying.own_draws
     result = fused(module, *args, **kwargs)
+    if verifying.own_draws != draws:
+        call = "a patched module's attention has dropout, whose mask is not stock's"
     if isinstance(call, str):
         verification.unchecked[call] += 1
-    elif outcome.reason is not NO_FUSED_PART and not verification.mismatch:
+    elif outcome.reason not in (NO_FUSED_PART, NOTHING_TO_FUSE) and not verification.mismatch:
         name = type(module).__name__
         try:
             difference = native.load().unobserved(partial(_difference, call, result))

@@ -1,4 +1,4 @@
-"""Skips a dropout that is off. Encoders have several in each layer, and each call takes as long as a launch."""
+"""Reads a dropout's rate, and skips one that is off. Encoders have several in a layer, and each call costs a launch."""
 
 from __future__ import annotations
 
@@ -19,6 +19,18 @@ def dropout(module: Any, x: Any) -> Any:
     """`module(x)`."""
     if is_dynamo_compiling() or type(module) is not nn.Dropout or module.training or type(x) is not Tensor:
         return module(x)
-    is_stock = nn.Dropout.forward is _STOCK_FORWARD and F.dropout is _STOCK_FUNCTION and 0 <= module.p <= 1
-    is_watched = is_intercepted(module) or "forward" in module.__dict__ or is_torch_function_mode_enabled()
-    return x if is_stock and not is_watched else module(x)
+    return module(x) if rate_of(module) is None or is_torch_function_mode_enabled() else x
+
+
+def rate_of(module: Any) -> float | None:
+    """The rate at which calling it would drop elements, if that is all that it would do."""
+    if not isinstance(module, nn.Module) or is_intercepted(module) or "forward" in module.__dict__:
+        return None
+    if type(module) is nn.Identity:
+        return 0.0
+    is_stock = nn.Dropout.forward is _STOCK_FORWARD and F.dropout is _STOCK_FUNCTION
+    if type(module) is not nn.Dropout or not is_stock or not 0 <= module.p <= 1:
+        return None
+    if not module.training:
+        return 0.0
+    return None if module.inplace else float(module.p)

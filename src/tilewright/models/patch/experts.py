@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tilewright.compat import is_intercepted
 from tilewright.models.patch.activations import activation_of, learn_activation
 from tilewright.models.patch.installation import Fused, bare_forward
-from tilewright.models.patch.linears import is_linear
+from tilewright.models.patch.plain_layers import is_linear
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree
 from tilewright.models.patch.probing.recognizer import Recognizer
@@ -35,22 +35,26 @@ def interface_forward(module: nn.Module) -> Fused | None:
     homes = "transformers.integrations.", "tilewright."
     known = {name: function for name, function in interface.items() if home_of(function).startswith(homes)}
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def serve(self: Any, args: Any, kwargs: Any, updates: Any = None) -> Tensor | str:
         name = self.config._experts_implementation
         if name not in (None, "eager") and (name not in known or interface[name] is not known[name]):
-            result: Any = f"its implementation, {name!r}, is not one of transformers'"
-        elif len(args) != 3 or kwargs:
-            result = "it was not given three positional arguments"
-        else:
-            result = unserved(args[0]) or (
-                run_experts(self, *args) if uses_our_products(args[0].device) else UNMEASURED
-            )
-        if isinstance(result, str):
+            return f"its implementation, {name!r}, is not one of transformers'"
+        if len(args) != 3 or kwargs:
+            return "it was not given three positional arguments"
+        if reason := unserved(args[0]):
+            return reason
+        return (
+            run_experts(self, args[0], args[1], args[2], updates) if uses_our_products(args[0].device) else UNMEASURED
+        )
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(result := serve(self, args, kwargs), str):
             note_stock("experts", result)
             return stock(self, *args, **kwargs)
         note_fused()
         return result
 
+    vars(forward)["serve"] = serve  # for adapters
     return forward
 
 

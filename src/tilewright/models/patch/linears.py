@@ -7,50 +7,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import builtin_linear, is_any_autocast_enabled, is_intercepted
+from tilewright.compat import is_any_autocast_enabled
 from tilewright.core.dtypes import HALVES
-from tilewright.models.patch.probing.dependencies import home_of
-from tilewright.models.patch.serving import PLAIN_TYPES, unserved, uses_our_products
+from tilewright.models.patch.lora import adapted_layers
+from tilewright.models.patch.plain_layers import Layers, plain_linear, plain_linears
+from tilewright.models.patch.serving import unserved, uses_our_products
 from tilewright.operators.joint_linears import joint_linears
+from tilewright.operators.lora import joint_lora_linears
 from tilewright.operators.projections import FEW_ROWS, project
 from tilewright.runtime.decisions import remembered
+from tilewright.runtime.module_calls import note_stock
 from tilewright.runtime.switch import current_settings
-
-Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
-Layers = tuple[list[Tensor], list[Tensor | None]]  # their weights, and their biases
-
-_STOCK_FORWARD = nn.Linear.forward if home_of(nn.Linear.forward) == nn.Linear.__module__ else None
-
-
-def is_linear(module: Any) -> bool:
-    """Whether it is used as one. It may be an adapter, a quantised layer or GPT-2's Conv1D."""
-    return isinstance(module, nn.Module) and (hasattr(module, "in_features") or hasattr(module, "nf"))
-
-
-def plain_linear(module: Any) -> Layer | None:
-    """Returns the weight and bias, if calling the module would do nothing but apply them."""
-    if type(module) is not nn.Linear or "forward" in (state := module.__dict__) or is_intercepted(module):
-        return None
-    if nn.Linear.forward is not _STOCK_FORWARD or F.linear is not builtin_linear:
-        return None
-    parameters = state["_parameters"]
-    weight, bias = parameters.get("weight", False), parameters.get("bias", False)
-    if type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided:
-        return None
-    return (weight, bias) if bias is None or (type(bias) in PLAIN_TYPES and bias.ndim == 1) else None
-
-
-def plain_linears(modules: Sequence[Any]) -> Layers | None:
-    weights, biases = [], []
-    for module in modules:
-        if (layer := plain_linear(module)) is None:
-            return None
-        weights.append(layer[0])
-        biases.append(layer[1])
-    return weights, biases
 
 
 def fusable_rows(x: Any) -> int:
@@ -90,19 +60,41 @@ def each_linear(x: Tensor, layers: Layers) -> Sequence[Tensor]:
 
 def joined(x: Any, *modules: Any) -> list[Tensor] | None:
     """Each module's result for `x`, last first so that the caller can pop them, or None if they must be called."""
-    if is_dynamo_compiling() or not (layers := plain_linears(modules)):
+    if is_dynamo_compiling():
         return None
-    if is_decoding(x):
-        return project(x, layers[0], layers[1], None, 0)[::-1]
-    return None if unserved(x) else list(reversed(each_linear(x, layers)))
+    results = _plain(x, layers) if (layers := plain_linears(modules)) else _adapted(x, modules)
+    return None if results is None else list(reversed(results))
+
+
+def _plain(x: Any, layers: Layers) -> Sequence[Tensor] | None:
+    return project(x, *layers, None, 0) if is_decoding(x) else None if unserved(x) else each_linear(x, layers)
+
+
+def _adapted(x: Any, modules: Sequence[Any], is_called: bool = False) -> Sequence[Tensor] | None:
+    if not (layers := adapted_layers(x, modules, is_called)):
+        return None
+    if any([layer.adapters for layer in layers]):
+        return joint_lora_linears(x, layers)
+    return _plain(x, ([layer.weight for layer in layers], [layer.bias for layer in layers]))
+
+
+def lora_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The fused forward of a LoRA layer, for a parent that does not do its work."""
+    if len(args) != 1 or kwargs:
+        note_stock("LoRA", "it was given more than its input")
+    elif not is_dynamo_compiling() and (results := _adapted(args[0], (self,), is_called=True)):
+        return results[0]
+    return type(self).forward(self, *args, **kwargs)
 
 
 def linear(module: Any, x: Any, residual: Any = None, decodes: bool = False) -> Any:
     """`residual + module(x)`. With no module it is `residual + x`. `decodes` saves asking `is_decoding` again."""
     if module is None:
         y = x
-    elif is_dynamo_compiling() or type(x) is not Tensor or (layer := plain_linear(module)) is None:
+    elif is_dynamo_compiling() or type(x) is not Tensor:
         y = module(x)
+    elif (layer := plain_linear(module)) is None:
+        y = results[0] if (results := _adapted(x, (module,))) else module(x)
     elif not (decodes or is_decoding(x)):
         y = F.linear(x, *layer)
     elif residual is not None and layer[1] is None and _is_addend(None, residual, x, layer[0]):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from tilewright.compat import saved_tensor_hooks
 from tilewright.models.patch.installation import Fused
-from tilewright.models.patch.linears import is_linear, plain_linear
 from tilewright.models.patch.logits import Logits, lazy_logits
+from tilewright.models.patch.plain_layers import is_linear, plain_linear
 from tilewright.models.patch.probing.dependencies import codes_in, home_of
 from tilewright.models.patch.serving import unserved
 from tilewright.models.patch.traced_loss import NoLogits as NoLogits  # where stored pickles look for it

@@ -14,16 +14,8 @@ from torch import Tensor, nn
 from tilewright.kernels.gemm.heuristics.ranking import is_tall
 from tilewright.models.patch.activations import activation_of, learn_activation
 from tilewright.models.patch.installation import bare_forward
-from tilewright.models.patch.linears import (
-    added,
-    each_linear,
-    fusable_rows,
-    is_decoding,
-    is_linear,
-    linear,
-    plain_linear,
-    plain_linears,
-)
+from tilewright.models.patch.linears import added, each_linear, fusable_rows, is_decoding, joined, linear
+from tilewright.models.patch.plain_layers import is_linear, plain_linear, plain_linears
 from tilewright.models.patch.serving import unserved
 from tilewright.operators.activations import UNGATED
 from tilewright.operators.glu import Glu, activate, activation_linear, glu_linear, merged_glu, merged_glu_linear
@@ -39,7 +31,8 @@ def gated_mlp(down: Any, act: Any, gate_proj: Any, up_proj: Any, x: Any, residua
     if not (name := _name(act, x, is_gated=True)):
         return linear(down, act(gate_proj(x)) * up_proj(x), residual)
     if not (layers := plain_linears((gate_proj, up_proj))):
-        return gated(down, act, gate_proj(x), up_proj(x), residual)
+        up, gate = joined(x, gate_proj, up_proj) or [linear(gate_proj, x), linear(up_proj, x)][::-1]
+        return gated(down, act, gate, up, residual)
     weights, biases = layers
     if is_decoding(x) and weights[0].shape == weights[1].shape:
         return linear(down, project(x, weights, biases, name, 0)[0], residual, decodes=True)

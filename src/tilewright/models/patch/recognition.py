@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from tilewright.models.patch import experts, loss, mlps, norms
+from tilewright.models.patch import experts, linears, lora, loss, mlps, norms
 from tilewright.models.patch.activations import learn_activation
 from tilewright.models.patch.installation import Fused, is_patched
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.rewriting.forward import rewritten_forward
 from tilewright.setting_up import setting_up
 
-NOTHING_TO_FUSE = "there is no fused form of it"
+NO_FUSED_FORM = "there is no fused form of it"
 
 
 class Fusion(NamedTuple):
@@ -28,12 +28,15 @@ class Recognition:
     def __init__(self, fuse_loss: bool) -> None:
         self._fuse_loss = fuse_loss
         self._rewrites: dict[Any, Any] = {}
+        self._attends = False  # some module has our attention, which can take a mask that was never built
 
     @setting_up()
     def fusion_of(self, module: nn.Module) -> Fusion | str:
         """Or why it has none."""
         if home_of(type(module).forward).startswith("tilewright."):
             return "it already runs on Tilewright's kernels"
+        if lora.is_lora_layer(module):
+            return lora.obstacle(module) or Fusion("LoRA", linears.lora_forward, frozenset(module._modules))
         found = _as_a_whole(module) or self._by_parts(module)
         if (head := loss.head_of(module)) is None:
             return found
@@ -49,9 +52,10 @@ class Recognition:
             (name, type(x), x is not None and is_patched(x), _activation(x)) for name, x in module._modules.items()
         ]
         functions = [(name, _activation(x)) for name, x in vars(module).items() if callable(x) and "act" in name]
-        if (key := (type(module), *children, *functions)) not in self._rewrites:
-            self._rewrites[key] = rewritten_forward(module)
+        if (key := (type(module), self._attends, *children, *functions)) not in self._rewrites:
+            self._rewrites[key] = rewritten_forward(module, self._attends)
         forward, found = self._rewrites[key]
+        self._attends |= "attention" in found.parts
         for recognizer, function in found.lessons:
             recognizer.learn(function, module)
         misses = [f"its {part}: {reason}" for part, reason in found.misses.items() if part not in found.parts]
@@ -59,7 +63,7 @@ class Recognition:
             return Fusion("; not ".join([", ".join(found.parts), *misses]), forward, frozenset(found.covered))
         if "norm" in type(module).__name__.lower() and isinstance(reason := norms.learn_norm(module), str):
             return reason
-        return "; ".join(misses) or NOTHING_TO_FUSE
+        return "; ".join(misses) or NO_FUSED_FORM
 
 
 def _as_a_whole(module: nn.Module) -> Fusion | None:

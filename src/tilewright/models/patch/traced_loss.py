@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.models.patch.linears import plain_linear
+from tilewright.models.patch.plain_layers import plain_linear
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe
 from tilewright.models.patch.probing.recognizer import Recognizer
 from tilewright.models.patch.rewriting import flow, source

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,15 @@ from tilewright.compat import is_any_autocast_enabled
 from tilewright.operators.activations import UserFormula, activation_name
 from tilewright.operators.checks import autocast
 from tilewright.operators.exporting import serve_version_1
+from tilewright.operators.glu import merged_glu
 from tilewright.operators.moe.expert_weights import values_and_scales
 from tilewright.operators.moe.experts_operators import Experts
 from tilewright.operators.moe.grouped import grouped_matmul
 from tilewright.operators.moe.packed import Weights
 from tilewright.operators.moe.sort import sort
 from tilewright.operators.tracing import is_saving_graph
+
+Factors = tuple[Tensor, Tensor]  # [E, in, rank] and [E, rank, out]
 
 
 def experts(
@@ -53,28 +56,33 @@ def experts(
     args: Any = (*tensors, weights, ids, up_scales, down_scales, name, interleaved, transposed, expected_tokens or 0)
     if not name:
         Experts.call.check_types(args)
-        return _around(activation, Experts(*args, keep=False))  # type: ignore[misc]
+        if not callable(activation):
+            raise TypeError(f"activation must be a name or a callable, not {activation!r}")
+        return adapted_experts(Experts(*args, keep=False), activation, (), ())  # type: ignore[misc]
     return Experts.call(*args, False)[0]
 
 
 serve_version_1("experts", lambda *args: Experts.call(*args, False))
 
 
-def _around(activation: Any, call: Experts) -> Tensor:
-    """Two grouped products, with a Python callable between them."""
-    if not callable(activation):
-        raise TypeError(f"activation must be a name or a callable, not {activation!r}")
+def adapted_experts(
+    call: Experts, activation: Any, to_gate_up: Sequence[Factors], to_down: Sequence[Factors]
+) -> Tensor:
+    """`call` with low-rank updates of its weights, which are never merged. `activation` is a callable or gated name."""
     call.checked_outputs()
     experts, _, inner = call.projections()[1].checked_shape(call.x.dtype)
     routing = sort(call.ids, experts)
     up, down = [w.for_matmul() for w in call.projections()]
     pre = grouped_matmul(call.x, up, call.gate_up_bias, routing, gather=True, expected_tokens=call.expected)
-    if torch.is_grad_enabled() or is_saving_graph():  # a saved graph may be trained later
+    for first, second in to_gate_up:
+        low = grouped_matmul(call.x, first, None, routing, gather=True, expected_tokens=call.expected)
+        pre = pre + grouped_matmul(low, second, None, routing, expected_tokens=call.expected)
+    if callable(activation) and (torch.is_grad_enabled() or is_saving_graph()):  # a saved graph may be trained later
         # An empty slot's gradient is zero, but zero times an infinite slope would still reach the callable's own
         # parameters. So it sees a copy of a real row there.
         filled = torch.arange(pre.shape[0], device=pre.device)[:, None] < routing.ends[-1]
         pre = torch.where(filled, pre, torch.where(filled[:1], pre[:1].detach(), 1))
-    hidden = activation(pre)
+    hidden = activation(pre) if callable(activation) else merged_glu(pre, activation)
     shape = pre.shape[0], inner
     if not isinstance(hidden, Tensor) or tuple(hidden.shape) != shape:
         found = list(hidden.shape) if isinstance(hidden, Tensor) else type(hidden).__name__
@@ -83,6 +91,9 @@ def _around(activation: Any, call: Experts) -> Tensor:
             "a callable gets both halves of a gate, and must combine them itself"
         )
     hidden = hidden.to(pre.dtype)
-    return grouped_matmul(
-        hidden, down, call.down_bias, routing, scatter=True, row_scale=call.weights, expected_tokens=call.expected
-    )
+    to_tokens: dict[str, Any] = {"scatter": True, "row_scale": call.weights, "expected_tokens": call.expected}
+    result = grouped_matmul(hidden, down, call.down_bias, routing, **to_tokens)
+    for first, second in to_down:
+        low = grouped_matmul(hidden, first, None, routing, expected_tokens=call.expected)
+        result = result + grouped_matmul(low, second, None, routing, **to_tokens)
+    return result

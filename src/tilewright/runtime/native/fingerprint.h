@@ -37,7 +37,7 @@ class Fingerprint {
 
  private:
   const py::tuple opened_;
-  const py::tuple skipped_;  // names of attributes, which Python interns
+  const py::tuple skipped_;  // names of attributes, which Python interns, and the code objects of hooks
   Hash hash_;
   py::set classes_;
   py::list tensors_, others_;
@@ -73,6 +73,7 @@ class Fingerprint {
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
       if (std::ranges::count(items(skipped_), key)) continue;
+      if (PyFunction_Check(value) && std::ranges::count(items(skipped_), PyFunction_GET_CODE(value))) continue;
       visit(key);
       visit(value);
     }

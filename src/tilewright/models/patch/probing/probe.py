@@ -34,6 +34,16 @@ class Mismatch(Exception):
     """The code is none of our forms. The message says why."""
 
 
+class StandIn:
+    """An object with only these attributes. Code that reads any other raises, even if it gives `getattr` a default."""
+
+    def __init__(self, **attributes: Any) -> None:
+        vars(self).update(attributes)
+
+    def __getattr__(self, name: str) -> Any:
+        raise Mismatch(f"it reads `{name}`")
+
+
 class Probe:
     """One attempt to recognise a function, or a module's method.
 
@@ -45,6 +55,7 @@ class Probe:
         self.operators: frozenset[str] = frozenset()  # that it may call, besides the structural ones
         self.size_limit: int | None = None  # it may compare sizes with each other, and with numbers up to this
         self.calls: list[tuple[str, torch.dtype]] = []  # of the last run, each with its first tensor's dtype
+        self.dropouts: list[tuple[str, float]] | None = None  # if a list, their rates go here and are set to 0
         self.generator = torch.Generator().manual_seed(0)
         self.twin: Any = None if module is None else _twin_of(module)
         for name in dependencies.tensors:
@@ -165,7 +176,10 @@ class _Watch(TorchFunctionMode):
             raise Mismatch(f"it calls `{name}`")
         rate = kwargs.get("p", kwargs.get("dropout_p")) if "dropout" in name or "attention" in name else 0
         if rate and kwargs.get("training", True):
-            raise Mismatch("it has a dropout of its own")
+            if probe.dropouts is None:
+                raise Mismatch("it has a dropout of its own")
+            probe.dropouts.append((name, rate))
+            kwargs = kwargs | {"p" if "p" in kwargs else "dropout_p": 0.0}
         if name == "getitem" and _has_fixed_bound(args[0], args[1], probe.size_limit):
             raise Mismatch("it slices at a fixed position")
         if args and isinstance(args[0], Tensor):

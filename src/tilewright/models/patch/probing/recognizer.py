@@ -45,6 +45,12 @@ def _code_is_unchanged(number: int) -> bool:
     return _dependencies[number].code_is_unchanged()
 
 
+def in_isolation(function: Callable[..., Form], *args: Any) -> Form:
+    """A new thread has none of the caller's modes, autocast, default device or checkpointing hooks."""
+    with off_on_cpu(), ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
+
+
 class Recognizer(Generic[Form]):
     """Finds one kind of form, such as a norm's. `find_form` returns it, or raises Mismatch."""
 
@@ -72,9 +78,7 @@ class Recognizer(Generic[Form]):
                 return finding.form
         if len(findings) >= _MAX_FINDINGS:
             return CHANGED
-        # A new thread has none of the caller's modes, autocast, default device or checkpointing hooks.
-        with off_on_cpu(), ThreadPoolExecutor(1) as thread:
-            findings.append(thread.submit(self._probe, function, module).result())
+        findings.append(in_isolation(self._probe, function, module))
         return findings[-1].form
 
     def _probe(self, function: Any, module: nn.Module | None) -> _Finding:

@@ -1,4 +1,4 @@
-"""The rules for code that a probe recognises as a whole: attention, rotary embedding, delta net parts and routing."""
+"""The rules for code that a probe recognises as a whole: attention, its masks, rotary embedding, and routing."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import inspect
 from typing import Any
 
 from tilewright.compat import builtin_sdpa
-from tilewright.models.patch import attention, rotary
+from tilewright.models.patch import attention, expert_adapters, masks, rotary
 from tilewright.models.patch.probing.dependencies import out_of_hub_wrapper
 from tilewright.models.patch.rewriting import flow, source
 from tilewright.models.patch.rewriting.scope import Scope
 
+_LAZY_MASK = "lazy mask"
+OCCASIONAL = {_LAZY_MASK, expert_adapters.PART}  # most calls have no use for these parts
 _SCORING = {"softmax", "sigmoid", "topk"}
 _DELTA_NET_PARAMETERS = {"beta", "conv_state", "activation"}  # each of `delta_net.KERNELS` has one
 
@@ -23,7 +25,18 @@ class Calls(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         callee = self.scope.value_of(node.func)
+        if expert_adapters.may_have_adapters(callee) and not expert_adapters.may_have_adapters(self.scope.module):
+            self.scope.found.add(expert_adapters.PART)
+            node.func = self.scope.call(node, expert_adapters.unmerged, node.func)
+            return node
         return self._attention(node, callee) or self._delta_net(node, callee) or self._rotary(node, callee) or node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        """A function that creates a mask may be put in a variable before it is called."""
+        if not (self.scope.found.lazy_masks and masks.creates_causal_mask(self.scope.value_of(node))):
+            return node
+        self.scope.found.add(_LAZY_MASK)
+        return self.scope.call(node, masks.lazily, node)
 
     def _through(self, helper: Any, part: str, node: ast.Call) -> ast.Call:
         self.scope.found.add(part)

@@ -15,14 +15,15 @@ from tilewright.models.patch.installation import callee, is_patched
 from tilewright.models.patch.probing.dependencies import out_of_hub_wrapper
 from tilewright.models.patch.rewriting import call_rules, flow, layer_rules, source
 from tilewright.models.patch.rewriting.scope import Findings, Scope
+from tilewright.runtime.module_calls import note_nothing_to_fuse
 
 _MAX_DEPTH = 2
 _JOINING = {"attention", "rotary embedding", "delta rule"}
 
 
-def rewritten_forward(module: nn.Module) -> tuple[FunctionType | None, Findings]:
+def rewritten_forward(module: nn.Module, lazy_masks: bool) -> tuple[FunctionType | None, Findings]:
     """The forward is None if no rule applies."""
-    found = Findings()
+    found = Findings(lazy_masks)
     return _rewritten(type(module).forward, module, found, 0), found
 
 
@@ -53,6 +54,8 @@ def _rewritten(stock: Any, module: nn.Module | None, found: Findings, depth: int
     found.covered |= _children_named(scope)
     takes_residual = not depth and function is stock and _add_residual_keyword(scope)
     _Children(scope).rewrite()
+    if not depth and found.parts.keys() <= call_rules.OCCASIONAL:
+        tree.body.insert(0, source.parsed(f"{scope.name_for(note_nothing_to_fuse).id}()", tree.body[0]))
     result = source.function_of(tree, function, scope.helpers)
     if takes_residual:
         result.__kwdefaults__ = {**(result.__kwdefaults__ or {}), mlps.RESIDUAL: None}

@@ -9,6 +9,7 @@ from torch import nn
 
 from tilewright.models.patch import linears, mlps, norms
 from tilewright.models.patch.activations import learn_activation
+from tilewright.models.patch.plain_layers import is_linear
 from tilewright.models.patch.rewriting import flow
 from tilewright.models.patch.rewriting.scope import Scope
 
@@ -26,7 +27,7 @@ def applied(node: ast.AST) -> Applied | None:
 
 
 def _linear(scope: Scope, node: ast.AST) -> Applied | None:
-    return found if (found := applied(node)) and linears.is_linear(scope.value_of(found[0])) else None
+    return found if (found := applied(node)) and is_linear(scope.value_of(found[0])) else None
 
 
 def _norm(scope: Scope, node: ast.AST) -> Applied | None:

@@ -20,7 +20,8 @@ _outlined: dict[tuple[FunctionType, str], FunctionType] = {}  # so that patching
 class Findings:
     """What the rules found in a forward, and in the functions that it calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, lazy_masks: bool) -> None:
+        self.lazy_masks = lazy_masks  # whether to look for the functions that create them
         self.parts: dict[str, None] = {}  # the fused ones' descriptions, in order
         self.misses: dict[str, str] = {}  # why a part that looks like one of ours was left
         self.covered: set[str] = set()  # the children that the fused parts run

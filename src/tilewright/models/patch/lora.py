@@ -1,0 +1,174 @@
+"""Tells when calling one of PEFT's LoRA layers would do nothing but apply its base layer and its adapters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.compat import is_intercepted
+from tilewright.models.patch.dropout import rate_of
+from tilewright.models.patch.installation import bare_forward
+from tilewright.models.patch.plain_layers import Layer, plain_linear
+from tilewright.models.patch.probing.dependencies import home_of
+from tilewright.models.patch.probing.probe import Mismatch, StandIn, agree
+from tilewright.models.patch.probing.recognizer import in_isolation
+from tilewright.models.patch.serving import PLAIN_TYPES, UNMEASURED, unserved, uses_our_products
+from tilewright.operators.checks import autocast_dtype
+from tilewright.operators.lora import AdaptedLayer, Adapter
+from tilewright.operators.tracing import is_traced
+from tilewright.runtime.module_calls import note_fused, note_stock
+
+HOME = "peft.tuners.lora.layer"
+_CONV1D_HOME = "transformers.pytorch_utils"
+
+
+def is_lora_layer(module: Any) -> bool:
+    """One around a linear layer. PEFT has a class for each kind of quantised base layer too."""
+    cls = type(module)
+    return cls.__module__.startswith("peft.tuners.lora.") and "Linear" in cls.__name__ and hasattr(module, "lora_A")
+
+
+def obstacle(module: Any) -> str | None:
+    """Why a LoRA layer would run PEFT's code, as it is now."""
+    return found if isinstance(found := _layer_of(module), str) else None
+
+
+def adapted_layers(x: Any, modules: Sequence[Any], is_called: bool) -> list[AdaptedLayer] | None:
+    """For modules that are each a LoRA layer or a plain one. If they must be called, the report is told why.
+
+    is_called: the one module's own forward is asking, so its hooks have run.
+    """
+    layers, forwards = [], []
+    for module in modules:
+        if not is_lora_layer(module):
+            if (plain := plain_linear(module)) is None:
+                return None
+            layers.append(AdaptedLayer(*plain, ()))
+            continue
+        if not is_called and (forward := bare_forward(module)):
+            forwards.append(forward)
+        elif not is_called and (is_intercepted(module) or "forward" in module.__dict__):
+            return _declined("it has a hook, or its forward was replaced")
+        if isinstance(layer := _layer_of(module), str):
+            return _declined(layer)
+        layers.append(layer)
+    if reason := _obstacle_in_call(x, layers):
+        return _declined(reason)
+    note_fused()
+    for forward in forwards:
+        forward.counts[None] += 1
+    return layers
+
+
+def _declined(reason: str) -> Any:
+    note_stock("LoRA", reason)
+
+
+def _obstacle_in_call(x: Any, layers: Sequence[AdaptedLayer]) -> str | None:
+    if reason := unserved(x):
+        return reason
+    if is_traced() or not uses_our_products(x.device):
+        return "it was being traced" if is_traced() else UNMEASURED
+    if len({t.dtype for layer in layers for adapter in layer.adapters for t in adapter[:2]}) > 1:
+        return "its adapters differ in dtype"
+    for weight, bias, _ in layers:
+        is_alike = weight.dtype is x.dtype or autocast_dtype(weight) is autocast_dtype(x)
+        if not (
+            is_alike and x.ndim and x.size(-1) == weight.size(1) > 0 and (bias is None or bias.dtype is weight.dtype)
+        ):
+            return "its input does not fit its weight"
+    return None
+
+
+def _layer_of(module: Any) -> AdaptedLayer | str:
+    cls: Any = type(module)
+    children = module._modules
+    if reason := _obstacle_in_class(cls, cls.forward, cls._cast_input_dtype, cls._check_forward_args):
+        return reason
+    if (base := plain_linear(children["base_layer"]) or _plain_conv1d(children["base_layer"])) is None:
+        return "its base layer has a hook, or is not an nn.Linear or a Conv1D"
+    if module.disable_adapters or module.merged:
+        return (
+            "it has to unmerge its adapters" if module.disable_adapters and module.merged else AdaptedLayer(*base, ())
+        )
+    adapters, all_a = [], children["lora_A"]._modules
+    for name in [name for name in module.active_adapters if name in all_a]:
+        if name in module.lora_variant:
+            return f"its adapter is a {type(module.lora_variant[name]).__name__}"
+        a, b = plain_linear(all_a[name]), plain_linear(children["lora_B"]._modules[name])
+        if a is None or b is None or a[1] is not None or b[1] is not None:
+            return "its adapter has a hook or a bias"
+        rate, scale = rate_of(children["lora_dropout"]._modules[name]), module.scaling[name]
+        if rate is None or rate == 1 or type(scale) not in (int, float):
+            return "its adapter's dropout or scale is not a plain one"
+        if reason := unserved(a[0], b[0]):
+            return reason
+        adapters.append(Adapter(a[0], b[0], float(scale), rate))
+    is_cast = getattr(module, "cast_input_dtype_enabled", True)
+    return AdaptedLayer(*base, adapters) if is_cast else "the cast of its input is turned off"
+
+
+def _plain_conv1d(module: Any) -> Layer | None:
+    """GPT-2's linear layer, whose weight is transposed."""
+    cls = type(module)
+    if cls.__name__ != "Conv1D" or home_of(cls.forward) != _CONV1D_HOME:
+        return None
+    is_plain = type(module.weight) in PLAIN_TYPES and type(module.bias) in PLAIN_TYPES
+    return (
+        (module.weight.mT, module.bias)
+        if is_plain and not is_intercepted(module) and "forward" not in vars(module)
+        else None
+    )
+
+
+@lru_cache(maxsize=64)
+def _obstacle_in_class(cls: Any, *methods: Any) -> str | None:
+    if cls.__module__ != HOME:
+        return f"it is PEFT's {cls.__name__}"
+    if not all([home_of(method).startswith("peft.") for method in methods]):
+        return "a method of its class was replaced"
+    try:
+        in_isolation(_probe, cls)
+    except Exception as error:  # a later release of PEFT may do anything with the stand-in
+        return f"PEFT's forward is not plain LoRA ({error})"
+    return None
+
+
+def _probe(cls: Any) -> None:
+    """A dropout is a factor for each element here, so that no random number is drawn."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+    def linear(weight: Tensor) -> Any:
+        layer = partial(F.linear, weight=weight)
+        vars(layer)["weight"] = weight
+        return layer
+
+    x, weight, scaling = random(3, 8).bfloat16(), random(5, 8).bfloat16(), {"first": 2.0, "second": -0.5, "idle": 1.0}
+    a, b, masks = [{name: random(*shape) for name in scaling} for shape in ((2, 8), (5, 2), (3, 8))]
+    layer = StandIn(
+        base_layer=linear(weight),
+        lora_A={name: linear(x) for name, x in a.items()},
+        lora_B={name: linear(x) for name, x in b.items()},
+        lora_dropout={name: mask.mul for name, mask in masks.items()},
+        scaling=scaling,
+        lora_variant={},
+        active_adapters=["first", "absent", "second"],
+        cast_input_dtype_enabled=True,
+    )
+    vars(layer).update(
+        {name: partial(getattr(cls, name), layer) for name in ("_cast_input_dtype", "_check_forward_args")}
+    )
+    base = F.linear(x, weight)
+    updates = [(x * masks[name]) @ a[name].T @ b[name].T * scaling[name] for name in ("first", "second")]
+    for disabled, merged, expected in [(False, False, base + sum(updates)), (True, False, base), (False, True, base)]:
+        vars(layer).update(disable_adapters=disabled, merged=merged)
+        if not agree(cls.forward(layer, x), expected.bfloat16()):
+            raise Mismatch("its results differ")

@@ -1,0 +1,169 @@
+"""Causal masks that are described, and built only if something other than our attention reads them.
+
+A dense mask takes memory and time in the square of the length. A window, the padding and the boundaries of packed
+documents say the same in linear space.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import product
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.compat import write_count
+from tilewright.models.patch.lazy import LazyTensor, Recipe, lazy_from
+from tilewright.models.patch.probing.dependencies import home_of
+from tilewright.models.patch.probing.probe import StandIn
+from tilewright.models.patch.probing.recognizer import in_isolation
+from tilewright.operators.tracing import is_traced
+from tilewright.runtime.module_calls import note_fused, note_stock
+
+HOME = "transformers.masking_utils"
+_UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "position_ids"}
+_PROBED_WINDOW = 3
+
+
+class Visibility(NamedTuple):
+    """What a causal mask hides besides the future."""
+
+    window: int | None
+    padding: Tensor | None  # bool [batch, 1, 1, length]
+    cu_seqlens: Tensor | None  # of the batch's rows, laid end to end
+
+
+class LazyMask(LazyTensor):
+    visibility: Any = None  # a view of the mask has none
+
+    def describes(self, q: Tensor, k: Tensor) -> bool:
+        """That it was built meanwhile must not matter, or a checkpointed layer would recompute by another path."""
+        is_intact = self.visibility and (self.recipe.value is None or not (self.is_inference() or write_count(self)))  # type: ignore[union-attr]
+        return bool(is_intact) and q.ndim == k.ndim == 4 and self.shape == (q.size(0), 1, q.size(2), k.size(2))
+
+
+def creates_causal_mask(function: Any) -> bool:
+    """It only guides the rewriting. A probe decides when a mask is first needed."""
+    return isinstance(function, FunctionType) and function.__module__ == HOME and "causal_mask" in function.__name__
+
+
+def lazily(create: Any) -> Any:
+    """What to call in the place of one of transformers' functions that create a mask."""
+    return create if is_traced() else partial(_mask, create)
+
+
+def _mask(create: Any, /, *args: Any, **kwargs: Any) -> Any:
+    has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
+    found = None if has_cache else "it was given positional arguments" if args else _lazy_mask(create, kwargs)
+    if isinstance(found, LazyMask):
+        note_fused()
+        return found
+    mask = create(*args, **kwargs)
+    if found and mask is not None and kwargs.get("attention_mask") is None:  # only then may it be packed
+        note_stock("mask", found)
+    return mask
+
+
+def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
+    """Or why the stock code must run. None is for a mask that is causal and no more, which stock may leave out."""
+    if other := next((name for name, x in kwargs.items() if x is not None and name not in _UNDERSTOOD), None):
+        return f"it was given `{other}`"
+    config, embeddings = kwargs.get("config"), kwargs.get("inputs_embeds")
+    padding, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    implementation = getattr(config, "_attn_implementation", None)
+    if implementation not in ("sdpa", "eager") or not getattr(config, "is_causal", True):
+        return "its attention is not causal, or neither sdpa nor eager"
+    if not isinstance(embeddings, Tensor) or embeddings.ndim != 3 or not embeddings.numel():
+        return "its embeddings are not [batch, length, width]"
+    batch, length, _ = embeddings.shape
+    given, shapes = (positions, [(batch, length), (1, length)]) if padding is None else (padding, [(batch, length)])
+    if given is not None and (type(given) is not Tensor or given.shape not in shapes):
+        return "its padding or its positions are not [batch, length]"
+    if padding is not None and implementation == "eager":  # a query that sees no key then attends to all of them
+        return "it is padded, under eager attention"
+    if embeddings.is_cuda and torch.cuda.is_current_stream_capturing():
+        return "a graph is being captured"
+    if isinstance(is_windowed := _form(create, implementation), str):
+        return is_windowed
+    window = getattr(config, "sliding_window", None) if is_windowed else None
+    if is_windowed and not (type(window) is int and window > 0):
+        return "it has no sliding window"
+
+    given = None if given is None else given.to(embeddings.device, copy=True)  # the caller may reuse its own
+    padding, positions = (None, given) if padding is None else (given, None)
+    if not (visibility := _visibility(batch, length, window, padding, positions)):
+        return None
+    # Only the embeddings' sizes are read, and their memory should not be held.
+    stand_in = embeddings.new_empty(()).expand(embeddings.shape)
+    kwargs = kwargs | {"inputs_embeds": stand_in, "attention_mask": padding, "position_ids": positions}
+    dtype = torch.bool if implementation == "sdpa" else embeddings.dtype
+    with torch.no_grad():
+        mask = lazy_from(Recipe(lambda _: create(**kwargs), [stand_in]), LazyMask, (batch, 1, length, length), dtype)
+    mask.visibility = visibility
+    return mask
+
+
+def _visibility(batch: int, length: int, window: int | None, padding: Any, positions: Any) -> Visibility | None:
+    """Like the stock code, it waits for the device to tell whether there is any padding or packing."""
+    cu_seqlens = None
+    if padding is not None:
+        padding = None if (shown := padding.bool()).all() else shown[:, None, None]
+    elif positions is not None:
+        is_start = F.pad(positions.diff() != 1, (1, 0), value=True).expand(batch, length)
+        starts = F.pad(is_start.flatten(), (0, 1), value=True).nonzero()[:, 0]
+        cu_seqlens = starts if len(starts) > batch + 1 else None
+    window = window if window and window < length else None
+    return Visibility(window, padding, cu_seqlens) if window or padding is not None or cu_seqlens is not None else None
+
+
+def _form(create: Any, implementation: str) -> bool | str:
+    """Whether its mask has a window, or why it is none of ours."""
+    namespace = vars(sys.modules[HOME])
+    builder = namespace["ALL_MASK_ATTENTION_FUNCTIONS"][implementation]
+    return _probed_form(create, implementation, builder, *[x for x in namespace.values() if type(x) is FunctionType])
+
+
+@lru_cache(maxsize=64)
+def _probed_form(create: Any, implementation: str, *helpers: Any) -> bool | str:
+    """A user's function may depend on a length or on a setting that no probe tries."""
+    homes = {home_of(x).partition(".")[0] for each in (create, *helpers) for x in (each, inspect.unwrap(each))}
+    if not homes <= {"transformers", "torch", *sys.stdlib_module_names}:
+        return "one of transformers' mask functions was replaced"
+    matches = [x for x in (False, True) if in_isolation(_matches, create, implementation, x)]
+    return matches[0] if matches else "it is more than padding, a window and packed documents"
+
+
+def _matches(create: Callable[..., Any], implementation: str, is_windowed: bool) -> bool:
+    packed = torch.tensor([[0, 1, 2, 3, 4, 0, 0, 1], [7, 8, 9, 9, 10, 11, 12, 14]])
+    holes = torch.tensor([[0, 0, 1, 1, 0, 1, 1, 1], [1, 1, 1, 1, 1, 1, 0, 0]])
+    cache = next((x for x in ("cache", "past_key_values") if x in inspect.signature(create).parameters), "cache")
+    config = StandIn(_attn_implementation=implementation, is_causal=True, sliding_window=_PROBED_WINDOW)
+    fixed = {"config": config, "inputs_embeds": torch.empty(2, 8, 1, dtype=torch.float32), cache: None}
+    for padding, positions in product([None, holes, holes | 1], [None, packed, packed[:1], torch.arange(8)[None]]):
+        if visibility := _visibility(2, 8, _PROBED_WINDOW if is_windowed else None, padding, positions):
+            expected = _dense(visibility, 2, 8)
+            if implementation == "eager":
+                expected = torch.where(expected, 0, torch.finfo(torch.float32).min).float()
+            try:
+                mask = create(**fixed, attention_mask=padding, position_ids=positions)
+            except Exception:
+                return False
+            if not (isinstance(mask, Tensor) and mask.dtype is expected.dtype and torch.equal(mask, expected)):
+                return False
+    return True
+
+
+def _dense(visibility: Visibility, batch: int, length: int) -> Tensor:
+    window, padding, cu_seqlens = visibility
+    behind = torch.arange(length)[:, None] - torch.arange(length)
+    mask = ((behind >= 0) & (behind < (window or length))).expand(batch, 1, length, length)
+    if cu_seqlens is not None:
+        document = torch.searchsorted(cu_seqlens, torch.arange(batch * length), right=True).view(batch, 1, length, 1)
+        mask = mask & (document == document.mT)
+    return mask if padding is None else mask & padding
