@@ -50,6 +50,24 @@ def test_finetune_moe(run, tmp_path):
     assert not any(torch.equal(after[name], weight) for name, weight in before.state_dict().items())
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "operator"),
+    [
+        ("sft_lora.py", ["--batch", 2], "lora_gradients"),
+        ("dpo.py", ["--batch", 1], "attention_backward"),
+        ("grpo.py", ["--rollouts", 2, "--tokens", 2], "attention_backward"),
+    ],
+)
+def test_trl(name, sizes, operator, run, tmp_path):
+    pytest.importorskip("trl")
+    from support.words import number_tokenizer
+
+    for each in (stock_model(), number_tokenizer()):
+        each.save_pretrained(tmp_path / "in")
+    run(name, "--model", tmp_path / "in", "--output", tmp_path / "out", "--steps", 1, *sizes)
+    assert {"summarize_logits", operator} <= layers_that_ran() and any((tmp_path / "out").glob("*.safetensors"))
+
+
 def test_adapt_packed_experts(run, tmp_path):
     pytest.importorskip("peft")
     paths = ("--model", save_packed_gpt_oss(tmp_path), "--output", tmp_path / "out")

@@ -12,5 +12,5 @@ def test_every_layer_checks_out_when_small(monkeypatch):
     monkeypatch.setattr(layers, "_TOKENS", (1, 2))
     calls = own_calls()
     rows = list(layers.GROUPS["layers"](runner.Bench("layers", device=DEVICE, tiny=True)))
-    assert len(rows) == 16 and all(row.speedup > 0 and row.ours_peak_bytes for row in rows)
+    assert len(rows) == 20 and all(row.speedup > 0 and row.ours_peak_bytes for row in rows)
     assert own_calls() - calls >= len(rows)

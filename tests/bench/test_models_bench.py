@@ -21,7 +21,7 @@ from tilewright.tuning import timing
 
 pytest.importorskip("transformers")
 ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "models-startup": 2, "models-decode": 8}
-ROWS |= {"changing-shapes": 4, "architectures": 5, "models-generate": 2}
+ROWS |= {"changing-shapes": 4, "architectures": 4, "fine-tuning": 13, "models-generate": 2}
 
 
 @pytest.fixture
@@ -50,15 +50,15 @@ def _rows(group, **settings):
 
 
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
-@pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes", "architectures"])
+@pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes", "architectures", "fine-tuning"])
 def test_each_group_runs_when_tiny(group, untimed, request):
-    if group in ("models-decode", "models-convergence", "changing-shapes", "architectures"):
+    if group in ("models-decode", "models-convergence", "changing-shapes", "architectures", "fine-tuning"):
         request.getfixturevalue("slow")
     only = ["Llama-1B, batch 1", "Llama-1B, a new"] if group == "models-generate" else []
     assert len(_rows(group, only=only)) == ROWS[group]
 
 
-@pytest.mark.parametrize(("group", "row"), [("changing-shapes", "prefill"), ("architectures", "LoRA")])
+@pytest.mark.parametrize(("group", "row"), [("changing-shapes", "prefill"), ("fine-tuning", "Gemma3")])
 def test_one_row_of_a_long_group_runs_alone(group, row, untimed):
     assert len(_rows(group, only=[row])) == 1
 

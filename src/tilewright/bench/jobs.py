@@ -62,11 +62,11 @@ def _padded_rows(draw: Random, vocabulary: int, tiny: bool) -> list[Request]:
     return requests
 
 
-def _packed_documents(draw: Random, vocabulary: int, tiny: bool) -> list[Request]:
+def packed_documents(draw: Random, vocabulary: int, tiny: bool, tokens: int = 8000) -> list[Request]:
     from transformers import DataCollatorWithFlattening
 
     collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    steps, tokens, shortest, longest = (4, 8, 2, 5) if tiny else (_FINE_TUNING_STEPS, 8000, 400, 1600)
+    steps, tokens, shortest, longest = (4, tokens // 1000, 2, 5) if tiny else (_FINE_TUNING_STEPS, tokens, 400, 1600)
     requests = []
     for _ in range(steps):
         lengths: list[int] = []
@@ -107,5 +107,5 @@ JOBS = {
     "startup": Job(LLAMA, _one_prompt, partial(_generator, new_tokens=NEW_TOKENS, do_sample=False), False),
     "waiting": Job(QWEN2, _mixed_prompts, partial(_generator, new_tokens=8, do_sample=True, top_p=0.9)),
     "padded": Job(QWEN3, _padded_rows, _trainer, trains=True),
-    "packed": Job(QWEN3, _packed_documents, _trainer, trains=True),
+    "packed": Job(QWEN3, packed_documents, _trainer, trains=True),
 }

@@ -56,6 +56,18 @@ def _cases(new: Data) -> Iterator[tuple[str, Timed, partial[Any]]]:
     head = weight(_VOCABULARY, _HIDDEN)
     loss = x, head, torch.randint(len(head), x.shape[:-1], device=x.device)
     yield "linear_cross_entropy", partial(_eager_loss, *loss), partial(nn.linear_cross_entropy, *loss)
+    yield "token_log_probs", partial(_eager_log_probs, *loss), partial(nn.token_log_probs, *loss)
+    factors = [t.detach().float().requires_grad_() for t in (weight(16, _HIDDEN), weight(_INNER, 16))]
+    lora = x, weight(_INNER, _HIDDEN).detach(), *factors
+    yield "lora_linear", partial(_eager_lora, *lora), partial(nn.lora_linear, *lora)
+
+
+def _eager_log_probs(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.linear(x, weight).float().log_softmax(-1).gather(-1, target[..., None])[..., 0]
+
+
+def _eager_lora(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return (F.linear(x, weight) + F.linear(F.linear(x.float(), a), b)).to(x.dtype)
 
 
 def _eager_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ LLAMA = Subject(
     "Llama-1B", "llama", _sizes(2048, 16, (32, 8, 64), 128256, intermediate_size=8192, tie_word_embeddings=True)
 )
 QWEN_MOE = Subject("Qwen3-MoE", "qwen3_moe", _sizes(2048, 4, (32, 4, 128), 151936, **_experts(128, 8, 768)))
+QWEN_MOE_12 = Subject("Qwen3-MoE, 12 layers", "qwen3_moe", QWEN_MOE.sizes | {"num_hidden_layers": 12})
 QWEN2 = Subject("Qwen2, 4 layers", "qwen2", _sizes(1536, 4, (12, 2, 128), 151936, intermediate_size=8960))
 QWEN3 = Subject(
     "Qwen3-1.7B", "qwen3", _sizes(2048, 28, (16, 8, 128), 151936, intermediate_size=6144, tie_word_embeddings=True)
@@ -86,6 +87,16 @@ GPT_OSS = Subject(
 )
 SMALL_DENSE = Subject("small Llama", "llama", _sizes(256, 2, (4, 2, 64), 512, intermediate_size=512))
 SMALL_MOE = Subject("small Qwen3-MoE", "qwen3_moe", _sizes(256, 2, (4, 2, 64), 512, **_experts(8, 2, 128)))
+
+
+def with_lora(model: Any, on_experts: bool = False, **options: Any) -> Any:
+    """Rank 16 on every linear layer, or on attention and the experts, where PEFT allows no dropout."""
+    import peft
+
+    targets: dict[str, Any] = {"target_modules": "all-linear", "lora_dropout": 0.05}
+    if on_experts:
+        targets = {"target_modules": ".*self_attn.._proj", "target_parameters": ["gate_up_proj", "down_proj"]}
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, **targets | options))
 
 
 def random_tokens(model: Any, *shape: int) -> Tensor:

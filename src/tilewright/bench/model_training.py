@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tilewright.bench import runner
-from tilewright.bench.model_subjects import LLAMA, QWEN_MOE, SMALL_DENSE, SMALL_MOE, Subject, random_tokens
+from tilewright.bench.model_subjects import LLAMA, QWEN_MOE, SMALL_DENSE, SMALL_MOE, Subject, random_tokens, with_lora
 from tilewright.bench.models import Way, check_model, on_our_kernels, peak_gib, ways_for
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.tuning import timing
@@ -113,16 +113,16 @@ def _liger(model: Any) -> Iterator[None]:
 
 def _convergence(bench: Bench) -> Iterator[Row | FailedRow]:
     for subject in (SMALL_DENSE, SMALL_MOE):
-        yield bench.attempt(subject.name, _converging, subject)
+        yield bench.attempt(subject.name, converging, subject)
 
 
-def _converging(bench: Bench, name: str, subject: Subject) -> Row:
+def converging(bench: Bench, name: str, subject: Subject, adapts: bool = False) -> Row:
     """Ours repeats the first of stock's runs. A seed sets both the weights and the order of the data."""
     model = subject.build(bench.device, bench.tiny).train()
     check_model(bench, name, model, partial(_language_step, _chains(bench, model, 1)[0]), "patch and enable")
 
-    losses, times = zip(*(_train(bench, subject, seed, with_ours=False) for seed in range(_STOCK_SEEDS)))
-    loss, time = _train(bench, subject, 0, with_ours=True)
+    losses, times = zip(*(_train(bench, subject, seed, adapts, with_ours=False) for seed in range(_STOCK_SEEDS)))
+    loss, time = _train(bench, subject, 0, adapts, with_ours=True)
     figures = {
         "final loss": (losses[0], loss),
         "stock's seed-to-seed spread, and our gap to stock": (max(losses) - min(losses), abs(loss - losses[0])),
@@ -130,9 +130,10 @@ def _converging(bench: Bench, name: str, subject: Subject) -> Row:
     return Row(bench.group, name, times[-1], time, figures=figures)
 
 
-def _train(bench: Bench, subject: Subject, seed: int, with_ours: bool) -> tuple[float, float]:
+def _train(bench: Bench, subject: Subject, seed: int, adapts: bool, with_ours: bool) -> tuple[float, float]:
     """The mean loss of the last tenth of the steps, and the median time of a step."""
     model, losses = subject.build(bench.device, bench.tiny, seed).train(), []
+    model = with_lora(model).train() if adapts else model
     batches, optimizer = _chains(bench, model, bench.size(200, 2)), torch.optim.AdamW(model.parameters(), lr=2e-3)
 
     def step(tokens: Tensor) -> None:

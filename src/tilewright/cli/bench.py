@@ -18,6 +18,7 @@ from tilewright.bench import (
     delta_rule,
     drawn,
     experts,
+    fine_tuning,
     layers,
     model_generation,
     model_inference,
@@ -54,6 +55,7 @@ _TRANSFORMERS_GROUPS: _Groups = {
     **waiting.GROUPS,
     **changing_shapes.GROUPS,
     **architectures.GROUPS,
+    **fine_tuning.GROUPS,
     **delta_rule.GROUPS,
     **sampler.GROUPS,
     **continuous_batching.GROUPS,
@@ -64,6 +66,7 @@ _SEEDED_GROUPS = (
     *waiting.GROUPS,
     *changing_shapes.GROUPS,
     *architectures.GROUPS,
+    *fine_tuning.GROUPS,
 )
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")
@@ -159,7 +162,7 @@ def _check_request(
     needs = {f"--peer {peer}": _PEER_MODULES[peer] for peer in peers}
     needs |= {"--chart": "matplotlib"} if chart else {}
     needs |= {f"the {group} group": "transformers" for group in groups if group in _TRANSFORMERS_GROUPS}
-    needs |= {"the architectures group": "peft"} if "architectures" in groups else {}
+    needs |= {"the fine-tuning group": "peft"} if "fine-tuning" in groups else {}
     for option, module in needs.items():
         if find_spec(module) is None:
             raise ValueError(f"{option} needs {module}, which is not installed")

@@ -1,0 +1,161 @@
+"""Whole fine-tuning steps, at a new shape each time, against stock with cuDNN's attention off."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from random import Random
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.bench import runner
+from tilewright.bench.jobs import JOBS, Request, packed_documents
+from tilewright.bench.model_subjects import GEMMA3, QWEN3, QWEN3_8B, QWEN_MOE_12, SMALL_DENSE, Subject, with_lora
+from tilewright.bench.model_training import PEERS, converging
+from tilewright.bench.models import on_our_kernels
+from tilewright.bench.runner import Bench, FailedRow, Row
+from tilewright.runtime.ambient import without_cudnn_attention
+from tilewright.tuning import timing
+
+_SETTLING_STEPS, _TIMED_STEPS = 2, 5
+_SHORT_PACK, _LONG_PACK = 12_800, 128_000
+_GIB = 2**30
+
+
+class _Autocasting(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **request: Any) -> Any:
+        with torch.autocast(self.model.device.type, torch.bfloat16):
+            return self.model(**request)
+
+
+class Recipe(NamedTuple):
+    subject: Subject
+    job: str
+    adapts: bool = False  # by LoRA, with gradient checkpointing
+    master_weights: bool = False  # in float32, under autocast
+
+    def prepare(self, bench: Bench, **lora: Any) -> tuple[Any, list[Request]]:
+        model, requests = JOBS[self.job]._replace(subject=self.subject).prepare(bench.device, bench.tiny, bench.seed)
+        if self.master_weights:
+            model = _Autocasting(model.float())
+        if self.adapts:
+            model.gradient_checkpointing_enable()
+            model = with_lora(model, on_experts="num_experts" in self.subject.sizes, **lora)
+        return model.train(), requests
+
+
+def measure(bench: Bench) -> Iterator[Row | FailedRow]:
+    steps = {
+        f"{QWEN3.name}, full, packed": Recipe(QWEN3, "packed"),
+        f"{QWEN3.name}, float32 weights, packed": Recipe(QWEN3, "packed", master_weights=True),
+        **{f"{x.name}, LoRA": Recipe(x, "padded", adapts=True) for x in (QWEN3, GEMMA3, QWEN3_8B, QWEN_MOE_12)},
+    }
+    rows: dict[str, Callable[[Bench, str], Row]] = {name: partial(timed_steps, recipe=x) for name, x in steps.items()}
+    rows["memory of a pack ten times as long"] = _long_pack
+    for kind, adapts in (("all weights", False), ("adapters", True)):
+        rows[f"loss after 200 steps, {kind}"] = partial(converging, subject=SMALL_DENSE, adapts=adapts)
+        for job in ("padded", "packed"):
+            rows[f"gradient error, {kind}, {job}"] = partial(_gradient_error, recipe=Recipe(QWEN3, job, adapts))
+    for name in filter(bench.wants, rows):
+        yield bench.attempt(name, rows[name])
+
+
+def timed_steps(bench: Bench, name: str, recipe: Recipe) -> Row:
+    """The rivals take turns on one model and one optimizer. The first batch's loss and gradient are checked."""
+    model, requests = recipe.prepare(bench)
+    rivals: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+        "stock": without_cudnn_attention,
+        "ours": partial(on_our_kernels, bench, model, "patch and enable"),
+    }
+    if "liger" in bench.peers:
+        inner = model.get_base_model() if recipe.adapts else model.model if recipe.master_weights else model
+        rivals["liger"] = partial(PEERS["liger"], inner)
+    checked = {}
+    for rival, setting in rivals.items():
+        with without_cudnn_attention(), setting():
+            loss, gradient = _loss_and_gradients(model, requests[0])
+        checked[rival] = loss, torch.nn.utils.get_total_norm(gradient)
+        runner.compare(f"{name} ({rival})", checked[rival], checked["stock"])
+        del gradient
+
+    step, turns = JOBS[recipe.job].stepper(model, bench.tiny), []
+    for request in requests[1 : 1 + bench.size(_SETTLING_STEPS + _TIMED_STEPS, 1)]:
+        turn = {}
+        for rival, setting in rivals.items():
+            with without_cudnn_attention(), setting():
+                turn[rival] = _time_and_peak(bench, partial(step, request))
+        turns.append(turn)
+        times = ", ".join([f"{rival} {us / 1e3:.1f} ms" for rival, (us, _) in turn.items()])
+        bench.log(f"{list(request['input_ids'].shape)}: {times}")
+    us = {rival: median([turn[rival][0] for turn in turns[-_TIMED_STEPS:]]) for rival in rivals}
+    peak = {rival: max([turn[rival][1] for turn in turns]) for rival in rivals}
+    row = Row(bench.group, name, us["stock"], us["ours"], figures={"peak GiB": (peak["stock"], peak["ours"])})
+    if "liger" in rivals:
+        row.peers_us["liger"], row.figures["peak GiB, liger in our place"] = us["liger"], (peak["stock"], peak["liger"])
+    return row
+
+
+def _long_pack(bench: Bench, name: str) -> Row:
+    """Both figures are ours, and the short pack is the baseline. Stock's mask alone would take 15 GiB."""
+    model, _ = Recipe(QWEN3, "packed", adapts=True).prepare(bench)
+    step, found = JOBS["packed"].stepper(model, bench.tiny), []
+    with on_our_kernels(bench, model, "patch and enable"):
+        for tokens in (_SHORT_PACK, _SHORT_PACK, bench.size(_LONG_PACK, 2 * _SHORT_PACK)):  # the first one compiles
+            request = packed_documents(Random(bench.seed), model.config.vocab_size, bench.tiny, tokens)[0]
+            request = {key: x.to(bench.device) if isinstance(x, Tensor) else x for key, x in request.items()}
+            resting = 0 if bench.device == "cpu" else torch.cuda.memory_allocated() / _GIB
+            us, peak = _time_and_peak(bench, partial(step, request))
+            found.append((us, peak - resting))
+    (short_us, short), (long_us, long) = found[1:]
+    return Row(bench.group, name, short_us, long_us, figures={"GiB above the weights and state": (short, long)})
+
+
+def _gradient_error(bench: Bench, name: str, recipe: Recipe) -> Row:
+    """Of all gradients as one vector, against a float32 copy. Adapters start at random, and have no dropout."""
+    model, (request, *_) = recipe.prepare(bench, lora_dropout=0.0, init_lora_weights=False)
+    twin = copy.deepcopy(model).float()
+    if not recipe.adapts:
+        twin.gradient_checkpointing_enable()  # float32 attention would keep every layer's scores
+    exact = _loss_and_gradients(twin, request)[1]
+    del twin
+
+    def time_and_error() -> tuple[float, float]:
+        found = _loss_and_gradients(model, request)[1]
+        errors = torch.stack([(x.float() - wanted).norm() for x, wanted in zip(found, exact)])
+        us = timing.wall_time([partial(_loss_and_gradients, model, request)])
+        return us, (100 * errors.norm() / torch.nn.utils.get_total_norm(exact)).item()
+
+    with without_cudnn_attention():
+        stock_us, stock_error = time_and_error()
+    with on_our_kernels(bench, model, "patch and enable"):
+        our_us, our_error = time_and_error()
+    return Row(bench.group, name, stock_us, our_us, figures={"error, %": (stock_error, our_error)})
+
+
+def _loss_and_gradients(model: Any, request: Request) -> tuple[Tensor, list[Tensor]]:
+    torch.manual_seed(0)  # for the adapters' dropout
+    loss = model(**request, use_cache=False).loss
+    loss.backward()
+    gradients = [x.grad for x in model.parameters() if x.grad is not None]
+    model.zero_grad()
+    return loss.detach(), gradients
+
+
+def _time_and_peak(bench: Bench, step: Callable[[], Any]) -> tuple[float, float]:
+    """The peak includes the weights and the optimizer's state. PyTorch does not track it on a CPU."""
+    if bench.device == "cpu":
+        return timing.wall_time([step]), float("nan")
+    torch.cuda.reset_peak_memory_stats()
+    return timing.wall_time([step]), torch.cuda.max_memory_allocated() / _GIB
+
+
+GROUPS = {"fine-tuning": measure}
