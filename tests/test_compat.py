@@ -287,6 +287,14 @@ def test_a_callback_runs_as_the_backward_ends():
     assert seen == [2]
 
 
+def test_a_backward_says_whether_it_keeps_its_graph():
+    y, seen = torch.ones(1, requires_grad=True) * 2, []
+    y.register_hook(lambda grad: seen.append(compat.backward_keeps_graph()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]
+
+
 def test_a_wrapper_subclass_has_no_memory_and_sees_only_operators():
     class Wrapper(torch.Tensor):
         __torch_function__ = compat.disabled_torch_function

@@ -118,6 +118,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_keeps_graph() -> bool:
+    """Called during a backward pass, whether that has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
     return torch.compiler._is_exporting_flag

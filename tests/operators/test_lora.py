@@ -48,6 +48,7 @@ def seeded(function):
         {"dtype": F32, "shape": (5, 7), "out": 1},
         {"shape": (24,)},
         {"shape": (0, 24)},
+        {"out": 0},
         {"shape": (3, 24), "rank": 100},
         {"shape": (2, 600), "out": 70},
         {"shape": (2, 8), "out": 600},
@@ -132,6 +133,15 @@ def test_an_infinity_stays_in_its_own_row():
     given["x"][1, 0] = math.inf
     result, grad_x, *_ = both_ways(tw.nn.lora_linear, given)
     assert result.isfinite().all(1).tolist() == [True, False, True] and grad_x.isfinite().all()
+
+
+def test_several_computed_masks_in_one_launch(monkeypatch):
+    monkeypatch.setattr(dropout_masks, "_reserve", lambda *_: Dropout(3, 8, 1, 8))
+    x, *others = [t.requires_grad_() for t in problem((67, 72)).values()]
+    layers = [AdaptedLayer(others[0], None, [Adapter(*others[1:3], 2.0, p)]) for p in (0.5, 0.25)]
+    with tw.verify(include=[], device=DEVICE) as verification:
+        torch.stack(joint_lora_linears(x, layers)).sin().sum().backward()
+    assert verification.agreed["tilewright::lora_updates"] and verification.agreed["tilewright::lora_gradients"]
 
 
 def test_joint_layers_with_several_adapters_and_an_unused_result():

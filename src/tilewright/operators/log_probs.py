@@ -185,7 +185,7 @@ class Summarize(Declaration, name="summarize_logits"):
         return Factors(self.grad_log_prob, self.grad_entropy)
 
     def plan(self, p: Planner, *summary: Spec) -> None:
-        if not all([is_contiguous(x) for x in (self.logits, *self._factors()) if x]):
+        if not all([is_contiguous(x) for x in (self.logits, *self._factors()) if x and x.numel]):
             raise ValueError("the logits and the gradients must be contiguous")
         transform = Transform(self.scale, self.before_cap)
         factors = Factors(*[x and x._replace(aligned=False) for x in self._factors()])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tilewright.compat import is_any_autocast_enabled
 from tilewright.kernels.lora import hidden_width
-from tilewright.operators import derivatives
+from tilewright.operators import derivatives, saving
 from tilewright.operators.checks import autocast, autocast_dtype, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.dropout_masks import draw_masks
@@ -202,7 +202,7 @@ class _Joint(torch.autograd.Function):
         weights, biases, factors = tensors[:layers], tensors[layers : 2 * layers], list(tensors[2 * layers :])
         rows = x.reshape(-1, x.size(-1))
         *results, hidden = _forward((rows, factors[:count], factors[count:], *options), weights, biases)
-        ctx.save_for_backward(rows, hidden, *weights, *factors, *kept)
+        saving.save(ctx, [rows, hidden, *weights, *factors, *kept])
         ctx.options, ctx.shape = (numbers, scales, rates, rest), x.shape
         ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
         return tuple([y.view(*x.shape[:-1], y.size(1)).detach() for y in results])  # no hook could change a view
@@ -211,7 +211,7 @@ class _Joint(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         derivatives.refuse_second_derivative(LoraLinear.public)
         numbers, scales, rates, rest = ctx.options
-        x, hidden, *tensors = ctx.saved_tensors
+        x, hidden, *tensors = saving.saved(ctx)
         layers, count = len(grads), len(numbers)
         weights, all_a, all_b = tensors[:layers], tensors[layers : layers + count], tensors[layers + count : -count]
         given = [

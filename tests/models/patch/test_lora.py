@@ -134,6 +134,15 @@ def test_a_hook_on_any_part_runs(part):
     assert any("LoRA" in text for text in reasons())
 
 
+def test_an_adapter_that_changes_before_the_backward_raises():
+    model = twins()[0]
+    loss = logits(model).sum()
+    with torch.no_grad():
+        model.get_submodule(Q_PROJ).lora_B["default"].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_replaced_forward_runs(monkeypatch):
     models, layer = twins(), peft.tuners.lora.Linear
     monkeypatch.setattr(layer, "forward", lambda self, x, stock=layer.forward: stock(self, x).tanh())

@@ -132,7 +132,7 @@ class _Launcher:
     def shrink(self, out: Spec, sources: Sequence[tuple[Spec, list[_Slice]]], by_b: bool) -> None:
         """Each slice's columns of `out` get its source times its wide factor's transpose, with the scale."""
         p, widest = self._p, max([x.shape[1] for x, _ in sources])
-        splits = cdiv(widest, _SHRINK_SPAN)
+        splits = cdiv(max(widest, 1), _SHRINK_SPAN)
         partials = p.empty((splits, *out.shape), torch.float32)
         for x, slices in sources:
             span = cdiv(x.shape[1], splits * TILE.value) * TILE.value

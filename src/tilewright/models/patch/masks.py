@@ -27,7 +27,7 @@ from tilewright.operators.tracing import is_traced
 from tilewright.runtime.module_calls import note_fused, note_stock
 
 HOME = "transformers.masking_utils"
-_UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "position_ids"}
+_UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "position_ids", "allow_is_causal_skip"}
 _PROBED_WINDOW = 3
 
 
@@ -92,7 +92,7 @@ def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
     if isinstance(is_windowed := _form(create, implementation), str):
         return is_windowed
     window = getattr(config, "sliding_window", None) if is_windowed else None
-    if is_windowed and not (type(window) is int and window > 0):
+    if is_windowed and type(window) is not int:
         return "it has no sliding window"
 
     given = None if given is None else given.to(embeddings.device, copy=True)  # the caller may reuse its own
@@ -105,7 +105,7 @@ def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
     dtype = torch.bool if implementation == "sdpa" else embeddings.dtype
     with torch.no_grad():
         mask = lazy_from(Recipe(lambda _: create(**kwargs), [stand_in]), LazyMask, (batch, 1, length, length), dtype)
-    mask.visibility = visibility
+    mask.visibility = visibility if window is None or window > 0 else None  # Qwen2-MoE makes one that no layer uses
     return mask
 
 
@@ -118,7 +118,7 @@ def _visibility(batch: int, length: int, window: int | None, padding: Any, posit
         is_start = F.pad(positions.diff() != 1, (1, 0), value=True).expand(batch, length)
         starts = F.pad(is_start.flatten(), (0, 1), value=True).nonzero()[:, 0]
         cu_seqlens = starts if len(starts) > batch + 1 else None
-    window = window if window and window < length else None
+    window = window if window and 0 < window < length else None
     return Visibility(window, padding, cu_seqlens) if window or padding is not None or cu_seqlens is not None else None
 
 
