@@ -65,7 +65,9 @@ def test_trl(name, sizes, operator, run, tmp_path):
     for each in (stock_model(), number_tokenizer()):
         each.save_pretrained(tmp_path / "in")
     run(name, "--model", tmp_path / "in", "--output", tmp_path / "out", "--steps", 1, *sizes)
-    assert {"summarize_logits", operator} <= layers_that_ran() and any((tmp_path / "out").glob("*.safetensors"))
+    assert {"summarize_logits", "rms_norm", operator} <= layers_that_ran() and any(
+        (tmp_path / "out").glob("*.safetensors")
+    )
 
 
 def test_adapt_packed_experts(run, tmp_path):

@@ -1,5 +1,6 @@
 """Whatever is changed before or after the patch, a patched module does what the stock one would have done."""
 
+import copy
 import functools
 import gc
 import weakref
@@ -169,6 +170,33 @@ def test_del_frees_the_weights_at_once():
         assert not any(x() is not None for x in weights)
     finally:
         gc.enable()
+
+
+def test_a_loaded_model_stays_patched_when_its_mode_changes(tmp_path):
+    """transformers then chooses its Hub kernels again. None is mapped for a CPU."""
+    stock = twins()[1].cpu()
+    stock.save_pretrained(tmp_path)
+    model, ids = type(stock).from_pretrained(tmp_path), tokens().cpu()
+    changes = tw.patch(model)
+    for each in (model, copy.deepcopy(model)):
+        for training in (True, False):
+            assert_close(each.train(training)(ids).logits, stock(ids).logits)
+            assert tw.report(reset=True).modules["model.norm"][1:3] == (1, 0)
+    changes.undo()
+    model.train()(ids)
+    assert not tw.report().modules and not any("set_use_kernels" in vars(x) for x in model.modules())
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_layer_stays_fused_in_the_subclass_that_fsdp2_gives_it(checkpoints):
+    model, stock = twins(use_cache=False)
+    layer = model.get_submodule(LAYER)
+    layer.__class__ = type("Sharded", (type(layer),), {})
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_close(loss_and_gradients(model), loss_and_gradients(stock))
+    assert tw.report().modules[LAYER].fused and not tw.report().modules[LAYER].stock
+    assert tw.report().modules[f"{LAYER}.self_attn"].fused == 1 + checkpoints
 
 
 def test_a_forward_that_outlives_its_module_says_so():

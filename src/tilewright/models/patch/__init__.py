@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from tilewright.models.generation import methods
-from tilewright.models.patch import installation, trl_head
+from tilewright.models.patch import hub_kernels, installation, trl_head
 from tilewright.models.patch.lora import is_lora_layer
 from tilewright.models.patch.recognition import Fusion, Recognition
 from tilewright.runtime.module_calls import counts_for
@@ -31,7 +31,7 @@ class Patch:
     def undo(self) -> None:
         """Gives every changed module its stock forward again."""
         for name, module in self._modules.items():
-            if name in self.changed or methods.generates(module):
+            if name in self.changed or methods.generates(module) or _is_pretrained(module):
                 installation.remove(module)
         self.free_graphs()
 
@@ -49,6 +49,10 @@ class Patch:
         width = max([len(cls) for _, cls, _ in rows], default=0)
         lines = [f"{status:<7} {count:>4}  {cls:<{width}}  {text}" for (status, cls, text), count in rows.items()]
         return "\n".join([f"Tilewright changed {len(self.changed):,} modules and left {len(self.left):,}", *lines])
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "set_use_kernels")
 
 
 def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
@@ -88,6 +92,8 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
 
         for module in filter(methods.generates, modules.values()):
             installation.install_methods(module, methods.METHODS)
+        for module in filter(_is_pretrained, modules.values()):
+            installation.install_methods(module, hub_kernels.METHODS)
         trl_head.serve_trl()
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)

@@ -7,7 +7,7 @@ import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from types import CodeType, MethodType
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.compat import compile_only_inlined, is_intercepted, is_transformed
+from tilewright.models.patch.rewriting.source import with_inner
 from tilewright.runtime import readiness
 from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.runtime.module_calls import NO_FUSED_PART, Counts, outcome, verifying
@@ -96,10 +97,16 @@ def obstacle(module: nn.Module) -> str | None:
 
 def install(module: nn.Module, fused: Fused, counts: Counts) -> None:
     state, slot = vars(module), _slot(module)
+    forward = state[_PATCHED] = _forward(type(module).forward, fused, counts)
     if _is_ours(state.get(slot)) or not _holds_ours(state.get(slot)):
-        state[slot] = WeakMethod(_forward(type(module).forward, fused, counts), module)
+        state[slot] = WeakMethod(forward, module)
     state.update({method.__name__: WeakMethod(method, module) for method in _COPYING})
-    state[_PATCHED] = True
+
+
+def reinstall(module: nn.Module) -> None:
+    """If it is patched, and another library has reset its forward to its class's."""
+    if is_patched(module) and getattr(getattr(module, _slot(module)), "__func__", None) is type(module).forward:
+        vars(module)[_slot(module)] = WeakMethod(vars(module)[_PATCHED], module)
 
 
 def remove(module: nn.Module) -> None:
@@ -166,7 +173,8 @@ def _forward(stock: Callable[..., Any], fused: Fused, counts: Counts) -> Callabl
             return current(self, *args, **kwargs)
         if is_dynamo_compiling():
             return (fused if current is stock else current)(self, *args, **kwargs)
-        if current is not stock:
+        run = fused if current is stock else _rewrapped(current, stock, fused)
+        if run is None:
             counts["its class's forward was replaced after the patch"] += 1
             return current(self, *args, **kwargs)
         if is_transformed():
@@ -181,9 +189,9 @@ def _forward(stock: Callable[..., Any], fused: Fused, counts: Counts) -> Callabl
             if verifying.verification:
                 from tilewright.models.patch.checking import checked_call
 
-                result = checked_call(verifying.verification, self, fused, args, kwargs)
+                result = checked_call(verifying.verification, self, run, args, kwargs)
             else:
-                result = fused(self, *args, **kwargs)
+                result = run(self, *args, **kwargs)
             counts[outcome.reason] += 1  # not after an exception, by which checkpointing ends a recomputation early
             return result
         finally:
@@ -192,6 +200,13 @@ def _forward(stock: Callable[..., Any], fused: Fused, counts: Counts) -> Callabl
     forward.__code__ = _code_for(getattr(stock, "__qualname__", ""), forward.__code__)
     vars(forward).update(fused=fused, stock=stock, counts=counts, __signature__=inspect.signature(stock))
     return forward
+
+
+@lru_cache(maxsize=256)
+def _rewrapped(current: Any, stock: Any, fused: Fused) -> Fused | None:
+    """FSDP2 gives a layer a subclass, for which transformers applies the forward's outer decorator once more."""
+    is_same_decorator = inspect.isfunction(current) and current.__code__ is getattr(stock, "__code__", None)
+    return with_inner(current, fused) if is_same_decorator and getattr(current, "__wrapped__", None) is stock else None
 
 
 @cache

@@ -80,9 +80,13 @@ def decorated_like(original: Any, function: FunctionType) -> FunctionType:
     """Puts copies of the original's decorators around a function."""
     if not hasattr(original, "__wrapped__"):
         return function
-    inner = CellType(decorated_like(original.__wrapped__, function))
-    cells = tuple(inner if _holds(cell, original.__wrapped__) else cell for cell in original.__closure__)
-    return _copy_of(original, original.__code__, cells)
+    return with_inner(original, decorated_like(original.__wrapped__, function))
+
+
+def with_inner(wrapper: Any, inner: Any) -> FunctionType:
+    """A copy of a decorator's wrapper that calls another function."""
+    cells = tuple(CellType(inner) if _holds(cell, wrapper.__wrapped__) else cell for cell in wrapper.__closure__)
+    return _copy_of(wrapper, wrapper.__code__, cells)
 
 
 def _holds(cell: CellType, value: Any) -> bool:
