@@ -64,6 +64,13 @@ def test_a_large_shared_bias_changes_nothing():
     torch.testing.assert_close(found, (exact.log_prob(target), exact.entropy()[None]))
 
 
+def test_a_nearly_certain_target_keeps_its_precision():
+    given = {"x": randn(1, 2), "weight": torch.zeros(3, 2, device=DEVICE), "target": tensor([1])}
+    log_prob, grad = both_ways(tw.nn.token_log_probs, given | {"bias": tensor([0.0, 22.0, 0.0])}, ["x", "weight"])
+    torch.testing.assert_close(log_prob, tensor([-2 * math.exp(-22)]), atol=0, rtol=1e-5)
+    torch.testing.assert_close(grad[1], -2 * grad[0], atol=0, rtol=1e-5)
+
+
 @pytest.mark.filterwarnings("ignore:All-NaN")
 def test_a_nan_stays_in_its_own_token():
     given = problem((3,)) | {"target": tensor([1, 2, 3])}

@@ -10,7 +10,7 @@ from support.bounds import bounds_checked
 from support.layers import assert_as_eager, both_ways
 
 import tilewright as tw
-from tilewright.kernels.lora import Dropout
+from tilewright.kernels.lora import DropoutState
 from tilewright.operators import dropout_masks
 from tilewright.operators.lora import AdaptedLayer, Adapter, joint_lora_linears
 from tilewright.operators.lora_operators import LoraUpdates
@@ -99,7 +99,7 @@ def stock_masks(count, draws, seed, offset, threads, vector, p):
 @pytest.mark.parametrize("vector", [4, 8])
 def test_a_computed_mask_is_that_of_the_cuda_kernel(vector):
     """With identities for factors, each update is its mask. The counter carries into its second word."""
-    rows, width, state = 70, 64, Dropout(2**40 + 5, 2**34 - 4, 1, vector)
+    rows, width, state = 70, 64, DropoutState(2**40 + 5, 2**34 - 4, 1, vector)
     x, eye = torch.ones(rows, width, device=DEVICE), [torch.eye(width, device=DEVICE)] * 3
     options = [0, 1, 2], [0.7, 1.0, 0.7], [0.3, 0.0, 0.3], [None] * 3, *state, F32, [None] * 3
     first, whole, second, _ = LoraUpdates.call(x, eye, eye, *options)
@@ -110,7 +110,7 @@ def test_a_computed_mask_is_that_of_the_cuda_kernel(vector):
 
 
 def test_the_backward_computes_the_mask_again_and_keeps_no_copy(monkeypatch):
-    state, given = Dropout(3, 8, 1, 4), problem((67, 72))
+    state, given = DropoutState(3, 8, 1, 4), problem((67, 72))
     monkeypatch.setattr(dropout_masks, "_reserve", lambda *_: state)
     kept = stock_masks(67 * 72, 1, 3, 8, 256, 4, 0.25).view(67, 72).to(DEVICE)
     monkeypatch.setattr(F, "dropout", lambda x, p: x * kept / (1 - p))
@@ -136,7 +136,7 @@ def test_an_infinity_stays_in_its_own_row():
 
 
 def test_several_computed_masks_in_one_launch(monkeypatch):
-    monkeypatch.setattr(dropout_masks, "_reserve", lambda *_: Dropout(3, 8, 1, 8))
+    monkeypatch.setattr(dropout_masks, "_reserve", lambda *_: DropoutState(3, 8, 1, 8))
     x, *others = [t.requires_grad_() for t in problem((67, 72)).values()]
     layers = [AdaptedLayer(others[0], None, [Adapter(*others[1:3], 2.0, p)]) for p in (0.5, 0.25)]
     with tw.verify(include=[], device=DEVICE) as verification:

@@ -1,6 +1,7 @@
 """What a row of logits says of its target and of its distribution, and the gradient of that, written in place.
 
 A program takes one row. Each of its lanes keeps an online softmax of its own, so that lanes meet once for each row.
+The target stays out of those sums, so its log-probability and gradient keep their precision as it nears certainty.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _LANES, _WARPS = 512, 8
-_NO_WEIGHT = tl.constexpr(-1e4)  # a margin whose exponential is 0. With -inf, its product with that would be NaN
+NO_WEIGHT = tl.constexpr(-1e4)  # a margin whose exponential is 0. With -inf, its product with that would be NaN
 # As an fma, logit * scale - row_max is not 0 at the maximum.
 _OPTIONS = (("enable_fp_fusion", False),)
 
 
-class Rows(NamedTuple):
+class LogitRows(NamedTuple):
     logits: Any
     stride: Any
     width: Any  # it may pass `classes`, so that each row is whole vectors
@@ -55,7 +56,7 @@ class Summary(NamedTuple):
     is_argmax: Any
 
 
-class Factors(NamedTuple):
+class SummaryGrads(NamedTuple):
     """The gradients of the first two fields of the Summary. Either may be None."""
 
     log_prob: Any
@@ -74,7 +75,7 @@ def _transformed(raw: tl.tensor, transform: Transform) -> tl.tuple:
 
 @triton.jit
 def _margin(logits: tl.tensor, row_max: tl.tensor) -> tl.tensor:
-    return tm.maximum(logits - tl.where(row_max == -math.inf, 0, row_max), _NO_WEIGHT)
+    return tm.maximum(logits - tl.where(row_max == -math.inf, 0, row_max), NO_WEIGHT)
 
 
 @triton.jit
@@ -87,10 +88,10 @@ def _rebased(sums: tl.tuple, old_max: tl.tensor, new_max: tl.tensor, FAST: tl.co
 
 @triton.jit(debug=True)
 def tilewright_log_probs(
-    rows: Rows,
+    rows: LogitRows,
     transform: Transform,
     summary: Summary,
-    factors: Factors,
+    incoming: SummaryGrads,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
     FAST: tl.constexpr,
@@ -114,7 +115,7 @@ def tilewright_log_probs(
             logits = _transformed(tl.load(start + column, column < rows.width, other=0), transform)[0]
             total += tl.sum(tl.where(column < rows.classes, logits, 0), 1, keep_dims=True)
             earlier = tl.max(tl.where(column < target, logits, -math.inf), 1, keep_dims=True)
-            logits = tl.where(column < rows.classes, logits, -math.inf)
+            logits = tl.where((column < rows.classes) & (column != target), logits, -math.inf)
             new_max = tl.maximum(lane_max, tl.max(logits, 1, keep_dims=True))
             margin = _margin(logits, new_max)
             e, old = tm.exp(margin, FAST), _rebased(sums, lane_max, new_max, FAST)
@@ -122,9 +123,13 @@ def tilewright_log_probs(
             sums = [old[i] + tl.sum(terms[i], 1, keep_dims=True) for i in (0, 1, 2)]  # type: ignore[assignment]
             lane_max, earlier_max = new_max, tl.maximum(earlier_max, earlier)
 
-        row_max = tl.max(lane_max)
-        sum_exp, sum_margins, sum_squares = [tl.sum(x) for x in _rebased(sums, lane_max, row_max, FAST)]
-        log_sum, mean_margin = libdevice.log(sum_exp), tm.divide(sum_margins, sum_exp)
+        row_max = tl.maximum(tl.max(lane_max), target_logit)
+        others, sum_margins, sum_squares = [tl.sum(x) for x in _rebased(sums, lane_max, row_max, FAST)]
+        own_margin = _margin(target_logit, row_max)
+        own = libdevice.exp(own_margin)
+        sum_exp, sum_squares = others + own, sum_squares + own * own
+        log_sum = tl.where(own == 1, libdevice.log1p(others), libdevice.log(sum_exp))
+        mean_margin = tm.divide(sum_margins + own * own_margin, sum_exp)
         results = (
             (target_logit - row_max) - log_sum,
             log_sum - mean_margin,
@@ -135,18 +140,21 @@ def tilewright_log_probs(
         for i in tl.static_range(len(results)):
             tl.store(summary[i] + row, tl.where(counts, results[i], 0).to(summary[i].dtype.element_ty))
 
-        if factors.log_prob is not None or factors.entropy is not None:
+        if incoming.log_prob is not None or incoming.entropy is not None:
             tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
             # With p = exp(margin) / sum_exp, the entropy's slope is -p * (margin - mean_margin).
-            by_target = 0.0 if factors.log_prob is None else tl.load(factors.log_prob + row, counts, other=0)
-            by_entropy = 0.0 if factors.entropy is None else tl.load(factors.entropy + row, counts, other=0)
+            by_target = 0.0 if incoming.log_prob is None else tl.load(incoming.log_prob + row, counts, other=0)
+            by_entropy = 0.0 if incoming.entropy is None else tl.load(incoming.entropy + row, counts, other=0)
             steps, norm = tl.cdiv(rows.width, LANES * VECTOR), tm.reciprocal(sum_exp)
             for back in range(steps):  # backwards, since the end of the row is most likely still cached
                 column = (steps - 1 - back) * (LANES * VECTOR) + tile
                 logits, slope = _transformed(tl.load(start + column, column < rows.width, other=0), transform)
                 margin = _margin(logits, row_max)
-                pull = by_target if factors.entropy is None else by_target + by_entropy * (margin - mean_margin)
-                grad = (tl.where(column == target, by_target, 0) - tm.exp(margin, FAST) * norm * pull) * slope
+                e = tm.exp(margin, FAST)
+                grad = tl.where(column == target, others, -e) * by_target
+                if incoming.entropy is not None:
+                    grad -= e * (margin - mean_margin) * by_entropy
+                grad *= slope * norm
                 grad = tl.where(counts & (column < rows.classes), grad, 0)
                 tl.store(start + column, cast(grad, start.dtype.element_ty), column < rows.width)
 
@@ -159,14 +167,14 @@ def launch(
     targets: Spec,
     ignored: int,
     transform: Transform,
-    factors: Factors,
+    incoming: SummaryGrads,
 ) -> None:
-    """Each row of `logits`, and each of `factors`, is contiguous. Given a factor, the logits become their gradient."""
+    """The rows of `logits` are contiguous, as is each of `incoming`. Given either, the logits become a gradient."""
     count, compute, vector = logits.shape[0], summary.log_prob.dtype, ALIGNMENT // logits.dtype.itemsize
     extent: Any = logits.strides[0], logits.shape[1]
     stride, width = [Multiple(x, vector) for x in extent] if are_multiples(vector, *extent) else extent
     targets = targets._replace(aligned=False)
-    rows = Rows(logits, stride, width, classes, count, targets, targets.strides[0], Scalar(ignored, torch.int64))
+    rows = LogitRows(logits, stride, width, classes, count, targets, targets.strides[0], Scalar(ignored, torch.int64))
     numbers = Transform(*[Scalar(x, compute) if isinstance(x, Number) else None for x in transform])
     p.launch(
         tilewright_log_probs,
@@ -174,7 +182,7 @@ def launch(
         rows,
         numbers,
         summary,
-        factors,
+        incoming,
         LANES=_LANES,
         VECTOR=vector,
         FAST=logits.dtype in HALVES,

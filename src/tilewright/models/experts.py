@@ -17,7 +17,7 @@ from tilewright.core.dtypes import FLOATS
 from tilewright.models.patch.activations import GATED_NAMES, learn_activation
 from tilewright.models.patch.activations import activation_of as activation_form
 from tilewright.models.patch.probing.recognizer import CHANGED
-from tilewright.operators.moe.experts import Factors, adapted_experts, experts
+from tilewright.operators.moe.experts import LowRank, adapted_experts, experts
 from tilewright.operators.moe.experts_operators import Experts
 
 Updates = dict[str, list[tuple[Tensor, Tensor]]]  # by a weight's name, pairs whose product is to be added to it
@@ -80,7 +80,7 @@ def run_experts(
 
 
 def _with_updates(module: Any, call: Experts, activation: Any, interleaved: bool, updates: Updates) -> Tensor:
-    def factors(name: str) -> list[Factors]:
+    def factors(name: str) -> list[LowRank]:
         pairs = [pair if module.is_transposed else (pair[1].mT, pair[0].mT) for pair in updates.get(name, ())]
         return [(first.to(call.x.dtype).contiguous(), second.to(call.x.dtype).contiguous()) for first, second in pairs]
 

@@ -13,7 +13,7 @@ from tilewright.operators.tracing import is_traced
 _LARGEST = torch.finfo(torch.float32).max
 
 
-class Rows(NamedTuple):
+class Tokens(NamedTuple):
     """The tokens whose logits are computed."""
 
     x: Tensor  # [rows, H]
@@ -28,15 +28,15 @@ class Rows(NamedTuple):
         return values.view(self.shape)
 
 
-def rows_of(x: Tensor, target: Tensor, ignore_index: int, skip_ignored: bool) -> Rows:
+def rows_of(x: Tensor, target: Tensor, ignore_index: int, skip_ignored: bool) -> Tokens:
     """To skip rows the host must count them, which a graph cannot do."""
-    rows = Rows(x.unsqueeze(0).flatten(0, -2), target.flatten(), None, target.shape)
+    rows = Tokens(x.unsqueeze(0).flatten(0, -2), target.flatten(), None, target.shape)
     if not skip_ignored or is_traced() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return rows
     places = _places_of(rows.target != ignore_index)
     if len(places) == len(rows.target) and not x.is_meta:  # a dry run must see every call
         return rows
-    return Rows(rows.x.index_select(0, places), rows.target.index_select(0, places), places, target.shape)
+    return Tokens(rows.x.index_select(0, places), rows.target.index_select(0, places), places, target.shape)
 
 
 def _places_of(counts: Tensor) -> Tensor:

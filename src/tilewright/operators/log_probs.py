@@ -14,7 +14,7 @@ from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import is_contiguous
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels import log_probs as kernels
-from tilewright.kernels.log_probs import Factors, Summary, Transform
+from tilewright.kernels.log_probs import Summary, SummaryGrads, Transform
 from tilewright.operators.checks import any_requires_grad, autocast, in_places, require_floats
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike, Written
 from tilewright.operators.derivatives import reference_gradients
@@ -86,12 +86,12 @@ class _Head(Declaration):
     scale: float  # these two are a Transform
     before_cap: float | None
 
-    def _visit_chunks(self, factors: Factors, wanted: Sequence[bool]) -> tuple[list[Tensor], list[Tensor]]:
+    def _visit_chunks(self, incoming: SummaryGrads, wanted: Sequence[bool]) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the fields of a Summary, and the wanted gradients."""
         classes, vector, parts = len(self.weight), ALIGNMENT // self.x.itemsize, []
 
         def visit(logits: Tensor, rows: slice) -> None:
-            given = [None if x is None else x[rows].contiguous() for x in factors]
+            given = [None if x is None else x[rows].contiguous() for x in incoming]
             options = self.ignored, self.scale, self.before_cap
             parts.append(Summarize.call(logits, classes, self.target[rows], *options, *given))
 
@@ -116,21 +116,21 @@ class LogProbs(_Head, name="log_probs"):
 
     def run(self) -> list[Tensor]:
         ones = self.x.new_ones(self.target.shape, dtype=compute_dtype(self.x.dtype)) if self.keeps_slopes else None
-        summary, slopes = self._visit_chunks(Factors(ones, None), [self.keeps_slopes, False, False])
+        summary, slopes = self._visit_chunks(SummaryGrads(ones, None), [self.keeps_slopes, False, False])
         return summary + slopes
 
     def differentiable_results(self) -> int:
-        return len(Factors._fields)
+        return len(SummaryGrads._fields)
 
     def save(self, *results: Tensor) -> Sequence[Tensor]:
         return results[len(Summary._fields) :]
 
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
-        factors, wanted = Factors(*grads[:2]), [needs.x, needs.weight, needs.bias]
-        if saved and factors.entropy is None and not any(wanted[1:]):
-            return {"x": (saved[0] * factors.log_prob[:, None]).to(self.x.dtype)}
+        incoming, wanted = SummaryGrads(*grads[:2]), [needs.x, needs.weight, needs.bias]
+        if saved and incoming.entropy is None and not any(wanted[1:]):
+            return {"x": (saved[0] * incoming.log_prob[:, None]).to(self.x.dtype)}
         shared = self.call.arguments_of(self)[:-1]
-        return dict(zip(("x", "weight", "bias"), in_places(LogProbsBackward.call(*shared, *factors, wanted), wanted)))
+        return dict(zip(("x", "weight", "bias"), in_places(LogProbsBackward.call(*shared, *incoming, wanted), wanted)))
 
     def reference(self) -> list[Tensor]:
         logits = F.linear(self.x, self.weight, self.bias)
@@ -157,7 +157,7 @@ class LogProbsBackward(_Head, name="log_probs_backward"):
         return [Output(x.shape, x.dtype) for x in tensors]
 
     def run(self) -> list[Tensor]:
-        return self._visit_chunks(Factors(self.grad_log_prob, self.grad_entropy), self.wanted)[1]
+        return self._visit_chunks(SummaryGrads(self.grad_log_prob, self.grad_entropy), self.wanted)[1]
 
 
 class Summarize(Declaration, name="summarize_logits"):
@@ -175,21 +175,21 @@ class Summarize(Declaration, name="summarize_logits"):
     def outputs(self) -> tuple[Output, Output, Output, Output, Output]:
         require_floats(logits=self.logits)
         tokens, width = self.logits.shape
-        if any([x is not None and x.shape != (tokens,) for x in (self.target, *self._factors())]):
+        if any([x is not None and x.shape != (tokens,) for x in (self.target, *self._incoming())]):
             raise ValueError(f"the targets and gradients must be one for each of {tokens} rows")
         if not 0 < self.classes <= width:
             raise ValueError(f"there must be 1 to {width} classes, not {self.classes}")
         return tuple(_summary_outputs(self.target, self.logits.dtype))  # type: ignore[return-value]
 
-    def _factors(self) -> Factors:
-        return Factors(self.grad_log_prob, self.grad_entropy)
+    def _incoming(self) -> SummaryGrads:
+        return SummaryGrads(self.grad_log_prob, self.grad_entropy)
 
     def plan(self, p: Planner, *summary: Spec) -> None:
-        if not all([is_contiguous(x) for x in (self.logits, *self._factors()) if x and x.numel]):
+        if not all([is_contiguous(x) for x in (self.logits, *self._incoming()) if x and x.numel]):
             raise ValueError("the logits and the gradients must be contiguous")
         transform = Transform(self.scale, self.before_cap)
-        factors = Factors(*[x and x._replace(aligned=False) for x in self._factors()])
-        kernels.launch(p, Summary(*summary), self.logits, self.classes, self.target, self.ignored, transform, factors)
+        incoming = SummaryGrads(*[x and x._replace(aligned=False) for x in self._incoming()])
+        kernels.launch(p, Summary(*summary), self.logits, self.classes, self.target, self.ignored, transform, incoming)
 
     def reference(self) -> list[Tensor]:
         def summary(logits: Tensor) -> list[Tensor]:
@@ -197,8 +197,8 @@ class Summarize(Declaration, name="summarize_logits"):
             return plain_summary(logits[:, : self.classes], self.target, self.ignored, transform)
 
         results = summary(self.logits)
-        if any([x is not None for x in self._factors()]):
-            self.logits[:] = reference_gradients(summary, [self.logits], self._factors())[0]
+        if any([x is not None for x in self._incoming()]):
+            self.logits[:] = reference_gradients(summary, [self.logits], self._incoming())[0]
         return results[:-1]  # rounding can decide the argmax
 
 
@@ -212,7 +212,7 @@ def plain_summary(logits: Tensor, target: Tensor, ignored: int, transform: Trans
     log_probs = logits.log_softmax(1)
     results = [
         log_probs.gather(1, target.where(counts, 0)[:, None])[:, 0],
-        -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(1),
+        -(log_probs.exp() * log_probs.clamp(min=kernels.NO_WEIGHT.value)).sum(1),
         logits.mean(1),
         (2 * log_probs).logsumexp(1),
     ]

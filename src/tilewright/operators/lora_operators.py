@@ -54,13 +54,13 @@ class Adapters(Declaration):
     def hidden_shape(self) -> tuple[int, int]:
         return self.x.shape[0], kernels.hidden_width([a.shape[0] for a in self.a])
 
-    def planned(self) -> tuple[list[kernels.Adapter], kernels.Dropout, torch.dtype]:
+    def planned(self) -> tuple[list[kernels.AdapterSpecs], kernels.DropoutState, torch.dtype]:
         rates = self.rates if self.x.numel else [0.0] * len(self.rates)
-        adapters = list(map(kernels.Adapter, self.a, self.b, self.layers, self.scales, rates, self.kept))
+        adapters = list(map(kernels.AdapterSpecs, self.a, self.b, self.layers, self.scales, rates, self.kept))
         return adapters, self._state(), self.dtype
 
-    def _state(self) -> kernels.Dropout:
-        return kernels.Dropout(self.seed, self.offset, self.resident_blocks, self.vector)
+    def _state(self) -> kernels.DropoutState:
+        return kernels.DropoutState(self.seed, self.offset, self.resident_blocks, self.vector)
 
     def plain_updates(self, x: Tensor, all_a: Any, all_b: Any) -> list[Tensor]:
         """For each layer, as PEFT computes them, and then `hidden`."""

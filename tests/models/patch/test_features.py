@@ -159,6 +159,16 @@ def test_attention_that_we_cannot_serve_is_stock(changes, inputs):
     assert "attention" not in layers_that_ran()
 
 
+def test_dropout_beside_a_bias_is_stocks_even_without_gradients():
+    """A reentrant checkpoint runs it without, and then with."""
+    bias, results = torch.randn(1, 1, 5, 5, device=DEVICE), []
+    for model in twins(attention_dropout=0.5):
+        torch.manual_seed(1)
+        with torch.no_grad():
+            results.append(logits(model, attention_mask=bias))
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_attention_dropout_runs_in_our_kernel_at_the_models_rate(family):
     """Only at a rate of 1 is our mask the same as stock's."""

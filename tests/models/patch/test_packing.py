@@ -75,13 +75,13 @@ def test_with_a_cache_the_documents_see_each_other_as_in_stock():
     assert "model" not in tw.report().modules
 
 
-@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("writes", [None, lambda mask: mask, lambda mask: mask.data])
 def test_a_hook_may_read_or_write_the_mask(writes):
     def hook(module, args, kwargs):
         mask = kwargs["attention_mask"]
         seen.append(mask.clone())
         if writes:
-            mask[..., 0] = True
+            writes(mask)[..., 0] = True
 
     seen, batch, models = [], packed([5, 6]), twins(use_cache=False)
     for each in models:
@@ -97,6 +97,18 @@ def test_checkpointing_survives_a_later_layer_that_reads_the_mask():
         last = each.model.layers[1].self_attn
         last.register_forward_pre_hook(lambda _, a, k: k["attention_mask"].sum() is None or None, with_kwargs=True)
     assert_close(*[loss_and_gradients(each, **batch) for each in models])
+
+
+def test_reentrant_checkpointing_drops_the_same_weights_again():
+    """GPT-2 passes its mask by position, so the checkpoint detaches it."""
+    model, batch, found = twins("gpt2", use_cache=False)[0].train(), packed([5, 6], [3, 8]), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        with Shapes() as shapes:
+            found.append(loss_and_gradients(model, **batch))
+        assert not shapes.has_square()
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_close(*found)
 
 
 def test_a_replaced_mask_function_runs(monkeypatch):

@@ -26,7 +26,7 @@ _SHRINK_SPAN = 512
 _LEAST_EXPAND_SPAN, _MOST_EXPAND_SPLITS = 256, 64
 
 
-class Adapter(NamedTuple):
+class AdapterSpecs(NamedTuple):
     a: Spec  # [rank, in]
     b: Spec  # [out, rank]
     layer: int
@@ -35,7 +35,7 @@ class Adapter(NamedTuple):
     kept: Spec | None  # bool, like x. With none, a dropout's mask is computed
 
 
-class Dropout(NamedTuple):
+class DropoutState(NamedTuple):
     """Where PyTorch's generator stood before the first mask that is computed, and how its kernel walks a tensor."""
 
     seed: Any
@@ -74,8 +74,8 @@ def forward(
     hidden: Spec,
     x: Spec,
     biases: Sequence[Spec | None],
-    adapters: Sequence[Adapter],
-    dropout: Dropout,
+    adapters: Sequence[AdapterSpecs],
+    dropout: DropoutState,
     dtype: torch.dtype,
 ) -> None:
     """Each layer's `out` gets its bias and its adapters' updates. `dtype` is that of the adapters' products."""
@@ -94,15 +94,15 @@ def backward(
     grads: Sequence[Spec],
     hidden: Spec,
     x: Spec,
-    adapters: Sequence[Adapter],
-    dropout: Dropout,
+    adapters: Sequence[AdapterSpecs],
+    dropout: DropoutState,
     dtype: torch.dtype,
 ) -> None:
     """`grads` has one for each layer. `grad_x` gets only what passes through the adapters."""
     launcher, grad_hidden = _Launcher(p, x, adapters, dropout, dtype), p.empty(hidden.shape, torch.float32)
     by_layer = [(grad, launcher.slices_of(layer)) for layer, grad in enumerate(grads)]
     launcher.shrink(grad_hidden, by_layer, by_b=True)
-    splits = cdiv(x.shape[0], _expand_span(x.shape[0]))
+    splits = cdiv(x.shape[0], launcher.expand_span)
     for_a, for_b = [[p.empty((splits, *x.shape), torch.float32) for x in each] for each in (grad_as, grad_bs)]
     for grad, slices in reversed(by_layer):  # the last is the most likely to be in the cache
         launcher.expand(None, None, grad, hidden, slices, by_b=True, partials=list(map(_transposed, for_b)))
@@ -113,9 +113,15 @@ def backward(
 class _Launcher:
     """With `by_b`, a term's wide factor is its adapter's `b.T`. Otherwise it is `a`, and the term has the mask."""
 
-    def __init__(self, p: Planner, x: Spec, adapters: Sequence[Adapter], dropout: Dropout, dtype: torch.dtype) -> None:
+    def __init__(
+        self, p: Planner, x: Spec, adapters: Sequence[AdapterSpecs], dropout: DropoutState, dtype: torch.dtype
+    ) -> None:
         self._p, self._adapters, self._rows = p, adapters, x.shape[0]
         self.slices = _slices([adapter.a.shape[0] for adapter in adapters])
+        # Partial sums grow with the rank, so at a high one each program takes a longer span.
+        self._stretch = 1 + max([part.first for part in self.slices]) // _MOST_WIDTH
+        tiles = cdiv(self._rows * self._stretch, _MOST_EXPAND_SPLITS * TILE.value)
+        self.expand_span = maximum(tiles * TILE.value, _LEAST_EXPAND_SPAN * self._stretch)
         in_pieces = x.dtype is torch.bfloat16 and dtype is not x.dtype
         dot = x.dtype if in_pieces or dtype is x.dtype else torch.float32
         self._constants: dict[str, Any] = {"DOT": dot, "PIECES": 3 if in_pieces else 1}
@@ -132,7 +138,7 @@ class _Launcher:
     def shrink(self, out: Spec, sources: Sequence[tuple[Spec, list[_Slice]]], by_b: bool) -> None:
         """Each slice's columns of `out` get its source times its wide factor's transpose, with the scale."""
         p, widest = self._p, max([x.shape[1] for x, _ in sources])
-        splits = cdiv(max(widest, 1), _SHRINK_SPAN)
+        splits = cdiv(max(widest, 1), _SHRINK_SPAN * self._stretch)
         partials = p.empty((splits, *out.shape), torch.float32)
         for x, slices in sources:
             span = cdiv(x.shape[1], splits * TILE.value) * TILE.value
@@ -153,8 +159,7 @@ class _Launcher:
         partials: Sequence[Spec] = (),
     ) -> None:
         large: Any = out or x
-        span = _expand_span(self._rows)
-        extent = _extent(large, span, cdiv(self._rows, span))
+        extent = _extent(large, self.expand_span, cdiv(self._rows, self.expand_span))
         for batch in _batches(slices):
             sums = [partials[part.index].narrow(1, part.first, part.rank) if x else None for part in batch]
             terms = [self._term(part, by_b, tall, each) for part, each in zip(batch, sums)]
@@ -187,10 +192,6 @@ def _batches(slices: Sequence[_Slice]) -> Iterator[list[_Slice]]:
             batch = []
         batch.append(part)
     yield batch
-
-
-def _expand_span(rows: int) -> int:
-    return maximum(cdiv(rows, _MOST_EXPAND_SPLITS * TILE.value) * TILE.value, _LEAST_EXPAND_SPAN)
 
 
 def _extent(x: Spec, span: int, splits: int) -> Extent:

@@ -61,7 +61,8 @@ class CacheRecorder(Recorder):
     def _attend(self, call: Attention, layer: LayerStandIn) -> Tensor:
         nodes, sources = self._derivation(call)
         weights = [x for key, x in sources.items() if self._layers.get(key) is not layer]
-        is_plain = call.q.size(2) == 1 and call.window is call.seeds is None and call.k.size(2) == self._masks.length
+        is_plain = call.q.size(2) == 1 and call.window is None and call.k.size(2) == self._masks.length
+        is_plain = is_plain and call.seeds is None
         if not (layer.new and is_plain and {node.op.overloadpacket for node in nodes} <= _BY_TOKEN):
             raise Unreplayable(OTHER_USE)
         layer.is_attended = True

@@ -229,9 +229,12 @@ def _attention(
         return UNMEASURED
     visibility = None
     if type(mask) is LazyMask:
-        visibility, mask = (mask.visibility, None) if mask.describes(q, k) else (None, mask._values())
+        mask = None if (visibility := mask.visibility_for(q, k)) else mask._values()
     if mask is not None and (type(mask) is not Tensor or (mask.requires_grad and torch.is_grad_enabled())):
         return "its mask needs a gradient, or is not a plain tensor"
+    # A bias may need a gradient only when a reentrant checkpoint recomputes it, and both runs must draw one mask.
+    if dropout_p and mask is not None and mask.is_floating_point():
+        return "it has both dropout and a bias"
     if isinstance(scale, Tensor) or isinstance(softcap, Tensor) or (sinks is not None and unserved(sinks)):
         return "its scale, cap or sinks are not of the usual types"
     queries = q.shape[-2]

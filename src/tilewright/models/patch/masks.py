@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import product
 from types import FunctionType
@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.compat import write_count
 from tilewright.models.patch.lazy import LazyTensor, Recipe, lazy_from
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import StandIn
@@ -39,13 +38,44 @@ class Visibility(NamedTuple):
     cu_seqlens: Tensor | None  # of the batch's rows, laid end to end
 
 
-class LazyMask(LazyTensor):
-    visibility: Any = None  # a view of the mask has none
+class _MaskRecipe(Recipe):
+    def __init__(self, create: Callable[[], Tensor], like: Tensor, visibility: Visibility | None) -> None:
+        super().__init__(lambda _: create(), [like])
+        self.visibility = visibility
+        self._as_built: Tensor | None = None
 
-    def describes(self, q: Tensor, k: Tensor) -> bool:
-        """That it was built meanwhile must not matter, or a checkpointed layer would recompute by another path."""
-        is_intact = self.visibility and (self.recipe.value is None or not (self.is_inference() or write_count(self)))  # type: ignore[union-attr]
-        return bool(is_intact) and q.ndim == k.ndim == 4 and self.shape == (q.size(0), 1, q.size(2), k.size(2))
+    def values(self, dtype: torch.dtype) -> Tensor:
+        mask = super().values(dtype)
+        if self._as_built is None:
+            self._as_built = mask.clone()
+        return mask
+
+    def was_written(self) -> bool:
+        """Values are compared, since a write through `data` or NumPy leaves no other trace."""
+        return self.value is not None and self._as_built is not None and not torch.equal(self.value, self._as_built)
+
+
+class LazyMask(LazyTensor):
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function is torch.ops.aten.detach.default and type(recipe := args[0].recipe) is _MaskRecipe:
+            return _lazy_like(recipe, args[0].shape, args[0].dtype)  # reentrant checkpointing detaches its inputs
+        return super().__torch_dispatch__(function, types, args, kwargs)
+
+    def visibility_for(self, q: Tensor, k: Tensor) -> Visibility | None:
+        """None if attention must read the mask's values.
+
+        A mask that has only been read keeps its description. Otherwise a checkpointed layer could recompute by another
+        path than its forward took.
+        """
+        recipe = self.recipe
+        fits = q.ndim == k.ndim == 4 and self.shape == (q.size(0), 1, q.size(2), k.size(2))
+        return recipe.visibility if fits and isinstance(recipe, _MaskRecipe) and not recipe.was_written() else None
+
+
+def _lazy_like(recipe: _MaskRecipe, shape: Sequence[int], dtype: torch.dtype) -> LazyMask:
+    with torch.no_grad():
+        return lazy_from(recipe, LazyMask, shape, dtype)
 
 
 def creates_causal_mask(function: Any) -> bool:
@@ -103,10 +133,9 @@ def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
     stand_in = embeddings.new_empty(()).expand(embeddings.shape)
     kwargs = kwargs | {"inputs_embeds": stand_in, "attention_mask": padding, "position_ids": positions}
     dtype = torch.bool if implementation == "sdpa" else embeddings.dtype
-    with torch.no_grad():
-        mask = lazy_from(Recipe(lambda _: create(**kwargs), [stand_in]), LazyMask, (batch, 1, length, length), dtype)
-    mask.visibility = visibility if window is None or window > 0 else None  # Qwen2-MoE makes one that no layer uses
-    return mask
+    is_empty = window is not None and window <= 0  # Qwen2-MoE makes such a mask, which no layer uses
+    recipe = _MaskRecipe(partial(create, **kwargs), stand_in, None if is_empty else visibility)
+    return _lazy_like(recipe, (batch, 1, length, length), dtype)
 
 
 def _visibility(batch: int, length: int, window: int | None, padding: Any, positions: Any) -> Visibility | None:

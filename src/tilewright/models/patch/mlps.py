@@ -31,8 +31,9 @@ def gated_mlp(down: Any, act: Any, gate_proj: Any, up_proj: Any, x: Any, residua
     if not (name := _name(act, x, is_gated=True)):
         return linear(down, act(gate_proj(x)) * up_proj(x), residual)
     if not (layers := plain_linears((gate_proj, up_proj))):
-        up, gate = joined(x, gate_proj, up_proj) or [linear(gate_proj, x), linear(up_proj, x)][::-1]
-        return gated(down, act, gate, up, residual)
+        if results := joined(x, gate_proj, up_proj):
+            return gated(down, act, results.pop(), results.pop(), residual)
+        return gated(down, act, linear(gate_proj, x), linear(up_proj, x), residual)
     weights, biases = layers
     if is_decoding(x) and weights[0].shape == weights[1].shape:
         return linear(down, project(x, weights, biases, name, 0)[0], residual, decodes=True)

@@ -20,7 +20,7 @@ from tilewright.operators.moe.packed import Weights
 from tilewright.operators.moe.sort import sort
 from tilewright.operators.tracing import is_saving_graph
 
-Factors = tuple[Tensor, Tensor]  # [E, in, rank] and [E, rank, out]
+LowRank = tuple[Tensor, Tensor]  # [E, in, rank] and [E, rank, out]
 
 
 def experts(
@@ -66,7 +66,7 @@ serve_version_1("experts", lambda *args: Experts.call(*args, False))
 
 
 def adapted_experts(
-    call: Experts, activation: Any, to_gate_up: Sequence[Factors], to_down: Sequence[Factors]
+    call: Experts, activation: Any, to_gate_up: Sequence[LowRank], to_down: Sequence[LowRank]
 ) -> Tensor:
     """`call` with low-rank updates of its weights, which are never merged. `activation` is a callable or gated name."""
     call.checked_outputs()
