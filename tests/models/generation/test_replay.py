@@ -75,6 +75,18 @@ def test_a_drawn_mix_of_options(seed):
     assert fuzz_generate.check(seed) <= expected
 
 
+@pytest.mark.oldest_transformers
+def test_a_repetition_penalty_treats_padding_as_stock_does(pair):
+    """Newer releases leave the pads out. A penalty below 1 would make their token win."""
+    options = padded_batch() | GREEDY | {"repetition_penalty": 0.01}
+    for each in pair:
+        each.lm_head.bias = torch.nn.Parameter(torch.full((64,), 9.0, device=DEVICE))
+        each.lm_head.bias.data[0] = 20
+    with switch():
+        found = pair[0].generate(**options)
+    assert torch.equal(found, pair[1].generate(**options)) and reasons() == []
+
+
 @pytest.mark.parametrize(
     "model_type",
     [

@@ -63,9 +63,17 @@ class Chooser:
                 logits = logits.index_fill(1, tokens.to(logits.device, torch.int64), -inf)
         options = self._greedy | {name: getattr(warper, name) for name, warper in self._warpers.items()}
         if penalty := self._penalty:
-            previous = input_ids[:, penalty.prompt_ignore_length or 0 :].long()
+            previous = _penalised(input_ids.long(), penalty.prompt_ignore_length, logits.size(1))
             options |= {"repetition_penalty": penalty.penalty, "previous_tokens": previous}
         return sample(logits.float() if logits.dtype is torch.float64 else logits, **options)
+
+
+def _penalised(input_ids: Tensor, skipped: int | Tensor | None, vocabulary: int) -> Tensor:
+    """A tensor gives each row's padding. The sampler ignores a token beyond the vocabulary."""
+    if not isinstance(skipped, Tensor):
+        return input_ids[:, skipped:]
+    is_skipped = torch.arange(input_ids.size(1), device=input_ids.device) < skipped.to(input_ids.device)[:, None]
+    return input_ids.masked_fill(is_skipped, vocabulary)
 
 
 def _is_usual(processor: Any, option: str) -> bool:
