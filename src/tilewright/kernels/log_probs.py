@@ -128,10 +128,9 @@ def tilewright_log_probs(
         own_margin = _margin(target_logit, row_max)
         own = libdevice.exp(own_margin)
         sum_exp, sum_squares = others + own, sum_squares + own * own
-        log_sum = tl.where(own == 1, libdevice.log1p(others), libdevice.log(sum_exp))
-        mean_margin = tm.divide(sum_margins + own * own_margin, sum_exp)
+        log_sum, mean_margin = libdevice.log(sum_exp), tm.divide(sum_margins + own * own_margin, sum_exp)
         results = (
-            (target_logit - row_max) - log_sum,
+            (target_logit - row_max) - tl.where(own == 1, libdevice.log1p(others), log_sum),
             log_sum - mean_margin,
             tl.sum(total) / rows.classes,
             libdevice.log(sum_squares) - 2 * log_sum,

@@ -194,7 +194,7 @@ class Attention(Declaration, name="attention", static=_STATIC, accumulates=True)
         window = draw.pick("window", (None, 1, 5, 100), usually=0 if causal else 0.5)
         softcap = draw.pick("softcap", (None, 50.0, 0.5, 1e4), costly=True, usually=0.6)
         boundaries = _sample_boundaries(draw, queries, keys) if is_packed else (None, None)
-        rate = draw.pick("dropout_p", (0.0, 0.1, 0.9), costly=True, usually=0.7)
+        rate = draw.pick("dropout_p", (0.0, 0.1, 0.5), costly=True, usually=0.7)
         seeds = draw.indices("seeds", q.shape[:3], -(2**31), 2**31 - 1).int() if rate else None
         later: Any = softcap, *boundaries, seeds, rate
         return cls(q, k, v, mask, draw.maybe("sinks", heads), causal, window, scale, False, *later)

@@ -209,11 +209,13 @@ def _summary_outputs(target: Any, dtype: torch.dtype) -> list[Output]:
 def plain_summary(logits: Tensor, target: Tensor, ignored: int, transform: Transform) -> list[Tensor]:
     logits, counts = logits.to(compute_dtype(logits.dtype)), target != ignored
     logits = transform.scale * (logits if transform.before_cap is None else (logits * transform.before_cap).tanh())
-    log_probs = logits.log_softmax(1)
+    log_probs, top = logits.log_softmax(1), logits.argmax(1, keepdim=True)
+    margins = logits - logits.gather(1, top)
+    log_sum = margins.exp().scatter(1, top, 0).sum(1).log1p()  # precise near certainty, where log_softmax gives 0
     results = [
-        log_probs.gather(1, target.where(counts, 0)[:, None])[:, 0],
+        margins.gather(1, target.where(counts, 0)[:, None])[:, 0] - log_sum,
         -(log_probs.exp() * log_probs.clamp(min=kernels.NO_WEIGHT.value)).sum(1),
         logits.mean(1),
         (2 * log_probs).logsumexp(1),
     ]
-    return [*[x.where(counts, 0) for x in results], counts & (logits.argmax(1) == target)]
+    return [*[x.where(counts, 0) for x in results], counts & (top[:, 0] == target)]
