@@ -101,7 +101,7 @@ def _mask(create: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
-    """Or why the stock code must run. None is for a mask that is causal and no more, which stock may leave out."""
+    """Or why the stock code must run. None is for a mask that is causal and no more, which sdpa may do without."""
     if other := next((name for name, x in kwargs.items() if x is not None and name not in _UNDERSTOOD), None):
         return f"it was given `{other}`"
     config, embeddings = kwargs.get("config"), kwargs.get("inputs_embeds")
@@ -127,7 +127,7 @@ def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
 
     given = None if given is None else given.to(embeddings.device, copy=True)  # the caller may reuse its own
     padding, positions = (None, given) if padding is None else (given, None)
-    if not (visibility := _visibility(batch, length, window, padding, positions)):
+    if not (visibility := _visibility(implementation, batch, length, window, padding, positions)):
         return None
     # Only the embeddings' sizes are read, and their memory should not be held.
     stand_in = embeddings.new_empty(()).expand(embeddings.shape)
@@ -138,7 +138,9 @@ def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
     return _lazy_like(recipe, (batch, 1, length, length), dtype)
 
 
-def _visibility(batch: int, length: int, window: int | None, padding: Any, positions: Any) -> Visibility | None:
+def _visibility(
+    implementation: str, batch: int, length: int, window: int | None, padding: Any, positions: Any
+) -> Visibility | None:
     """Like the stock code, it waits for the device to tell whether there is any padding or packing."""
     cu_seqlens = None
     if padding is not None:
@@ -148,7 +150,8 @@ def _visibility(batch: int, length: int, window: int | None, padding: Any, posit
         starts = F.pad(is_start.flatten(), (0, 1), value=True).nonzero()[:, 0]
         cu_seqlens = starts if len(starts) > batch + 1 else None
     window = window if window and 0 < window < length else None
-    return Visibility(window, padding, cu_seqlens) if window or padding is not None or cu_seqlens is not None else None
+    is_plain = window is None and padding is None and cu_seqlens is None
+    return None if is_plain and implementation == "sdpa" else Visibility(window, padding, cu_seqlens)
 
 
 def _form(create: Any, implementation: str) -> bool | str:
@@ -175,7 +178,7 @@ def _matches(create: Callable[..., Any], implementation: str, is_windowed: bool)
     config = StandIn(_attn_implementation=implementation, is_causal=True, sliding_window=_PROBED_WINDOW)
     fixed = {"config": config, "inputs_embeds": torch.empty(2, 8, 1, dtype=torch.float32), cache: None}
     for padding, positions in product([None, holes, holes | 1], [None, packed, packed[:1], torch.arange(8)[None]]):
-        if visibility := _visibility(2, 8, _PROBED_WINDOW if is_windowed else None, padding, positions):
+        if visibility := _visibility(implementation, 2, 8, _PROBED_WINDOW if is_windowed else None, padding, positions):
             expected = _dense(visibility, 2, 8)
             if implementation == "eager":
                 expected = torch.where(expected, 0, torch.finfo(torch.float32).min).float()
