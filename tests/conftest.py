@@ -54,7 +54,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def clean_slate():
-    torch.manual_seed(0)
+    (torch if ON_GPU else torch.default_generator).manual_seed(0)  # for each absent device, torch formats the stack
     native.load().set_audit(True)  # every use of a general plan is compared with the exact plan
     tw.report(reset=True)
     yield

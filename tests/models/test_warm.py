@@ -67,7 +67,7 @@ def drawn_sizes(count, max_batch):
     [("qwen2", {}, False), ("llama", {}, True), ("mistral", {"sliding_window": 512}, False)],
 )
 def test_no_batch_size_or_length_needs_another_binary(built, family, options, training, request):
-    if family == "qwen2":
+    if not training:  # the test of the workers covers inference
         request.getfixturevalue("slow")
     model = patched(family, **options)
     tw.warm(model, inference=not training, training=training, target="sm90")

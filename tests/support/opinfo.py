@@ -1,8 +1,13 @@
 """The OpInfos that belong to the registry's operators."""
 
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 
 from tilewright.core import REGISTRY
+
+# It looks for a unittest method, by a search of every loaded module that takes longer than the samples do.
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 # Public functions that go by another name than the operators that they reach.
 _ALSO = {

@@ -16,6 +16,9 @@ UNTUNED = [name for name in matrix.CASES if name in matrix.ATEN or not matrix.OW
 SHARE = [
     *[("4096 cubed", name) for name in matrix.TARGETS],
     *zip(random.Random(0).sample(UNTUNED, len(OTHER_TARGETS)), OTHER_TARGETS),
+    ("lora", "sm90"),
+    ("log-probabilities", "sm90"),
+    ("attention, dropout", "sm90"),
     ("256 cubed", "sm120"),
     ("gated product", "sm89"),
     ("fp8", "gfx950"),
