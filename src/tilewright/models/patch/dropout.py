@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import is_intercepted, is_torch_function_mode_enabled
+from tilewright.compat import is_torch_function_mode_enabled
 from tilewright.models.patch.probing.dependencies import home_of
+from tilewright.models.patch.serving import is_altered
 
 _STOCK_FORWARD = nn.Dropout.forward if home_of(nn.Dropout.forward) == nn.Dropout.__module__ else None
 _STOCK_FUNCTION = F.dropout if home_of(F.dropout) == F.__name__ else None
@@ -24,7 +25,7 @@ def dropout(module: Any, x: Any) -> Any:
 
 def rate_of(module: Any) -> float | None:
     """The rate at which calling it would drop elements, if that is all that it would do."""
-    if not isinstance(module, nn.Module) or is_intercepted(module) or "forward" in module.__dict__:
+    if not isinstance(module, nn.Module) or is_altered(module):
         return None
     if type(module) is nn.Identity:
         return 0.0

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import is_intercepted
 from tilewright.models.patch.installation import bare_forward, callee
 from tilewright.models.patch.lora import HOME
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import StandIn, agree
 from tilewright.models.patch.probing.recognizer import in_isolation
-from tilewright.models.patch.serving import unserved
+from tilewright.models.patch.serving import is_altered, unserved
 from tilewright.runtime.module_calls import note_fused, note_stock
 
 PART = "adapters on its experts"
@@ -52,7 +51,7 @@ def _run(module: Any, args: Any, kwargs: Any) -> Tensor | str:
     """Each adapted weight has a wrapper of its own, around the last."""
     updates: dict[str, list[tuple[Tensor, Tensor]]] = {}
     while _is_wrapper(module):
-        if is_intercepted(module) or "forward" in vars(module) or home_of(type(module).forward) != HOME:
+        if is_altered(module) or home_of(type(module).forward) != HOME:
             return "they have a hook, or their forward was replaced"
         if module.disable_adapters and module.merged:
             return "they have to be unmerged"

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilewright.compat import is_intercepted
 from tilewright.models.patch.activations import activation_of, learn_activation
 from tilewright.models.patch.installation import Fused, bare_forward
 from tilewright.models.patch.plain_layers import is_linear
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree
 from tilewright.models.patch.probing.recognizer import Recognizer
-from tilewright.models.patch.serving import UNMEASURED, fused_forward, unserved, uses_our_products
+from tilewright.models.patch.serving import UNMEASURED, fused_forward, is_altered, unserved, uses_our_products
 from tilewright.runtime.module_calls import note_fused, note_stock
 
 _INTERFACE = "transformers.integrations.moe"
@@ -130,7 +129,7 @@ def _sparsely(block: Any, x: Any) -> Any:
     if isinstance(form := unserved(x) or _BLOCKS.form(type(block).forward, block), str):
         return form
     router, stack = getattr(block, form.router), getattr(block, form.stack)
-    is_stack_altered = bare_forward(stack) is None and (is_intercepted(stack) or "forward" in vars(stack))
+    is_stack_altered = bare_forward(stack) is None and is_altered(stack)
     if bare_forward(router) is None or is_stack_altered:
         return "its router or its experts have a hook, or it is being compiled"
     if isinstance(names := _STACKS.form(type(stack).forward, stack), str):

@@ -10,14 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.compat import is_intercepted
 from tilewright.models.patch.dropout import rate_of
 from tilewright.models.patch.installation import bare_forward
 from tilewright.models.patch.plain_layers import Layer, plain_linear
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import Mismatch, StandIn, agree
 from tilewright.models.patch.probing.recognizer import in_isolation
-from tilewright.models.patch.serving import PLAIN_TYPES, UNMEASURED, unserved, uses_our_products
+from tilewright.models.patch.serving import PLAIN_TYPES, UNMEASURED, is_altered, unserved, uses_our_products
 from tilewright.operators.checks import autocast_dtype
 from tilewright.operators.lora import AdaptedLayer, Adapter
 from tilewright.operators.tracing import is_traced
@@ -52,7 +51,7 @@ def adapted_layers(x: Any, modules: Sequence[Any], is_called: bool) -> list[Adap
             continue
         if not is_called and (forward := bare_forward(module)):
             forwards.append(forward)
-        elif not is_called and (is_intercepted(module) or "forward" in module.__dict__):
+        elif not is_called and is_altered(module):
             return _declined("it has a hook, or its forward was replaced")
         if isinstance(layer := _layer_of(module), str):
             return _declined(layer)
@@ -78,9 +77,8 @@ def _obstacle_in_call(x: Any, layers: Sequence[AdaptedLayer]) -> str | None:
         return "its adapters differ in dtype"
     for weight, bias, _ in layers:
         is_alike = weight.dtype is x.dtype or autocast_dtype(weight) is autocast_dtype(x)
-        if not (
-            is_alike and x.ndim and x.size(-1) == weight.size(1) > 0 and (bias is None or bias.dtype is weight.dtype)
-        ):
+        is_alike = is_alike and (bias is None or bias.dtype is weight.dtype)
+        if not (is_alike and x.ndim and x.size(-1) == weight.size(1) > 0):
             return "its input does not fit its weight"
     return None
 
@@ -92,10 +90,10 @@ def _layer_of(module: Any) -> AdaptedLayer | str:
         return reason
     if (base := plain_linear(children["base_layer"]) or _plain_conv1d(children["base_layer"])) is None:
         return "its base layer has a hook, or is not an nn.Linear or a Conv1D"
+    if module.disable_adapters and module.merged:
+        return "it has to unmerge its adapters"
     if module.disable_adapters or module.merged:
-        return (
-            "it has to unmerge its adapters" if module.disable_adapters and module.merged else AdaptedLayer(*base, ())
-        )
+        return AdaptedLayer(*base, ())
     adapters, all_a = [], children["lora_A"]._modules
     for name in [name for name in module.active_adapters if name in all_a]:
         if name in module.lora_variant:
@@ -116,14 +114,10 @@ def _layer_of(module: Any) -> AdaptedLayer | str:
 def _plain_conv1d(module: Any) -> Layer | None:
     """GPT-2's linear layer, whose weight is transposed."""
     cls = type(module)
-    if cls.__name__ != "Conv1D" or home_of(cls.forward) != _CONV1D_HOME:
+    if cls.__name__ != "Conv1D" or home_of(cls.forward) != _CONV1D_HOME or is_altered(module):
         return None
     is_plain = type(module.weight) in PLAIN_TYPES and type(module.bias) in PLAIN_TYPES
-    return (
-        (module.weight.mT, module.bias)
-        if is_plain and not is_intercepted(module) and "forward" not in vars(module)
-        else None
-    )
+    return (module.weight.mT, module.bias) if is_plain else None
 
 
 @lru_cache(maxsize=64)
@@ -163,9 +157,8 @@ def _probe(cls: Any) -> None:
         active_adapters=["first", "absent", "second"],
         cast_input_dtype_enabled=True,
     )
-    vars(layer).update(
-        {name: partial(getattr(cls, name), layer) for name in ("_cast_input_dtype", "_check_forward_args")}
-    )
+    for helper in ("_cast_input_dtype", "_check_forward_args"):
+        setattr(layer, helper, partial(getattr(cls, helper), layer))
     base = F.linear(x, weight)
     updates = [(x * masks[name]) @ a[name].T @ b[name].T * scaling[name] for name in ("first", "second")]
     for disabled, merged, expected in [(False, False, base + sum(updates)), (True, False, base), (False, True, base)]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from tilewright.compat import is_intercepted
 from tilewright.runtime.device import DEVICES, device_for
 from tilewright.runtime.module_calls import note_fused, note_stock
 from tilewright.runtime.switch import current_settings
@@ -55,6 +56,11 @@ def parameter(module: nn.Module, name: str) -> Any:
     """As `getattr`, which takes ten times as long to find a parameter."""
     parameters = module._parameters
     return parameters[name] if name in parameters else getattr(module, name)
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling it may run anything but its class's forward."""
+    return "forward" in module.__dict__ or is_intercepted(module)
 
 
 def batch_invariant() -> bool:
