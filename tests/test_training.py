@@ -19,7 +19,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_loss_follows_stocks(name, request):
-    if name == "gpt2":
+    if name != "llama":
         request.getfixturevalue("slow")
     steps = 20 if request.config.getoption("--every-sample") else STEPS
     kind, options = MODELS[name]

@@ -135,7 +135,9 @@ TRAINING = {
 
 @targets
 @pytest.mark.parametrize("name", TRAINING)
-def test_reductions_rows_and_batches(target, name):
+def test_reductions_rows_and_batches(target, name, request):
+    if target is not random.Random(name).choice([SM90, GFX942]):
+        request.getfixturevalue("slow")
     launches = _launches(target, [TRAINING[name]])
     assert launches and not tw.report().declined
     for launch in launches:

@@ -66,9 +66,8 @@ def drawn_sizes(count, max_batch):
     ("family", "options", "training"),
     [("qwen2", {}, False), ("llama", {}, True), ("mistral", {"sliding_window": 512}, False)],
 )
-def test_no_batch_size_or_length_needs_another_binary(built, family, options, training, request):
-    if not training:  # the test of the workers covers inference
-        request.getfixturevalue("slow")
+def test_no_batch_size_or_length_needs_another_binary(built, family, options, training, slow):
+    """The test of the workers covers fewer sizes in the default run."""
     model = patched(family, **options)
     tw.warm(model, inference=not training, training=training, target="sm90")
     assert_covered(model, built, training, drawn_sizes(24, 200))

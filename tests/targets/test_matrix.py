@@ -29,7 +29,9 @@ SHARE = [
 
 
 @pytest.mark.parametrize(("case", "target"), SHARE)
-def test_a_share(case, target):
+def test_a_share(case, target, request):
+    if target == "sm75" and "attention" in case:  # with no matrix instruction, it is slow to compile
+        request.getfixturevalue("slow")
     ((_, cell),) = matrix.check_all([(case, target)], jobs=1)
     assert (cell.kernels or cell.limit) and not cell.failures
 

@@ -75,7 +75,7 @@ def test_a_gradient_that_is_blind_to_strides_is_found_and_replayed(run):
     assert not run("--replay", pairs[0])[0]
 
 
-def test_a_key_that_is_blind_to_a_number_is_found_by_a_twin(run):
+def test_a_key_that_is_blind_to_a_number_is_found_by_a_twin(run, slow):
     name, scales = "tilewright::attention", {}
     right = OWN_OPS[name].planner
     with planted(name, lambda p, *args: right(p, *args[:7], scales.setdefault(args[:7], args[7]), *args[8:])):
