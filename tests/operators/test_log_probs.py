@@ -77,6 +77,8 @@ def test_a_nan_stays_in_its_own_token():
     given["x"][1, 0] = math.nan
     for values in tw.nn.token_log_probs(**given, entropy=True):
         assert values.isnan().tolist() == [False, True, False]
+    grad_x = both_ways(tw.nn.token_log_probs, given | {"entropy": True}, ["weight"])[-1]
+    assert grad_x.isnan().any(1).tolist() == [False, True, False]
 
 
 def test_the_other_statistics_and_argmax_among_ties():

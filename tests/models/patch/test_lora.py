@@ -77,6 +77,7 @@ def test_checkpointing(reentrant):
     model, stock = twins()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_close(step(model), step(stock))
+    assert not reasons() and "lora_gradients" in layers_that_ran()
 
 
 @pytest.mark.parametrize("autocast", [False, True])

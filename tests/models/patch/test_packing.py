@@ -97,6 +97,7 @@ def test_checkpointing_survives_a_later_layer_that_reads_the_mask():
         last = each.model.layers[1].self_attn
         last.register_forward_pre_hook(lambda _, a, k: k["attention_mask"].sum() is None or None, with_kwargs=True)
     assert_close(*[loss_and_gradients(each, **batch) for each in models])
+    assert tw.report().ran["tilewright::attention_backward"] == 2
 
 
 def test_reentrant_checkpointing_drops_the_same_weights_again():
@@ -109,6 +110,7 @@ def test_reentrant_checkpointing_drops_the_same_weights_again():
         assert not shapes.has_square()
         model.gradient_checkpointing_enable({"use_reentrant": True})
     assert_close(*found)
+    assert tw.report().ran["tilewright::attention_backward"] == 2
 
 
 def test_a_replaced_mask_function_runs(monkeypatch):
