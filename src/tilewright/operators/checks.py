@@ -58,6 +58,11 @@ def any_requires_grad(*tensors: Any) -> bool:
     return False
 
 
+def as_matrix(x: Tensor) -> Tensor:
+    """[..., width] as [rows, width], also where x has one dimension or no elements."""
+    return x.unsqueeze(0).flatten(0, -2)
+
+
 def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     """An operator returns only the gradients that are wanted."""
     return [gradients[sum(wanted[:place])] if asked else None for place, asked in enumerate(wanted)]

@@ -17,7 +17,7 @@ from tilewright.kernels import mlp_activations
 from tilewright.kernels.gemm import activations
 from tilewright.kernels.pointwise import tiling as pointwise
 from tilewright.operators.activations import GATED, MLP_ACTIVATIONS
-from tilewright.operators.checks import autocast, require_floats, require_same_shape
+from tilewright.operators.checks import as_matrix, autocast, require_floats, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike, like
 
 
@@ -141,7 +141,7 @@ class GluLinear(Declaration, name="glu_linear"):
         return _linear(Glu.call(self.gate, self.up, self.activation), self.weight, self.bias)
 
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
-        grad = _as_matrix(grads[0])
+        grad = as_matrix(grads[0])
         grad_hidden = torch.mm(grad, self.weight).view(self.gate.shape)
         grad_gate, grad_up, *hidden = GluBackward.call(grad_hidden, self.gate, self.up, self.activation, needs.weight)
         del grad_hidden  # to lower peak memory
@@ -243,7 +243,7 @@ class ActivationLinear(Declaration, name="activation_linear"):
         return _linear(Activate.call(self.x, self.activation, self.gate_first), self.weight, self.bias)
 
     def backward(self, needs: Any, grads: Sequence[Any], saved: list[Tensor]) -> Gradients:
-        grad, grad_x = _as_matrix(grads[0]), None
+        grad, grad_x = as_matrix(grads[0]), None
         hidden: list[Tensor] = []
         if needs.x:
             grad_hidden = torch.mm(grad, self.weight).view(*self.x.shape[:-1], self.weight.shape[1])
@@ -288,10 +288,6 @@ def _linear_gradients(needs: Any, grad: Tensor, weight: Tensor, hidden: Any = No
     """A transposed weight's gradient is transposed too, or autograd would copy it."""
     grad_weight = None
     if needs.weight:
-        hidden = _as_matrix(hidden)
+        hidden = as_matrix(hidden)
         grad_weight = torch.mm(grad.mT, hidden) if weight.stride(1) == 1 else torch.mm(hidden.mT, grad).mT
     return {"weight": grad_weight, "bias": grad.sum(0) if needs.bias else None}
-
-
-def _as_matrix(x: Tensor) -> Tensor:
-    return x.unsqueeze(0).flatten(0, -2)

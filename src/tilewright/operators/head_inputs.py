@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.operators.checks import autocast_dtype, described, require_floats, require_tensors
+from tilewright.operators.checks import as_matrix, autocast_dtype, described, require_floats, require_tensors
 from tilewright.operators.tracing import is_traced
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
 
 def rows_of(x: Tensor, target: Tensor, ignore_index: int, skip_ignored: bool) -> Tokens:
     """To skip rows the host must count them, which a graph cannot do."""
-    rows = Tokens(x.unsqueeze(0).flatten(0, -2), target.flatten(), None, target.shape)
+    rows = Tokens(as_matrix(x), target.flatten(), None, target.shape)
     if not skip_ignored or is_traced() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return rows
     places = _places_of(rows.target != ignore_index)

@@ -16,7 +16,7 @@ from torch import Tensor
 from tilewright.compat import is_any_autocast_enabled
 from tilewright.kernels.lora import hidden_width
 from tilewright.operators import derivatives, saving
-from tilewright.operators.checks import autocast, autocast_dtype, described, require_tensors
+from tilewright.operators.checks import as_matrix, autocast, autocast_dtype, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.dropout_masks import draw_masks
 from tilewright.operators.lora_operators import Adapters, LoraGradients, LoraUpdates, check_adapter, sample_adapters
@@ -43,7 +43,7 @@ def lora_linear(
     narrow, weight, bias = autocast(x), autocast(weight), autocast(bias)
     _check(narrow, weight, bias, lora_a, lora_b, scale, dropout_p)
     state, (kept,) = draw_masks(x, lora_a.dtype, [dropout_p])
-    rows, kept = [t if t is None else t.unsqueeze(0).flatten(0, -2) for t in (narrow, kept)]
+    rows, kept = [t if t is None else as_matrix(t) for t in (narrow, kept)]
     options = scale, dropout_p, *state, autocast_dtype(lora_a), False
     result = LoraLinear.call(rows, weight, bias, lora_a, lora_b, kept, *options)[0]
     return result.view(*x.shape[:-1], weight.size(0))

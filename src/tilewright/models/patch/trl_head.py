@@ -21,7 +21,6 @@ from tilewright.models.patch.probing.probe import agree
 from tilewright.models.patch.probing.recognizer import in_isolation
 from tilewright.models.patch.serving import unserved
 from tilewright.operators.checks import autocast_dtype
-from tilewright.operators.log_probs import plain_summary, summarize, transform_of
 from tilewright.runtime import readiness
 from tilewright.runtime.module_calls import counts_for
 
@@ -69,6 +68,8 @@ class _LogProbs:
         return unserved(given["hidden"], given["weight"], given["bias"])
 
     def _ours(self, given: dict[str, Any]) -> tuple[Tensor | None, ...]:
+        from tilewright.operators.log_probs import summarize  # every `patch` imports this file, and few users have TRL
+
         hidden, weight, targets, bias = map(given.__getitem__, _TENSORS)
         dtype = autocast_dtype(hidden)
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -86,6 +87,8 @@ class _LogProbs:
             return 0
 
     def _probe(self) -> int:
+        from tilewright.operators.log_probs import plain_summary, transform_of
+
         hidden, weight, bias = [torch.arange(float(n)).square().sin() for n in (12, 28, 7)]
         hidden, weight = hidden.view(3, 4), weight.view(7, 4)
         logits = hidden @ weight.T + bias
