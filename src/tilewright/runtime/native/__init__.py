@@ -172,24 +172,28 @@ def _compile(command: list[str], library: Path) -> None:
 
 def _run_compiler(command: list[str], scratch: str) -> tuple[int, str]:
     """It runs in a process group of its own, which is killed if Python exits first."""
-    owner = os.getpid()
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        env=os.environ | {"TMPDIR": scratch},
-        process_group=0,
-    ) as compiler:
+    owner, starting, compiler = os.getpid(), threading.Lock(), None
 
-        @atexit.register
-        def kill() -> None:
-            if os.getpid() == owner and compiler.poll() is None:
-                os.killpg(compiler.pid, signal.SIGKILL)
+    def kill() -> None:
+        if os.getpid() == owner:
+            with starting:  # the compiler is already running when Popen returns, and Python may exit in between
+                if compiler is not None and compiler.poll() is None:
+                    os.killpg(compiler.pid, signal.SIGKILL)
 
+    with starting:
+        atexit.register(kill)
         atexit.register(_exiting.set)  # this runs before `kill`, so that the killed build is not reported as failed
+        compiler = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            env=os.environ | {"TMPDIR": scratch},
+            process_group=0,
+        )
+    with compiler:
         try:
             output = compiler.communicate()[0]
         finally:
