@@ -319,3 +319,18 @@ def test_dynamo_inlines_a_function_that_it_does_not_start_at():
     x = torch.zeros(1)
     assert torch.compile(inner, backend="eager")(x) == 0
     assert torch.compile(lambda x: inner(x), backend="eager", fullgraph=True)(x) == 1
+
+
+def test_both_runs_of_a_checkpointed_function_say_so():
+    x, seen = torch.ones(1, requires_grad=True), []
+    checkpoint(lambda x: seen.append(compat.is_checkpointed()) or x.exp(), x, use_reentrant=False).backward()
+    with torch.autograd.graph.save_on_cpu():
+        assert seen == [True, True] and not compat.is_checkpointed()
+
+
+def test_a_function_can_be_applied_without_its_wrapper():
+    class Doubled(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    compat.native_apply(Doubled)(x := torch.ones(1, requires_grad=True)).backward()
+    assert x.grad == 2

@@ -113,6 +113,12 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def is_checkpointed() -> bool:
+    """In either run of a function under `torch.utils.checkpoint`, unless that is reentrant."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Called during a backward pass, it runs the callback as that pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -158,6 +164,11 @@ def is_forward_ad_active() -> bool:
 def is_transformed() -> bool:
     """By torch.func, torch.jit.trace or forward-mode autograd."""
     return is_functorch_active() or is_jit_tracing() or forward_ad._current_level >= 0
+
+
+def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only serves torch.func and takes as long as a launch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def compile_only_inlined(function: _Function) -> _Function:

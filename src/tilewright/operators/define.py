@@ -15,9 +15,10 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transfo
 import torch
 from torch import Tensor
 
+from tilewright.compat import is_functorch_active, native_apply
 from tilewright.core import Planner
 from tilewright.core.layout import like_strides
-from tilewright.operators import derivatives
+from tilewright.operators import derivatives, saving
 from tilewright.operators.checks import any_requires_grad
 from tilewright.operators.library import Operator, tensors_in
 from tilewright.operators.sampling import Case, Sampler
@@ -140,6 +141,8 @@ class Declared(Operator):
         differentiate = self._apply if declaration.has("backward") else None
         super().__init__(name, schema, self._plan, self.empty_results, differentiate, composite, **traits)
         self._function: Any = type(declaration.__name__, (_Function,), {})  # its name shows in `grad_fn`
+        if differentiate:
+            self._native_apply, self._differentiate_eagerly = native_apply(self._function), self._apply_eagerly
 
     def check_types(self, args: tuple[Any, ...]) -> None:
         for (name, kind), value in zip(self.types.items(), args):
@@ -169,6 +172,10 @@ class Declared(Operator):
     def _apply(self, *args: Any) -> Any:
         return self._packed(self._function.apply(self, *args))
 
+    def _apply_eagerly(self, *args: Any) -> Any:
+        """For a call that the shortcut found to have plain tensors, and no mode or tracer."""
+        return self._apply(*args) if is_functorch_active() else self._packed(self._native_apply(self, *args))
+
 
 DECLARED: dict[str, Declared] = {}
 
@@ -193,7 +200,7 @@ class _Function(torch.autograd.Function):
             ctx.mark_non_differentiable(*returned[count:])
         ctx.observed = Declared.gradient_observer and Declared.gradient_observer(operator, args)
         saved, ctx.operator, ctx.state = call.save(*results) or (), operator, vars(call)
-        ctx.save_for_backward(*map(ctx.state.pop, operator.tensor_names), *saved)
+        saving.save(ctx, [*map(ctx.state.pop, operator.tensor_names), *saved])
         ctx.set_materialize_grads(False)
         return tuple(returned)
 
@@ -205,7 +212,7 @@ class _Function(torch.autograd.Function):
             return (None,) * (1 + len(wanted))
         if not declaration.twice_differentiable:
             derivatives.refuse_second_derivative(operator.public)
-        call, saved = object.__new__(declaration), list(ctx.saved_tensors)
+        call, saved = object.__new__(declaration), saving.saved(ctx)
         call.__dict__ = ctx.state | dict(zip(names, saved))
         del saved[: len(names)]
         if saved and not is_traced():

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from tilewright.compat import is_checkpointed
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels import mlp_activations
@@ -35,7 +37,7 @@ def geglu(gate: Tensor, up: Tensor, approximate: Literal["none", "tanh"] = "none
 
 def glu_linear(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """`F.linear(activation(gate, up), weight, bias)`, which does not keep the activation for its backward."""
-    if not torch.is_grad_enabled():
+    if not _recomputes():
         return F.linear(Glu.call(gate, up, activation), weight, bias)
     return GluLinear.call(gate, up, autocast(weight), autocast(bias), activation)
 
@@ -63,9 +65,17 @@ def activation_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation
 
 
 def _activation_linear(x: Tensor, weight: Tensor, bias: Tensor | None, name: str, gate_first: bool | None) -> Tensor:
-    if not torch.is_grad_enabled():
+    if not _recomputes():
         return F.linear(Activate.call(x, name, gate_first), weight, bias)
     return ActivationLinear.call(x, autocast(weight), autocast(bias), name, gate_first)
+
+
+def _recomputes() -> bool:
+    """Whether the backward should compute the activation again.
+
+    A checkpoint keeps it only briefly, and stops its own recomputation before a last product that is PyTorch's.
+    """
+    return torch.is_grad_enabled() and (is_dynamo_compiling() or not is_checkpointed())
 
 
 class Glu(Declaration, name="glu"):

@@ -59,7 +59,7 @@ class Operator:
         self.op = Op(self.overload, planner, **options)
         self.shortcut: Callable[..., Any] = lambda args, kwargs: NotImplemented  # see native/shortcut.h
         self._fake, self._composite = fake, composite
-        self._differentiate = differentiate or self._refuse_gradient
+        self._differentiate = self._differentiate_eagerly = differentiate or self._refuse_gradient
         self._installed: set[str] = set()
         if not composite:
             OWN_OPS[self.op.name] = self.op
@@ -73,7 +73,7 @@ class Operator:
         if not is_dynamo_compiling():
             result = self.shortcut(args, None)
             if result is ...:
-                return self._differentiate(*args)
+                return self._differentiate_eagerly(*args)
             if result is not NotImplemented:
                 return result
         self.check_types(args)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.compat import is_any_autocast_enabled
+from tilewright.compat import is_any_autocast_enabled, native_apply
 from tilewright.kernels.lora import hidden_width
 from tilewright.operators import derivatives, saving
 from tilewright.operators.checks import as_matrix, autocast, autocast_dtype, described, require_tensors
@@ -22,6 +22,7 @@ from tilewright.operators.dropout_masks import draw_masks
 from tilewright.operators.lora_operators import Adapters, LoraGradients, LoraUpdates, check_adapter, sample_adapters
 
 _SIZES: dict[str, Any] = {"tokens": (4096, 67), "in": (2048, 136), "out_0": (6144, 72), "unit": 8}
+_NO_TENSORS = dict.fromkeys(("x", "a", "b", "kept"))
 
 
 def lora_linear(
@@ -89,9 +90,9 @@ class LoraLinear(Declaration, name="lora_linear"):
         Case("lora, a high rank", **_SIZES, rank=80, masks="given", has_bias=True),
     )
 
-    def _adapters(self) -> tuple[Any, ...]:
+    def _adapters(self) -> Adapters:
         state = self.seed, self.offset, self.resident_blocks, self.vector
-        return self.x, [self.a], [self.b], [0], [self.scale], [self.rate], [self.kept], *state, self.dtype
+        return Adapters(self.x, [self.a], [self.b], [0], [self.scale], [self.rate], [self.kept], *state, self.dtype)
 
     def outputs(self) -> list[Output]:
         rows = self.x.shape[0]
@@ -99,7 +100,8 @@ class LoraLinear(Declaration, name="lora_linear"):
         return [Output((rows, self.weight.shape[0]), self.x.dtype), hidden][: 1 + self.keep]
 
     def run(self) -> list[Tensor]:
-        return _forward(self._adapters(), [self.weight], [self.bias])[: 1 + self.keep]
+        update, hidden = LoraUpdates.call(*vars(self._adapters()).values(), [self.bias])
+        return [update.addmm_(self.x, self.weight.mT), hidden][: 1 + self.keep]
 
     def save(self, result: Tensor, hidden: Tensor) -> Sequence[Tensor]:
         return (hidden,)
@@ -110,7 +112,7 @@ class LoraLinear(Declaration, name="lora_linear"):
         return dict(zip(("x", "weight", "bias", "a", "b"), found))
 
     def reference(self) -> list[Tensor]:
-        update, _ = Adapters(*self._adapters()).plain_updates(self.x, [self.a], [self.b])
+        update, _ = self._adapters().plain_updates(self.x, [self.a], [self.b])
         return [(F.linear(self.x, self.weight, self.bias) + update).to(self.x.dtype)]
 
     @classmethod
@@ -120,25 +122,16 @@ class LoraLinear(Declaration, name="lora_linear"):
         return cls(x, weight, bias, a, b, kept, scale, rate, *rest, False)  # type: ignore[call-arg]
 
 
-def _forward(adapters: tuple[Any, ...], weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    """`adapters` are the fields of Adapters, and their layers come first. Returns each result, and then `hidden`."""
-    x, adapted = adapters[0], _adapted_layers(adapters)
-    *results, hidden = LoraUpdates.call(*adapters, list(biases[:adapted]))
-    for result, weight in zip(results, weights):
-        result.addmm_(x, weight.mT)
-    return [*results, *[F.linear(x, *layer) for layer in zip(weights[adapted:], biases[adapted:])], hidden]
-
-
 def _backward(
-    adapters: tuple[Any, ...],
+    adapters: Adapters,
     weights: Sequence[Tensor],
     grads: Sequence[Tensor],
     hidden: Tensor,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """The gradients of x, the weights, the biases, each `a` and each `b`. `wanted` covers the first three kinds."""
-    x, count = adapters[0], len(weights)
-    found = LoraGradients.call(*adapters, list(grads[: _adapted_layers(adapters)]), hidden, wanted[0])
+    x, count = adapters.x, len(weights)
+    found = LoraGradients.call(*vars(adapters).values(), list(grads[: adapters.layers[-1] + 1]), hidden, wanted[0])
     grad_x = found.pop() if wanted[0] else None
     if grad_x is not None:
         for grad, weight in zip(grads, weights):
@@ -146,11 +139,6 @@ def _backward(
     grad_weights = [grad.mT @ x if asked else None for grad, asked in zip(grads, wanted[1:])]
     grad_biases = [grad.sum(0) if asked else None for grad, asked in zip(grads, wanted[1 + count :])]
     return [grad_x, *grad_weights, *grad_biases, *found]
-
-
-def _adapted_layers(adapters: tuple[Any, ...]) -> int:
-    _x, _a, _b, layers, *_ = adapters
-    return layers[-1] + 1
 
 
 class Adapter(NamedTuple):
@@ -176,6 +164,7 @@ def joint_lora_linears(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Te
 
 
 def _joint(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
+    """The layers that have adapters come first."""
     weights, biases, by_layer = zip(*layers)
     numbers = [number for number, adapters in enumerate(by_layer) for _ in adapters]
     all_a, all_b, scales, rates = map(list, zip(*[adapter for adapters in by_layer for adapter in adapters]))
@@ -185,40 +174,60 @@ def _joint(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
         x, dtype = autocast(x), autocast_dtype(all_a[0])
         weights, biases = tuple(map(autocast, weights)), tuple(map(autocast, biases))
     kept = [t if t is None else t.reshape(-1, t.size(-1)) for t in kept]
-    options = numbers, scales, rates, kept, *state, dtype
-    if torch.is_grad_enabled():
-        return _Joint.apply(options, x, *weights, *biases, *all_a, *all_b)
-    *results, _ = _forward((x.reshape(-1, x.size(-1)), all_a, all_b, *options), weights, biases)
-    return [y.view(*x.shape[:-1], y.size(1)) for y in results]
+    call = _Call(Adapters(None, all_a, all_b, numbers, scales, rates, kept, *state, dtype), weights, biases)
+    if not torch.is_grad_enabled():
+        results = call.start(x)
+        call.finish()
+        return results
+    results = _apply_joint(call, x, *weights, *biases, *all_a, *all_b)
+    # A checkpoint's recomputation ends as soon as it has all that was saved, and so skips a layer's last product.
+    with torch.no_grad():
+        call.finish()
+    return results
+
+
+class _Call:
+    def __init__(self, adapters: Adapters, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
+        self.adapters, self.weights, self.biases = adapters, weights, biases
+
+    def start(self, x: Tensor) -> list[Tensor]:
+        """Returns the results, which hold only their updates until `finish` adds the base products."""
+        adapters, (*outer, width) = self.adapters, x.shape
+        adapters.x, adapted = x.reshape(-1, width), adapters.layers[-1] + 1
+        *self.updates, self.hidden = LoraUpdates.call(*vars(adapters).values(), list(self.biases[:adapted]))
+        others = [F.linear(adapters.x, *layer) for layer in zip(self.weights[adapted:], self.biases[adapted:])]
+        return [y.view(*outer, y.shape[1]) for y in self.updates + others]
+
+    def finish(self) -> None:
+        for update, weight in zip(self.updates, self.weights):
+            update.addmm_(self.adapters.x, weight.mT)
 
 
 class _Joint(torch.autograd.Function):
-    """A Declaration has no gradients for lists."""
+    """A Declaration has no gradients for lists. After x come the weights, the biases, each `a` and each `b`."""
 
     @staticmethod
-    def forward(ctx: Any, options: tuple[Any, ...], x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
-        numbers, scales, rates, kept, *rest = options
-        layers, count = len(tensors) // 2 - len(numbers), len(numbers)
-        weights, biases, factors = tensors[:layers], tensors[layers : 2 * layers], list(tensors[2 * layers :])
-        rows = x.reshape(-1, x.size(-1))
-        *results, hidden = _forward((rows, factors[:count], factors[count:], *options), weights, biases)
-        saving.save(ctx, [rows, hidden, *weights, *factors, *kept])
-        ctx.options, ctx.shape = (numbers, scales, rates, rest), x.shape
+    def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        results, adapters = call.start(x), call.adapters
+        saving.save(ctx, [adapters.x, call.hidden, *call.weights, *adapters.a, *adapters.b, *adapters.kept])
+        ctx.settings, ctx.shape = vars(adapters) | _NO_TENSORS, x.shape
         ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
-        return tuple([y.view(*x.shape[:-1], y.size(1)).detach() for y in results])  # no hook could change a view
+        return tuple([y.detach() for y in results])  # no hook could change a view
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         derivatives.refuse_second_derivative(LoraLinear.public)
-        numbers, scales, rates, rest = ctx.options
-        x, hidden, *tensors = saving.saved(ctx)
-        layers, count = len(grads), len(numbers)
-        weights, all_a, all_b = tensors[:layers], tensors[layers : layers + count], tensors[layers + count : -count]
+        adapters, (x, hidden, *tensors) = Adapters(**ctx.settings), saving.saved(ctx)
+        layers, count, rows = len(grads), len(adapters.layers), x.shape[0]
+        weights, adapters.a = tensors[:layers], tensors[layers : layers + count]
+        adapters.x, adapters.b, adapters.kept = x, tensors[layers + count : -count], tensors[-count:]
         given = [
-            x.new_zeros(len(x), len(w)) if g is None else g.reshape(len(x), len(w)) for g, w in zip(grads, weights)
+            x.new_zeros(rows, w.shape[0]) if g is None else g.reshape(rows, w.shape[0]) for g, w in zip(grads, weights)
         ]
-        adapters = x, all_a, all_b, numbers, scales, rates, tensors[-count:], *rest
         grad_x, *found = _backward(adapters, weights, given, hidden, ctx.needs_input_grad[1:])
-        owners = [*range(layers)] * 2 + numbers * 2
+        owners = [*range(layers)] * 2 + adapters.layers * 2
         found = [None if grads[layer] is None else gradient for gradient, layer in zip(found, owners)]
         return None, None if grad_x is None else grad_x.view(ctx.shape), *found
+
+
+_apply_joint = native_apply(_Joint)

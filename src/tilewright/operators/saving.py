@@ -5,17 +5,21 @@ Checkpointing spends longer on each saved tensor than a launch takes, and a para
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from tilewright.compat import backward_keeps_graph, write_count
+from tilewright.compat import backward_keeps_graph, saved_tensor_hooks, write_count
 
 
-def save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
-    ctx.parameters = [(place, x, write_count(x)) for place, x in enumerate(tensors) if type(x) is nn.Parameter]
-    ctx.save_for_backward(*[None if type(x) is nn.Parameter else x for x in tensors])
+def save(ctx: Any, tensors: list[Any]) -> None:
+    ctx.parameters = parameters = []
+    if saved_tensor_hooks():
+        for place, x in enumerate(tensors):
+            if type(x) is nn.Parameter:
+                parameters.append((place, x, write_count(x)))
+                tensors[place] = None
+    ctx.save_for_backward(*tensors)
 
 
 def saved(ctx: Any) -> list[Any]:
@@ -27,6 +31,6 @@ def saved(ctx: Any) -> list[Any]:
                 "an inplace operation"
             )
         tensors[place] = parameter
-    if not backward_keeps_graph():  # or a loss that is still held would keep a deleted model's weights
+    if ctx.parameters and not backward_keeps_graph():  # a loss that is still held would keep a deleted model
         ctx.parameters = ()
     return tensors

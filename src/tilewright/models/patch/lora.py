@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilewright.models.patch.dropout import rate_of
 from tilewright.models.patch.installation import bare_forward
@@ -28,8 +28,12 @@ _CONV1D_HOME = "transformers.pytorch_utils"
 
 def is_lora_layer(module: Any) -> bool:
     """One around a linear layer. PEFT has a class for each kind of quantised base layer too."""
-    cls = type(module)
-    return cls.__module__.startswith("peft.tuners.lora.") and "Linear" in cls.__name__ and hasattr(module, "lora_A")
+    return _is_lora_class(type(module)) and "lora_A" in module._modules
+
+
+@lru_cache(maxsize=256)
+def _is_lora_class(cls: type) -> bool:
+    return cls.__module__.startswith("peft.tuners.lora.") and "Linear" in cls.__name__ and issubclass(cls, nn.Module)
 
 
 def obstacle(module: Any) -> str | None:
