@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import BaseTorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_debug_enabled, set_checkpoint_early_stop
 
 from tilewright import compat
 
@@ -321,11 +321,19 @@ def test_dynamo_inlines_a_function_that_it_does_not_start_at():
     assert torch.compile(lambda x: inner(x), backend="eager", fullgraph=True)(x) == 1
 
 
-def test_both_runs_of_a_checkpointed_function_say_so():
-    x, seen = torch.ones(1, requires_grad=True), []
-    checkpoint(lambda x: seen.append(compat.is_checkpointed()) or x.exp(), x, use_reentrant=False).backward()
-    with torch.autograd.graph.save_on_cpu():
-        assert seen == [True, True] and not compat.is_checkpointed()
+def test_checkpointing_can_be_overridden():
+    for override in (set_checkpoint_early_stop(False), set_checkpoint_debug_enabled(True)):
+        assert not compat.has_checkpoint_overrides()
+        with override:
+            assert compat.has_checkpoint_overrides()
+
+
+def test_each_backward_has_its_own_id():
+    x, seen = torch.ones(1, requires_grad=True), {compat.current_backward_id()}
+    x.register_hook(lambda grad: seen.add(compat.current_backward_id()))
+    x.exp().backward()
+    x.exp().backward()
+    assert len(seen) == 3
 
 
 def test_a_function_can_be_applied_without_its_wrapper():

@@ -34,6 +34,7 @@ enable_torch_function = torch._C._EnableTorchFunction
 
 # The calling thread's state
 current_autograd_node = torch._C._current_autograd_node
+current_backward_id = torch._C._current_graph_task_id
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_functorch_active = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
@@ -113,10 +114,11 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def is_checkpointed() -> bool:
-    """In either run of a function under `torch.utils.checkpoint`, unless that is reentrant."""
-    hooks = saved_tensor_hooks()
-    return hooks is not None and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
+def has_checkpoint_overrides() -> bool:
+    """Inside `set_checkpoint_early_stop` or `set_checkpoint_debug_enabled`."""
+    from torch.utils import checkpoint
+
+    return checkpoint._enable_checkpoint_early_stop is False or bool(checkpoint._checkpoint_debug_enabled)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -102,7 +102,7 @@ def test_a_computed_mask_is_that_of_the_cuda_kernel(vector):
     rows, width, state = 70, 64, DropoutState(2**40 + 5, 2**34 - 4, 1, vector)
     x, eye = torch.ones(rows, width, device=DEVICE), [torch.eye(width, device=DEVICE)] * 3
     options = [0, 1, 2], [0.7, 1.0, 0.7], [0.3, 0.0, 0.3], [None] * 3, *state, F32, [None] * 3
-    first, whole, second, _ = LoraUpdates.call(x, eye, eye, *options)
+    first, whole, second, _ = LoraUpdates.call(x, eye, eye, *options, None)
     expected = stock_masks(rows * width, 2, state.seed, state.offset, 256, vector, 0.3).view(2, rows, width)
     assert torch.equal(torch.stack([first, second]).cpu(), expected.float()) and torch.equal(whole, x)
     index = torch.arange(rows * width).view(rows, width)

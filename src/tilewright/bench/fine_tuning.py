@@ -73,8 +73,8 @@ def timed_steps(bench: Bench, name: str, recipe: Recipe) -> Row:
     """The rivals take turns on one model and one optimizer. The first batch's loss and gradient are checked."""
     model, requests = recipe.prepare(bench)
     rivals: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+        "ours": partial(on_our_kernels, bench, model, "patch and enable"),  # first, so it pays for cuBLAS's new shapes
         "stock": without_cudnn_attention,
-        "ours": partial(on_our_kernels, bench, model, "patch and enable"),
     }
     if "liger" in bench.peers:
         inner = model.get_base_model() if recipe.adapts else model.model if recipe.master_weights else model
@@ -84,8 +84,9 @@ def timed_steps(bench: Bench, name: str, recipe: Recipe) -> Row:
         with without_cudnn_attention(), setting():
             loss, gradient = _loss_and_gradients(model, requests[0])
         checked[rival] = loss, torch.nn.utils.get_total_norm(gradient)
-        runner.compare(f"{name} ({rival})", checked[rival], checked["stock"])
         del gradient
+    for rival in rivals:
+        runner.compare(f"{name} ({rival})", checked[rival], checked["stock"])
 
     step, turns = JOBS[recipe.job].stepper(model, bench.tiny), []
     for request in requests[1 : 1 + bench.size(_SETTLING_STEPS + _TIMED_STEPS, 1)]:

@@ -68,11 +68,14 @@ def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tenso
     return [gradients[sum(wanted[:place])] if asked else None for place, asked in enumerate(wanted)]
 
 
+def ambient_autocast_dtype(device_type: str) -> torch.dtype | None:
+    is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
 def autocast_dtype(x: Tensor) -> torch.dtype:
-    device_type = x.device.type
-    if x.dtype in _AUTOCAST_FROM and device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return x.dtype
+    ambient = ambient_autocast_dtype("cuda" if x.is_cuda else x.device.type)  # the name is a new string on each call
+    return ambient if ambient and x.dtype in _AUTOCAST_FROM else x.dtype
 
 
 def autocast(x: Any) -> Any:

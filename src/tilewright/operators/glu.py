@@ -12,13 +12,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import is_checkpointed
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels import mlp_activations
 from tilewright.kernels.gemm import activations
 from tilewright.kernels.pointwise import tiling as pointwise
 from tilewright.operators.activations import GATED, MLP_ACTIVATIONS
+from tilewright.operators.checkpointing import is_checkpointed
 from tilewright.operators.checks import as_matrix, autocast, require_floats, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike, like
 

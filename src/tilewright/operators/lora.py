@@ -16,6 +16,7 @@ from torch import Tensor
 from tilewright.compat import is_any_autocast_enabled, native_apply
 from tilewright.kernels.lora import hidden_width
 from tilewright.operators import derivatives, saving
+from tilewright.operators.checkpointing import stash, stashed
 from tilewright.operators.checks import as_matrix, autocast, autocast_dtype, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.dropout_masks import draw_masks
@@ -100,7 +101,7 @@ class LoraLinear(Declaration, name="lora_linear"):
         return [Output((rows, self.weight.shape[0]), self.x.dtype), hidden][: 1 + self.keep]
 
     def run(self) -> list[Tensor]:
-        update, hidden = LoraUpdates.call(*vars(self._adapters()).values(), [self.bias])
+        update, hidden = LoraUpdates.call(*vars(self._adapters()).values(), [self.bias], None)
         return [update.addmm_(self.x, self.weight.mT), hidden][: 1 + self.keep]
 
     def save(self, result: Tensor, hidden: Tensor) -> Sequence[Tensor]:
@@ -194,7 +195,10 @@ class _Call:
         """Returns the results, which hold only their updates until `finish` adds the base products."""
         adapters, (*outer, width) = self.adapters, x.shape
         adapters.x, adapted = x.reshape(-1, width), adapters.layers[-1] + 1
-        *self.updates, self.hidden = LoraUpdates.call(*vars(adapters).values(), list(self.biases[:adapted]))
+        hidden = stashed(key := id(adapters.a[0]))  # it is small, and takes a pass over x and all of the masks
+        self.updates = LoraUpdates.call(*vars(adapters).values(), list(self.biases[:adapted]), hidden)
+        self.hidden = self.updates.pop() if hidden is None else hidden
+        stash(key, self.hidden)
         others = [F.linear(adapters.x, *layer) for layer in zip(self.weights[adapted:], self.biases[adapted:])]
         return [y.view(*outer, y.shape[1]) for y in self.updates + others]
 

@@ -51,8 +51,11 @@ class Adapters(Declaration):
             raise ValueError(f"the layers must be numbered from 0, and are {self.layers}")
         return [widths[layer] for layer in sorted(widths)]
 
-    def hidden_shape(self) -> tuple[int, int]:
-        return self.x.shape[0], kernels.hidden_width([a.shape[0] for a in self.a])
+    def hidden_output(self, given: Any) -> Output:
+        shape = self.x.shape[0], kernels.hidden_width([a.shape[0] for a in self.a])
+        if given is not None and (tuple(given.shape), given.dtype) != (shape, torch.float32):
+            raise ValueError(f"hidden must be float32 {list(shape)}, not {described(given)}")
+        return Output(shape, torch.float32)
 
     def planned(self) -> tuple[list[kernels.AdapterSpecs], kernels.DropoutState, torch.dtype]:
         rates = self.rates if self.x.numel else [0.0] * len(self.rates)
@@ -86,9 +89,10 @@ def check_adapter(x: Any, a: Any, b: Any, width: int) -> None:
 
 
 class LoraUpdates(Adapters, name="lora_updates", **_TRAITS):
-    """Returns each layer's bias plus its updates, for the base product to add to. The last result is `hidden`."""
+    """Returns each layer's bias plus its updates, for the base product to add to, and then `hidden` if not given."""
 
     biases: list[TensorLike | None]
+    hidden: TensorLike | None
 
     def outputs(self) -> list[Output]:
         widths = self.widths()
@@ -96,21 +100,26 @@ class LoraUpdates(Adapters, name="lora_updates", **_TRAITS):
             if bias is not None and tuple(bias.shape) != (width,):
                 raise ValueError(f"bias must be [{width}], not {list(bias.shape)}")
         updates = [Output((self.x.shape[0], width), self.x.dtype) for width in widths]
-        return [*updates, Output(self.hidden_shape(), torch.float32)]
+        hidden = self.hidden_output(self.hidden)
+        return [*updates, hidden] if self.hidden is None else updates
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
-        kernels.forward(p, outputs[:-1], outputs[-1], self.x, self.biases, *self.planned())
+        launcher = kernels.Launcher(p, self.x, *self.planned())
+        if not self.hidden:
+            launcher.hidden(outputs[-1])
+        launcher.updates(outputs, self.hidden or outputs[-1], self.biases)
 
     def reference(self) -> list[Tensor]:
         *updates, hidden = self.plain_updates(self.x, self.a, self.b)
-        return [*[(y if bias is None else y + bias).to(self.x.dtype) for y, bias in zip(updates, self.biases)], hidden]
+        results = [(y if bias is None else y + bias).to(self.x.dtype) for y, bias in zip(updates, self.biases)]
+        return [*results, hidden] if self.hidden is None else results
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
         shared = sample_adapters(draw, draw.pick("layers", ([0], [0, 1, 2], [0, 0, 1]), costly=True))
         widths = Adapters(*shared).widths()
         biases = [draw.maybe(f"bias_{layer}", width) for layer, width in enumerate(widths)]
-        return cls(*shared, biases)  # type: ignore[call-arg]
+        return cls(*shared, biases, None)  # type: ignore[call-arg]
 
 
 class LoraGradients(Adapters, name="lora_gradients", **_TRAITS):
@@ -121,18 +130,17 @@ class LoraGradients(Adapters, name="lora_gradients", **_TRAITS):
     wants_x: bool
 
     def outputs(self) -> list[Output]:
-        x, hidden = self.x, self.hidden
+        x = self.x
         expected = [((x.shape[0], width), x.dtype) for width in self.widths()]
         if [(tuple(grad.shape), grad.dtype) for grad in self.grads] != expected:
             raise ValueError(f"the gradients must be like the layers' results, not {list(map(described, self.grads))}")
-        if (tuple(hidden.shape), hidden.dtype) != (self.hidden_shape(), torch.float32):
-            raise ValueError(f"hidden must be float32 {list(self.hidden_shape())}, not {described(hidden)}")
+        self.hidden_output(self.hidden)
         return [Output(t.shape, t.dtype) for t in (*self.a, *self.b, *[x] * self.wants_x)]
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
         count = len(self.a)
         grad_x, grad_as, grad_bs = outputs[-1] if self.wants_x else None, outputs[:count], outputs[count : 2 * count]
-        kernels.backward(p, grad_x, grad_as, grad_bs, self.grads, self.hidden, self.x, *self.planned())
+        kernels.Launcher(p, self.x, *self.planned()).gradients(grad_x, grad_as, grad_bs, self.grads, self.hidden)
 
     def reference(self) -> list[Tensor]:
         def updates(*leaves: Tensor) -> list[Tensor]:

@@ -22,6 +22,7 @@ from support.moe_models import tokens
 
 import tilewright as tw
 from tilewright.bench.model_inference import captured_step
+from tilewright.operators import checkpointing
 
 transformers = pytest.importorskip("transformers")
 LAYER = "model.layers.0"
@@ -218,6 +219,25 @@ def test_gradient_checkpointing():
     model.gradient_checkpointing_enable()
     assert_close(loss_and_gradients(model), loss_and_gradients(stock))
     assert tw.report().ran["tilewright::rope"] == 2
+
+
+@pytest.mark.oldest_transformers
+@pytest.mark.parametrize("patched_first", [True, False])
+def test_our_checkpoint_lasts_as_long_as_the_patch(patched_first):
+    def function_of(model):
+        return model.model.layers[0]._gradient_checkpointing_func.func
+
+    model = stock_model()
+    if not patched_first:
+        model.gradient_checkpointing_enable()
+    changes = tw.patch(model)
+    if patched_first:
+        model.gradient_checkpointing_enable()
+    assert function_of(model) is function_of(copy.deepcopy(model)) is checkpointing.checkpoint
+    model.disable_input_require_grads()  # its hook cannot be pickled
+    assert function_of(pickle.loads(pickle.dumps(model))) is torch.utils.checkpoint.checkpoint
+    changes.undo()
+    assert function_of(model) is torch.utils.checkpoint.checkpoint
 
 
 @pytest.mark.parametrize("patched_first", [True, False])

@@ -16,8 +16,8 @@ from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.philox import dropout_kept
 
 TILE = tl.constexpr(64)  # a program's rows in `shrink`, and its columns in `expand`. It steps along the other side
-_STAGES = tl.constexpr(2)
 SUMMED = tl.constexpr(512)  # elements that a program of `add_partials` takes
+_SPLITS_IN_FLIGHT = tl.constexpr(8)
 
 
 class Matrix(NamedTuple):
@@ -53,6 +53,7 @@ def shrink(
     DOT: tl.constexpr,
     PIECES: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each term's partials get `factor * (mask * x) @ wide.T`."""
@@ -62,7 +63,7 @@ def shrink(
         split, row = program % splits, (program // splits * TILE + tl.arange(0, TILE))[:, None]
         sums = [tl.zeros((TILE, term.width), tl.float32) for term in terms]  # type: tl.tuple
         end = tl.minimum(extent.columns, (split + 1) * extent.span)
-        for first in tl.range(split * extent.span, end, STEP, num_stages=_STAGES):
+        for first in tl.range(split * extent.span, end, STEP, num_stages=STAGES):
             column = tl.multiple_of(first, STEP) + tl.arange(0, STEP)
             inside = (row < extent.rows) & (column[None, :] < extent.columns)
             tile = tl.load(_address(x, row, column[None, :]), inside, other=0.0)
@@ -89,6 +90,7 @@ def expand(
     DOT: tl.constexpr,
     PIECES: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out` gets `addend` plus each `mask * (tall @ wide)`. Given x, each term's partials get `tall.T @ (mask * x)`.
@@ -104,7 +106,7 @@ def expand(
         if out is not None:
             wides = [_load_wide(term, column, extent.columns) for term in terms]
         end = tl.minimum(extent.rows, (split + 1) * extent.span)
-        for first in tl.range(split * extent.span, end, STEP, num_stages=_STAGES):
+        for first in tl.range(split * extent.span, end, STEP, num_stages=STAGES):
             row = first + tl.arange(0, STEP)[:, None]
             inside, total = (row < extent.rows) & (column < extent.columns), tl.zeros((STEP, TILE), tl.float32)
             if x is not None:
@@ -143,13 +145,19 @@ class Sum(NamedTuple):
 @triton.jit(repr=lambda _: "tilewright_lora_add_partials")
 def add_partials(sums: tl.tuple, PDL: tl.constexpr) -> None:
     wait_for_predecessor(PDL)
+    first = tl.program_id(0)
     for i in tl.static_range(len(sums)):
         out, partials, count, splits = sums[i]
-        for block in range(tl.program_id(0), tl.cdiv(count, SUMMED), tl.num_programs(0)):
-            index, total = tl.cast(block, tl.int64) * SUMMED + tl.arange(0, SUMMED), tl.zeros((SUMMED,), tl.float32)
-            for split in tl.range(splits, loop_unroll_factor=4):
-                total += tl.load(partials + tl.cast(split, tl.int64) * count + index, index < count)
+        blocks, programs = tl.cdiv(count, SUMMED), tl.num_programs(0)
+        for block in range(first, blocks, programs):
+            index = tl.cast(block, tl.int64) * SUMMED + tl.arange(0, SUMMED)
+            total = tl.zeros((SUMMED,), tl.float32)
+            for group in range(0, splits, _SPLITS_IN_FLIGHT):
+                for split in tl.static_range(_SPLITS_IN_FLIGHT):
+                    inside = (index < count) & (group + split < splits)
+                    total += tl.load(partials + tl.cast(group + split, tl.int64) * count + index, inside, other=0.0)
             tl.store(out + index, cast(total, out.dtype.element_ty), index < count)
+        first = tl.cast((first + programs - blocks % programs) % programs, tl.int32)  # the next sum starts on idle ones
 
 
 @triton.jit

@@ -24,6 +24,7 @@ _MOST_WIDTH = 64  # of one launch's terms together. A higher rank is cut into se
 # No length decides how columns are shared out, so a token's result is the same in any batch.
 _SHRINK_SPAN = 512
 _LEAST_EXPAND_SPAN, _MOST_EXPAND_SPLITS = 256, 64
+_ROOMY_SHARED_BYTES = 128 * 1024
 
 
 class AdapterSpecs(NamedTuple):
@@ -68,63 +69,25 @@ def _slices(ranks: Sequence[int]) -> list[_Slice]:
     return slices
 
 
-def forward(
-    p: Planner,
-    outs: Sequence[Spec],
-    hidden: Spec,
-    x: Spec,
-    biases: Sequence[Spec | None],
-    adapters: Sequence[AdapterSpecs],
-    dropout: DropoutState,
-    dtype: torch.dtype,
-) -> None:
-    """Each layer's `out` gets its bias and its adapters' updates. `dtype` is that of the adapters' products."""
-    launcher = _Launcher(p, x, adapters, dropout, dtype)
-    launcher.shrink(hidden, [(x, launcher.slices)], by_b=False)
-    for layer, (out, bias) in enumerate(zip(outs, biases)):
-        addend = bias and bias._replace(shape=out.shape, strides=(0, bias.strides[0]))
-        launcher.expand(out, addend, None, hidden, launcher.slices_of(layer), by_b=True)
+class Launcher:
+    """`dtype` is that of the adapters' products.
 
-
-def backward(
-    p: Planner,
-    grad_x: Spec | None,
-    grad_as: Sequence[Spec],
-    grad_bs: Sequence[Spec],
-    grads: Sequence[Spec],
-    hidden: Spec,
-    x: Spec,
-    adapters: Sequence[AdapterSpecs],
-    dropout: DropoutState,
-    dtype: torch.dtype,
-) -> None:
-    """`grads` has one for each layer. `grad_x` gets only what passes through the adapters."""
-    launcher, grad_hidden = _Launcher(p, x, adapters, dropout, dtype), p.empty(hidden.shape, torch.float32)
-    by_layer = [(grad, launcher.slices_of(layer)) for layer, grad in enumerate(grads)]
-    launcher.shrink(grad_hidden, by_layer, by_b=True)
-    splits = cdiv(x.shape[0], launcher.expand_span)
-    for_a, for_b = [[p.empty((splits, *x.shape), torch.float32) for x in each] for each in (grad_as, grad_bs)]
-    for grad, slices in reversed(by_layer):  # the last is the most likely to be in the cache
-        launcher.expand(None, None, grad, hidden, slices, by_b=True, partials=list(map(_transposed, for_b)))
-    launcher.expand(grad_x, None, x, grad_hidden, launcher.slices, by_b=False, partials=for_a)
-    _add_partials(p, [*grad_as, *grad_bs], [*for_a, *for_b])
-
-
-class _Launcher:
-    """With `by_b`, a term's wide factor is its adapter's `b.T`. Otherwise it is `a`, and the term has the mask."""
+    With `by_b`, a term's wide factor is its adapter's `b.T`. Otherwise it is `a`, and the term has the mask.
+    """
 
     def __init__(
         self, p: Planner, x: Spec, adapters: Sequence[AdapterSpecs], dropout: DropoutState, dtype: torch.dtype
     ) -> None:
-        self._p, self._adapters, self._rows = p, adapters, x.shape[0]
-        self.slices = _slices([adapter.a.shape[0] for adapter in adapters])
+        self._p, self._x, self._adapters, self._rows = p, x, adapters, x.shape[0]
+        self._slices = _slices([adapter.a.shape[0] for adapter in adapters])
         # Partial sums grow with the rank, so at a high one each program takes a longer span.
-        self._stretch = 1 + max([part.first for part in self.slices]) // _MOST_WIDTH
+        self._stretch = 1 + max([part.first for part in self._slices]) // _MOST_WIDTH
         tiles = cdiv(self._rows * self._stretch, _MOST_EXPAND_SPLITS * TILE.value)
-        self.expand_span = maximum(tiles * TILE.value, _LEAST_EXPAND_SPAN * self._stretch)
+        self._expand_span = maximum(tiles * TILE.value, _LEAST_EXPAND_SPAN * self._stretch)
         in_pieces = x.dtype is torch.bfloat16 and dtype is not x.dtype
         dot = x.dtype if in_pieces or dtype is x.dtype else torch.float32
         self._constants: dict[str, Any] = {"DOT": dot, "PIECES": 3 if in_pieces else 1}
+        self._constants["STAGES"] = 3 if p.target.shared_bytes >= _ROOMY_SHARED_BYTES else 2
         self._masks: list[tuple[Any, Any]] = []
         for adapter in adapters:
             earlier = sum([bool(draw) for _, draw in self._masks])
@@ -132,10 +95,33 @@ class _Launcher:
             draw = dropout_draw(*dropout, x.numel, earlier, adapter.dropout_p) if is_computed else ()
             self._masks.append((_matrix(adapter.kept.reinterpret(torch.int8)) if adapter.kept else (), draw))
 
-    def slices_of(self, layer: int) -> list[_Slice]:
-        return [part for part in self.slices if self._adapters[part.index].layer == layer]
+    def hidden(self, out: Spec) -> None:
+        self._shrink(out, [(self._x, self._slices)], by_b=False)
 
-    def shrink(self, out: Spec, sources: Sequence[tuple[Spec, list[_Slice]]], by_b: bool) -> None:
+    def updates(self, outs: Sequence[Spec], hidden: Spec, biases: Sequence[Spec | None]) -> None:
+        """Each layer's `out` gets its bias and its adapters' updates."""
+        for layer, (out, bias) in enumerate(zip(outs, biases)):
+            addend = bias and bias._replace(shape=out.shape, strides=(0, bias.strides[0]))
+            self._expand(out, addend, None, hidden, self._slices_of(layer), by_b=True)
+
+    def gradients(
+        self, grad_x: Spec | None, grad_as: Sequence[Spec], grad_bs: Sequence[Spec], grads: Sequence[Spec], hidden: Spec
+    ) -> None:
+        """`grads` has one for each layer. `grad_x` gets only what passes through the adapters."""
+        p, splits = self._p, cdiv(self._rows, self._expand_span)
+        grad_hidden = p.empty(hidden.shape, torch.float32)
+        by_layer = [(grad, self._slices_of(layer)) for layer, grad in enumerate(grads)]
+        self._shrink(grad_hidden, by_layer, by_b=True)
+        for_a, for_b = [[p.empty((splits, *x.shape), torch.float32) for x in each] for each in (grad_as, grad_bs)]
+        for grad, slices in reversed(by_layer):  # the last is the most likely to be in the cache
+            self._expand(None, None, grad, hidden, slices, by_b=True, partials=list(map(_transposed, for_b)))
+        self._expand(grad_x, None, self._x, grad_hidden, self._slices, by_b=False, partials=for_a)
+        _add_partials(p, [*grad_as, *grad_bs], [*for_a, *for_b])
+
+    def _slices_of(self, layer: int) -> list[_Slice]:
+        return [part for part in self._slices if self._adapters[part.index].layer == layer]
+
+    def _shrink(self, out: Spec, sources: Sequence[tuple[Spec, list[_Slice]]], by_b: bool) -> None:
         """Each slice's columns of `out` get its source times its wide factor's transpose, with the scale."""
         p, widest = self._p, max([x.shape[1] for x, _ in sources])
         splits = cdiv(max(widest, 1), _SHRINK_SPAN * self._stretch)
@@ -148,7 +134,7 @@ class _Launcher:
                 self._launch(kernels.shrink, cdiv(self._rows, TILE.value) * splits, [_matrix(x)], terms, extent)
         _add_partials(p, [out], [partials])
 
-    def expand(
+    def _expand(
         self,
         out: Spec | None,
         addend: Spec | None,
@@ -159,7 +145,7 @@ class _Launcher:
         partials: Sequence[Spec] = (),
     ) -> None:
         large: Any = out or x
-        extent = _extent(large, self.expand_span, cdiv(self._rows, self.expand_span))
+        extent = _extent(large, self._expand_span, cdiv(self._rows, self._expand_span))
         for batch in _batches(slices):
             sums = [partials[part.index].narrow(1, part.first, part.rank) if x else None for part in batch]
             terms = [self._term(part, by_b, tall, each) for part, each in zip(batch, sums)]
@@ -201,9 +187,8 @@ def _extent(x: Spec, span: int, splits: int) -> Extent:
 
 
 def _add_partials(p: Planner, outs: Sequence[Spec], partials: Sequence[Spec]) -> None:
-    counts, blocks = [out.numel for out in outs], 0
-    for count in counts:
-        blocks = maximum(blocks, cdiv(count, SUMMED.value))
+    counts = [out.numel for out in outs]
+    blocks = sum([cdiv(count, SUMMED.value) for count in counts])
     hinted = [Multiple(count, 4) if are_multiples(4, count) else count for count in counts]
     sums = tuple([Sum(out, x, count, x.shape[0]) for out, x, count in zip(outs, partials, hinted)])
     p.launch(kernels.add_partials, (minimum(blocks, p.target.max_grid[0]),), sums)

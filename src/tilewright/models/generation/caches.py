@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
-from tilewright.core.dtypes import HALVES
 from tilewright.models.generation.program import Unreplayable
 from tilewright.operators.checks import autocast_dtype
 
@@ -39,11 +38,14 @@ def has_tokens(layer: Any) -> bool:
     return getattr(layer, "keys", None) is not None and layer.keys.ndim == 4
 
 
-def narrow_keys(cache: Any) -> None:
-    """Under autocast, a float32 model's keys are float32 and its values are not. Attention rounds the keys alike."""
+def narrow(cache: Any, dtype: torch.dtype) -> None:
+    """For autocast to `dtype`, under which a float32 model's keys are float32. Attention rounds them alike.
+
+    Its values are computed in `dtype`, and transformers 5.17 widens them to the keys'.
+    """
     for layer in filter(has_tokens, cache.layers):
-        if layer.keys.dtype is torch.float32 and layer.values.dtype in HALVES:
-            layer.keys = layer.keys.to(layer.values.dtype)
+        if layer.keys.dtype is torch.float32:
+            layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
 
 
 def state_slots(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
@@ -77,7 +79,7 @@ class LayerStandIn:
         self._position = position
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if keys.dtype is torch.float32 and autocast_dtype(keys) is self.keys.dtype:  # see `narrow_keys`
+        if keys.dtype is torch.float32 and autocast_dtype(keys) is self.keys.dtype:  # see `narrow`
             keys = keys.to(self.keys.dtype)
         fits = all([(x.shape, x.dtype) == (y[:, :, :1].shape, y.dtype) for x, y in zip((keys, values), self.pair)])
         if self.new or not fits:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.models.generation import caches, graphs
+from tilewright.models.generation.guard import autocast_dtype_of
 from tilewright.models.generation.inputs import StepInputs, step_inputs
 from tilewright.models.generation.pages import Pages
 from tilewright.models.generation.program import Unreplayable
@@ -77,8 +78,8 @@ class _Replay:
         self._cache, (batch, length), self.steps = cache_in(model_kwargs), input_ids.shape, 0
         if reason := caches.obstacle_in_cache(self._cache):
             raise Unreplayable(reason)
-        if not keeps_cache:
-            caches.narrow_keys(self._cache)
+        if not keeps_cache and (dtype := autocast_dtype_of(model)):
+            caches.narrow(self._cache, dtype)
         inputs = step_inputs(model, input_ids, self._cache, model_kwargs, max_length - 1)
         self.lease = graphs.take(model, self._cache, inputs, batch)
         try:

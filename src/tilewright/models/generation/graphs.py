@@ -16,6 +16,7 @@ from tilewright.models.generation.guard import ModelState, Watch, obstacle_in_mo
 from tilewright.models.generation.inputs import StepInputs
 from tilewright.models.generation.program import Unreplayable, UnreplayableForNow
 from tilewright.models.generation.step import Step
+from tilewright.operators.checks import ambient_autocast_dtype
 from tilewright.runtime.switch import current_settings, expected_policy
 
 _MAX_STEPS = 16
@@ -103,8 +104,7 @@ def _state_bytes(lease: Lease) -> int:
 
 
 def _ambient(device: torch.device) -> tuple[Any, ...]:
-    autocasts = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return device, current_settings(), expected_policy(), autocasts and torch.get_autocast_dtype(device.type)
+    return device, current_settings(), expected_policy(), ambient_autocast_dtype(device.type)
 
 
 def _new_step(model: Any, cache: Any, inputs: StepInputs, rows: int) -> Step | str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import weakref
 from collections.abc import Collection, Iterator, Mapping
@@ -12,6 +13,7 @@ from itertools import chain
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, autocast, nn
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
@@ -24,6 +26,7 @@ from tilewright.models.generation.program import Program, Unreplayable, Unreplay
 from tilewright.models.patch.installation import WeakMethod
 from tilewright.models.patch.probing.dependencies import codes_in, home_of
 from tilewright.models.patch.serving import PLAIN_TYPES
+from tilewright.operators.checks import ambient_autocast_dtype
 from tilewright.operators.library import tensors_in
 from tilewright.runtime import native
 
@@ -103,13 +106,29 @@ def _is_own_forward(forward: Any, module: nn.Module) -> bool:
         return forward.__self__ is module and _is_own_forward(forward.__func__, module)
     if forward is type(module).forward or home_of(forward) == WeakMethod.__module__:
         return True
-    cells = [cell.cell_contents for cell in getattr(forward, "__closure__", None) or ()]
-    inner = [x for x in (*cells, getattr(forward, "__wrapped__", None)) if callable(x) and type(x) is not autocast]
+    inner = [x for x in _callables_in(forward) if type(x) is not autocast]
     return (
         _home_of_code(forward).startswith(_WRAPPERS)
         and bool(inner)
         and all([_is_own_forward(x, module) for x in inner])
     )
+
+
+def _callables_in(wrapper: Any) -> list[Any]:
+    cells = [cell.cell_contents for cell in getattr(wrapper, "__closure__", None) or ()]
+    return list(filter(callable, (*cells, getattr(wrapper, "__wrapped__", None))))
+
+
+def autocast_dtype_of(model: Any) -> torch.dtype | None:
+    """That under which its forward runs, by a trainer's wrapper or by the caller's context."""
+    device_type, callables = model.device.type, [model.forward]
+    for found in callables:
+        if type(found) is autocast and found.device == device_type:
+            with copy.copy(found):  # entering it stores the outer state in it
+                return ambient_autocast_dtype(device_type)
+        if _home_of_code(function := getattr(found, "__func__", found)).startswith(_WRAPPERS):
+            callables += _callables_in(function)
+    return ambient_autocast_dtype(device_type)
 
 
 def _has_users_hook(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from tilewright.models.generation import methods
-from tilewright.models.patch import hub_kernels, installation, trl_head
+from tilewright.models.patch import installation, resets, trl_head
 from tilewright.models.patch.lora import is_lora_layer
 from tilewright.models.patch.recognition import Fusion, Recognition
 from tilewright.runtime.module_calls import counts_for
@@ -93,7 +93,7 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
         for module in filter(methods.generates, modules.values()):
             installation.install_methods(module, methods.METHODS)
         for module in filter(_is_pretrained, modules.values()):
-            installation.install_methods(module, hub_kernels.METHODS)
+            installation.install_methods(module, resets.METHODS)
         trl_head.serve_trl()
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)

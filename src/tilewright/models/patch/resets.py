@@ -1,6 +1,7 @@
-"""Keeps a patch in place when transformers chooses its Hub kernels again, as it does on each `train()` and `eval()`.
+"""Keeps a patch in place when transformers resets a part of each layer.
 
-That resets the forward of every layer that may have such a kernel. A layer that gets one keeps it.
+On each `train()` and `eval()` it resets the forward of every layer that may have a Hub kernel, and a layer that gets
+one keeps it. Turning checkpointing on gives every layer a new function for that.
 """
 
 from __future__ import annotations
@@ -23,4 +24,4 @@ def _keeping_the_patch(name: str) -> Callable[..., Any]:
     return method
 
 
-METHODS = [_keeping_the_patch(name) for name in ("set_use_kernels", "reset_kernels")]
+METHODS = [_keeping_the_patch(name) for name in ("set_use_kernels", "reset_kernels", "_set_gradient_checkpointing")]

@@ -1,0 +1,123 @@
+"""Our checkpoint, against PyTorch's and against none."""
+
+import gc
+import weakref
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE
+from torch.utils import checkpoint as stock
+
+from tilewright.operators import checkpointing
+
+ours, theirs = [partial(x.checkpoint, use_reentrant=False) for x in (checkpointing, stock)]
+
+
+def leaves():
+    torch.manual_seed(0)
+    return [torch.randn(4, 4, device=DEVICE, requires_grad=True) for _ in range(2)]
+
+
+def twice(loss, x, w):
+    return [*torch.autograd.grad(loss, (x, w), retain_graph=True), *torch.autograd.grad(2 * loss, w)]
+
+
+def second_order(loss, x, w):
+    return torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), w)
+
+
+@pytest.mark.parametrize("differentiate", [twice, second_order])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gradients_and_the_random_state_are_those_of_no_checkpoint(differentiate, autocast):
+    def run(checkpoint):
+        def inner(y):
+            return F.dropout(y, 0.5).sin() * torch.rand(1).item()
+
+        def layer(x):
+            y = (x @ w).tanh()
+            (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)  # a backward inside the forward
+            return checkpoint(inner, y) @ w + slope
+
+        x, w = leaves()
+        with torch.autocast(DEVICE, torch.bfloat16, autocast):
+            loss = checkpoint(layer, checkpoint(layer, x)).float().sum()
+        torch.rand(3, device=DEVICE), torch.rand(3)
+        return loss, differentiate(loss, x, w), torch.rand(3, device=DEVICE), torch.rand(3)
+
+    torch.testing.assert_close(run(ours), run(lambda function, x: function(x)), rtol=0, atol=0)
+
+
+def test_it_keeps_no_activation_and_stops_once_it_has_what_was_saved():
+    def layer(x):
+        hidden.append(weakref.ref((y := x.exp()).untyped_storage()))
+        y = y.sin()
+        ends.append(checkpointing.is_checkpointed())
+        return y + 1
+
+    hidden, ends, (x, _) = [], [], leaves()
+    gc.disable()
+    try:
+        result = ours(layer, given := x * 2)
+        given = weakref.ref(given.untyped_storage())
+        assert hidden[0]() is None and given() is not None
+        result.sum().backward()
+        assert len(hidden) == 2 and ends == [True] and hidden[1]() is None and given() is None
+    finally:
+        gc.enable()
+
+
+def test_each_recomputation_finds_what_the_first_run_stashed():
+    def layer(x):
+        for value in "ab":
+            found.append(checkpointing.stashed("key"))
+            checkpointing.stash("key", value)
+        return x.sin()
+
+    found, (x, _) = [], leaves()
+    loss = ours(layer, x).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    theirs(layer, x).sum().backward()
+    assert found == [None, None, *"abab", *[None] * 4]
+
+
+def test_a_changed_input_or_another_path_is_refused():
+    x = leaves()[0] * 2
+    result = ours(torch.sin, x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+    rows = iter((2, 3))
+    with pytest.raises(stock.CheckpointError, match="saved other tensors"):
+        ours(lambda x: x[: next(rows)].sin(), x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "context",
+    [torch.autograd.graph.save_on_cpu, partial(stock.set_checkpoint_early_stop, False), partial(torch.device, DEVICE)],
+)
+def test_an_unusual_call_is_pytorchs(context):
+    def layer(x):
+        homes.append(checkpointing.compat.saved_tensor_hooks()[1].__module__)
+        assert checkpointing.is_checkpointed()
+        return x.sin()
+
+    homes, (x, _) = [], leaves()
+    for each in (nullcontext, context):
+        with each():
+            ours(layer, x)
+    assert homes == [checkpointing.__name__, stock.__name__] and not checkpointing.is_checkpointed()
+
+
+def test_it_compiles_whole_and_takes_a_compiled_function():
+    def layer(x):
+        return (x @ w).sin()
+
+    x, w = leaves()
+    whole = torch.compile(lambda x: ours(layer, x), backend="aot_eager", fullgraph=True)
+    inside = partial(ours, torch.compile(layer, backend="aot_eager"))
+    expected, *found = [torch.autograd.grad(each(x).sum(), (x, w)) for each in (layer, whole, inside)]
+    torch.testing.assert_close(found, [expected] * 2)
