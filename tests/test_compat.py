@@ -328,6 +328,11 @@ def test_checkpointing_can_be_overridden():
             assert compat.has_checkpoint_overrides()
 
 
+def test_a_view_names_its_base():
+    x = torch.ones(2, 2)
+    assert compat.view_base(x.T[0]) is x and compat.view_base(x) is None
+
+
 def test_each_backward_has_its_own_id():
     x, seen = torch.ones(1, requires_grad=True), {compat.current_backward_id()}
     x.register_hook(lambda grad: seen.add(compat.current_backward_id()))

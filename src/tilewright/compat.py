@@ -74,6 +74,10 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 

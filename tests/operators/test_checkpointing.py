@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from support import DEVICE
 from torch.utils import checkpoint as stock
 
+import tilewright as tw
 from tilewright.operators import checkpointing
+from tilewright.operators.joint_linears import taped_linear
 
 ours, theirs = [partial(x.checkpoint, use_reentrant=False) for x in (checkpointing, stock)]
 
@@ -69,19 +71,75 @@ def test_it_keeps_no_activation_and_stops_once_it_has_what_was_saved():
         gc.enable()
 
 
-def test_each_recomputation_finds_what_the_first_run_stashed():
-    def layer(x):
-        for value in "ab":
-            found.append(checkpointing.stashed("key"))
-            checkpointing.stash("key", value)
-        return x.sin()
+class InPlaceKernel(torch.autograd.Function):
+    """It changes its input unseen by autograd, as some libraries' Triton kernels do."""
 
-    found, (x, _) = [], leaves()
-    loss = ours(layer, x).sum()
-    loss.backward(retain_graph=True)
-    loss.backward()
-    theirs(layer, x).sum().backward()
-    assert found == [None, None, *"abab", *[None] * 4]
+    forward = staticmethod(lambda ctx, x: (x.data.mul_(2), x)[1])
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+def doubled_without_gradient(x):
+    with torch.no_grad():
+        x.mul_(2)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("between", "reason"),
+    [
+        (lambda x: x, None),
+        (lambda x: x.view(2, 2, 4).transpose(0, 1).chunk(2)[1][0], None),
+        (lambda x: x.T.contiguous(), "CloneBackward0"),
+        (lambda x: x.mul_(2), "MulBackward0"),
+        (lambda x: x[1:].mul_(2), "AsStridedBackward0"),
+        (InPlaceKernel.apply, "InPlaceKernelBackward"),
+        (doubled_without_gradient, "in place"),
+        (lambda x: tw.nn.swiglu(x, x.new_ones(2**19)[:4].expand(4, 4)), "large tensors"),
+    ],
+)
+def test_a_tape_is_replayed_only_if_it_has_every_call(between, reason):
+    def layer(x):
+        runs.append(x)
+        return tw.nn.rms_norm(taped_linear(between(tw.nn.swiglu(x, x)), w, None), scale)
+
+    runs, (x, w) = [], leaves()
+    w, scale = torch.nn.Parameter(w), torch.rand(4, device=DEVICE)
+    found, expected = [twice(each(x).square().sum(), x, w) for each in (partial(ours, layer), layer)]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    calls = tw.report().modules["checkpoint"]
+    assert (len(runs), calls.fused) == ((4, 0) if reason else (2, 2)) and (reason or "") in str(calls.reasons)
+
+
+def test_a_weight_that_a_hook_fetches_is_fetched_again():
+    def layer(x):
+        w.data = stored.clone()
+        y = taped_linear(tw.nn.swiglu(x, x), w, None)
+        w.data = torch.zeros_like(stored) if released else w.data
+        return tw.nn.swiglu(y, y)
+
+    x, stored = leaves()
+    w, found = torch.nn.Parameter(stored := stored.detach()), []
+    for released, checkpoint in [(True, ours), (False, theirs)]:  # noqa: B007 (`layer` reads it)
+        found.append(torch.autograd.grad(checkpoint(layer, x).sum(), w))
+    torch.testing.assert_close(*found)
+    assert "changed or moved" in str(tw.report().modules["checkpoint"].reasons)
+
+
+def test_a_tape_holds_no_activation_and_makes_no_cycle():
+    def layer(x):
+        y = tw.nn.swiglu(x, x)
+        storages.extend([weakref.ref(each.untyped_storage()) for each in (x, y)])
+        return tw.nn.swiglu(y, y)
+
+    storages = []
+    gc.disable()
+    try:
+        result = ours(layer, leaves()[0] * 2)
+        assert [each() is None for each in storages] == [False, True]
+        del result
+        assert storages[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_changed_input_or_another_path_is_refused():
@@ -92,7 +150,7 @@ def test_a_changed_input_or_another_path_is_refused():
         result.sum().backward()
     rows = iter((2, 3))
     with pytest.raises(stock.CheckpointError, match="saved other tensors"):
-        ours(lambda x: x[: next(rows)].sin(), x).sum().backward()
+        ours(lambda x: (x + 1)[: next(rows)].sin(), x).sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -17,8 +17,8 @@ from tilewright.core.dtypes import FLOATS
 from tilewright.models.patch.activations import GATED_NAMES, learn_activation
 from tilewright.models.patch.activations import activation_of as activation_form
 from tilewright.models.patch.probing.recognizer import CHANGED
-from tilewright.operators.moe.experts import LowRank, adapted_experts, experts
-from tilewright.operators.moe.experts_operators import Experts
+from tilewright.operators.moe.experts import LowRank, adapted_experts, experts, experts_call
+from tilewright.operators.tape import taped
 
 Updates = dict[str, list[tuple[Tensor, Tensor]]]  # by a weight's name, pairs whose product is to be added to it
 
@@ -60,33 +60,26 @@ def run_experts(
 
     dtype = product_dtype(hidden_states, up.dtype)
     activation, interleaved = activation_of(module)
-    if updates:
-        tensors = [as_dtype(x, dtype) for x in (hidden_states, up, down, up_bias, down_bias)]
-        call = Experts(*tensors, top_k_weights, top_k_index, None, None, "", False, module.is_transposed, 0, False)  # type: ignore[call-arg]
-        return as_dtype(_with_updates(module, call, activation, interleaved, updates), hidden_states.dtype)
-    result = experts(
-        as_dtype(hidden_states, dtype),
-        as_dtype(up, dtype),
-        as_dtype(down, dtype),
-        top_k_index,
-        top_k_weights,
-        gate_up_bias=as_dtype(up_bias, dtype),
-        down_bias=as_dtype(down_bias, dtype),
-        activation=activation,
-        interleaved=interleaved,
-        transposed=module.is_transposed,
-    )
+    x, up, down, up_bias, down_bias = [as_dtype(t, dtype) for t in (hidden_states, up, down, up_bias, down_bias)]
+    routed = top_k_index, top_k_weights
+    options = {"gate_up_bias": up_bias, "down_bias": down_bias, "transposed": module.is_transposed}
+    if not updates:
+        result = experts(x, up, down, *routed, activation=activation, interleaved=interleaved, **options)
+    else:
+        if interleaved or not module.has_gate:
+            activation = module._apply_gate if module.has_gate else module.act_fn
+        low_rank = [_factors(module, updates, names, dtype) for names in (("gate_up_proj", "up_proj"), ("down_proj",))]
+        result = adapted_experts(experts_call(x, up, down, *routed, **options), activation, *low_rank)
     return as_dtype(result, hidden_states.dtype)
 
 
-def _with_updates(module: Any, call: Experts, activation: Any, interleaved: bool, updates: Updates) -> Tensor:
-    def factors(name: str) -> list[LowRank]:
-        pairs = [pair if module.is_transposed else (pair[1].mT, pair[0].mT) for pair in updates.get(name, ())]
-        return [(first.to(call.x.dtype).contiguous(), second.to(call.x.dtype).contiguous()) for first, second in pairs]
+def _factors(module: Any, updates: Updates, names: Sequence[str], dtype: torch.dtype) -> list[LowRank]:
+    pairs = [(a, b) if module.is_transposed else (b.mT, a.mT) for name in names for a, b in updates.get(name, ())]
+    return [(taped(_packed, first, dtype), taped(_packed, second, dtype)) for first, second in pairs]
 
-    if interleaved or not module.has_gate:
-        activation = module._apply_gate if module.has_gate else module.act_fn
-    return adapted_experts(call, activation, factors("gate_up_proj") + factors("up_proj"), factors("down_proj"))
+
+def _packed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, memory_format=torch.contiguous_format).contiguous()  # `to` copies only if the dtype differs
 
 
 def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
@@ -119,7 +112,7 @@ def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
 
 def as_dtype(x: Any, dtype: torch.dtype) -> Any:
     """`to` costs a microsecond even when it has nothing to do."""
-    return x if x is None or x.dtype == dtype else x.to(dtype)
+    return x if x is None or x.dtype == dtype else taped(Tensor.to, x, dtype)
 
 
 def _obstacle(module: Any, weight: Tensor, tensors: tuple[Tensor | None, ...]) -> str | None:

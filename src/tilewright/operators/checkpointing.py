@@ -1,13 +1,12 @@
 """`torch.utils.checkpoint` in its default, non-reentrant form, with less work for the host.
 
-PyTorch's takes longer over each saved tensor than a launch takes, and a small model's step is bound by the host. Here
-the first run can also leave small results for the recomputation, which then does not compute them again.
+A small model's step is bound by the host, where PyTorch's takes longer over each saved tensor than a launch takes. Ours
+also replays a tape where it can, in the place of running the function again.
 """
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -18,17 +17,31 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import checkpoint as stock
 
 from tilewright import compat
+from tilewright.operators.tape import Tape, recording
+from tilewright.runtime.module_calls import counts_for
 
 _DEVICE_TYPES = ("cpu", "cuda")
+_ROW = "checkpoint", "gradient checkpointing"  # in the report
 
 
 def checkpoint(function: Callable[..., Any], /, *args: Any, use_reentrant: bool, **options: Any) -> Any:
     """Leaves every unusual call to PyTorch's, whose results are the same."""
-    if is_dynamo_compiling() or use_reentrant or options or not (device := _device_of_usual_call(args)):
+    if is_dynamo_compiling():
         return stock.checkpoint(function, *args, use_reentrant=use_reentrant, **options)
-    frame = _Frame(function, args, device)
-    with _running(frame.stash, True), saved_tensors_hooks(frame.pack, frame.unpack):
+    if not torch.is_grad_enabled() and not options:
         return function(*args)
+    devices = {x.device for x in compat.tree_leaves(args) if isinstance(x, Tensor)}
+    if use_reentrant or options or not _is_usual(devices):
+        counts_for(*_ROW)["PyTorch's ran, for its options, an outer hook or a mode"] += 1
+        return stock.checkpoint(function, *args, use_reentrant=use_reentrant, **options)
+    frame, outer = _Frame(function, args, *devices), recording.tape
+    try:
+        recording.tape = frame.tape
+        with saved_tensors_hooks(frame.pack, frame.unpack):
+            return function(*args)
+    finally:
+        recording.tape = outer
+        frame.tape.end()
 
 
 def is_checkpointed() -> bool:
@@ -37,45 +50,13 @@ def is_checkpointed() -> bool:
     return hooks is not None and getattr(hooks[1], "__module__", None) in (__name__, stock.__name__)
 
 
-def stash(key: Hashable, value: Any) -> None:
-    """In a first run, leaves the value for `stashed` to find at the same point of the recomputation."""
-    if _current.is_first:
-        _current.stash.setdefault(key, []).append(value)
-
-
-def stashed(key: Hashable) -> Any:
-    """None, except in a recomputation."""
-    values = None if _current.is_first else _current.stash.get(key)
-    return values.pop() if values else None
-
-
-def _device_of_usual_call(args: tuple[Any, ...]) -> torch.device | None:
+def _is_usual(devices: set[torch.device]) -> bool:
     """Outer hooks, such as those that offload activations, must get the inputs. PyTorch's gives them those."""
-    if not torch.is_grad_enabled() or compat.saved_tensor_hooks() or compat.has_checkpoint_overrides():
-        return None
+    if compat.saved_tensor_hooks() or compat.has_checkpoint_overrides():
+        return False
     if compat.has_dispatch_modes() or compat.is_torch_function_mode_enabled() or compat.is_transformed():
-        return None
-    devices = {x.device for x in compat.tree_leaves(args) if isinstance(x, Tensor)}
-    return device if len(devices) == 1 and (device := devices.pop()).type in _DEVICE_TYPES else None
-
-
-class _Current(threading.local):
-    def __init__(self) -> None:
-        self.stash: dict[Hashable, list[Any]] = {}
-        self.is_first = False
-
-
-_current = _Current()
-
-
-@contextmanager
-def _running(values: dict[Hashable, list[Any]], is_first: bool) -> Iterator[None]:
-    outer = _current.stash, _current.is_first
-    _current.stash, _current.is_first = values, is_first
-    try:
-        yield
-    finally:
-        _current.stash, _current.is_first = outer
+        return False
+    return len(devices) == 1 and next(iter(devices)).type in _DEVICE_TYPES
 
 
 class _Recomputed(Exception):
@@ -94,11 +75,13 @@ class _Frame:
         self._signatures: list[tuple[torch.Size, torch.dtype]] = []
         self._tensors: list[Tensor | None] = []
         self._backward: int | None = None  # the pass for which `_tensors` were computed
-        self.stash: dict[Hashable, list[Any]] = {}
+        self.tape = Tape([x for x in args if isinstance(x, Tensor)])
 
     @compat.hide_from_dynamo
     def pack(self, x: Tensor) -> int:
         self._signatures.append((x.shape, x.dtype))
+        if not self.tape.obstacle:
+            self.tape.save(x)
         return len(self._signatures) - 1
 
     def unpack(self, index: int) -> Tensor:
@@ -113,6 +96,11 @@ class _Frame:
     def _recompute(self) -> list[Any]:
         if _write_counts(self._args) != self._writes:
             raise RuntimeError("an input of a checkpointed function has been modified by an inplace operation")
+        tensors = self.tape.replay()
+        counts_for(*_ROW)[self.tape.obstacle and f"it ran again in Python, since {self.tape.obstacle}"] += 1
+        return self._run_again() if tensors is None else tensors
+
+    def _run_again(self) -> list[Tensor]:
         tensors, count = list[Tensor](), len(self._signatures)
 
         @compat.hide_from_dynamo
@@ -122,8 +110,7 @@ class _Frame:
                 raise _Recomputed
             return x
 
-        values = {key: each[::-1] for key, each in self.stash.items()}
-        with self._as_in_first_run(), _running(values, False), saved_tensors_hooks(pack, _same), suppress(_Recomputed):
+        with self._as_in_first_run(), saved_tensors_hooks(pack, _same), suppress(_Recomputed):
             self._function(*self._args)
         if [(x.shape, x.dtype) for x in tensors] != self._signatures:
             raise stock.CheckpointError("a checkpointed function saved other tensors when it was run again")

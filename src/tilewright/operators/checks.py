@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core.dtypes import FLOATS, compute_dtype, short_name
+from tilewright.operators.tape import taped
 
 _AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -80,4 +81,4 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
 
 def autocast(x: Any) -> Any:
     """What is not a tensor passes, for the operator to accept or refuse."""
-    return x.to(dtype) if isinstance(x, Tensor) and (dtype := autocast_dtype(x)) is not x.dtype else x
+    return taped(Tensor.to, x, dtype) if isinstance(x, Tensor) and (dtype := autocast_dtype(x)) is not x.dtype else x

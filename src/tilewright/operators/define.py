@@ -22,6 +22,7 @@ from tilewright.operators import derivatives, saving
 from tilewright.operators.checks import any_requires_grad
 from tilewright.operators.library import Operator, tensors_in
 from tilewright.operators.sampling import Case, Sampler
+from tilewright.operators.tape import recording
 from tilewright.operators.tracing import is_traced
 
 # Types of arguments, with their names in a schema. A planner gets a Spec for a tensor, and a Number for a float.
@@ -188,14 +189,17 @@ class _Function(torch.autograd.Function):
             words = f"{' and '.join(names)}; detach them" if names[1:] else f"the {names[0]}; detach it"
             raise RuntimeError(f"{operator.public} has no gradient for {words}")
         if (at := operator.keep_position) is not None:
-            results = operator.without_gradient(*args[:at], keep := call.keeps(), *args[at + 1 :])
+            given = *args[:at], (keep := call.keeps()), *args[at + 1 :]
+            results = operator.without_gradient(*given)
             returned = results[:1]
             if call.keep:  # only the replay of a traced forward asks for the extra results itself
                 returned = results if call.keep == keep else operator.without_gradient(*args)
             count = 1
         else:
-            results = returned = _listed(operator.without_gradient(*args))
+            results = returned = _listed(operator.without_gradient(*(given := args)))
             count = call.differentiable_results()
+        if tape := recording.tape:
+            tape.record(ctx, operator.without_gradient, given, results)
         if count is not None and count < len(returned):
             ctx.mark_non_differentiable(*returned[count:])
         ctx.observed = Declared.gradient_observer and Declared.gradient_observer(operator, args)

@@ -21,6 +21,7 @@ from tilewright.operators.activations import GATED, MLP_ACTIVATIONS
 from tilewright.operators.checkpointing import is_checkpointed
 from tilewright.operators.checks import as_matrix, autocast, require_floats, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike, like
+from tilewright.operators.joint_linears import taped_linear
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def geglu(gate: Tensor, up: Tensor, approximate: Literal["none", "tanh"] = "none
 def glu_linear(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """`F.linear(activation(gate, up), weight, bias)`, which does not keep the activation for its backward."""
     if not _recomputes():
-        return F.linear(Glu.call(gate, up, activation), weight, bias)
+        return taped_linear(Glu.call(gate, up, activation), weight, bias)
     return GluLinear.call(gate, up, autocast(weight), autocast(bias), activation)
 
 
@@ -66,7 +67,7 @@ def activation_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation
 
 def _activation_linear(x: Tensor, weight: Tensor, bias: Tensor | None, name: str, gate_first: bool | None) -> Tensor:
     if not _recomputes():
-        return F.linear(Activate.call(x, name, gate_first), weight, bias)
+        return taped_linear(Activate.call(x, name, gate_first), weight, bias)
     return ActivationLinear.call(x, autocast(weight), autocast(bias), name, gate_first)
 
 

@@ -8,9 +8,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from tilewright.operators import saving
 from tilewright.operators.checks import autocast
+from tilewright.operators.tape import recording, taped
 from tilewright.operators.tracing import is_traced
+
+
+def taped_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, which a checkpoint can replay."""
+    if is_dynamo_compiling() or not recording.tape:
+        return F.linear(x, weight, bias)
+    return taped(F.linear, autocast(x), autocast(weight), autocast(bias))
 
 
 def joint_linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, ...]:
@@ -20,19 +30,26 @@ def joint_linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> 
     return _Differentiable.apply(autocast(x), *[autocast(t) for layer in layers for t in layer])
 
 
+def _linears(x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    """With a bias PyTorch's result is a view, which no hook could change once an autograd function had returned it."""
+    layers = zip(parameters[::2], parameters[1::2])
+    return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in layers])
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        weights, biases = parameters[::2], parameters[1::2]
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
+        saving.save(ctx, [x if any(ctx.needs_input_grad[1::2]) else None, *parameters[::2]])
         ctx.shape = x.shape
         ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
-        # With a bias the result is a view, which no hook could then change.
-        return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in zip(weights, biases)])
+        results = _linears(x, *parameters)
+        if tape := recording.tape:
+            tape.record(ctx, _linears, (x, *parameters), results)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        x, *weights = ctx.saved_tensors
+        x, *weights = saving.saved(ctx)
         needs_x, *needs = ctx.needs_input_grad
         grad_x, grad_parameters = None, list[Tensor | None]()
         for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[::2], needs[1::2]):

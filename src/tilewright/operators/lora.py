@@ -16,11 +16,11 @@ from torch import Tensor
 from tilewright.compat import is_any_autocast_enabled, native_apply
 from tilewright.kernels.lora import hidden_width
 from tilewright.operators import derivatives, saving
-from tilewright.operators.checkpointing import stash, stashed
 from tilewright.operators.checks import as_matrix, autocast, autocast_dtype, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.dropout_masks import draw_masks
 from tilewright.operators.lora_operators import Adapters, LoraGradients, LoraUpdates, check_adapter, sample_adapters
+from tilewright.operators.tape import recording
 
 _SIZES: dict[str, Any] = {"tokens": (4096, 67), "in": (2048, 136), "out_0": (6144, 72), "unit": 8}
 _NO_TENSORS = dict.fromkeys(("x", "a", "b", "kept"))
@@ -175,46 +175,46 @@ def _joint(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
         x, dtype = autocast(x), autocast_dtype(all_a[0])
         weights, biases = tuple(map(autocast, weights)), tuple(map(autocast, biases))
     kept = [t if t is None else t.reshape(-1, t.size(-1)) for t in kept]
-    call = _Call(Adapters(None, all_a, all_b, numbers, scales, rates, kept, *state, dtype), weights, biases)
-    if not torch.is_grad_enabled():
-        results = call.start(x)
-        call.finish()
-        return results
-    results = _apply_joint(call, x, *weights, *biases, *all_a, *all_b)
-    # A checkpoint's recomputation ends as soon as it has all that was saved, and so skips a layer's last product.
-    with torch.no_grad():
-        call.finish()
-    return results
+    adapters = Adapters(x, all_a, all_b, numbers, scales, rates, kept, *state, dtype)
+    if torch.is_grad_enabled():
+        return _apply_joint(adapters, x, *weights, *biases, *all_a, *all_b)
+    return _forward(adapters, weights, biases)[0]
 
 
-class _Call:
-    def __init__(self, adapters: Adapters, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
-        self.adapters, self.weights, self.biases = adapters, weights, biases
+def _forward(
+    adapters: Adapters, weights: Sequence[Tensor], biases: Sequence[Tensor | None], hidden: Tensor | None = None
+) -> tuple[list[Tensor], Tensor]:
+    """Each layer's result, and `hidden`. It makes a matrix of `adapters.x`."""
+    (*outer, width), adapted = adapters.x.shape, adapters.layers[-1] + 1
+    x = adapters.x = adapters.x.reshape(-1, width)
+    results = LoraUpdates.call(*vars(adapters).values(), list(biases[:adapted]), hidden)
+    hidden = results.pop() if hidden is None else hidden
+    for update, weight in zip(results, weights):
+        update.addmm_(x, weight.mT)
+    results += [F.linear(x, *layer) for layer in zip(weights[adapted:], biases[adapted:])]
+    return [y.view(*outer, y.shape[1]) for y in results], hidden
 
-    def start(self, x: Tensor) -> list[Tensor]:
-        """Returns the results, which hold only their updates until `finish` adds the base products."""
-        adapters, (*outer, width) = self.adapters, x.shape
-        adapters.x, adapted = x.reshape(-1, width), adapters.layers[-1] + 1
-        hidden = stashed(key := id(adapters.a[0]))  # it is small, and takes a pass over x and all of the masks
-        self.updates = LoraUpdates.call(*vars(adapters).values(), list(self.biases[:adapted]), hidden)
-        self.hidden = self.updates.pop() if hidden is None else hidden
-        stash(key, self.hidden)
-        others = [F.linear(adapters.x, *layer) for layer in zip(self.weights[adapted:], self.biases[adapted:])]
-        return [y.view(*outer, y.shape[1]) for y in self.updates + others]
 
-    def finish(self) -> None:
-        for update, weight in zip(self.updates, self.weights):
-            update.addmm_(self.adapters.x, weight.mT)
+def _replayed(settings: dict[str, Any], x: Tensor, hidden: Tensor, *parameters: Any) -> list[Tensor]:
+    """With `hidden` it needs no dropout, and no pass over x but the base products'."""
+    adapters = Adapters(**settings)
+    layers = len(parameters) // 2 - (count := len(adapters.layers))
+    adapters.x, adapters.a, adapters.b = x, list(parameters[2 * layers : -count]), list(parameters[-count:])
+    adapters.rates, adapters.kept = [0.0] * count, [None] * count
+    return _forward(adapters, parameters[:layers], parameters[layers : 2 * layers], hidden)[0]
 
 
 class _Joint(torch.autograd.Function):
     """A Declaration has no gradients for lists. After x come the weights, the biases, each `a` and each `b`."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        results, adapters = call.start(x), call.adapters
-        saving.save(ctx, [adapters.x, call.hidden, *call.weights, *adapters.a, *adapters.b, *adapters.kept])
-        ctx.settings, ctx.shape = vars(adapters) | _NO_TENSORS, x.shape
+    def forward(ctx: Any, adapters: Adapters, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        layers = len(parameters) // 2 - len(adapters.layers)
+        results, hidden = _forward(adapters, weights := parameters[:layers], parameters[layers : 2 * layers])
+        ctx.settings = vars(adapters) | _NO_TENSORS
+        if tape := recording.tape:
+            tape.record(ctx, _replayed, (ctx.settings, x, hidden, *parameters), results)
+        saving.save(ctx, [x, hidden, *weights, *adapters.a, *adapters.b, *adapters.kept])
         ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
         return tuple([y.detach() for y in results])  # no hook could change a view
 
@@ -222,6 +222,7 @@ class _Joint(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         derivatives.refuse_second_derivative(LoraLinear.public)
         adapters, (x, hidden, *tensors) = Adapters(**ctx.settings), saving.saved(ctx)
+        shape, x = x.shape, x.reshape(-1, x.shape[-1])
         layers, count, rows = len(grads), len(adapters.layers), x.shape[0]
         weights, adapters.a = tensors[:layers], tensors[layers : layers + count]
         adapters.x, adapters.b, adapters.kept = x, tensors[layers + count : -count], tensors[-count:]
@@ -231,7 +232,7 @@ class _Joint(torch.autograd.Function):
         grad_x, *found = _backward(adapters, weights, given, hidden, ctx.needs_input_grad[1:])
         owners = [*range(layers)] * 2 + adapters.layers * 2
         found = [None if grads[layer] is None else gradient for gradient, layer in zip(found, owners)]
-        return None, None if grad_x is None else grad_x.view(ctx.shape), *found
+        return None, None if grad_x is None else grad_x.view(shape), *found
 
 
 _apply_joint = native_apply(_Joint)

@@ -1,7 +1,6 @@
 """PEFT's adapters on a patched model, against the same adapters on a stock one."""
 
 import copy
-from collections import Counter
 
 import pytest
 import torch
@@ -9,8 +8,6 @@ from support import DEVICE, ours
 from support.families import assert_close, assert_no_worse, layers_that_ran, loss_and_gradients, stock_model
 
 import tilewright as tw
-from tilewright.models.patch import lora
-from tilewright.operators.lora_operators import LoraUpdates
 
 peft = pytest.importorskip("peft")
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -80,19 +77,16 @@ def test_checkpointing(reentrant):
     model, stock = twins()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_close(step(model), step(stock))
+    assert reentrant or tw.report().ran["tilewright::lora_updates"] == 4 + 3  # nothing needs the last result again
     assert not reasons() and "lora_gradients" in layers_that_ran()
 
 
-def test_a_recomputation_repeats_no_check_no_mask_and_not_the_last_product(monkeypatch):
-    model, calls = twins()[0], Counter()
-    for owner, name in [(lora, "_layer_of"), (torch.Tensor, "addmm_")]:
-        function = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, f=function, name=name: calls.update([name]) or f(*args))
-    given, call = [], LoraUpdates.call
-    monkeypatch.setattr(LoraUpdates, "call", lambda *args: given.append(args[-1] is not None) or call(*args))
+@pytest.mark.parametrize(("family", "changes"), [("gemma3_text", {}), ("qwen3_moe", EXPERTS)])
+def test_a_checkpoint_replays_its_tape(family, changes, slow):
+    model, stock = twins(family, **changes)
     model.gradient_checkpointing_enable()
-    step(model)
-    assert calls == {"_layer_of": 7, "addmm_": 7 + 6 + 7} and given == [False] * 4 + [True] * 4
+    assert_close(step(model), step(stock))
+    assert tw.report().modules["checkpoint"][1:3] == (1, 0)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

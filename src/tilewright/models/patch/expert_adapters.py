@@ -15,6 +15,7 @@ from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import StandIn, agree
 from tilewright.models.patch.probing.recognizer import in_isolation
 from tilewright.models.patch.serving import is_altered, unserved
+from tilewright.operators.tape import taped
 from tilewright.runtime.module_calls import note_fused, note_stock
 
 PART = "adapters on its experts"
@@ -76,7 +77,7 @@ def _factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor] | str:
     is_swapped = getattr(wrapper, "_did_swap_in_out_features", False)
     if not _is_laid_out(type(wrapper).get_delta_weight, is_swapped):
         return "PEFT lays out their factors in another way"
-    return unserved(a, b) or _by_expert(a, b * wrapper.scaling[name], count, is_swapped)
+    return unserved(a, b) or _by_expert(a, taped(torch.mul, b, wrapper.scaling[name]), count, is_swapped)
 
 
 def _by_expert(a: Tensor, b: Tensor, count: int, is_swapped: bool) -> tuple[Tensor, Tensor]:

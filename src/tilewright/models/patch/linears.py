@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import is_any_autocast_enabled
+from tilewright.compat import builtin_linear, is_any_autocast_enabled
 from tilewright.core.dtypes import HALVES
 from tilewright.models.patch.lora import adapted_layers
 from tilewright.models.patch.plain_layers import Layers, plain_linear, plain_linears
 from tilewright.models.patch.serving import unserved, uses_our_products
-from tilewright.operators.joint_linears import joint_linears
+from tilewright.operators.joint_linears import joint_linears, taped_linear
 from tilewright.operators.lora import joint_lora_linears
 from tilewright.operators.projections import FEW_ROWS, project
 from tilewright.runtime.decisions import remembered
@@ -55,7 +54,7 @@ def each_linear(x: Tensor, layers: Layers) -> Sequence[Tensor]:
     """In training they share one backward, which sums the gradients of `x`."""
     if x.requires_grad and x.ndim > 1 and not torch.compiler.is_compiling():
         return joint_linears(x, list(zip(*layers)))
-    return [F.linear(x, weight, bias) for weight, bias in zip(*layers)]
+    return [taped_linear(x, weight, bias) for weight, bias in zip(*layers)]
 
 
 def joined(x: Any, *modules: Any) -> list[Tensor] | None:
@@ -96,12 +95,17 @@ def linear(module: Any, x: Any, residual: Any = None, decodes: bool = False) -> 
     elif (layer := plain_linear(module)) is None:
         y = results[0] if (results := _adapted(x, (module,))) else module(x)
     elif not (decodes or is_decoding(x)):
-        y = F.linear(x, *layer)
+        y = taped_linear(x, *layer)
     elif residual is not None and layer[1] is None and _is_addend(None, residual, x, layer[0]):
         return project(x, [layer[0]], [residual], None, 0)[0]
     else:
         y = project(x, [layer[0]], [layer[1]], None, 0)[0]
     return y if residual is None else residual + y
+
+
+def functional_linear(function: Any, x: Any, weight: Any, bias: Any = None) -> Any:
+    """`F.linear`, where a module calls it itself."""
+    return (taped_linear if function is builtin_linear else function)(x, weight, bias)
 
 
 def added(residual: Any, x: Any) -> Any:

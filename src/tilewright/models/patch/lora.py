@@ -17,7 +17,6 @@ from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import Mismatch, StandIn, agree
 from tilewright.models.patch.probing.recognizer import in_isolation
 from tilewright.models.patch.serving import PLAIN_TYPES, UNMEASURED, is_altered, unserved, uses_our_products
-from tilewright.operators.checkpointing import stash, stashed
 from tilewright.operators.checks import autocast_dtype
 from tilewright.operators.lora import AdaptedLayer, Adapter
 from tilewright.operators.tracing import is_traced
@@ -48,19 +47,6 @@ def adapted_layers(x: Any, modules: Sequence[Any], is_called: bool) -> list[Adap
 
     is_called: the one module's own forward is asking, so its hooks have run.
     """
-    key = id(modules[0]), len(modules), is_called
-    if not (found := stashed(key) or _checked_layers(x, modules, is_called)):
-        return None
-    stash(key, found)
-    note_fused()
-    layers, forwards = found
-    for forward in forwards:
-        forward.counts[None] += 1
-    return layers
-
-
-def _checked_layers(x: Any, modules: Sequence[Any], is_called: bool) -> tuple[list[AdaptedLayer], list[Any]] | None:
-    """Also returns the fused forwards whose work the caller will do."""
     layers, forwards = [], []
     for module in modules:
         if not is_lora_layer(module):
@@ -75,7 +61,12 @@ def _checked_layers(x: Any, modules: Sequence[Any], is_called: bool) -> tuple[li
         if isinstance(layer := _layer_of(module), str):
             return _declined(layer)
         layers.append(layer)
-    return _declined(reason) if (reason := _obstacle_in_call(x, layers)) else (layers, forwards)
+    if reason := _obstacle_in_call(x, layers):
+        return _declined(reason)
+    note_fused()
+    for forward in forwards:
+        forward.counts[None] += 1
+    return layers
 
 
 def _declined(reason: str) -> Any:

@@ -18,6 +18,7 @@ from tilewright.operators.moe.experts_operators import Experts
 from tilewright.operators.moe.grouped import grouped_matmul
 from tilewright.operators.moe.packed import Weights
 from tilewright.operators.moe.sort import sort
+from tilewright.operators.tape import taped
 from tilewright.operators.tracing import is_saving_graph
 
 LowRank = tuple[Tensor, Tensor]  # [E, in, rank] and [E, rank, out]
@@ -65,6 +66,21 @@ def experts(
 serve_version_1("experts", lambda *args: Experts.call(*args, False))
 
 
+def experts_call(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    transposed: bool,
+) -> Experts:
+    """For `adapted_experts`, with weights that are not packed."""
+    return Experts(x, gate_up, down, gate_up_bias, down_bias, weights, ids, None, None, "", False, transposed, 0, False)
+
+
 def adapted_experts(
     call: Experts, activation: Any, to_gate_up: Sequence[LowRank], to_down: Sequence[LowRank]
 ) -> Tensor:
@@ -76,7 +92,7 @@ def adapted_experts(
     pre = grouped_matmul(call.x, up, call.gate_up_bias, routing, gather=True, expected_tokens=call.expected)
     for first, second in to_gate_up:
         low = grouped_matmul(call.x, first, None, routing, gather=True, expected_tokens=call.expected)
-        pre = pre + grouped_matmul(low, second, None, routing, expected_tokens=call.expected)
+        pre = taped(torch.add, pre, grouped_matmul(low, second, None, routing, expected_tokens=call.expected))
     if callable(activation) and (torch.is_grad_enabled() or is_saving_graph()):  # a saved graph may be trained later
         # An empty slot's gradient is zero, but zero times an infinite slope would still reach the callable's own
         # parameters. So it sees a copy of a real row there.
@@ -95,5 +111,5 @@ def adapted_experts(
     result = grouped_matmul(hidden, down, call.down_bias, routing, **to_tokens)
     for first, second in to_down:
         low = grouped_matmul(hidden, first, None, routing, expected_tokens=call.expected)
-        result = result + grouped_matmul(low, second, None, routing, **to_tokens)
+        result = taped(torch.add, result, grouped_matmul(low, second, None, routing, **to_tokens))
     return result

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from tilewright.compat import builtin_linear
 from tilewright.models.patch import linears, mlps, norms
 from tilewright.models.patch.activations import learn_activation
 from tilewright.models.patch.plain_layers import is_linear
@@ -227,6 +228,8 @@ class Linears(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
+        if self.scope.value_of(node.func) is builtin_linear and not node.keywords:  # as routers call it
+            return self.scope.call(node, linears.functional_linear, node.func, *node.args)
         found = _linear(self.scope, node)
         return self.scope.call(node, linears.linear, *found) if found else node
 
