@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, standing_in, with_target
 from support.attention import assert_as_exact, inputs, with_gradients
+from support.bounds import bounds_checked
 from support.compare import in_float64
 from support.formulas import attention as formula
 from triton.language.semantic import TritonSemantic
@@ -78,6 +79,19 @@ def test_bad_boundaries_are_clamped_and_put_in_order(given, meant):
         with_gradients(tw.nn.attention, *tensors, cu_seqlens_q=torch.tensor(x, device=DEVICE)) for x in (given, meant)
     )
     assert all(map(torch.equal, first, second)) and first[0].any() == (meant[0] < meant[-1])
+
+
+@pytest.mark.parametrize("depth", [64, 256])
+@pytest.mark.parametrize("lengths", [(70, 5), (75,), (75, 0), None])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_no_tile_reads_past_the_last_token(depth, lengths, batch_invariant, request):
+    """A descriptor of packed documents does not end where its tensor does, and a GPU faults only now and then."""
+    if (depth, lengths, batch_invariant) != (64, (70, 5), False):
+        request.getfixturevalue("slow")
+    tensors = [x.cpu().bfloat16() for x in inputs(75, 75, depth, count=4)]
+    with bounds_checked(SM90), tw.enabled(device="cpu", batch_invariant=batch_invariant, include=[]):
+        with_gradients(tw.nn.attention, *tensors, causal=True, cu_seqlens_q=lengths and boundaries(*lengths).cpu())
+    assert "tilewright::attention_backward" in tw.report().ran
 
 
 def test_many_strided_boundaries_on_a_small_grid():

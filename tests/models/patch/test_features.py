@@ -19,6 +19,7 @@ from support.families import (
     twins,
 )
 from support.moe_models import tokens
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from tilewright.bench.model_inference import captured_step
@@ -175,7 +176,9 @@ def test_attention_dropout_runs_in_our_kernel_at_the_models_rate(family):
     """Only at a rate of 1 is our mask the same as stock's."""
     rates = {"attention_dropout": 1.0, "attn_pdrop": 1.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
     model, stock = twins(family, **rates)
-    assert_close(logits(model), logits(stock))
+    with sdpa_kernel(SDPBackend.MATH):  # PyTorch's fused kernel divides by zero at this rate
+        expected = logits(stock)
+    assert_close(logits(model), expected)
     assert "attention" in layers_that_ran()
     assert_close(logits(model.eval()), logits(stock.eval()))
 

@@ -58,7 +58,7 @@ def load_block(x: View, start: tl.tuple, extent: tl.tuple, BLOCK: tl.constexpr) 
     """Load BLOCK consecutive positions of one head. Those outside `extent`, the sequence's interval, are zero.
 
     A descriptor of packed documents has the document's start in the place of the batch. So it gives zeros before a
-    document, but not after it.
+    document, but not after it, where it may even leave the tensor. No tile may reach there.
     """
     batch, head, first = start
     if x.strides is None:

@@ -143,7 +143,10 @@ def backward_dkdv(index: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Grad
     splits = grads.splits if FORM.split else 1
     kv_id, split = index // splits, index % splits
     batch, kv_head, first = kv_id // kv_heads, kv_id % kv_heads, inputs.first_key + rank * FORM.keys
+    if FORM.packed:  # the last tile stops at the document's end, past which a descriptor could leave its tensor
+        first -= (inputs.first_key - kv_len) & (FORM.keys - 1)
     key, qk_scale = first + tl.arange(0, FORM.keys), (inputs.scale if FORM.fold_scale else 1.0) * LOG2_E
+    is_key = key >= inputs.first_key if FORM.packed else key < kv_len
     begin, end, inner_begin, inner_end, reads_mask = queries_seeing(inputs, kv_id, first, FORM)
     k = load_block_pieces(inputs.k, (batch, kv_head, first), (inputs.first_key, kv_len), FORM.keys)
     v = load_block(inputs.v, (batch, kv_head, first), (inputs.first_key, kv_len), FORM.keys)
@@ -159,8 +162,8 @@ def backward_dkdv(index: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Grad
         valid = (query >= inputs.first_query) & (query < q_len) if FORM.packed or FORM.split else query < q_len
         if FORM.chunked:
             keys = (batch, kv_head, key)
-            products = chunked_products(inputs.k, keys, key < kv_len, inputs.q, (batch, head, query), valid)
-            dp = chunked_products((inputs.v,), keys, key < kv_len, (grads.out,), (batch, head, query), valid)
+            products = chunked_products(inputs.k, keys, is_key, inputs.q, (batch, head, query), valid)
+            dp = chunked_products((inputs.v,), keys, is_key, (grads.out,), (batch, head, query), valid)
         q, do = load_block_pieces(inputs.q, at, extent, ROWS), load_block(grads.out, at, extent, ROWS)
         stats = address(grads.stats, (batch, head, query))[:, None] + tl.arange(0, 4)
         even, odd = tl.load(stats, valid[:, None], 0.0).reshape(ROWS, 2, 2).split()
@@ -192,10 +195,10 @@ def backward_dkdv(index: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Grad
     written, has_queries = (split * batches + batch, kv_head, key), inputs.first_query < q_len
     if grads.k is not None:
         scale = gradient_scale(inputs.scale, inputs.cap_scale)
-        _store_gradient(grads.k, written, key < kv_len, dk, scale, has_queries, FORM)
+        _store_gradient(grads.k, written, is_key, dk, scale, has_queries, FORM)
     if grads.v is not None:
         scale = 1.0 if inputs.dropout is None else inputs.dropout.scale
-        _store_gradient((grads.v,), written, key < kv_len, (dv,), scale, has_queries, FORM)
+        _store_gradient((grads.v,), written, is_key, (dv,), scale, has_queries, FORM)
 
 
 @triton.jit(repr=lambda _: "tilewright_attention_add_splits")
