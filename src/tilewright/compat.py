@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _every_module
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -74,12 +76,10 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
-def write_count(tensor: torch.Tensor) -> int:
-    return tensor._version
+# These take a tensor. A function in Python would take three times as long, and `id` calls the audit hooks.
+tensor_id: Callable[[torch.Tensor], int] = attrgetter("_cdata")
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+write_count: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -102,7 +102,7 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     if has_hooks(module) or "_compiled_call_impl" in module.__dict__:
         return True
     # While it traces, PyTorch itself replaces `Module.__call__`.
-    return not torch.compiler.is_compiling() and type(module).__call__ is not _MODULE_CALL
+    return type(module).__call__ is not _MODULE_CALL and not torch.compiler.is_compiling()
 
 
 def has_global_forward_hooks() -> bool:
@@ -120,8 +120,6 @@ def saved_tensor_hooks() -> Any:
 
 def has_checkpoint_overrides() -> bool:
     """Inside `set_checkpoint_early_stop` or `set_checkpoint_debug_enabled`."""
-    from torch.utils import checkpoint
-
     return checkpoint._enable_checkpoint_early_stop is False or bool(checkpoint._checkpoint_debug_enabled)
 
 

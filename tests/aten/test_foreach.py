@@ -70,6 +70,37 @@ def test_a_tensor_that_is_listed_twice_is_pytorchs():
 
 
 @pytest.mark.parametrize(
+    ("optimizer", "dtype", "options"),
+    [
+        (torch.optim.AdamW, torch.bfloat16, {}),
+        (torch.optim.AdamW, torch.float32, {"weight_decay": 0, "betas": (0.0, 0.9)}),
+        (torch.optim.Adam, torch.float32, {"weight_decay": 0.1, "maximize": True}),
+    ],
+)
+def test_fused_adam(optimizer, dtype, options):
+    """The reference is the unfused optimizer in float64. As in PyTorch's kernel, no write is counted."""
+    start = [randn(*shape).to(dtype) for shape in [(), (33, 4), (0,), (5003,)]]
+    start[1] = start[1].t()
+    start[3][0] = 0.5 if options.get("weight_decay", 1) else torch.inf
+    grads = [[torch.randn_like(x) * scale for x in start] for scale in (1e-3, 0, 1)]
+
+    def train(dtype, fused):
+        parameters = [x.to(dtype, copy=True).requires_grad_() for x in start]
+        stepper = optimizer(parameters, lr=0.1, fused=fused, **options)
+        for step in grads:
+            for parameter, grad in zip(parameters, step):
+                parameter.grad = grad.to(dtype, copy=True)
+            stepper.step()
+            stepper.param_groups[0]["lr"] *= 0.5
+        assert not (fused and any(x._version for x in parameters))
+        return [x.detach() for each in parameters for x in (each, stepper.state[each]["exp_avg_sq"])]
+
+    result, report = run_ours(train, dtype, True)
+    assert report.ran[f"_fused_{optimizer.__name__.lower()}_"] == 3
+    assert_agrees(result, train(dtype, True), train(torch.float64, False), scale=8, overall=True)
+
+
+@pytest.mark.parametrize(
     ("optimizer", "options"), [(torch.optim.AdamW, {"amsgrad": True}), (torch.optim.SGD, {"momentum": 0.9})]
 )
 def test_an_optimizer_with_clipping(optimizer, options):

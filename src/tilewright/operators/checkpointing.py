@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import checkpoint as stock
 
 from tilewright import compat
+from tilewright.operators.library import tensors_in
 from tilewright.operators.tape import Tape, recording
 from tilewright.runtime.module_calls import counts_for
 
@@ -30,7 +31,7 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, use_reentrant: bool,
         return stock.checkpoint(function, *args, use_reentrant=use_reentrant, **options)
     if not torch.is_grad_enabled() and not options:
         return function(*args)
-    devices = {x.device for x in compat.tree_leaves(args) if isinstance(x, Tensor)}
+    devices = {x.device for x in tensors_in(args)}
     if use_reentrant or options or not _is_usual(devices):
         counts_for(*_ROW)["PyTorch's ran, for its options, an outer hook or a mode"] += 1
         return stock.checkpoint(function, *args, use_reentrant=use_reentrant, **options)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.compat import is_any_autocast_enabled, native_apply
+from tilewright.compat import below_view_tracking, is_any_autocast_enabled, native_apply
 from tilewright.kernels.lora import hidden_width
 from tilewright.operators import derivatives, saving
 from tilewright.operators.checks import as_matrix, autocast, autocast_dtype, described, require_tensors
@@ -184,15 +184,20 @@ def _joint(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
 def _forward(
     adapters: Adapters, weights: Sequence[Tensor], biases: Sequence[Tensor | None], hidden: Tensor | None = None
 ) -> tuple[list[Tensor], Tensor]:
-    """Each layer's result, and `hidden`. It makes a matrix of `adapters.x`."""
+    """Each layer's result, and `hidden`. It makes a matrix of `adapters.x`.
+
+    Untracked views are quicker to make, and no hook could change a tracked one that an autograd function returned.
+    """
     (*outer, width), adapted = adapters.x.shape, adapters.layers[-1] + 1
-    x = adapters.x = adapters.x.reshape(-1, width)
-    results = LoraUpdates.call(*vars(adapters).values(), list(biases[:adapted]), hidden)
-    hidden = results.pop() if hidden is None else hidden
-    for update, weight in zip(results, weights):
-        update.addmm_(x, weight.mT)
-    results += [F.linear(x, *layer) for layer in zip(weights[adapted:], biases[adapted:])]
-    return [y.view(*outer, y.shape[1]) for y in results], hidden
+    with below_view_tracking():
+        x = adapters.x = adapters.x.reshape(-1, width)
+        results = LoraUpdates.call.without_gradient(*vars(adapters).values(), list(biases[:adapted]), hidden)
+        hidden = results.pop() if hidden is None else hidden
+        for update, weight in zip(results, weights):
+            update.addmm_(x, weight.t())
+        for weight, bias in zip(weights[adapted:], biases[adapted:]):
+            results.append(F.linear(x, weight, bias))
+        return [y.view(*outer, y.shape[1]) for y in results], hidden
 
 
 def _replayed(settings: dict[str, Any], x: Tensor, hidden: Tensor, *parameters: Any) -> list[Tensor]:
@@ -216,23 +221,23 @@ class _Joint(torch.autograd.Function):
             tape.record(ctx, _replayed, (ctx.settings, x, hidden, *parameters), results)
         saving.save(ctx, [x, hidden, *weights, *adapters.a, *adapters.b, *adapters.kept])
         ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
-        return tuple([y.detach() for y in results])  # no hook could change a view
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         derivatives.refuse_second_derivative(LoraLinear.public)
         adapters, (x, hidden, *tensors) = Adapters(**ctx.settings), saving.saved(ctx)
-        shape, x = x.shape, x.reshape(-1, x.shape[-1])
-        layers, count, rows = len(grads), len(adapters.layers), x.shape[0]
+        layers, count, shape = len(grads), len(adapters.layers), x.shape
         weights, adapters.a = tensors[:layers], tensors[layers : layers + count]
-        adapters.x, adapters.b, adapters.kept = x, tensors[layers + count : -count], tensors[-count:]
-        given = [
-            x.new_zeros(rows, w.shape[0]) if g is None else g.reshape(rows, w.shape[0]) for g, w in zip(grads, weights)
-        ]
-        grad_x, *found = _backward(adapters, weights, given, hidden, ctx.needs_input_grad[1:])
+        adapters.b, adapters.kept = tensors[layers + count : -count], tensors[-count:]
+        with below_view_tracking():
+            x = adapters.x = x.reshape(-1, shape[-1])
+            sizes = [(x.shape[0], weight.shape[0]) for weight in weights]
+            given = [x.new_zeros(size) if grad is None else grad.reshape(*size) for grad, size in zip(grads, sizes)]
+            grad_x, *found = _backward(adapters, weights, given, hidden, ctx.needs_input_grad[1:])
+            grad_x = None if grad_x is None else grad_x.view(*shape)
         owners = [*range(layers)] * 2 + adapters.layers * 2
-        found = [None if grads[layer] is None else gradient for gradient, layer in zip(found, owners)]
-        return None, None if grad_x is None else grad_x.view(shape), *found
+        return None, grad_x, *[None if grads[layer] is None else gradient for gradient, layer in zip(found, owners)]
 
 
 _apply_joint = native_apply(_Joint)

@@ -8,31 +8,23 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.compat import disable_autocast, view_base, write_count
+from tilewright.compat import below_view_tracking, disable_autocast, tensor_id, view_base, write_count
 
 _VIEWS = "View", "ReshapeAlias", "T", "Transpose", "Permute", "Expand", "Unsqueeze", "Slice", "Select", "Split"
 _VIEW_NODES = frozenset([f"{name}Backward0" for name in (*_VIEWS, "SplitWithSizes")])
+_CONSTANTS = frozenset([type(None), bool, int, float, str])  # `isinstance` is slow to refuse these
 _LEAST_ROOM = 2**20  # in bytes
 
 
-class _Result(NamedTuple):
-    """One of a call's results, or a view of it."""
-
-    call: int
-    number: int
-    layout: tuple[Any, ...] | None = None  # the arguments of `as_strided`
-
-
-class _Call(NamedTuple):
-    function: Callable[..., Any]
-    args: list[Any]
-    places: list[int]  # of the arguments that are a _Result
+# Records are plain tuples, which Python makes five times as quickly as named ones.
+_Result = tuple[int, int, Any]  # a call, the number of its result, and for a view of that the arguments of `as_strided`
+_Call = tuple[Callable[..., Any], list[Any], list[int]]  # a function, its arguments, and the places of each _Result
 
 
 class _Abandoned(Exception):
@@ -47,7 +39,7 @@ class Tape:
         self._calls: list[_Call] = []
         self._saved: list[_Result | Tensor] = []
         inputs = [x for x in inputs if _is_plain(x)]
-        self._held = {id(x): (x, write_count(x), x.data_ptr()) for x in inputs}
+        self._held = {tensor_id(x): (x, write_count(x), x.data_ptr()) for x in inputs}
         # Small tensors with no gradient, such as angles and seeds, are held. This bounds what that can cost.
         self._room = max(sum([x.nbytes for x in inputs]), _LEAST_ROOM)
         self._producers: dict[Any, tuple[int, list[int]]] = {}  # by node: the call, and its results' write counts
@@ -58,19 +50,19 @@ class Tape:
         call, latest, args, places = len(self._calls), {}, list(args), []
         try:
             for place, x in enumerate(args):
-                if isinstance(x, Tensor) and (source := self._source_of(x)) is not x:
-                    args[place], latest[id(x)] = source, (x, source)
+                if type(x) not in _CONSTANTS and isinstance(x, Tensor) and (source := self._source_of(x)) is not x:
+                    args[place], latest[tensor_id(x)] = source, (x, source)
                     places.append(place)
         except _Abandoned as reason:
             return self._abandon(str(reason))
         for number, y in enumerate(results):
-            latest[id(y)] = y, _Result(call, number)
-        self._calls.append(_Call(function, args, places))
+            latest[tensor_id(y)] = y, (call, number, None)
+        self._calls.append((function, args, places))
         self._producers[node], self._latest = (call, [*map(write_count, results)]), latest
 
     def save(self, x: Tensor) -> None:
         try:
-            self._saved.append(found[1] if (found := self._latest.get(id(x))) else self._source_of(x))
+            self._saved.append(found[1] if (found := self._latest.get(tensor_id(x))) else self._source_of(x))
         except _Abandoned as reason:
             self._abandon(str(reason))
 
@@ -87,33 +79,35 @@ class Tape:
         results: list[Sequence[Tensor]] = []
 
         def value_of(source: _Result) -> Tensor:
-            x = results[source.call][source.number]
-            return x.as_strided(*source.layout) if source.layout else x
+            call, number, layout = source
+            return results[call][number].as_strided(*layout) if layout else results[call][number]
 
-        needed = 1 + max([x.call for x in self._saved if type(x) is _Result], default=-1)
-        with torch.no_grad(), disable_autocast():
+        needed = 1 + max([x[0] for x in self._saved if type(x) is tuple], default=-1)
+        with below_view_tracking(), torch.no_grad(), disable_autocast():
             for function, args, places in self._calls[:needed]:
                 args = args.copy()
                 for place in places:
                     args[place] = value_of(args[place])
                 found = function(*args)
                 results.append((found,) if isinstance(found, Tensor) else found)
-            return [value_of(x) if isinstance(x, _Result) else x for x in self._saved]
+            return [value_of(x) if type(x) is tuple else x for x in self._saved]
 
     def _source_of(self, x: Tensor) -> Any:
         """A _Result, or x itself if it is held."""
-        if id(x) in self._held:
-            return x
+        key = tensor_id(x)
         if type(x) is not nn.Parameter:
+            if key in self._held:
+                return x
             if not _is_plain(x):
                 raise _Abandoned("it uses a tensor that is not plain memory")
-            if type(base := view_base(x)) is not nn.Parameter and id(base) not in self._held:
+            base = view_base(x)
+            if base is None or not (type(base) is nn.Parameter or tensor_id(base) in self._held):
                 if x.requires_grad:
                     return self._result_of(x)
                 self._room -= x.untyped_storage().nbytes()
                 if self._room < 0:
                     raise _Abandoned("it uses large tensors that have no gradient")
-        self._held[id(x)] = x, write_count(x), x.data_ptr()
+        self._held.setdefault(key, (x, write_count(x), x.data_ptr()))
         return x
 
     def _result_of(self, x: Tensor) -> _Result:
@@ -126,7 +120,7 @@ class Tape:
         call, writes = self._producers[node]
         if write_count(x) != writes[number]:
             raise _Abandoned("it changes a tensor in place")
-        return _Result(call, number, layout)
+        return call, number, layout
 
     def _abandon(self, reason: str) -> None:
         self.obstacle, self._calls, self._saved, self._held = self.obstacle or reason, [], [], {}

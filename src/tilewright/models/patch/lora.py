@@ -78,14 +78,16 @@ def _obstacle_in_call(x: Any, layers: Sequence[AdaptedLayer]) -> str | None:
         return reason
     if is_traced() or not uses_our_products(x.device):
         return "it was being traced" if is_traced() else UNMEASURED
-    if len({t.dtype for layer in layers for adapter in layer.adapters for t in adapter[:2]}) > 1:
-        return "its adapters differ in dtype"
-    for weight, bias, _ in layers:
-        is_alike = weight.dtype is x.dtype or autocast_dtype(weight) is autocast_dtype(x)
-        is_alike = is_alike and (bias is None or bias.dtype is weight.dtype)
-        if not (is_alike and x.ndim and x.size(-1) == weight.size(1) > 0):
+    dtype, width, factors = x.dtype, x.shape[-1] if x.ndim else 0, []
+    for weight, bias, adapters in layers:
+        is_alike = weight.dtype is dtype or autocast_dtype(weight) is autocast_dtype(x)
+        if not (is_alike and (bias is None or bias.dtype is weight.dtype) and width == weight.shape[1] > 0):
             return "its input does not fit its weight"
-    return None
+        for adapter in adapters:
+            factors += adapter[:2]
+    if len({factor.dtype for factor in factors}) > 1:
+        return "its adapters differ in dtype"
+    return unserved(factors[0]) if factors else None
 
 
 def _layer_of(module: Any) -> AdaptedLayer | str:
@@ -95,22 +97,21 @@ def _layer_of(module: Any) -> AdaptedLayer | str:
         return reason
     if (base := plain_linear(children["base_layer"]) or _plain_conv1d(children["base_layer"])) is None:
         return "its base layer has a hook, or is not an nn.Linear or a Conv1D"
-    if module.disable_adapters and module.merged:
-        return "it has to unmerge its adapters"
-    if module.disable_adapters or module.merged:
-        return AdaptedLayer(*base, ())
-    adapters, all_a = [], children["lora_A"]._modules
-    for name in [name for name in module.active_adapters if name in all_a]:
+    is_disabled, is_merged = module.disable_adapters, module.merged
+    if is_disabled or is_merged:
+        return "it has to unmerge its adapters" if is_disabled and is_merged else AdaptedLayer(*base, ())
+    adapters, all_a = [], children["lora_A"].__dict__["_modules"]
+    for name in module.active_adapters:
+        if name not in all_a:
+            continue
         if name in module.lora_variant:
             return f"its adapter is a {type(module.lora_variant[name]).__name__}"
-        a, b = plain_linear(all_a[name]), plain_linear(children["lora_B"]._modules[name])
+        a, b = plain_linear(all_a[name]), plain_linear(children["lora_B"].__dict__["_modules"][name])
         if a is None or b is None or a[1] is not None or b[1] is not None:
             return "its adapter has a hook or a bias"
         rate, scale = rate_of(children["lora_dropout"]._modules[name]), module.scaling[name]
         if rate is None or rate == 1 or type(scale) not in (int, float):
             return "its adapter's dropout or scale is not a plain one"
-        if reason := unserved(a[0], b[0]):
-            return reason
         adapters.append(Adapter(a[0], b[0], float(scale), rate))
     is_cast = getattr(module, "cast_input_dtype_enabled", True)
     return AdaptedLayer(*base, adapters) if is_cast else "the cast of its input is turned off"

@@ -51,6 +51,7 @@ class Override {
         generaliser_(std::move(generaliser)),
         falls_back_(falls_back),
         elementwise_(declared.attr("elementwise").cast<bool>()),
+        counts_writes_(declared.attr("counts_writes").cast<bool>()),
         accumulates_(declared.attr("accumulates").cast<bool>()),
         multiplies_matrices_(declared.attr("multiplies_matrices").cast<bool>()) {
     const py::tuple run_time = declared.attr("run_time_arguments"), sized = declared.attr("size_arguments");
@@ -93,7 +94,7 @@ class Override {
   const c10::DispatchKey key_;
   const c10::DeviceType device_type_ = c10::dispatchKeyToDeviceType(key_);
   const py::object planner_, generaliser_;
-  const bool falls_back_, elementwise_, accumulates_, multiplies_matrices_;
+  const bool falls_back_, elementwise_, counts_writes_, accumulates_, multiplies_matrices_;
   std::vector<Parameter> parameters_;
   Override* next_;
   Registration registration_{op_, key_};
@@ -228,6 +229,7 @@ class Override {
                                   Argument::Source integers) {
     auto plan = std::make_shared<Plan>();
     plan->elementwise = elementwise_;
+    plan->counts_writes = counts_writes_;
     if (py::isinstance<py::str>(outcome)) {
       plan->declined = &declined_[outcome.cast<std::string>()];
     } else {

@@ -115,6 +115,7 @@ struct Plan {
   std::vector<Launch> launches;
   std::vector<Result> results;
   bool elementwise = false;  // an output may be the very elements of an input
+  bool counts_writes = true;
 
   bool does_as(const Plan& other) const {
     return declined == other.declined && bounds == other.bounds && buffers == other.buffers &&
@@ -143,7 +144,7 @@ struct Plan {
     c10::SmallVector<uintptr_t, 12> addresses;
     for (const auto [tensor, written, listed] : call.operands) {
       // The dispatcher counts writes to single tensors for autograd, and leaves those in lists to the kernel.
-      if (written && listed) tensor->unsafeGetTensorImpl()->bump_version();
+      if (written && listed && counts_writes) tensor->unsafeGetTensorImpl()->bump_version();
       // Asking for the mutable pointer gives a copy-on-write tensor its own memory.
       addresses.push_back(reinterpret_cast<uintptr_t>(written ? tensor->mutable_data_ptr() : tensor->const_data_ptr()));
     }
