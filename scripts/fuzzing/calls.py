@@ -63,7 +63,7 @@ def _values(d: Draw, op: Op) -> tuple[str, ...]:
     if "norm" in op.family:
         return ("normal", "ties", "large")
     # PyTorch's CPU kernels treat NaN and infinities otherwise than its GPU kernels, which we follow.
-    cpu_differs = d.device == "cpu" and ("backward" in op.family or op.family == "pow")
+    cpu_differs = d.device == "cpu" and ("backward" in op.family or op.family in ("pow", "_fused_adam", "_fused_adamw"))
     return ("normal", "ties") if op.accumulates or op.family in _CASTS or cpu_differs else ("normal", "ties", "edges")
 
 

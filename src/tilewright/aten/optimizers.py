@@ -50,7 +50,7 @@ def adam(
 
 @triton.jit
 def _moving_average(average: tl.tensor, x: tl.tensor, beta: tl.tensor) -> tl.tensor:
-    return beta * average + (1 - beta) * x
+    return tl.fma(beta, average, tl.fma(-beta, x, x))
 
 
 def _fused_adam(

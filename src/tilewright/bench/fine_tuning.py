@@ -58,6 +58,7 @@ def measure(bench: Bench) -> Iterator[Row | FailedRow]:
         f"{QWEN3.name}, full, packed": Recipe(QWEN3, "packed"),
         f"{QWEN3.name}, float32 weights, packed": Recipe(QWEN3, "packed", master_weights=True),
         **{f"{x.name}, LoRA": Recipe(x, "padded", adapts=True) for x in (QWEN3, GEMMA3, QWEN3_8B, QWEN_MOE_12)},
+        **{f"{x.name}, LoRA, padding-free": Recipe(x, "padding-free", adapts=True) for x in (QWEN3_8B, QWEN_MOE_12)},
     }
     rows: dict[str, Callable[[Bench, str], Row]] = {name: partial(timed_steps, recipe=x) for name, x in steps.items()}
     rows["memory of a pack ten times as long"] = _long_pack

@@ -62,6 +62,15 @@ def _padded_rows(draw: Random, vocabulary: int, tiny: bool) -> list[Request]:
     return requests
 
 
+def _joined_rows(draw: Random, vocabulary: int, tiny: bool) -> list[Request]:
+    """The padded job's rows, end to end."""
+    from transformers import DataCollatorWithFlattening
+
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batches = [zip(batch["input_ids"], batch["attention_mask"]) for batch in _padded_rows(draw, vocabulary, tiny)]
+    return [collate([{"input_ids": ids[mask == 1].tolist()} for ids, mask in rows]) for rows in batches]
+
+
 def packed_documents(draw: Random, vocabulary: int, tiny: bool, tokens: int = 8000) -> list[Request]:
     from transformers import DataCollatorWithFlattening
 
@@ -107,5 +116,6 @@ JOBS = {
     "startup": Job(LLAMA, _one_prompt, partial(_generator, new_tokens=NEW_TOKENS, do_sample=False), False),
     "waiting": Job(QWEN2, _mixed_prompts, partial(_generator, new_tokens=8, do_sample=True, top_p=0.9)),
     "padded": Job(QWEN3, _padded_rows, _trainer, trains=True),
+    "padding-free": Job(QWEN3, _joined_rows, _trainer, trains=True),
     "packed": Job(QWEN3, packed_documents, _trainer, trains=True),
 }

@@ -70,7 +70,7 @@ class Tape:
         """The nodes hold this tape, so it must let go of them."""
         self._producers, self._latest = {}, {}
 
-    def replay(self) -> list[Tensor] | None:
+    def replay(self) -> list[Any] | None:
         """The saved tensors. Sharded or offloaded weights may have moved, and only the model can fetch them."""
         if any([write_count(x) != writes or x.data_ptr() != address for x, writes, address in self._held.values()]):
             self._abandon("a tensor that it read has changed or moved")

@@ -78,7 +78,7 @@ def _obstacle_in_call(x: Any, layers: Sequence[AdaptedLayer]) -> str | None:
         return reason
     if is_traced() or not uses_our_products(x.device):
         return "it was being traced" if is_traced() else UNMEASURED
-    dtype, width, factors = x.dtype, x.shape[-1] if x.ndim else 0, []
+    dtype, width, factors = x.dtype, x.shape[-1] if x.ndim else 0, list[Tensor]()
     for weight, bias, adapters in layers:
         is_alike = weight.dtype is dtype or autocast_dtype(weight) is autocast_dtype(x)
         if not (is_alike and (bias is None or bias.dtype is weight.dtype) and width == weight.shape[1] > 0):
