@@ -21,7 +21,7 @@ from tilewright.tuning import timing
 
 pytest.importorskip("transformers")
 ROWS = {"models-training": 5, "models-convergence": 2, "models-resnet": 2, "models-startup": 2, "models-decode": 8}
-ROWS |= {"changing-shapes": 4, "architectures": 4, "fine-tuning": 13, "models-generate": 2}
+ROWS |= {"changing-shapes": 4, "architectures": 4, "fine-tuning": 15, "models-generate": 2}
 
 
 @pytest.fixture
