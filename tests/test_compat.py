@@ -75,6 +75,7 @@ def test_every_name_has_a_test():
         "contextmanager",
         "eval_frame",
         "forward_ad",
+        "operator",
         "torch",
     }
     assert [name for name in ours if name not in imported and f"compat.{name}" not in tests] == []
@@ -331,6 +332,11 @@ def test_checkpointing_can_be_overridden():
 def test_a_view_names_its_base():
     x = torch.ones(2, 2)
     assert compat.view_base(x.T[0]) is x and compat.view_base(x) is None
+
+
+def test_a_tensor_and_its_view_have_their_own_ids():
+    x = torch.ones(2)
+    assert compat.tensor_id(x) == compat.tensor_id(x.contiguous()) != compat.tensor_id(x[:])
 
 
 def test_each_backward_has_its_own_id():

@@ -60,10 +60,10 @@ def _values(d: Draw, op: Op) -> tuple[str, ...]:
         return ("nonzero",)
     if "softmax" in op.family or "loss" in op.family:
         return ("normal", "ties", "masked", "large") if "mse" not in op.family else ("normal", "ties", "large")
-    if "norm" in op.family:
+    if "norm" in op.family or "adam" in op.family:  # PyTorch's releases differ on an infinite gradient's moments
         return ("normal", "ties", "large")
     # PyTorch's CPU kernels treat NaN and infinities otherwise than its GPU kernels, which we follow.
-    cpu_differs = d.device == "cpu" and ("backward" in op.family or op.family in ("pow", "_fused_adam", "_fused_adamw"))
+    cpu_differs = d.device == "cpu" and ("backward" in op.family or op.family == "pow")
     return ("normal", "ties") if op.accumulates or op.family in _CASTS or cpu_differs else ("normal", "ties", "edges")
 
 

@@ -5,18 +5,18 @@ Most are plain aliases, because Dynamo recognises them by identity. runtime/nati
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _every_module
-from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -77,9 +77,9 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 # These take a tensor. A function in Python would take three times as long, and `id` calls the audit hooks.
-tensor_id: Callable[[torch.Tensor], int] = attrgetter("_cdata")
-view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
-write_count: Callable[[torch.Tensor], int] = attrgetter("_version")
+tensor_id: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+write_count: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -120,6 +120,7 @@ def saved_tensor_hooks() -> Any:
 
 def has_checkpoint_overrides() -> bool:
     """Inside `set_checkpoint_early_stop` or `set_checkpoint_debug_enabled`."""
+    checkpoint = torch.utils.checkpoint
     return checkpoint._enable_checkpoint_early_stop is False or bool(checkpoint._checkpoint_debug_enabled)
 
 

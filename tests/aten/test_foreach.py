@@ -73,7 +73,7 @@ def test_a_tensor_that_is_listed_twice_is_pytorchs():
     ("optimizer", "dtype", "options"),
     [
         (torch.optim.AdamW, torch.bfloat16, {}),
-        (torch.optim.AdamW, torch.float32, {"weight_decay": 0, "betas": (0.0, 0.9)}),
+        (torch.optim.AdamW, torch.float32, {"weight_decay": 0, "betas": (0.0, 1 - 1e-8)}),
         (torch.optim.Adam, torch.float32, {"weight_decay": 0.1, "maximize": True}),
     ],
 )

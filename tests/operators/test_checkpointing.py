@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright.operators import checkpointing
 from tilewright.operators.joint_linears import taped_linear
 
-ours, theirs = [partial(x.checkpoint, use_reentrant=False) for x in (checkpointing, stock)]
+ours, theirs = checkpointing.checkpoint, partial(stock.checkpoint, use_reentrant=False)
 
 
 def leaves():
@@ -110,6 +110,14 @@ def test_a_tape_is_replayed_only_if_it_has_every_call(between, reason):
     assert (len(runs), calls.fused) == ((4, 0) if reason else (2, 2)) and (reason or "") in str(calls.reasons)
 
 
+def test_an_edit_of_the_last_calls_result_is_not_replayed_away():
+    def layer(x):
+        return tw.nn.swiglu(x, x).mul_(3).tanh_()
+
+    x = leaves()[0]
+    torch.testing.assert_close(*[torch.autograd.grad(each(x).sum(), x) for each in (partial(ours, layer), layer)])
+
+
 def test_a_weight_that_a_hook_fetches_is_fetched_again():
     def layer(x):
         w.data = stored.clone()
@@ -170,12 +178,10 @@ def test_an_unusual_call_is_pytorchs(context):
     assert homes == [checkpointing.__name__, stock.__name__] and not checkpointing.is_checkpointed()
 
 
-def test_it_compiles_whole_and_takes_a_compiled_function():
+def test_it_takes_a_compiled_function():
     def layer(x):
         return (x @ w).sin()
 
     x, w = leaves()
-    whole = torch.compile(lambda x: ours(layer, x), backend="aot_eager", fullgraph=True)
     inside = partial(ours, torch.compile(layer, backend="aot_eager"))
-    expected, *found = [torch.autograd.grad(each(x).sum(), (x, w)) for each in (layer, whole, inside)]
-    torch.testing.assert_close(found, [expected] * 2)
+    torch.testing.assert_close(*[torch.autograd.grad(each(x).sum(), (x, w)) for each in (inside, layer)])

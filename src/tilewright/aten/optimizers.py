@@ -28,10 +28,10 @@ def adam(
     exp_avg_sq: tl.tensor,
     step: tl.tensor,
     lr: tl.tensor,
-    beta1: tl.tensor,
-    beta2: tl.tensor,
     weight_decay: tl.tensor,
     eps: tl.tensor,
+    beta1: tl.tensor,
+    beta2: tl.tensor,
     DECOUPLED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -43,14 +43,20 @@ def adam(
     else:
         grad = tl.where(weight_decay != 0, grad + param * weight_decay, grad)
     exp_avg, exp_avg_sq = _moving_average(exp_avg, grad, beta1), _moving_average(exp_avg_sq, grad * grad, beta2)
-    step_size = tm.divide(lr, 1 - libdevice.pow(beta1, step))
-    denominator = tm.sqrt(exp_avg_sq) * tm.reciprocal(tm.sqrt(1 - libdevice.pow(beta2, step))) + eps
+    denominator = tm.sqrt(exp_avg_sq) * tm.reciprocal(tm.sqrt(_bias_correction(beta2, step))) + eps
+    step_size = tm.divide(lr, _bias_correction(beta1, step))
     return param - tm.divide_for(step_size * exp_avg, denominator, DTYPE), exp_avg, exp_avg_sq
 
 
 @triton.jit
 def _moving_average(average: tl.tensor, x: tl.tensor, beta: tl.tensor) -> tl.tensor:
-    return tl.fma(beta, average, tl.fma(-beta, x, x))
+    """`beta` is float64, since in float32 one that is close to 1 would leave few bits of `1 - beta`."""
+    return beta.to(tl.float32) * average + (1 - beta).to(tl.float32) * x
+
+
+@triton.jit
+def _bias_correction(beta: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return -libdevice.expm1(step * libdevice.log1p((beta - 1).to(tl.float32)))
 
 
 def _fused_adam(
@@ -78,14 +84,18 @@ def _fused_adam(
         raise Decline("the lists are empty or differ in length")
     if (dtype := params[0].dtype) not in HALVES and dtype is not torch.float32:
         raise Decline("the parameters are not floats of 16 or 32 bits")
-    numbers = [Scalar(x, torch.float32) for x in (lr, beta1, beta2, weight_decay, eps)]
+    numbers = [
+        *[Scalar(x, torch.float32) for x in (lr, weight_decay, eps)],
+        *[Scalar(x, torch.float64) for x in (beta1, beta2)],
+    ]
+    dtypes = (torch.float32,) * 11 + (torch.float64,) * 2
     statics = tuple(map(tl.constexpr, (decoupled, maximize, dtype)))
     for *tensors, step in zip(params, grads, exp_avgs, exp_avg_sqs, steps):
         param, _, *moments = tensors
         is_alike = all([(x.dtype, x.shape, x.strides) == (dtype, param.shape, param.strides) for x in tensors])
         if not (is_alike and is_dense(param)) or step.shape or step.dtype is not torch.float32:
             raise Decline("a parameter's gradient and state are not dense and like it, with a float32 step")
-        tiling.launch(p, adam, [param, *moments], [*tensors, step, *numbers], (torch.float32,) * 13, statics)
+        tiling.launch(p, adam, [param, *moments], [*tensors, step, *numbers], dtypes, statics)
     batches.merge_pointwise(p, p.withdraw_launches())
 
 

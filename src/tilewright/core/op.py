@@ -35,7 +35,7 @@ class Op:
     host_scalars: Collection[str] = ()
     sizes: Collection[str] = ()  # integers that change with the shapes, though the schema does not call them SymInt
     elementwise: bool = False  # an output may be the very elements of an input
-    counts_writes: bool = True  # to tensors in lists, for autograd. PyTorch's fused optimizers do not
+    counts_writes: bool = True  # autograd sees its writes to tensors in lists. A fused optimizer's are hidden
     accumulates: bool = False  # it sums floats, so PyTorch's kernel for it is not batch invariant
     multiplies_matrices: bool = False  # its plans depend on the TF32 setting and on pinned GEMM fields
     launch_code: Callable[..., Any] | None = None  # a user's, which its planner traces

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.compiler import is_dynamo_compiling
 from torch.utils import checkpoint as stock
 
 from tilewright import compat
@@ -25,23 +24,19 @@ _DEVICE_TYPES = ("cpu", "cuda")
 _ROW = "checkpoint", "gradient checkpointing"  # in the report
 
 
-def checkpoint(function: Callable[..., Any], /, *args: Any, use_reentrant: bool, **options: Any) -> Any:
-    """Leaves every unusual call to PyTorch's, whose results are the same."""
-    if is_dynamo_compiling():
-        return stock.checkpoint(function, *args, use_reentrant=use_reentrant, **options)
-    if not torch.is_grad_enabled() and not options:
+def checkpoint(function: Callable[..., Any], /, *args: Any, obstacle: str | None = None) -> Any:
+    """`obstacle` is why only running the function again is safe, if the caller knows of one."""
+    if not torch.is_grad_enabled():
         return function(*args)
     devices = {x.device for x in tensors_in(args)}
-    if use_reentrant or options or not _is_usual(devices):
-        counts_for(*_ROW)["PyTorch's ran, for its options, an outer hook or a mode"] += 1
-        return stock.checkpoint(function, *args, use_reentrant=use_reentrant, **options)
-    frame, outer = _Frame(function, args, *devices), recording.tape
+    if _needs_pytorchs(devices):
+        counts_for(*_ROW)["PyTorch's ran, for an outer hook, a mode or the inputs' devices"] += 1
+        return stock.checkpoint(function, *args, use_reentrant=False)
+    frame = _Frame(function, args, devices.pop(), obstacle)
     try:
-        recording.tape = frame.tape
-        with saved_tensors_hooks(frame.pack, frame.unpack):
+        with frame.running(frame.pack, frame.unpack, None if obstacle else frame.tape):
             return function(*args)
     finally:
-        recording.tape = outer
         frame.tape.end()
 
 
@@ -51,13 +46,13 @@ def is_checkpointed() -> bool:
     return hooks is not None and getattr(hooks[1], "__module__", None) in (__name__, stock.__name__)
 
 
-def _is_usual(devices: set[torch.device]) -> bool:
+def _needs_pytorchs(devices: set[torch.device]) -> bool:
     """Outer hooks, such as those that offload activations, must get the inputs. PyTorch's gives them those."""
     if compat.saved_tensor_hooks() or compat.has_checkpoint_overrides():
-        return False
+        return True
     if compat.has_dispatch_modes() or compat.is_torch_function_mode_enabled() or compat.is_transformed():
-        return False
-    return len(devices) == 1 and next(iter(devices)).type in _DEVICE_TYPES
+        return True
+    return len(devices) != 1 or next(iter(devices)).type not in _DEVICE_TYPES
 
 
 class _Recomputed(Exception):
@@ -67,7 +62,9 @@ class _Recomputed(Exception):
 class _Frame:
     """One call. The nodes that saved a tensor hold it, so it is freed with the last of them."""
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], device: torch.device) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], device: torch.device, obstacle: str | None
+    ) -> None:
         self._function, self._args, self._writes = function, args, _write_counts(args)
         self._generators = [torch.default_generator]
         self._generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
@@ -76,7 +73,18 @@ class _Frame:
         self._signatures: list[tuple[torch.Size, torch.dtype]] = []
         self._tensors: list[Tensor | None] = []
         self._backward: int | None = None  # the pass for which `_tensors` were computed
-        self.tape = Tape([x for x in args if isinstance(x, Tensor)])
+        self._is_trusted = not obstacle
+        self.tape = Tape([x for x in args if isinstance(x, Tensor)], obstacle)
+
+    @contextmanager
+    def running(self, pack: Callable[..., Any], unpack: Callable[..., Any], tape: Tape | None) -> Iterator[None]:
+        outer = recording.tape, recording.trusted_pack
+        try:
+            recording.tape, recording.trusted_pack = tape, pack if self._is_trusted else None
+            with saved_tensors_hooks(pack, unpack):
+                yield
+        finally:
+            recording.tape, recording.trusted_pack = outer
 
     @compat.hide_from_dynamo
     def pack(self, x: Tensor) -> int:
@@ -111,7 +119,7 @@ class _Frame:
                 raise _Recomputed
             return x
 
-        with self._as_in_first_run(), saved_tensors_hooks(pack, _same), suppress(_Recomputed):
+        with self._as_in_first_run(), self.running(pack, _same, None), suppress(_Recomputed):
             self._function(*self._args)
         if [(x.shape, x.dtype) for x in tensors] != self._signatures:
             raise stock.CheckpointError("a checkpointed function saved other tensors when it was run again")

@@ -38,7 +38,7 @@ def geglu(gate: Tensor, up: Tensor, approximate: Literal["none", "tanh"] = "none
 
 def glu_linear(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """`F.linear(activation(gate, up), weight, bias)`, which does not keep the activation for its backward."""
-    if not _recomputes():
+    if not _drops_activation():
         return taped_linear(Glu.call(gate, up, activation), weight, bias)
     return GluLinear.call(gate, up, autocast(weight), autocast(bias), activation)
 
@@ -66,13 +66,13 @@ def activation_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation
 
 
 def _activation_linear(x: Tensor, weight: Tensor, bias: Tensor | None, name: str, gate_first: bool | None) -> Tensor:
-    if not _recomputes():
+    if not _drops_activation():
         return taped_linear(Activate.call(x, name, gate_first), weight, bias)
     return ActivationLinear.call(x, autocast(weight), autocast(bias), name, gate_first)
 
 
-def _recomputes() -> bool:
-    """Whether the backward should compute the activation again.
+def _drops_activation() -> bool:
+    """Whether to keep no activation, so that the backward computes it again.
 
     A checkpoint keeps it only briefly, and stops its own recomputation before a last product that is PyTorch's.
     """

@@ -111,15 +111,24 @@ class LoraUpdates(Adapters, name="lora_updates", **_TRAITS):
 
     def reference(self) -> list[Tensor]:
         *updates, hidden = self.plain_updates(self.x, self.a, self.b)
+        updates = updates if self.hidden is None else self._from_hidden(self.hidden)
         results = [(y if bias is None else y + bias).to(self.x.dtype) for y, bias in zip(updates, self.biases)]
         return [*results, hidden] if self.hidden is None else results
+
+    def _from_hidden(self, hidden: Tensor) -> list[Tensor]:
+        updates: list[Any] = [0] * len(self.biases)
+        parts = hidden.split([kernels.hidden_width([len(a)]) for a in self.a], 1)
+        for part, b, layer in zip(parts, self.b, self.layers):
+            updates[layer] = updates[layer] + F.linear(part[:, : b.size(1)].to(self.dtype), b.to(self.dtype))
+        return updates
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
         shared = sample_adapters(draw, draw.pick("layers", ([0], [0, 1, 2], [0, 0, 1]), costly=True))
-        widths = Adapters(*shared).widths()
+        widths, shape = (adapters := Adapters(*shared)).widths(), adapters.hidden_output(None).shape
+        hidden = draw.view("hidden", shape, torch.float32) if draw.flag("has_hidden") else None
         biases = [draw.maybe(f"bias_{layer}", width) for layer, width in enumerate(widths)]
-        return cls(*shared, biases, None)  # type: ignore[call-arg]
+        return cls(*shared, biases, hidden)  # type: ignore[call-arg]
 
 
 class LoraGradients(Adapters, name="lora_gradients", **_TRAITS):

@@ -1,36 +1,33 @@
-"""Saves an autograd function's tensors, and keeps its parameters away from saved-tensor hooks.
-
-Checkpointing spends longer on each saved tensor than a launch takes, and a parameter gains nothing from it.
-"""
+"""Saves an autograd function's tensors, with special care for its parameters."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from tilewright.compat import backward_keeps_graph, saved_tensor_hooks, write_count
+from tilewright.compat import backward_keeps_graph, saved_tensor_hooks
+from tilewright.operators.tape import recording
 
 
-def save(ctx: Any, tensors: list[Any]) -> None:
-    ctx.parameters = parameters = []
-    if saved_tensor_hooks():
-        for place, x in enumerate(tensors):
-            if type(x) is nn.Parameter:
-                parameters.append((place, x, write_count(x)))
-                tensors[place] = None
+def save(ctx: Any, tensors: Sequence[Any]) -> None:
+    ctx.parameters = None
+    if not (hooks := saved_tensor_hooks()):
+        # PyTorch's products save a view of a weight, and so keep the values that they used if its `data` is replaced.
+        ctx.parameters = [x.detach() if type(x) is nn.Parameter and x.ndim > 1 else None for x in tensors]
+    elif hooks[0] is recording.trusted_pack:
+        # A checkpoint's hooks take longer over a tensor than a launch does, and gain nothing for one that stays.
+        ctx.parameters = [x if type(x) is nn.Parameter else None for x in tensors]
+        tensors = [None if type(x) is nn.Parameter else x for x in tensors]
     ctx.save_for_backward(*tensors)
 
 
 def saved(ctx: Any) -> list[Any]:
-    tensors = list(ctx.saved_tensors)
-    for place, parameter, writes in ctx.parameters:
-        if write_count(parameter) != writes:
-            raise RuntimeError(
-                f"a parameter of {list(parameter.shape)} that is needed for gradient computation has been modified by "
-                "an inplace operation"
-            )
-        tensors[place] = parameter
-    if ctx.parameters and not backward_keeps_graph():  # a loss that is still held would keep a deleted model
-        ctx.parameters = ()
+    tensors, parameters = list(ctx.saved_tensors), ctx.parameters
+    for place, parameter in enumerate(parameters or ()):
+        if parameter is not None and (tensors[place] is None or tensors[place].data_ptr() != parameter.data_ptr()):
+            tensors[place] = parameter
+    if not backward_keeps_graph():  # a loss that is still held would keep a deleted model's weights
+        ctx.parameters = None
     return tensors

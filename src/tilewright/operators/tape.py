@@ -19,7 +19,7 @@ from tilewright.compat import below_view_tracking, disable_autocast, tensor_id, 
 _VIEWS = "View", "ReshapeAlias", "T", "Transpose", "Permute", "Expand", "Unsqueeze", "Slice", "Select", "Split"
 _VIEW_NODES = frozenset([f"{name}Backward0" for name in (*_VIEWS, "SplitWithSizes")])
 _CONSTANTS = frozenset([type(None), bool, int, float, str])  # `isinstance` is slow to refuse these
-_LEAST_ROOM = 2**20  # in bytes
+_LEAST_SPARE_BYTES = 2**20
 
 
 # Records are plain tuples, which Python makes five times as quickly as named ones.
@@ -32,43 +32,45 @@ class _Abandoned(Exception):
 
 
 class Tape:
-    """`obstacle` is why it cannot be replayed, if so. It holds no activation but the checkpoint's inputs."""
+    """`obstacle` is why it cannot be replayed, if so."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.obstacle: str | None = None
+    def __init__(self, inputs: Sequence[Tensor], obstacle: str | None) -> None:
+        self.obstacle = obstacle
         self._calls: list[_Call] = []
         self._saved: list[_Result | Tensor] = []
         inputs = [x for x in inputs if _is_plain(x)]
         self._held = {tensor_id(x): (x, write_count(x), x.data_ptr()) for x in inputs}
-        # Small tensors with no gradient, such as angles and seeds, are held. This bounds what that can cost.
-        self._room = max(sum([x.nbytes for x in inputs]), _LEAST_ROOM)
+        # Tensors with no gradient, such as angles, seeds and LoRA's `hidden`, are held, up to the inputs' size.
+        self._spare_bytes = max(sum([x.nbytes for x in inputs]), _LEAST_SPARE_BYTES)
         self._producers: dict[Any, tuple[int, list[int]]] = {}  # by node: the call, and its results' write counts
-        self._latest: dict[int, tuple[Tensor, _Result]] = {}  # the last call's tensors, which it is about to save
+        # The last call's tensors, which it is about to save, with their write counts.
+        self._last_call: dict[int, tuple[Tensor, int, _Result]] = {}
 
     def record(self, node: Any, function: Callable[..., Any], args: Sequence[Any], results: Sequence[Tensor]) -> None:
         """`function(*args)` must give `results` again, in new memory. `node` is their `grad_fn`."""
-        call, latest, args, places = len(self._calls), {}, list(args), []
+        call, tensors, args, places = len(self._calls), {}, list(args), []
         try:
             for place, x in enumerate(args):
                 if type(x) not in _CONSTANTS and isinstance(x, Tensor) and (source := self._source_of(x)) is not x:
-                    args[place], latest[tensor_id(x)] = source, (x, source)
+                    args[place], tensors[tensor_id(x)] = source, (x, write_count(x), source)
                     places.append(place)
         except _Abandoned as reason:
             return self._abandon(str(reason))
         for number, y in enumerate(results):
-            latest[tensor_id(y)] = y, (call, number, None)
+            tensors[tensor_id(y)] = y, write_count(y), (call, number, None)
         self._calls.append((function, args, places))
-        self._producers[node], self._latest = (call, [*map(write_count, results)]), latest
+        self._producers[node], self._last_call = (call, [*map(write_count, results)]), tensors
 
     def save(self, x: Tensor) -> None:
+        _, writes, source = self._last_call.get(tensor_id(x), (None, None, None))
         try:
-            self._saved.append(found[1] if (found := self._latest.get(tensor_id(x))) else self._source_of(x))
+            self._saved.append(source if source and writes == write_count(x) else self._source_of(x))
         except _Abandoned as reason:
             self._abandon(str(reason))
 
     def end(self) -> None:
         """The nodes hold this tape, so it must let go of them."""
-        self._producers, self._latest = {}, {}
+        self._producers, self._last_call = {}, {}
 
     def replay(self) -> list[Any] | None:
         """The saved tensors. Sharded or offloaded weights may have moved, and only the model can fetch them."""
@@ -104,8 +106,8 @@ class Tape:
             if base is None or not (type(base) is nn.Parameter or tensor_id(base) in self._held):
                 if x.requires_grad:
                     return self._result_of(x)
-                self._room -= x.untyped_storage().nbytes()
-                if self._room < 0:
+                self._spare_bytes -= x.untyped_storage().nbytes()
+                if self._spare_bytes < 0:
                     raise _Abandoned("it uses large tensors that have no gradient")
         self._held.setdefault(key, (x, write_count(x), x.data_ptr()))
         return x
@@ -135,6 +137,7 @@ def _is_plain(x: Tensor) -> bool:
 
 class _Recording(threading.local):
     tape: Tape | None = None
+    trusted_pack: Any = None  # the hook of a checkpoint in which no user's code runs, in either of its runs
 
 
 recording = _Recording()
@@ -143,6 +146,6 @@ recording = _Recording()
 def taped(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """`function(*args)`, for one of PyTorch's operators that gives a new tensor, and whose inputs autocast leaves."""
     result = function(*args)
-    if not is_dynamo_compiling() and (tape := recording.tape) and (node := result.grad_fn):
+    if not is_dynamo_compiling() and (tape := recording.tape) and result is not args[0] and (node := result.grad_fn):
         tape.record(node, function, args, (result,))
     return result

@@ -23,7 +23,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from tilewright.bench.model_inference import captured_step
-from tilewright.operators import checkpointing
 
 transformers = pytest.importorskip("transformers")
 LAYER = "model.layers.0"
@@ -214,33 +213,6 @@ def test_a_loss_of_the_users_own_gets_the_logits():
     model = twins()[0]
     model.loss_function = lambda logits, **unused: logits.shape[-1] + 0 * logits.sum()
     assert model(tokens(), labels=tokens()).loss == 64
-
-
-@pytest.mark.oldest_transformers
-def test_gradient_checkpointing():
-    model, stock = twins()
-    model.gradient_checkpointing_enable()
-    assert_close(loss_and_gradients(model), loss_and_gradients(stock))
-    assert tw.report().ran["tilewright::rope"] == 2
-
-
-@pytest.mark.oldest_transformers
-@pytest.mark.parametrize("patched_first", [True, False])
-def test_our_checkpoint_lasts_as_long_as_the_patch(patched_first):
-    def function_of(model):
-        return model.model.layers[0]._gradient_checkpointing_func.func
-
-    model = stock_model()
-    if not patched_first:
-        model.gradient_checkpointing_enable()
-    changes = tw.patch(model)
-    if patched_first:
-        model.gradient_checkpointing_enable()
-    assert function_of(model) is function_of(copy.deepcopy(model)) is checkpointing.checkpoint
-    model.disable_input_require_grads()  # its hook cannot be pickled
-    assert function_of(pickle.loads(pickle.dumps(model))) is torch.utils.checkpoint.checkpoint
-    changes.undo()
-    assert function_of(model) is torch.utils.checkpoint.checkpoint
 
 
 @pytest.mark.parametrize("patched_first", [True, False])

@@ -81,6 +81,14 @@ def test_checkpointing(reentrant):
     assert not reasons() and "lora_gradients" in layers_that_ran()
 
 
+def test_verify_accepts_a_replay_with_dropout():
+    model = twins(target_modules=["q_proj"])[0]
+    model.gradient_checkpointing_enable()
+    with tw.verify(device=DEVICE, include=[]):
+        step(model)
+    assert tw.report().modules["checkpoint"][1:3] == (1, 0)
+
+
 @pytest.mark.parametrize(("family", "changes"), [("gemma3_text", {}), ("qwen3_moe", EXPERTS)])
 def test_a_checkpoint_replays_its_tape(family, changes, slow):
     model, stock = twins(family, **changes)

@@ -7,17 +7,16 @@ import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils.checkpoint import checkpoint as stock_checkpoint
 
 from tilewright.compat import compile_only_inlined, is_intercepted, is_transformed
+from tilewright.models.patch import checkpoints
 from tilewright.models.patch.rewriting.source import with_inner
-from tilewright.operators.checkpointing import checkpoint
 from tilewright.runtime import readiness
 from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.runtime.module_calls import NO_FUSED_PART, Counts, outcome, verifying
@@ -25,8 +24,6 @@ from tilewright.runtime.module_calls import NO_FUSED_PART, Counts, outcome, veri
 Fused = Callable[..., Any]  # takes the module, and the stock forward's arguments
 
 _PATCHED = "_tilewright_patched"
-_CHECKPOINT = "_gradient_checkpointing_func"  # transformers' layers call it
-_OUR_CHECKPOINT, _STOCK_CHECKPOINT = [partial(x, use_reentrant=False) for x in (checkpoint, stock_checkpoint)]
 
 
 class WeakMethod:
@@ -105,7 +102,7 @@ def install(module: nn.Module, fused: Fused, counts: Counts) -> None:
     if _is_ours(state.get(slot)) or not _holds_ours(state.get(slot)):
         state[slot] = WeakMethod(forward, module)
     state.update({method.__name__: WeakMethod(method, module) for method in _COPYING})
-    _swap_checkpoint(state, _STOCK_CHECKPOINT, _OUR_CHECKPOINT)
+    checkpoints.swap(state, checkpoints.STOCK, checkpoints.OURS)
 
 
 def reinstall(module: nn.Module) -> None:
@@ -114,13 +111,7 @@ def reinstall(module: nn.Module) -> None:
         return
     if getattr(getattr(module, _slot(module)), "__func__", None) is type(module).forward:
         vars(module)[_slot(module)] = WeakMethod(vars(module)[_PATCHED], module)
-    _swap_checkpoint(vars(module), _STOCK_CHECKPOINT, _OUR_CHECKPOINT)
-
-
-def _swap_checkpoint(state: dict[str, Any], old: partial[Any], new: partial[Any]) -> None:
-    found = state.get(_CHECKPOINT)
-    if type(found) is partial and (found.func, found.args, found.keywords) == (old.func, old.args, old.keywords):
-        state[_CHECKPOINT] = new
+    checkpoints.swap(vars(module), checkpoints.STOCK, checkpoints.OURS)
 
 
 def remove(module: nn.Module) -> None:
@@ -129,7 +120,7 @@ def remove(module: nn.Module) -> None:
     methods = [name for name, x in state.items() if type(x) is _KeepableMethod]
     for name in (_PATCHED, *methods, *[method.__name__ for method in _COPYING]):
         state.pop(name, None)
-    _swap_checkpoint(state, _OUR_CHECKPOINT, _STOCK_CHECKPOINT)
+    checkpoints.swap(state, checkpoints.OURS, checkpoints.STOCK)
     if _is_ours(state.get(slot)):
         del state[slot]
         if slot != "forward":
@@ -244,7 +235,7 @@ class _StockState(dict[str, Any]):
         is_ours = {name for name, x in state.items() if name == _PATCHED or isinstance(x, WeakMethod)}
         is_ours.discard("_old_forward")
         super().__init__({name: x for name, x in state.items() if name not in is_ours})
-        _swap_checkpoint(self, _OUR_CHECKPOINT, _STOCK_CHECKPOINT)
+        checkpoints.swap(self, checkpoints.OURS, checkpoints.STOCK)
         self._whole = state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
