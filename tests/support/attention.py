@@ -29,7 +29,7 @@ def with_gradients(function, *tensors, **options):
         options["sinks"] = options["sinks"].detach().requires_grad_()
         leaves.append(options["sinks"])
     out = function(*leaves[:3], *tensors[3:], **options)
-    grad = (torch.arange(out.numel(), device=DEVICE) % 11 / 4 - 1.25).view(out.shape).to(out.dtype)
+    grad = (torch.arange(out.numel(), device=out.device) % 11 / 4 - 1.25).view(out.shape).to(out.dtype)
     return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from random import Random
 from statistics import median
@@ -71,11 +71,14 @@ def measure(bench: Bench) -> Iterator[Row | FailedRow]:
 
 
 def timed_steps(bench: Bench, name: str, recipe: Recipe) -> Row:
-    """The rivals take turns on one model and one optimizer. The first batch's loss and gradient are checked."""
-    model, requests = recipe.prepare(bench)
+    """Each rival in turn trains one model on the same batches. A first batch's loss and gradient are checked.
+
+    Ours goes first, so that it pays for what cuBLAS and the allocator do at a new shape.
+    """
+    model, (first, *requests) = recipe.prepare(bench)
     rivals: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-        "ours": partial(on_our_kernels, bench, model, "patch and enable"),  # first, so it pays for cuBLAS's new shapes
-        "stock": without_cudnn_attention,
+        "ours": partial(on_our_kernels, bench, model, "patch and enable"),
+        "stock": nullcontext,
     }
     if "liger" in bench.peers:
         inner = model.get_base_model() if recipe.adapts else model.model if recipe.master_weights else model
@@ -83,23 +86,19 @@ def timed_steps(bench: Bench, name: str, recipe: Recipe) -> Row:
     checked = {}
     for rival, setting in rivals.items():
         with without_cudnn_attention(), setting():
-            loss, gradient = _loss_and_gradients(model, requests[0])
+            loss, gradient = _loss_and_gradients(model, first)
         checked[rival] = loss, torch.nn.utils.get_total_norm(gradient)
         del gradient
     for rival in rivals:
         runner.compare(f"{name} ({rival})", checked[rival], checked["stock"])
 
-    step, turns = JOBS[recipe.job].stepper(model, bench.tiny), []
-    for request in requests[1 : 1 + bench.size(_SETTLING_STEPS + _TIMED_STEPS, 1)]:
-        turn = {}
-        for rival, setting in rivals.items():
-            with without_cudnn_attention(), setting():
-                turn[rival] = _time_and_peak(bench, partial(step, request))
-        turns.append(turn)
-        times = ", ".join([f"{rival} {us / 1e3:.1f} ms" for rival, (us, _) in turn.items()])
-        bench.log(f"{list(request['input_ids'].shape)}: {times}")
-    us = {rival: median([turn[rival][0] for turn in turns[-_TIMED_STEPS:]]) for rival in rivals}
-    peak = {rival: max([turn[rival][1] for turn in turns]) for rival in rivals}
+    step, us, peak = JOBS[recipe.job].stepper(model, bench.tiny), {}, {}
+    requests = requests[: bench.size(_SETTLING_STEPS + _TIMED_STEPS, 1)]
+    for rival, setting in rivals.items():
+        with without_cudnn_attention(), setting():
+            times, peaks = zip(*[_time_and_peak(bench, partial(step, request)) for request in requests])
+        us[rival], peak[rival] = median(times[-_TIMED_STEPS:]), max(peaks)
+        bench.log(f"{rival}: {', '.join([f'{time / 1e3:.1f}' for time in times])} ms, {peak[rival]:.2f} GiB")
     row = Row(bench.group, name, us["stock"], us["ours"], figures={"peak GiB": (peak["stock"], peak["ours"])})
     if "liger" in rivals:
         row.peers_us["liger"], row.figures["peak GiB, liger in our place"] = us["liger"], (peak["stock"], peak["liger"])

@@ -107,7 +107,10 @@ def _liger(model: Any) -> Iterator[None]:
     from liger_kernel import transformers as liger
 
     with _restored(inspect.getmodule(model), *model.modules()):
-        getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
+        with ExitStack() as stack:  # it cannot patch experts through PEFT's wrappers
+            for block in [x for x in model.modules() if hasattr(getattr(x, "experts", None), "get_base_layer")]:
+                stack.enter_context(mock.patch.dict(block._modules, experts=block.experts.get_base_layer()))
+            getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
         yield
 
 
