@@ -20,7 +20,7 @@ from declared_cases import train
 from target_matrix import entry_points
 
 import tilewright as tw
-from tilewright.runtime.device import DEVICES
+from tilewright.runtime.device import DEVICES, device_for
 from tilewright.tuning.timing import synchronize
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,6 +33,16 @@ def new(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 def ids(below: int, *shape: int) -> torch.Tensor:
     return torch.randint(below, shape).to(DEVICE)
+
+
+def has_warpgroups() -> bool:
+    return device_for(DEVICE, torch.cuda.current_device() if DEVICE == "cuda" else -1).target.has_warpgroups
+
+
+def attention_in_gluon() -> None:
+    """Only a call that fills a Hopper GPU reaches that kernel."""
+    for depth, boundaries in [(128, torch.tensor([0, 131, 515]).to(DEVICE)), (256, None)] * has_warpgroups():
+        tw.nn.attention(*[new(1, 67, 515, depth)] * 3, causal=True, cu_seqlens_q=boundaries)
 
 
 ATEN: dict[str, Callable[[], object]] = {
@@ -48,6 +58,7 @@ ATEN: dict[str, Callable[[], object]] = {
     "indexing": lambda: (new(9, 67).index_add_(0, ids(9, 5), new(5, 67)), new(9, 67).gather(1, ids(67, 9, 5))),
     "scans": lambda: (new(70_001).cumsum(0), new(37, 131).cumsum(0), new(37, 131).cumsum(1)),
     "sort": lambda: (new(5, 37).sort(), new(2, 4099).sort()),
+    "attention in Gluon": attention_in_gluon,
     "topk": lambda: (new(37, 31).topk(2), new(3, 20_001).topk(7)),
 }
 CASES = [*ATEN, *declared_cases.CASES]
@@ -84,7 +95,9 @@ def main(argv: list[str] | None = None) -> int:
     failures = [failure for declined, _ in results for failure in declined]
     if not given.cases:
         missing = set(map(_name, entry_points())).difference(*[launched for _, launched in results])
-        failures += [f"no case launches {name}" for name in sorted(missing)]
+        failures += [
+            f"no case launches {name}" for name in sorted(missing) if has_warpgroups() or ".hopper." not in name
+        ]
     print("\n".join(f"FAIL: {failure}" for failure in failures) or "Every case ran on our kernels")
     return bool(failures)
 

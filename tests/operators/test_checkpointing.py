@@ -49,7 +49,8 @@ def test_gradients_and_the_random_state_are_those_of_no_checkpoint(differentiate
         torch.rand(3, device=DEVICE), torch.rand(3)
         return loss, differentiate(loss, x, w), torch.rand(3, device=DEVICE), torch.rand(3)
 
-    torch.testing.assert_close(run(ours), run(lambda function, x: function(x)))
+    with torch.autograd.set_multithreading_enabled(False):  # or a second backward's order of summation would vary
+        torch.testing.assert_close(run(ours), run(lambda function, x: function(x)))
 
 
 def test_it_keeps_no_activation_and_stops_once_it_has_what_was_saved():

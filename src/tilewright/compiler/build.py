@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -100,14 +102,16 @@ def _triton_target(target: Target) -> GPUTarget:
 
 
 def _source(variant: Variant, target: Target) -> ASTSource:
-    types = variant.map(_type_name, lambda _: "constexpr")
+    is_gluon = variant.kernel.is_gluon()
+    types = variant.map(partial(_type_name, is_gluon=is_gluon), lambda _: "constexpr")
     constants, attributes = {}, {}
     for path, leaf in variant.leaves():
         if isinstance(leaf, Argument):
             attributes[path] = _attributes(leaf, target)
         else:
             constants[path] = leaf.value
-    return ASTSource(variant.kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes)
+    source = import_module("triton.experimental.gluon._runtime").GluonASTSource if is_gluon else ASTSource
+    return source(variant.kernel, dict(zip(variant.kernel.arg_names, types, strict=True)), constants, attributes)
 
 
 def _entry_source(variant: Variant, target: Target) -> ASTSource:
@@ -120,9 +124,12 @@ def _is_dependent(variant: Variant, target: Target) -> bool:
     return target.dependent_launch and not variant.kernel.noinline if variant.foreign else variant.waits
 
 
-def _type_name(argument: Argument) -> str:
+def _type_name(argument: Argument, is_gluon: bool) -> str:
     dtype = TRITON_DTYPES[argument.dtype]
     name = dtype.name if dtype.is_floating() else f"{'i' if dtype.is_int_signed() else 'u'}{dtype.int_bitwidth}"
+    if argument.block and is_gluon:  # the type has the block's layout in shared memory, and ours take the usual one
+        layouts = import_module("triton.experimental.gluon.language").NVMMASharedLayout
+        return f"tensordesc<{name}{list(argument.block)},{layouts.get_default_for(list(argument.block), dtype)!r}>"
     if argument.block:
         return f"tensordesc<{name}{list(argument.block)}>"
     return f"*{name}" if argument.pointer else name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -92,6 +93,11 @@ class Override:
         except CompileFailure as failure:
             if p.decisions and isinstance(failure.__cause__, ExceedsSharedMemory):
                 return self._plan(device, policy, tensor_count, args, attempt + 1)
+            if not failure.transient and any([launch.kernel.is_gluon() for launch in plan.launches]):
+                message = f"Tilewright runs its portable kernels, since one in Gluon failed: {failure.__cause__}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                device.target = replace(device.target, has_warpgroups=False)
+                return self._plan(device, policy, tensor_count, args, attempt)
             raise
 
     @hide_from_dynamo

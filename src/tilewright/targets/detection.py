@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.targets.lookup import find_profile, installed_profiles
 from tilewright.targets.profile_file import Profile
@@ -70,7 +70,8 @@ def for_interpreter() -> Target:
 
 def interpreting(target: Target) -> Target:
     """The target's limits and tiles, on CPU tensors."""
-    return replace(target, backend="interpreter", arch="cpu", device_type="cpu", dependent_launch=False)
+    absent: dict[str, Any] = {"dependent_launch": False, "has_warpgroups": False}
+    return replace(target, backend="interpreter", arch="cpu", device_type="cpu", **absent)
 
 
 def _built_in(chip: Chip) -> Target:

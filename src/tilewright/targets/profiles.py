@@ -27,6 +27,7 @@ def nvidia(arch: int, num_sms: int, shared_bytes: int) -> Target:
     )
     grid = (2**31 - 1, 65_535, 65_535)
     features: dict[str, Any] = {"dependent_launch": arch >= 90, "has_tma": arch >= 90, "gemm": units}
+    features["has_warpgroups"] = hopper
     return Target(f"sm{arch}", "cuda", arch, "cuda", num_sms, 32, shared_bytes, grid, "nvidia", **features)
 
 

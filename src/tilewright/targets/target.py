@@ -104,6 +104,7 @@ class Target:
     vector_bytes: int = 16  # the widest access of one thread
     dependent_launch: bool = False  # programmatic dependent launch: a kernel may start before the last one ends
     has_tma: bool = False
+    has_warpgroups: bool = False  # Hopper's matrix instructions, which our Gluon kernels need
     missing_dtypes: frozenset[torch.dtype] = frozenset()
     pointwise: PointwiseTiles = field(default_factory=PointwiseTiles)
     reduction: ReductionTiles = field(default_factory=ReductionTiles)

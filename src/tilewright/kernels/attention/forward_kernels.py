@@ -73,7 +73,7 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
             products = inner_products(q, load_block_pieces(inputs.k, at, extent, KEYS))
         scores = mask_keys(capped(products, inputs.cap_scale, FORM.fast_tanh), inputs, tile, start, FORM)
         if FORM.fold_scale:
-            row_max, offset, p, alpha = _fused_softmax_step(scores, row_max, offset, inputs.scale * LOG2_E)
+            row_max, offset, p, alpha = fused_softmax_step(scores, row_max, offset, inputs.scale * LOG2_E)
         else:
             row_max, p, alpha = softmax_step(scores, row_max, LOG2_E)
         row_sum = tl.fma(row_sum, alpha, tl.sum(p, 1))
@@ -85,8 +85,8 @@ def forward(head: tl.tensor, rank: tl.tensor, inputs: Inputs, results: tl.tuple,
 
     if inputs.dropout is not None:
         acc *= inputs.dropout.scale
-    if FORM.fold_scale:  # the weights are relative to `offset`, rounding and all
-        row_max = tl.where(_is_huge(row_max, inputs.scale * LOG2_E), row_max * inputs.scale, offset * (1 / LOG2_E))
+    if FORM.fold_scale:
+        row_max = scaled_max(row_max, offset, inputs.scale)
     if FORM.split:
         row = kv_id * inputs.sizes.group * inputs.sizes.q_len + tile.row
         store_partial(results, row, split, tile.valid, row_max, row_sum, acc)
@@ -111,7 +111,7 @@ def softmax_step(scores: tl.tensor, previous_max: tl.tensor, qk_scale: tl.tensor
 
 
 @triton.jit
-def _fused_softmax_step(scores: tl.tensor, row_max: tl.tensor, previous: tl.tensor, qk_scale: tl.tensor) -> tl.tuple:
+def fused_softmax_step(scores: tl.tensor, row_max: tl.tensor, previous: tl.tensor, qk_scale: tl.tensor) -> tl.tuple:
     """Like `softmax_step` with one fma for each score. It also returns the offset, row_max * qk_scale.
 
     The offset is rounded and the fma's product is not, so a row's largest exponent is that rounding error and not 0.
@@ -123,6 +123,12 @@ def _fused_softmax_step(scores: tl.tensor, row_max: tl.tensor, previous: tl.tens
     shift = finite(row_max) * factor
     p = tl.exp2(tl.fma(scores, factor[:, None], shift[:, None] * -1.0))  # Triton's negation would cost a subtraction
     return row_max, row_max * factor, p, tl.exp2(previous - shift)
+
+
+@triton.jit
+def scaled_max(row_max: tl.tensor, offset: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """After `fused_softmax_step`, whose weights are relative to `offset`, rounding and all."""
+    return tl.where(_is_huge(row_max, scale * LOG2_E), row_max * scale, offset * (1 / LOG2_E))
 
 
 @triton.jit

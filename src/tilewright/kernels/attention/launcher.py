@@ -28,8 +28,8 @@ from tilewright.kernels.attention.visibility import Inputs
 from tilewright.kernels.hints import ONE, register_budget
 
 _MAX_LENGTH = 2**28  # sums of a few positions must fit 32 bits
-_L2_GROUP_BYTES = 16 * 2**20
-_OPTIONS = (
+L2_GROUP_BYTES = 16 * 2**20
+OPTIONS = (
     ("enable_fp_fusion", False),  # as an fma, score * scale - row_max is far from 0 at a large maximum
     ("enable_reflect_ftz", True),  # to keep a subnormal weight, exp2 takes four instructions for one
 )
@@ -67,7 +67,7 @@ class Launcher:
         self._p, self.problem, self._decoding = p, problem, decoding
         self._has_bias = problem.mask is not None and problem.mask.dtype is not torch.bool
         self._mask_and_spans = self._survey(problem.mask) if problem.mask and problem.mask.numel else ()
-        self._documents = self._tidy(problem.boundaries) if problem.boundaries else None
+        self.documents = self._tidy(problem.boundaries) if problem.boundaries else None
         self.pages: Pages | None = None
 
     def tile(self, kind: Pass) -> Tile:
@@ -78,33 +78,35 @@ class Launcher:
         if self.problem.dropout:  # the hashes need registers, and would spill
             tile = replace(tile, rows=min(tile.rows, 32) if kind is Pass.DKDV else tile.rows, registers=None)
         # Anchored tiles overrun a document's end, where only a load by pointer gives zeros.
-        overruns = self._documents and self._p.policy.batch_invariant and kind is Pass.FORWARD
+        overruns = self.documents and self._p.policy.batch_invariant and kind is Pass.FORWARD
         return replace(tile, by_tma=False) if overruns else tile
 
     def count_tiles(self, length: int, tile: int) -> int:
-        return length // tile + self._documents.count if self._documents else cdiv(length, tile)
+        return length // tile + self.documents.count if self.documents else cdiv(length, tile)
 
     def blocks(self, x: Spec, count: int, tile: Tile) -> View:
         """A view for `load_block`: a TMA descriptor where the tile and the strides allow one."""
-        view = rows_view(x)
-        if tile.by_tma and self._p.target.has_tma and type(view.strides) is Multiple and x.numel:
-            shape = x.shape
-            strides = [stride if size > 1 else view.strides.of for size, stride in zip(shape[:3], x.strides)]
-            if self._documents:
-                shape, strides[0] = (shape[2], *shape[1:]), strides[2]
-            if all(strides):
-                descriptor = Descriptor(x, shape, (*strides, 1), (1, 1, count, padded(int(shape[3]))))
-                return view._replace(base=descriptor, strides=None)
-        return view
+        view, descriptor = rows_view(x), self.descriptor(x, count) if tile.by_tma else None
+        return view._replace(base=descriptor, strides=None) if descriptor else view
+
+    def descriptor(self, x: Spec, count: int) -> Descriptor | None:
+        """For blocks of so many positions of one head."""
+        hinted, shape = rows_view(x).strides, x.shape
+        if not (self._p.target.has_tma and type(hinted) is Multiple and x.numel):
+            return None
+        strides = [stride if size > 1 else hinted.of for size, stride in zip(shape[:3], x.strides)]
+        if self.documents:
+            shape, strides[0] = (shape[2], *shape[1:]), strides[2]
+        return Descriptor(x, shape, (*strides, 1), (1, 1, count, padded(int(shape[3])))) if all(strides) else None
 
     def launch(
         self, kernel: Any, tile: Tile, heads: int, tiles: int, tensors: tuple[Any, ...], v: Spec, split: bool = False
     ) -> None:
-        p, problem, documents = self._p, self.problem, self._documents
+        p, problem, documents = self._p, self.problem, self.documents
         q, k, sizes, owns_keys = problem.q, problem.k, problem.sizes, kernel is backward_dkdv
         programs = min(heads * tiles, p.target.max_grid[0])
         streamed = (sizes.group * sizes.q_len if owns_keys else sizes.kv_len) // (documents.count if documents else 1)
-        l2_group = maximum(_L2_GROUP_BYTES // maximum(streamed * (k.shape[3] + v.shape[3]) * k.dtype.itemsize, 1), 1)
+        l2_group = maximum(L2_GROUP_BYTES // maximum(streamed * (k.shape[3] + v.shape[3]) * k.dtype.itemsize, 1), 1)
         q_views = tuple([self.blocks(x, tile.rows, tile) for x in pieces(q)]) if owns_keys else piece_views(q)
         k_views = tuple([self.blocks(x, tile.keys, tile) for x in pieces(k)])
         views = q_views, k_views, self.blocks(v, tile.keys, tile)
@@ -120,7 +122,7 @@ class Launcher:
             PASS=kernel,
             FORM=self._form(kernel, tile, split, loops=programs < heads * tiles),
             num_warps=tile.warps,
-            options=(("num_stages", tile.stages), *_OPTIONS, *limit),
+            options=(("num_stages", tile.stages), *OPTIONS, *limit),
         )
 
     def _form(self, kernel: Any, tile: Tile, split: bool, loops: bool) -> Form:
@@ -135,7 +137,7 @@ class Launcher:
             split=split,
             anchored=invariant and kernel is forward_kernels.forward and not decoding,
             loops=loops,
-            packed=self._documents is not None,
+            packed=self.documents is not None,
             paged=self.pages is not None,
             owns_keys=kernel is backward_dkdv,
             chunked=tile.chunked,

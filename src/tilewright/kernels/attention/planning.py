@@ -13,6 +13,7 @@ from tilewright.core.sizes import maximum, minimum
 from tilewright.kernels.attention import forward_kernels
 from tilewright.kernels.attention.backward_kernels import Gradients, add_splits, backward_dkdv, backward_dq
 from tilewright.kernels.attention.forward_kernels import Partials, Results
+from tilewright.kernels.attention.hopper import planning as hopper
 from tilewright.kernels.attention.launcher import Launcher
 from tilewright.kernels.attention.problem import AttentionProblem, Sizes
 from tilewright.kernels.attention.tiles import Pass, Tile, padded
@@ -56,6 +57,8 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
     batch, kv_heads, group, q_len, kv_len = problem.sizes
     tile = launcher.tile(Pass.DECODE if decoding else Pass.FORWARD)
     heads, tiles = batch * kv_heads, launcher.count_tiles(group * q_len, tile.rows)
+    if not decoding and hopper.takes(p, launcher, out):
+        return hopper.launch(p, launcher, results_of(out, lse, sinks))
     if not decoding:
         for first in range(0, value_dim := int(out.shape[3]), tile.value_columns):
             v, columns = [x.narrow(3, first, min(tile.value_columns, value_dim - first)) for x in (problem.v, out)]

@@ -39,7 +39,7 @@ def attention(
 def _run(
     program: tl.tensor, inputs: Inputs, tensors: tl.tuple, schedule: Schedule, PASS: tl.constexpr, FORM: tl.constexpr
 ) -> None:
-    head, rank = _locate(program, schedule)
+    head, rank = locate_tile(program, schedule)
     if FORM.paged:
         _run_request(head, rank, inputs, tensors, PASS, FORM)
     elif FORM.packed:
@@ -113,7 +113,7 @@ def _run_request(
 
 
 @triton.jit
-def _locate(program: tl.tensor, schedule: Schedule) -> tl.tuple:
+def locate_tile(program: tl.tensor, schedule: Schedule) -> tl.tuple:
     """Return a head, and the rank of a tile in it.
 
     KV heads are scheduled in groups whose K and V fit in L2. A group takes all its first tiles before any second one,

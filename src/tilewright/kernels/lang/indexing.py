@@ -21,7 +21,7 @@ def unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 @triton.jit
 def offset_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """Skips any constexpr stride of 0, so that a broadcast value is loaded once and not once per element."""
-    offset = tl.full((), 0, coordinates[0].dtype)
+    offset = tl.cast(0, coordinates[0].dtype)
     for dim in tl.static_range(len(strides)):
         if isinstance(strides[dim], tl.tensor) or strides[dim] != 0:
             offset = offset + coordinates[dim] * strides[dim]
