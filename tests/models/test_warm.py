@@ -64,7 +64,12 @@ def drawn_sizes(count, max_batch):
 
 @pytest.mark.parametrize(
     ("family", "options", "training"),
-    [("qwen2", {}, False), ("llama", {}, True), ("mistral", {"sliding_window": 512}, False)],
+    [
+        ("qwen2", {}, False),
+        ("llama", {}, True),
+        ("mistral", {"sliding_window": 512}, False),
+        ("qwen3", {"head_dim": 128, "num_attention_heads": 32}, True),
+    ],
 )
 def test_no_batch_size_or_length_needs_another_binary(built, family, options, training, slow):
     """The test of the workers covers fewer sizes in the default run."""
