@@ -1,70 +1,22 @@
 """`generate` of a patched model gives stock's results from a replayed step. Without a GPU the step is not captured."""
 
 import copy
-import gc
-import itertools
-import pickle
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+import fuzz_generate
 import pytest
 import torch
+import transformers
 from support import DEVICE, ON_GPU, ours
 from support.families import assert_close, assert_no_worse, layers_that_ran, padded_batch, stock_model
+from support.generation import GREEDY, LOGITS, assert_as_stock, logits_of, one_row, reasons, switch
+from tiny_models import tiny_config, tiny_model
 
 import tilewright as tw
-
-transformers = pytest.importorskip("transformers")
-import fuzz_generate  # noqa: E402
-from tiny_models import tiny_config, tiny_model  # noqa: E402
-
-from tilewright.models.generation import graphs, pages, program  # noqa: E402
-
-GREEDY = {"do_sample": False, "eos_token_id": None, "max_new_tokens": 3}
-LOGITS = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
-
-
-def switch(**settings):
-    return ours(include=None if ON_GPU else [], **settings)
-
-
-def one_row():
-    return {"input_ids": padded_batch()["input_ids"][:1]}
-
-
-def logits_of(model, **options):
-    return torch.stack(model.generate(**one_row() | LOGITS | options).logits).float()
-
-
-def reasons():
-    calls = tw.report(reset=True).modules["generate"]
-    assert calls.fused + calls.stock
-    return list(calls.reasons)
-
-
-@pytest.fixture
-def recordings():
-    with mock.patch.object(graphs, "_new_step", wraps=graphs._new_step) as new_step:
-        yield new_step
-
-
-@pytest.fixture
-def pair():
-    stock = stock_model(num_hidden_layers=1).eval()
-    tw.patch(model := copy.deepcopy(stock))
-    return model, stock
-
-
-def assert_as_stock(model, stock, why=None, **options):
-    expected = logits_of(stock, **options)
-    tw.report(reset=True)
-    with switch():
-        assert_close(logits_of(model, **options), expected)
-    assert reasons() == ([why] if why else [])
+from tilewright.models.generation import graphs, pages, program
 
 
 @pytest.mark.parametrize(
@@ -159,129 +111,6 @@ def test_no_length_or_option_records_again(pair, recordings):
     assert len({graphs.rows_for(batch) for batch in range(1, 257)}) == 13
 
 
-def attention(model):
-    return model.model.layers[0].self_attn
-
-
-def double_in_place(model):
-    attention(model).o_proj.weight.data.mul_(2)
-
-
-def swap_storage(model):
-    attention(model).o_proj.weight.data = attention(model).o_proj.weight.data * 2
-
-
-def transpose_in_place(model):
-    attention(model).o_proj.weight.data = attention(model).o_proj.weight.data.T
-
-
-def add_adapter(model):
-    peft = pytest.importorskip("peft")
-    torch.manual_seed(0)
-    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), model).eval()
-
-
-def add_hook(model):
-    attention(model).register_forward_hook(lambda module, args, result: (result[0] * 2, result[1]))
-
-
-def replace_forward(model):
-    attention(model).v_proj.forward = lambda x: x[..., :16]
-
-
-CHANGES = [
-    (double_in_place, None),
-    (swap_storage, None),
-    (transpose_in_place, None),
-    (lambda model: setattr(attention(model), "scaling", 2.0), None),
-    (lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()), None),
-    (add_adapter, None),
-    (add_hook, "a LlamaAttention has a hook"),
-    (replace_forward, "the forward of a Linear was replaced or compiled"),
-]
-
-
-def test_no_change_meets_a_stale_step(pair, recordings):
-    assert_as_stock(*pair, max_new_tokens=2)
-    for change, why in CHANGES:
-        recordings.reset_mock()
-        for model in pair:
-            attention(model)._forward_hooks.clear()
-            change(model)
-        assert_as_stock(*pair, why, max_new_tokens=2)
-        assert recordings.call_count == (not why and change is not double_in_place)
-
-
-def test_a_replaced_function_of_transformers_runs_in_each_step(pair):
-    assert_as_stock(*pair, max_new_tokens=2)
-    with mock.patch("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(-1)):
-        assert_as_stock(*pair, "transformers' `rotate_half` was replaced", max_new_tokens=2)
-
-
-@pytest.mark.parametrize("who", ["logits_processor", "streamer", "prefix_allowed_tokens_fn"])
-def test_user_code_may_change_the_model(pair, who):
-    def logits(model):
-        calls = itertools.count()
-
-        def steer(result):
-            attention(model).scaling = 0.25 if next(calls) < 2 else 4.0
-            return result
-
-        callees = {
-            "logits_processor": [lambda ids, scores: steer(scores)],
-            "streamer": SimpleNamespace(put=steer, end=int),
-            "prefix_allowed_tokens_fn": lambda row, ids: steer(list(range(64))),
-        }
-        return logits_of(model, max_new_tokens=4, **{who: callees[who]})
-
-    expected = logits(pair[1])
-    with switch():
-        assert_close(logits(pair[0]), expected)
-    assert reasons() == ["the model, its cache or its maximum length changed during the call"]
-
-
-def test_user_code_may_change_a_warper_and_the_maximum_length(pair):
-    def tokens(model):
-        warper, limit = transformers.TemperatureLogitsWarper(100.0), transformers.MaxLengthCriteria(20)
-
-        def anneal(ids, scores):
-            warper.temperature, limit.max_length = 1e-4, 7
-            return scores
-
-        options = {"logits_processor": [anneal, warper], "stopping_criteria": [limit], "top_k": None}
-        torch.manual_seed(0)
-        return model.generate(**one_row(), **GREEDY | {"do_sample": True}, **options).tolist()
-
-    expected = tokens(pair[1])
-    with switch():
-        assert tokens(pair[0]) == expected and len(expected[0]) == 7
-
-
-def test_a_users_function_on_a_module_or_its_class_runs_in_each_step(pair):
-    def activation(x):
-        return x.tanh()
-
-    for model in pair:
-        del (mlp := model.model.layers[0].mlp).act_fn
-        mlp.act_fn = activation
-    assert_as_stock(*pair, "a module holds `activation`, which a graph would not call", max_new_tokens=2)
-    with mock.patch.object(type(pair[0].model.rotary_emb), "compute_default_rope_parameters", activation):
-        assert_as_stock(*pair, "LlamaRotaryEmbedding.compute_default_rope_parameters was replaced", max_new_tokens=2)
-
-
-@pytest.mark.oldest_transformers
-def test_what_fine_tuning_and_timing_leave_on_a_model_does_not_stop_replay(pair):
-    model, stock = pair
-    model.gradient_checkpointing_enable()
-    model.enable_input_require_grads()
-    model.loss_function = lambda *args, **kwargs: 0
-    generate = model.generate
-    model.generate = lambda **options: generate(**options)
-    with switch():
-        assert_close(logits_of(model), logits_of(stock))
-    assert reasons() == []
-
-
 @pytest.mark.oldest_transformers
 def test_stop_strings(pair):
     tokenizers = pytest.importorskip("tokenizers")
@@ -364,110 +193,3 @@ def test_a_step_that_cannot_be_recorded_runs_the_forward(recordings):
     for _ in range(2):
         assert_as_stock(model, stock, "it uses its cache for more than Tilewright's attention", max_new_tokens=2)
     assert recordings.call_count == 1
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
-def test_an_interruption_leaves_the_model_usable(pair, recordings, error):
-    def keys_left_by(model):
-        streamer, cache = mock.Mock(**{"put.side_effect": [None, None, error]}), transformers.DynamicCache()
-        with pytest.raises(error):
-            logits_of(model, streamer=streamer, past_key_values=cache, max_new_tokens=9)
-        return cache.layers[0].keys
-
-    expected = keys_left_by(pair[1])
-    with switch():
-        assert_close(keys_left_by(pair[0]), expected)
-    assert_as_stock(*pair, max_new_tokens=2)
-    assert recordings.call_count == 1
-
-
-def test_two_threads(pair):
-    model, stock = pair
-    prompts = [{"input_ids": torch.randint(1, 64, (1, n), device=DEVICE)} for n in (2, 3) * (8 if ON_GPU else 1)]
-    expected = [logits_of(stock, **prompt) for prompt in prompts]
-    with switch(), ThreadPoolExecutor(2) as threads:
-        assert_close(list(threads.map(lambda prompt: logits_of(model, **prompt), prompts)), expected)
-    assert not reasons()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("error", [None, KeyboardInterrupt, torch.OutOfMemoryError])
-def test_a_capture_leaves_the_generator_to_others_and_may_be_interrupted(pair, error):
-    run, drawn = program.Program.run, []
-
-    def run_and_draw(*args):
-        if torch.cuda.is_current_stream_capturing():
-            with ThreadPoolExecutor(1) as thread:
-                drawn.append(thread.submit(torch.rand, 2, device=DEVICE).result())
-            if error:
-                run(*args)
-                raise error
-        return run(*args)
-
-    torch.manual_seed(1)
-    expected = [torch.rand(2, device=DEVICE) for _ in range(2)]
-    torch.manual_seed(1)
-    with mock.patch.object(program.Program, "run", run_and_draw), switch(), suppress(KeyboardInterrupt):
-        logits_of(pair[0])
-    assert_close([*drawn, torch.rand(2, device=DEVICE)], expected)
-    assert_as_stock(*pair)
-
-
-@pytest.mark.gpu
-def test_another_stream(pair):
-    assert_as_stock(*pair)
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        stream.wait_stream(torch.cuda.default_stream())
-        assert_as_stock(*pair)
-
-
-def test_autocast_keeps_no_copy_of_a_weight(pair):
-    for model in pair:
-        attention(model.half()).o_proj.float()
-    for _ in range(2):
-        with torch.autocast(DEVICE, torch.float16):
-            expected = logits_of(pair[1], max_new_tokens=2)
-            with switch():
-                torch.testing.assert_close(logits_of(pair[0], max_new_tokens=2), expected, rtol=0, atol=0.01)
-        assert not reasons()
-        for model in pair:
-            double_in_place(model)
-
-
-@pytest.mark.parametrize("how", ["undo", "free_graphs", "del"])
-def test_what_is_kept_is_freed(how):
-    model = stock_model(num_hidden_layers=1).eval()
-    changes = tw.patch(model)
-    with switch():
-        logits_of(model, max_new_tokens=2)
-    kept = [weakref.ref(graphs._kept[model].idle[0].step)]
-    gc.disable()
-    try:
-        if how == "del":
-            kept.append(weakref.ref(model.lm_head.weight))
-            del model, changes
-        else:
-            getattr(changes, how)()
-            assert ("generate" in vars(model)) == (how != "undo")
-        assert [ref() for ref in kept] == [None] * len(kept)
-    finally:
-        gc.enable()
-
-
-def test_a_deep_copy_replays_its_own_weights_and_a_pickle_is_stock(pair):
-    model, stock = pair
-    assert_as_stock(model, stock, max_new_tokens=2)
-    twin = copy.deepcopy(model)
-    double_in_place(model)
-    assert_as_stock(twin, stock, max_new_tokens=2)
-    assert b"tilewright" not in pickle.dumps(model)
-
-
-def test_a_row_has_the_same_bits_in_any_batch(slow):
-    model = stock_model("qwen3").bfloat16().eval()
-    tw.patch(model)
-    batch, steps = padded_batch(), 80 if ON_GPU else 3
-    with ours(batch_invariant=True):
-        alone = logits_of(model, input_ids=batch["input_ids"][1:, 2:], max_new_tokens=steps)
-        assert torch.equal(logits_of(model, **batch, max_new_tokens=steps)[:, 1:], alone)
-    assert not reasons()

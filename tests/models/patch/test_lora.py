@@ -205,3 +205,11 @@ def test_decoding_replays_the_adapters_as_they_change():
         for each in models:
             each.get_submodule(Q_PROJ).lora_B["default"].weight.data.mul_(3)
     assert tw.report().modules["generate"][1:3] == (2, 0)
+
+
+def test_undo_reaches_the_copies_of_modules_to_save():
+    changes = tw.patch(model := stock_model())
+    model = peft.get_peft_model(model, config(modules_to_save=["input_layernorm"]))
+    changes.undo()
+    logits(model)
+    assert not layers_that_ran()

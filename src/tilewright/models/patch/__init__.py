@@ -30,8 +30,12 @@ class Patch:
 
     def undo(self) -> None:
         """Gives every changed module its stock forward again."""
+        forwards = {installation.patched_forward(self._modules[name]) for name in self.changed} - {None}
         for name, module in self._modules.items():
             if name in self.changed or methods.generates(module) or _is_pretrained(module):
+                installation.remove(module)
+        for module in self._modules[""].modules():  # PEFT's `modules_to_save` puts copies of some into the model
+            if installation.patched_forward(module) in forwards:
                 installation.remove(module)
         self.free_graphs()
 

@@ -140,6 +140,11 @@ def is_patched(module: nn.Module) -> bool:
     return _PATCHED in module.__dict__
 
 
+def patched_forward(module: nn.Module) -> Any:
+    """Or None. A deep copy of the module has the same one."""
+    return module.__dict__.get(_PATCHED)
+
+
 def bare_forward(module: Any) -> Any:
     """Our forward of a module, if calling the module would run nothing else, so that its parent may do its work."""
     state: dict[str, Any] = getattr(module, "__dict__", {})
