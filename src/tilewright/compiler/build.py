@@ -120,16 +120,19 @@ def _entry_source(variant: Variant, target: Target) -> ASTSource:
 
 
 def _is_dependent(variant: Variant, target: Target) -> bool:
-    """A user's kernel is given a wait if it can be inlined. One of ours has its own."""
-    return target.dependent_launch and not variant.kernel.noinline if variant.foreign else variant.waits
+    """A user's kernel is given a wait if it can be inlined in plain Triton. One of ours has its own."""
+    if not variant.foreign:
+        return variant.waits
+    return target.dependent_launch and not variant.kernel.noinline and not variant.kernel.is_gluon()
 
 
 def _type_name(argument: Argument, is_gluon: bool) -> str:
     dtype = TRITON_DTYPES[argument.dtype]
     name = dtype.name if dtype.is_floating() else f"{'i' if dtype.is_int_signed() else 'u'}{dtype.int_bitwidth}"
-    if argument.block and is_gluon:  # the type has the block's layout in shared memory, and ours take the usual one
+    if argument.block and is_gluon:  # the type has the block's layout in shared memory
         layouts = import_module("triton.experimental.gluon.language").NVMMASharedLayout
-        return f"tensordesc<{name}{list(argument.block)},{layouts.get_default_for(list(argument.block), dtype)!r}>"
+        layout = argument.layout or repr(layouts.get_default_for(list(argument.block), dtype))
+        return f"tensordesc<{name}{list(argument.block)},{layout}>"
     if argument.block:
         return f"tensordesc<{name}{list(argument.block)}>"
     return f"*{name}" if argument.pointer else name

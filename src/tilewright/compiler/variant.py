@@ -54,6 +54,7 @@ class Argument(NamedTuple):
     divisor: int = 1  # of the value, or of the address
     small_storage: bool = False
     block: tuple[int, ...] = ()  # of a descriptor
+    layout: str = ""  # of that block
 
     @property
     def word_count(self) -> int:
@@ -116,7 +117,7 @@ def _describe(value: Any, divisor: int = 1) -> Any:
         case Spec():
             return Argument(value.dtype, True, ALIGNMENT if value.aligned else 1, value.small_storage)
         case Descriptor():
-            return Argument(value.base.dtype, True, block=value.block)
+            return Argument(value.base.dtype, True, block=value.block, layout=value.layout)
         case Scalar():
             return Argument(value.dtype)
         case Multiple(value=Scalar(dtype=dtype)):

@@ -36,6 +36,7 @@ class Descriptor(NamedTuple):
     shape: Shape  # each size in [1, 2**31)
     strides: Shape  # the last is 1, and the others are multiples of 16 bytes
     block: Shape
+    layout: str = ""  # of a block in shared memory, as Gluon spells it, where it is not the default
 
 
 class Bound(NamedTuple):

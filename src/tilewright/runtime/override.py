@@ -93,7 +93,8 @@ class Override:
         except CompileFailure as failure:
             if p.decisions and isinstance(failure.__cause__, ExceedsSharedMemory):
                 return self._plan(device, policy, tensor_count, args, attempt + 1)
-            if not failure.transient and any([launch.kernel.is_gluon() for launch in plan.launches]):
+            has_portable_kernels = self.op.launch_code is None
+            if has_portable_kernels and not failure.transient and any([x.kernel.is_gluon() for x in plan.launches]):
                 message = f"Tilewright runs its portable kernels, since one in Gluon failed: {failure.__cause__}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
                 device.target = replace(device.target, has_warpgroups=False)

@@ -22,6 +22,7 @@ from tilewright.compiler.variant import FOREIGN
 from tilewright.core import Descriptor, Launch, Multiple, Number, Scalar, Spec
 from tilewright.core.plan import map_items
 from tilewright.core.spec import ALIGNMENT
+from tilewright.custom.kernel_op import gluon_types
 from tilewright.custom.kernel_op.interception import Invocation
 
 _SpecOf = Callable[[torch.Tensor], Spec]
@@ -49,8 +50,8 @@ class RunTimeFloat:
 
 def launch_of(invocation: Invocation, backend: str, spec_of: _SpecOf) -> Launch:
     kernel, grid, args, kwargs = invocation
-    if kernel.is_gluon():
-        raise Unsupported("it launches a Gluon kernel")
+    if kernel.is_gluon() and backend == "interpreter":
+        raise Unsupported("a Gluon kernel runs only on its GPU")
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     bound = kernel.signature.bind(*args, **{name: x for name, x in kwargs.items() if name in kernel.arg_names})
@@ -100,10 +101,13 @@ def _argument(value: Any, parameter: KernelParam, declared: str, spec_of: _SpecO
         if declared and declared.lstrip("*k") != triton.runtime.jit.mangle_type(value).lstrip("*"):
             raise Unsupported("a kernel's annotation changes a pointer's type")
         return spec._replace(aligned=spec.aligned and by_alignment, small_storage=spec.small_storage and by_value)
-    if type(value) is TensorDescriptor:
+    if type(value) is TensorDescriptor or gluon_types.is_descriptor(type(value)):
         if value.padding != "zero" or getattr(value, "round_f32_to_tf32", False):
             raise Unsupported("a descriptor pads with NaN or rounds to TF32")
-        return Descriptor(spec_of(value.base), tuple(value.shape), tuple(value.strides), tuple(value.block_shape))
+        layout = "" if type(value) is TensorDescriptor else repr(value.layout)
+        return Descriptor(
+            spec_of(value.base), tuple(value.shape), tuple(value.strides), tuple(value.block_shape), layout
+        )
     if isinstance(value, tuple):
         return map_items(lambda item: _argument(item, parameter, "", spec_of), value)
     if declared and declared not in _SCALAR_DTYPES:
@@ -126,6 +130,8 @@ def _constant(value: Any) -> Any:
         return _constant(value.value)
     if isinstance(value, RunTimeFloat):
         raise Unsupported("a float argument is a kernel's constexpr")
+    if gluon_types.is_layout(type(value)):
+        return gluon_types.interned(value)
     return map_items(_constant, value) if isinstance(value, tuple | list) else value
 
 

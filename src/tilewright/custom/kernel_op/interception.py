@@ -13,6 +13,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
 from tilewright.core.locks import fork_safe_lock
+from tilewright.custom.kernel_op import gluon_types
 
 _HANDLERS = {JITFunction: "on_kernel", Autotuner: "on_autotuner", Heuristics: "on_heuristics"}
 
@@ -85,7 +86,7 @@ class Interceptor(NamedTuple):
 
 def host_functions(kernel: Any) -> list[Callable[..., Any]] | None:
     """Returns the user's hooks and heuristics that run at each launch, or None if this is no plain Triton kernel."""
-    if type(kernel) is JITFunction:
+    if type(kernel) is JITFunction or gluon_types.is_kernel(type(kernel)):
         return list(kernel.pre_run_hooks)
     if type(kernel) not in _HANDLERS or (inner := host_functions(kernel.fn)) is None:
         return None

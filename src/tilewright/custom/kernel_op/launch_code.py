@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.compat import tree_leaves
 from tilewright.compiler.interpreter.run import interpret
@@ -62,7 +61,7 @@ def _autotune(read_only: Sequence[torch.Tensor], launch: Invocation) -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         launch.run_first_config()
         return
-    given = [x.base if isinstance(x, TensorDescriptor) else x for x in tree_leaves((launch.args, launch.kwargs))]
+    given = [getattr(x, "base", x) for x in tree_leaves((launch.args, launch.kwargs))]  # a descriptor's tensor
     safe = {x.untyped_storage().data_ptr() for x in read_only}
     writable = [x for x in given if isinstance(x, torch.Tensor) and x.untyped_storage().data_ptr() not in safe]
     spans = [span_of(x.data) for x in writable]

@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.compat import builtin_functions
+from tilewright.custom.kernel_op import gluon_types
 from tilewright.custom.kernel_op.interception import host_functions
 
 _LIBRARIES = ("torch", "triton", "math", "operator", "itertools", "functools")
@@ -129,6 +130,10 @@ def _may_be_tensors(before: _Use, last: _Use) -> bool:
 
 def _is_pure(value: Any) -> bool:
     if any([value is pure for pure in _PURE]) or (isinstance(value, type) and issubclass(value, Exception)):
+        return True
+    if gluon_types.is_layout(type(value)):
+        return True
+    if isinstance(value, type) and (gluon_types.is_layout(value) or gluon_types.is_descriptor(value)):
         return True
     if isinstance(value, type | BuiltinFunctionType) and value.__module__ in _PURE_MODULES:
         return True

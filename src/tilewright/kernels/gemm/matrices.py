@@ -99,7 +99,8 @@ def can_pair(weights: Sequence[Spec | Packed]) -> bool:
 def by_paired_descriptor(gate: Spec, up: Spec, lines: int, block_k: int) -> TmaOperand:
     """One wide matrix instruction reads x from shared memory once, where two narrow ones would saturate it."""
     stored = _as_stored(gate, k_major=True)
-    _, (batch, rows, k), strides, _ = descriptor(stored, lines, block_k)
+    single = descriptor(stored, lines, block_k)
+    (batch, rows, k), strides = single.shape, single.strides
     apart = (up.offset - gate.offset) // gate.dtype.itemsize
     paired = Descriptor(stored, (batch, rows, 2, k), (*strides[:2], apart, 1), (1, lines // 2, 2, block_k))
     return TmaOperand(paired, int(batch > 1), k_major=tl.constexpr(True), paired=tl.constexpr(True))

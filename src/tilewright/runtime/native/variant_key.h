@@ -57,6 +57,7 @@ class VariantKey {
     } else if (is_a(value, types_.descriptor)) {
       add('d', field(field(value, record::Descriptor::base), Spec::dtype).ptr());
       add_constant(field(value, record::Descriptor::block));
+      add_constant(field(value, record::Descriptor::layout));
     } else if (PyTuple_Check(value.ptr())) {  // after the records above, which are tuples too
       for (const py::handle item : open_tuple(value)) add_argument(item);
     } else if (value.is_none()) {
