@@ -213,3 +213,9 @@ def test_undo_reaches_the_copies_of_modules_to_save():
     changes.undo()
     logits(model)
     assert not layers_that_ran()
+
+
+def test_a_router_with_an_adapter_says_so():
+    model, stock = twins("qwen3_moe", **EXPERTS | {"target_parameters": ["gate.weight"]})
+    assert_close(step(model), step(stock))
+    assert "router: it has a parametrization, such as an adapter on its weight" in reasons()

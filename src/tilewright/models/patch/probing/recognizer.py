@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.parametrize import is_parametrized
 
 from tilewright.models.patch.probing.dependencies import Dependencies, out_of_hub_wrapper
 from tilewright.models.patch.probing.probe import Mismatch, Probe
@@ -17,6 +18,7 @@ from tilewright.runtime.switch import off_on_cpu
 Form = TypeVar("Form")
 
 CHANGED = "it, or something that it uses, changed after the patch"
+_PARAMETRIZED = "it has a parametrization, such as an adapter on its weight"
 # For one function and class. A setting that changes on every step would otherwise be probed for ever.
 _MAX_FINDINGS = 64
 _dependencies: list[Dependencies] = []  # by number, which is all that torch.compile can pass to a constant function
@@ -66,8 +68,8 @@ class Recognizer(Generic[Form]):
     def form(self, function: Any, module: nn.Module | None = None) -> Form | str:
         """As `learn`, but quick, and for a function that `patch` has seen. It probes again after a change."""
         findings = self._findings.get(function, {}).get(type(module))
-        if findings is None:
-            return CHANGED
+        if findings is None:  # a parametrization gives its module another class
+            return _PARAMETRIZED if module is not None and is_parametrized(module) else CHANGED
         if is_dynamo_compiling():
             for finding in findings:
                 if finding.holds_when_compiled(module):
