@@ -122,7 +122,10 @@ class _Frame:
         with self._as_in_first_run(), self.running(pack, _same, None), suppress(_Recomputed):
             self._function(*self._args)
         if [(x.shape, x.dtype) for x in tensors] != self._signatures:
-            raise stock.CheckpointError("a checkpointed function saved other tensors when it was run again")
+            raise stock.CheckpointError(
+                "a checkpointed function saved other tensors when it was run again. A patched layer does so if its "
+                "hooks, its parameters, a mode or the patch changed between the forward and the backward"
+            )
         return tensors
 
     @contextmanager

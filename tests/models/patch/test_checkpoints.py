@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import MethodType
 
 import pytest
 import torch
@@ -61,13 +62,36 @@ def quantise_in_a_forward(layer):
     layer.mlp.forward = forward
 
 
-@pytest.mark.parametrize("alter", [ablate, swap_a_weight, clamp_a_weight, quantise_in_a_forward])
+def quantise_under_a_decorator(layer):
+    quantise_in_a_forward(layer)
+    quantising = layer.mlp.forward
+    layer.mlp.forward = MethodType(torch.enable_grad()(lambda _, x: quantising(x)), layer.mlp)
+
+
+@pytest.mark.parametrize(
+    "alter", [ablate, swap_a_weight, clamp_a_weight, quantise_in_a_forward, quantise_under_a_decorator]
+)
 def test_a_users_code_runs_again(alter):
     models = checkpointed_twins()
     for model in models:
         alter(model.model.layers[0])
     assert_close(*map(loss_and_gradients, models))
     assert tw.report().modules["checkpoint"][1:3] == (0, 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"determinism_check": "default"}], ids=["ours", "pytorchs"])
+def test_a_square_weight_never_passes_for_its_transpose(options):
+    """Frozen projections save their weights, and the stock ones that a hook brings in save the transposes."""
+    model = stock_model(num_key_value_heads=2).train()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("norm" in name)
+    model.gradient_checkpointing_enable({"use_reentrant": False, **options})
+    tw.patch(model)
+    ids = torch.tensor([[5, 9, 33]], device=model.device)
+    with model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None):
+        loss = model(ids, labels=ids, use_cache=False).loss
+    with pytest.raises(torch.utils.checkpoint.CheckpointError):
+        loss.backward()
 
 
 def test_a_swapped_weight_is_kept_without_a_checkpoint_too():

@@ -67,4 +67,6 @@ def _only_capture(hooks: dict[int, Any]) -> bool:
 
 
 def _is_trusted(function: Any) -> bool:
-    return home_of(function).partition(".")[0] in _TRUSTED
+    """A decorator of PyTorch's may wrap a user's function."""
+    inner = getattr(function, "__wrapped__", None)
+    return home_of(function).partition(".")[0] in _TRUSTED and (inner is None or _is_trusted(inner))
