@@ -17,6 +17,7 @@ from tilewright.core.dtypes import FLOATS
 from tilewright.models.patch.activations import GATED_NAMES, learn_activation
 from tilewright.models.patch.activations import activation_of as activation_form
 from tilewright.models.patch.probing.recognizer import CHANGED
+from tilewright.operators.checks import ambient_autocast_dtype, as_dtype
 from tilewright.operators.moe.experts import LowRank, adapted_experts, experts, experts_call
 from tilewright.operators.tape import taped
 
@@ -105,14 +106,7 @@ def gate_name(act_fn: Any) -> str | None:
 
 
 def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
-    if is_any_autocast_enabled() and torch.is_autocast_enabled(hidden_states.device.type):
-        return torch.get_autocast_dtype(hidden_states.device.type)
-    return otherwise
-
-
-def as_dtype(x: Any, dtype: torch.dtype) -> Any:
-    """`to` costs a microsecond even when it has nothing to do."""
-    return x if x is None or x.dtype == dtype else taped(Tensor.to, x, dtype)
+    return (is_any_autocast_enabled() and ambient_autocast_dtype(hidden_states.device.type)) or otherwise
 
 
 def _obstacle(module: Any, weight: Tensor, tensors: tuple[Tensor | None, ...]) -> str | None:

@@ -64,6 +64,11 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.unsqueeze(0).flatten(0, -2)
 
 
+def as_dtype(x: Any, dtype: torch.dtype) -> Any:
+    """`to` costs a microsecond even when it has nothing to do."""
+    return x if x is None or x.dtype == dtype else taped(Tensor.to, x, dtype)
+
+
 def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     """An operator returns only the gradients that are wanted."""
     return [gradients[sum(wanted[:place])] if asked else None for place, asked in enumerate(wanted)]
@@ -75,7 +80,7 @@ def ambient_autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
-    ambient = ambient_autocast_dtype("cuda" if x.is_cuda else x.device.type)  # the name is a new string on each call
+    ambient = ambient_autocast_dtype("cuda" if x.is_cuda else x.device.type)  # `device.type` builds a new string
     return ambient if ambient and x.dtype in _AUTOCAST_FROM else x.dtype
 
 

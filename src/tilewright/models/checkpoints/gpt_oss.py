@@ -17,7 +17,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tilewright.models.experts import activation_of, as_dtype, product_dtype
+from tilewright.models.experts import activation_of, product_dtype
+from tilewright.operators.checks import as_dtype
 from tilewright.operators.moe.experts import experts
 from tilewright.operators.moe.packed import MXFP4
 

@@ -24,7 +24,7 @@ from tilewright.compat import has_global_forward_hooks, hook_tables, storage_id
 from tilewright.models.generation.continuous_batching import KEPT_MANAGER
 from tilewright.models.generation.program import Program, Unreplayable, UnreplayableForNow
 from tilewright.models.patch.installation import WeakMethod
-from tilewright.models.patch.probing.dependencies import codes_in, home_of
+from tilewright.models.patch.probing.dependencies import codes_in, home_of, is_from
 from tilewright.models.patch.serving import PLAIN_TYPES
 from tilewright.operators.checks import ambient_autocast_dtype
 from tilewright.operators.library import tensors_in
@@ -138,8 +138,7 @@ def _has_users_hook(module: nn.Module) -> bool:
 
 
 def is_trusted(function: Any) -> bool:
-    inner = getattr(function, "__wrapped__", None)
-    return _home_of_code(function).partition(".")[0] in _TRUSTED and (inner is None or is_trusted(inner))
+    return is_from(_TRUSTED, function, _home_of_code)
 
 
 def _home_of_code(function: Any) -> str:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tilewright.compat import is_intercepted
 from tilewright.models.patch.probing.probe import ARITHMETIC, DTYPES, Mismatch, Probe, agree, first
 from tilewright.models.patch.probing.recognizer import Recognizer
+from tilewright.models.patch.serving import is_altered
 from tilewright.operators.activations import MLP_ACTIVATIONS
 
 OPERATORS = ARITHMETIC | {"relu", "gelu", "silu", "sigmoid", "tanh", "erf", "pow", "square"}
@@ -48,6 +48,6 @@ def activation_of(act: Any) -> Activation | str:
     """What calling it would do now, or why that is not known."""
     if not isinstance(act, nn.Module):
         return _ACTIVATIONS.form(act)
-    if is_intercepted(act) or "forward" in act.__dict__:
+    if is_altered(act):
         return "its activation has a hook or a replaced forward"
     return _ACTIVATIONS.form(type(act).forward, act)

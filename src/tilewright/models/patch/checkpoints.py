@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint as stock_checkpoint
 
 from tilewright.compat import has_global_forward_hooks
-from tilewright.models.patch.probing.dependencies import home_of
+from tilewright.models.patch.probing.dependencies import is_from
 from tilewright.operators import checkpointing
 
 _ATTRIBUTE = "_gradient_checkpointing_func"  # transformers' layers call it
@@ -30,7 +30,7 @@ OURS, STOCK = [partial(function, use_reentrant=False) for function in (checkpoin
 
 
 def swap(state: dict[str, Any], old: partial[Any], new: partial[Any]) -> None:
-    """In a module's attributes."""
+    """Replaces the checkpoint function in `state`, a module's `__dict__`, if it is `old` with the same options."""
     found = state.get(_ATTRIBUTE)
     if type(found) is partial and (found.func, found.args, found.keywords) == (old.func, old.args, old.keywords):
         state[_ATTRIBUTE] = new
@@ -59,14 +59,9 @@ def _obstacle_in(layer: Any) -> str | None:
         forwards.add(cls.forward)
         if "forward" in state:
             forwards.add(getattr(state["forward"], "__func__", None))
-    return None if all(map(_is_trusted, forwards)) else "a forward in it is not that of transformers, PEFT or PyTorch"
+    is_trusted = all([is_from(_TRUSTED, forward) for forward in forwards])
+    return None if is_trusted else "a forward in it is not that of transformers, PEFT or PyTorch"
 
 
 def _only_capture(hooks: dict[int, Any]) -> bool:
     return all([getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks.values()])
-
-
-def _is_trusted(function: Any) -> bool:
-    """A decorator of PyTorch's may wrap a user's function."""
-    inner = getattr(function, "__wrapped__", None)
-    return home_of(function).partition(".")[0] in _TRUSTED and (inner is None or _is_trusted(inner))

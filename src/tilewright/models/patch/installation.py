@@ -141,7 +141,7 @@ def is_patched(module: nn.Module) -> bool:
 
 
 def patched_forward(module: nn.Module) -> Any:
-    """Or None. A deep copy of the module has the same one."""
+    """None for a module that is not patched. A deep copy of a module has the same one."""
     return module.__dict__.get(_PATCHED)
 
 

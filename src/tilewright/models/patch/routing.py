@@ -13,8 +13,8 @@ from tilewright.compat import write_count
 from tilewright.models.patch.probing.probe import ARITHMETIC, DTYPES, Mismatch, Probe, agree
 from tilewright.models.patch.probing.recognizer import Recognizer
 from tilewright.models.patch.serving import unserved
+from tilewright.operators.checks import as_dtype
 from tilewright.operators.moe.route import Route
-from tilewright.operators.tape import taped
 from tilewright.runtime.module_calls import note_fused, note_stock
 
 _OPERATORS = ARITHMETIC | {
@@ -155,7 +155,7 @@ def _routed(form: Router | str, module: Any, logits: Any, bias: Any = None) -> t
     results = []
     for role, dtype in zip(form.roles, dtypes):
         result = form.result(role, logits, weights, ids)
-        results.append(result if result.dtype is dtype else taped(Tensor.to, result, dtype))
+        results.append(as_dtype(result, dtype))
         if role == "dense weights" and not torch.compiler.is_compiling():
             setattr(results[-1], _CHOICE, ((weights, ids), 0 if result.is_inference() else write_count(result)))
     return tuple(results)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dis
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -201,6 +201,12 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 def home_of(function: Any) -> str:
     """The Python module that defines a function. `__module__` is not reliable, because a wrapper copies it."""
     return function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
+
+
+def is_from(packages: Collection[str], function: Any, home: Callable[[Any], str] = home_of) -> bool:
+    """Whether these packages define it, and each function that it wraps: their decorator may be on a user's."""
+    inner = getattr(function, "__wrapped__", None)
+    return home(function).partition(".")[0] in packages and (inner is None or is_from(packages, inner, home))
 
 
 def out_of_hub_wrapper(function: Any) -> Any:
