@@ -6,7 +6,7 @@ from types import MethodType
 
 import pytest
 import torch
-from support.families import assert_close, loss_and_gradients, stock_model, twins
+from support.families import assert_close, layers_that_ran, loss_and_gradients, stock_model, twins
 
 import tilewright as tw
 from tilewright.models.patch import checkpoints
@@ -76,7 +76,7 @@ def test_a_users_code_runs_again(alter):
     for model in models:
         alter(model.model.layers[0])
     assert_close(*map(loss_and_gradients, models))
-    assert tw.report().modules["checkpoint"][1:3] == (0, 1)
+    assert tw.report().modules["checkpoint"][1:3] == (0, 1) and "attention_backward" in layers_that_ran()
 
 
 @pytest.mark.parametrize("options", [{}, {"determinism_check": "default"}], ids=["ours", "pytorchs"])
@@ -99,6 +99,7 @@ def test_a_swapped_weight_is_kept_without_a_checkpoint_too():
     for model in models:
         swap_a_weight(model.model.layers[0])
     assert_close(*map(loss_and_gradients, models))
+    assert tw.report().modules["model.layers.0.mlp"][1:3] == (1, 0)
 
 
 @pytest.mark.parametrize("patched_first", [True, False])
