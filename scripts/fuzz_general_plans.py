@@ -101,6 +101,14 @@ def _packed_attention(new: Draw) -> None:
     )
 
 
+def _long_attention(new: Draw) -> None:
+    """Long enough for Hopper's own kernels."""
+    batch, length, size = new.size(4), 400 + new.size(), new.random.choice([64, 128, 256])
+    boundaries = new.random.choice([None, new(new.size(8) + 1, dtype=torch.int32)]) if batch == 1 else None
+    inputs = [new.heads(batch, heads, length, size) for heads in (14, 2, 2)]
+    train(lambda *heads: tw.nn.attention(*heads, causal=True, cu_seqlens_q=boundaries), *inputs)
+
+
 def _rope(new: Draw, **options: Any) -> None:
     batch, length = new.size(16), new.size()
     angles = [new(1, length, options.get("rotary_dim", 64)) for _ in range(2)]
@@ -137,6 +145,8 @@ FAMILIES: dict[str, Callable[[Draw], object]] = {
     "sdpa": lambda new: _attention(new, F.scaled_dot_product_attention, None),
     "tw.attention": lambda new: _attention(new, tw.nn.attention, torch.bool),
     "tw.attention, packed": _packed_attention,
+    "tw.attention, long": _long_attention,
+    "tw.matmul": lambda new: tw.matmul(new(64 + new.size(512), 8192), new(1536, 8192).t()),
     "tw.rms_norm": lambda new: train(tw.nn.rms_norm, new.tokens(1024), new(1024)),
     "tw.swiglu": lambda new: train(tw.nn.swiglu, x := new.tokens(1024), torch.empty_like(x)),
     "tw.layer_norm": lambda new: train(tw.nn.layer_norm, new.tokens(768), new(768), new(768)),

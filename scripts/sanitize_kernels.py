@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import declared_cases
@@ -40,9 +41,24 @@ def has_warpgroups() -> bool:
 
 
 def attention_in_gluon() -> None:
-    """Only a call that fills a Hopper GPU reaches that kernel."""
-    for depth, boundaries in [(128, torch.tensor([0, 131, 515]).to(DEVICE)), (256, None)] * has_warpgroups():
-        tw.nn.attention(*[new(1, 67, 515, depth)] * 3, causal=True, cu_seqlens_q=boundaries)
+    """Only a call that fills a Hopper GPU reaches these kernels."""
+    for depth, boundaries in [
+        (64, None),
+        (128, torch.tensor([0, 131, 771]).to(DEVICE)),
+        (256, None),
+    ] * has_warpgroups():
+        call = partial(tw.nn.attention, causal=depth > 64, cu_seqlens_q=boundaries)
+        train(call, new(1, 21, 771, depth), new(1, 7, 771, depth), new(1, 7, 771, depth))
+
+
+def products_in_gluon() -> None:
+    if not has_warpgroups():
+        return
+    tw.matmul(new(333, 4104), new(4104, 520), new(520), block_m=128, block_n=192, stream_k=True)
+    tw.matmul(new(3, 264, 200).mT, new(3, 264, 328), block_m=208, block_n=128)
+    with tw.gemm.constraints(block_m=192, block_n=192, realign=False):
+        layer = partial(tw.moe.experts, ids=ids(5, 300, 2), weights=new(300, 2))
+        train(layer, new(300, 136), new(5, 400, 136), new(5, 136, 200))
 
 
 ATEN: dict[str, Callable[[], object]] = {
@@ -59,6 +75,7 @@ ATEN: dict[str, Callable[[], object]] = {
     "scans": lambda: (new(70_001).cumsum(0), new(37, 131).cumsum(0), new(37, 131).cumsum(1)),
     "sort": lambda: (new(5, 37).sort(), new(2, 4099).sort()),
     "attention in Gluon": attention_in_gluon,
+    "products in Gluon": products_in_gluon,
     "topk": lambda: (new(37, 31).topk(2), new(3, 20_001).topk(7)),
 }
 CASES = [*ATEN, *declared_cases.CASES]

@@ -66,6 +66,7 @@ ATEN: dict[str, Callable[[], object]] = {
         train(lambda table: F.embedding(ids(20), table), empty(320, 2048)),
         empty(9, 64).index_add_(0, ids(3), empty(3, 64)),
     ),
+    "wide heads": lambda: train(tw.nn.attention, *[empty(2, 8, 2048, 256) for _ in range(3)]),
     "scans": lambda: empty(2**20).cumsum(0),
     "sort": lambda: empty(4, 4096).sort(),
     "topk": lambda: (empty(64, 32).topk(2), empty(4, 2**15).topk(8)),

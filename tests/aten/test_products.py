@@ -5,6 +5,7 @@ import math
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -240,7 +241,7 @@ def _plan(target, name, *tensors):
 def test_only_offsets_past_2_31_are_planned_in_64_bits(target):
     def index(m, n, k):
         x, w = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(m, k), (k, n)])
-        return _plan(target, "mm", x, w).launches[0].constants["INDEX"]
+        return _plan(replace(target, has_warpgroups=False), "mm", x, w).launches[0].constants["INDEX"]
 
     assert index(4096, 4096, 4096) is torch.int32
     assert {index(*sizes) for sizes in set(itertools.permutations((2**16, 2**15 + 64, 64)))} == {torch.int64}
@@ -282,12 +283,13 @@ def test_a_grid_smaller_than_the_tiles(pins):
     assert {launch.grid for launch in device.launches} == {(3,)}
 
 
-def test_every_batch_size_needs_few_kernels():
+@pytest.mark.parametrize(("pins", "most"), [({"warp_specialized": False}, 16), ({}, 26)])
+def test_every_batch_size_needs_few_kernels(pins, most):
     x, w = empty(4096, 4096), empty(4096, 4096)
-    with standing_in(DryDevice(SM90)) as device, ours(include="mm"):
+    with standing_in(DryDevice(SM90)) as device, ours(include="mm"), tw.gemm.constraints(**pins):
         for m in [*range(1, 70), *range(70, 4096, 61), 4096]:
             x[:m] @ w.t()
-        assert 0 < device.compiles <= 16
+        assert 0 < device.compiles <= most
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "tf32", *filter(None, [fp8_dtype()])], ids=str)

@@ -165,31 +165,20 @@ def test_a_dry_run_reaches_the_gpus_kernel(target, masked, kernel):
 
 
 @pytest.mark.parametrize(
-    ("length", "options", "training", "to_cudnn"),
-    [
-        (4096, {"is_causal": True}, True, True),
-        (4096, {}, False, True),
-        (4096, {"is_causal": True}, False, False),
-        (4001, {"is_causal": True}, True, False),
-        (4001, {}, False, False),
-        (4096, {"attn_mask": torch.empty(1, 1, 4096, 4096, dtype=torch.bool, device="meta")}, True, False),
-        (100_001, {"is_causal": True}, False, True),
-    ],
+    ("length", "options"), [(4096, {"is_causal": True}), (4096, {}), (100_001, {"is_causal": True})]
 )
-def test_cudnn_gets_only_shapes_that_repay_its_set_up(length, options, training, to_cudnn):
+def test_fast_mode_keeps_large_attention(length, options):
     def call():
-        q = torch.empty(1, 32, length, 64, dtype=torch.bfloat16, requires_grad=training)
+        q = torch.empty(1, 32, length, 64, dtype=torch.bfloat16, requires_grad=True)
         with torch.enable_grad():
             out = F.scaled_dot_product_attention(q, q, q, **options)
-        if training:
-            out.backward(torch.empty_like(out))
+        out.backward(torch.empty_like(out))
 
     calls = [call for call in dry_run.calls_of(call, SM90, Policy()) if "cudnn" in call.op]
-    assert [bool(dry_run.plan(call, SM90).declined) for call in calls] == [to_cudnn] * (1 + training)
+    assert [dry_run.plan(call, SM90).declined for call in calls] == [None, None]
 
 
 def test_what_stays_with_pytorch():
-    assert _declined(SM90, "fast", 128) is _declined(SM90, "all", 2048) is None
-    assert "quicker" in _declined(SM90, "fast", 2048)
+    assert _declined(SM90, "fast", 128) is _declined(SM90, "fast", 2048) is None
     assert "dropout" in _declined(SM90, "all", 128, dropout_p=0.1)
     assert "vendor" in _declined(GFX942, "all", 128)

@@ -11,7 +11,7 @@ from triton.runtime.cache import triton_key
 
 from tilewright import operators
 from tilewright.aot import dry_run
-from tilewright.aot.resizing import Axis, changing_sizes, ladder, paths
+from tilewright.aot.resizing import Axis, changing_sizes, fine_ladder, paths
 from tilewright.compiler.binaries import Binary, can_store
 from tilewright.compiler.build import ExceedsSharedMemory
 from tilewright.compiler.variant import Variant
@@ -71,7 +71,7 @@ def survey_task(call: Call, axes: Sequence[Axis], recipient: Recipient, priority
 def neighbours(call: Call, recipient: Recipient) -> Iterator[Task]:
     """For a call that had to compile."""
     for size in changing_sizes(call) if dry_run.op_named(call.op) else ():
-        sizes = ladder(max(size // _NEIGHBOURHOOD, 1), size * _NEIGHBOURHOOD)
+        sizes = fine_ladder(max(size // _NEIGHBOURHOOD, 1), size * _NEIGHBOURHOOD)
         yield survey_task(call, [Axis(size, sizes)], recipient, NEIGHBOURS)
 
 

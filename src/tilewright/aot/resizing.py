@@ -16,6 +16,7 @@ from tilewright.kernels.hints import reach
 from tilewright.runtime.formats.workload import Call
 
 _EVERY_SIZE_UP_TO = 32
+_FINEST_UP_TO = 2**15
 _ROUND = 64  # a model's widths are multiples of this, and its counts of heads are smaller
 _MAX_ELEMENTS = 2**34  # in one tensor, which no GPU could hold
 
@@ -37,6 +38,12 @@ def ladder(low: int, high: int) -> list[int]:
         sizes |= {power - 1, power, power + 1, power + 4, power + 16, power * 5 // 4 + 1, power * 3 // 2}
         sizes |= {power * 3 // 2 + 1, power * 7 // 4}
     return sorted([size for size in sizes if low <= size <= high])
+
+
+def fine_ladder(low: int, high: int) -> list[int]:
+    """For a size that changes alone. A product's best tile can differ every 16 rows, as two ladders' products do."""
+    steps = {*range(0, 1024, 16), *range(1024, _FINEST_UP_TO, 64)}
+    return sorted({*ladder(low, high), *[size for size in steps if low <= size <= high]})
 
 
 def changing_sizes(call: Call) -> set[int]:

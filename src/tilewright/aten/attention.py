@@ -15,7 +15,6 @@ from tilewright.core import Decline, Planner, Spec, cdiv, op
 from tilewright.core.layout import like_strides, strides_in_order
 from tilewright.kernels import attention
 from tilewright.kernels.attention import AttentionProblem, heads_inside
-from tilewright.kernels.attention.cudnn import cudnn_is_quicker
 
 aten = torch.ops.aten
 _TRAITS: dict[str, Any] = {"static": ["dropout_p", "scale"], "accumulates": True}
@@ -47,23 +46,9 @@ def _problem(
         raise Decline("a sequence is empty")
     hidden_bias = -torch.inf if p.target.device_type == "cpu" else _OVERFLOWING_BIAS
     problem = AttentionProblem(q, k, v, mask, scale, 0 if causal else None, hidden_bias=hidden_bias)
-    if _may_decline_for_speed(p, q) and (not p.target.gemm.measured or q.dtype is torch.float32):
+    may_decline = p.policy.mode == "fast" and not p.target.interpreted and q.shape[2] > _DECODING_QUERIES
+    if may_decline and (not p.target.gemm.measured or q.dtype is torch.float32):
         raise Decline("our attention has not been tuned for this architecture and dtype")
-    return problem
-
-
-def _may_decline_for_speed(p: Planner, q: Spec) -> bool:
-    return p.policy.mode == "fast" and not p.target.interpreted and q.shape[2] > _DECODING_QUERIES
-
-
-def _cudnn_problem(
-    p: Planner, inputs: tuple[Any, ...], dropout_p: float, causal: bool, scale: float | None, training: bool
-) -> AttentionProblem:
-    problem = _problem(p, inputs, dropout_p, causal, scale)
-    q_len, kv_len, masked = problem.q.shape[2], problem.k.shape[2], problem.mask is not None
-    may_decline = _may_decline_for_speed(p, problem.q)
-    if may_decline and cudnn_is_quicker(q_len, kv_len, problem.flops, causal=causal, masked=masked, training=training):
-        raise Decline("cuDNN is quicker on attention this large, at a shape that is likely to repeat")
     return problem
 
 
@@ -101,7 +86,7 @@ def _unused_seeds(p: Planner) -> tuple[Spec, Spec]:
 @op(aten._scaled_dot_product_cudnn_attention.default, **_TRAITS)
 def cudnn(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bool, *options: Any) -> tuple[Any, ...]:
     dropout_p, causal, debug, scale = options
-    problem = _cudnn_problem(p, (q, k, v, mask), dropout_p or debug, causal, scale, training=keep)
+    problem = _problem(p, (q, k, v, mask), dropout_p or debug, causal, scale)
     out, lse = _like(p, q, v.shape[3]), p.empty((*q.shape[:3], 1), torch.float32) if keep else None
     attention.forward(p, problem, out, lse and _rows_of(lse, q.shape[2]))
     return out, lse, None, None, q.shape[2], k.shape[2], *_unused_seeds(p), None
@@ -110,7 +95,7 @@ def cudnn(p: Planner, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: bool, 
 @op(aten._scaled_dot_product_cudnn_attention_backward.default, **_TRAITS)
 def cudnn_backward(p: Planner, grad: Spec, q: Spec, k: Spec, v: Spec, out: Spec, lse: Spec, *rest: Any) -> Any:
     _seed, _offset, mask, *_packed_lengths, dropout_p, causal, scale = rest
-    problem = _cudnn_problem(p, (q, k, v, mask), dropout_p, causal, scale, training=True)
+    problem = _problem(p, (q, k, v, mask), dropout_p, causal, scale)
     return _gradients(p, problem, grad, out, lse, _like)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.bench import runner
-from tilewright.bench.runner import Bench, Data, Row
+from tilewright.bench.runner import Bench, Row
 from tilewright.operators.matmul import matmul
 from tilewright.tuning import timing
 
@@ -55,7 +55,7 @@ class GemmShape(NamedTuple):
     def __str__(self) -> str:
         return f"{self.batch}*" * (self.batch > 1) + f"{self.m}x{self.n}x{self.k} {self.layout}"
 
-    def operands(self, new: Data) -> tuple[torch.Tensor, ...]:
+    def operands(self, new: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
         batch = (self.batch,) if self.batch > 1 else ()
         shapes = [(self.m, self.k), (self.k, self.n)]
         return tuple(
@@ -73,6 +73,12 @@ def model_shapes(seed: int, count: int) -> list[GemmShape]:
         if shape.batch * max(shape.m * shape.n, shape.m * shape.k, shape.n * shape.k) <= _MOST_ELEMENTS:
             found[shape] = None
     return list(found)
+
+
+def mid_sized_shapes(seed: int, count: int) -> list[GemmShape]:
+    """Those of `model_shapes` with an M from 49 to 8192, whose rows are whole vectors."""
+    drawn = [shape for shape in model_shapes(seed, 3 * count) if 49 <= shape.m <= 8192]
+    return [x for x in drawn if not (x.n % 8 or x.k % 8 or (x.layout == "tn" and x.m % 8))][-count:]
 
 
 def _draw(draw: random.Random, kind: str) -> GemmShape:
@@ -115,6 +121,27 @@ def _against_cublas(shapes: Sequence[GemmShape], bench: Bench) -> Iterator[Row]:
         yield row
 
 
+def _other_dtypes(bench: Bench) -> Iterator[Row]:
+    """fp8's sums are exact, as they are by PyTorch's default."""
+    one, before = torch.ones((), device=bench.device), torch.backends.cuda.matmul.fp32_precision
+    kinds = [(name, layout) for name in ("tf32", "ieee") for layout in ("nt", "nn")] + [("fp8", "nt")]
+    try:
+        for kind, layout in kinds:
+            shape, dtype = GemmShape(4096, 4096, 4096, layout), torch.float8_e4m3fn if kind == "fp8" else torch.float32
+            x, w = shape.operands(lambda *sizes: torch.randn(sizes, device=bench.device).to(dtype))  # noqa: B023
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if kind == "tf32" else "ieee"
+            scaled = partial(torch._scaled_mm, x, w, one, one, out_dtype=torch.bfloat16)
+            call, name = (
+                scaled if kind == "fp8" else partial(torch.mm, x, w),
+                f"{shape} {kind.replace('ieee', 'float32')}",
+            )
+            served = runner.check(name, call, "all", bench.device)[1]
+            times = runner.in_turns(partial(timing.gpu_time, call, 9), "all", turns=_TURNS, device=bench.device)
+            yield Row(bench.group, name, *times, served)
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
 def _swiglu(bench: Bench) -> Iterator[Row]:
     shape = GemmShape(4096, 2 * 8192, 2048, "nt")
     x, w = shape.operands(bench.data())
@@ -141,5 +168,7 @@ _LINEARS = [
 GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "gemm": partial(_against_cublas, _LINEARS),
     "products": partial(_against_cublas, model_shapes(seed=0, count=60)),  # the cost model is fitted to other seeds
+    "products-aligned": lambda bench: _against_cublas(mid_sized_shapes(bench.seed, 100), bench),
+    "products-dtypes": _other_dtypes,
     "swiglu": _swiglu,
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import inspect
 from dataclasses import fields, is_dataclass
 from types import ModuleType, NoneType
 from typing import Any
@@ -43,6 +44,8 @@ def _spell(value: Any, words: list[str], seen: dict[int, int]) -> None:
         words.append(value.src)
         if not value.__module__.startswith("triton."):  # Triton's version stands for what its library calls
             _spell(_references_of(value), words, seen)
+    elif _is_our_builtin(value):
+        words.append(inspect.getsource(value))
     elif isinstance(value, tl.constexpr):
         _spell(value.value, words, seen)
     elif is_dataclass(value) and not isinstance(value, type):
@@ -55,13 +58,20 @@ def _spell(value: Any, words: list[str], seen: dict[int, int]) -> None:
         words.append(repr(value))
 
 
+def _is_our_builtin(value: Any) -> bool:
+    """Python that runs in the compiler."""
+    return inspect.isfunction(value) and tl.core.is_builtin(value) and not value.__module__.startswith("triton.")
+
+
 def _references_of(function: Any) -> dict[str, Any]:
     """The functions and constants that its source names."""
     if id(function) not in _references:
         scope = function.get_capture_scope() if function.fn.__closure__ else function.__globals__
         named: dict[str, Any] = {}
         _resolve(function.parse(), scope, named)
-        kept = {name: x for name, x in named.items() if isinstance(x, _CONSTANTS) or is_namedtuple(x)}
+        kept = {
+            name: x for name, x in named.items() if isinstance(x, _CONSTANTS) or is_namedtuple(x) or _is_our_builtin(x)
+        }
         _references[id(function)] = function, kept
     return _references[id(function)][1]
 

@@ -55,6 +55,7 @@ class Argument(NamedTuple):
     small_storage: bool = False
     block: tuple[int, ...] = ()  # of a descriptor
     layout: str = ""  # of that block
+    rounds_to_tf32: bool = False
 
     @property
     def word_count(self) -> int:
@@ -117,7 +118,7 @@ def _describe(value: Any, divisor: int = 1) -> Any:
         case Spec():
             return Argument(value.dtype, True, ALIGNMENT if value.aligned else 1, value.small_storage)
         case Descriptor():
-            return Argument(value.base.dtype, True, block=value.block, layout=value.layout)
+            return Argument(value.base.dtype, True, 1, False, value.block, value.layout, value.rounds_to_tf32)
         case Scalar():
             return Argument(value.dtype)
         case Multiple(value=Scalar(dtype=dtype)):

@@ -37,6 +37,7 @@ class Descriptor(NamedTuple):
     strides: Shape  # the last is 1, and the others are multiples of 16 bytes
     block: Shape
     layout: str = ""  # of a block in shared memory, as Gluon spells it, where it is not the default
+    rounds_to_tf32: bool = False  # as it loads float32
 
 
 class Bound(NamedTuple):

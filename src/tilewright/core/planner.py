@@ -24,6 +24,10 @@ class Decline(Exception):
     """
 
 
+class GluonUnavailable(Exception):
+    """A planner chose a Gluon kernel that this Triton cannot import. It is asked again, for the portable one."""
+
+
 @dataclass(slots=True, eq=False)
 class Planner:
     target: Target
@@ -38,6 +42,7 @@ class Planner:
     _buffers: list[Spec] = field(default_factory=list)
     _bounds: list[Bound] = field(default_factory=list)
     _launches: list[Launch] = field(default_factory=list)
+    _holding: set[int] = field(default_factory=set)
     _releases_early: bool = False
 
     def empty(self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> Spec:
@@ -59,6 +64,10 @@ class Planner:
     def release_early(self) -> None:
         """For an operator of a replayed decode step. Each of its kernels lets the next one start at once."""
         self._releases_early = True
+
+    def hold_successor(self) -> None:
+        """The next launch starts only when the last has ended. Few programs would else crowd the first free SMs."""
+        self._holding.add(len(self._launches) - 1)
 
     def resize(self, out: Spec, shape: Shape, strides: Shape | None = None) -> Spec:
         """Gives an empty `out=` tensor a dense layout."""
@@ -116,5 +125,7 @@ class Planner:
         if self._releases_early and target.dependent_launch:
             launches[:] = [launch._replace(pdl="early") for launch in launches]
         elif len(launches) > 1 and target.dependent_launch:
-            launches[:-1] = [launch._replace(pdl="release") for launch in launches[:-1]]
+            launches[:-1] = [
+                x if i in self._holding else x._replace(pdl="release") for i, x in enumerate(launches[:-1])
+            ]
         return new_record(Plan, (self._buffers, self._bounds, launches, results))

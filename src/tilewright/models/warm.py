@@ -16,7 +16,7 @@ from torch import nn
 
 from tilewright import targets
 from tilewright.aot import ahead, dry_run, server
-from tilewright.aot.resizing import Axis, changing_sizes, ladder, resized
+from tilewright.aot.resizing import Axis, changing_sizes, fine_ladder, resized
 from tilewright.compiler.parallel import require_back_end
 from tilewright.core import REGISTRY, Policy
 from tilewright.models import rehearsal
@@ -140,7 +140,7 @@ def _for_workload(calls: Iterable[workload.Call], recipient: Recipient) -> Itera
         if dry_run.op_named(call.op):
             yield ahead.survey_task(call, [], recipient, LIKELY)
             for size in changing_sizes(call):
-                axis = Axis(size, ladder(1, max(_MAX_LENGTH, 8 * size)))
+                axis = Axis(size, fine_ladder(1, max(_MAX_LENGTH, 8 * size)))
                 if (alike := resized(call, [axis], [_MAX_LENGTH + 1])) not in surveyed:
                     surveyed.add(alike)
                     yield ahead.survey_task(call, [axis], recipient, LIKELY + 1)

@@ -21,6 +21,7 @@ _OUT_OF_MEMORY = 2  # a CUresult
 _GRAPHS_TAKE_DEPENDENT_LAUNCH = 12_030  # a driver version
 # The driver's codes for float64, bfloat16 and flushed float32, which PTX numbers in another order.
 _TENSOR_MAP_DTYPES = {9: 8, 10: 9, 8: 10}
+_TENSOR_MAP_TF32 = 11
 
 
 class CudaDriver:
@@ -66,7 +67,8 @@ def _tensor_maps(kernel: Any, variant: Variant) -> Iterator[dict[str, Any]]:
     for argument in variant.arguments:
         if argument.block:
             layout = next(layouts)
-            yield layout | {"word": word, "dtype": _TENSOR_MAP_DTYPES.get(layout["elem_type"], layout["elem_type"])}
+            dtype = _TENSOR_MAP_DTYPES.get(layout["elem_type"], layout["elem_type"])
+            yield layout | {"word": word, "dtype": _TENSOR_MAP_TF32 if argument.rounds_to_tf32 else dtype}
         word += argument.word_count
 
 

@@ -82,7 +82,7 @@ def _argument(trace: Trace, value: Any, exact: Any) -> Any:
         _require_equal(value.of, exact.of)
         return _argument(trace, value.value, exact.value)
     if kind is Descriptor:
-        _require_equal((*value.block, value.layout), (*exact.block, exact.layout))
+        _require_equal(*[(*x.block, x.layout, x.rounds_to_tf32) for x in (value, exact)])
         return _argument(trace, value.base, exact.base), tuple(map(trace.register, (*value.shape, *value.strides)))
     if isinstance(value, tuple):
         return tuple([_argument(trace, *pair) for pair in zip(value, exact, strict=True)])

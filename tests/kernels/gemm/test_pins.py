@@ -50,7 +50,8 @@ CHANGES = [
 
 
 def test_every_field_that_a_dense_product_has_is_pinned_below():
-    assert {field.name for field in fields(GemmConfig)} - {name for x in CHANGES for name in x} == {"fused_scatter"}
+    elsewhere = {"fused_scatter", "warp_specialized", "stream_k"}
+    assert {field.name for field in fields(GemmConfig)} - {name for x in CHANGES for name in x} == elsewhere
 
 
 @pytest.mark.quick

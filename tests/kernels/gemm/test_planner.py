@@ -14,6 +14,7 @@ import tilewright as tw
 from tilewright.gemm import GemmConfig, InapplicableConstraint, constraints, plan
 from tilewright.kernels.gemm import Problem
 from tilewright.kernels.gemm.heuristics.resources import shared_bytes, step_count, tile_count
+from tilewright.kernels.gemm.hopper.geometry import geometry_of
 from tilewright.targets import NAMED, SM90
 
 BF16 = torch.bfloat16
@@ -60,7 +61,12 @@ def test_a_plan_satisfies_its_pins_and_fits(target):
             continue
         planned += 1
         assert {name: getattr(config, name) for name in pins} == pins
-        assert shared_bytes(problem, config, target) <= target.shared_bytes
+        needed = (
+            geometry_of(problem, config).shared_bytes
+            if config.warp_specialized
+            else shared_bytes(problem, config, target)
+        )
+        assert needed <= target.shared_bytes
         assert config.num_warps * target.warp_size <= 1024
         assert config.is_persistent <= target.has_tma and (config.split_k == 1 or not traits["batch_invariant"])
         assert config.is_persistent or not (config.idle_sms or config.realign)
@@ -97,7 +103,7 @@ def test_a_plan_satisfies_its_pins_and_fits(target):
         ({"block_m": 1, "batch_invariant": True}, "another order"),
         ({"block_m": 1, "block_n": 16, "block_k": 64, "is_persistent": True}, "read by pointer"),
         ({"block_m": 1, "block_n": 2, "epilogue_subtile": 4}, "fewer columns than subtiles"),
-        ({"block_m": 48}, "block_m=48 is not one of"),
+        ({"block_m": 40}, "block_m=40 is not one of"),
         ({"split_k": 0}, "an integer from 1"),
         ({"split_k": True}, "an integer from 1"),
         ({"is_persistent": 1}, "is not one of"),
@@ -194,5 +200,8 @@ def test_amds_published_rules_without_their_weak_spots(target):
 
 
 def test_a_tile_that_only_streams_is_not_stacked():
-    few, more = (tw.gemm.plan(m, n, 14336, torch.bfloat16, target="h200") for m, n in ((32, 14336), (128, 4096)))
+    few, more = (
+        tw.gemm.plan(m, n, 14336, torch.bfloat16, target="h200", warp_specialized=False)
+        for m, n in ((32, 14336), (128, 4096))
+    )
     assert (few.block_m, few.block_n) == (32, 128) and (more.block_m, more.block_n) == (64, 64)

@@ -55,6 +55,39 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
     rows, unit = tile.rows, inputs.scale if FORM.fold_scale else 1.0  # the scale that the scores still lack
     begin, end = tile.outer
     q, do, seeds = load_row_pieces(inputs.q, rows), load_rows(grads.out, rows), load_seeds(inputs.dropout, rows)
+    shift, log2_norm, delta = _statistics(q, do, seeds, inputs, grads, tile, FORM)
+
+    dq = zeros_for(q)
+    for start in range(begin, at_least_one(begin, end), FORM.keys):
+        k, unmasked, scores, dp = _products(q, do, seeds, inputs, grads, tile, start, FORM)
+        p = tl.exp2(tl.fma(scores - shift[:, None], unit * LOG2_E, log2_norm[:, None]))
+        dq = add_products(dq, through_cap(p * (dp - delta[:, None]), unmasked, inputs.cap_scale), k)
+    scale, has_keys = gradient_scale(inputs.scale, inputs.cap_scale), inputs.first_key < inputs.sizes.kv_len
+    _store_gradient(grads.q, rows, tile.valid, dq, scale, has_keys, FORM)
+
+
+@triton.jit
+def backward_statistics(
+    kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradients, FORM: tl.constexpr
+) -> None:
+    """The dq kernel's first half, for a backward that computes all three gradients together."""
+    tile = query_tile(inputs, kv_id, rank, FORM)
+    _statistics(None, load_rows(grads.out, tile.rows), load_seeds(inputs.dropout, tile.rows), inputs, grads, tile, FORM)
+
+
+@triton.jit
+def _statistics(
+    q: tl.tuple | None,
+    do: tl.tensor,
+    seeds: tl.tensor,
+    inputs: Inputs,
+    grads: Gradients,
+    tile: tl.tuple,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Stores and returns them. Only a large lse needs q, which is loaded then if it is not given."""
+    rows, unit = tile.rows, inputs.scale if FORM.fold_scale else 1.0
+    begin, end = tile.outer
     delta = tl.sum(load_rows(grads.saved.out, rows).to(tl.float32) * do.to(tl.float32), 1)
     lse = finite(tl.load(address(grads.saved.lse, rows)))  # some of PyTorch's kernels save -inf for an empty row
     sink = float("-inf")
@@ -65,8 +98,9 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
     large = tl.abs(lse) > (16.0 if do.dtype == tl.float32 else 256.0)  # above this, its rounding shows in the dtype
     if tl.max(large.to(tl.int32)) != 0:
         key_max, row_sum, dp_sum = log2_norm - float("inf"), log2_norm, log2_norm
+        queries = load_row_pieces(inputs.q, rows) if q is None else q
         for start in range(begin, at_least_one(begin, end), FORM.keys):
-            _k, _unmasked, scores, dp = _products(q, do, seeds, inputs, grads, tile, start, FORM)
+            _k, _unmasked, scores, dp = _products(queries, do, seeds, inputs, grads, tile, start, FORM)
             key_max, p, alpha = softmax_step(scores, key_max, unit * LOG2_E)
             row_sum, dp_sum = row_sum * alpha + tl.sum(p, 1), dp_sum * alpha + tl.sum(p * dp, 1)
         row_max, row_sum, alpha = add_sink(key_max * unit, row_sum, sink)
@@ -80,14 +114,7 @@ def backward_dq(kv_id: tl.tensor, rank: tl.tensor, inputs: Inputs, grads: Gradie
     for column in tl.static_range(4):  # on RDNA, Triton 3.6 aborts if a tile of four columns takes a product's layout
         tl.store(address(grads.stats, rows) + column, stats[column], tile.valid)
     tl.store(address(grads.by_row, rows), delta if grads.saved.sinks is None else -sink_weight * delta, tile.valid)
-
-    dq = zeros_for(q)
-    for start in range(begin, at_least_one(begin, end), FORM.keys):
-        k, unmasked, scores, dp = _products(q, do, seeds, inputs, grads, tile, start, FORM)
-        p = tl.exp2(tl.fma(scores - shift[:, None], unit * LOG2_E, log2_norm[:, None]))
-        dq = add_products(dq, through_cap(p * (dp - delta[:, None]), unmasked, inputs.cap_scale), k)
-    scale, has_keys = gradient_scale(inputs.scale, inputs.cap_scale), inputs.first_key < inputs.sizes.kv_len
-    _store_gradient(grads.q, rows, tile.valid, dq, scale, has_keys, FORM)
+    return shift, log2_norm, delta
 
 
 @triton.jit
@@ -213,7 +240,7 @@ def add_splits(
         key = tile % tiles * KEYS + tl.arange(0, KEYS)
         nearest = tl.minimum(key, sizes.kv_len - 1)
         for index in tl.static_range(len(sums)):
-            total = load_rows(sums[index], (batch, head, nearest))
+            total = load_rows(sums[index], (batch, head, nearest)).to(tl.float32)
             for split in range(1, splits):
                 total += load_rows(sums[index], (split * sizes.batch + batch, head, nearest))
             store_rows(totals[index], (batch, head, key), key < sizes.kv_len, total)

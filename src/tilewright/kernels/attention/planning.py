@@ -11,12 +11,18 @@ import triton.language as tl
 from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.sizes import maximum, minimum
 from tilewright.kernels.attention import forward_kernels
-from tilewright.kernels.attention.backward_kernels import Gradients, add_splits, backward_dkdv, backward_dq
+from tilewright.kernels.attention.backward_kernels import (
+    Gradients,
+    add_splits,
+    backward_dkdv,
+    backward_dq,
+    backward_statistics,
+)
 from tilewright.kernels.attention.forward_kernels import Partials, Results
 from tilewright.kernels.attention.hopper import planning as hopper
 from tilewright.kernels.attention.launcher import Launcher
 from tilewright.kernels.attention.problem import AttentionProblem, Sizes
-from tilewright.kernels.attention.tiles import Pass, Tile, padded
+from tilewright.kernels.attention.tiles import STATISTICS_TILE, Pass, Tile, padded
 from tilewright.kernels.attention.views import piece_views, rows_view, view_of
 
 _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
@@ -57,8 +63,8 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
     batch, kv_heads, group, q_len, kv_len = problem.sizes
     tile = launcher.tile(Pass.DECODE if decoding else Pass.FORWARD)
     heads, tiles = batch * kv_heads, launcher.count_tiles(group * q_len, tile.rows)
-    if not decoding and hopper.takes(p, launcher, out):
-        return hopper.launch(p, launcher, results_of(out, lse, sinks))
+    if not decoding and hopper.takes_forward(p, launcher, out):
+        return hopper.forward(p, launcher, results_of(out, lse, sinks))
     if not decoding:
         for first in range(0, value_dim := int(out.shape[3]), tile.value_columns):
             v, columns = [x.narrow(3, first, min(tile.value_columns, value_dim - first)) for x in (problem.v, out)]
@@ -128,10 +134,19 @@ def backward(
     grad_q, grad_k, grad_v, by_row = grads
     tensors = Gradients(rows_view(grad), piece_views(grad_q), None, None, view_of(by_row), stats_view)
 
-    tile, with_saved = launcher.tile(Pass.DQ), tensors._replace(saved=results_of(out, lse, sinks))
-    tiles = launcher.count_tiles(group * q_len, tile.rows)
-    launcher.launch(backward_dq, tile, batch * kv_heads, tiles, with_saved, problem.v)
-    _key_gradients(p, launcher, tensors, grad, grad_k, grad_v)
+    in_gluon = hopper.takes_backward(p, launcher, [grad, grad_q, grad_k, grad_v])
+    kernel, tile = backward_dq, launcher.tile(Pass.DQ)
+    if in_gluon and hopper.sums_queries(launcher):
+        kernel, tile = backward_statistics, STATISTICS_TILE
+    tiles, with_saved = (
+        launcher.count_tiles(group * q_len, tile.rows),
+        tensors._replace(saved=results_of(out, lse, sinks)),
+    )
+    launcher.launch(kernel, tile, batch * kv_heads, tiles, with_saved, problem.v)
+    if in_gluon:
+        hopper.backward(p, launcher, grad, stats, grads)
+    else:
+        _key_gradients(p, launcher, tensors, grad, grad_k, grad_v)
 
 
 def _key_gradients(p: Planner, launcher: Launcher, tensors: Gradients, grad: Spec, grad_k: Spec, grad_v: Spec) -> None:

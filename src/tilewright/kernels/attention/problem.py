@@ -66,14 +66,6 @@ class AttentionProblem(NamedTuple):
         cap = max(self.softcap, _LEAST_CAP)
         return cap, self.softmax_scale / cap
 
-    @property
-    def flops(self) -> int:
-        """Of the forward pass, roughly."""
-        batch, heads, q_len, head_dim = self.q.shape
-        kv_len = self.k.shape[2]
-        seen = kv_len if self.ahead is None else min(max(self.ahead + q_len // 2, 1), kv_len)
-        return 2 * batch * heads * q_len * seen * (head_dim + self.v.shape[3])
-
 
 def fault_in(q: Any, k: Any, v: Any, mask: Any) -> str | None:
     """Return why the kernels cannot take these tensors or Specs, or None. Declines are counted by it, so no sizes."""

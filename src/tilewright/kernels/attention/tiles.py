@@ -64,6 +64,7 @@ _UNTUNED = {
     Pass.DQ: Tile(32, 32, 4, 2),
     Pass.DKDV: Tile(32, 32, 4, 2),
 }
+STATISTICS_TILE = Tile(64, 32, 4, 1, by_tma=False)  # it is memory-bound, so many programs must fit on an SM
 _CHUNKED = Tile(16, 16, 4, 1, by_tma=False, apart=True, chunked=True)
 # By whether the call decodes. One warp for each row needs no barrier, and decoding has too few rows for that.
 _SURVEY = {False: Tile(1, 512, 1, 1), True: Tile(1, 2048, 4, 1)}

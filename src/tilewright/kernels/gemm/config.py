@@ -28,6 +28,8 @@ class GemmConfig:
     epilogue_subtile: int = 1
     realign: bool = False  # unaligned or gathered operands are copied first, so that TMA can load them
     compiler_options: tuple[tuple[str, int], ...] = ()  # the target's own, such as waves_per_eu
+    warp_specialized: bool = False  # Hopper's kernel in Gluon, whose sides may be multiples of 16
+    stream_k: bool = False  # its programs share the steps of the last, partial wave of tiles
 
     def __str__(self) -> str:
         words = [
@@ -41,14 +43,17 @@ class GemmConfig:
         return ", ".join(words)
 
 
+Objections = dict[GemmConfig, str | None]  # None for a config that may run
+
 _FIELDS = tuple(field.name for field in fields(GemmConfig))
 _BLOCKS = (16, 32, 64, 128, 256, 512, 1024)
+_SIDES = (*range(16, 336, 16), 512, 1024)
 _FLAG = (False, True)
 _ALLOWED: dict[str, Any] = {
-    "block_m": (1, *_BLOCKS),
-    "block_n": (1, 2, 4, 8, *_BLOCKS),
+    "block_m": (1, *_SIDES),
+    "block_n": (1, 2, 4, 8, *_SIDES),
     "block_k": (*_BLOCKS, 2048, 4096),
-    "num_warps": (1, 2, 4, 8, 16, 32),
+    "num_warps": (1, 2, 4, 8, 12, 16, 32),
     "num_stages": range(1, 17),
     "group_m": range(1, 1025),
     "xcd_swizzle": range(1, 65),
@@ -59,6 +64,8 @@ _ALLOWED: dict[str, Any] = {
     "idle_sms": range(1025),
     "epilogue_subtile": (1, 2, 4, 8),
     "realign": _FLAG,
+    "warp_specialized": _FLAG,
+    "stream_k": _FLAG,
 }
 
 
@@ -79,6 +86,17 @@ def fields_of(config: GemmConfig, beside: Mapping[str, Any]) -> dict[str, Any]:
     if beside:
         raise TypeError(f"config pins every field, so it cannot go with {', '.join(beside)}")
     return {name: getattr(config, name) for name in _FIELDS}  # torch.compile cannot always trace vars()
+
+
+def for_portable_kernel(pins: Pins) -> Pins:
+    """What still applies of a whole warp-specialized config, or of nothing else."""
+    given = dict(pins)
+    if len(given) < len(_FIELDS) or not given["warp_specialized"]:
+        return ()
+    sides = {name: given[name] for name in ("block_m", "block_n", "block_k") if given[name].bit_count() == 1}
+    changed = {name: given[name] for name in _FIELDS[5:] if given[name] != getattr(GemmConfig, name)}
+    changed.pop("is_persistent", None)
+    return tuple(sorted((sides | changed | {"warp_specialized": False, "stream_k": False}).items()))
 
 
 def merged(outer: Pins, inner: Pins) -> Pins:

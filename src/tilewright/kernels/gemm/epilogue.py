@@ -39,7 +39,7 @@ class EpilogueArguments(NamedTuple):
     n: Any
 
 
-class _Elements(NamedTuple):
+class Elements(NamedTuple):
     """A tile's coordinates, and their masks."""
 
     batch: Any
@@ -141,19 +141,27 @@ def finish(
     else:
         rows, columns = row.to(INDEX) + tl.arange(0, ROWS), column.to(INDEX) + tl.arange(0, COLUMNS)
         in_rows = rows < (epilogue.m if span is None else span.size)
-        at = _Elements(
+        at = Elements(
             batch.to(INDEX), rows if span is None else rows + span.start, columns, in_rows, columns < epilogue.n
         )
-        terms = [Terms([_read(x, at) for x in t.factors], [_read(x, at) for x in t.bias]) for t in epilogue.terms]
-        row_scale = None if epilogue.row_scale is None else _read(epilogue.row_scale, at)
-        values = EPILOGUE(products, terms, ACTIVATION)
+        values = results_at(products, epilogue, at, EPILOGUE, ACTIVATION)
         for i in tl.static_range(len(epilogue.outputs)):
-            value = values[i] if row_scale is None or i > 0 else values[i] * row_scale
             if isinstance(epilogue.outputs[i], tl.tensor_descriptor):
-                _store_by_tma(epilogue.outputs[i], value, batch, row, column, span)
+                _store_by_tma(epilogue.outputs[i], values[i], batch, row, column, span)
             else:
                 pointers, inside = _pointers(epilogue.outputs[i], at)
-                tl.store(pointers, cast(value, pointers.dtype.element_ty), inside)
+                tl.store(pointers, cast(values[i], pointers.dtype.element_ty), inside)
+
+
+@triton.jit
+def results_at(
+    products: tl.tuple, epilogue: tl.tuple, at: Elements, EPILOGUE: tl.constexpr, ACTIVATION: tl.constexpr
+) -> tl.tuple:
+    """At least a tile for each output, not yet rounded."""
+    terms = [Terms([_read(x, at) for x in t.factors], [_read(x, at) for x in t.bias]) for t in epilogue.terms]
+    row_scale = None if epilogue.row_scale is None else _read(epilogue.row_scale, at)
+    values = EPILOGUE(products, terms, ACTIVATION)
+    return values if row_scale is None else (values[0] * row_scale,) + values[1:]
 
 
 @triton.jit

@@ -66,11 +66,13 @@ def _by_pointer(matrix: Spec, gather: Spec | int | None = None) -> PointerOperan
     return PointerOperand(matrix, batch_stride, line_stride, k_stride, sizes[LINES], sizes[K], gather)
 
 
-def realigned(p: Planner, matrix: Spec, ragged: int | None = None) -> Spec:
-    """The matrix, or if it is unaligned, a copy in padded rows."""
-    if layout_of(matrix, ragged) is not Layout.UNALIGNED:
+def realigned(p: Planner, matrix: Spec, ragged: int | None = None, k_major: bool | None = None) -> Spec:
+    """The matrix or, if it is unaligned or does not run as `k_major` asks, a copy in padded rows."""
+    layout = layout_of(matrix, ragged)
+    if layout is not Layout.UNALIGNED and k_major in (None, layout is Layout.K_MAJOR):
         return matrix
-    k_major = ragged == LINES if ragged else _fast_axis(matrix) == K
+    if k_major is None:
+        k_major = ragged == LINES if ragged else _fast_axis(matrix) == K
     stored = _as_stored(matrix, k_major)
     return _as_stored(copy_bits(p, padded_like(p, stored), stored), k_major)
 
@@ -81,10 +83,13 @@ def padded_like(p: Planner, x: Spec) -> Spec:
     return p.empty((batch, rows, cdiv(width, vector) * vector), x.dtype).narrow(2, 0, width)
 
 
-def by_descriptor(matrix: Spec, lines: int, block_k: int, ragged: int | None) -> TmaOperand:
+def by_descriptor(matrix: Spec, lines: int, block_k: int, ragged: int | None, tf32: bool = False) -> TmaOperand:
     k_major = matrix.strides[K] == 1 and (matrix.shape[K] > 1 or matrix.strides[LINES] != 1)
     stored, block = _as_stored(matrix, k_major), (lines, block_k) if k_major else (block_k, lines)
-    return TmaOperand(descriptor(stored, *block, ragged=bool(ragged)), int(stored.shape[0] > 1), tl.constexpr(k_major))
+    blocks = descriptor(stored, *block, ragged=bool(ragged))
+    return TmaOperand(
+        blocks._replace(rounds_to_tf32=True) if tf32 else blocks, int(stored.shape[0] > 1), tl.constexpr(k_major)
+    )
 
 
 def can_pair(weights: Sequence[Spec | Packed]) -> bool:
@@ -96,13 +101,16 @@ def can_pair(weights: Sequence[Spec | Packed]) -> bool:
     return gate.offset < up.offset and gate._replace(offset=up.offset) == up
 
 
-def by_paired_descriptor(gate: Spec, up: Spec, lines: int, block_k: int) -> TmaOperand:
+def by_paired_descriptor(gate: Spec, up: Spec, lines: int, block_k: int, interleaved: bool = True) -> TmaOperand:
     """One wide matrix instruction reads x from shared memory once, where two narrow ones would saturate it."""
     stored = _as_stored(gate, k_major=True)
     single = descriptor(stored, lines, block_k)
     (batch, rows, k), strides = single.shape, single.strides
     apart = (up.offset - gate.offset) // gate.dtype.itemsize
-    paired = Descriptor(stored, (batch, rows, 2, k), (*strides[:2], apart, 1), (1, lines // 2, 2, block_k))
+    if interleaved:
+        paired = Descriptor(stored, (batch, rows, 2, k), (*strides[:2], apart, 1), (1, lines // 2, 2, block_k))
+    else:
+        paired = Descriptor(stored, (batch, 2, rows, k), (strides[0], apart, *strides[1:]), (1, 2, lines // 2, block_k))
     return TmaOperand(paired, int(batch > 1), k_major=tl.constexpr(True), paired=tl.constexpr(True))
 
 

@@ -69,6 +69,10 @@ class Problem(NamedTuple):
         return self.grouping in (Grouping.ROWS, Grouping.CHOSEN)
 
     @property
+    def is_exact_fp8(self) -> bool:
+        return self.dtype.itemsize == 1 and not self.low_precision
+
+    @property
     def weight_bytes(self) -> float:
         """The bytes of one weight, with its share of an MXFP4 scale."""
         return {WeightFormat.MXFP4: 17 / 32, WeightFormat.BLOCK_FP8: 1}.get(self.packing, self.dtype.itemsize)

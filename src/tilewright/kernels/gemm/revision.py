@@ -7,6 +7,7 @@ import builtins
 import hashlib
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import triton.language as tl
@@ -20,7 +21,9 @@ _LANGUAGE_NAMES: dict[type, set[str]] = {ast.Name: {*dir(builtins)}, ast.Attribu
 
 @cache
 def kernel_revision() -> str:
-    return code_digest(gemm, tilewright_gemm_sum)
+    """The Gluon kernel counts by its files, which spares importing it."""
+    files = [ast.dump(ast.parse(path.read_bytes())) for path in sorted(Path(__file__).with_name("hopper").glob("*.py"))]
+    return hashlib.sha256(repr([code_digest(gemm, tilewright_gemm_sum), files]).encode()).hexdigest()[:16]
 
 
 def code_digest(*kernels: Any) -> str:

@@ -73,13 +73,23 @@ class TilePosition(NamedTuple):
 
 @triton.jit
 def count_tiles(schedule: tl.tuple, groups: tl.tuple, ORDER: tl.constexpr) -> tl.tuple:
-    row_tiles, keys = schedule.row_tiles, tl.zeros((1,), tl.int32)
     if ORDER.grouping == "ragged rows":
-        group = tl.arange(0, ORDER.bins)
-        counts = tl.cdiv(span_of(group, groups).size, ORDER.block_m)
-        firsts = tl.cumsum(counts, 0) - counts
-        row_tiles = tl.minimum(tl.sum(counts), row_tiles)  # only ends that go backwards could pass the bound
-        keys = tl.where((counts > 0) & (firsts < row_tiles), firsts * ORDER.bins + group, -1)
+        return count_ragged_tiles(schedule, groups, tl.arange(0, ORDER.bins), ORDER)
+    else:
+        return _counts(schedule, schedule.row_tiles, 0)
+
+
+@triton.jit
+def count_ragged_tiles(schedule: tl.tuple, groups: tl.tuple, group: tl.tensor, ORDER: tl.constexpr) -> tl.tuple:
+    """`group` numbers the bins."""
+    counts = tl.cdiv(span_of(group, groups).size, ORDER.block_m)
+    firsts = tl.cumsum(counts, 0) - counts
+    row_tiles = tl.minimum(tl.sum(counts), schedule.row_tiles)  # only ends that go backwards could pass the bound
+    return _counts(schedule, row_tiles, tl.where((counts > 0) & (firsts < row_tiles), firsts * ORDER.bins + group, -1))
+
+
+@triton.jit
+def _counts(schedule: tl.tuple, row_tiles: tl.tensor, keys: tl.tensor) -> tl.tuple:
     return TileCounts(row_tiles * schedule.column_tiles * schedule.batch * schedule.splits, row_tiles, keys)
 
 
@@ -102,14 +112,19 @@ def locate(number: tl.tensor, counts: tl.tuple, schedule: tl.tuple, groups: tl.t
         split, batch = unravel(batch, (schedule.splits, counts.tiles))
     if ORDER.grouping == "chosen":  # rows share weights only by chance, so their order does not matter
         row, column = unravel(column, (counts.row_tiles, schedule.column_tiles))
-    elif not ORDER.one_row:
+    elif ORDER.grouping != "ragged rows" and not ORDER.one_row:
         row, column = _grouped_order(column, counts.row_tiles, schedule.column_tiles, schedule.group_m)
 
     span, k_steps = Span(0, 0), schedule.k_steps
     if ORDER.grouping == "ragged rows":
-        key = tl.max(tl.where(counts.group_keys < (row + 1) * ORDER.bins, counts.group_keys, -1))
-        batch, row = key % ORDER.bins, row - key // ORDER.bins
+        limit = (column // schedule.column_tiles + 1) * ORDER.bins
+        key = tl.max(tl.where(counts.group_keys < limit, counts.group_keys, -1))
+        batch, within = key % ORDER.bins, column - key // ORDER.bins * schedule.column_tiles
         span = span_of(batch, groups)
+        # Bands stay within a group, since two groups share no weights. They are as even as can be.
+        row_tiles = tl.cdiv(span.size, ORDER.block_m)
+        band = tl.cdiv(row_tiles, tl.maximum(row_tiles // schedule.group_m, 1))
+        row, column = _grouped_order(within, row_tiles, schedule.column_tiles, band)
     elif ORDER.grouping == "chosen":
         chosen = tl.load(groups.pointer + row * groups.stride)
         exists = (chosen >= 0) & (chosen < groups.num_groups)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -21,15 +21,18 @@ from tilewright.kernels.gemm.heuristics.resources import (
     one_row_vector,
     programs_per_sm,
     step_count,
+    transposed_operands,
 )
+from tilewright.kernels.gemm.hopper import planning as hopper
 from tilewright.kernels.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT
-from tilewright.kernels.gemm.matrices import LINES, Indexed, K
+from tilewright.kernels.gemm.matrices import Indexed
 from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.problem import Grouping, Groups, Layout, Problem, WeightFormat
+from tilewright.kernels.gemm.product import Product, group_arguments, index_dtype, ragged_axes, tile_order
 from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
-from tilewright.kernels.gemm.schedule import GroupTable, TileOrder, TileSchedule
-from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
+from tilewright.kernels.gemm.schedule import TileSchedule
+from tilewright.kernels.hints import INT32_REACH
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
 _MOST_SHUFFLED_ROWS = 32  # the shuffle sends x through registers, which costs too much with more rows
@@ -37,18 +40,9 @@ _DRIFTING_WAVES = 8
 _SHARING_ROWS = 128  # a shorter tile only streams its weights, and shares nothing
 _STEPS_WORTH_A_PROGRAM = 16
 _SUM_TILE = (4, 128)
-_FEWEST_BINS, _MOST_GROUPS = 32, 4096
+_MOST_GROUPS = 4096
 
-# A binary's key holds these constants by address, so equal ones must be one object.
-_tiling, _tile_order = cache(Tiling), cache(TileOrder)
-
-
-class _ConfiguredProduct(NamedTuple):
-    problem: Problem
-    config: GemmConfig
-    x: Spec | Indexed
-    weights: Sequence[Spec | Packed]
-    groups: Groups | None
+_tiling = cache(Tiling)  # constants are told apart by identity
 
 
 def launch(
@@ -73,8 +67,10 @@ def launch(
         return
     problem = _problem(p, outputs[0], x, weights, groups, scatter, fast_accumulation)
     p.problems.append(problem)
-    config = _choose(p, problem, merged(p.policy.pins, pins) if pins else p.policy.pins)
-    product = _ConfiguredProduct(problem, config, x, weights, groups)
+    pins = merged(p.policy.pins, pins) if pins else p.policy.pins
+    written = [*outputs, *([scatter.scratch] if scatter and scatter.scratch else [])]
+    config = _choose(p, problem, pins, partial(hopper.obstacle, written, weights, epilogue))
+    product = Product(problem, config, x, weights, groups)
     if scatter is None:
         return _finish(p, product, outputs, epilogue)
 
@@ -107,7 +103,7 @@ def _problem(
         raise Decline("a side of the product passes 2**31, or 2**30 if it has groups")
     if count > _MOST_GROUPS:
         raise Decline(f"the product has more than {_MOST_GROUPS} groups")
-    ragged_x, ragged_w = _ragged_axes(grouping)
+    ragged_x, ragged_w = ragged_axes(grouping)
     layouts = {matrices.layout_of(w, ragged_w) for w in weights}
     return Problem(
         m,
@@ -130,18 +126,13 @@ def _problem(
     )
 
 
-def _ragged_axes(grouping: Grouping) -> tuple[int | None, int | None]:
-    """Of x, and of the weights."""
-    return (None, None) if grouping is Grouping.NONE else (K, K) if grouping is Grouping.DEPTH else (LINES, None)
-
-
-def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
+def _choose(p: Planner, problem: Problem, pins: Pins, against_gluon: Callable[[], str | None]) -> GemmConfig:
     # A caller who pins a field wants our kernel, even where PyTorch's is faster.
     winner, may_decline = p.winner_for(problem), p.policy.mode == "fast" and not pins
     if may_decline and not winner and (reason := fast_mode.why_never(problem, p.target)):
         raise Decline(reason)
     try:
-        ranking = rank_under(p.policy, problem, p.target, pins)
+        ranking = rank_under(p.policy, problem, p.target, pins, against_gluon)
     except InapplicableConstraint:
         if pins:
             raise
@@ -157,7 +148,7 @@ def _choose(p: Planner, problem: Problem, pins: Pins) -> GemmConfig:
     return ranking.candidates[p.attempt].config
 
 
-def _finish(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
+def _finish(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
     problem, splits = product.problem, product.config.split_k
     if splits == 1:
         return _multiply(p, product, outputs, epilogue)
@@ -167,7 +158,7 @@ def _finish(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | In
 
     rows, columns = _SUM_TILE
     schedule = TileSchedule(most_row_tiles(problem, rows), cdiv(n, columns), problem.batch)
-    groups, grouping = _grouped(problem, product.groups if problem.has_ragged_rows else None, schedule.row_tiles)
+    groups, grouping = group_arguments(problem, product.groups if problem.has_ragged_rows else None, schedule.row_tiles)
     p.launch(
         tilewright_gemm_sum,
         (min(schedule.row_tiles * schedule.column_tiles * problem.batch, p.target.max_grid[0]),),
@@ -178,8 +169,8 @@ def _finish(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | In
         splits,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
-        ORDER=_tile_order(rows, columns, 1, loop=True, batched=problem.batch > 1, **grouping),
-        INDEX=_index_dtype(partials, outputs, *epilogue.terms, epilogue.row_scale),
+        ORDER=tile_order(rows, columns, 1, loop=True, batched=problem.batch > 1, **grouping),
+        INDEX=index_dtype(partials, outputs, *epilogue.terms, epilogue.row_scale),
     )
 
 
@@ -193,12 +184,14 @@ def _would_drift(problem: Problem, config: GemmConfig, waves: int) -> bool:
     return problem.has_ragged_rows and config.block_m >= _SHARING_ROWS and waves >= _DRIFTING_WAVES and long_enough
 
 
-def _multiply(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
+def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
     problem, config, _, weights, _ = product
     row_tiles, column_tiles = most_row_tiles(problem, config.block_m), cdiv(problem.n, config.block_n)
     tiles = programs = problem.batch * row_tiles * column_tiles * config.split_k
     if tiles > INT32_REACH:
         raise Decline("the product has more than 2**31 tiles")
+    if config.warp_specialized:
+        return hopper.launch(p, product, outputs, epilogue)
     # With few rows the product is memory-bound, and two plain descriptors read faster than a paired one.
     wide = config.is_persistent and config.block_m >= p.target.gemm.instruction_rows
     paired = wide and matrices.can_pair(weights)
@@ -211,12 +204,11 @@ def _multiply(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | 
     programs = min(programs, tiles, p.target.max_grid[0])
 
     left, right = _operands(p, product, columns, paired)
-    groups, grouping = _grouped(problem, product.groups, row_tiles)
+    groups, grouping = group_arguments(problem, product.groups, row_tiles)
     steps = cdiv(step_count(problem, config), config.split_k)
     swapped = is_swapped(problem, config, columns, p.target)
     # Triton cannot compile the shuffle of an x that is stored by columns.
     may_shuffle = config.block_m <= _MOST_SHUFFLED_ROWS and problem.x is Layout.K_MAJOR
-    exact_fp8 = problem.dtype.itemsize == 1 and not problem.low_precision
     p.launch(
         gemm,
         (programs,),
@@ -227,7 +219,7 @@ def _multiply(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | 
         groups,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
-        ORDER=_tile_order(
+        ORDER=tile_order(
             config.block_m,
             columns,
             config.block_k,
@@ -250,21 +242,28 @@ def _multiply(p: Planner, product: _ConfiguredProduct, outputs: Sequence[Spec | 
             w_cache_modifier=config.w_cache_modifier or "",
             interleaved=problem.gated and len(right) == 1,
             precision="tf32" if problem.dtype is torch.float32 and problem.low_precision else "ieee",
-            promote_every=min(config.block_k, _FP8_TERMS_BETWEEN_PROMOTIONS) if exact_fp8 else None,
+            promote_every=min(config.block_k, _FP8_TERMS_BETWEEN_PROMOTIONS) if problem.is_exact_fp8 else None,
         ),
         DTYPE=problem.dtype,
-        INDEX=_index_dtype(product.x, weights, outputs, *epilogue.terms, epilogue.row_scale),
+        INDEX=index_dtype(product.x, weights, outputs, *epilogue.terms, epilogue.row_scale),
         num_warps=config.num_warps,
         options=(("num_stages", config.num_stages), *config.compiler_options),
     )
 
 
-def _operands(p: Planner, product: _ConfiguredProduct, columns: int, paired: bool) -> tuple[Any, Any]:
+def _operands(p: Planner, product: Product, columns: int, paired: bool) -> tuple[Any, Any]:
     problem, config, x, weights, _ = product
     if not config.is_persistent:
+        turns_x, turns_w = transposed_operands(problem, config, p.target)
+        if turns_x and isinstance(x, Spec):
+            x = matrices.realigned(p, x, k_major=False)
+        if turns_w:
+            weights = [matrices.realigned(p, w, k_major=False) for w in weights if isinstance(w, Spec)]
+        if turns_x or turns_w:
+            p.hold_successor()
         return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights])
 
-    ragged_x, ragged_w = _ragged_axes(problem.grouping)
+    ragged_x, ragged_w = ragged_axes(problem.grouping)
     aligned = [matrices.realigned(p, w, ragged_w) for w in weights if isinstance(w, Spec)]
     right: tuple[Any, ...]
     if paired:
@@ -278,29 +277,3 @@ def _operands(p: Planner, product: _ConfiguredProduct, columns: int, paired: boo
     else:  # Hopper's TMA cannot gather
         return matrices.by_pointer(p, x), right
     return matrices.by_descriptor(x, config.block_m, config.block_k, ragged_x), right
-
-
-def _grouped(problem: Problem, groups: Groups | None, row_tiles: int) -> tuple[GroupTable | None, dict[str, Any]]:
-    """A kernel's `groups`, and TileOrder's fields for them."""
-    if groups is None:
-        return None, {}
-    bins = max(next_power_of_2(problem.groups), _FEWEST_BINS) if groups.grouping is Grouping.ROWS else 1
-    if row_tiles * bins > INT32_REACH:
-        raise Decline("the product has too many groups and rows together")
-    length = problem.k if groups.grouping is Grouping.DEPTH else problem.m
-    table = GroupTable(groups.table, groups.table.strides[0], problem.groups, length)
-    return table, {"grouping": groups.grouping.value, "bins": bins}
-
-
-def _index_dtype(*operands: Any) -> torch.dtype:
-    return torch.int64 if _any_needs_int64(operands) else torch.int32
-
-
-def _any_needs_int64(values: Sequence[Any]) -> bool:
-    for value in values:  # every new shape comes here, and any() would take twice as long
-        if type(value) is Spec:
-            if not value.small_storage and needs_int64(value):
-                return True
-        elif value and isinstance(value, (list, tuple)) and _any_needs_int64(value):
-            return True
-    return False

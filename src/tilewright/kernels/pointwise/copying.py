@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import triton
 
-from tilewright.core import Planner, Spec
+from tilewright.core import Planner, Scalar, Spec
 from tilewright.core.layout import is_contiguous
 from tilewright.kernels.pointwise import Value, tiling
 
@@ -26,6 +26,13 @@ def copy_bits(p: Planner, out: Spec, source: Spec) -> Spec:
     bits = SAME_WIDTH_INTEGER[out.dtype.itemsize]
     tiling.launch(p, copy, [out.reinterpret(bits)], [source.reinterpret(bits)], (bits, bits))
     return out
+
+
+def new_counters(p: Planner, count: int) -> Spec:
+    """Zeros in int32."""
+    counters = p.empty((count,), torch.int32)
+    tiling.launch(p, copy, [counters], [Scalar(0, torch.int32)], (torch.int32,) * 2)
+    return counters
 
 
 def contiguous(p: Planner, x: Spec) -> Spec:

@@ -9,16 +9,14 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.compat import builtin_sdpa
-from tilewright.kernels.attention.cudnn import cudnn_is_quicker
 from tilewright.models.patch.lazy import lazy
 from tilewright.models.patch.masks import LazyMask, Visibility
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree, in_dtype
 from tilewright.models.patch.probing.recognizer import CHANGED, Recognizer
-from tilewright.models.patch.serving import UNMEASURED, batch_invariant, reason_in, unserved, uses_our_products
+from tilewright.models.patch.serving import UNMEASURED, reason_in, unserved, uses_our_products
 from tilewright.operators.attention import attention
 from tilewright.operators.plain_attention import plain_attention
 from tilewright.runtime.module_calls import note_fused, note_stock, verifying
@@ -34,7 +32,6 @@ _OPERATORS = ARITHMETIC | {
     "scaled_dot_product_attention",
 }
 _UNDERSTOOD = {"dropout", "scaling", "is_causal", "softcap", "attention_mask"}
-_LARGEST_CUDNN_HEAD = 128
 PAGED = "tilewright_paged"  # a keyword of the model's forward, by which continuous batching takes its attention
 
 
@@ -242,9 +239,6 @@ def _attention(
         if k.size(-2) < queries:
             return "it is causal, with fewer keys than queries"
         k, v = k[..., :queries, :], v[..., :queries, :]  # a static cache is empty past the prompt
-    is_plain = visibility is None and mask is None and sinks is None and softcap is None and not dropout_p
-    if queries > 1 and is_plain and _suits_cudnn(q, k, v, causal):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
     if dropout_p and not torch.compiler.is_compiling():
         verifying.own_draws += 1
     try:
@@ -264,13 +258,3 @@ def _causal_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, *
         q, k, v = [x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v)]
     result = attention(q, k, v, padding, causal=True, window=window, cu_seqlens_q=cu_seqlens, **options)
     return result.squeeze(0).unflatten(1, (batch, length)).transpose(0, 1) if joins_rows else result
-
-
-def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
-    """SDPA then gives the call to cuDNN."""
-    flops = (2 if causal else 4) * q.numel() * k.size(-2)
-    if not cudnn_is_quicker(q.size(-2), k.size(-2), flops, causal=causal, masked=False, training=q.requires_grad):
-        return False
-    is_allowed = torch.compiler.is_compiling() or torch.backends.cuda.cudnn_sdp_enabled()
-    fits = q.size(-1) == v.size(-1) <= _LARGEST_CUDNN_HEAD and v.dtype is not torch.float32
-    return is_allowed and fits and not batch_invariant()

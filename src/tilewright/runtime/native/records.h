@@ -23,7 +23,7 @@ TILEWRIGHT_RECORD(Spec, slot, dtype, shape, strides, aligned, small_storage, off
 TILEWRIGHT_RECORD(Number, slot, dtype, wrapped, inverted);
 TILEWRIGHT_RECORD(Scalar, source, dtype);
 TILEWRIGHT_RECORD(Multiple, value, of);
-TILEWRIGHT_RECORD(Descriptor, base, shape, strides, block, layout);
+TILEWRIGHT_RECORD(Descriptor, base, shape, strides, block, layout, rounds_to_tf32);
 TILEWRIGHT_RECORD(Bound, number, low, high, allow_nonfinite);
 TILEWRIGHT_RECORD(Launch, kernel, grid, args, constants, num_warps, options, pdl);
 TILEWRIGHT_RECORD(Plan, buffers, bounds, launches, results);

@@ -58,6 +58,7 @@ class VariantKey {
       add('d', field(field(value, record::Descriptor::base), Spec::dtype).ptr());
       add_constant(field(value, record::Descriptor::block));
       add_constant(field(value, record::Descriptor::layout));
+      add('r', field(value, record::Descriptor::rounds_to_tf32).cast<bool>());
     } else if (PyTuple_Check(value.ptr())) {  // after the records above, which are tuples too
       for (const py::handle item : open_tuple(value)) add_argument(item);
     } else if (value.is_none()) {

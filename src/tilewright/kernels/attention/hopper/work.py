@@ -1,33 +1,15 @@
-"""Which tile of queries a program has, and which keys that tile sees."""
+"""Which tile a program has, of queries or of keys, and the part of the other side that it meets."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.attention.documents import find_document
-from tilewright.kernels.attention.problem import Sizes
+from tilewright.kernels.attention.hopper.form import Problem
 from tilewright.kernels.attention.schedule import Schedule, locate_tile
-from tilewright.kernels.lang.hopper import WARPGROUP_ROWS
-
-
-@dataclass(frozen=True)
-class Form:
-    rows: int
-    keys: int
-    stages: int
-    packed: bool
-    owns_keys: bool = False  # for `find_document`
-
-
-class Problem(NamedTuple):
-    sizes: Sizes
-    low: Any  # query i sees keys i + low to i + high
-    high: Any
-    scale: Any
 
 
 class Axis(NamedTuple):
@@ -46,6 +28,26 @@ class Work(NamedTuple):
     low: Any
     high: Any
     steps: Any  # tiles of keys. It is 0 only for a spare slot of packed documents
+
+
+class KeyWork(NamedTuple):
+    """A tile of keys. Each of its steps is a block of one head's queries."""
+
+    batch: Any
+    kv_head: Any
+    written: Any  # the batch of its gradients, where each split has its own
+    first_head: Any
+    heads: Any
+    queries: Axis
+    keys: Axis
+    low: Any
+    high: Any
+    has_tile: Any  # a spare slot of packed documents has none
+    rank: Any  # among its sequence's tiles
+    slot: Any  # of the sequence's first block, among those of its head
+    end_block: Any
+    blocks_before: Any  # the end_block of the tile before it
+    steps: Any
 
 
 @gluon.jit
@@ -71,22 +73,47 @@ def coordinates(work: Work, head: gl.tensor, axis: Axis, offset: gl.tensor) -> g
 
 
 @gluon.jit
-def hide_unseen(scores: gl.tensor, work: Work, first: gl.tensor, start: gl.tensor) -> gl.tensor:
-    """For a warpgroup's queries from `first`, and the keys from `start`."""
-    layout: gl.constexpr = scores.type.layout
-    all_see_from = gl.maximum(first + WARPGROUP_ROWS - 1 + work.low, work.keys.begin)
-    all_see_to = gl.minimum(first + work.high + 1, work.keys.end)
-    if (start < all_see_from) | (start + scores.shape[1] > all_see_to):
-        query = first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, layout))
-        step = gl.arange(0, scores.shape[1], gl.SliceLayout(0, layout))[None, :]
-        begin = gl.maximum(query + work.low, work.keys.begin) - start
-        end = gl.minimum(query + work.high + 1, work.keys.end) - start
-        scores = gl.where((step >= begin[:, None]) & (step < end[:, None]), scores, float("-inf"))
-    return scores
+def find_key_work(number: gl.tensor, problem: Problem, schedule: Schedule, FORM: gl.constexpr) -> KeyWork:
+    """A sequence's tiles have rising numbers."""
+    head, rank = locate_tile(number, schedule)
+    sizes, low, high, has_tile, slot = problem.sizes, problem.low, problem.high, True, 0
+    queries, keys = Axis(0, sizes.q_len, 0), Axis(0, sizes.kv_len, rank * FORM.keys)
+    if FORM.packed:
+        q_begin, q_end, k_begin, k_end, own_rank, has_tile = find_document(schedule.documents, rank, 1, FORM)
+        document, rank = rank - own_rank - k_begin // FORM.keys, own_rank
+        queries = Axis(q_begin, q_end, q_begin - ((q_begin - q_end) & (FORM.rows - 1)))
+        keys = Axis(k_begin, k_end, k_begin + rank * FORM.keys - ((k_begin - k_end) & (FORM.keys - 1)))
+        low, high, slot = low + k_end - q_end, high + k_end - q_end, q_begin // FORM.rows + document
+    first_block = (_clamped(keys.first - high, queries) - queries.first) // FORM.rows
+    end_block = gl.cdiv(_clamped(keys.first + FORM.keys - low, queries) - queries.first, FORM.rows)
+    blocks_before = gl.where(rank > 0, gl.cdiv(_clamped(keys.first - low, queries) - queries.first, FORM.rows), 0)
+    kv_id, split, most = head // problem.splits, head % problem.splits, gl.cdiv(sizes.group, problem.splits)
+    batch, kv_head, heads = (
+        kv_id // sizes.kv_heads,
+        kv_id % sizes.kv_heads,
+        gl.minimum(sizes.group - split * most, most),
+    )
+    written, first_head = split * sizes.batch + batch, kv_head * sizes.group + split * most
+    steps = (end_block - first_block) * heads
+    return KeyWork(
+        batch,
+        kv_head,
+        written,
+        first_head,
+        heads,
+        queries,
+        keys,
+        low,
+        high,
+        has_tile,
+        rank,
+        slot,
+        end_block,
+        blocks_before,
+        steps,
+    )
 
 
 @gluon.jit
-def rows_of(work: Work, first: gl.tensor, layout: gl.constexpr) -> gl.tuple:
-    """The coordinates of a warpgroup's queries, and which of them are in the sequence."""
-    query = first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, layout))
-    return (work.batch, work.head, query), (query >= work.queries.begin) & (query < work.queries.end)
+def _clamped(position: gl.tensor, axis: Axis) -> gl.tensor:
+    return gl.minimum(gl.maximum(position, axis.begin), axis.end)

@@ -11,8 +11,8 @@ from tilewright.core import InapplicableConstraint, cdiv
 from tilewright.core.dtypes import HALVES
 from tilewright.core.policy import Pins
 from tilewright.core.spec import ALIGNMENT
-from tilewright.kernels.gemm.config import GemmConfig
-from tilewright.kernels.gemm.heuristics import amd_rules, nvidia_costs
+from tilewright.kernels.gemm.config import GemmConfig, Objections
+from tilewright.kernels.gemm.heuristics import amd_rules, hopper_choices, hopper_costs, nvidia_costs
 from tilewright.kernels.gemm.heuristics.resources import accumulator_registers, shared_bytes, step_count, tile_count
 from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
 from tilewright.targets import Target
@@ -21,17 +21,19 @@ _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
 _MOST_ACCUMULATORS = {False: 128, True: 192}  # of a thread's 256 registers, by persistence: TMA needs no addresses
 _LARGEST_TMA_BLOCK = 256
 
-Objections = dict[GemmConfig, str | None]  # None for a config that may run
-
 
 def model_for(target: Target) -> Any:
     return amd_rules if target.backend == "hip" else nvidia_costs
 
 
+def cost_of(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
+    return (hopper_costs if config.warp_specialized else model_for(target)).cost(problem, config, target)
+
+
 def choices(problem: Problem, target: Target, pins: Pins, batch_invariant: bool) -> Iterator[Objections]:
     """Yields the configs tile by tile. Each satisfies the pins; if none can, InapplicableConstraint says why."""
     model = model_for(target)
-    pinned = _with_consequences(dict(pins))
+    pinned = with_consequences(dict(pins))
     if reason := against_pins(pinned, problem, target, batch_invariant):
         implied = reason.startswith("is_persistent") and "is_persistent" not in dict(pins)
         cause = f"{'idle_sms' if pinned.get('idle_sms') else 'realign'} needs is_persistent=True, and "
@@ -51,14 +53,18 @@ def choices(problem: Problem, target: Target, pins: Pins, batch_invariant: bool)
     # With ragged rows the choice would follow `expected`, a hint that must not change the result.
     may_split = "split_k" not in pinned and not batch_invariant and problem.grouping is not Grouping.ROWS
     kind = problem._replace(m=1, n=1, k=min(problem.k, 1), batch=1, expected=0)
-    for tile in tiles:
+    for tile in () if pinned.get("warp_specialized") else tiles:
         yield _variations(tile, None, kind, target, pins)
         if may_split and model.may_split(problem, tile):
             for splits in _splits(problem, replace(tile, **pinned) if pinned else tile, target):
                 yield _variations(tile, splits, kind, target, pins)
+    if not one_tile:
+        yield from hopper_choices.choices(problem, target, tuple(pinned.items()), may_split)
 
 
-def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
+def with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
+    if pinned.get("stream_k") or any([pinned.get(name, 1).bit_count() > 1 for name in ("block_m", "block_n")]):
+        pinned.setdefault("warp_specialized", True)
     if pinned.get("idle_sms") or pinned.get("realign"):
         pinned.setdefault("is_persistent", True)
     if pinned.get("fused_scatter"):
@@ -71,6 +77,10 @@ def _with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
 def against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batch_invariant: bool) -> str | None:
     """Return why these pins can never hold, or None."""
     persistent, splits, idle = pinned.get("is_persistent"), pinned.get("split_k", 1), pinned.get("idle_sms", 0)
+    if pinned.get("warp_specialized") and (reason := _against_gluon(pinned, problem, target, batch_invariant)):
+        return f"warp_specialized=True {reason}"
+    if pinned.get("stream_k") and not pinned.get("warp_specialized"):
+        return "stream_k=True needs warp_specialized=True"
     if pinned.get("fused_scatter"):
         if splits > 1:
             return f"fused_scatter=True cannot go with split_k={splits}, whose sums are finished by a second kernel"
@@ -106,6 +116,14 @@ def against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batch
     return None
 
 
+def _against_gluon(pinned: dict[str, Any], problem: Problem, target: Target, batch_invariant: bool) -> str | None:
+    if pinned.get("is_persistent") is False:
+        return "needs is_persistent=True"
+    if batch_invariant and (pinned.get("stream_k") or problem.dtype not in HALVES):
+        return "keeps batch invariance only for 16-bit operands, and without stream_k"
+    return hopper_choices.against_product(problem, target)
+
+
 def _splits(problem: Problem, tile: GemmConfig, target: Target) -> list[int]:
     """The values of split_k that are worth ranking. There are none once the tiles alone fill the SMs twice."""
     tiles, steps = tile_count(problem, tile), step_count(problem, tile)
@@ -119,7 +137,7 @@ def _splits(problem: Problem, tile: GemmConfig, target: Target) -> list[int]:
 @lru_cache(maxsize=8192)
 def _variations(tile: GemmConfig, splits: int | None, kind: Problem, target: Target, pins: Pins) -> Objections:
     """A tile's configs, each with any reason against it. Sizes play no part, so `kind` is a problem without them."""
-    pinned = _with_consequences(dict(pins))
+    pinned = with_consequences(dict(pins))
     tile = _adapted(replace(tile, **pinned), pinned, kind, target)
     if splits:
         configs = [_fitted(replace(tile, split_k=splits), pinned, kind, target)]
@@ -170,6 +188,10 @@ def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target
 
 
 def against_config(config: GemmConfig, problem: Problem, target: Target) -> str | None:
+    if config.warp_specialized:
+        return hopper_choices.against_config(config, problem, target)
+    if any([size.bit_count() != 1 for size in (config.block_m, config.block_n, config.num_warps)]):
+        return "has a side or warps that are no power of two, which needs warp_specialized=True"
     if (needed := shared_bytes(problem, config, target)) > target.shared_bytes:
         return f"needs {needed:,} bytes of shared memory, and there are {target.shared_bytes:,}"
     if (registers := accumulator_registers(problem, config, target)) > (

@@ -22,6 +22,7 @@ from tilewright.kernels.gemm.heuristics.resources import (
     programs_per_sm,
     step_count,
     tile_count,
+    transposed_operands,
     weight_matrices,
 )
 from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
@@ -47,17 +48,17 @@ class Fit(NamedTuple):
 
 # Each tile is another compile, so these are the few that came within 1% of some 90 on average.
 FITS = {
-    CandidateTile(128, 256, 128, 8, 4, True): Fit(0.988, 1.19),
-    CandidateTile(128, 128, 128, 4, 5, True): Fit(0.831, 1.15),
-    CandidateTile(64, 256, 128, 4, 4, True): Fit(0.661, 1.33),
-    CandidateTile(64, 128, 256, 4, 4, True): Fit(0.866, 1.36),
-    CandidateTile(64, 64, 256, 4, 6, True): Fit(1.07, 1.58),
+    CandidateTile(128, 256, 128, 8, 4, True): Fit(0.988, 1.27),
+    CandidateTile(128, 128, 128, 4, 5, True): Fit(0.843, 1.57),
+    CandidateTile(64, 256, 128, 4, 4, True): Fit(0.735, 1.45),
+    CandidateTile(64, 128, 256, 4, 4, True): Fit(0.93, 1.41),
+    CandidateTile(64, 64, 256, 4, 6, True): Fit(1.06, 1.71),
     CandidateTile(32, 128, 256, 4, 4, True): Fit(0.175, 1.83),
     CandidateTile(32, 64, 512, 4, 4, True): Fit(1.22, 1.55),
     CandidateTile(16, 64, 512, 4, 5, True): Fit(1.12, 2.04),
-    CandidateTile(128, 128, 128, 4, 3, False): Fit(1.23, 0.668),
-    CandidateTile(128, 64, 128, 4, 4, False): Fit(1.4, 0.72),
-    CandidateTile(64, 64, 64, 4, 3, False): Fit(1.42, 0.0657),
+    CandidateTile(128, 128, 128, 4, 3, False): Fit(1.25, 0.605),
+    CandidateTile(128, 64, 128, 4, 4, False): Fit(1.46, 0.518),
+    CandidateTile(64, 64, 64, 4, 3, False): Fit(1.45, 0.0725),
     CandidateTile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
     CandidateTile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
     CandidateTile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),
@@ -71,7 +72,7 @@ _SPLIT = {(128, 256, 128), (64, 64, 256), (16, 64, 256), (64, 64, 128), (16, 32,
 _STREAMING = (32, 128, True)
 # float32 and float64 pass through registers, and need smaller tiles.
 _WIDE_TILES = [
-    CandidateTile(128, 128, 64, 8, 3, False),
+    CandidateTile(128, 128, 128, 8, 3, False),
     CandidateTile(64, 64, 128, 4, 3, False),
     CandidateTile(32, 32, 128, 4, 3, False),
     CandidateTile(16, 32, 256, 4, 3, False),
@@ -177,7 +178,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     # One step of one program: how long it keeps an SM busy, and how long it takes with the SM to itself.
     work = rows * columns * depth * (_slowdown(problem) if rows > 1 else 1)
     scalars = 0 if config.realign else (unaligned_x * rows + unaligned_w * columns) * config.block_k
-    busy = fit.step * (_norm(2, work / c.sm_rate, (rows + columns) * depth / c.feed_rate) + c.barrier)
+    busy = fit.step * (smooth_max(2, work / c.sm_rate, (rows + columns) * depth / c.feed_rate) + c.barrier)
     if problem.packing is not WeightFormat.NONE:
         busy += columns * config.block_k / (_DECODE_RATE if rows > 1 else _ONE_ROW_DECODE_RATE)
     elif problem.gathered and config.is_persistent and not config.realign:
@@ -186,7 +187,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
         busy += scalars / c.unaligned_load_rate
         alone = busy + c.unaligned_latency
     else:
-        alone = _norm(2, busy, c.latency / max(config.num_stages - 1, 1))
+        alone = smooth_max(2, busy, c.latency / max(config.num_stages - 1, 1))
     stored = (problem.accumulator if splits > 1 else problem.out_dtype).itemsize
     storing = (
         rows
@@ -204,7 +205,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     shortest, each = steps * alone + epilogue, steps * busy + storing
     sm_time = rounds * max(shortest, together * each) + (max(shortest, rest * each) if rest else 0)
 
-    kernel = _norm(c.overlap, sm_time, _memory_time(problem), tiles * steps * work / c.chip_rate)
+    kernel = smooth_max(c.overlap, sm_time, memory_time(problem), tiles * steps * work / c.chip_rate)
     useful = min(batch * m * n * k / (rows * columns * config.block_k) * busy / target.cores, sm_time)
     costs = {
         "launch": c.launch + fit.start,
@@ -216,12 +217,18 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
         partials = 2 * batch * m * n * splits * stored
         costs["adding up the splits"] = c.second_launch + splits * c.split_latency + partials / c.partials_rate
     if config.realign:
-        copied = 2 * (unaligned_x * batch * m + unaligned_w * (problem.groups or batch) * n) * k * size
-        copies = unaligned_x + unaligned_w + problem.gathered
-        costs["realigning"] = (
-            copies * c.second_launch + copied / c.copy_rate + problem.gathered * m * k * size / c.memory_rate
-        )
+        costs["realigning"] = copy_time(problem, unaligned_x, unaligned_w)
+    elif any(turned := transposed_operands(problem, config, target)):
+        costs["transposing"] = copy_time(problem, *turned)
     return costs
+
+
+def copy_time(problem: Problem, of_x: bool, of_w: bool) -> float:
+    """To copy these operands, and to gather x's rows if they come through an index."""
+    c, line = CONSTANTS, k_per_matrix(problem) * problem.dtype.itemsize
+    copied = 2 * line * (of_x * problem.batch * problem.m + of_w * (problem.groups or problem.batch) * problem.n)
+    gathered = problem.gathered * problem.m * line
+    return (of_x + of_w + problem.gathered) * c.second_launch + copied / c.copy_rate + gathered / c.memory_rate
 
 
 def least_cost_ns(problem: Problem) -> int:
@@ -230,12 +237,12 @@ def least_cost_ns(problem: Problem) -> int:
     It is in integers, so that one general plan can decline a product of any large size.
     """
     c, (m, n, k), size = CONSTANTS, problem[:3], problem.dtype.itemsize
-    work = problem.batch * m * n * k * size * (_slowdown(problem) if m > 1 else 1)
+    work = problem.batch * m * n * k * size * (int(_slowdown(problem)) if m > 1 and not problem.low_precision else 1)
     read = problem.batch * k * (m * size + n * int(problem.weight_bytes))
     return int(1000 * c.launch) + maximum(work // ceil(c.chip_rate / 1000), read // ceil(c.memory_rate / 1000))
 
 
-def _memory_time(problem: Problem) -> float:
+def memory_time(problem: Problem) -> float:
     c, m, n, k = CONSTANTS, problem.m, problem.n, k_per_matrix(problem)
     rows = problem.batch * m * (k * problem.dtype.itemsize + c.write_share * n * problem.out_dtype.itemsize)
     return (rows + weight_matrices(problem) * n * k * problem.weight_bytes) / c.memory_rate
@@ -247,13 +254,14 @@ _ONE_ROW_DECODE_RATE = 1e5  # the one-row kernel has no barriers
 _GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
 
 
-def _slowdown(problem: Problem) -> int:
-    """The cost of a byte of K relative to 16-bit operands, from the data sheet. TF32 is rounded in registers."""
+def _slowdown(problem: Problem) -> float:
+    """The cost of a byte of K relative to 16-bit operands. TF32 passes through registers, and fp8 is promoted there."""
     if problem.dtype is torch.float32:
-        return 2 if problem.low_precision else 8
+        return 8 if not problem.low_precision else 5 if Layout.LINE_MAJOR in (problem.x, problem.w) else 2
+    if problem.is_exact_fp8:
+        return 1.4
     return 4 if problem.dtype is torch.float64 else 1
 
 
-def _norm(power: float, a: float, b: float, c: float = 0) -> float:
-    """A smooth maximum."""
+def smooth_max(power: float, a: float, b: float, c: float = 0) -> float:
     return (a**power + b**power + c**power) ** (1 / power)

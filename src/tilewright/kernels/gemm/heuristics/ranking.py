@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -9,8 +11,9 @@ from typing import Any, NamedTuple
 from tilewright.core import InapplicableConstraint, Policy, cdiv
 from tilewright.core.dtypes import short_name
 from tilewright.core.policy import Pins
-from tilewright.kernels.gemm.config import GemmConfig, merged
-from tilewright.kernels.gemm.heuristics.choices import Objections, against_config, against_pins, choices, model_for
+from tilewright.kernels.gemm.config import GemmConfig, Objections, for_portable_kernel, merged
+from tilewright.kernels.gemm.heuristics import hopper_choices
+from tilewright.kernels.gemm.heuristics.choices import against_config, against_pins, choices, cost_of, with_consequences
 from tilewright.kernels.gemm.heuristics.resources import shared_bytes
 from tilewright.kernels.gemm.problem import Problem
 from tilewright.kernels.hints import next_power_of_2
@@ -59,8 +62,7 @@ class Ranking:
         if self.winner:
             others = {c.config: c for c in _rank(problem, target, self.pins, self.batch_invariant).candidates}
             return others.pop(self.winner.config, Candidate(self.winner.config, {})), *others.values()
-        cost = model_for(target).cost
-        found = [Candidate(c, cost(problem, c, target)) for c, reason in self._objections().items() if not reason]
+        found = [Candidate(c, cost_of(problem, c, target)) for c, reason in self._objections().items() if not reason]
         return tuple(sorted(found, key=lambda candidate: candidate.total))
 
     @property
@@ -79,6 +81,9 @@ def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: boo
     if problem.groups:  # the groups' sizes are a guess anyway, and a coarser total needs fewer general plans
         side = "m" if problem.has_ragged_rows else "k"
         problem = problem._replace(**{side: _to_four_bits(getattr(problem, side))})
+    elif not problem.gated and hopper_choices.is_candidate(problem, target) and not is_tall(problem.m // 4, problem.n):
+        step = 16 if problem.m <= 512 else 32 if problem.m <= 1024 else 64  # its tiles come in steps of 16 rows
+        return _rank(problem.bucket()._replace(m=int(cdiv(problem.m, step)) * step), target, pins, batch_invariant)
     elif is_tall(problem.m, problem.n):
         problem = problem._replace(m=next_power_of_2(problem.m))
     return _rank(problem.bucket(), target, pins, batch_invariant)
@@ -97,16 +102,39 @@ def _to_four_bits(size: int) -> Any:
     return cdiv(size, step) * step
 
 
-def rank_under(policy: Policy, problem: Problem, target: Target, pins: Pins) -> Ranking:
-    """`rank`, without the configs that the policy forbids."""
+def rank_under(
+    policy: Policy, problem: Problem, target: Target, pins: Pins, against_gluon: Callable[[], str | None] = lambda: None
+) -> Ranking:
+    """`rank`, without the configs that the policy forbids, or that the call has something against.
+
+    A whole config may be `plan`'s, whose caller never asked for Gluon. Where that cannot run, the portable kernel does.
+    """
+    try:
+        return rank(problem, target, _allowed(policy, problem, target, pins, against_gluon), policy.batch_invariant)
+    except InapplicableConstraint as error:
+        if not (portable := for_portable_kernel(pins)):
+            raise
+        warnings.warn(f"The portable kernel takes the config's place: {error}", RuntimeWarning, stacklevel=2)
+        return rank_under(policy, problem, target, portable)
+
+
+def _allowed(
+    policy: Policy, problem: Problem, target: Target, pins: Pins, against_gluon: Callable[[], str | None]
+) -> Pins:
+    given = with_consequences(dict(pins))
     if not policy.allows_split_k(problem.dtype):
-        if (splits := dict(pins).get("split_k", 1)) > 1:
+        if (splits := given.get("split_k", 1)) > 1 or given.get("stream_k"):
+            pin = f"split_k={splits}" if splits > 1 else "stream_k=True"
             raise InapplicableConstraint(
-                f"split_k={splits} is forbidden for {short_name(problem.dtype)}, because its "
+                f"{pin} is forbidden for {short_name(problem.dtype)}, because its "
                 "allow_*_reduced_precision_reduction in torch.backends.cuda.matmul is (False, False)"
             )
         pins = merged(pins, (("split_k", 1),))
-    return rank(problem, target, pins, policy.batch_invariant)
+    if given.get("warp_specialized", hopper_choices.is_candidate(problem, target)) and (reason := against_gluon()):
+        if given.get("warp_specialized"):
+            raise InapplicableConstraint(f"warp_specialized=True {reason}")
+        pins = merged(pins, (("warp_specialized", False),))
+    return pins
 
 
 @lru_cache(maxsize=2048)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from math import ceil, exp, sqrt, tanh
 
+import torch
+
 from tilewright.core import cdiv
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.config import GemmConfig
@@ -14,6 +16,7 @@ from tilewright.targets.target import REGISTERS_PER_SM
 _SCRATCH_BYTES = 2304  # barriers, and a bias on its way to the accumulators' layout
 _MOST_WARPS = 32  # on an SM, as the costs were fitted
 _OTHER_REGISTERS = 48  # of a thread, beside its accumulators
+_READS_THAT_REPAY_X, _READS_THAT_REPAY_W = 1024, 128  # a copy of it: a K-major x costs an eighth, and w over half
 
 
 def tile_count(problem: Problem, config: GemmConfig) -> int:
@@ -60,6 +63,24 @@ def is_swapped(problem: Problem, config: GemmConfig, narrowest: int, target: Tar
     return wanted and config.block_m > 1 and 16 < target.gemm.instruction_rows <= narrowest
 
 
+def transposed_operands(problem: Problem, config: GemmConfig, target: Target) -> tuple[bool, bool]:
+    """Whether x, and whether w, is first copied so that it runs along its lines.
+
+    Exact float32 has no matrix instruction. Threads then read K-major tiles from shared memory with bank conflicts.
+    """
+    is_exact = problem.dtype is torch.float32 and not problem.low_precision and problem.packing is WeightFormat.NONE
+    if not (is_exact and target.gemm.measured) or config.block_m == 1 or config.is_persistent or problem.groups:
+        return False, False
+    return (
+        bool(problem.x is Layout.K_MAJOR and problem.n >= _READS_THAT_REPAY_X and not problem.m % 4),
+        bool(
+            problem.w is Layout.K_MAJOR
+            and problem.m >= _READS_THAT_REPAY_W
+            and not problem.n % (8 if problem.gated else 4)
+        ),
+    )
+
+
 def one_row_vector(problem: Problem, config: GemmConfig) -> int:
     """How many weights along K a thread of a one-row kernel loads at once. It is 1 for other kernels."""
     if config.block_m > 1 or problem.w is not Layout.K_MAJOR:
@@ -87,7 +108,7 @@ def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
 
 def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) -> int:
     """For one thread. Exact fp8 sums need a second set, for the tensor cores' own partial sums."""
-    words = problem.accumulator.itemsize // 4 * (2 if problem.dtype.itemsize == 1 and not problem.low_precision else 1)
+    words = problem.accumulator.itemsize // 4 * (2 if problem.is_exact_fp8 else 1)
     lanes = config.block_k // one_row_vector(problem, config) if config.block_m == 1 else config.block_m
     return lanes * config.block_n * words // (config.num_warps * target.warp_size)
 

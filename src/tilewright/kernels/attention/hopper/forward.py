@@ -20,7 +20,9 @@ from tilewright.kernels.attention.forward_kernels import (
     fused_softmax_step,
     scaled_max,
 )
-from tilewright.kernels.attention.hopper.work import Problem, Work, coordinates, find_work, hide_unseen, rows_of
+from tilewright.kernels.attention.hopper.form import Problem
+from tilewright.kernels.attention.hopper.tiles import as_operand, hide_unseen, rows_of, start_scores, store_rows
+from tilewright.kernels.attention.hopper.work import Work, coordinates, find_work
 from tilewright.kernels.attention.schedule import Schedule
 from tilewright.kernels.lang import hopper
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
@@ -47,20 +49,18 @@ def forward(
     PDL: gl.constexpr,
 ) -> None:
     rings = Rings(
-        hopper.new_number_ring(_CONSUMERS),
+        hopper.new_number_ring(1, _CONSUMERS),
         hopper.new_ring(descriptors[0], _CONSUMERS, 1),
         hopper.new_ring(descriptors[1], FORM.stages, _CONSUMERS),
         hopper.new_ring(descriptors[2], FORM.stages, _CONSUMERS),
     )
     wait_for_predecessor(PDL)
-    gl.warp_specialize(
-        [
-            (_consume, (rings, problem, results, schedule, FORM, 0)),
-            (_consume, (rings, problem, results, schedule, FORM, 1)),
-            (_produce, (rings, problem, descriptors, schedule, counter, FORM)),
-        ],
-        [4, 1],  # warps of the roles after the first
-        [240, 24],  # their registers
+    hopper.run_roles(
+        (_consume, (rings, problem, results, schedule, FORM)),
+        _CONSUMERS,
+        [(_produce, (rings, problem, descriptors, schedule, counter, FORM))],
+        1,
+        FORM.registers,
     )
 
 
@@ -72,7 +72,7 @@ def _produce(
     while number < schedule.heads * schedule.tiles:
         work = find_work(number, problem, schedule, FORM)
         if work.steps > 0:
-            hopper.send_number(rings.numbers, drawn, number)
+            hopper.send_numbers(rings.numbers, drawn, (number,))
             for consumer in gl.static_range(_CONSUMERS):
                 at = coordinates(work, work.head, work.queries, consumer * WARPGROUP_ROWS)
                 hopper.fill(rings.q, q_count + consumer, descriptors[0], at)
@@ -83,20 +83,20 @@ def _produce(
                 hopper.fill(rings.v, count, descriptors[2], at)
                 count += 1
         number = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
-    hopper.send_number(rings.numbers, drawn, -1)
+    hopper.send_numbers(rings.numbers, drawn, (-1,))
 
 
 @gluon.jit
 def _consume(
     rings: Rings, problem: Problem, results: Results, schedule: Schedule, FORM: gl.constexpr, CONSUMER: gl.constexpr
 ) -> None:
-    number, drawn, count = hopper.receive_number(rings.numbers, 0), 0, 0
+    number, drawn, count = hopper.receive_numbers(rings.numbers, 0)[0], 0, 0
     while number >= 0:
         work = find_work(number, problem, schedule, FORM)
         first = work.queries.first + CONSUMER * WARPGROUP_ROWS
         _attend(rings, drawn * _CONSUMERS + CONSUMER, count, work, first, problem.scale, results, FORM)
         drawn, count = drawn + 1, count + work.steps
-        number = hopper.receive_number(rings.numbers, drawn)
+        number = hopper.receive_numbers(rings.numbers, drawn)[0]
 
 
 @gluon.jit
@@ -115,41 +115,33 @@ def _attend(
     by_result: gl.constexpr = gl.SliceLayout(1, accumulator_layout(WIDTH))
     q, start = take(rings.q, q_count), work.keys.first
 
-    scores = warpgroup_mma_wait(0, [_start_scores(q, take(rings.k, count))])
+    scores = warpgroup_mma_wait(0, [start_scores(q, take(rings.k, count))])
     release(rings.k, count)
     row_max = gl.full([WARPGROUP_ROWS], float("-inf"), gl.float32, gl.SliceLayout(1, scores.type.layout))
-    scores = hide_unseen(scores, work, first, start)
+    scores = hide_unseen(scores, first, start, work.keys, work.low, work.high)
     row_max, offset, p, _ = fused_softmax_step(scores, row_max, row_max, scale * LOG2_E)
-    row_sum, weights, acc = gl.sum(p, 1), _as_weights(p, rings.v), hopper.zeros(WIDTH)
+    row_sum, weights, acc = gl.sum(p, 1), as_operand(p, rings.v.tiles), hopper.zeros(WIDTH)
     for _step in range(1, work.steps):
         start += FORM.keys
-        pending_scores = _start_scores(q, take(rings.k, count + 1))
+        pending_scores = start_scores(q, take(rings.k, count + 1))
         pending = warpgroup_mma(weights, take(rings.v, count), acc, is_async=True)
         scores = warpgroup_mma_wait(1, [pending_scores])
         release(rings.k, count + 1)
-        scores = hide_unseen(scores, work, first, start)
+        scores = hide_unseen(scores, first, start, work.keys, work.low, work.high)
         row_max, offset, p, alpha = fused_softmax_step(scores, row_max, offset, scale * LOG2_E)
         row_sum = gl.fma(row_sum, alpha, gl.sum(p, 1))
         acc, _weights = warpgroup_mma_wait(0, [pending, weights])  # the product reads their registers until then
         release(rings.v, count)
-        acc, weights = acc * gl.convert_layout(alpha, by_result)[:, None], _as_weights(p, rings.v)
+        acc, weights = acc * gl.convert_layout(alpha, by_result)[:, None], as_operand(p, rings.v.tiles)
         count += 1
     release(rings.q, q_count)
     pending = warpgroup_mma(weights, take(rings.v, count), acc, is_async=True)
     factor = _finish_softmax(results, work, first, scaled_max(row_max, offset, scale), row_sum)
     acc, _weights = warpgroup_mma_wait(0, [pending, weights])
     release(rings.v, count)
-    _store(results.out, work, first, acc * gl.convert_layout(factor, by_result)[:, None])
-
-
-@gluon.jit
-def _start_scores(q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor) -> gl.base_value:
-    return warpgroup_mma(q, k.permute((1, 0)), hopper.zeros(k.shape[0]), use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _as_weights(p: gl.tensor, v: Ring) -> gl.tensor:
-    return gl.convert_layout(p.to(v.tiles.dtype), hopper.operand_layout(v.tiles.shape[-1]))
+    store_rows(
+        results.out, (work.batch, work.head), work.queries, first, acc * gl.convert_layout(factor, by_result)[:, None]
+    )
 
 
 @gluon.jit
@@ -164,15 +156,6 @@ def _finish_softmax(
     row_sum = gl.where(row_sum == 0, 1.0, row_sum)
     if results.lse is not None:
         layout: gl.constexpr = row_sum.type.layout.parent
-        rows, valid = rows_of(work, first, layout)
+        rows, valid = rows_of((work.batch, work.head), work.queries, first, layout)
         gl.store(address(results.lse, rows), finite(row_max) + gl.log(row_sum), valid)
     return alpha / row_sum
-
-
-@gluon.jit
-def _store(out: gl.tuple, work: Work, first: gl.tensor, tile: gl.tensor) -> None:
-    layout: gl.constexpr = hopper.store_layout(tile.shape[1])
-    rows, valid = rows_of(work, first, layout)
-    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))[None, :]
-    tile = gl.convert_layout(tile.to(out.base.dtype.element_ty), layout)
-    gl.store(address(out, rows)[:, None] + column, tile, valid[:, None] & (column < out.head_dim))

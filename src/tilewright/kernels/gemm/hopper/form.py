@@ -1,0 +1,72 @@
+"""What a binary of the Gluon kernel knows of its product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+
+from tilewright.kernels.gemm.hopper.geometry import WARPGROUP_LINES, Geometry
+
+_MOST_SLOTS = 2  # of the widest chunks, for each consumer
+
+
+@dataclass(frozen=True)
+class Store:
+    """Of one chunk of one output."""
+
+    kind: int  # which of `Form.chunk_widths` it has
+    slot: int  # among that width's staging buffers
+    pending: int  # the stores since the last one from that buffer
+
+
+@dataclass(frozen=True)
+class Form:
+    swapped: bool
+    consumers: int
+    registers: tuple[int, int]
+    stages: int
+    pieces: tuple[int, ...]
+    offsets: tuple[int, ...]  # of the pieces, and then their end
+    bits: int  # of an operand's element
+    gathers: bool
+    shifted: bool  # see `producer.first_line`
+    promotes: bool  # each step's product is added to the sums in float32
+    gate: str  # how a gate's two halves lie in a piece: "halves", "interleaved", or "" without one
+    left_k_major: bool
+    right_k_major: bool
+    chunk_offsets: tuple[int, ...]
+    chunk_widths: tuple[int, ...]  # the different ones
+    slots: tuple[int, ...]  # staging buffers for each of those
+    stores: tuple[tuple[Store, ...], ...]  # by chunk and output
+    stored_at_once: int  # the other chunks wait in registers, until the next tile's steps
+    held: int
+    wide_index: bool
+
+
+@cache  # constants are told apart by identity
+def form_for(geometry: Geometry, outputs: int, out_size: int, spare_slots: int, **known: object) -> Form:
+    chunks, widths = geometry.chunks, tuple(sorted(set(geometry.chunks)))
+    widest = chunks.count(widths[-1])
+    slots = (*[1] * (len(widths) - 1), min(1 + spare_slots, _MOST_SLOTS, widest * outputs))
+    kinds = [widths.index(width) for width in chunks for _ in range(outputs)]
+    buffers = [(kind, kinds[:n].count(kind) % slots[kind]) for n, kind in enumerate(kinds)]
+    # The tile before has the same stores, so the search for a buffer's last use wraps around.
+    stores = [Store(*buffer, (buffers[n:] + buffers[:n])[::-1].index(buffer)) for n, buffer in enumerate(buffers)]
+    chunk_registers = WARPGROUP_LINES * widths[-1] * outputs * out_size // (128 * 4)
+    held = max(min(widest - slots[-1] // outputs, geometry.spare_registers // chunk_registers), 0)
+    return Form(
+        swapped=geometry.swapped,
+        consumers=geometry.consumers,
+        registers=geometry.registers,
+        pieces=geometry.pieces,
+        offsets=(0, *accumulate(geometry.pieces)),
+        gathers=geometry.gathers,
+        chunk_offsets=(0, *accumulate(chunks)),
+        chunk_widths=widths,
+        slots=slots,
+        stores=tuple([tuple(stores[n : n + outputs]) for n in range(0, len(stores), outputs)]),
+        stored_at_once=len(chunks) - held,
+        held=held,
+        **known,  # type: ignore[arg-type]
+    )

@@ -1,0 +1,100 @@
+"""How the Gluon kernel divides a tile among its warpgroups, and a wave among its programs. It imports no Gluon.
+
+The left operand has 64 lines for each consumer. The right one's come in pieces, because the width of a matrix
+instruction is a power of two in Gluon: 208 is 16, 64 and 128. A tile is `swapped` if the weights are on the left.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from tilewright.core import cdiv
+from tilewright.core.sizes import maximum, minimum
+from tilewright.kernels.gemm.config import GemmConfig
+from tilewright.kernels.gemm.problem import Problem
+
+WARPGROUP_LINES = 64
+CHUNK = 64  # the most lines of a piece that are stored at once
+LEFT_LINES = (64, 128, 192)
+# Of a consumer's thread and of the producer's, by the number of consumers. An SM has 512 for a thread of each role.
+_REGISTERS = {1: (232, 56), 2: (232, 40), 3: (160, 32)}
+_GATHERING_REGISTERS = {1: (232, 56), 2: (224, 56), 3: (152, 56)}
+_OTHER_REGISTERS = 30  # of a consumer, beside its sums and the chunks that it holds
+_BARRIER_BYTES = 1024
+_MOST_PARTS = 8  # a tile's last program adds them one after another
+# In bytes of K: the time in which a helper hands on its sums, and the least saving that is worth a tail.
+_HANDING_DEPTH, _LEAST_SAVED_DEPTH = 896, 384
+# A tile's last part is longer by the time that an SM takes to load so much, in which the others' sums arrive.
+_LEAD_BYTES = 270_000
+
+
+class Geometry(NamedTuple):
+    swapped: bool
+    consumers: int
+    pieces: tuple[int, ...]  # their widths, rising
+    chunks: tuple[int, ...]  # the widths in which the results are stored
+    gathers: bool  # the producer loads x's rows through an index
+    registers: tuple[int, int]
+    spare_registers: int  # of a consumer's thread while it multiplies
+    slot_bytes: int  # of one more staging buffer for each consumer
+    shared_bytes: int  # with one buffer for each width of chunk
+
+
+def is_swapped(config: GemmConfig) -> bool:
+    return config.block_m not in LEFT_LINES
+
+
+def geometry_of(problem: Problem, config: GemmConfig) -> Geometry:
+    gathers = problem.gathered and not config.realign
+    return _geometry(
+        config, problem.dtype.itemsize, problem.out_dtype.itemsize, problem.gated, problem.is_exact_fp8, gathers
+    )
+
+
+@cache
+def _geometry(config: GemmConfig, size: int, out_size: int, gated: bool, promotes: bool, gathers: bool) -> Geometry:
+    left, right = (config.block_n, config.block_m) if is_swapped(config) else (config.block_m, config.block_n)
+    consumers = left // WARPGROUP_LINES
+    # ptxas refuses an instruction whose sums outnumber a thread's even share of the registers.
+    widest = 128 if promotes or consumers > 2 else 256
+    pieces = (*[width for width in (16, 32, 64, 128) if right % widest & width], *[widest] * (right // widest))
+    results = [width // (1 + gated) for width in pieces]
+    most = min(CHUNK, results[0]) if gated else CHUNK  # each width of chunk takes a buffer
+    chunks = tuple([min(width, most) for width in results for _ in range(cdiv(width, most))])
+    registers = (_GATHERING_REGISTERS if gathers else _REGISTERS)[consumers]
+    spare = registers[0] - _OTHER_REGISTERS - (right + promotes * pieces[-1]) // 2
+    shared = config.num_stages * (left + right) * config.block_k * size + left * sum(set(chunks)) * out_size
+    slot = left * chunks[-1] * out_size
+    return Geometry(
+        is_swapped(config), consumers, pieces, chunks, gathers, registers, spare, slot, shared + _BARRIER_BYTES
+    )
+
+
+class Shares(NamedTuple):
+    """How programs share the last wave of tiles. See stream_k.py."""
+
+    whole_tiles: Any  # they come first
+    tiles: Any
+    parts: Any  # programs for each
+    steps: Any  # of each part but the last
+    last_steps: Any
+    helpers: Any  # the first programs, which take the tails
+    tail: Any  # steps
+
+
+def shares_for(tiles: int, steps: int, config: GemmConfig, itemsize: int, sms: int) -> Shares:
+    """Nothing here branches on a size, so that one general plan serves many."""
+    depth = config.block_k * itemsize
+    busy = max(config.block_m * config.block_n // WARPGROUP_LINES, config.block_m + config.block_n) * depth
+    lead = minimum(round(_LEAD_BYTES / busy), steps // 4)
+    whole, rest = (tiles - 1) // sms * sms, steps - lead
+    shared = tiles - whole
+    parts = maximum(minimum(minimum(sms // shared, _MOST_PARTS), rest // 2), 1)
+    helpers = minimum(sms - parts * shared, shared)
+    turns = cdiv(shared, maximum(helpers, 1))  # a helper must be through them when the parts end
+    saved = rest // parts - cdiv(turns * (rest + cdiv(_HANDING_DEPTH, depth)), turns * parts + 1)
+    helps = minimum(maximum(saved * depth // _LEAST_SAVED_DEPTH, 0), minimum(helpers, 1))  # 1 or 0
+    each = helps * (rest // parts - saved) + (1 - helps) * minimum((rest + parts // 2) // parts, steps // parts)
+    tail = helps * (rest - parts * each)
+    return Shares(whole, shared, parts, each, steps - tail - (parts - 1) * each, helps * helpers, tail)

@@ -1,0 +1,117 @@
+"""Launches the Gluon product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.core import Planner, Spec, cdiv
+from tilewright.core.sizes import minimum
+from tilewright.kernels.gemm import activations, matrices
+from tilewright.kernels.gemm.epilogue import Epilogue, epilogue_arguments, in_vectors
+from tilewright.kernels.gemm.heuristics.resources import most_row_tiles, step_count
+from tilewright.kernels.gemm.hopper.form import form_for
+from tilewright.kernels.gemm.hopper.geometry import WARPGROUP_LINES, Geometry, geometry_of, shares_for
+from tilewright.kernels.gemm.loads import RAGGED_LIMIT
+from tilewright.kernels.gemm.matrices import Indexed, descriptor
+from tilewright.kernels.gemm.packed import Packed
+from tilewright.kernels.gemm.problem import Grouping
+from tilewright.kernels.gemm.product import Product, group_arguments, index_dtype, tile_order
+from tilewright.kernels.gemm.scatter import gather_rows
+from tilewright.kernels.gemm.schedule import TileSchedule
+from tilewright.kernels.lang.gluon import importing_gluon
+from tilewright.kernels.pointwise.copying import new_counters
+
+
+def obstacle(outputs: Sequence[Spec], weights: Sequence[Spec | Packed], epilogue: Epilogue) -> str | None:
+    """What keeps a call from this kernel, of the things that its Problem does not show."""
+    if epilogue.activation and epilogue.activation.__module__ != activations.__name__:
+        return "cannot run a user's activation, which may call what Gluon lacks"
+    if len(weights) > 1 and not matrices.can_pair(weights):
+        return "needs a gate's weights interleaved, or as the halves of one column-major matrix"
+    if not all([in_vectors(out) and out.dtype == outputs[0].dtype for out in outputs]):
+        return "needs outputs of one dtype, with aligned rows"
+    return None
+
+
+def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilogue) -> None:
+    with importing_gluon():
+        from tilewright.kernels.gemm.hopper import kernel, stream_k
+
+    problem, config = product.problem, product.config
+    geometry, size = geometry_of(problem, config), problem.dtype.itemsize
+    order = -1 if geometry.swapped else 1  # from rows and columns to left and right
+    row_tiles, column_tiles = (most_row_tiles(problem, config.block_m), cdiv(problem.n, config.block_n))[::order]
+    tiles, steps = problem.batch * row_tiles * column_tiles, step_count(problem, config)
+    programs, sharing = minimum(tiles, sms := p.target.cores - config.idle_sms), None
+    if config.stream_k:
+        shares = shares_for(tiles, steps, config, size, sms)
+        slots = shares.tiles * shares.parts
+        sums = p.empty((slots * config.block_m * config.block_n,), torch.float32)
+        sharing = stream_k.Sharing(shares, sums, p.empty((slots * geometry.consumers,), torch.int64))
+        programs = minimum(shares.whole_tiles + slots + shares.helpers, sms)
+
+    shifted = not (geometry.swapped or problem.groups) and problem.batch == 1 and problem.m <= RAGGED_LIMIT.value
+    left, right = _operands(p, product, geometry)
+    form = form_for(
+        geometry,
+        len(outputs),
+        problem.out_dtype.itemsize,
+        (p.target.shared_bytes - geometry.shared_bytes) // geometry.slot_bytes,
+        stages=config.num_stages,
+        bits=8 * size,
+        shifted=bool(shifted),
+        promotes=problem.is_exact_fp8,
+        gate="" if not problem.gated else "halves" if len(product.weights) > 1 else "interleaved",
+        left_k_major=geometry.gathers or left.k_major.value,
+        right_k_major=right[0].k_major.value,
+        wide_index=index_dtype(*epilogue.terms, epilogue.row_scale) is torch.int64,
+    )
+    blocks = [(WARPGROUP_LINES, width)[::order] for width in form.chunk_widths]
+    stores = [
+        tuple([descriptor(out, *block, ragged=problem.has_ragged_rows or shifted) for out in outputs])
+        for block in blocks
+    ]
+    groups, grouping = group_arguments(problem, product.groups, row_tiles)
+    sides = (config.block_m, config.block_n)[::order]
+    p.launch(
+        kernel.gemm,
+        (programs,),
+        left,
+        right,
+        epilogue_arguments(outputs, epilogue)._replace(outputs=tuple(stores)),
+        TileSchedule(row_tiles, column_tiles, problem.batch, minimum(config.group_m, row_tiles), 1, steps),
+        groups,
+        groups and new_counters(p, 1),  # in a fixed order, uneven tiles drift apart and stop sharing operands in L2
+        sharing,
+        EPILOGUE=epilogue.function,
+        ACTIVATION=epilogue.activation,
+        ORDER=tile_order(*sides, config.block_k, loop=True, batched=problem.batch > 1, **grouping),
+        FORM=form,
+    )
+
+
+def _operands(p: Planner, product: Product, geometry: Geometry) -> tuple[Any, tuple[Any, ...]]:
+    problem, config, x, weights, _ = product
+    ragged = matrices.K if problem.grouping is Grouping.DEPTH else None
+    k_major = problem.dtype.itemsize != 2 or None  # the matrix units transpose only 16-bit operands
+    specs = [matrices.realigned(p, w, ragged, k_major) for w in weights if isinstance(w, Spec)]
+
+    def by_descriptor(matrix: Spec, lines: int) -> Any:
+        return matrices.by_descriptor(matrix, lines, config.block_k, ragged, tf32=problem.dtype is torch.float32)
+
+    def in_pieces(first: Spec, second: Spec | None = None) -> tuple[Any, ...]:
+        if second:
+            return tuple(
+                [matrices.by_paired_descriptor(first, second, n, config.block_k, False) for n in geometry.pieces]
+            )
+        return tuple([by_descriptor(first, lines) for lines in geometry.pieces])
+
+    if geometry.gathers:
+        return matrices.by_pointer(p, x), in_pieces(*specs)
+    x = matrices.realigned(p, gather_rows(p, x) if isinstance(x, Indexed) else x, ragged, k_major)
+    if geometry.swapped:
+        return by_descriptor(specs[0], WARPGROUP_LINES), in_pieces(x)
+    return by_descriptor(x, WARPGROUP_LINES), in_pieces(*specs)

@@ -1,0 +1,190 @@
+"""The role that hands out a program's jobs and loads their operands."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from tilewright.kernels.gemm.hopper.stream_k import Sharing, my_share
+from tilewright.kernels.gemm.loads import BlockCursor, PointerOperand, TmaOperand, gather_row_index, tile_cursor
+from tilewright.kernels.gemm.schedule import Span, TilePosition, count_ragged_tiles, count_tiles, locate
+from tilewright.kernels.lang import hopper
+from tilewright.kernels.lang.hopper import WARPGROUP_ROWS, Ring
+
+
+class Job(NamedTuple):
+    """A tile of the result, or some of its steps along K."""
+
+    batch: Any  # or the group
+    row: Any  # with ragged rows, counted from the span's start
+    column: Any
+    steps: Any  # 0 ends the program
+    span_start: Any
+    span_size: Any
+    slot: Any  # these two are as in stream_k.Share, with the slot counted over all tiles
+    peers: Any
+
+
+_JOB_FIELDS = gl.constexpr(len(Job._fields))
+
+
+class Rings(NamedTuple):
+    jobs: Ring
+    stages: Ring  # its tiles are the left operand's, with a slot for each consumer in each stage, and each piece's
+
+
+@gluon.jit
+def new_rings(left: gl.tuple, right: gl.tuple, ORDER: gl.constexpr, FORM: gl.constexpr) -> Rings:
+    SLOTS: gl.constexpr = FORM.stages * FORM.consumers
+    if FORM.gathers:
+        DTYPE: gl.constexpr = left.pointer.dtype.element_ty
+        layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([WARPGROUP_ROWS, ORDER.block_k], DTYPE)
+        left_tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, WARPGROUP_ROWS, ORDER.block_k], layout)
+    else:
+        left_tiles = hopper.slots_for(left.descriptor, SLOTS)
+    right_tiles = [hopper.slots_for(piece.descriptor, FORM.stages) for piece in right]  # type: gl.tuple
+    WRITERS: gl.constexpr = 1 + 128 * FORM.gathers  # each thread that gathers arrives
+    jobs = hopper.new_number_ring(_JOB_FIELDS, FORM.consumers)
+    return Rings(jobs, hopper.ring_of((left_tiles,) + right_tiles, FORM.stages, WRITERS, FORM.consumers))
+
+
+@gluon.jit
+def lines_left(job: Job, lines: gl.tensor, ORDER: gl.constexpr) -> gl.tensor:
+    """Of the left operand, from the tile's first. A consumer that has none only passes the stages on."""
+    return (job.span_size if ORDER.ragged_rows else lines) - job.row
+
+
+@gluon.jit
+def first_line(lines: gl.tensor, CONSUMER: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
+    """A consumer's, from the job's row. If they are shifted, the first 64 lines are the partial ones, and not the last.
+
+    That one is then negative. Its load starts at 0, and the store cuts off what the next one has too.
+    """
+    return CONSUMER * WARPGROUP_ROWS - (-lines & (WARPGROUP_ROWS - 1) if FORM.shifted else 0)
+
+
+@gluon.jit
+def produce(
+    rings: Rings,
+    left: gl.tuple,
+    right: gl.tuple,
+    lines: gl.tensor,
+    schedule: gl.tuple,
+    groups: gl.tuple,
+    counter: gl.tensor,
+    sharing: Sharing,
+    ORDER: gl.constexpr,
+    FORM: gl.constexpr,
+) -> None:
+    if ORDER.ragged_rows:
+        group = gl.arange(0, ORDER.bins, gl.BlockedLayout([ORDER.bins // 32], [32], [gl.num_warps()], [0]))
+        counts = count_ragged_tiles(schedule, groups, group, ORDER)
+    else:
+        counts = count_tiles(schedule, groups, ORDER)
+    sent, number = (0, 0), gl.program_id(0)
+    while number < (counts.tiles if sharing is None else sharing.shares.whole_tiles):
+        at = locate(number, counts, schedule, groups, ORDER)
+        sent = _run(rings, sent, left, right, lines, _job(at, at.k_steps, 0, 0), 0, ORDER, FORM)
+        number = gl.num_programs(0) + (number if counter is None else gl.atomic_add(counter, 1, sem="relaxed"))
+    if sharing is not None:
+        share = my_share(sharing.shares)
+        for tile in range(share.first, sharing.shares.tiles, share.stride):
+            at = locate(sharing.shares.whole_tiles + tile, counts, schedule, groups, ORDER)
+            job = _job(at, share.steps, tile * sharing.shares.parts + share.slot, share.peers)
+            sent = _run(rings, sent, left, right, lines, job, share.first_step, ORDER, FORM)
+    hopper.send_numbers(rings.jobs, sent[0], Job(0, 0, 0, 0, 0, 0, 0, 0))
+
+
+@gluon.jit
+def _job(at: TilePosition, steps: gl.tensor, slot: gl.tensor, peers: gl.tensor) -> Job:
+    return Job(at.batch, at.row, at.column, steps, at.span.start, at.span.size, slot, peers)
+
+
+@gluon.jit
+def _run(
+    rings: Rings,
+    sent: gl.tuple,
+    left: gl.tuple,
+    right: gl.tuple,
+    lines: gl.tensor,
+    job: Job,
+    first_step: gl.tensor,
+    ORDER: gl.constexpr,
+    FORM: gl.constexpr,
+) -> gl.tuple:
+    """`sent` counts the jobs and the steps so far, and is returned with this job's.
+
+    TMA takes twice as long over a line that it fills with zeros. So an idle consumer's lines are not loaded, and
+    ragged rows run on into the next group, whose results the store cuts off.
+    """
+    hopper.send_numbers(rings.jobs, sent[0], job)
+    CONSUMERS: gl.constexpr = FORM.consumers
+    LINE_BYTES: gl.constexpr = ORDER.block_k * FORM.bits // 8
+    BY_TMA: gl.constexpr = 0 if FORM.gathers else WARPGROUP_ROWS  # of a consumer's lines
+    k_span = Span(job.span_start, job.span_size) if ORDER.grouping == "ragged depth" else None
+    busy = gl.minimum(gl.cdiv(lines_left(job, lines, ORDER), WARPGROUP_ROWS), CONSUMERS)
+    if FORM.gathers:
+        rows = ()  # type: gl.tuple
+        for consumer in gl.static_range(CONSUMERS):
+            rows = rows + (_gathered_rows(left, job, consumer * WARPGROUP_ROWS, ORDER.block_k),)
+    elif ORDER.ragged_rows:
+        rows = BlockCursor((0,), job.span_start + job.row, 0)
+    else:
+        rows = tile_cursor(left, job.batch, job.row, None, k_span, ORDER.block_m, gl.int32)
+    columns = tile_cursor(right[0], job.batch, job.column, None, k_span, ORDER.block_n, gl.int32)
+
+    for step in range(job.steps):
+        slot, k = hopper.wait_until_empty(rings.stages, sent[1] + step), (first_step + step) * ORDER.block_k
+        full = rings.stages.full.index(slot)
+        for count in gl.static_range(1, CONSUMERS + 1):  # Gluon wants a constant number of bytes
+            mbarrier.expect(full, (ORDER.block_n + count * BY_TMA) * LINE_BYTES, pred=busy == count)
+        for i in gl.static_range(len(FORM.pieces)):
+            _load(right[i], columns, FORM.offsets[i], k, full, rings.stages.tiles[1 + i].index(slot))
+        for consumer in gl.static_range(CONSUMERS):
+            if consumer < busy:
+                tile = rings.stages.tiles[0].index(slot * CONSUMERS + consumer)
+                if FORM.gathers:
+                    _gather(left, rows[consumer], k, tile)
+                else:
+                    _load(left, rows, gl.maximum(first_line(lines, consumer, FORM), -job.row), k, full, tile)
+        if FORM.gathers:
+            async_copy.mbarrier_arrive(full, increment_count=False)
+    return sent[0] + 1, sent[1] + job.steps
+
+
+@gluon.jit
+def _load(
+    matrix: TmaOperand,
+    cursor: BlockCursor,
+    offset: gl.tensor,
+    k: gl.tensor,
+    full: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    if matrix.paired:
+        at = (0, (cursor.line + offset) // 2, k)  # type: gl.tuple
+    elif matrix.k_major:
+        at = (cursor.line + offset, k)
+    else:
+        at = (cursor.k_start + k, cursor.line + offset)
+    hopper.async_load(matrix.descriptor, cursor.outer + at, full, tile)
+
+
+@gluon.jit
+def _gathered_rows(x: PointerOperand, job: Job, OFFSET: gl.constexpr, BLOCK_K: gl.constexpr) -> gl.tensor:
+    """Their places in x, which are negative for those that read as zero."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // BLOCK_K, BLOCK_K // 8], [4, 1], [1, 0])
+    rows = job.row + OFFSET + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, layout))
+    index = gather_row_index(x.gather, job.span_start + rows, rows < job.span_size)
+    return gl.where((rows < job.span_size) & (index < x.lines), index, -1)
+
+
+@gluon.jit
+def _gather(x: PointerOperand, rows: gl.tensor, k: gl.tensor, tile: gl.shared_memory_descriptor) -> None:
+    """Hopper's TMA cannot gather, so each thread copies vectors."""
+    ks = k + gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
+    pointers = x.pointer + rows[:, None].to(gl.int64) * x.line_stride + ks
+    async_copy.async_copy_global_to_shared(tile, pointers, (rows[:, None] >= 0) & (ks < x.k), cache_modifier=".cg")

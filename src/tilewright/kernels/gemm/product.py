@@ -1,0 +1,62 @@
+"""A product with its config, and the arguments that the portable kernel and the Gluon one share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.core import Decline, Spec
+from tilewright.kernels.gemm.config import GemmConfig
+from tilewright.kernels.gemm.matrices import LINES, Indexed, K
+from tilewright.kernels.gemm.packed import Packed
+from tilewright.kernels.gemm.problem import Grouping, Groups, Problem
+from tilewright.kernels.gemm.schedule import GroupTable, TileOrder
+from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
+
+_FEWEST_BINS = 32
+
+tile_order = cache(TileOrder)  # a binary's key holds a constant by address, so equal ones must be one object
+
+
+class Product(NamedTuple):
+    problem: Problem
+    config: GemmConfig
+    x: Spec | Indexed
+    weights: Sequence[Spec | Packed]
+    groups: Groups | None
+
+
+def ragged_axes(grouping: Grouping) -> tuple[int | None, int | None]:
+    """Of x, and of the weights."""
+    return (None, None) if grouping is Grouping.NONE else (K, K) if grouping is Grouping.DEPTH else (LINES, None)
+
+
+def group_arguments(
+    problem: Problem, groups: Groups | None, row_tiles: int
+) -> tuple[GroupTable | None, dict[str, Any]]:
+    """A kernel's `groups`, and TileOrder's fields for them."""
+    if groups is None:
+        return None, {}
+    bins = max(next_power_of_2(problem.groups), _FEWEST_BINS) if groups.grouping is Grouping.ROWS else 1
+    if row_tiles * bins > INT32_REACH:
+        raise Decline("the product has too many groups and rows together")
+    length = problem.k if groups.grouping is Grouping.DEPTH else problem.m
+    table = GroupTable(groups.table, groups.table.strides[0], problem.groups, length)
+    return table, {"grouping": groups.grouping.value, "bins": bins}
+
+
+def index_dtype(*operands: Any) -> torch.dtype:
+    return torch.int64 if _any_needs_int64(operands) else torch.int32
+
+
+def _any_needs_int64(values: Sequence[Any]) -> bool:
+    for value in values:  # every new shape comes here, and any() would take twice as long
+        if type(value) is Spec:
+            if not value.small_storage and needs_int64(value):
+                return True
+        elif value and isinstance(value, (list, tuple)) and _any_needs_int64(value):
+            return True
+    return False
