@@ -102,7 +102,7 @@ def _draw(draw: random.Random, kind: str) -> GemmShape:
     return GemmShape(rows, inputs, outputs, "nn") if kind == "dgrad" else GemmShape(outputs, inputs, rows, "tn")
 
 
-def _against_cublas(shapes: Sequence[GemmShape], bench: Bench) -> Iterator[Row]:
+def _against_cublas(shapes: Sequence[GemmShape], bench: Bench, other_settings: bool = True) -> Iterator[Row]:
     """A row's own times are for mode="all". The other settings are among its figures."""
     for shape in shapes:
         call = partial(torch.matmul, *shape.operands(bench.data()))
@@ -111,14 +111,19 @@ def _against_cublas(shapes: Sequence[GemmShape], bench: Bench) -> Iterator[Row]:
         row = Row(bench.group, str(shape), *gpu("all"), served)
         x, w, out = *call.args, call()
         row.ceiling_share = runner.floor_us(x.nbytes + w.nbytes + out.nbytes, 2 * out.numel() * shape.k) / row.ours_us
-        row.figures["batch invariant, µs"] = gpu("all", batch_invariant=True)
-        served = runner.check(row.name, call, "fast", bench.device)[1]
-        name = f"fast mode ({'ours' if served else 'declined'})"
-        row.figures[f"{name}, µs"] = gpu("fast")
-        if row.stock_us < _HOST_MATTERS_BELOW:
-            host = partial(timing.wall_time, [call] * 100)
-            row.figures[f"{name}, host µs"] = runner.in_turns(host, "fast", turns=15, device=bench.device)
+        if other_settings:
+            _add_other_settings(row, call, gpu, bench)
         yield row
+
+
+def _add_other_settings(row: Row, call: timing.Timed, gpu: Callable[..., tuple[float, float]], bench: Bench) -> None:
+    row.figures["batch invariant, µs"] = gpu("all", batch_invariant=True)
+    served = runner.check(row.name, call, "fast", bench.device)[1]
+    name = f"fast mode ({'ours' if served else 'declined'})"
+    row.figures[f"{name}, µs"] = gpu("fast")
+    if row.stock_us < _HOST_MATTERS_BELOW:
+        host = partial(timing.wall_time, [call] * 100)
+        row.figures[f"{name}, host µs"] = runner.in_turns(host, "fast", turns=15, device=bench.device)
 
 
 def _other_dtypes(bench: Bench) -> Iterator[Row]:
@@ -168,7 +173,7 @@ _LINEARS = [
 GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "gemm": partial(_against_cublas, _LINEARS),
     "products": partial(_against_cublas, model_shapes(seed=0, count=60)),  # the cost model is fitted to other seeds
-    "products-aligned": lambda bench: _against_cublas(mid_sized_shapes(bench.seed, 100), bench),
+    "products-aligned": lambda bench: _against_cublas(mid_sized_shapes(bench.seed, 100), bench, False),
     "products-dtypes": _other_dtypes,
     "swiglu": _swiglu,
 }
