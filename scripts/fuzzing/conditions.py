@@ -14,6 +14,7 @@ import tilewright as tw
 from fuzzing.draw import Draw
 
 _PINS: list[dict[str, Any]] = [{}, {"split_k": 2}, {"is_persistent": False}, {"is_persistent": True}, {"block_m": 64}]
+_PINS += [{"block_n": 192}, {"block_m": 144}, {"stream_k": True}] * torch.cuda.is_available()  # for Hopper's kernel
 
 
 class Result(NamedTuple):

@@ -15,6 +15,7 @@ from tilewright.core.policy import Pins
 from tilewright.kernels.gemm import GemmConfig, Grouping, Layout, Problem, as_pins
 from tilewright.kernels.gemm.config import merged
 from tilewright.kernels.gemm.epilogue import in_vectors
+from tilewright.kernels.gemm.heuristics.choices import with_consequences
 from tilewright.kernels.gemm.heuristics.ranking import rank_under
 from tilewright.kernels.gemm.matrices import LINES, layout_of, transposed
 from tilewright.kernels.gemm.problem import default_out_dtype
@@ -47,6 +48,8 @@ def plan(
     **constraints: Any,
 ) -> GemmConfig:
     """The config for x [m, k] @ w [k, n]. It needs no GPU, and compiles and times nothing.
+
+    It is the portable kernel's, which serves any call, unless a pin such as `warp_specialized=True` asks for Hopper's.
 
     target: such as "h100" or "gfx942", or a profile. None is this machine's accelerator, or sm90 if there is none.
     x_layout, w_layout: a Linear's weight is "column-major". Sizes that break alignment are noticed either way.
@@ -86,6 +89,8 @@ def plan(
         problem = problem._replace(
             grouping=Grouping.ROWS, groups=groups, expected=min(expected, m), gathered=bool(gather), scattered=scatter
         )
+    if not with_consequences(dict(pins)).get("warp_specialized"):
+        pins = merged(pins, (("warp_specialized", False),)) if chip.has_warpgroups else pins
     return rank_under(policy, problem, chip, pins).candidates[0].config
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from support import DEVICE, DryDevice, current_device, ours, randn, standing_in, with_target
 from support.attention import assert_as_exact, inputs, with_gradients
 from support.compare import in_float64
@@ -43,7 +44,8 @@ def test_they_compile(depth, is_packed):
         torch.autograd.grad(call(x, x, x), x, x)
 
     kernels = [k for k in tw.compile(train, target="sm90") if "hopper" in k.name and k.matrix_instruction]
-    assert len(kernels) == 2 and all(k.matrix_instruction.startswith("wgmma") and k.spills <= 16 for k in kernels)
+    most = 16 if depth > 64 or triton.__version__.startswith("3.6.") else 72  # a later ptxas loads the statistics early
+    assert len(kernels) == 2 and all(k.matrix_instruction.startswith("wgmma") and k.spills <= most for k in kernels)
 
 
 def test_they_take_only_large_plain_calls_on_hopper():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.aot import dry_run
@@ -14,6 +14,7 @@ from tilewright.compiler.parallel import Failure, compile_all, require_back_end
 from tilewright.compiler.variant import Variant
 from tilewright.core import InapplicableConstraint, Launch
 from tilewright.core.op import OWN_OPS
+from tilewright.kernels.lang.gluon import without_gluon
 from tilewright.runtime.formats.store import Winners
 from tilewright.runtime.formats.workload import Call
 from tilewright.targets import Target
@@ -75,6 +76,9 @@ def build_kernels(
         for key, kernel in compile_all(variants, target, jobs):
             compiled[key] = kernel
             on_progress(len(compiled), total)
+        if failure := _gluon_failure(variants, compiled):
+            portable = build_kernels(distinct, without_gluon(target, failure), winners, options, jobs, on_progress)
+            return replace(portable, target=target)
         waiting = [index for index in ranked if any([_is_oversized(compiled[key]) for key in launched[index]])]
         attempt += 1
 
@@ -95,6 +99,12 @@ def _variant(launch: Launch, target: Target, options: Mapping[str, Any]) -> Vari
     if target.backend == "hip" and not variant.foreign:
         amd.check_variant(variant, target)
     return variant
+
+
+def _gluon_failure(variants: Mapping[str, Variant], compiled: Mapping[str, Kernel | Failure]) -> str | None:
+    """Of one of our own kernels, which a portable one can replace."""
+    ours = [compiled[key] for key, variant in variants.items() if variant.kernel.is_gluon() and not variant.foreign]
+    return next((x.message for x in ours if isinstance(x, Failure) and not x.exceeds_shared_memory), None)
 
 
 def _is_oversized(kernel: Kernel | Failure) -> bool:

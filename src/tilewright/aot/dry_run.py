@@ -29,6 +29,7 @@ from tilewright.custom.kernel_op.foreign import launch_of
 from tilewright.custom.kernel_op.interception import Interceptor, Invocation
 from tilewright.custom.kernel_op.launch_code import FixedAnswers
 from tilewright.kernels.gemm import Problem, Ranking
+from tilewright.kernels.lang.gluon import GluonUnavailable, without_gluon
 from tilewright.runtime.formats.store import Winners
 from tilewright.runtime.formats.workload import Call
 from tilewright.runtime.readiness import never_deferring
@@ -73,6 +74,8 @@ def plan(call: Call, target: Target, winners: Winners | None = None, attempt: in
         return PlanResult(op.plan(p, call.args), None, p.problems, p.decisions)
     except Decline as decline:
         return PlanResult(None, str(decline), p.problems, p.decisions)
+    except GluonUnavailable as error:
+        return plan(call, without_gluon(target, error), winners, attempt)
 
 
 def is_user_launch(call: Call) -> bool:

@@ -41,7 +41,7 @@ def ladder(low: int, high: int) -> list[int]:
 
 
 def fine_ladder(low: int, high: int) -> list[int]:
-    """For a size that changes alone. A product's best tile can differ every 16 rows, as two ladders' products do."""
+    """A product's best tile can change every 16 rows. Where two sizes change, their products fill the gaps instead."""
     steps = {*range(0, 1024, 16), *range(1024, _FINEST_UP_TO, 64)}
     return sorted({*ladder(low, high), *[size for size in steps if low <= size <= high]})
 

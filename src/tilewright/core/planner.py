@@ -24,10 +24,6 @@ class Decline(Exception):
     """
 
 
-class GluonUnavailable(Exception):
-    """A planner chose a Gluon kernel that this Triton cannot import. It is asked again, for the portable one."""
-
-
 @dataclass(slots=True, eq=False)
 class Planner:
     target: Target
@@ -66,7 +62,7 @@ class Planner:
         self._releases_early = True
 
     def hold_successor(self) -> None:
-        """The next launch starts only when the last has ended. Few programs would else crowd the first free SMs."""
+        """The next launch waits for the end of the last. Started early, a small grid crowds onto the first free SMs."""
         self._holding.add(len(self._launches) - 1)
 
     def resize(self, out: Spec, shape: Shape, strides: Shape | None = None) -> Spec:

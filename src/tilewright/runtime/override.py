@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tilewright.compat import dispatch_key_for_device, hide_from_dynamo, schema_of
 from tilewright.compiler.build import ExceedsSharedMemory
-from tilewright.core import REGISTRY, Decline, GluonUnavailable, InapplicableConstraint, Op, Plan, Planner, Policy
+from tilewright.core import REGISTRY, Decline, InapplicableConstraint, Op, Plan, Planner, Policy
+from tilewright.kernels.lang.gluon import GluonUnavailable, without_gluon
 from tilewright.runtime import native, readiness
 from tilewright.runtime.ambient import policy_of
 from tilewright.runtime.device import Device, device_for
@@ -81,7 +81,7 @@ class Override:
         try:
             plan = self.op.plan(p, args)
         except GluonUnavailable as error:
-            _give_up_gluon(device, error)
+            device.target = without_gluon(device.target, error)
             return self._plan(device, policy, tensor_count, args, attempt)
         finally:
             for recorder in RECORDERS:
@@ -98,7 +98,7 @@ class Override:
                 return self._plan(device, policy, tensor_count, args, attempt + 1)
             has_portable_kernels = self.op.launch_code is None
             if has_portable_kernels and not failure.transient and any([x.kernel.is_gluon() for x in plan.launches]):
-                _give_up_gluon(device, failure.__cause__)
+                device.target = without_gluon(device.target, failure.__cause__)
                 return self._plan(device, policy, tensor_count, args, attempt)
             raise
 
@@ -133,12 +133,6 @@ class Override:
             message = f"Tilewright leaves {self.op.name} to PyTorch where {reason}: {type(error).__name__}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return reason
-
-
-def _give_up_gluon(device: Device, cause: BaseException | None) -> None:
-    message = f"Tilewright runs its portable kernels, since one in Gluon failed: {cause}"
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
-    device.target = replace(device.target, has_warpgroups=False)
 
 
 # By overload name and device type. An override is kept after its removal, because it holds its counts.

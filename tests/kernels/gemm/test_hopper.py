@@ -115,14 +115,15 @@ def test_activations_in_training(activation, pins):
     assert_product(found, train(stock, *tensors), train(stock, *in_float64(tensors)))
 
 
+@pytest.mark.parametrize("pins", [WIDE, SWAPPED], ids=name)
 @pytest.mark.parametrize("layouts", [("rows", "columns"), ("columns", "rows")], ids=str)
-def test_tf32_rounds_to_nearest(layouts):
+def test_tf32_rounds_to_nearest(pins, layouts):
     x, w = operands(332, 520, 264, layouts, torch.float32)
     with float32_precision("tf32"):
-        assert_right(torch.mm, x, w, **WIDE, stream_k=False)
+        assert_right(torch.mm, x, w, **pins, stream_k=False)
         x.fill_(1 + 2**-10 - 2**-13), w.fill_(1)
         x[1, 0], x[2, 0], x[3, 0] = torch.inf, torch.nan, torch.tensor(0x7F800001, dtype=torch.int32).view(x.dtype)
-        found = on_gluon(lambda: torch.mm(x, w), **WIDE, stream_k=False)
+        found = on_gluon(lambda: torch.mm(x, w), **pins, stream_k=False)
     assert (found[0] == 264 * (1 + 2**-10)).all() and found[1].isinf().all() and found[2:4].isnan().all()
 
 

@@ -12,21 +12,23 @@ from support import DryDevice, ours, standing_in
 from support.products import empty, float32_precision
 
 import tilewright as tw
-from tilewright.aot import dry_run
+from tilewright.aot import build, dry_run
 from tilewright.aot.resizing import fine_ladder
 from tilewright.compiler.build import compile_variant
 from tilewright.compiler.kernel import describe
+from tilewright.compiler.parallel import Failure
 from tilewright.compiler.variant import Variant
 from tilewright.core import Policy
 from tilewright.gemm import GemmConfig, plan
-from tilewright.kernels.gemm import Problem, hopper
+from tilewright.kernels.gemm import Problem, hopper, rank
 from tilewright.kernels.gemm.heuristics.hopper_costs import FITS
+from tilewright.kernels.gemm.heuristics.ranking import against_winner
 from tilewright.kernels.gemm.hopper.form import form_for
 from tilewright.kernels.gemm.hopper.geometry import geometry_of, shares_for
 from tilewright.targets import SM90
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
-on_sm90 = partial(plan, target=SM90)
+on_sm90 = partial(plan, target=SM90, warp_specialized=True)
 
 
 @tw.pointwise
@@ -61,12 +63,13 @@ FORMS = {
     "swapped": (lambda: empty(3, 512, 200).mT @ empty(3, 512, 640), {"block_m": 208, "block_n": 128}),
     "interleaved": (linear(activation="geglu", interleaved=True), {"block_m": 128, "block_n": 256}),
     "experts": (experts, {"block_m": 192, "block_n": 192}),
-    "tf32": (tf32, {"block_m": 128, "block_n": 256}),
+    "tf32": (tf32, {"block_m": 256, "block_n": 128}),
     "fp8": (linear(dtype=FP8, **SCALES), {"block_m": 128, "block_n": 256}),
 }
 
 
-@pytest.mark.parametrize("form", [pytest.param("shared", marks=pytest.mark.quick), *list(FORMS)[1:]])
+@pytest.mark.quick
+@pytest.mark.parametrize("form", FORMS)
 def test_it_compiles_with_its_products_in_flight(form):
     function, pins = FORMS[form]
     found = launches(function, warp_specialized=True, **pins)
@@ -89,7 +92,6 @@ def test_every_listed_tile_fits():
             block_m=tile.rows,
             block_n=tile.columns,
             num_stages=tile.stages,
-            warp_specialized=True,
             block_k=tile.depth // 2,
         )
         assert geometry_of(Problem(1, 1, 1, BF16, BF16), config).shared_bytes <= SM90.shared_bytes
@@ -134,14 +136,30 @@ def test_a_pin_that_cannot_apply_says_why(arguments, reason):
         plan(**{"m": 1024, "n": 1024, "k": 1024, "dtype": BF16, "target": SM90, **arguments})
 
 
-def test_a_planned_config_still_serves_what_the_portable_kernel_did():
-    config = on_sm90(1024, 3072, 9216, BF16)
-    with pytest.warns(RuntimeWarning, match="portable kernel takes the config's place"):
-        assert on_sm90(1024, 3072, 9216, BF16, config=replace(config, split_k=2)).split_k == 2
-    with pytest.warns(RuntimeWarning, match="user's activation"):
-        assert not launches(linear(activation=doubled, config=config))
-    with pytest.raises(tw.InapplicableConstraint, match="user's activation"):
-        launches(linear(activation=doubled, warp_specialized=True))
+def test_plan_gives_a_config_that_serves_any_call_unless_gluon_is_asked_for():
+    config = plan(1024, 3072, 9216, BF16, target=SM90)
+    assert not config.warp_specialized and not launches(linear(activation=doubled, config=replace(config, is_persistent=False)))
+    with pytest.raises(
+        tw.InapplicableConstraint, match=r"block_n=192 needs warp_specialized=True, which .* activation"
+    ):
+        launches(linear(activation=doubled, block_n=192))
+
+
+def test_rounding_the_rows_up_does_not_let_an_unfit_call_in():
+    def layer(tokens):
+        weights = empty(32, 2880, 5760), empty(32, 2880, 2880)
+        routing = empty(tokens, 4, dtype=torch.int64), empty(tokens, 4)
+        tw.moe.experts(empty(tokens, 2880), *weights, *routing, transposed=True)
+
+    found = [launch for tokens in range(510, 522) for launch in launches(partial(layer, tokens))]
+    assert found and not any(launch.constants["FORM"].gate for launch in found)
+
+
+def test_a_stored_winner_does_not_share_a_k_that_is_pinned_whole():
+    problem = Problem(2048, 576, 49152, BF16, BF16)
+    shared = rank(problem, SM90).candidates[0].config
+    assert shared.stream_k and not against_winner(shared, rank(problem, SM90))
+    assert "split_k=1" in against_winner(shared, rank(problem, SM90, (("split_k", 1),)))
 
 
 def test_where_gluon_cannot_be_imported_the_portable_kernel_runs(monkeypatch):
@@ -150,6 +168,18 @@ def test_where_gluon_cannot_be_imported_the_portable_kernel_runs(monkeypatch):
     with pytest.warns(RuntimeWarning, match="one in Gluon failed"):
         assert not launches(linear())
     assert tw.report().ran == {"tilewright::matmul": 1}
+    with pytest.warns(RuntimeWarning, match="one in Gluon failed"):
+        assert "hopper" not in tw.compile(linear(), target="sm90")[0].name
+
+
+def test_where_it_cannot_compile_the_portable_kernel_is_built(monkeypatch):
+    def compile_all(variants, target, jobs):
+        for key, variant in variants.items():
+            yield key, Failure("a later Gluon lacks a name", False) if variant.kernel.is_gluon() else variant.kernel
+
+    monkeypatch.setattr(build, "compile_all", compile_all)
+    with pytest.warns(RuntimeWarning, match="lacks a name"):
+        assert [kernel.is_gluon() for kernel in tw.compile(linear(), target="sm90")] == [False]
 
 
 def test_shares_cover_each_step_once_with_the_programs_that_there_are():
@@ -169,9 +199,7 @@ def test_shares_cover_each_step_once_with_the_programs_that_there_are():
 
 @pytest.mark.parametrize(("outputs", "gated"), [(1, False), (2, False), (3, True)])
 def test_a_staging_buffer_is_not_written_while_a_store_may_read_it(outputs, gated):
-    known = dict.fromkeys(
-        ["stages", "bits", "shifted", "promotes", "gate", "left_k_major", "right_k_major", "wide_index"]
-    )
+    known = dict.fromkeys(["stages", "bits", "shifted", "gate", "left_k_major", "right_k_major", "wide_index"])
     for tile in FITS:
         config = GemmConfig(block_m=tile.rows, block_n=tile.columns, block_k=64)
         for spare in (0, 1):
@@ -186,7 +214,7 @@ def test_a_staging_buffer_is_not_written_while_a_store_may_read_it(outputs, gate
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (576, 1536)])
 def test_warming_meets_every_tile(n, k):
     def tiles(rows):
-        return {on_sm90(m, n, k, BF16) for m in rows}
+        return {rank(Problem(m, n, k, BF16, BF16), SM90).candidates[0].config for m in rows}
 
     assert tiles(range(65, 6000, 23)) <= tiles(fine_ladder(1, 8192))
 

@@ -92,8 +92,8 @@ def _rows(device):
     return [launch.constants["TILING"].block_m for launch in device.products]
 
 
-def test_plan_foretells_the_launch():
-    with standing_in(DryDevice(SM90)) as device:
+def test_plan_foretells_the_portable_kernels_launch():
+    with standing_in(DryDevice(SM90)) as device, tw.gemm.constraints(warp_specialized=False):
         for m, n, k in [(1, 4096, 4096), (300, 1000, 77), (4096, 4096, 512)]:
             for layout, w in [("row-major", empty(k, n)), ("column-major", empty(n, k).t())]:
                 for activation in (None, "swiglu"):

@@ -200,8 +200,5 @@ def test_amds_published_rules_without_their_weak_spots(target):
 
 
 def test_a_tile_that_only_streams_is_not_stacked():
-    few, more = (
-        tw.gemm.plan(m, n, 14336, torch.bfloat16, target="h200", warp_specialized=False)
-        for m, n in ((32, 14336), (128, 4096))
-    )
+    few, more = (tw.gemm.plan(m, n, 14336, torch.bfloat16, target="h200") for m, n in ((32, 14336), (128, 4096)))
     assert (few.block_m, few.block_n) == (32, 128) and (more.block_m, more.block_n) == (64, 64)

@@ -88,17 +88,6 @@ def fields_of(config: GemmConfig, beside: Mapping[str, Any]) -> dict[str, Any]:
     return {name: getattr(config, name) for name in _FIELDS}  # torch.compile cannot always trace vars()
 
 
-def for_portable_kernel(pins: Pins) -> Pins:
-    """What still applies of a whole warp-specialized config, or of nothing else."""
-    given = dict(pins)
-    if len(given) < len(_FIELDS) or not given["warp_specialized"]:
-        return ()
-    sides = {name: given[name] for name in ("block_m", "block_n", "block_k") if given[name].bit_count() == 1}
-    changed = {name: given[name] for name in _FIELDS[5:] if given[name] != getattr(GemmConfig, name)}
-    changed.pop("is_persistent", None)
-    return tuple(sorted((sides | changed | {"warp_specialized": False, "stream_k": False}).items()))
-
-
 def merged(outer: Pins, inner: Pins) -> Pins:
     return tuple(sorted(dict(outer + inner).items()))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,19 @@ _LANGUAGE_NAMES: dict[type, set[str]] = {ast.Name: {*dir(builtins)}, ast.Attribu
 @cache
 def kernel_revision() -> str:
     """The Gluon kernel counts by its files, which spares importing it."""
-    files = [ast.dump(ast.parse(path.read_bytes())) for path in sorted(Path(__file__).with_name("hopper").glob("*.py"))]
-    return hashlib.sha256(repr([code_digest(gemm, tilewright_gemm_sum), files]).encode()).hexdigest()[:16]
+    here = Path(__file__).parent
+    files = [*sorted(here.glob("hopper/*.py")), here.parent / "lang" / "hopper.py"]
+    return code_digest(gemm, tilewright_gemm_sum, modules=[ast.parse(path.read_bytes()) for path in files])
 
 
-def code_digest(*kernels: Any) -> str:
+def code_digest(*kernels: Any, modules: Sequence[ast.Module] = ()) -> str:
     """A digest of the kernels and their callees. Comments, docstrings, formatting and renames do not change it."""
-    functions, numbers, words = list(kernels), {}, []  # type: list[Any], dict[str, int], list[Any]
+    functions, numbers, words = [*kernels, *modules], {}, []  # type: list[Any], dict[str, int], list[Any]
     for function in functions:  # the list grows as callees are found
-        for node in _nodes(function.parse()):
+        tree, scope = (function, {}) if type(function) is ast.Module else (function.parse(), function.__globals__)
+        for node in _nodes(tree):
             name = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "arg", "")
-            value = function.__globals__.get(name) if isinstance(node, ast.Name) else getattr(node, "value", None)
+            value = scope.get(name) if isinstance(node, ast.Name) else getattr(node, "value", None)
             if isinstance(value, JITFunction) and not any([value is known for known in functions]):
                 functions.append(value)
             constant = repr(value) if isinstance(node, ast.Constant) or isinstance(value, tl.constexpr) else ""

@@ -11,12 +11,13 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 WARPGROUP_ROWS = gl.constexpr(64)
 # Triton 3.6 has only the second of each pair of names.
 async_load: Any = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 async_store: Any = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+async_load_by_pointer: Any = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 barrier: Any = getattr(gl, "barrier", None) or gl.thread_barrier  # among the warps of one role
 
 
@@ -199,20 +200,16 @@ def accumulator_layout(columns: int, bits: int = 16) -> Any:
 
 
 @gluon.constexpr_function
-def operand_layout(columns: int) -> Any:
-    """Of a 16-bit left operand in registers, for a product of so many columns."""
-    return gl.DotOperandLayout(operand_index=0, parent=accumulator_layout(columns), k_width=2)
+def operand_layout(columns: int, bits: int = 16) -> Any:
+    """Of a left operand in registers, for a product of so many columns."""
+    return gl.DotOperandLayout(operand_index=0, parent=accumulator_layout(columns, bits), k_width=32 // bits)
 
 
 @gluon.constexpr_function
 def store_layout(columns: int) -> Any:
     """An accumulator's, after the four lanes of a row have traded so that each has eight neighbours."""
-    if columns == 16:
-        registers, row_lanes = [[0, 1], [0, 2], [0, 4]], [[0, 8], [8, 0]]
-    else:
-        further = [[0, 2**bit] for bit in range(5, columns.bit_length() - 1)]
-        registers, row_lanes = [[0, 1], [0, 2], [0, 4], [8, 0], *further], [[0, 8], [0, 16]]
-    lanes = [*row_lanes, [1, 0], [2, 0], [4, 0]]
+    further = [[0, 2**bit] for bit in range(5, columns.bit_length() - 1)]
+    registers, lanes = [[0, 1], [0, 2], [0, 4], [8, 0], *further], [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
 
 

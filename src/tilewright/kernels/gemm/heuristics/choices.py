@@ -34,6 +34,8 @@ def choices(problem: Problem, target: Target, pins: Pins, batch_invariant: bool)
     """Yields the configs tile by tile. Each satisfies the pins; if none can, InapplicableConstraint says why."""
     model = model_for(target)
     pinned = with_consequences(dict(pins))
+    if pinned.get("warp_specialized") and (reason := _against_gluon(pinned, problem, target, batch_invariant)):
+        raise InapplicableConstraint(f"{why_gluon(dict(pins))} {reason}")
     if reason := against_pins(pinned, problem, target, batch_invariant):
         implied = reason.startswith("is_persistent") and "is_persistent" not in dict(pins)
         cause = f"{'idle_sms' if pinned.get('idle_sms') else 'realign'} needs is_persistent=True, and "
@@ -62,8 +64,23 @@ def choices(problem: Problem, target: Target, pins: Pins, batch_invariant: bool)
         yield from hopper_choices.choices(problem, target, tuple(pinned.items()), may_split)
 
 
+def _pins_for_gluon(pinned: dict[str, Any]) -> list[str]:
+    sides = [name for name in ("block_m", "block_n") if pinned.get(name, 1).bit_count() > 1]
+    return [*sides, "stream_k"] if pinned.get("stream_k") else sides
+
+
+def why_gluon(pinned: dict[str, Any]) -> str:
+    """The subject of an error about that kernel, in terms of the pins that the user gave."""
+    implying = [] if "warp_specialized" in pinned else _pins_for_gluon(pinned)
+    return (
+        f"{implying[0]}={pinned[implying[0]]} needs warp_specialized=True, which"
+        if implying
+        else "warp_specialized=True"
+    )
+
+
 def with_consequences(pinned: dict[str, Any]) -> dict[str, Any]:
-    if pinned.get("stream_k") or any([pinned.get(name, 1).bit_count() > 1 for name in ("block_m", "block_n")]):
+    if _pins_for_gluon(pinned):
         pinned.setdefault("warp_specialized", True)
     if pinned.get("idle_sms") or pinned.get("realign"):
         pinned.setdefault("is_persistent", True)

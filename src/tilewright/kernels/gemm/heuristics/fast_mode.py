@@ -1,6 +1,6 @@
 """The classes of product that fast mode takes from the vendor's library. It keeps the rest.
 
-On an H200, large aligned products are level with cuBLAS at best, and mid-sized ones slower.
+On Hopper, aligned products of many rows are level with cuBLAS on average, and some are a seventh slower.
 """
 
 from __future__ import annotations

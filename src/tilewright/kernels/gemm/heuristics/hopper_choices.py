@@ -12,12 +12,19 @@ import torch
 from tilewright.core.policy import Pins
 from tilewright.kernels.gemm.config import GemmConfig, Objections
 from tilewright.kernels.gemm.heuristics.hopper_costs import FITS, Tile, Use, is_worth_sharing
-from tilewright.kernels.gemm.hopper.geometry import LEFT_LINES, geometry_of, is_swapped
-from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
+from tilewright.kernels.gemm.hopper.geometry import (
+    LEFT_LINES,
+    geometry_of,
+    has_weights_left,
+    sides,
+    transposed_operands,
+)
+from tilewright.kernels.gemm.problem import Grouping, Problem, WeightFormat
 from tilewright.targets import Target
 
 _FEW_ROWS = 64  # up to here the portable kernel is as quick, and it starts sooner
-_MOST_GROUPS = 1024  # the producer has their ends in its few registers
+_MOST_GROUPS = 512  # the producer has their ends in its few registers
+_LONG_TERMS = 4e11  # M x N x K of a product that takes a millisecond
 _WIDEST = 320
 _GROUP_BAND = 12  # rows of tiles. Up to twice as many read their group's weights only once
 _PORTABLE_FIELDS = "xcd_swizzle", "w_cache_modifier", "split_k", "fused_scatter", "epilogue_subtile", "compiler_options"
@@ -26,7 +33,7 @@ _PORTABLE_FIELDS = "xcd_swizzle", "w_cache_modifier", "split_k", "fused_scatter"
 def against_product(problem: Problem, target: Target) -> str | None:
     """Why no config of the kernel can serve it, or None."""
     if not target.has_warpgroups:
-        return f"needs Hopper's warpgroups, which {target.name} lacks"
+        return f"needs Hopper's warpgroups and a Gluon that compiles the kernel, and the target is {target.name}"
     if problem.dtype is torch.float64 or (problem.dtype is torch.float32 and not problem.low_precision):
         return "multiplies only 16-bit floats, fp8 and TF32"
     if problem.packing is not WeightFormat.NONE:
@@ -54,8 +61,9 @@ def choices(problem: Problem, target: Target, pins: Pins, may_share: bool) -> It
     if is_asked is False or not (is_asked or is_candidate(problem, target)):
         return
     kind = problem._replace(m=1, n=1, k=1, batch=1, expected=0)
+    fused = Use.FUSED | Use.LONG if problem.m * problem.n * problem.k >= _LONG_TERMS else Use.FUSED
     for tile, fit in FITS.items():
-        if Use.FUSED in fit.use or is_asked or not (problem.gated or problem.groups):
+        if fit.use & fused or is_asked or not (problem.gated or problem.groups):
             shares = may_share and Use.SHARED in fit.use and not (problem.gated or problem.groups)
             for config, reason in _variations(tile, shares, kind, target, pins).items():
                 if not config.stream_k or dict(pins).get("stream_k") or is_worth_sharing(problem, config, target):
@@ -79,7 +87,7 @@ def _variations(tile: Tile, shares: bool, kind: Problem, target: Target, pins: P
             warp_specialized=True,
             stream_k=stream_k,
         )
-        for realign in ((False, True) if kind.gathered else (_needs_transposing(kind),))
+        for realign in ((False, True) if kind.gathered else (False,))
         for stream_k in (False, True)[: 1 + shares]
     ]
     if pinned.get("warp_specialized"):
@@ -90,17 +98,14 @@ def _variations(tile: Tile, shares: bool, kind: Problem, target: Target, pins: P
     return {config: against_config(config, kind, target) for config in configs}
 
 
-def _needs_transposing(problem: Problem) -> bool:
-    return problem.dtype.itemsize != 2 and Layout.LINE_MAJOR in (problem.x, problem.w)
-
-
 def _warps(config: GemmConfig) -> int:
     """The consumers'."""
-    return (config.block_n if is_swapped(config) else config.block_m) // 16
+    return sides(config)[0] // 16
 
 
 def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
-    config = replace(config, num_warps=pinned.get("num_warps", _warps(config)))
+    realign = pinned.get("realign", config.realign or any(transposed_operands(problem, config)))
+    config = replace(config, num_warps=pinned.get("num_warps", _warps(config)), realign=realign)
     if "num_stages" not in pinned and not _against_tile(config, problem):
         while geometry_of(problem, config).shared_bytes > target.shared_bytes and config.num_stages > 2:
             config = replace(config, num_stages=config.num_stages - 1)
@@ -116,7 +121,7 @@ def against_config(config: GemmConfig, problem: Problem, target: Target) -> str 
         return f"needs num_warps={_warps(config)} and at least 2 stages"
     if config.stream_k and problem.groups:
         return "has stream_k, which needs tiles that the host can count, and so no groups"
-    if _needs_transposing(problem) and not config.realign:
+    if any(transposed_operands(problem, config)) and not config.realign:
         return "needs realign=True, since the matrix units transpose only 16-bit operands"
     geometry = geometry_of(problem, config)
     if geometry.spare_registers < 0:
@@ -127,11 +132,11 @@ def against_config(config: GemmConfig, problem: Problem, target: Target) -> str 
 
 
 def _against_tile(config: GemmConfig, problem: Problem) -> str | None:
-    left, right = (config.block_n, config.block_m) if is_swapped(config) else (config.block_m, config.block_n)
+    left, right = sides(config)
     step = 32 if problem.gated else 16
     if left not in LEFT_LINES or right % step or not step <= right <= _WIDEST:
         return f"needs one side of {LEFT_LINES}, and the other a multiple of {step} up to {_WIDEST}"
-    if is_swapped(config) and (problem.gated or problem.groups):
+    if has_weights_left(config) and (problem.gated or problem.groups):
         return f"needs a block_m of {LEFT_LINES} for a gate or groups"
     if config.block_k * problem.dtype.itemsize not in ((128,) if problem.is_exact_fp8 else (64, 128, 256)):
         return "needs steps of 64 to 256 bytes along K, and of 128 for fp8 with exact sums"

@@ -11,8 +11,16 @@ from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics import nvidia_costs
 from tilewright.kernels.gemm.heuristics.nvidia_costs import memory_time, smooth_max
 from tilewright.kernels.gemm.heuristics.resources import expected_row_tiles, step_count, tile_count
-from tilewright.kernels.gemm.hopper.geometry import WARPGROUP_LINES, Shares, geometry_of, shares_for
-from tilewright.kernels.gemm.problem import Layout, Problem
+from tilewright.kernels.gemm.hopper.geometry import (
+    WARPGROUP_LINES,
+    Geometry,
+    Shares,
+    geometry_of,
+    shares_for,
+    sides,
+    transposed_operands,
+)
+from tilewright.kernels.gemm.problem import Problem
 from tilewright.targets import Target
 
 
@@ -28,6 +36,7 @@ class Use(Flag):
 
     PLAIN = 0
     FUSED = auto()  # with a gate or groups too
+    LONG = auto()  # likewise, in a product that takes a millisecond
     SHARED = auto()  # with stream-K too
 
 
@@ -38,26 +47,31 @@ class Fit(NamedTuple):
 
 
 FITS = {
-    Tile(64, 64, 256, 6): Fit(0.799, 1.7, Use.SHARED),
-    Tile(64, 96, 256, 5): Fit(0.883, 1.81),
-    Tile(64, 192, 128, 6): Fit(0.82, 1.46),
-    Tile(64, 256, 128, 5): Fit(0.825, 1.32),
-    Tile(128, 80, 128, 7): Fit(1.01, 1.88),
-    Tile(128, 128, 128, 6): Fit(0.91, 1.21, Use.SHARED),
-    Tile(128, 144, 128, 5): Fit(1.06, 1.33),
-    Tile(128, 160, 128, 5): Fit(1.01, 1.17),
-    Tile(128, 192, 128, 5): Fit(0.914, 1.12, Use.SHARED),
-    Tile(128, 256, 128, 4): Fit(0.918, 0.593, Use.FUSED | Use.SHARED),
-    Tile(128, 320, 128, 3): Fit(0.927, 0.972),
-    Tile(192, 128, 128, 5): Fit(0.928, 1.06, Use.SHARED),
-    Tile(192, 192, 128, 4): Fit(0.929, 0.713, Use.FUSED | Use.SHARED),
-    Tile(96, 64, 256, 5): Fit(1.0, 1.55, Use.SHARED),
-    Tile(144, 64, 128, 7): Fit(0.951, 1.58),
-    Tile(144, 128, 128, 5): Fit(1.05, 1.3),
-    Tile(160, 128, 128, 5): Fit(1.01, 1.09, Use.SHARED),
-    Tile(208, 128, 128, 4): Fit(1.04, 1.13),
-    Tile(272, 128, 128, 4): Fit(0.979, 0.691),
-    Tile(320, 128, 128, 3): Fit(0.923, 1.03, Use.SHARED),
+    Tile(64, 64, 256, 6): Fit(0.768, 1.83, Use.SHARED),
+    Tile(64, 96, 256, 5): Fit(0.863, 1.84),
+    Tile(64, 192, 128, 6): Fit(0.796, 1.59),
+    Tile(64, 256, 128, 5): Fit(0.808, 1.45),
+    Tile(128, 80, 128, 7): Fit(0.973, 2.04),
+    Tile(128, 128, 128, 6): Fit(0.909, 1.35, Use.SHARED),
+    Tile(128, 144, 128, 5): Fit(1.07, 1.48),
+    Tile(128, 160, 128, 5): Fit(1.02, 1.27),
+    Tile(128, 192, 128, 5): Fit(0.927, 1.16, Use.SHARED),
+    Tile(128, 256, 128, 4): Fit(0.932, 0.653, Use.FUSED | Use.SHARED),
+    Tile(128, 320, 128, 3): Fit(0.943, 0.88, Use.LONG),
+    Tile(192, 128, 128, 5): Fit(0.94, 1.11, Use.SHARED),
+    Tile(192, 192, 128, 4): Fit(0.947, 0.688, Use.FUSED | Use.SHARED),
+    Tile(192, 256, 128, 3): Fit(0.963, 0.7, Use.LONG),
+    Tile(96, 64, 256, 5): Fit(0.958, 1.63, Use.SHARED),
+    Tile(144, 64, 128, 7): Fit(0.927, 1.63),
+    Tile(144, 128, 128, 5): Fit(1.07, 1.26),
+    Tile(160, 128, 128, 5): Fit(1.02, 1.13),
+    Tile(208, 128, 128, 4): Fit(1.04, 1.23),
+    Tile(160, 192, 128, 4): Fit(0.951, 1.18),
+    Tile(224, 128, 128, 4): Fit(0.996, 1.03),
+    Tile(256, 128, 128, 4): Fit(0.936, 1.0),
+    Tile(192, 160, 128, 4): Fit(0.96, 1.2),
+    Tile(272, 128, 128, 4): Fit(0.986, 0.739),
+    Tile(320, 128, 128, 3): Fit(0.938, 0.985, Use.SHARED),
 }
 
 
@@ -65,29 +79,30 @@ FITS = {
 class Constants:
     """In microseconds, and in bytes a microsecond."""
 
-    sm_rate: float = 6.61e6  # in rows x columns x bytes of depth
-    chip_rate: float = 3.25e9  # the same at the power limit
-    feed_rate: float = 1.18e5  # into one SM
-    l2_rate: float = 3.96e7  # into all
-    feeding: float = 8.16  # the power of the norm in which an SM's products and loads combine
-    overlap: float = 2.34  # and that for the SMs' time and the chip's limits
+    sm_rate: float = 6.70e6  # in rows x columns x bytes of depth
+    chip_rate: float = 2.81e9  # the same at the power limit
+    feed_rate: float = 1.14e5  # into one SM
+    l2_rate: float = 4.20e7  # into all
+    feeding: float = 9.3  # the power of the norm in which an SM's products and loads combine
+    overlap: float = 2.43  # and that for the SMs' time and the chip's limits
     latency: float = 0.667
-    zero_fill: float = 1.55  # a line past an operand's end takes so many times as long to load
-    zero_rate: float = 8.58e5  # and delays the step besides
-    evening: float = 0.229  # the share of what partial tiles save that reaches the busiest SM
-    next_tile: float = 0.124
-    store_rate: float = 5.72e4  # for a tile that another follows
-    last_store_rate: float = 2.60e4
-    exchange: float = 1.16
-    exchange_rate: float = 1.19e5
+    zero_fill: float = 1.6  # a line past an operand's end takes so many times as long to load
+    zero_rate: float = 1.11e6  # and delays the step besides
+    evening: float = 0.219  # the share of what partial tiles save that reaches the busiest SM
+    next_tile: float = 0.0892
+    store_rate: float = 5.34e4  # for a tile that another follows
+    last_store_rate: float = 2.55e4
+    exchange: float = 1.34
+    exchange_rate: float = 1.32e5
     helped: float = 1.04  # a wave with helpers takes so many times as long, since they share fewer operands
 
 
 CONSTANTS = Constants()
+_UNFITTED = Fit(1.05)
 _COUNTER = 1.0  # the launch that zeroes it
-_GATHERING = {1: 1.04, 2: 1.04, 3: 1.07}  # a step that gathers against one by TMA, by consumers
-_PROMOTING = {1: 1.8, 2: 1.15, 3: 1.15}  # by consumers. One alone leaves the tensor cores idle while it adds
 _LEAST_SHARING_GAIN = 0.03
+# A product of so many microseconds runs wholly at the power limit. Loads take this share of a 128 x 256 tile's energy.
+_HEATING, _LOADS_SHARE, _USUAL_LOADS = 2500, 0.2, 1 / 128 + 1 / 256
 
 
 def _shares(problem: Problem, config: GemmConfig, target: Target) -> Shares:
@@ -100,44 +115,50 @@ def is_worth_sharing(problem: Problem, config: GemmConfig, target: Target) -> bo
     return steps - shares.last_steps > _LEAST_SHARING_GAIN * steps * (1 + shares.whole_tiles / target.cores)
 
 
+def _slowdown(geometry: Geometry) -> float:
+    """Of a step, against the 16-bit ones by TMA that the tiles were fitted to."""
+    if geometry.gathers:
+        return 1.07 if geometry.consumers > 2 else 1.04
+    if geometry.consumers == 1 and (geometry.promotes or geometry.left_in_registers):
+        return 1.8  # it leaves the tensor cores idle between its steps
+    return 1.12 if geometry.promotes else 1.0
+
+
+class _Steps(NamedTuple):
+    mean: float  # microseconds, over the tiles
+    slowest: float
+    lines: float  # of the left operand that an average tile multiplies
+
+
+def _step_times(problem: Problem, config: GemmConfig, geometry: Geometry, fit: Fit) -> _Steps:
+    """Consumers that have no lines in a tile leave the SM to the others."""
+    c, (height, width), depth = CONSTANTS, sides(config), config.block_k * problem.dtype.itemsize
+
+    def time(lines: float, zeros: float) -> float:
+        products = lines * width * depth / c.sm_rate
+        loads = (lines + width + (c.zero_fill - 1) * zeros) * depth / c.feed_rate
+        step = fit.step * smooth_max(c.feeding, products, loads, c.latency / config.num_stages)
+        return (step + zeros * depth / c.zero_rate) * _slowdown(geometry)
+
+    if problem.has_ragged_rows:
+        blocks = max(expected_row_tiles(problem, WARPGROUP_LINES), 1) / max(expected_row_tiles(problem, height), 1)
+        busy = min(blocks * WARPGROUP_LINES, height)
+        return _Steps(time(busy, 0), time(busy, 0), busy)
+    left, right = (problem.n, problem.m) if geometry.swapped else (problem.m, problem.n)
+    down, zeros = cdiv(left, height), -right % width / cdiv(right, width) ** 0.5
+    last = cdiv(left - (down - 1) * height, WARPGROUP_LINES) * WARPGROUP_LINES
+    unshifted = -left % WARPGROUP_LINES if geometry.swapped or problem.batch > 1 else 0
+    full, edge = time(height, zeros), time(last, zeros + unshifted)
+    return _Steps(full + (edge - full) / down, max(full, edge) if down > 1 else edge, height - (height - last) / down)
+
+
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
     """In microseconds."""
     c, shared, geometry = CONSTANTS, nvidia_costs.CONSTANTS, geometry_of(problem, config)
     depth, sms = config.block_k * problem.dtype.itemsize, target.cores - config.idle_sms
-    fit = FITS.get(Tile(config.block_m, config.block_n, depth, config.num_stages)) or Fit(1.05)
+    fit = FITS.get(Tile(config.block_m, config.block_n, depth, config.num_stages), _UNFITTED)
     tiles, steps, area = tile_count(problem, config), step_count(problem, config), config.block_m * config.block_n
-    height, width = geometry.consumers * WARPGROUP_LINES, sum(geometry.pieces)
-    lines, across = (problem.n, problem.m) if geometry.swapped else (problem.m, problem.n)
-
-    def step_time(left: float, zeros: float) -> float:
-        loaded = (left + width + (c.zero_fill - 1) * zeros) * depth
-        time = fit.step * smooth_max(
-            c.feeding, left * width * depth / c.sm_rate, loaded / c.feed_rate, c.latency / config.num_stages
-        )
-        time += zeros * depth / c.zero_rate
-        return time * (
-            _GATHERING[geometry.consumers]
-            if geometry.gathers
-            else _PROMOTING[geometry.consumers]
-            if problem.is_exact_fp8
-            else 1
-        )
-
-    # Consumers that have no lines in a tile leave the SM to the others.
-    if problem.has_ragged_rows:
-        busy = (
-            WARPGROUP_LINES * expected_row_tiles(problem, WARPGROUP_LINES) / max(expected_row_tiles(problem, height), 1)
-        )
-        mean = slowest = step_time(min(busy, height), 0)
-    else:
-        down, zeros = cdiv(lines, height), -across % width / cdiv(across, width) ** 0.5
-        last = cdiv(lines - (down - 1) * height, WARPGROUP_LINES) * WARPGROUP_LINES
-        full, edge = (
-            step_time(height, zeros),
-            step_time(last, zeros + -lines % WARPGROUP_LINES * (geometry.swapped or problem.batch > 1)),
-        )
-        busy, mean = height - (height - last) / down, full + (edge - full) / down
-        slowest = max(full, edge) if down > 1 else edge
+    (mean, slowest, busy), width = _step_times(problem, config, geometry, fit), sides(config)[1]
 
     stored = area * problem.out_dtype.itemsize / (1 + problem.gated)
     between = c.next_tile + stored / c.store_rate
@@ -151,6 +172,8 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
 
     power = tiles * steps * depth * (busy * width / c.chip_rate + (busy + width) / c.l2_rate)
     kernel = smooth_max(c.overlap, sm_time, memory_time(problem), power)
+    loads = (1 / busy + 1 / width) / _USUAL_LOADS
+    kernel *= 1 + min(kernel / _HEATING, 1) * _LOADS_SHARE * min(loads - 1, 1)
     useful = min(tiles * steps * mean / sms, sm_time)
     costs = {
         "launch": shared.launch + fit.start + stored / c.last_store_rate + _COUNTER * bool(problem.groups),
@@ -161,6 +184,5 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     if config.stream_k:
         costs["adding up the shares"] = exchange
     if config.realign:
-        turned = [side is Layout.LINE_MAJOR and problem.dtype.itemsize != 2 for side in (problem.x, problem.w)]
-        costs["realigning"] = nvidia_costs.copy_time(problem, *turned)
+        costs["realigning"] = nvidia_costs.copy_time(problem, *transposed_operands(problem, config))
     return costs

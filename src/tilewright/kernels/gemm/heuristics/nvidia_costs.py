@@ -1,7 +1,7 @@
 """NVIDIA's ranking: a short list of tiles, and a model of their time.
 
-The constants were fitted to bf16 products on an H200, by scripts/fit_gemm_costs.py. Other cards and dtypes
-reuse them, with their own SM count, shared memory and element sizes.
+The constants were fitted to bf16 products on an H200 by scripts/fit_gemm_costs.py, and the tiles of 64 rows or more
+on an H100 too. Other cards and dtypes reuse them, with their own SM count, shared memory and element sizes.
 """
 
 from __future__ import annotations
@@ -48,17 +48,17 @@ class Fit(NamedTuple):
 
 # Each tile is another compile, so these are the few that came within 1% of some 90 on average.
 FITS = {
-    CandidateTile(128, 256, 128, 8, 4, True): Fit(0.988, 1.27),
-    CandidateTile(128, 128, 128, 4, 5, True): Fit(0.843, 1.57),
-    CandidateTile(64, 256, 128, 4, 4, True): Fit(0.735, 1.45),
-    CandidateTile(64, 128, 256, 4, 4, True): Fit(0.93, 1.41),
-    CandidateTile(64, 64, 256, 4, 6, True): Fit(1.06, 1.71),
+    CandidateTile(128, 256, 128, 8, 4, True): Fit(0.983, 1.37),
+    CandidateTile(128, 128, 128, 4, 5, True): Fit(0.836, 1.57),
+    CandidateTile(64, 256, 128, 4, 4, True): Fit(0.729, 1.47),
+    CandidateTile(64, 128, 256, 4, 4, True): Fit(0.913, 1.44),
+    CandidateTile(64, 64, 256, 4, 6, True): Fit(1.03, 1.75),
     CandidateTile(32, 128, 256, 4, 4, True): Fit(0.175, 1.83),
     CandidateTile(32, 64, 512, 4, 4, True): Fit(1.22, 1.55),
     CandidateTile(16, 64, 512, 4, 5, True): Fit(1.12, 2.04),
-    CandidateTile(128, 128, 128, 4, 3, False): Fit(1.25, 0.605),
-    CandidateTile(128, 64, 128, 4, 4, False): Fit(1.46, 0.518),
-    CandidateTile(64, 64, 64, 4, 3, False): Fit(1.45, 0.0725),
+    CandidateTile(128, 128, 128, 4, 3, False): Fit(1.23, 0.724),
+    CandidateTile(128, 64, 128, 4, 4, False): Fit(1.44, 0.537),
+    CandidateTile(64, 64, 64, 4, 3, False): Fit(1.52, 0.0846),
     CandidateTile(16, 64, 256, 4, 5, False): Fit(1.72, 0.884),
     CandidateTile(16, 64, 128, 4, 3, False): Fit(1.6, 0.451),
     CandidateTile(16, 16, 512, 2, 4, False): Fit(1.98, 2.37),

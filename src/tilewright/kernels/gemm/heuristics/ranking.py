@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -11,9 +10,16 @@ from typing import Any, NamedTuple
 from tilewright.core import InapplicableConstraint, Policy, cdiv
 from tilewright.core.dtypes import short_name
 from tilewright.core.policy import Pins
-from tilewright.kernels.gemm.config import GemmConfig, Objections, for_portable_kernel, merged
+from tilewright.kernels.gemm.config import GemmConfig, Objections, merged
 from tilewright.kernels.gemm.heuristics import hopper_choices
-from tilewright.kernels.gemm.heuristics.choices import against_config, against_pins, choices, cost_of, with_consequences
+from tilewright.kernels.gemm.heuristics.choices import (
+    against_config,
+    against_pins,
+    choices,
+    cost_of,
+    why_gluon,
+    with_consequences,
+)
 from tilewright.kernels.gemm.heuristics.resources import shared_bytes
 from tilewright.kernels.gemm.problem import Problem
 from tilewright.kernels.hints import next_power_of_2
@@ -105,22 +111,7 @@ def _to_four_bits(size: int) -> Any:
 def rank_under(
     policy: Policy, problem: Problem, target: Target, pins: Pins, against_gluon: Callable[[], str | None] = lambda: None
 ) -> Ranking:
-    """`rank`, without the configs that the policy forbids, or that the call has something against.
-
-    A whole config may be `plan`'s, whose caller never asked for Gluon. Where that cannot run, the portable kernel does.
-    """
-    try:
-        return rank(problem, target, _allowed(policy, problem, target, pins, against_gluon), policy.batch_invariant)
-    except InapplicableConstraint as error:
-        if not (portable := for_portable_kernel(pins)):
-            raise
-        warnings.warn(f"The portable kernel takes the config's place: {error}", RuntimeWarning, stacklevel=2)
-        return rank_under(policy, problem, target, portable)
-
-
-def _allowed(
-    policy: Policy, problem: Problem, target: Target, pins: Pins, against_gluon: Callable[[], str | None]
-) -> Pins:
+    """`rank`, without the configs that the policy forbids, or that the call has something against."""
     given = with_consequences(dict(pins))
     if not policy.allows_split_k(problem.dtype):
         if (splits := given.get("split_k", 1)) > 1 or given.get("stream_k"):
@@ -130,11 +121,12 @@ def _allowed(
                 "allow_*_reduced_precision_reduction in torch.backends.cuda.matmul is (False, False)"
             )
         pins = merged(pins, (("split_k", 1),))
-    if given.get("warp_specialized", hopper_choices.is_candidate(problem, target)) and (reason := against_gluon()):
+    may_take_gluon = given.get("warp_specialized", True) and not hopper_choices.against_product(problem, target)
+    if may_take_gluon and (reason := against_gluon()):
         if given.get("warp_specialized"):
-            raise InapplicableConstraint(f"warp_specialized=True {reason}")
+            raise InapplicableConstraint(f"{why_gluon(dict(pins))} {reason}")
         pins = merged(pins, (("warp_specialized", False),))
-    return pins
+    return rank(problem, target, pins, policy.batch_invariant)
 
 
 @lru_cache(maxsize=2048)
@@ -157,6 +149,8 @@ def against_winner(config: GemmConfig, ranking: Ranking) -> str | None:
     for name, value in ranking.pins:
         if getattr(config, name) != value:
             return f"does not have the pinned {name}={value!r}"
+    if config.stream_k and "split_k" in (given := dict(ranking.pins)) and "stream_k" not in given:
+        return f"shares steps along K, which the pinned split_k={given['split_k']} forbids"
     if invariant and config not in [candidate.config for candidate in ranking.candidates]:
         return "is not among the configs that keep rows batch invariant"
     return against_pins(vars(config), problem, target, invariant) or against_config(config, problem, target)

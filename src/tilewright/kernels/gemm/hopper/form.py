@@ -32,6 +32,8 @@ class Form:
     gathers: bool
     shifted: bool  # see `producer.first_line`
     promotes: bool  # each step's product is added to the sums in float32
+    left_in_registers: bool
+    overlaps_steps: bool
     gate: str  # how a gate's two halves lie in a piece: "halves", "interleaved", or "" without one
     left_k_major: bool
     right_k_major: bool
@@ -62,6 +64,9 @@ def form_for(geometry: Geometry, outputs: int, out_size: int, spare_slots: int, 
         pieces=geometry.pieces,
         offsets=(0, *accumulate(geometry.pieces)),
         gathers=geometry.gathers,
+        promotes=geometry.promotes,
+        left_in_registers=geometry.left_in_registers,
+        overlaps_steps=not (geometry.promotes or geometry.left_in_registers),
         chunk_offsets=(0, *accumulate(chunks)),
         chunk_widths=widths,
         slots=slots,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tilewright.core import cdiv
 from tilewright.core.sizes import maximum, minimum
 from tilewright.kernels.gemm.config import GemmConfig
-from tilewright.kernels.gemm.problem import Problem
+from tilewright.kernels.gemm.problem import Layout, Problem
 
 WARPGROUP_LINES = 64
 CHUNK = 64  # the most lines of a piece that are stored at once
@@ -22,6 +22,7 @@ _REGISTERS = {1: (232, 56), 2: (232, 40), 3: (160, 32)}
 _GATHERING_REGISTERS = {1: (232, 56), 2: (224, 56), 3: (152, 56)}
 _OTHER_REGISTERS = 30  # of a consumer, beside its sums and the chunks that it holds
 _BARRIER_BYTES = 1024
+_LEAST_AREA_IN_REGISTERS = 22_000  # in a smaller tile, the other consumers do not cover the wait for them
 _MOST_PARTS = 8  # a tile's last program adds them one after another
 # In bytes of K: the time in which a helper hands on its sums, and the least saving that is worth a tail.
 _HANDING_DEPTH, _LEAST_SAVED_DEPTH = 896, 384
@@ -35,26 +36,44 @@ class Geometry(NamedTuple):
     pieces: tuple[int, ...]  # their widths, rising
     chunks: tuple[int, ...]  # the widths in which the results are stored
     gathers: bool  # the producer loads x's rows through an index
+    promotes: bool
+    left_in_registers: bool
     registers: tuple[int, int]
     spare_registers: int  # of a consumer's thread while it multiplies
     slot_bytes: int  # of one more staging buffer for each consumer
     shared_bytes: int  # with one buffer for each width of chunk
 
 
-def is_swapped(config: GemmConfig) -> bool:
+def has_weights_left(config: GemmConfig) -> bool:
     return config.block_m not in LEFT_LINES
 
 
+def sides(config: GemmConfig) -> tuple[int, int]:
+    """A tile's lines of the left operand, and of the right one."""
+    return (config.block_n, config.block_m) if has_weights_left(config) else (config.block_m, config.block_n)
+
+
+def transposed_operands(problem: Problem, config: GemmConfig) -> tuple[bool, bool]:
+    """Whether x, and whether w, must be copied to run along K.
+
+    The matrix units transpose only 16-bit operands. A left operand of TF32 is transposed on its way to registers.
+    """
+    size, swapped = problem.dtype.itemsize, has_weights_left(config)
+    x, w = [size != 2 and layout is Layout.LINE_MAJOR for layout in (problem.x, problem.w)]
+    return x and (size == 1 or swapped), w and (size == 1 or not swapped)
+
+
 def geometry_of(problem: Problem, config: GemmConfig) -> Geometry:
-    gathers = problem.gathered and not config.realign
-    return _geometry(
-        config, problem.dtype.itemsize, problem.out_dtype.itemsize, problem.gated, problem.is_exact_fp8, gathers
-    )
+    size, gathers = problem.dtype.itemsize, problem.gathered and not config.realign
+    turns_left = size == 4 and (problem.w if has_weights_left(config) else problem.x) is Layout.LINE_MAJOR
+    return _geometry(config, size, problem.out_dtype.itemsize, problem.gated, problem.is_exact_fp8, gathers, turns_left)
 
 
 @cache
-def _geometry(config: GemmConfig, size: int, out_size: int, gated: bool, promotes: bool, gathers: bool) -> Geometry:
-    left, right = (config.block_n, config.block_m) if is_swapped(config) else (config.block_m, config.block_n)
+def _geometry(
+    config: GemmConfig, size: int, out_size: int, gated: bool, promotes: bool, gathers: bool, turns_left: bool
+) -> Geometry:
+    left, right = sides(config)
     consumers = left // WARPGROUP_LINES
     # ptxas refuses an instruction whose sums outnumber a thread's even share of the registers.
     widest = 128 if promotes or consumers > 2 else 256
@@ -63,11 +82,15 @@ def _geometry(config: GemmConfig, size: int, out_size: int, gated: bool, promote
     most = min(CHUNK, results[0]) if gated else CHUNK  # each width of chunk takes a buffer
     chunks = tuple([min(width, most) for width in results for _ in range(cdiv(width, most))])
     registers = (_GATHERING_REGISTERS if gathers else _REGISTERS)[consumers]
-    spare = registers[0] - _OTHER_REGISTERS - (right + promotes * pieces[-1]) // 2
+    # From shared memory, a narrow piece would spend its time on reading the left operand again.
+    in_registers = turns_left or (size == 2 and pieces[0] < CHUNK and left * right >= _LEAST_AREA_IN_REGISTERS)
+    operand = in_registers * config.block_k * size // 8
+    spare = registers[0] - _OTHER_REGISTERS - operand - (right + promotes * pieces[-1]) // 2
     shared = config.num_stages * (left + right) * config.block_k * size + left * sum(set(chunks)) * out_size
     slot = left * chunks[-1] * out_size
+    traits = gathers, promotes, in_registers
     return Geometry(
-        is_swapped(config), consumers, pieces, chunks, gathers, registers, spare, slot, shared + _BARRIER_BYTES
+        has_weights_left(config), consumers, pieces, chunks, *traits, registers, spare, slot, shared + _BARRIER_BYTES
     )
 
 

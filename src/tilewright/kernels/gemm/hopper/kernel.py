@@ -80,7 +80,7 @@ def _consume(
                 sums = _step(rings.stages, count + step, sums, True, FORM, CONSUMER)
             if job.steps <= waiting:
                 store_chunks(held, AT_ONCE, job.steps - 1, waiting, outputs, staging, corner, FORM)
-            if not FORM.promotes:
+            if FORM.overlaps_steps:
                 sums = _wait(0, sums)
                 hopper.release(rings.stages, count + job.steps - 1)
 
@@ -124,27 +124,37 @@ def _zeros(FORM: gl.constexpr) -> gl.tuple:
 def _step(
     stages: Ring, n: gl.tensor, sums: gl.tuple, FOLLOWS: gl.constexpr, FORM: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tuple:
-    """Its products may still be running when it returns, but those of the step that it follows are not."""
+    """If steps overlap, its products may still be running when it returns, but not those of the step that it follows.
+
+    Otherwise another consumer has the tensor cores while this one waits.
+    """
     slot = hopper.wait_until_full(stages, n)
     if FORM.gathers:
         fence_async_shared()
-    tile = hopper.as_matrix(stages.tiles[0].index(slot * FORM.consumers + CONSUMER))
-    left, added = tile if FORM.left_k_major else tile.permute((1, 0)), ()  # type: Any, gl.tuple
+    left = _oriented(stages.tiles[0].index(slot * FORM.consumers + CONSUMER), not FORM.left_k_major)
+    if FORM.left_in_registers:
+        left = left.load(hopper.operand_layout(FORM.pieces[0], FORM.bits))
+    added, read = (), ()  # type: gl.tuple, gl.tuple
     for i in gl.static_range(len(sums)):
-        piece = hopper.as_matrix(stages.tiles[1 + i].index(slot))
-        right = piece.permute((1, 0)) if FORM.right_k_major else piece
-        if FORM.promotes:  # the tensor cores add fp8 at a lower precision. Another consumer has them meanwhile
+        right = _oriented(stages.tiles[1 + i].index(slot), FORM.right_k_major)
+        if FORM.promotes:  # the tensor cores add fp8 at a lower precision
             product = warpgroup_mma(left, right, hopper.zeros(FORM.pieces[i], FORM.bits), use_acc=False, is_async=True)
             added = added + (sums[i] + warpgroup_mma_wait(0, [product]),)
         else:
+            if FORM.left_in_registers:  # they must stay as they are until the wait
+                left = gl.convert_layout(left, hopper.operand_layout(FORM.pieces[i], FORM.bits), assert_trivial=True)
+                read = read + (left,)
             added = added + (warpgroup_mma(left, right, sums[i], use_acc=FOLLOWS, is_async=True),)
-    if FORM.promotes:
-        hopper.release(stages, n)
-    else:
-        added = _wait(len(sums), added)
-        if FOLLOWS:
-            hopper.release(stages, n - 1)
+    if not FORM.promotes:
+        added = _wait(len(sums) if FORM.overlaps_steps else 0, added + read)[: len(sums)]
+    if FOLLOWS or not FORM.overlaps_steps:
+        hopper.release(stages, n - 1 if FORM.overlaps_steps else n)
     return added
+
+
+@gluon.jit
+def _oriented(block: gl.shared_memory_descriptor, TRANSPOSE: gl.constexpr) -> Any:
+    return hopper.as_matrix(block).permute((1, 0)) if TRANSPOSE else hopper.as_matrix(block)
 
 
 @gluon.jit

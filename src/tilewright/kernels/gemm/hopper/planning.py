@@ -13,7 +13,14 @@ from tilewright.kernels.gemm import activations, matrices
 from tilewright.kernels.gemm.epilogue import Epilogue, epilogue_arguments, in_vectors
 from tilewright.kernels.gemm.heuristics.resources import most_row_tiles, step_count
 from tilewright.kernels.gemm.hopper.form import form_for
-from tilewright.kernels.gemm.hopper.geometry import WARPGROUP_LINES, Geometry, geometry_of, shares_for
+from tilewright.kernels.gemm.hopper.geometry import (
+    WARPGROUP_LINES,
+    Geometry,
+    geometry_of,
+    shares_for,
+    sides,
+    transposed_operands,
+)
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT
 from tilewright.kernels.gemm.matrices import Indexed, descriptor
 from tilewright.kernels.gemm.packed import Packed
@@ -63,7 +70,6 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         stages=config.num_stages,
         bits=8 * size,
         shifted=bool(shifted),
-        promotes=problem.is_exact_fp8,
         gate="" if not problem.gated else "halves" if len(product.weights) > 1 else "interleaved",
         left_k_major=geometry.gathers or left.k_major.value,
         right_k_major=right[0].k_major.value,
@@ -75,7 +81,6 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         for block in blocks
     ]
     groups, grouping = group_arguments(problem, product.groups, row_tiles)
-    sides = (config.block_m, config.block_n)[::order]
     p.launch(
         kernel.gemm,
         (programs,),
@@ -88,7 +93,7 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         sharing,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
-        ORDER=tile_order(*sides, config.block_k, loop=True, batched=problem.batch > 1, **grouping),
+        ORDER=tile_order(*sides(config), config.block_k, loop=True, batched=problem.batch > 1, **grouping),
         FORM=form,
     )
 
@@ -96,8 +101,8 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
 def _operands(p: Planner, product: Product, geometry: Geometry) -> tuple[Any, tuple[Any, ...]]:
     problem, config, x, weights, _ = product
     ragged = matrices.K if problem.grouping is Grouping.DEPTH else None
-    k_major = problem.dtype.itemsize != 2 or None  # the matrix units transpose only 16-bit operands
-    specs = [matrices.realigned(p, w, ragged, k_major) for w in weights if isinstance(w, Spec)]
+    turns_x, turns_w = transposed_operands(problem, config)
+    specs = [matrices.realigned(p, w, ragged, turns_w or None) for w in weights if isinstance(w, Spec)]
 
     def by_descriptor(matrix: Spec, lines: int) -> Any:
         return matrices.by_descriptor(matrix, lines, config.block_k, ragged, tf32=problem.dtype is torch.float32)
@@ -111,7 +116,7 @@ def _operands(p: Planner, product: Product, geometry: Geometry) -> tuple[Any, tu
 
     if geometry.gathers:
         return matrices.by_pointer(p, x), in_pieces(*specs)
-    x = matrices.realigned(p, gather_rows(p, x) if isinstance(x, Indexed) else x, ragged, k_major)
+    x = matrices.realigned(p, gather_rows(p, x) if isinstance(x, Indexed) else x, ragged, turns_x or None)
     if geometry.swapped:
         return by_descriptor(specs[0], WARPGROUP_LINES), in_pieces(x)
     return by_descriptor(x, WARPGROUP_LINES), in_pieces(*specs)

@@ -59,9 +59,10 @@ def lines_left(job: Job, lines: gl.tensor, ORDER: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def first_line(lines: gl.tensor, CONSUMER: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
-    """A consumer's, from the job's row. If they are shifted, the first 64 lines are the partial ones, and not the last.
+    """A consumer's first line, counted from the job's row.
 
-    That one is then negative. Its load starts at 0, and the store cuts off what the next one has too.
+    Shifting makes the operand's first block of 64 lines the partial one, so that no load passes its end. That block's
+    first line is negative: it is loaded from line 0, and its store leaves out the lines that the next block has.
     """
     return CONSUMER * WARPGROUP_ROWS - (-lines & (WARPGROUP_ROWS - 1) if FORM.shifted else 0)
 
@@ -187,4 +188,4 @@ def _gather(x: PointerOperand, rows: gl.tensor, k: gl.tensor, tile: gl.shared_me
     """Hopper's TMA cannot gather, so each thread copies vectors."""
     ks = k + gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
     pointers = x.pointer + rows[:, None].to(gl.int64) * x.line_stride + ks
-    async_copy.async_copy_global_to_shared(tile, pointers, (rows[:, None] >= 0) & (ks < x.k), cache_modifier=".cg")
+    hopper.async_load_by_pointer(tile, pointers, (rows[:, None] >= 0) & (ks < x.k), cache_modifier=".cg")
