@@ -138,7 +138,9 @@ def test_a_pin_that_cannot_apply_says_why(arguments, reason):
 
 def test_plan_gives_a_config_that_serves_any_call_unless_gluon_is_asked_for():
     config = plan(1024, 3072, 9216, BF16, target=SM90)
-    assert not config.warp_specialized and not launches(linear(activation=doubled, config=replace(config, is_persistent=False)))
+    assert not config.warp_specialized and not launches(
+        linear(activation=doubled, config=replace(config, is_persistent=False))
+    )
     with pytest.raises(
         tw.InapplicableConstraint, match=r"block_n=192 needs warp_specialized=True, which .* activation"
     ):

@@ -55,8 +55,9 @@ def form_for(geometry: Geometry, outputs: int, out_size: int, spare_slots: int, 
     buffers = [(kind, kinds[:n].count(kind) % slots[kind]) for n, kind in enumerate(kinds)]
     # The tile before has the same stores, so the search for a buffer's last use wraps around.
     stores = [Store(*buffer, (buffers[n:] + buffers[:n])[::-1].index(buffer)) for n, buffer in enumerate(buffers)]
-    chunk_registers = WARPGROUP_LINES * widths[-1] * outputs * out_size // (128 * 4)
-    held = max(min(widest - slots[-1] // outputs, geometry.spare_registers // chunk_registers), 0)
+    chunk_registers = WARPGROUP_LINES * widths[-1] * out_size // (128 * 4)
+    # With several outputs, held chunks would make the epilogue spill.
+    held = min(widest - slots[-1], geometry.spare_registers // chunk_registers) if outputs == 1 else 0
     return Form(
         swapped=geometry.swapped,
         consumers=geometry.consumers,
