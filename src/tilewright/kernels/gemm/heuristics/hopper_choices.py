@@ -23,6 +23,7 @@ from tilewright.kernels.gemm.problem import Grouping, Problem, WeightFormat
 from tilewright.targets import Target
 
 _FEW_ROWS = 64  # up to here the portable kernel is as quick, and it starts sooner
+_LEAST_K = 64  # a whole step. Thinner products, such as an adapter's, have not been timed on this kernel
 _MOST_GROUPS = 512  # the producer has their ends in its few registers
 _LONG_TERMS = 4e11  # M x N x K of a product that takes a millisecond
 _WIDEST = 320
@@ -52,7 +53,7 @@ def is_candidate(problem: Problem, target: Target) -> bool:
     if not target.has_warpgroups:
         return False
     rows = max(problem.m // problem.groups, problem.expected) if problem.has_ragged_rows else problem.m
-    return rows > _FEW_ROWS and not against_product(problem, target)
+    return rows > _FEW_ROWS and problem.k >= _LEAST_K and not against_product(problem, target)
 
 
 def choices(problem: Problem, target: Target, pins: Pins, may_share: bool) -> Iterator[Objections]:
