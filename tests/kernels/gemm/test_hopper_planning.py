@@ -108,7 +108,14 @@ def test_the_planner_fills_the_chip():
 def test_other_products_and_chips_keep_the_portable_kernel():
     assert launches(linear()) and launches(experts) and launches(tf32)
     two_matrices = lambda: tw.matmul(empty(4096, 2048), empty(2048, 8192), activation="swiglu")  # noqa: E731
-    for function in (linear(m=64), linear(k=16), linear(k=2047), linear(n=2303), linear(dtype=torch.float32), two_matrices):
+    for function in (
+        linear(m=64),
+        linear(k=16),
+        linear(k=2047),
+        linear(n=2303),
+        linear(dtype=torch.float32),
+        two_matrices,
+    ):
         assert not launches(function)
     assert not launches(linear(activation=doubled)) and not launches(linear(), tw.target("sm100"))
     assert not launches(linear(), warp_specialized=False) and not launches(linear(), split_k=2)
