@@ -15,7 +15,7 @@ from tilewright.core.sizes import maximum, minimum
 from tilewright.core.spec import Shape
 from tilewright.kernels.attention import forward_kernels, schedule
 from tilewright.kernels.attention.access import View
-from tilewright.kernels.attention.backward_kernels import backward_dkdv
+from tilewright.kernels.attention.backward_kernels import add_splits, backward_dkdv
 from tilewright.kernels.attention.documents import Documents, tidy_boundaries
 from tilewright.kernels.attention.dropout import Dropout, scale_for, threshold_for
 from tilewright.kernels.attention.masks import WORD_BITS, survey
@@ -28,7 +28,7 @@ from tilewright.kernels.attention.visibility import Inputs
 from tilewright.kernels.hints import ONE, register_budget
 
 _MAX_LENGTH = 2**28  # sums of a few positions must fit 32 bits
-L2_GROUP_BYTES = 16 * 2**20
+_L2_GROUP_BYTES = 16 * 2**20
 OPTIONS = (
     ("enable_fp_fusion", False),  # as an fma, score * scale - row_max is far from 0 at a large maximum
     ("enable_reflect_ftz", True),  # to keep a subnormal weight, exp2 takes four instructions for one
@@ -84,6 +84,11 @@ class Launcher:
     def count_tiles(self, length: int, tile: int) -> int:
         return length // tile + self.documents.count if self.documents else cdiv(length, tile)
 
+    def heads_in_l2(self, length: int, width: int) -> int:
+        """How many KV heads can run together, if each streams so many rows. Of documents, only one is read at once."""
+        rows = length // (self.documents.count if self.documents else 1)
+        return maximum(_L2_GROUP_BYTES // maximum(rows * width * self.problem.k.dtype.itemsize, 1), 1)
+
     def blocks(self, x: Spec, count: int, tile: Tile) -> View:
         """A view for `load_block`: a TMA descriptor where the tile and the strides allow one."""
         view, descriptor = rows_view(x), self.descriptor(x, count) if tile.by_tma else None
@@ -105,8 +110,7 @@ class Launcher:
         p, problem, documents = self._p, self.problem, self.documents
         q, k, sizes, owns_keys = problem.q, problem.k, problem.sizes, kernel is backward_dkdv
         programs = min(heads * tiles, p.target.max_grid[0])
-        streamed = (sizes.group * sizes.q_len if owns_keys else sizes.kv_len) // (documents.count if documents else 1)
-        l2_group = maximum(L2_GROUP_BYTES // maximum(streamed * (k.shape[3] + v.shape[3]) * k.dtype.itemsize, 1), 1)
+        l2_group = self.heads_in_l2(sizes.group * sizes.q_len if owns_keys else sizes.kv_len, k.shape[3] + v.shape[3])
         q_views = tuple([self.blocks(x, tile.rows, tile) for x in pieces(q)]) if owns_keys else piece_views(q)
         k_views = tuple([self.blocks(x, tile.keys, tile) for x in pieces(k)])
         views = q_views, k_views, self.blocks(v, tile.keys, tile)
@@ -124,6 +128,12 @@ class Launcher:
             num_warps=tile.warps,
             options=(("num_stages", tile.stages), *OPTIONS, *limit),
         )
+
+    def add_splits(self, sums: tuple[View, ...], totals: tuple[View, ...], splits: int, keys: int) -> None:
+        """Adds up the splits' gradients of k and v, in tiles of so many keys."""
+        p, sizes = self._p, self.problem.sizes
+        programs = min(sizes.batch * sizes.kv_heads * cdiv(sizes.kv_len, keys), p.target.max_grid[0])
+        p.launch(add_splits, (programs,), sums, totals, sizes, splits, KEYS=keys)
 
     def _form(self, kernel: Any, tile: Tile, split: bool, loops: bool) -> Form:
         problem, invariant, decoding = self.problem, self._p.policy.batch_invariant, self._decoding

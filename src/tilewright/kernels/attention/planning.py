@@ -11,13 +11,7 @@ import triton.language as tl
 from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.sizes import maximum, minimum
 from tilewright.kernels.attention import forward_kernels
-from tilewright.kernels.attention.backward_kernels import (
-    Gradients,
-    add_splits,
-    backward_dkdv,
-    backward_dq,
-    backward_statistics,
-)
+from tilewright.kernels.attention.backward_kernels import Gradients, backward_dkdv, backward_dq, backward_statistics
 from tilewright.kernels.attention.forward_kernels import Partials, Results
 from tilewright.kernels.attention.hopper import planning as hopper
 from tilewright.kernels.attention.launcher import Launcher
@@ -138,10 +132,8 @@ def backward(
     kernel, tile = backward_dq, launcher.tile(Pass.DQ)
     if in_gluon and hopper.sums_queries(launcher):
         kernel, tile = backward_statistics, STATISTICS_TILE
-    tiles, with_saved = (
-        launcher.count_tiles(group * q_len, tile.rows),
-        tensors._replace(saved=results_of(out, lse, sinks)),
-    )
+    tiles = launcher.count_tiles(group * q_len, tile.rows)
+    with_saved = tensors._replace(saved=results_of(out, lse, sinks))
     launcher.launch(kernel, tile, batch * kv_heads, tiles, with_saved, problem.v)
     if in_gluon:
         hopper.backward(p, launcher, grad, stats, grads)
@@ -151,7 +143,7 @@ def backward(
 
 def _key_gradients(p: Planner, launcher: Launcher, tensors: Gradients, grad: Spec, grad_k: Spec, grad_v: Spec) -> None:
     problem, tile = launcher.problem, launcher.tile(Pass.DKDV)
-    batch, kv_heads, group, _, kv_len = sizes = problem.sizes
+    batch, kv_heads, group, _, kv_len = problem.sizes
     heads, tiles = batch * kv_heads, launcher.count_tiles(kv_len, tile.keys)
     tensors = tensors._replace(out=launcher.blocks(grad, tile.rows, tile))
     sums_k, sums_v, splits = grad_k, grad_v, 1
@@ -166,10 +158,7 @@ def _key_gradients(p: Planner, launcher: Launcher, tensors: Gradients, grad: Spe
         parts = tensors._replace(k=part_k, v=part_v)
         launcher.launch(backward_dkdv, tile, heads * splits, tiles, parts, problem.v, split=split)
     if split:
-        grid = (min(heads * cdiv(kv_len, _KEYS_PER_SUM), p.target.max_grid[0]),)
-        p.launch(
-            add_splits, grid, (*k, v), (*piece_views(grad_k), rows_view(grad_v)), sizes, splits, KEYS=_KEYS_PER_SUM
-        )
+        launcher.add_splits((*k, v), (*piece_views(grad_k), rows_view(grad_v)), splits, _KEYS_PER_SUM)
 
 
 def results_of(out: Spec, lse: Spec | None, sinks: Spec | None) -> Results:

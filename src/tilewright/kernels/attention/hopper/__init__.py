@@ -1,1 +1,1 @@
-"""Attention's forward pass in Gluon, for Hopper. The portable kernel is its definition, and takes what it refuses."""
+"""Attention in Gluon, for Hopper. The portable kernels are its definition, and take what it refuses."""

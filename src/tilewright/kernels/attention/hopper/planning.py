@@ -9,10 +9,9 @@ import torch
 
 from tilewright.core import Descriptor, Planner, Scalar, Spec, cdiv
 from tilewright.core.sizes import maximum, minimum
-from tilewright.kernels.attention.backward_kernels import add_splits
 from tilewright.kernels.attention.forward_kernels import Results
 from tilewright.kernels.attention.hopper.form import Problem, form_for
-from tilewright.kernels.attention.launcher import L2_GROUP_BYTES, OPTIONS, Launcher
+from tilewright.kernels.attention.launcher import OPTIONS, Launcher
 from tilewright.kernels.attention.schedule import Schedule
 from tilewright.kernels.attention.tiles import padded
 from tilewright.kernels.attention.views import rows_view
@@ -85,8 +84,7 @@ def forward(p: Planner, launcher: Launcher, results: Results) -> None:
     problem, documents = launcher.problem, launcher.documents
     batch, kv_heads, group, q_len, kv_len = problem.sizes
     rows, keys = _FORWARD_TILES[width := padded(int(problem.q.shape[3]))]
-    head_bytes = kv_len // (documents.count if documents else 1) * 2 * width * problem.k.dtype.itemsize
-    heads, l2_group = batch * kv_heads * group, maximum(L2_GROUP_BYTES // maximum(head_bytes, 1), 1) * group
+    heads, l2_group = batch * kv_heads * group, launcher.heads_in_l2(kv_len, 2 * width) * group
     schedule = Schedule(heads, launcher.count_tiles(q_len, rows), minimum(l2_group, heads), documents)
     p.launch(
         kernel,
@@ -132,9 +130,7 @@ def backward(p: Planner, launcher: Launcher, grad: Spec, stats: Spec, grads: Seq
             from tilewright.kernels.attention.hopper.wide_backward import backward_dkdv
         p.launch(backward_dkdv, _grid(p, schedule), *arguments, new_counters(p, 1), FORM=form, options=OPTIONS)
     if splits > 1:
-        grid = (min(batch * kv_heads * cdiv(kv_len, _KEYS_PER_SUM), p.target.max_grid[0]),)
-        totals = tuple(map(rows_view, grads[1:3]))
-        p.launch(add_splits, grid, tuple(map(rows_view, parts)), totals, problem.sizes, splits, KEYS=_KEYS_PER_SUM)
+        launcher.add_splits(tuple(map(rows_view, parts)), tuple(map(rows_view, grads[1:3])), splits, _KEYS_PER_SUM)
 
 
 def _in_one_pass(p: Planner, launcher: Launcher, arguments: tuple[Any, ...], form: Any, grad_q: Spec) -> None:
