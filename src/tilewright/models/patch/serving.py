@@ -63,11 +63,6 @@ def is_altered(module: nn.Module) -> bool:
     return "forward" in module.__dict__ or is_intercepted(module)
 
 
-def batch_invariant() -> bool:
-    settings = None if torch.compiler.is_compiling() else current_settings()
-    return settings is not None and settings.batch_invariant
-
-
 @torch.compiler.assume_constant_result
 def uses_our_products(device: torch.device) -> bool:
     """Whether to run our GEMMs, attention and experts. On a T4, for one, they spill and use no tensor cores."""
