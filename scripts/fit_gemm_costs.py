@@ -105,9 +105,8 @@ def fit(files: list[Path], few_rows: bool = False) -> None:
     runs = _runs(files)
     constants = [(model, name) for model in _MODELS for name in vars(model.CONSTANTS)]
     tiles = [(model, tile) for model in _MODELS for tile in model.FITS]
-    known = [getattr(model.CONSTANTS, name) for model, name in constants] + [nvidia_costs.CONSTANTS.memory_rate] * len(
-        files
-    )
+    known = [getattr(model.CONSTANTS, name) for model, name in constants]
+    known += [nvidia_costs.CONSTANTS.memory_rate] * len(files)
     fits, products = [value for model, tile in tiles for value in model.FITS[tile][:2]], runs[-1].product + 1
     start, first_fit, first_error = np.log([*known, *fits, *[1] * products]), len(known), len(known) + len(fits)
     priors = np.where(np.arange(len(start)) < first_error, _PRIOR_WEIGHT, _SHARED_ERROR_WEIGHT)
@@ -131,10 +130,8 @@ def fit(files: list[Path], few_rows: bool = False) -> None:
                 found.append(run.weight * (log(predicted / run.time) - logs[first_error + run.product]))
         return np.concatenate([found, priors * (logs - start)])
 
-    depends, places = (
-        lil_matrix((len(runs), len(start))),
-        {tile: first_fit + 2 * i for i, (_, tile) in enumerate(tiles)},
-    )
+    depends = lil_matrix((len(runs), len(start)))
+    places = {tile: first_fit + 2 * i for i, (_, tile) in enumerate(tiles)}
     depends[:, :first_fit] = 1
     for row, run in enumerate(runs):
         place = places.get(_tile_of(run.config), 0)

@@ -136,10 +136,8 @@ def _other_dtypes(bench: Bench) -> Iterator[Row]:
             x, w = shape.operands(lambda *sizes: torch.randn(sizes, device=bench.device).to(dtype))  # noqa: B023
             torch.backends.cuda.matmul.fp32_precision = "tf32" if kind == "tf32" else "ieee"
             scaled = partial(torch._scaled_mm, x, w, one, one, out_dtype=torch.bfloat16)
-            call, name = (
-                scaled if kind == "fp8" else partial(torch.mm, x, w),
-                f"{shape} {kind.replace('ieee', 'float32')}",
-            )
+            call = scaled if kind == "fp8" else partial(torch.mm, x, w)
+            name = f"{shape} {kind.replace('ieee', 'float32')}"
             served = runner.check(name, call, "all", bench.device)[1]
             times = runner.in_turns(partial(timing.gpu_time, call, 9), "all", turns=_TURNS, device=bench.device)
             yield Row(bench.group, name, *times, served)
