@@ -38,7 +38,9 @@ class Groups(NamedTuple):
 class WeightFormat(StrEnum):
     NONE = "none"
     MXFP4 = "mxfp4"
-    BLOCK_FP8 = "block fp8"
+    FP8 = "block fp8"  # stored tuning entries have this name
+    INT4 = "int4"
+    NF4 = "nf4"
 
 
 class Problem(NamedTuple):
@@ -75,7 +77,7 @@ class Problem(NamedTuple):
     @property
     def weight_bytes(self) -> float:
         """The bytes of one weight, with its share of an MXFP4 scale."""
-        return {WeightFormat.MXFP4: 17 / 32, WeightFormat.BLOCK_FP8: 1}.get(self.packing, self.dtype.itemsize)
+        return {WeightFormat.MXFP4: 17 / 32, WeightFormat.FP8: 1}.get(self.packing, self.dtype.itemsize)
 
     @property
     def accumulator(self) -> torch.dtype:

@@ -67,7 +67,7 @@ class ExpertWeights(NamedTuple):
         if w.strides[2:] not in ((1,), (16, 1)):
             w = contiguous(p, w)
         if w.dtype is not torch.uint8:
-            return Packed(WeightFormat.BLOCK_FP8, w, scales)
+            return Packed(WeightFormat.FP8, w, scales)
         values = w._replace(shape=(*w.shape[:2], w.shape[2] * 16), strides=(*w.strides[:2], 1))
         return Packed(WeightFormat.MXFP4, values, scales)
 
