@@ -15,8 +15,10 @@ from transformers import GenerationConfig
 from tilewright.aot import ahead, dry_run
 from tilewright.core import Policy
 from tilewright.models import rehearsal
+from tilewright.models.checkpoints.layers import PackedLinear
 from tilewright.models.patch import patch
 from tilewright.models.patch.prefetch import Blueprint
+from tilewright.operators.packed_weight import PackedWeight
 from tilewright.operators.sample import sample
 from tilewright.runtime.workers import LAST, LIKELY, NEEDED, UNLIKELY, Recipient, Task
 
@@ -48,7 +50,17 @@ def _model(blueprint: Blueprint) -> Any:
     cls = getattr(import_module(blueprint.module), blueprint.name)
     with torch.device("meta"):
         model = cls._from_config(cls.config_class.from_dict(json.loads(blueprint.config)), dtype=blueprint.dtype)
+    _pack(model, blueprint)
     if blueprint.generation_config:
         model.generation_config = GenerationConfig.from_dict(json.loads(blueprint.generation_config))
     patch(model, fuse_loss=blueprint.fuse_loss)
     return model
+
+
+def _pack(model: Any, blueprint: Blueprint) -> None:
+    """bitsandbytes' layers run the same kernels as ours, which stand in for them."""
+    layers = dict(model.named_modules())
+    for name, layouts in blueprint.packed:
+        if name in layers:
+            tensors: Any = [layout and torch.empty(layout[0], dtype=layout[1], device="meta") for layout in layouts]
+            model.set_submodule(name, PackedLinear(PackedWeight(*tensors), layers[name].bias, blueprint.dtype))

@@ -21,6 +21,7 @@ from tilewright.aot.meta_values import MetaValues
 from tilewright.aot.resizing import Axis, ladder
 from tilewright.compat import hook_tables, tree_leaves
 from tilewright.core import Policy
+from tilewright.models.patch.bnb_layers import is_bnb_layer, weight_on_meta
 from tilewright.operators.projections import FEW_ROWS
 from tilewright.runtime.formats.workload import Call
 from tilewright.runtime.switch import assuming
@@ -85,6 +86,9 @@ def meta_twin(model: nn.Module) -> nn.Module:
     """A copy with no values. It has hooks where the model does, since they change its path, but they do nothing."""
     copies: dict[int, Any] = {id(x): dry_run.on_meta(x) for x in model.buffers()}
     copies |= {id(x): nn.Parameter(dry_run.on_meta(x), x.requires_grad) for x in model.parameters()}
+    for weight in [x.weight for x in model.modules() if is_bnb_layer(x) and getattr(x.weight, "quant_state", None)]:
+        copied = copies[id(weight)] = weight_on_meta(weight, dry_run.on_meta)
+        copies[id(weight.quant_state)] = copied.quant_state
     for table in chain.from_iterable(map(hook_tables, model.modules())):
         copies |= {id(hook): _do_nothing for hook in table.values() if not _is_stock(hook)}
     with _CopiesToMeta():

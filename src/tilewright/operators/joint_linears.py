@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.operators import saving
-from tilewright.operators.checks import autocast
+from tilewright.operators.checks import any_requires_grad, autocast
+from tilewright.operators.linear_weights import dense, packed_project, saved_weights, set_packed_aside
+from tilewright.operators.packed_weight import PackedWeight
 from tilewright.operators.tape import recording, taped
 from tilewright.operators.tracing import is_traced
 
@@ -30,8 +32,17 @@ def joint_linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> 
     return _Differentiable.apply(autocast(x), *[autocast(t) for layer in layers for t in layer])
 
 
+def packed_linears(x: Tensor, weights: list[PackedWeight], biases: list[Tensor | None]) -> Sequence[Tensor]:
+    """The same for packed weights. The biases have x's dtype, which autocast leaves, and nothing is tracing."""
+    if not (torch.is_grad_enabled() and any_requires_grad(x, *biases)):
+        return packed_project(x, weights, biases)
+    return _Differentiable.apply(x, *[each for layer in zip(weights, biases) for each in layer])
+
+
 def _linears(x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
     """With a bias PyTorch's result is a view, which no hook could change once an autograd function had returned it."""
+    if type(parameters[0]) is PackedWeight:
+        return tuple(packed_project(x, list(parameters[::2]), list(parameters[1::2])))
     layers = zip(parameters[::2], parameters[1::2])
     return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in layers])
 
@@ -39,7 +50,7 @@ def _linears(x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        saving.save(ctx, [x if any(ctx.needs_input_grad[1::2]) else None, *parameters[::2]])
+        saving.save(ctx, [x if any(ctx.needs_input_grad[1::2]) else None, *set_packed_aside(ctx, parameters[::2])])
         ctx.shape = x.shape
         ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
         results = _linears(x, *parameters)
@@ -52,12 +63,13 @@ class _Differentiable(torch.autograd.Function):
         x, *weights = saving.saved(ctx)
         needs_x, *needs = ctx.needs_input_grad
         grad_x, grad_parameters = None, list[Tensor | None]()
-        for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[::2], needs[1::2]):
+        for grad, weight, needs_weight, needs_bias in zip(grads, saved_weights(ctx, weights), needs[::2], needs[1::2]):
             if grad is None:
                 grad_parameters += [None, None]
                 continue
-            grad = grad.flatten(0, -2)
+            grad = grad.flatten(0, -2) if grad.ndim > 1 else grad[None]
             if needs_x:  # autocast around the backward narrows the first product, and not those in place
+                weight = dense(weight, grad.dtype)
                 grad_x = (grad @ weight).to(grad.dtype) if grad_x is None else grad_x.addmm_(grad, weight)
             grad_parameters += [
                 grad.mT @ x.flatten(0, -2) if needs_weight else None,

@@ -19,10 +19,13 @@ from tilewright.operators import derivatives, saving
 from tilewright.operators.checks import as_matrix, autocast, autocast_dtype, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.dropout_masks import draw_masks
+from tilewright.operators.linear_weights import Weight, dense, packed_project, saved_weights, set_packed_aside
 from tilewright.operators.lora_operators import Adapters, LoraGradients, LoraUpdates, check_adapter, sample_adapters
+from tilewright.operators.packed_weight import PackedWeight
 from tilewright.operators.tape import recording
 
 _SIZES: dict[str, Any] = {"tokens": (4096, 67), "in": (2048, 136), "out_0": (6144, 72), "unit": 8}
+_MOST_PACKED_ROWS = 256  # with more, a product takes longer than unpacking its weight, and cuBLAS adds in place
 _NO_TENSORS = dict.fromkeys(("x", "a", "b", "kept"))
 
 
@@ -125,7 +128,7 @@ class LoraLinear(Declaration, name="lora_linear"):
 
 def _backward(
     adapters: Adapters,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
     grads: Sequence[Tensor],
     hidden: Tensor,
     wanted: Sequence[bool],
@@ -136,7 +139,7 @@ def _backward(
     grad_x = found.pop() if wanted[0] else None
     if grad_x is not None:
         for grad, weight in zip(grads, weights):
-            grad_x.addmm_(grad, weight)
+            grad_x.addmm_(grad, dense(weight, grad.dtype))
     grad_weights = [grad.mT @ x if asked else None for grad, asked in zip(grads, wanted[1:])]
     grad_biases = [grad.sum(0) if asked else None for grad, asked in zip(grads, wanted[1 + count :])]
     return [grad_x, *grad_weights, *grad_biases, *found]
@@ -150,27 +153,32 @@ class Adapter(NamedTuple):
 
 
 class AdaptedLayer(NamedTuple):
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
     adapters: Sequence[Adapter]
 
 
-def joint_lora_linears(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
-    """Each layer's result. All adapters have one dtype, there is at least one, and nothing is tracing."""
+def joint_lora_linears(
+    x: Tensor, layers: Sequence[AdaptedLayer], dropout_dtype: torch.dtype | None = None
+) -> Sequence[Tensor]:
+    """Each layer's result. All adapters have one dtype, there is at least one, and nothing is tracing.
+
+    dropout_dtype: that of the tensor whose masks to draw, if it is not the adapters'.
+    """
     if not all([layer.adapters for layer in layers]):
         order = sorted(range(len(layers)), key=lambda number: not layers[number].adapters)
-        results = _joint(x, [layers[number] for number in order])
+        results = _joint(x, [layers[number] for number in order], dropout_dtype)
         return [results[order.index(number)] for number in range(len(layers))]
-    return _joint(x, layers)
+    return _joint(x, layers, dropout_dtype)
 
 
-def _joint(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
+def _joint(x: Tensor, layers: Sequence[AdaptedLayer], dropout_dtype: torch.dtype | None) -> Sequence[Tensor]:
     """The layers that have adapters come first."""
     weights, biases, by_layer = zip(*layers)
     numbers = [number for number, adapters in enumerate(by_layer) for _ in adapters]
     all_a, all_b, scales, rates = map(list, zip(*[adapter for adapters in by_layer for adapter in adapters]))
     dtype = all_a[0].dtype
-    state, kept = draw_masks(x, dtype, rates)
+    state, kept = draw_masks(x, dropout_dtype or dtype, rates)
     if is_any_autocast_enabled():
         x, dtype = autocast(x), autocast_dtype(all_a[0])
         weights, biases = tuple(map(autocast, weights)), tuple(map(autocast, biases))
@@ -182,7 +190,7 @@ def _joint(x: Tensor, layers: Sequence[AdaptedLayer]) -> Sequence[Tensor]:
 
 
 def _forward(
-    adapters: Adapters, weights: Sequence[Tensor], biases: Sequence[Tensor | None], hidden: Tensor | None = None
+    adapters: Adapters, weights: Sequence[Any], biases: Sequence[Tensor | None], hidden: Tensor | None = None
 ) -> tuple[list[Tensor], Tensor]:
     """Each layer's result, and `hidden`. It makes a matrix of `adapters.x`.
 
@@ -193,10 +201,13 @@ def _forward(
         x = adapters.x = adapters.x.reshape(-1, width)
         results = LoraUpdates.call.without_gradient(*vars(adapters).values(), list(biases[:adapted]), hidden)
         hidden = results.pop() if hidden is None else hidden
-        for update, weight in zip(results, weights):
-            update.addmm_(x, weight.t())
-        for weight, bias in zip(weights[adapted:], biases[adapted:]):
-            results.append(F.linear(x, weight, bias))
+        if type(weights[0]) is PackedWeight and x.shape[0] <= _MOST_PACKED_ROWS:
+            results = packed_project(x, list(weights), [*results, *biases[adapted:]])
+        else:
+            for update, weight in zip(results, weights):
+                update.addmm_(x, dense(weight, x.dtype).t())
+            for weight, bias in zip(weights[adapted:], biases[adapted:]):
+                results.append(F.linear(x, dense(weight, x.dtype), bias))
         return [y.view(*outer, y.shape[1]) for y in results], hidden
 
 
@@ -219,7 +230,7 @@ class _Joint(torch.autograd.Function):
         ctx.settings = vars(adapters) | _NO_TENSORS
         if tape := recording.tape:
             tape.record(ctx, _replayed, (ctx.settings, x, hidden, *parameters), results)
-        saving.save(ctx, [x, hidden, *weights, *adapters.a, *adapters.b, *adapters.kept])
+        saving.save(ctx, [x, hidden, *set_packed_aside(ctx, weights), *adapters.a, *adapters.b, *adapters.kept])
         ctx.set_materialize_grads(False)  # an optimizer skips a layer that has no gradient, and not one with zeros
         return tuple(results)
 
@@ -228,7 +239,7 @@ class _Joint(torch.autograd.Function):
         derivatives.refuse_second_derivative(LoraLinear.public)
         adapters, (x, hidden, *tensors) = Adapters(**ctx.settings), saving.saved(ctx)
         layers, count, shape = len(grads), len(adapters.layers), x.shape
-        weights, adapters.a = tensors[:layers], tensors[layers : layers + count]
+        weights, adapters.a = saved_weights(ctx, tensors[:layers]), tensors[layers : layers + count]
         adapters.b, adapters.kept = tensors[layers + count : -count], tensors[-count:]
         with below_view_tracking():
             x = adapters.x = x.reshape(-1, shape[-1])

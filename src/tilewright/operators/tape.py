@@ -51,7 +51,11 @@ class Tape:
         call, tensors, args, places = len(self._calls), {}, list(args), []
         try:
             for place, x in enumerate(args):
-                if type(x) not in _CONSTANTS and isinstance(x, Tensor) and (source := self._source_of(x)) is not x:
+                if type(x) in _CONSTANTS:
+                    continue
+                if not isinstance(x, Tensor):
+                    self._hold_parts(x)
+                elif (source := self._source_of(x)) is not x:
                     args[place], tensors[tensor_id(x)] = source, (x, write_count(x), source)
                     places.append(place)
         except _Abandoned as reason:
@@ -111,6 +115,12 @@ class Tape:
                     raise _Abandoned("it uses large tensors that have no gradient")
         self._held.setdefault(key, (x, write_count(x), x.data_ptr()))
         return x
+
+    def _hold_parts(self, argument: Any) -> None:
+        """A packed weight is a tuple of frozen tensors."""
+        for x in argument if isinstance(argument, tuple) else ():
+            if isinstance(x, Tensor):
+                self._held.setdefault(tensor_id(x), (x, write_count(x), x.data_ptr()))
 
     def _result_of(self, x: Tensor) -> _Result:
         node: Any = x.grad_fn

@@ -23,6 +23,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tilewright.compat import has_global_forward_hooks, hook_tables, storage_id
 from tilewright.models.generation.continuous_batching import KEPT_MANAGER
 from tilewright.models.generation.program import Program, Unreplayable, UnreplayableForNow
+from tilewright.models.patch import bnb_layers
 from tilewright.models.patch.installation import WeakMethod
 from tilewright.models.patch.probing.dependencies import codes_in, home_of, is_from
 from tilewright.models.patch.serving import PLAIN_TYPES
@@ -62,7 +63,9 @@ class ModelState:
         classes = sorted({base for cls in self._classes for base in cls.__mro__}, key=id)
         namespaces = [*map(vars, classes), *self._globals, vars(F), *_REGISTRIES]
         functions = filter(callable, chain.from_iterable([namespace.values() for namespace in namespaces]))
-        self.key = contents, hash(tuple(map(id, functions))), has_global_forward_hooks()
+        self.nf4_tensors, nf4_forms = _nf4_in(model) if any(map(bnb_layers.is_bnb_class, self._classes)) else ([], ())
+        self.tensors += self.nf4_tensors
+        self.key = contents, hash(tuple(map(id, functions))), has_global_forward_hooks(), nf4_forms
 
     @cached_property
     def _globals(self) -> list[Mapping[str, Any]]:
@@ -83,7 +86,15 @@ class ModelState:
         return None
 
 
+def _nf4_in(model: nn.Module) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """bitsandbytes keeps scales where the fingerprint does not look. Returns each layer's tensors, and their count."""
+    layers = [bnb_layers.nf4_layer(module) for module in filter(bnb_layers.is_bnb_layer, model.modules())]
+    tensors = [[] if isinstance(layer, str) else tensors_in(layer[0]) for layer in layers]
+    return list(chain.from_iterable(tensors)), tuple(map(len, tensors))
+
+
 def obstacle_in_modules(model: nn.Module) -> str | None:
+    nf4_weights = set()
     for module in model.modules():
         state, cls = vars(module), type(module)
         if _has_users_hook(module):
@@ -92,10 +103,14 @@ def obstacle_in_modules(model: nn.Module) -> str | None:
             return "accelerate offloads it, or spreads it over devices"
         if ("forward" in state and not _is_own_forward(state["forward"], module)) or "_compiled_call_impl" in state:
             return f"the forward of a {cls.__name__} was replaced or compiled"
-        if not (is_trusted(cls.forward) and is_trusted(cls.__call__)):
+        if is_bnb := bnb_layers.is_bnb_layer(module):
+            if reason := bnb_layers.obstacle(module):
+                return f"a {cls.__name__} runs bitsandbytes' code, since {reason}"
+            nf4_weights.add(id(module.weight))
+        if not ((is_bnb or is_trusted(cls.forward)) and is_trusted(cls.__call__)):
             return f"the forward of {cls.__name__} is not that of transformers, PEFT or PyTorch"
     weights = list(model.parameters())
-    if odd := next((type(x) for x in weights if type(x) not in PLAIN_TYPES), None):
+    if odd := next((type(x) for x in weights if type(x) not in PLAIN_TYPES and id(x) not in nf4_weights), None):
         return f"it has a weight of type {odd.__name__}"
     return "its weights are on several devices" if len({x.device for x in weights}) > 1 else None
 

@@ -41,7 +41,7 @@ class Runner:
         """Drops the graphs if the model has changed, and orders the steps after the caller's own work."""
         state = ModelState(model)
         if not (self._watch and state.key == self._key and self._watch.holds(state)):
-            weights = set(map(storage_id, chain(model.parameters(), model.buffers())))
+            weights = set(map(storage_id, chain(model.parameters(), model.buffers(), state.nf4_tensors)))
             self._key, self._watch = state.key, Watch(state, weights)
             has_obstacle = bool(state.obstacle(model))
             self._had_obstacle = has_obstacle if self._had_obstacle is None else self._had_obstacle

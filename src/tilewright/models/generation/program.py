@@ -149,8 +149,8 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = tensors_in([*args, *kwargs.values()])
-        if odd := next((x for x in tensors if type(x) not in PLAIN_TYPES or x.is_conj() or x.is_neg()), None):
-            raise Unreplayable(f"its decode step uses a {type(odd).__name__} that is not plain memory")
+        if odd := next((type(x) for x in tensors if type(x) not in PLAIN_TYPES or x.is_conj() or x.is_neg()), None):
+            raise Unreplayable(f"its decode step uses a {odd.__name__} that is not plain memory")
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         for x in _written(op, args, kwargs):

@@ -17,7 +17,7 @@ from tilewright.operators import checkpointing
 
 _ATTRIBUTE = "_gradient_checkpointing_func"  # transformers' layers call it
 _NEVER_CALLED = {NoneType, nn.ParameterDict}  # PEFT has many, and this runs for each layer in each step
-_TRUSTED = {"torch", "transformers", "peft", "tilewright", "kernels"}
+_TRUSTED = {"torch", "transformers", "peft", "tilewright", "kernels", "bitsandbytes"}
 
 
 def checkpoint(function: Callable[..., Any], /, *args: Any, use_reentrant: bool, **options: Any) -> Any:

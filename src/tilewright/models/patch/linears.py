@@ -11,11 +11,10 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright.compat import builtin_linear, is_any_autocast_enabled
 from tilewright.core.dtypes import HALVES
-from tilewright.models.patch.lora import adapted_layers
+from tilewright.models.patch.layer_groups import Group, group_of, part_of
 from tilewright.models.patch.plain_layers import Layers, plain_linear, plain_linears
 from tilewright.models.patch.serving import unserved, uses_our_products
 from tilewright.operators.joint_linears import joint_linears, taped_linear
-from tilewright.operators.lora import joint_lora_linears
 from tilewright.operators.projections import FEW_ROWS, project
 from tilewright.runtime.decisions import remembered
 from tilewright.runtime.module_calls import note_stock
@@ -61,7 +60,10 @@ def joined(x: Any, *modules: Any) -> list[Tensor] | None:
     """Each module's result for `x`, last first so that the caller can pop them, or None if they must be called."""
     if is_dynamo_compiling():
         return None
-    results = _plain(x, layers) if (layers := plain_linears(modules)) else _adapted(x, modules)
+    if layers := plain_linears(modules):
+        results = _plain(x, layers)
+    else:
+        results = group_results(group, x) if (group := group_of(x, modules)) else None
     return None if results is None else list(reversed(results))
 
 
@@ -69,20 +71,22 @@ def _plain(x: Any, layers: Layers) -> Sequence[Tensor] | None:
     return project(x, *layers, None, 0) if is_decoding(x) else None if unserved(x) else each_linear(x, layers)
 
 
-def _adapted(x: Any, modules: Sequence[Any], is_called: bool = False) -> Sequence[Tensor] | None:
-    if not (layers := adapted_layers(x, modules, is_called)):
-        return None
-    if any([layer.adapters for layer in layers]):
-        return joint_lora_linears(x, layers)
-    return _plain(x, ([layer.weight for layer in layers], [layer.bias for layer in layers]))
+def group_results(group: Group, x: Tensor) -> Any:
+    return group.cast_back(group.products(x)) if group.casts or group.has_adapters() else _plain(x, group.bases())
+
+
+def takes_epilogue(group: Group, x: Tensor) -> bool:
+    """Whether they are packed layers of a decode step, whose products may take a gate or a residual."""
+    casts = group.casts
+    return bool(casts and casts.compute is casts.result is x.dtype and is_decoding(x) and not group.has_adapters())
 
 
 def lora_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The fused forward of a LoRA layer, for a parent that does not do its work."""
+    """The fused forward of a LoRA layer or of a bitsandbytes one, for a parent that does not do its work."""
     if len(args) != 1 or kwargs:
-        note_stock("LoRA", "it was given more than its input")
-    elif not is_dynamo_compiling() and (results := _adapted(args[0], (self,), is_called=True)):
-        return results[0]
+        note_stock(part_of((self,)), "it was given more than its input")
+    elif not is_dynamo_compiling() and (group := group_of(args[0], (self,), is_called=True)):
+        return group_results(group, args[0])[0]
     return type(self).forward(self, *args, **kwargs)
 
 
@@ -93,7 +97,9 @@ def linear(module: Any, x: Any, residual: Any = None, decodes: bool = False) -> 
     elif is_dynamo_compiling() or type(x) is not Tensor:
         y = module(x)
     elif (layer := plain_linear(module)) is None:
-        y = results[0] if (results := _adapted(x, (module,))) else module(x)
+        if group := group_of(x, (module,)):
+            return _group_linear(group, x, residual)
+        y = module(x)
     elif not (decodes or is_decoding(x)):
         y = taped_linear(x, *layer)
     elif residual is not None and layer[1] is None and _is_addend(None, residual, x, layer[0]):
@@ -101,6 +107,18 @@ def linear(module: Any, x: Any, residual: Any = None, decodes: bool = False) -> 
     else:
         y = project(x, [layer[0]], [layer[1]], None, 0)[0]
     return y if residual is None else residual + y
+
+
+def _group_linear(group: Group, x: Tensor, residual: Any) -> Any:
+    (weight,), (bias,) = group.bases()
+    if (
+        residual is not None
+        and bias is None
+        and takes_epilogue(group, x)
+        and _is_addend(None, residual, x, weight.values)
+    ):
+        return group.fused(x, [residual])
+    return added(residual, group_results(group, x)[0])
 
 
 def functional_linear(function: Any, x: Any, weight: Any, bias: Any = None) -> Any:

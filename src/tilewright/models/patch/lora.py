@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,18 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright.models.patch.dropout import rate_of
-from tilewright.models.patch.installation import bare_forward
+from tilewright.models.patch.packed_layers import packed_layer
 from tilewright.models.patch.plain_layers import Layer, plain_linear
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.probing.probe import Mismatch, StandIn, agree
 from tilewright.models.patch.probing.recognizer import in_isolation
-from tilewright.models.patch.serving import PLAIN_TYPES, UNMEASURED, is_altered, unserved, uses_our_products
-from tilewright.operators.checks import autocast_dtype
+from tilewright.models.patch.serving import PLAIN_TYPES, is_altered
 from tilewright.operators.lora import AdaptedLayer, Adapter
-from tilewright.operators.tracing import is_traced
-from tilewright.runtime.module_calls import note_fused, note_stock
 
 HOME = "peft.tuners.lora.layer"
+_BNB_HOME = "peft.tuners.lora.bnb"
 _CONV1D_HOME = "transformers.pytorch_utils"
 
 
@@ -39,67 +36,28 @@ def _is_lora_class(cls: type) -> bool:
 
 def obstacle(module: Any) -> str | None:
     """Why a LoRA layer would run PEFT's code, as it is now."""
-    return found if isinstance(found := _layer_of(module), str) else None
+    return found if isinstance(found := layer_of(module), str) else None
 
 
-def adapted_layers(x: Any, modules: Sequence[Any], is_called: bool) -> list[AdaptedLayer] | None:
-    """For modules that are each a LoRA layer or a plain one. If they must be called, the report is told why.
-
-    is_called: the one module's own forward is asking, so its hooks have run.
-    """
-    layers, forwards = [], []
-    for module in modules:
-        if not is_lora_layer(module):
-            if (plain := plain_linear(module)) is None:
-                return None
-            layers.append(AdaptedLayer(*plain, ()))
-            continue
-        if not is_called and (forward := bare_forward(module)):
-            forwards.append(forward)
-        elif not is_called and is_altered(module):
-            return _declined("it has a hook, or its forward was replaced")
-        if isinstance(layer := _layer_of(module), str):
-            return _declined(layer)
-        layers.append(layer)
-    if reason := _obstacle_in_call(x, layers):
-        return _declined(reason)
-    note_fused()
-    for forward in forwards:
-        forward.counts[None] += 1
-    return layers
+def leaves_input_uncast(module: Any) -> bool:
+    """Under CUDA's autocast, PEFT's layer for bitsandbytes does not cast its input to the adapters' dtype."""
+    return type(module).__module__ == _BNB_HOME and torch.is_autocast_enabled()
 
 
-def _declined(reason: str) -> Any:
-    note_stock("LoRA", reason)
-
-
-def _obstacle_in_call(x: Any, layers: Sequence[AdaptedLayer]) -> str | None:
-    if reason := unserved(x):
-        return reason
-    if is_traced() or not uses_our_products(x.device):
-        return "it was being traced" if is_traced() else UNMEASURED
-    dtype, width, factors = x.dtype, x.shape[-1] if x.ndim else 0, list[Tensor]()
-    for weight, bias, adapters in layers:
-        is_alike = weight.dtype is dtype or autocast_dtype(weight) is autocast_dtype(x)
-        if not (is_alike and (bias is None or bias.dtype is weight.dtype) and width == weight.shape[1] > 0):
-            return "its input does not fit its weight"
-        for adapter in adapters:
-            factors += adapter[:2]
-    if len({factor.dtype for factor in factors}) > 1:
-        return "its adapters differ in dtype"
-    return unserved(factors[0]) if factors else None
-
-
-def _layer_of(module: Any) -> AdaptedLayer | str:
+def layer_of(module: Any) -> AdaptedLayer | str:
     cls: Any = type(module)
     children = module._modules
     if reason := _obstacle_in_class(cls, cls.forward, cls._cast_input_dtype, cls._check_forward_args):
         return reason
-    if (base := plain_linear(children["base_layer"]) or _plain_conv1d(children["base_layer"])) is None:
+    inner = children["base_layer"]
+    if (base := plain_linear(inner) or _plain_conv1d(inner) or packed_layer(inner)) is None:
         return "its base layer has a hook, or is not an nn.Linear or a Conv1D"
+    if isinstance(base, str):
+        return f"its base layer is left, since {base}"
+    weight, bias = base
     is_disabled, is_merged = module.disable_adapters, module.merged
     if is_disabled or is_merged:
-        return "it has to unmerge its adapters" if is_disabled and is_merged else AdaptedLayer(*base, ())
+        return "it has to unmerge its adapters" if is_disabled and is_merged else AdaptedLayer(weight, bias, ())
     adapters, all_a = [], children["lora_A"].__dict__["_modules"]
     for name in module.active_adapters:
         if name not in all_a:
@@ -114,7 +72,7 @@ def _layer_of(module: Any) -> AdaptedLayer | str:
             return "its adapter's dropout or scale is not a plain one"
         adapters.append(Adapter(a[0], b[0], float(scale), rate))
     is_cast = getattr(module, "cast_input_dtype_enabled", True)
-    return AdaptedLayer(*base, adapters) if is_cast else "the cast of its input is turned off"
+    return AdaptedLayer(weight, bias, adapters) if is_cast else "the cast of its input is turned off"
 
 
 def _plain_conv1d(module: Any) -> Layer | None:
@@ -128,7 +86,7 @@ def _plain_conv1d(module: Any) -> Layer | None:
 
 @lru_cache(maxsize=64)
 def _obstacle_in_class(cls: Any, *methods: Any) -> str | None:
-    if cls.__module__ != HOME:
+    if cls.__module__ != HOME and (cls.__module__, cls.__name__) != (_BNB_HOME, "Linear4bit"):
         return f"it is PEFT's {cls.__name__}"
     if not all([home_of(method).startswith("peft.") for method in methods]):
         return "a method of its class was replaced"

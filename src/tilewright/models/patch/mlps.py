@@ -10,11 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from tilewright.kernels.gemm.heuristics.ranking import is_tall
 from tilewright.models.patch.activations import activation_of, learn_activation
 from tilewright.models.patch.installation import bare_forward
-from tilewright.models.patch.linears import added, each_linear, fusable_rows, is_decoding, joined, linear
+from tilewright.models.patch.layer_groups import Group, group_of
+from tilewright.models.patch.linears import (
+    added,
+    each_linear,
+    fusable_rows,
+    group_results,
+    is_decoding,
+    linear,
+    takes_epilogue,
+)
 from tilewright.models.patch.plain_layers import is_linear, plain_linear, plain_linears
 from tilewright.models.patch.serving import unserved
 from tilewright.operators.activations import UNGATED
@@ -31,13 +41,27 @@ def gated_mlp(down: Any, act: Any, gate_proj: Any, up_proj: Any, x: Any, residua
     if not (name := _name(act, x, is_gated=True)):
         return linear(down, act(gate_proj(x)) * up_proj(x), residual)
     if not (layers := plain_linears((gate_proj, up_proj))):
-        if results := joined(x, gate_proj, up_proj):
-            return gated(down, act, results.pop(), results.pop(), residual)
+        if not is_dynamo_compiling() and (group := group_of(x, (gate_proj, up_proj))):
+            return _group_mlp(down, act, name, group, x, residual)
         return gated(down, act, linear(gate_proj, x), linear(up_proj, x), residual)
     weights, biases = layers
     if is_decoding(x) and weights[0].shape == weights[1].shape:
         return linear(down, project(x, weights, biases, name, 0)[0], residual, decodes=True)
     gate, up = each_linear(x, layers)
+    return _glu(down, act, name, gate, up, residual)
+
+
+def _group_mlp(down: Any, act: Any, name: str, group: Group, x: Tensor, residual: Any) -> Any:
+    if not group.casts or group.layers[0].weight.shape != group.layers[1].weight.shape:
+        gate, up = group_results(group, x)
+        return _glu(down, act, name, gate, up, residual)
+    if takes_epilogue(group, x):
+        return linear(down, group.fused(x, group.bases()[1], name), residual, decodes=True)
+    gate, up = group.products(x)
+    # bitsandbytes widens both, and `down` narrows their GLU again. Ours computes in float32 without those copies.
+    if gate.dtype is not group.casts.result is torch.float32 and (last := group_of(gate, (down,), is_narrowed=True)):
+        return added(residual, group_results(last, Glu.call(gate, up, name))[0])
+    gate, up = group.cast_back((gate, up))
     return _glu(down, act, name, gate, up, residual)
 
 

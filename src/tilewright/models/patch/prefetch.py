@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +13,13 @@ import transformers
 from torch import nn
 
 from tilewright.core import Policy
+from tilewright.models.patch.packed_layers import packed_layer
 from tilewright.models.prepared import prepared_marker
 from tilewright.runtime import native, readiness, workers
 from tilewright.runtime.device import device_for
 from tilewright.runtime.switch import expected_policy
+
+Layouts = tuple[tuple[tuple[int, ...], torch.dtype] | None, ...]  # the shape and dtype of a packed weight's tensors
 
 
 class Blueprint(NamedTuple):
@@ -28,6 +32,7 @@ class Blueprint(NamedTuple):
     dtype: torch.dtype
     fuse_loss: bool
     policy: Policy
+    packed: tuple[tuple[str, Layouts], ...] = ()  # by the name of each packed linear layer
 
 
 def prefetch(model: nn.Module, fuse_loss: bool) -> None:
@@ -68,6 +73,13 @@ def blueprint_of(model: Any, fuse_loss: bool) -> Blueprint:
     config = model.config.to_dict() | {"attn_implementation": model.config._attn_implementation}
     generation = json.dumps(model.generation_config.to_dict(), default=str) if model.can_generate() else None
     cls, policy = type(model), expected_policy()
-    return Blueprint(
-        cls.__module__, cls.__name__, json.dumps(config, default=str), generation, model.dtype, fuse_loss, policy
-    )
+    texts = cls.__module__, cls.__name__, json.dumps(config, default=str), generation
+    return Blueprint(*texts, model.dtype, fuse_loss, policy, tuple(_packed_layouts(model)))
+
+
+def _packed_layouts(model: nn.Module) -> Iterator[tuple[str, Layouts]]:
+    """The worker's model has no adapters, so a base layer takes the name of the LoRA layer around it."""
+    for name, module in model.named_modules():
+        if isinstance(layer := packed_layer(module), tuple):
+            layouts = [None if x is None else (tuple(x.shape), x.dtype) for x in layer[0]]
+            yield name.replace(".base_layer", ""), tuple(layouts)
