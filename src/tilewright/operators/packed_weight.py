@@ -9,7 +9,7 @@ A matrix is [N, K], or [E, N, K] for experts, and is packed along K. The dtypes 
     MXFP4   uint8 [N, K / 32, 16]        uint8 [N, K / 32]
 
 A group is an equal part of a row, in multiples of 32. FP8's may also be 128 columns with a shorter last one, or a row
-of any length. INT4's nibbles are unsigned, with a zero point of 8 unless one is given. The first weight is the lowest
+of any length. INT4's nibbles are unsigned, and a zero point is a whole number, which is 8 unless given. The first weight is the lowest
 nibble, but the highest in NF4.
 """
 
@@ -20,10 +20,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.core import cdiv
+from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
+from tilewright.core.layout import is_contiguous
 from tilewright.kernels.gemm.formats import FP4_VALUES, NF4_VALUES, OUTER_GROUP, OUTER_HEADER
+from tilewright.kernels.gemm.matrices import as_matrices
+from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.problem import WeightFormat
+from tilewright.kernels.pointwise.copying import contiguous, copy_bits
 from tilewright.operators.checks import described
 
 FP8_BLOCK = 128
@@ -95,6 +99,33 @@ def _nibbles(values: Tensor, shifts: Any, shape: tuple[int, ...]) -> Tensor:
 def _inner_scales(codes: Tensor, outer: Tensor) -> Tensor:
     factors = outer[OUTER_HEADER:].repeat_interleave(OUTER_GROUP)[: codes.numel()].view(codes.shape)
     return outer[codes.int()] * factors + outer[OUTER_HEADER - 1]
+
+
+def as_given(values: Tensor, scales: Tensor, outer_scales: Tensor | None = None) -> PackedWeight:
+    """For a reference, whose floats `verify` may have widened."""
+    values = values.to(torch.float8_e4m3fn) if values.is_floating_point() else values
+    floats = [x.float() if x is not None and x.is_floating_point() else x for x in (scales, outer_scales)]
+    return PackedWeight(values, *floats)  # type: ignore[arg-type]
+
+
+def gemm_operand(p: Planner, values: Spec, scales: Spec, outer_scales: Spec | None = None) -> Packed:
+    """[E or 1, N, K]."""
+    form, shape, rows, columns, has_zeros = blocking_of(values, scales, outer_scales)
+    rank = len(shape)
+    if not is_contiguous(values._replace(shape=values.shape[rank - 1 :], strides=values.strides[rank - 1 :])):
+        values = contiguous(p, values)
+    if (has_zeros or outer_scales) and not (scales.aligned and is_contiguous(scales)):
+        scales = copy_bits(p, p.empty(scales.shape, scales.dtype), scales)
+    strides = [stride * values.dtype.itemsize for stride in values.strides[: rank - 1]]
+    values = values._replace(dtype=torch.uint8, shape=(*shape[:-1], shape[-1] * form.bits // 8), strides=(*strides, 1))
+    scales = as_matrices(scales._replace(shape=scales.shape[:rank], strides=scales.strides[:rank]))
+    if shares_one := scales.shape[1] == 1:
+        scales = scales._replace(strides=(scales.strides[0], 0, scales.strides[2]))
+    group = 0 if scales.shape[2] == 1 else int(columns)
+    shift = 0 if shares_one else int(rows).bit_length() - 1
+    return Packed(
+        form, as_matrices(values), scales, group, shift, has_zeros, outer_scales and contiguous(p, outer_scales)
+    )
 
 
 def blocking_of(values: Any, scales: Any, outer_scales: Any = None, name: str = "the weight") -> Blocking:

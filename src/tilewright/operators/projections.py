@@ -5,6 +5,7 @@ With few rows a product takes the GPU less time than it takes the host to ask fo
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 from torch import Tensor
@@ -43,18 +44,7 @@ class Project(Declaration, name="project", **PRODUCT):
         return [Output((*x.shape[:-1], *((n // head_size, head_size) if head_size else (n,))), x.dtype) for n in widths]
 
     def plan(self, p: Planner, *results: Spec) -> None:
-        folding = Folding((), self.x.shape[:-1])
-        rows, matrices = folding.read(p, self.x), list(map(as_matrices, self.weights))
-        groups: list[Any] = [([], [folding.read(p, addend)] if addend else []) for addend in self.addends]
-        if self.gate:
-            activation = activations.named(self.gate).forward
-            products = [(matrices, gemm.Epilogue(gemm.affine, groups[0] + groups[1], activation))]
-        else:
-            products = [([matrix], gemm.Epilogue(gemm.affine, group)) for matrix, group in zip(matrices, groups)]
-        for result, (operands, epilogue) in zip(results, products):
-            width = operands[0].shape[1]
-            out = result._replace(shape=(1, rows.shape[1], width), strides=(0, width, 1))
-            gemm.launch(p, [out], rows, operands, epilogue)
+        plan_projections(p, results, self.x, list(map(as_matrices, self.weights)), self.addends, self.gate)
 
     def reference(self) -> list[Tensor]:
         products = [self.x @ w.mT + (0 if addend is None else addend) for w, addend in zip(self.weights, self.addends)]
@@ -70,3 +60,24 @@ class Project(Declaration, name="project", **PRODUCT):
 
 
 project = Project.call
+
+
+def plan_projections(
+    p: Planner,
+    results: Sequence[Spec],
+    x: Spec,
+    matrices: Sequence[Spec | gemm.Packed],
+    addends: Sequence[Spec | None],
+    gate: str | None,
+) -> None:
+    folding = Folding((), x.shape[:-1])
+    rows = folding.read(p, x)
+    groups: list[Any] = [([], [folding.read(p, addend)] if addend else []) for addend in addends]
+    if gate:
+        products = [(matrices, gemm.Epilogue(gemm.affine, groups[0] + groups[1], activations.named(gate).forward))]
+    else:
+        products = [([matrix], gemm.Epilogue(gemm.affine, group)) for matrix, group in zip(matrices, groups)]
+    for result, (operands, epilogue) in zip(results, products):
+        width = operands[0].shape[1]
+        out = result._replace(shape=(1, rows.shape[1], width), strides=(0, width, 1))
+        gemm.launch(p, [out], rows, operands, epilogue)

@@ -33,6 +33,8 @@ def obstacle(problem: Problem, target: Target) -> str | None:
     """Why the product cannot be timed here."""
     if problem.groups:
         return "a grouped product's time depends on its routing, which is not recorded"
+    if problem.is_packed or problem.block_scaled:
+        return "the time of a product with scales depends on their layout, which is not recorded"
     if problem.dtype in FP8 and problem.dtype not in target.gemm.fp8_dtypes:
         return f"{target.name} has no product of {short_name(problem.dtype)}"
     elements = problem.batch * (problem.m * problem.n + (problem.m + problem.n) * problem.k)

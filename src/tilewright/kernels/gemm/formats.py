@@ -1,6 +1,19 @@
-"""The formats of packed weights."""
+"""The formats of packed weights. Each is a function from stored bits and a scale to weights.
+
+A weight is its code's value times its scale, rounded once. The functions work element by element, so every kernel can
+call them on tiles in its own layout. Those of 4-bit formats take words, and return the weights at nibbles J and J + 4
+along a new last axis: that pair lies at the same place in a word's halves, so one instruction serves both.
+"""
 
 from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.kernels.lang import fp8
 
 FP4_VALUES = tuple([sign * magnitude for sign in (1.0, -1.0) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 # Quantiles of the normal distribution, from the QLoRA paper.
@@ -11,3 +24,140 @@ NF4_VALUES = (
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 OUTER_HEADER, OUTER_GROUP = 257, 256  # see PackedWeight.outer_scales
+
+_NF4 = tl.constexpr(NF4_VALUES)
+# Decoding ignores `overflow`. It follows torch's version, which would then be in every product's key in a bundle.
+_E4M3 = tl.constexpr(replace(fp8.describe(torch.float8_e4m3fn), overflow=0))
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What a binary knows of its packed weights."""
+
+    format: str  # a WeightFormat
+    bits: int
+    high_first: bool  # of a byte's nibbles
+    group: int  # the columns that share a scale, or 0 for all
+    run: int  # the largest power of two whose aligned runs of columns lie in one group
+    has_zeros: bool
+    has_outer_scales: bool
+    scales_in_words: bool  # aligned 32-bit words cover the scales exactly, so loading those reads nothing outside
+    converts_fp8: bool  # in hardware
+    has_ptx: bool
+
+
+@triton.jit
+def decode(stored: tl.tensor, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
+    """The weights of a tile of bytes or words, each with its scale. Words of nibbles come in `pair_up`'s order."""
+    if HOW.bits == 8:
+        if stored.dtype == tl.uint32:
+            stored = _four(
+                stored.to(tl.uint8),
+                (stored >> 8).to(tl.uint8),
+                (stored >> 16).to(tl.uint8),
+                (stored >> 24).to(tl.uint8),
+            )
+            scale = _four(scale, scale, scale, scale)
+        tile = _fp8(stored, scale, DTYPE, HOW)
+    elif stored.dtype == tl.uint32:
+        FLIP: tl.constexpr = 1 if HOW.high_first else 0
+        pairs = ()  # type: tl.tuple
+        for column in tl.static_range(4):
+            pairs = pairs + (_pair(stored, column ^ FLIP, scale, zero, DTYPE, HOW),)
+        tile = _four(*pairs).permute(0, 1, 3, 4, 2)
+    else:
+        byte = stored.to(tl.uint32)
+        tile = _pair(byte >> 4 | byte << 16 if HOW.high_first else byte * 0x1001, 0, scale, zero, DTYPE, HOW)
+    return tile.reshape(tile.shape[0], tile.numel // tile.shape[0])
+
+
+@triton.jit
+def _four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """In this order, along two new axes."""
+    return tl.join(tl.join(a, c), tl.join(b, d))
+
+
+@triton.jit
+def _pair(
+    words: tl.tensor, J: tl.constexpr, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, HOW: tl.constexpr
+) -> tl.tensor:
+    if HOW.format == "int4":
+        return _int4(words, J, scale, zero, DTYPE)
+    elif HOW.format == "nf4":
+        return _nf4(words, J, scale, HOW.has_ptx).to(DTYPE)
+    else:
+        return _mxfp4(words, J, scale).to(DTYPE)
+
+
+@triton.jit
+def _fp8(codes: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
+    FORMAT: tl.constexpr = _E4M3.value
+    value = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32) if HOW.converts_fp8 else fp8.decode(codes, FORMAT)
+    return (value * scale).to(DTYPE)
+
+
+@triton.jit
+def _int4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A nibble becomes the mantissa of a float whose unit in the last place is 1."""
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
+    BIAS: tl.constexpr = 128 if DTYPE.is_bf16() else 1024
+    biased = _halves((words >> 4 * J) & 0x000F000F | (0x43004300 if DTYPE.is_bf16() else 0x64006400), HALF)
+    value = biased - _twice(zero.to(HALF) + tl.cast(BIAS, HALF))
+    if scale.dtype == DTYPE:
+        return value * _twice(scale)
+    elif scale.dtype == tl.float16 and DTYPE.is_bf16():
+        # The scale's last three bits give an exact product, so the sum rounds only once.
+        head = scale.to(HALF)
+        tail = (scale.to(tl.float32) - head.to(tl.float32)).to(HALF)
+        return tl.fma(value, _twice(head), value * _twice(tail))
+    else:
+        return (value.to(tl.float32) * _twice(scale.to(tl.float32))).to(DTYPE)
+
+
+@triton.jit
+def _nf4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
+    return tl.join(_nf4_value(words >> 4 * J, HAS_PTX) * scale, _nf4_value(words >> 4 * J + 16, HAS_PTX) * scale)
+
+
+@triton.jit
+def _nf4_value(codes: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
+    """Of the lowest nibble. With PTX each lane holds one value, and a look-up is a single shuffle."""
+    if HAS_PTX:
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.uint32, True, 1)
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+        return tl.inline_asm_elementwise(shuffle, "=r,r,r", [_nf4_among(lane, 0, 16), codes], tl.float32, True, 1)
+    else:
+        return _nf4_among(codes, 0, 16)
+
+
+@triton.jit
+def _nf4_among(codes: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    if COUNT == 1:
+        return tl.cast(_NF4.value[FIRST], tl.float32)
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        return tl.where(codes & HALF == 0, _nf4_among(codes, FIRST, HALF), _nf4_among(codes, FIRST + HALF, HALF))
+
+
+@triton.jit
+def _mxfp4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor) -> tl.tensor:
+    """A nibble's sign goes to a bfloat16's, and its other bits to the bottom of the exponent and the top of the
+    mantissa. That is its value times 2**-126, for the subnormal 0.5 too. One multiplication does both shifts.
+    """
+    SHIFT: tl.constexpr = 4 * (J % 2)
+    placed = ((words >> 8 * (J // 2)) & (0x000F000F << SHIFT)) * (0x1040 >> SHIFT) & 0x81C081C0
+    # A scale byte is a bfloat16's exponent, but for two: 0 stands for the subnormal 2**-127, and 255 for NaN.
+    # 255 would read as infinity, which the multiplication by zero turns into NaN.
+    power = _halves(tl.maximum(scale.to(tl.uint32) * 0x800080, 0x400040), tl.bfloat16)
+    power = power * tl.cast(0, tl.bfloat16) + power
+    return _halves(placed, tl.bfloat16) * tl.cast(2.0**126, tl.bfloat16) * power
+
+
+@triton.jit
+def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _twice(x: tl.tensor) -> tl.tensor:
+    return tl.join(x, x)

@@ -16,7 +16,8 @@ from tilewright.kernels.gemm.epilogue import finish
 from tilewright.kernels.gemm.loads import load_tile, oriented, tile_cursor
 from tilewright.kernels.gemm.one_row import accumulate_one_packed_row, accumulate_one_row
 from tilewright.kernels.gemm.packed import shuffle
-from tilewright.kernels.gemm.schedule import count_tiles, locate
+from tilewright.kernels.gemm.scaled import SCALE_BLOCK, BlockScales, scale_pointers
+from tilewright.kernels.gemm.schedule import Span, count_tiles, locate
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _SPLITS_IN_FLIGHT = tl.constexpr(8)
@@ -31,7 +32,7 @@ class Tiling:
     block_k: int
     persistent: bool  # a program loads for its next tile during this one's epilogue
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
-    shuffled: bool  # K is taken in the order in which MXFP4 is quickest to decode
+    shuffled: bool  # K is taken in the order in which nibbles are quickest to decode
     vector: int  # see resources.one_row_vector
     subtiles: int
     w_cache_modifier: str
@@ -52,6 +53,7 @@ def gemm(
     epilogue: tl.tuple,
     schedule: tl.tuple,
     groups: tl.tuple,  # or None
+    scales: BlockScales,  # or None
     EPILOGUE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ORDER: tl.constexpr,
@@ -70,17 +72,17 @@ def gemm(
     for tile in tl.range(first, last, tl.num_programs(0) if ORDER.loop else 1, flatten=TILING.persistent):
         batch, split, row, column, steps, span = locate(tile, counts, schedule, groups, ORDER)
         row_span = span if ORDER.ragged_rows else None
+        if scales is not None and ORDER.grouping == "ragged depth":  # so that the compiler knows it to be aligned
+            span = Span(span.start // SCALE_BLOCK * SCALE_BLOCK, span.size // SCALE_BLOCK * SCALE_BLOCK)
         k_span = span if ORDER.grouping == "ragged depth" else None
         x_cursor = tile_cursor(x, batch, row, row_span, k_span, TILING.block_m, INDEX)
         cursors = [tile_cursor(w, batch, column, None, k_span, TILING.block_n, INDEX) for w in weights]
         if TILING.vector > 1 and weights[0].kind == "packed":
-            products = accumulate_one_packed_row(
-                x, x_cursor, weights[0], cursors[0], split * steps, steps, TILING, DTYPE
-            )
+            products = accumulate_one_packed_row(x, x_cursor, weights, cursors[0], split * steps, steps, TILING, DTYPE)
         elif TILING.block_m == 1:
             products = accumulate_one_row(x, x_cursor, weights, cursors, split * steps, steps, TILING, DTYPE)
         else:
-            products = _accumulate(x, x_cursor, weights, cursors, split * steps, steps, TILING, DTYPE)
+            products = _accumulate(x, x_cursor, weights, cursors, scales, split * steps, steps, TILING, DTYPE)
 
         if ORDER.split:
             batch = _first_partial(batch, schedule.splits, ORDER) + split
@@ -102,6 +104,7 @@ def _accumulate(
     x_cursor: tl.tuple,
     weights: tl.tuple,
     cursors: tl.tuple,
+    scales: BlockScales,
     first_step: tl.tensor,
     steps: tl.tensor,
     TILING: tl.constexpr,
@@ -126,9 +129,23 @@ def _accumulate(
             a = shuffle(a)
         for i in tl.static_range(len(cursors)):
             b = oriented(weights[i], tiles[i], not SWAPPED)
-            added = added + (_dot(b, a, totals[i], TILING) if SWAPPED else _dot(a, b, totals[i], TILING),)
+            total = totals[i] if scales is None else tl.zeros(SHAPE, ACCUMULATOR)
+            total = _dot(b, a, total, TILING) if SWAPPED else _dot(a, b, total, TILING)
+            if scales is not None:
+                total = tl.fma(total, _scales_at(scales, x_cursor, cursors[i], k, SWAPPED), totals[i])
+            added = added + (total,)
         totals = added
     return [tl.trans(total) if SWAPPED else total for total in totals]
+
+
+@triton.jit
+def _scales_at(
+    scales: BlockScales, x_cursor: tl.tuple, w_cursor: tl.tuple, k: tl.tensor, SWAPPED: tl.constexpr
+) -> tl.tensor:
+    inside, k = k < x_cursor.k_size, x_cursor.k_start + k
+    of_x = tl.load(scale_pointers(scales.x, x_cursor.batch, x_cursor.lines, k), inside, other=0)
+    of_w = tl.load(scale_pointers(scales.w, w_cursor.batch, w_cursor.lines // SCALE_BLOCK, k), inside, other=0)
+    return of_w[:, None] * of_x[None, :] if SWAPPED else of_x[:, None] * of_w[None, :]
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.gemm.packed import decode
+from tilewright.kernels.gemm.packed import load_packed
 
 RAGGED_LIMIT = tl.constexpr(2**30)
 
@@ -92,6 +92,8 @@ def tile_cursor(
         cursor = PointerCursor(batch.to(INDEX), lines, inside, k_start, k_size)
     elif line_span is not None:
         cursor = ragged_cursor(line_span, first, False)
+    elif k_span is not None and matrix.k_major:  # its spans are whole steps
+        cursor = BlockCursor((0,), first, k_span.start)
     elif k_span is not None:
         cursor = ragged_cursor(k_span, first, True)
     else:
@@ -115,9 +117,9 @@ def load_tile(
     BLOCK_K: tl.constexpr = TILING.block_k
     if matrix.kind == "packed":
         if matrix.k_major:
-            tile = decode(matrix, cursor.outer + (cursor.line, k), LINES, BLOCK_K, TILING.shuffled, DTYPE, CACHE)
+            tile = load_packed(matrix, cursor.outer + (cursor.line, k), LINES, BLOCK_K, TILING.shuffled, DTYPE, CACHE)
         else:
-            tile = decode(matrix, cursor.outer + (k, cursor.line), BLOCK_K, LINES, False, DTYPE, CACHE)
+            tile = load_packed(matrix, cursor.outer + (k, cursor.line), BLOCK_K, LINES, False, DTYPE, CACHE)
     elif matrix.kind == "pointer":
         K_AXIS: tl.constexpr = 0 if K_FIRST else 1
         ks = (k.to(cursor.batch.dtype) + tl.arange(0, BLOCK_K)).expand_dims(1 - K_AXIS)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tilewright.kernels.gemm import packed
+from tilewright.kernels.gemm import packed, packed_row
 from tilewright.kernels.gemm.loads import load_by_pointer, load_tile, oriented
 from tilewright.kernels.hints import EVICT_FIRST
 
@@ -46,41 +46,36 @@ def accumulate_one_row(
 def accumulate_one_packed_row(
     x: tl.tuple,
     x_cursor: tl.tuple,
-    w: tl.tuple,
+    weights: tl.tuple,
     cursor: tl.tuple,
     first_step: tl.tensor,
     steps: tl.tensor,
     TILING: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
-    """Decoding leaves a thread no time to multiply as well, so the tensor cores do that.
-
-    x and each line of w are cut into pieces of four vectors. One dot multiplies every piece of w by every piece of x,
-    and only the products of matching pieces are kept.
-    """
     VECTOR: tl.constexpr = TILING.vector
-    NIBBLES: tl.constexpr = VECTOR == 32
-    PIECES: tl.constexpr = TILING.block_k // (4 * VECTOR)
-    LINES: tl.constexpr = TILING.block_n * PIECES
-    EACH: tl.constexpr = VECTOR // 4  # as Triton lays these operands out. Another number would be slower, not wrong
+    BLOCK_K: tl.constexpr = TILING.block_k
+    BITS: tl.constexpr = weights[0].how.bits
+    WARPS: tl.constexpr = BLOCK_K // (32 * VECTOR)
     CACHE: tl.constexpr = TILING.w_cache_modifier
-    totals = tl.zeros((LINES, PIECES), tl.float32)
+    batch, lines = cursor.outer[0], cursor.line + tl.arange(0, TILING.block_n)[:, None]
+    rows, in_rows = packed.stored_rows(weights[0], lines).to(batch.dtype), lines < weights[0].rows
+    totals = [packed_row.no_sums(WARPS, TILING.block_n) for _ in weights]  # type: tl.tuple
 
     for step in range(steps):
-        k = (first_step + step) * TILING.block_k
-        starts = k.to(x_cursor.batch.dtype) + tl.arange(0, 4 * PIECES)[:, None] * VECTOR
-        pieces = _load_vectors(x, x_cursor, starts, VECTOR).reshape(PIECES, 4 * VECTOR)
-        corner = cursor.outer + (cursor.line, k)
-        stored, scales = packed.fetch(w, corner, TILING.block_n, TILING.block_k, VECTOR, NIBBLES, False, CACHE)
-        if NIBBLES:
-            pieces = packed.pair_up(pieces)
-        tile = packed.scaled(stored.reshape(LINES, stored.shape[1] // PIECES), scales.reshape(LINES, 4), DTYPE)
-        totals = tl.dot(packed.deal(tile, EACH), tl.trans(packed.deal(pieces, EACH)), totals)
-
-    own = tl.arange(0, LINES)[:, None] % PIECES == tl.arange(0, PIECES)[None, :]
-    # One sum over both axes can span lanes that are not neighbours, which Triton 3.6 adds wrongly.
-    by_piece = tl.sum(tl.where(own, totals, 0), 1)
-    return (tl.sum(by_piece.reshape(TILING.block_n, PIECES), 1)[None, :],)
+        k = (first_step + step) * BLOCK_K
+        fetched = [
+            packed.fetch(w, w.tensors, batch, rows, in_rows, k, w.row_bytes, BLOCK_K, VECTOR, True, False, CACHE)
+            for w in weights
+        ]
+        starts = k.to(x_cursor.batch.dtype) + tl.arange(0, 32 * WARPS)[:, None] * VECTOR
+        row = packed_row.row_operand(_load_vectors(x, x_cursor, starts, VECTOR), WARPS, BITS)
+        added = ()  # type: tl.tuple
+        for i in tl.static_range(len(totals)):
+            tile = packed.weights_of(weights[i], weights[i].tensors, fetched[i], DTYPE)
+            added = added + (packed_row.add_products(totals[i], tile, row, BITS),)
+        totals = added
+    return [packed_row.line_sums(total)[None, :] for total in totals]
 
 
 @triton.jit

@@ -1,11 +1,11 @@
 """Weights in fewer than 16 bits, decoded a tile at a time on their way to the matrix instruction.
 
-They are loaded by pointer. By TMA, Triton 3.6's pipeline gave a wrong result in about one run in ten on an H200.
+The portable kernel loads them by pointer. By TMA, Triton 3.6's pipeline gave a wrong result in about one run in ten.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,45 +14,58 @@ import triton.language as tl
 
 from tilewright.core import Multiple, Spec
 from tilewright.core.spec import ALIGNMENT, Shape
+from tilewright.kernels.gemm import formats
+from tilewright.kernels.gemm.formats import Decoding
 from tilewright.kernels.gemm.problem import WeightFormat
 from tilewright.kernels.hints import EVICT_FIRST, ONE, reach
-from tilewright.kernels.lang import fp8
 from tilewright.targets import Target
 
-# Decoding ignores `overflow`. It follows torch's version, which would then be in every product's key in a bundle.
-_E4M3 = tl.constexpr(replace(fp8.describe(torch.float8_e4m3fn), overflow=0))
+_OUTER_HEADER, _OUTER_GROUP = tl.constexpr(formats.OUTER_HEADER), tl.constexpr(formats.OUTER_GROUP)
+_LONGEST_RUN = 2**20
+
+_decoding = cache(Decoding)  # constants are told apart by identity
+
+
+class PackedTensors(NamedTuple):
+    stored: Any  # bytes
+    scales: Any
+    outer_scales: Any  # the scales again if there are none
 
 
 class PackedOperand(NamedTuple):
-    """`Packed`, as the kernel takes it."""
+    """`Packed`, as a kernel takes it."""
 
-    pointer: Any
+    tensors: PackedTensors
     batch_stride: Any
     row_stride: Any
     row_bytes: Any
     half: Any  # the first row of the second half if the rows are paired, and otherwise 0
     rows: Any
-    scales: Any
     scale_batch_stride: Any
     scale_row_stride: Any
     scale_column_stride: Any
-    scales_in_words: Any  # aligned 32-bit words cover the scales exactly, so loading them reads nothing outside
+    scale_row_shift: Any
     k_major: Any
+    how: Any  # a Decoding
     kind: Any = tl.constexpr("packed")
 
 
 class Packed(NamedTuple):
-    """A batch of matrices that are packed along their columns."""
+    """A batch of matrices that are packed along their columns. operators/packed_weight.py describes the tensors."""
 
     packing: WeightFormat
     values: Spec  # [batch, rows, bytes], each row contiguous
-    scales: Spec  # [batch, rows or blocks of them, blocks of columns]
+    scales: Spec  # [batch, blocks of rows, groups]. Contiguous and aligned if it has zeros or outer scales
+    group: int  # the columns that share a scale, or 0 for all
+    scale_row_shift: int = 0  # 2 ** this many rows share one
+    has_zeros: bool = False  # each in the element after its scale
+    outer_scales: Spec | None = None
     k_major: bool = True  # its rows are the operand's lines
     paired: bool = False  # the rows of its two halves are read alternately
 
     @property
     def columns(self) -> int:
-        return self.values.shape[2] * (2 if self.packing is WeightFormat.MXFP4 else 1)
+        return self.values.shape[2] * (8 // self.packing.bits)
 
     @property
     def shape(self) -> Shape:
@@ -65,71 +78,191 @@ class Packed(NamedTuple):
         (batch, row, _), width = self.values.strides, self.values.shape[2]
         return self.values.aligned and (batch | row | width) % ALIGNMENT == 0
 
+    @property
+    def scales_in_words(self) -> bool:
+        scales = self.scales
+        return self.has_zeros or (scales.aligned and bool((reach(scales) + 1) * scales.dtype.itemsize % 4 == 0))
+
+    def decoding(self, target: Target) -> Decoding:
+        return _decoding(
+            format=self.packing.value,
+            bits=self.packing.bits,
+            high_first=self.packing is WeightFormat.NF4,
+            group=self.group,
+            run=self.group & -self.group or _LONGEST_RUN,
+            has_zeros=self.has_zeros,
+            has_outer_scales=self.outer_scales is not None,
+            scales_in_words=self.scales.dtype.itemsize < 4 and self.scales_in_words,
+            converts_fp8=torch.float8_e4m3fn in target.gemm.fp8_dtypes and not target.interpreted,
+            has_ptx=target.vendor == "nvidia" and not target.interpreted,
+        )
+
     def argument(self, target: Target) -> PackedOperand:
-        values, scales, vector = self.values, self.scales, ALIGNMENT if self.aligned else 1
-        converts = values.dtype in target.gemm.fp8_dtypes and not target.interpreted
-        (_, rows, row_bytes), (batch_stride, row_stride, _) = values.shape, values.strides
-        scale_batch_stride, scale_row_stride, scale_column_stride = scales.strides
+        vector = ALIGNMENT if self.aligned else 1
+        (_, rows, row_bytes), (batch_stride, row_stride, _) = self.values.shape, self.values.strides
+        scale_batch_stride, scale_row_stride, scale_column_stride = self.scales.strides
         return PackedOperand(
-            pointer=values if converts else values.reinterpret(torch.uint8),
+            PackedTensors(self.values, self.scales, self.outer_scales or self.scales),
             batch_stride=Multiple(batch_stride, vector),
             row_stride=Multiple(row_stride, vector),
             row_bytes=Multiple(row_bytes, vector),
             half=rows // 2 if self.paired else 0,
             rows=rows,
-            scales=scales,
             scale_batch_stride=scale_batch_stride,
             scale_row_stride=scale_row_stride,
-            scale_column_stride=ONE if scale_column_stride == 1 else scale_column_stride,
-            scales_in_words=tl.constexpr(scales.aligned and (reach(scales) + 1) % 4 == 0),
+            scale_column_stride=tl.constexpr(2)
+            if self.has_zeros
+            else ONE
+            if scale_column_stride == 1
+            else scale_column_stride,
+            scale_row_shift=self.scale_row_shift if self.packing is WeightFormat.FP8 else tl.constexpr(0),
             k_major=tl.constexpr(self.k_major),
+            how=tl.constexpr(self.decoding(target)),
         )
 
 
 def can_shuffle(w: Spec | Packed) -> bool:
-    return isinstance(w, Packed) and w.packing is WeightFormat.MXFP4 and w.k_major and w.aligned
+    return isinstance(w, Packed) and w.packing.bits == 4 and w.k_major and w.aligned
+
+
+@triton.jit
+def stored_rows(w: PackedOperand, lines: tl.tensor) -> tl.tensor:
+    return tl.where(w.half > 0, (lines >> 1) + (lines & 1) * w.half, lines)
+
+
+@triton.jit
+def scale_pointers(
+    w: PackedOperand, tensors: PackedTensors, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tuple:
+    """To all that must be loaded for the scales of the weights at these places."""
+    HOW: tl.constexpr = w.how
+    groups = columns * 0 if HOW.group == 0 else (columns.to(tl.uint32) // HOW.group).to(tl.int32)
+    offsets = batch * w.scale_batch_stride + (rows >> w.scale_row_shift) * w.scale_row_stride
+    offsets += groups * w.scale_column_stride
+    scales = tensors.scales + offsets
+    if HOW.has_outer_scales:
+        return scales, tensors.outer_scales + (_OUTER_HEADER + offsets // _OUTER_GROUP)
+    elif HOW.has_zeros and tensors.scales.dtype.element_ty == tl.float32:
+        return scales, scales + 1
+    elif HOW.has_zeros:
+        return (scales.to(tl.pointer_type(tl.uint32)),)
+    else:
+        return (scales,)
+
+
+@triton.jit
+def load_scales(pointers: tl.tuple, inside: tl.tensor, BY_WORDS: tl.constexpr) -> tl.tuple:
+    """Their bits, at the bottom of a word each. Triton pipelines no load of less than a word."""
+    found = ()  # type: tl.tuple
+    for i in tl.static_range(len(pointers)):
+        if BY_WORDS:
+            bits = in_word(tl.load(word_pointers(pointers[i]), inside, other=0), pointers[i])
+        else:
+            bits = tl.load(_as_integers(pointers[i]), inside, other=0).to(tl.uint32)
+        found = found + (bits,)
+    return found
+
+
+@triton.jit
+def _as_integers(pointers: tl.tensor) -> tl.tensor:
+    BITS: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth
+    return pointers.to(tl.pointer_type(tl.uint8 if BITS == 8 else tl.uint16 if BITS == 16 else tl.uint32))
+
+
+@triton.jit
+def word_pointers(pointers: tl.tensor) -> tl.tensor:
+    """To the aligned words that hold the elements."""
+    if pointers.dtype.element_ty.primitive_bitwidth == 32:
+        return pointers.to(tl.pointer_type(tl.uint32))
+    else:
+        return (pointers.to(tl.int64) & -4).to(tl.pointer_type(tl.uint32))
+
+
+@triton.jit
+def in_word(words: tl.tensor, pointers: tl.tensor) -> tl.tensor:
+    """Each element, moved to the bottom of its word."""
+    if pointers.dtype.element_ty.primitive_bitwidth < 32:
+        words = words >> (pointers.to(tl.int64).to(tl.uint32) & 3) * 8
+    return words
+
+
+@triton.jit
+def scales_and_zeros(w: PackedOperand, tensors: PackedTensors, bits: tl.tuple) -> tl.tuple:
+    """What `load_scales`'s results stand for."""
+    HOW: tl.constexpr = w.how
+    DTYPE: tl.constexpr = tensors.scales.dtype.element_ty
+    scales, zeros = _from_bits(bits[0], DTYPE), (bits[0] * 0 + 8).to(tl.float32)
+    if HOW.has_outer_scales:
+        inner = _rounded_product(tl.load(tensors.outer_scales + scales), bits[1].to(tl.float32, bitcast=True))
+        scales = inner + tl.load(tensors.outer_scales + _OUTER_HEADER - 1)
+    elif HOW.has_zeros:
+        zeros = _from_bits(bits[1] if len(bits) > 1 else bits[0] >> 16, DTYPE)
+    return scales, zeros
+
+
+@triton.jit
+def _rounded_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """The compiler would fuse a plain product into the sum that follows, which bitsandbytes rounds apart."""
+    return tl.fma(x, y, x * 0)
+
+
+@triton.jit
+def _from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    WIDTH: tl.constexpr = DTYPE.primitive_bitwidth
+    return bits.to(tl.uint8 if WIDTH == 8 else tl.uint16 if WIDTH == 16 else tl.uint32).to(DTYPE, bitcast=True)
 
 
 @triton.jit
 def fetch(
-    w: tl.tuple,
-    corner: tl.tuple,  # (batch, first row, first column)
-    ROWS: tl.constexpr,
+    w: PackedOperand,
+    tensors: PackedTensors,
+    batch: tl.tensor,
+    rows: tl.tensor,  # [ROWS, 1], as they are stored
+    in_rows: tl.tensor,
+    first_column: tl.tensor,
+    row_bytes: tl.tensor,
     COLUMNS: tl.constexpr,
     RUN: tl.constexpr,
-    BY_WORDS: tl.constexpr,  # for MXFP4 whose rows are aligned
+    BY_WORDS: tl.constexpr,  # for aligned rows
     PIPELINED: tl.constexpr,
     CACHE: tl.constexpr,
 ) -> tl.tuple:
-    """A tile as it is stored, and a scale for each RUN of its columns. What lies outside the matrix is zero."""
-    batch, first_row, first_column = corner
-    NIBBLES: tl.constexpr = w.scales.dtype.element_ty == tl.uint8
-    PER_BYTE: tl.constexpr = 2 if NIBBLES else 1
-    BLOCK: tl.constexpr = 32 if NIBBLES else 128
+    """A tile as it is stored, and the bits of a scale for each RUN of its columns. What lies outside is zero."""
+    HOW: tl.constexpr = w.how
+    UNIT: tl.constexpr = 4 if BY_WORDS else 1
+    READ: tl.constexpr = COLUMNS * HOW.bits // (8 * UNIT)
     EVICTION: tl.constexpr = EVICT_FIRST if CACHE == "" and not PIPELINED else ""
-
-    rows = first_row + tl.arange(0, ROWS)[:, None]
-    in_rows, rows = rows < w.rows, tl.where(w.half > 0, (rows >> 1) + (rows & 1) * w.half, rows).to(batch.dtype)
-    source = w.pointer + (batch * w.batch_stride + rows * w.row_stride)
+    source = tensors.stored + (batch * w.batch_stride + rows * w.row_stride)
     if BY_WORDS:
         source = source.to(tl.pointer_type(tl.uint32))
-    READ: tl.constexpr = COLUMNS // (8 if BY_WORDS else PER_BYTE)
-    columns = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
-    inside = in_rows & (columns < (w.row_bytes // 4 if BY_WORDS else w.row_bytes))
-    stored = tl.load(source + columns, inside, 0.0, cache_modifier=CACHE, eviction_policy=EVICTION)
+    places = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
+    inside = in_rows & (places < row_bytes // UNIT)
+    stored = tl.load(source + places, inside, 0, cache_modifier=CACHE, eviction_policy=EVICTION)
 
-    blocks = first_column // BLOCK + tl.arange(0, COLUMNS // RUN)[None, :] // (BLOCK // RUN)
-    offsets = batch * w.scale_batch_stride + (rows if NIBBLES else rows // BLOCK) * w.scale_row_stride
-    source = w.scales + (offsets + blocks * w.scale_column_stride)
-    inside = in_rows & (blocks * (BLOCK // PER_BYTE) < w.row_bytes)
-    IN_WORDS: tl.constexpr = NIBBLES and PIPELINED and w.scales_in_words
-    return stored, _load_bytes(source, inside) if IN_WORDS else tl.load(source, inside, other=0)
+    columns = first_column + tl.arange(0, COLUMNS // RUN)[None, :] * RUN
+    inside = in_rows & (columns < row_bytes * (8 // HOW.bits))
+    pointers = scale_pointers(w, tensors, batch, rows, columns)
+    return stored, load_scales(pointers, inside, PIPELINED and HOW.scales_in_words)
 
 
 @triton.jit
-def decode(
-    w: tl.tuple,
-    corner: tl.tuple,
+def weights_of(w: PackedOperand, tensors: PackedTensors, fetched: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    """Those of words of nibbles come in the order of `pair_up`."""
+    stored, bits = fetched
+    scales, zeros = scales_and_zeros(w, tensors, bits)
+    return formats.decode(stored, _spread(scales, stored), _spread(zeros, stored), DTYPE, w.how)
+
+
+@triton.jit
+def _spread(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    RUNS: tl.constexpr = (like.shape[0], x.shape[1], like.shape[1] // x.shape[1])
+    return tl.broadcast_to(x[:, :, None], RUNS).reshape(like.shape)
+
+
+@triton.jit
+def load_packed(
+    w: PackedOperand,
+    corner: tl.tuple,  # (batch, first row, first column)
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SHUFFLED: tl.constexpr,
@@ -137,60 +270,13 @@ def decode(
     CACHE: tl.constexpr,
 ) -> tl.tensor:
     """A tile in the order in which it is stored, or in that of `shuffle`."""
-    RUN: tl.constexpr = min(32 if w.scales.dtype.element_ty == tl.uint8 else 128, COLUMNS)
-    stored, scales = fetch(w, corner, ROWS, COLUMNS, RUN, SHUFFLED, True, CACHE)
-    tile = scaled(stored, scales, DTYPE)
+    batch, first_row, first_column = corner
+    lines = first_row + tl.arange(0, ROWS)[:, None]
+    rows, in_rows = stored_rows(w, lines).to(batch.dtype), lines < w.rows
+    RUN: tl.constexpr = min(w.how.run, COLUMNS)
+    fetched = fetch(w, w.tensors, batch, rows, in_rows, first_column, w.row_bytes, COLUMNS, RUN, SHUFFLED, True, CACHE)
+    tile = weights_of(w, w.tensors, fetched, DTYPE)
     return deal(tile, 2) if SHUFFLED else tile
-
-
-@triton.jit
-def scaled(stored: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The weights that `fetch`'s results stand for. Those of words come in the order of `pair_up`."""
-    if scales.dtype.is_int():
-        tile = _from_words(stored) if stored.dtype == tl.uint32 else _from_bytes(stored)
-        tile *= tl.full((), 2.0**126, tl.bfloat16)
-        # A scale byte is a bfloat16's exponent, but for two: 0 stands for the subnormal 2**-127, and 255 for NaN.
-        # 255 would read as infinity, which the multiplication by zero turns into NaN.
-        powers = tl.maximum(scales.to(tl.uint32) << 7, 0x40).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-        scales = powers * tl.zeros((), tl.bfloat16) + powers
-    else:
-        FORMAT: tl.constexpr = _E4M3.value
-        tile = fp8.decode(stored, FORMAT) if stored.dtype == tl.uint8 else stored.to(tl.float32)
-    RUNS: tl.constexpr = (tile.shape[0], scales.shape[1], tile.shape[1] // scales.shape[1])
-    return (tile * tl.broadcast_to(scales[:, :, None], RUNS).reshape(tile.shape)).to(DTYPE)
-
-
-@triton.jit
-def _load_bytes(source: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """By the aligned words that hold them, because Triton does not pipeline narrower loads."""
-    address = source.to(tl.int64)
-    words = tl.load((address & -4).to(tl.pointer_type(tl.uint32)), inside, other=0)
-    return (words >> ((address.to(tl.uint32) & 3) * 8)) & 0xFF
-
-
-@triton.jit
-def _as_bfloat16(nibbles: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
-    """The nibbles at bit SHIFT of each half of a word, along a new last axis, each times 2**-126.
-
-    A nibble's sign goes to a bfloat16's, and its other bits to the bottom of the exponent and the top of the
-    mantissa, which is right for the subnormal 0.5 too. One multiplication does both shifts.
-    """
-    placed = ((nibbles & (0x000F000F << SHIFT)) * (0x1040 >> SHIFT)) & 0x81C081C0
-    return tl.join(placed.to(tl.uint16), (placed >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
-
-
-@triton.jit
-def _from_bytes(pairs: tl.tensor) -> tl.tensor:
-    return _as_bfloat16(pairs.to(tl.uint32) * 0x1001, 0).reshape(pairs.shape[0], 2 * pairs.shape[1])
-
-
-@triton.jit
-def _from_words(words: tl.tensor) -> tl.tensor:
-    """A third less work than byte by byte."""
-    low, high = words, words >> 8
-    even = tl.join(_as_bfloat16(low, 0), _as_bfloat16(high, 0))
-    odd = tl.join(_as_bfloat16(low, 4), _as_bfloat16(high, 4))
-    return tl.join(even, odd).permute(0, 1, 3, 4, 2).reshape(words.shape[0], 8 * words.shape[1])
 
 
 # These permute the K of a [lines, K] tile. The product is unchanged if both operands are permuted alike.
@@ -210,5 +296,5 @@ def deal(x: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def shuffle(x: tl.tensor) -> tl.tensor:
-    """A [K, lines] tile in the order in which a warp group decodes MXFP4 with no exchange between lanes."""
+    """A [K, lines] tile in the order in which a warp group decodes nibbles with no exchange between lanes."""
     return tl.trans(deal(pair_up(tl.trans(x)), 2))

@@ -42,6 +42,10 @@ class WeightFormat(StrEnum):
     INT4 = "int4"
     NF4 = "nf4"
 
+    @property
+    def bits(self) -> int:
+        return 8 if self is WeightFormat.FP8 else 4
+
 
 class Problem(NamedTuple):
     m: int
@@ -61,6 +65,11 @@ class Problem(NamedTuple):
     gathered: bool = False  # x's rows come through an index
     scattered: int = 0  # rows of the product that are summed into each row of the result
     packing: WeightFormat = WeightFormat.NONE  # of the weights
+    block_scaled: bool = False  # the operands are `Scaled`
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packing is not WeightFormat.NONE
 
     @property
     def aligned(self) -> bool:
@@ -76,8 +85,8 @@ class Problem(NamedTuple):
 
     @property
     def weight_bytes(self) -> float:
-        """The bytes of one weight, with its share of an MXFP4 scale."""
-        return {WeightFormat.MXFP4: 17 / 32, WeightFormat.FP8: 1}.get(self.packing, self.dtype.itemsize)
+        """The bytes of one weight, with about its share of a scale."""
+        return (self.packing.bits + 0.25) / 8 if self.is_packed else self.dtype.itemsize
 
     @property
     def accumulator(self) -> torch.dtype:
@@ -93,7 +102,8 @@ class Problem(NamedTuple):
         sizes = f"{self.batch} of " * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
         traits = [f"x {self.x}", f"w {self.w}", *["gated"] * self.gated, *["low precision"] * self.low_precision]
         traits += [f"{self.grouping} in {self.groups} groups"] * bool(self.groups) + ["gathered"] * self.gathered
-        traits += ["scattered"] * bool(self.scattered) + [self.packing] * (self.packing is not WeightFormat.NONE)
+        traits += ["scattered"] * bool(self.scattered) + [self.packing] * self.is_packed
+        traits += ["block scales"] * self.block_scaled
         return f"{sizes} {short_name(self.dtype)} ({', '.join(traits)})"
 
 

@@ -13,6 +13,7 @@ from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.matrices import LINES, Indexed, K
 from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.problem import Grouping, Groups, Problem
+from tilewright.kernels.gemm.scaled import BlockScales
 from tilewright.kernels.gemm.schedule import GroupTable, TileOrder
 from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
 
@@ -27,11 +28,14 @@ class Product(NamedTuple):
     x: Spec | Indexed
     weights: Sequence[Spec | Packed]
     groups: Groups | None
+    scales: BlockScales | None
 
 
-def ragged_axes(grouping: Grouping) -> tuple[int | None, int | None]:
-    """Of x, and of the weights."""
-    return (None, None) if grouping is Grouping.NONE else (K, K) if grouping is Grouping.DEPTH else (LINES, None)
+def ragged_axes(grouping: Grouping, block_scaled: bool = False) -> tuple[int | None, int | None]:
+    """Those of x and of the weights along which a group may start anywhere."""
+    if grouping is Grouping.DEPTH:
+        return (None, None) if block_scaled else (K, K)
+    return (None, None) if grouping is Grouping.NONE else (LINES, None)
 
 
 def group_arguments(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -23,6 +23,7 @@ from tilewright.kernels.gemm.heuristics.resources import (
     step_count,
     transposed_operands,
 )
+from tilewright.kernels.gemm.heuristics.unpacking import is_worth_unpacking
 from tilewright.kernels.gemm.hopper import planning as hopper
 from tilewright.kernels.gemm.kernel import Tiling, gemm, tilewright_gemm_sum
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT
@@ -30,8 +31,10 @@ from tilewright.kernels.gemm.matrices import Indexed
 from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.problem import Grouping, Groups, Layout, Problem, WeightFormat
 from tilewright.kernels.gemm.product import Product, group_arguments, index_dtype, ragged_axes, tile_order
+from tilewright.kernels.gemm.scaled import Scaled, block_scales
 from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
 from tilewright.kernels.gemm.schedule import TileSchedule
+from tilewright.kernels.gemm.unpack import unpacked
 from tilewright.kernels.hints import INT32_REACH
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
@@ -48,8 +51,8 @@ _tiling = cache(Tiling)  # constants are told apart by identity
 def launch(
     p: Planner,
     outputs: Sequence[Spec],
-    x: Spec | Indexed,
-    weights: Sequence[Spec | Packed],
+    x: Spec | Indexed | Scaled,
+    weights: Sequence[Spec | Packed | Scaled],
     epilogue: Epilogue,
     *,
     groups: Groups | None = None,
@@ -65,12 +68,18 @@ def launch(
     """
     if not outputs[0].numel:
         return
-    problem = _problem(p, outputs[0], x, weights, groups, scatter, fast_accumulation)
-    p.problems.append(problem)
+    scales, operands = None, cast(Sequence[Any], weights)
+    if isinstance(x, Scaled):
+        scales, x, operands = block_scales(x, *operands), x.values, [operands[0].values]
+    problem = _problem(p, outputs[0], x, operands, groups, scatter, fast_accumulation, scales is not None)
     pins = merged(p.policy.pins, pins) if pins else p.policy.pins
+    if problem.is_packed and is_worth_unpacking(problem, p.target, pins, p.policy.batch_invariant):
+        operands = [unpacked(p, w, problem.dtype) for w in operands]
+        problem = _problem(p, outputs[0], x, operands, groups, scatter, fast_accumulation, False)
+    p.problems.append(problem)
     written = [*outputs, *([scatter.scratch] if scatter and scatter.scratch else [])]
-    config = _choose(p, problem, pins, partial(hopper.obstacle, written, weights, epilogue))
-    product = Product(problem, config, x, weights, groups)
+    config = _choose(p, problem, pins, partial(hopper.obstacle, written, operands, epilogue))
+    product = Product(problem, config, x, operands, groups, scales)
     if scatter is None:
         return _finish(p, product, outputs, epilogue)
 
@@ -93,6 +102,7 @@ def _problem(
     groups: Groups | None,
     scatter: Scatter | None,
     fast_accumulation: bool,
+    block_scaled: bool,
 ) -> Problem:
     left, first = x.tensor if isinstance(x, Indexed) else x, weights[0]
     (batch, m, n), k, width = out.shape, left.shape[2], len(weights) * first.shape[1]
@@ -103,7 +113,7 @@ def _problem(
         raise Decline("a side of the product passes 2**31, or 2**30 if it has groups")
     if count > _MOST_GROUPS:
         raise Decline(f"the product has more than {_MOST_GROUPS} groups")
-    ragged_x, ragged_w = ragged_axes(grouping)
+    ragged_x, ragged_w = ragged_axes(grouping, block_scaled)
     layouts = {matrices.layout_of(w, ragged_w) for w in weights}
     return Problem(
         m,
@@ -123,6 +133,7 @@ def _problem(
         gathered=left is not x,
         scattered=scatter.per_token if scatter and grouping is Grouping.ROWS else 0,
         packing=first.packing if isinstance(first, Packed) else WeightFormat.NONE,
+        block_scaled=block_scaled,
     )
 
 
@@ -185,7 +196,7 @@ def _would_drift(problem: Problem, config: GemmConfig, waves: int) -> bool:
 
 
 def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
-    problem, config, _, weights, _ = product
+    problem, config, _, weights, *_ = product
     row_tiles, column_tiles = most_row_tiles(problem, config.block_m), cdiv(problem.n, config.block_n)
     tiles = programs = problem.batch * row_tiles * column_tiles * config.split_k
     if tiles > INT32_REACH:
@@ -217,6 +228,7 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
         epilogue_arguments(outputs, epilogue, block, problem.has_ragged_rows),
         TileSchedule(row_tiles, column_tiles, problem.batch, min(config.group_m, row_tiles), config.split_k, steps),
         groups,
+        product.scales,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
         ORDER=tile_order(
@@ -252,7 +264,7 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
 
 
 def _operands(p: Planner, product: Product, columns: int, paired: bool) -> tuple[Any, Any]:
-    problem, config, x, weights, _ = product
+    problem, config, x, weights, *_ = product
     if not config.is_persistent:
         turns_x, turns_w = transposed_operands(problem, config, p.target)
         if turns_x and isinstance(x, Spec):

@@ -10,14 +10,15 @@ from torch import Tensor
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import short_name
 from tilewright.kernels import gemm
-from tilewright.kernels.gemm import Grouping, Groups, Packed, WeightFormat
+from tilewright.kernels.gemm import Grouping, Groups, Packed
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.scatter import NO_SCATTER
-from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.operators.checks import described
 from tilewright.operators.define import Output, Sampler
-from tilewright.operators.moe.packed import MXFP4, BlockFP8, Weights
+from tilewright.operators.moe.packed import Weights
 from tilewright.operators.moe.sort import check_expert_count
+from tilewright.operators.packed_samples import FORMAT_UNITS, sample_packed
+from tilewright.operators.packed_weight import PackedWeight, as_given, blocking_of, gemm_operand
 
 
 class ExpertWeights(NamedTuple):
@@ -39,17 +40,9 @@ class ExpertWeights(NamedTuple):
             raise ValueError(f"{name} is packed, which is always [E, out, in]; drop transposed=True")
         if dtype is torch.float64:  # Triton 3.6 cannot compile a float64 dot of values that were loaded as bytes
             raise ValueError(f"{name} is packed, which needs x in bfloat16, float16 or float32, not float64")
-        parts = (w.dtype, scales.dtype, len(shape))
-        if parts == (torch.uint8, torch.uint8, 4) and shape == (*scales.shape, 16):
-            return shape[0], shape[1], shape[2] * 32
-        blocks = (*shape[:1], *[(size + 127) // 128 for size in shape[1:]])
-        if parts == (torch.float8_e4m3fn, torch.float32, 3) and tuple(scales.shape) == blocks:
-            return shape
-        raise ValueError(
-            f"{name} is {described(w)} with scales {described(scales)}. "
-            "MXFP4 is uint8 [E, N, K/32, 16] with uint8 [E, N, K/32]; BlockFP8 is float8_e4m3fn [E, N, K] with "
-            "float32 [E, ceil(N/128), ceil(K/128)]"
-        )
+        if len(shape := blocking_of(w, scales, name=name).shape) != 3:
+            raise ValueError(f"{name} must be a packed matrix for each expert, not {described(w)}")
+        return shape
 
     def check_bias(self, name: str, shape: tuple[Any, ...], dtype: torch.dtype) -> None:
         if (bias := self.bias) is not None and (tuple(bias.shape) != shape or bias.dtype not in (dtype, torch.float32)):
@@ -64,12 +57,7 @@ class ExpertWeights(NamedTuple):
         w, scales = self.w, self.scales
         if scales is None:
             return transposed(w) if self.transposed else w
-        if w.strides[2:] not in ((1,), (16, 1)):
-            w = contiguous(p, w)
-        if w.dtype is not torch.uint8:
-            return Packed(WeightFormat.FP8, w, scales)
-        values = w._replace(shape=(*w.shape[:2], w.shape[2] * 16), strides=(*w.strides[:2], 1))
-        return Packed(WeightFormat.MXFP4, values, scales)
+        return gemm_operand(p, w, scales)
 
     def backward_operand(self, p: Planner) -> Spec | Packed:
         """As [E, in, out]."""
@@ -90,32 +78,37 @@ class ExpertWeights(NamedTuple):
         return Output(shape, self.w.dtype, (rows * columns, *((columns, 1) if by_rows else (1, rows))))
 
     def plain(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor | None]]:
-        """Each expert's weight and bias for `F.linear`. `verify` may have widened the tensors of packed weights."""
+        """Each expert's weight and bias for `F.linear`."""
         w, scales = self.w.mT if self.transposed else self.w, self.scales
         if scales is not None:
-            packed = MXFP4(w, scales) if w.dtype is torch.uint8 else BlockFP8(w.to(torch.float8_e4m3fn), scales.float())
-            w = packed.dequantize(dtype)
+            w = [as_given(*matrix).dequantize(dtype) for matrix in zip(w, scales)]
         return list(zip(w, [None] * len(w) if self.bias is None else self.bias.to(dtype)))
 
     @classmethod
     def sample(cls, draw: Sampler, name: str, shape: tuple[int, ...], packing: Any, transposed: bool) -> ExpertWeights:
-        w = draw.weights(name, *shape)
-        w, scales = packing.quantize(w) if packing else (w.mT if transposed else w, None)
-        return cls(name, w, scales, draw.maybe(f"{name}_bias", *shape[:2]), transposed)
+        if packing:
+            w, scales, *_ = sample_packed(draw, name, packing, shape)
+        else:
+            w, scales = draw.weights(name, *shape), None
+        return cls(name, w.mT if transposed else w, scales, draw.maybe(f"{name}_bias", *shape[:2]), transposed)
 
 
-def sample_format(draw: Sampler) -> tuple[Any, int]:
-    """MXFP4, BlockFP8 or None, and the `unit` of its matrices' sides."""
-    name = draw.pick("format", ("plain", "MXFP4", "BlockFP8"), costly=True, usually=0.4)
+def sample_format(draw: Sampler) -> tuple[str | None, int]:
+    """The name of a packed format or None, and the `unit` of its matrices' sides."""
+    name = draw.pick("format", ("plain", *FORMAT_UNITS), costly=True, usually=0.4)
     if name == "plain":
         return None, 0
     draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
-    return (MXFP4, 32) if name == "MXFP4" else (BlockFP8, 0)
+    return name, FORMAT_UNITS[name]
 
 
 def values_and_scales(name: str, w: Weights) -> tuple[Tensor, Tensor | None]:
     if not isinstance(w, tuple):
         return w, None
+    if type(w) is PackedWeight:
+        if w.outer_scales is not None or w.order is not None:
+            raise ValueError(f"{name} has outer scales or an order of columns, which experts cannot have")
+        return w.values, w.scales
     if len(w) != 2 or not isinstance(w[0], Tensor) or not isinstance(w[1], Tensor):
         raise TypeError(f"{name} must be a tensor, or an MXFP4 or BlockFP8 of two, not {[type(x).__name__ for x in w]}")
     return w

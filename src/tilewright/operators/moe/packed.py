@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from tilewright.core import cdiv
 from tilewright.core.dtypes import FLOATS, compute_dtype
+from tilewright.operators.packed_weight import PackedWeight
 
 _MX_BLOCK = 32
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -103,7 +104,7 @@ class BlockFP8(NamedTuple):
         return weight
 
 
-Weights = Tensor | MXFP4 | BlockFP8
+Weights = Tensor | MXFP4 | BlockFP8 | PackedWeight
 
 
 def _sizes(packing: type, weight: Tensor) -> torch.Size:

@@ -8,7 +8,7 @@ from math import log2
 from tilewright.core import cdiv
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics.resources import step_count, tile_count
-from tilewright.kernels.gemm.problem import Problem, WeightFormat
+from tilewright.kernels.gemm.problem import Problem
 from tilewright.kernels.hints import next_power_of_2
 from tilewright.targets import Target
 
@@ -19,7 +19,7 @@ _THIN = 32  # rows of a tile that reads each weight about once, so that caching 
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
     defaults = tuple(sorted((name, values[0]) for name, values in target.gemm.compiler_options.items()))
-    shallow = problem.packing is not WeightFormat.NONE and target.warp_size == 32
+    shallow = problem.is_packed and target.warp_size == 32
     return [
         GemmConfig(
             block_m=rows,
@@ -40,7 +40,7 @@ def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
 
 def _leaves_registers(rows: int, columns: int, problem: Problem, target: Target) -> bool:
     """Whether registers are left for packed weights, a gate or groups. Larger tiles compile with spills."""
-    if problem.packing is not WeightFormat.NONE:
+    if problem.is_packed:
         return rows <= 2 * target.warp_size and columns <= 128
     return rows * columns <= 128 * 256 or not (problem.gated or problem.groups)
 

@@ -14,7 +14,8 @@ from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.config import GemmConfig, Objections
 from tilewright.kernels.gemm.heuristics import amd_rules, hopper_choices, hopper_costs, nvidia_costs
 from tilewright.kernels.gemm.heuristics.resources import accumulator_registers, shared_bytes, step_count, tile_count
-from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
+from tilewright.kernels.gemm.problem import Grouping, Layout, Problem
+from tilewright.kernels.gemm.scaled import SCALE_BLOCK
 from tilewright.targets import Target
 
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
@@ -41,7 +42,7 @@ def choices(problem: Problem, target: Target, pins: Pins, batch_invariant: bool)
         cause = f"{'idle_sms' if pinned.get('idle_sms') else 'realign'} needs is_persistent=True, and "
         raise InapplicableConstraint(cause * implied + reason)
     # A row's sum must not depend on M, and only measurement shows that different tiles add in the same order.
-    agree = target.gemm.tiles_agree and problem.dtype in HALVES and problem.packing is WeightFormat.NONE
+    agree = target.gemm.tiles_agree and problem.dtype in HALVES and not problem.is_packed
     one_tile = batch_invariant and not agree
     tiles = model.tiles(
         problem._replace(m=64, n=4096, batch=1, grouping=Grouping.NONE) if one_tile else problem, target
@@ -112,8 +113,8 @@ def against_pins(pinned: dict[str, Any], problem: Problem, target: Target, batch
     if persistent:
         if not target.has_tma:
             return f"is_persistent=True needs TMA, which {target.name} lacks"
-        if problem.packing is not WeightFormat.NONE:
-            return "is_persistent=True loads weights by TMA, and packed ones are loaded by pointer"
+        if (problem.is_packed or problem.block_scaled) and not pinned.get("warp_specialized"):
+            return "is_persistent=True loads weights by TMA, and the portable kernel loads packed ones by pointer"
         if not problem.k:
             return "is_persistent=True needs operands with elements, and K is 0"
         if not problem.aligned and not pinned.get("realign"):
@@ -170,7 +171,7 @@ def _variations(tile: GemmConfig, splits: int | None, kind: Problem, target: Tar
 def _adapted(tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
     """The tile with loads that suit the operands, and enough warps to hold its accumulators."""
     wants_tma = target.has_tma and pinned.get("is_persistent", target.gemm.prefers_tma and tile.block_m > 1)
-    takes_tma = wants_tma and problem.k and problem.packing is WeightFormat.NONE
+    takes_tma = wants_tma and problem.k and not (problem.is_packed or problem.block_scaled)
     if tile.is_persistent and not (takes_tma and (problem.aligned or pinned.get("realign", True))):
         tile = replace(tile, is_persistent=False)
     if tile.is_persistent and not problem.aligned:
@@ -226,8 +227,10 @@ def against_config(config: GemmConfig, problem: Problem, target: Target) -> str 
     if problem.dtype.itemsize == 1 and config.block_k < 32:
         return "is shallower than an fp8 matrix instruction's 32"
     along = config.block_k if problem.w is Layout.K_MAJOR else min(config.block_k, config.block_n)
-    if problem.packing is WeightFormat.MXFP4 and along < 32:
-        return "is smaller than the 32 values that share an MXFP4 scale"
+    if problem.is_packed and problem.packing.bits == 4 and along < 32:
+        return "is smaller than the 32 values that may share a scale"
+    if problem.block_scaled and config.block_k > SCALE_BLOCK.value:
+        return f"is deeper than the {SCALE_BLOCK.value} values that share a scale"
     columns = config.block_n // (1 + problem.gated)
     if config.block_m > 1 and columns < 16:
         return "is narrower than a matrix instruction's 16 columns"

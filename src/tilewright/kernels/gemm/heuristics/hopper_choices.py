@@ -19,7 +19,7 @@ from tilewright.kernels.gemm.hopper.geometry import (
     sides,
     transposed_operands,
 )
-from tilewright.kernels.gemm.problem import Grouping, Problem, WeightFormat
+from tilewright.kernels.gemm.problem import Grouping, Problem
 from tilewright.targets import Target
 
 _FEW_ROWS = 64  # up to here the portable kernel is as quick, and it starts sooner
@@ -37,7 +37,7 @@ def against_product(problem: Problem, target: Target) -> str | None:
         return f"needs Hopper's warpgroups and a Gluon that compiles the kernel, and the target is {target.name}"
     if problem.dtype is torch.float64 or (problem.dtype is torch.float32 and not problem.low_precision):
         return "multiplies only 16-bit floats, fp8 and TF32"
-    if problem.packing is not WeightFormat.NONE:
+    if problem.is_packed or problem.block_scaled:
         return "cannot decode packed weights"
     if not (problem.k and problem.aligned and problem.out_aligned):
         return "needs rows that start and end on 16-byte boundaries, and a K above 0"

@@ -25,7 +25,7 @@ from tilewright.kernels.gemm.heuristics.resources import (
     transposed_operands,
     weight_matrices,
 )
-from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
+from tilewright.kernels.gemm.problem import Grouping, Layout, Problem
 from tilewright.kernels.hints import register_budget
 from tilewright.targets import Target
 
@@ -122,13 +122,13 @@ CONSTANTS = Constants()
 
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
-    packed, single = problem.packing is not WeightFormat.NONE, problem.m == 1 or problem.grouping is Grouping.CHOSEN
+    packed, single = problem.is_packed, problem.m == 1 or problem.grouping is Grouping.CHOSEN
     tallest = 16 if problem.grouping is Grouping.CHOSEN else 256  # each of its tiles holds a single row
     configs = [c for c in _configs(problem.dtype, packed, target) if c.block_m <= tallest]
     if not problem.groups and problem.m > _STREAMING[0]:
         configs = [c for c in configs if (c.block_m, c.block_n, c.is_persistent) != _STREAMING]
     by_words = (
-        problem.packing is WeightFormat.MXFP4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
+        packed and problem.packing.bits == 4 and problem.w is Layout.K_MAJOR and target.gemm.instruction_rows > 16
     )
     if by_words and problem.dtype is torch.bfloat16:
         budget = register_budget(target, _FOUR_PER_SM)
@@ -159,7 +159,7 @@ def invariant_tile(tiles: list[GemmConfig]) -> GemmConfig:
 
 
 def may_split(problem: Problem, tile: GemmConfig) -> bool:
-    packed = problem.packing is not WeightFormat.NONE
+    packed = problem.is_packed
     return (
         tile.block_m == 16 if packed else (tile.block_m, tile.block_n, tile.block_k * problem.dtype.itemsize) in _SPLIT
     )
@@ -171,7 +171,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     m, n, k, batch, splits = problem.m, problem.n, k_per_matrix(problem), problem.batch, config.split_k
     rows, columns, depth = config.block_m, config.block_n, config.block_k * size
     fit = FITS.get((rows, columns, depth, config.num_warps, config.num_stages, config.is_persistent), _UNFITTED)  # type: ignore[call-overload]
-    if rows == 1 and problem.packing is not WeightFormat.NONE:
+    if rows == 1 and problem.is_packed:
         fit = _ONE_PACKED_ROW
     unaligned_x, unaligned_w = problem.x is Layout.UNALIGNED, problem.w is Layout.UNALIGNED
 
@@ -179,7 +179,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     work = rows * columns * depth * (_slowdown(problem) if rows > 1 else 1)
     scalars = 0 if config.realign else (unaligned_x * rows + unaligned_w * columns) * config.block_k
     busy = fit.step * (smooth_max(2, work / c.sm_rate, (rows + columns) * depth / c.feed_rate) + c.barrier)
-    if problem.packing is not WeightFormat.NONE:
+    if problem.is_packed:
         busy += columns * config.block_k / (_DECODE_RATE if rows > 1 else _ONE_ROW_DECODE_RATE)
     elif problem.gathered and config.is_persistent and not config.realign:
         busy *= _GATHERING

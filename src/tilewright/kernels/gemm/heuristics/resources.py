@@ -9,7 +9,7 @@ import torch
 from tilewright.core import cdiv
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.config import GemmConfig
-from tilewright.kernels.gemm.problem import Grouping, Layout, Problem, WeightFormat
+from tilewright.kernels.gemm.problem import Grouping, Layout, Problem
 from tilewright.targets import Target
 from tilewright.targets.target import REGISTERS_PER_SM
 
@@ -59,7 +59,7 @@ def step_count(problem: Problem, config: GemmConfig) -> int:
 
 def is_swapped(problem: Problem, config: GemmConfig, narrowest: int, target: Target) -> bool:
     """Whether the weights go on a matrix instruction's left side, which is the wide one and can be in registers."""
-    wanted = config.block_m < target.gemm.instruction_rows or problem.packing is not WeightFormat.NONE
+    wanted = config.block_m < target.gemm.instruction_rows or problem.is_packed
     return wanted and config.block_m > 1 and 16 < target.gemm.instruction_rows <= narrowest
 
 
@@ -68,7 +68,7 @@ def transposed_operands(problem: Problem, config: GemmConfig, target: Target) ->
 
     Exact float32 has no matrix instruction. Threads then read K-major tiles from shared memory with bank conflicts.
     """
-    is_exact = problem.dtype is torch.float32 and not problem.low_precision and problem.packing is WeightFormat.NONE
+    is_exact = problem.dtype is torch.float32 and not problem.low_precision and not problem.is_packed
     if not (is_exact and target.gemm.measured) or config.block_m == 1 or config.is_persistent or problem.groups:
         return False, False
     return (
@@ -85,10 +85,10 @@ def one_row_vector(problem: Problem, config: GemmConfig) -> int:
     """How many weights along K a thread of a one-row kernel loads at once. It is 1 for other kernels."""
     if config.block_m > 1 or problem.w is not Layout.K_MAJOR:
         return 1
-    if problem.packing is WeightFormat.NONE:
+    if not problem.is_packed:
         return ALIGNMENT // problem.dtype.itemsize
-    run = ALIGNMENT * (2 if problem.packing is WeightFormat.MXFP4 else 1)
-    return run if problem.dtype.itemsize == 2 and config.block_k >= 4 * run else 1
+    run = ALIGNMENT * 8 // problem.packing.bits
+    return run if problem.dtype.itemsize == 2 and config.block_k >= 32 * run else 1
 
 
 def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
@@ -115,7 +115,7 @@ def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) 
 
 def programs_per_sm(problem: Problem, config: GemmConfig, target: Target) -> int:
     threads = config.num_warps * target.warp_size
-    decoded = 0 if problem.packing is WeightFormat.NONE else config.block_n * config.block_k * 3 // 4
+    decoded = 0 if not problem.is_packed else config.block_n * config.block_k * 3 // 4
     registers = (accumulator_registers(problem, config, target) + _OTHER_REGISTERS) * threads + decoded
     # The driver keeps 1 KiB of shared memory for each program.
     by_memory = (target.shared_bytes + 1024) // (shared_bytes(problem, config, target) + 1024)

@@ -99,7 +99,7 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
 
 
 def _operands(p: Planner, product: Product, geometry: Geometry) -> tuple[Any, tuple[Any, ...]]:
-    problem, config, x, weights, _ = product
+    problem, config, x, weights, *_ = product
     ragged = matrices.K if problem.grouping is Grouping.DEPTH else None
     turns_x, turns_w = transposed_operands(problem, config)
     specs = [matrices.realigned(p, w, ragged, turns_w or None) for w in weights if isinstance(w, Spec)]
