@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tilewright.core import InapplicableConstraint as InapplicableConstraint
     from tilewright.custom.kernel_op.decorator import kernel_op as kernel_op
     from tilewright.custom.pointwise import pointwise as pointwise
+    from tilewright.models.checkpoints.loading import load as load
     from tilewright.models.patch import patch as patch
     from tilewright.models.warm import warm as warm
     from tilewright.operators.matmul import matmul as matmul
@@ -41,6 +42,7 @@ _HOMES = {
     "enable": "runtime.switch",
     "enabled": "runtime.switch",
     "kernel_op": "custom.kernel_op.decorator",
+    "load": "models.checkpoints.loading",
     "matmul": "operators.matmul",
     "ops": "runtime.switch",
     "patch": "models.patch",

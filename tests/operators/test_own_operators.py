@@ -147,7 +147,7 @@ PRIVATE = {
 UNSAMPLED = {
     # These are not functions of tensors.
     *("compile", "disable", "enable", "enabled", "moe.load_gpt_oss", "ops", "patch", "report", "target", "verify"),
-    "warm",
+    *("load", "warm"),
     "kernel_op",  # the gallery is its table
     "moe.parallel_experts",  # its exchanges depend on the data, and stay outside any graph
 }

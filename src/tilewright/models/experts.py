@@ -91,7 +91,8 @@ def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
     if not module.has_gate:
         return _name_of(module.act_fn) or module.act_fn, False
     gate = module._apply_gate
-    definition = None if "_apply_gate" in module.__dict__ else _definition_of(type(module)._apply_gate)
+    family = module.__dict__.get("family", type(module))  # packed experts name the class that they replace
+    definition = None if "_apply_gate" in module.__dict__ else _definition_of(family._apply_gate)
     if definition == _DEFAULT_GATE and (name := gate_name(module.act_fn)):
         return name, False
     if definition == _GPT_OSS_GATE and (module.alpha, module.limit) == _CLAMPED_SWIGLU_ALPHA_AND_LIMIT:

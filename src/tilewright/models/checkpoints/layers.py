@@ -49,6 +49,10 @@ class PackedModule(nn.Module):
             scales = scales.view(self._scale_dtypes[name])
         return PackedWeight(own[name + "_values"], scales, own[name + "_outer_scales"], own[name + "_order"])
 
+    def held_names(self) -> set[str]:
+        """Of the parameters that make up its packed weights."""
+        return {f"{name}_{field}" for name in self._scale_dtypes for field in PackedWeight._fields}
+
     def shown(self, weight: PackedWeight) -> Tensor:
         from tilewright.operators.packed_linear import unpack
 

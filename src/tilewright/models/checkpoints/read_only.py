@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
-        "a packed weight is frozen, and cannot be written to. To merge an adapter, load the unquantised model, "
-        "merge the adapter into that, save it, and load the result with quantize="
+        "a packed weight is frozen, and cannot be written to. To merge an adapter, first unpack the weights with "
+        "model.dequantize()"
     )
 
 
@@ -45,8 +45,8 @@ class ReadOnlyWeight(Tensor):
     def _of(cls, x: Tensor) -> Tensor:
         return cls(lambda: x, x.shape, x.dtype, x.device)
 
-    @property  # type: ignore[misc]
-    def data(self) -> Tensor:  # type: ignore[override]
+    @property
+    def data(self) -> Tensor:
         return self
 
     @data.setter
