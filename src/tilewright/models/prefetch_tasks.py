@@ -16,8 +16,10 @@ from tilewright.aot import ahead, dry_run
 from tilewright.core import Policy
 from tilewright.models import rehearsal
 from tilewright.models.checkpoints.layers import PackedLinear
+from tilewright.models.checkpoints.packed_experts import PackedExperts
+from tilewright.models.checkpoints.stacks import Stack
 from tilewright.models.patch import patch
-from tilewright.models.patch.prefetch import Blueprint
+from tilewright.models.patch.prefetch import Blueprint, Layouts
 from tilewright.operators.packed_weight import PackedWeight
 from tilewright.operators.sample import sample
 from tilewright.runtime.workers import LAST, LIKELY, NEEDED, UNLIKELY, Recipient, Task
@@ -53,14 +55,23 @@ def _model(blueprint: Blueprint) -> Any:
     _pack(model, blueprint)
     if blueprint.generation_config:
         model.generation_config = GenerationConfig.from_dict(json.loads(blueprint.generation_config))
-    patch(model, fuse_loss=blueprint.fuse_loss)
+    patch(model, fuse_loss=blueprint.fuse_loss, fp8=blueprint.fp8)
     return model
 
 
 def _pack(model: Any, blueprint: Blueprint) -> None:
     """bitsandbytes' layers run the same kernels as ours, which stand in for them."""
-    layers = dict(model.named_modules())
+    modules = dict(model.named_modules())
     for name, layouts in blueprint.packed:
-        if name in layers:
-            tensors: Any = [layout and torch.empty(layout[0], dtype=layout[1], device="meta") for layout in layouts]
-            model.set_submodule(name, PackedLinear(PackedWeight(*tensors), layers[name].bias, blueprint.dtype))
+        if (plain := modules.get(name)) is None:
+            continue
+        first, *down = map(_packed_weight, layouts)
+        if down:
+            model.set_submodule(name, PackedExperts(plain, Stack(first), Stack(down[0]), blueprint.dtype))
+        else:
+            model.set_submodule(name, PackedLinear(first, plain.bias, blueprint.dtype))
+
+
+def _packed_weight(layouts: Layouts) -> PackedWeight:
+    tensors: Any = [layout and torch.empty(layout[0], dtype=layout[1], device="meta") for layout in layouts]
+    return PackedWeight(*tensors)

@@ -8,6 +8,7 @@ from torch import nn
 
 from tilewright.compiler.binaries import store_path
 from tilewright.core import Policy
+from tilewright.models.patch.fp8 import has_fp8
 from tilewright.models.patch.installation import is_patched
 from tilewright.targets import Target
 
@@ -17,7 +18,7 @@ def prepared_marker(model: nn.Module, policy: Policy, target: Target) -> Path:
     patched = {type(module).__name__ for module in model.modules() if is_patched(module)}
     weights = {(tuple(x.shape), str(x.dtype)) for x in model.parameters()}
     installed_at = Path(__file__).stat().st_mtime  # another installation may have other kernels
-    return store_path(sorted(patched), sorted(weights), policy, target.name, int(installed_at))
+    return store_path(sorted(patched), sorted(weights), has_fp8(model), policy, target.name, int(installed_at))
 
 
 def mark(marker: Path) -> list[object]:

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from torch import nn
 
 from tilewright.models.generation import methods
-from tilewright.models.patch import installation, resets, trl_head
+from tilewright.models.patch import fp8_choice, installation, resets, trl_head
+from tilewright.models.patch.bnb_layers import is_bnb_layer
+from tilewright.models.patch.fp8 import require_support
 from tilewright.models.patch.lora import is_lora_layer
 from tilewright.models.patch.recognition import Fusion, Recognition
 from tilewright.runtime.module_calls import counts_for
@@ -59,22 +61,31 @@ def _is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "set_use_kernels")
 
 
-def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
+def _is_listed(module: nn.Module, covered: set[nn.Module]) -> bool:
+    is_notable = module not in covered or is_lora_layer(module) or is_bnb_layer(module)
+    return is_notable and not isinstance(module, _CONTAINERS)
+
+
+def patch(model: nn.Module, *, fuse_loss: bool = True, fp8: bool = False) -> Patch:
     """Swaps our attention, fused layers and experts into a model, in place, wherever it can prove them equal.
 
     fuse_loss: a training step with `labels` then computes its logits only if something uses them.
+    fp8: large linear layers and experts then train with FP8 products. Their weights stay as they are.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"tilewright.patch takes a loaded model, which is a torch.nn.Module, not {type(model).__name__}"
         )
-    if isinstance(fuse_loss, str):  # "false" would count as true
-        raise TypeError(f"fuse_loss must be True or False, not {fuse_loss!r}")
+    for option, value in {"fuse_loss": fuse_loss, "fp8": fp8}.items():
+        if isinstance(value, str):  # "false" would count as true
+            raise TypeError(f"{option} must be True or False, not {value!r}")
     transformers = sys.modules.get("transformers")
     if transformers and tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
         raise RuntimeError(f"tilewright.patch needs transformers 5.17 or later, and this is {transformers.__version__}")
+    if fp8:
+        require_support(model)
 
-    modules, recognition = dict(model.named_modules()), Recognition(fuse_loss)
+    modules, recognition = dict(model.named_modules()), Recognition(fuse_loss, bool(fp8))
     outcomes: dict[str, Fusion | str] = {}
     covered: set[nn.Module] = set()
     for name, module in reversed(modules.items()):  # children first
@@ -84,12 +95,16 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> Patch:
         else:
             installation.install(module, found.forward, counts_for(name, type(module).__name__))
             covered.update(part for child in found.covered for part in module.get_submodule(child).modules())
+    if fp8:  # last, so that the parents are recognised as they are without it
+        linear_layers = fp8_choice.install(modules)
+        outcomes |= linear_layers
+        covered -= {modules[name] for name in linear_layers}
 
     changed, left = {}, {}
     for name, module in modules.items():
         if not isinstance(found := outcomes[name], str):
             changed[name] = found.description
-        elif (module not in covered or is_lora_layer(module)) and not isinstance(module, _CONTAINERS):
+        elif _is_listed(module, covered):
             left[name] = found
     if changed and transformers:
         from tilewright.models.patch.prefetch import prefetch

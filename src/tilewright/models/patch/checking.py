@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tilewright.compat import has_hooks, tree_leaves
-from tilewright.models.patch import installation
+from tilewright.models.checkpoints.layers import PackedLinear, PackedModule
+from tilewright.models.patch import fp8, installation
 from tilewright.models.patch.lazy import LazyTensor
+from tilewright.models.patch.packed_layers import unpacked_twin
 from tilewright.runtime import native
 from tilewright.runtime.module_calls import NO_FUSED_PART, NOTHING_TO_FUSE, outcome, verifying
 
@@ -78,6 +80,10 @@ def _copy_of_call(module: nn.Module, args: Any, kwargs: Any, autocast: dict[str,
     inner = list(module.modules())[1:]
     if any([has_hooks(x) or installation.obstacle(x) or "_hf_hook" in vars(x) for x in inner]):
         return "a patched module has hooks inside it, which would run twice"
+    if torch.is_grad_enabled() and fp8.has_fp8(module):
+        return "a patched module trains in FP8, and stock does not"
+    if any([isinstance(x, PackedModule) and type(x) is not PackedLinear for x in inner]):
+        return "a patched module has packed experts inside it, which have no stock forward"
     if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph was being captured"
     try:
@@ -97,6 +103,7 @@ def _copied(values: Any, module: nn.Module, dtype: torch.dtype | None = None) ->
             return cast(args[0]).clone() if function is Tensor.__deepcopy__ else function(*args, **kwargs or {})
 
     memo: dict[int, Any] = {id(x): nn.Parameter(cast(x), False) if dtype else x for x in module.parameters()}
+    memo |= {id(x): twin for x in module.modules() if (twin := unpacked_twin(x, dtype))}
     memo |= {id(config): config for x in module.modules() if (config := vars(x).get("config")) is not None}
     memo |= {id(x): {} for name, x in vars(module).items() if name.endswith("_hooks")}
     with Cloning():

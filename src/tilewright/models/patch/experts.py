@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tilewright.models.patch import fp8
 from tilewright.models.patch.activations import activation_of, learn_activation
 from tilewright.models.patch.installation import Fused, bare_forward
 from tilewright.models.patch.plain_layers import is_linear
@@ -21,7 +22,7 @@ from tilewright.runtime.module_calls import note_fused, note_stock
 _INTERFACE = "transformers.integrations.moe"
 
 
-def interface_forward(module: nn.Module) -> Fused | None:
+def interface_forward(module: nn.Module, in_fp8: bool = False) -> Fused | None:
     """Such a class has declared its layout to transformers, for any implementation to use."""
     stock = type(module).forward
     if type(stock) is not FunctionType or home_of(stock) != _INTERFACE:
@@ -42,6 +43,10 @@ def interface_forward(module: nn.Module) -> Fused | None:
             return "it was not given three positional arguments"
         if reason := unserved(args[0]):
             return reason
+        if in_fp8 and updates:
+            note_stock(fp8.PART, "experts with LoRA adapters do not train in it")
+        elif in_fp8 and (result := fp8.experts(self, *args)) is not None:
+            return result
         return (
             run_experts(self, args[0], args[1], args[2], updates) if uses_our_products(args[0].device) else UNMEASURED
         )
@@ -53,7 +58,7 @@ def interface_forward(module: nn.Module) -> Fused | None:
         note_fused()
         return result
 
-    vars(forward)["serve"] = serve  # for adapters
+    vars(forward).update(serve=serve, in_fp8=in_fp8)  # adapters call `serve`
     return forward
 
 

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright.compat import builtin_linear, is_any_autocast_enabled
 from tilewright.core.dtypes import HALVES
+from tilewright.models.patch import fp8
 from tilewright.models.patch.layer_groups import Group, group_of, part_of
 from tilewright.models.patch.plain_layers import Layers, plain_linear, plain_linears
 from tilewright.models.patch.serving import unserved, uses_our_products
@@ -63,7 +64,7 @@ def joined(x: Any, *modules: Any) -> list[Tensor] | None:
     if layers := plain_linears(modules):
         results = _plain(x, layers)
     else:
-        results = group_results(group, x) if (group := group_of(x, modules)) else None
+        results = group_results(group, x) if (group := group_of(x, modules)) else fp8.joined(x, modules)
     return None if results is None else list(reversed(results))
 
 

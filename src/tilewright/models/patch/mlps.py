@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.kernels.gemm.heuristics.ranking import is_tall
+from tilewright.models.patch import fp8
 from tilewright.models.patch.activations import activation_of, learn_activation
 from tilewright.models.patch.installation import bare_forward
 from tilewright.models.patch.layer_groups import Group, group_of
@@ -43,6 +44,8 @@ def gated_mlp(down: Any, act: Any, gate_proj: Any, up_proj: Any, x: Any, residua
     if not (layers := plain_linears((gate_proj, up_proj))):
         if not is_dynamo_compiling() and (group := group_of(x, (gate_proj, up_proj))):
             return _group_mlp(down, act, name, group, x, residual)
+        if (result := fp8.mlp(x, (gate_proj, up_proj), down, name)) is not None:
+            return added(residual, result)
         return gated(down, act, linear(gate_proj, x), linear(up_proj, x), residual)
     weights, biases = layers
     if is_decoding(x) and weights[0].shape == weights[1].shape:
@@ -74,6 +77,8 @@ def merged_mlp(down: Any, act: Any, proj: Any, x: Any, gate_first: bool, residua
     """`gated` of the two halves of `proj(x)`."""
     if gate_first and (layer := _fusable(proj, x)) and (name := _name(act, x, is_gated=True)):
         return linear(down, matmul(x, layer[0].mT, layer[1], activation=name), residual)
+    if gate_first and (result := _in_fp8(down, act, proj, x, is_gated=True)) is not None:
+        return added(residual, result)
     gate_up = linear(proj, x)
     if not (name := _name(act, gate_up, is_gated=True)) or gate_up.size(-1) % 2:
         first, second = gate_up.chunk(2, -1)
@@ -87,6 +92,8 @@ def plain_mlp(down: Any, act: Any, proj: Any, x: Any, residual: Any = None) -> A
     """`down(act(proj(x)))`."""
     if (layer := _fusable(proj, x)) and (name := _name(act, x)) in UNGATED:  # these are also epilogues
         return linear(down, matmul(x, layer[0].mT, layer[1], activation=name), residual)
+    if (result := _in_fp8(down, act, proj, x, is_gated=False)) is not None:
+        return added(residual, result)
     hidden = linear(proj, x)
     if not (name := _name(act, hidden)):
         return linear(down, act(hidden), residual)
@@ -149,6 +156,11 @@ def _glu(down: Any, act: Any, name: str | None, gate: Tensor, up: Tensor, residu
     elif name:
         return linear(down, Glu.call(gate, up, name), residual)
     return linear(down, act(gate) * up, residual)
+
+
+def _in_fp8(down: Any, act: Any, proj: Any, x: Any, is_gated: bool) -> Tensor | None:
+    name = fp8.is_fp8_layer(proj) and _name(act, x, is_gated=is_gated)
+    return fp8.mlp(x, (proj,), down, name) if name else None
 
 
 def _fusable(proj: Any, x: Any) -> tuple[Tensor, Tensor | None] | None:

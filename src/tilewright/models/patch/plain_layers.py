@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright.compat import builtin_linear, is_intercepted
+from tilewright.models.patch.fp8 import is_fp8_layer
 from tilewright.models.patch.probing.dependencies import home_of
 from tilewright.models.patch.serving import PLAIN_TYPES
 
@@ -26,7 +27,9 @@ def is_linear(module: Any) -> bool:
 
 def plain_linear(module: Any) -> Layer | None:
     """Returns the weight and bias, if calling the module would do nothing but apply them."""
-    if type(module) is not nn.Linear or "forward" in (state := module.__dict__) or is_intercepted(module):
+    if type(module) is not nn.Linear or is_intercepted(module):
+        return None
+    if "forward" in (state := module.__dict__) and (torch.is_grad_enabled() or not is_fp8_layer(module)):
         return None
     if nn.Linear.forward is not _STOCK_FORWARD or F.linear is not builtin_linear:
         return None

@@ -13,6 +13,8 @@ import transformers
 from torch import nn
 
 from tilewright.core import Policy
+from tilewright.models.checkpoints.packed_experts import PackedExperts, weight_names
+from tilewright.models.patch.fp8 import has_fp8
 from tilewright.models.patch.packed_layers import packed_layer
 from tilewright.models.prepared import prepared_marker
 from tilewright.runtime import native, readiness, workers
@@ -32,7 +34,8 @@ class Blueprint(NamedTuple):
     dtype: torch.dtype
     fuse_loss: bool
     policy: Policy
-    packed: tuple[tuple[str, Layouts], ...] = ()  # by the name of each packed linear layer
+    packed: tuple[tuple[str, tuple[Layouts, ...]], ...] = ()  # by module: a linear layer's weight, or experts' two
+    fp8: bool = False
 
 
 def prefetch(model: nn.Module, fuse_loss: bool) -> None:
@@ -74,12 +77,17 @@ def blueprint_of(model: Any, fuse_loss: bool) -> Blueprint:
     generation = json.dumps(model.generation_config.to_dict(), default=str) if model.can_generate() else None
     cls, policy = type(model), expected_policy()
     texts = cls.__module__, cls.__name__, json.dumps(config, default=str), generation
-    return Blueprint(*texts, model.dtype, fuse_loss, policy, tuple(_packed_layouts(model)))
+    return Blueprint(*texts, model.dtype, fuse_loss, policy, tuple(_packed_layouts(model)), has_fp8(model))
 
 
-def _packed_layouts(model: nn.Module) -> Iterator[tuple[str, Layouts]]:
+def _packed_layouts(model: nn.Module) -> Iterator[tuple[str, tuple[Layouts, ...]]]:
     """The worker's model has no adapters, so a base layer takes the name of the LoRA layer around it."""
     for name, module in model.named_modules():
-        if isinstance(layer := packed_layer(module), tuple):
-            layouts = [None if x is None else (tuple(x.shape), x.dtype) for x in layer[0]]
-            yield name.replace(".base_layer", ""), tuple(layouts)
+        if isinstance(module, PackedExperts):
+            weights = [module.held(each) for each in weight_names(module)]
+        elif isinstance(layer := packed_layer(module), tuple):
+            weights = [layer[0]]
+        else:
+            continue
+        layouts = [tuple([None if x is None else (tuple(x.shape), x.dtype) for x in weight]) for weight in weights]
+        yield name.replace(".base_layer", ""), tuple(layouts)

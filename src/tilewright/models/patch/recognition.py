@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from tilewright.models.patch import experts, linears, lora, loss, mlps, norms
+from tilewright.models.patch import bnb_layers, experts, fp8, linears, lora, loss, mlps, norms
 from tilewright.models.patch.activations import learn_activation
 from tilewright.models.patch.installation import Fused, is_patched
 from tilewright.models.patch.probing.dependencies import home_of
@@ -25,8 +25,8 @@ class Fusion(NamedTuple):
 class Recognition:
     """For one model. A module's children must be patched before it is asked about."""
 
-    def __init__(self, fuse_loss: bool) -> None:
-        self._fuse_loss = fuse_loss
+    def __init__(self, fuse_loss: bool, fp8: bool = False) -> None:
+        self._fuse_loss, self._fp8 = fuse_loss, fp8
         self._rewrites: dict[Any, Any] = {}
         self._attends = False  # some module has our attention, which can take a mask that was never built
 
@@ -37,7 +37,9 @@ class Recognition:
             return "it already runs on Tilewright's kernels"
         if lora.is_lora_layer(module):
             return lora.obstacle(module) or Fusion("LoRA", linears.lora_forward, frozenset(module._modules))
-        found = _as_a_whole(module) or self._by_parts(module)
+        if bnb_layers.is_bnb_layer(module):
+            return bnb_layers.obstacle(module) or Fusion("NF4", linears.lora_forward)
+        found = _experts(module, self._fp8) or _as_a_whole(module) or self._by_parts(module)
         if (head := loss.head_of(module)) is None:
             return found
         if not self._fuse_loss:
@@ -66,11 +68,21 @@ class Recognition:
         return "; ".join(misses) or NO_FUSED_FORM
 
 
-def _as_a_whole(module: nn.Module) -> Fusion | None:
+def _experts(module: nn.Module, wants_fp8: bool) -> Fusion | None:
     if forward := experts.interface_forward(module):
-        return Fusion("experts", forward, frozenset(module._modules))
+        description, obstacle = "experts", wants_fp8 and fp8.obstacle_in_experts(module)
+        if obstacle:
+            description = f"experts; not FP8: {obstacle}"
+        elif wants_fp8:
+            description, forward = "experts, in FP8", experts.interface_forward(module, in_fp8=True) or forward
+        return Fusion(description, forward, frozenset(module._modules))
     if stack := experts.dense_stack_of(module):
-        return Fusion("experts", experts.dense_block, frozenset([stack]))
+        description = "experts; not FP8: they are not on transformers' interface" if wants_fp8 else "experts"
+        return Fusion(description, experts.dense_block, frozenset([stack]))
+    return None
+
+
+def _as_a_whole(module: nn.Module) -> Fusion | None:
     if not isinstance(form := norms.learn_norm(module), str):
         return Fusion("LayerNorm" if form.is_centred else "RMSNorm", norms.norm)
     if not module._modules and [x.ndim for x in module.parameters()] == [1] and norms.takes_tensors(module, 2):
