@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright.operators import saving
 from tilewright.operators.checks import any_requires_grad, autocast
-from tilewright.operators.linear_weights import dense, packed_project, saved_weights, set_packed_aside
+from tilewright.operators.linear_weights import dense, saved_weights, set_packed_aside
+from tilewright.operators.packed_linear import packed_project
 from tilewright.operators.packed_weight import PackedWeight
 from tilewright.operators.tape import recording, taped
 from tilewright.operators.tracing import is_traced
@@ -42,7 +43,7 @@ def packed_linears(x: Tensor, weights: list[PackedWeight], biases: list[Tensor |
 def _linears(x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
     """With a bias PyTorch's result is a view, which no hook could change once an autograd function had returned it."""
     if type(parameters[0]) is PackedWeight:
-        return tuple(packed_project(x, list(parameters[::2]), list(parameters[1::2])))
+        return tuple(packed_project(x, parameters[::2], parameters[1::2]))
     layers = zip(parameters[::2], parameters[1::2])
     return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in layers])
 

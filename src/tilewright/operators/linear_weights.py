@@ -9,24 +9,15 @@ import torch
 from torch import Tensor
 
 from tilewright.compat import backward_keeps_graph
+from tilewright.operators.packed_linear import unpack
 from tilewright.operators.packed_weight import PackedWeight
 
 Weight = Tensor | PackedWeight
 
 
-def packed_project(*args: Any) -> Any:
-    from tilewright.operators.packed_linear import packed_project
-
-    return packed_project(*args)
-
-
 def dense(weight: Any, dtype: torch.dtype) -> Tensor:
     """For one product. A packed weight is unpacked again for the next, so that only one is ever held."""
-    if type(weight) is not PackedWeight:
-        return weight
-    from tilewright.operators.packed_linear import unpack
-
-    return unpack(weight, dtype)
+    return unpack(weight, dtype) if type(weight) is PackedWeight else weight
 
 
 def set_packed_aside(ctx: Any, weights: Sequence[Any]) -> Sequence[Tensor | None]:

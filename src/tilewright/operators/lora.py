@@ -19,8 +19,9 @@ from tilewright.operators import derivatives, saving
 from tilewright.operators.checks import as_matrix, autocast, autocast_dtype, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.dropout_masks import draw_masks
-from tilewright.operators.linear_weights import Weight, dense, packed_project, saved_weights, set_packed_aside
+from tilewright.operators.linear_weights import Weight, dense, saved_weights, set_packed_aside
 from tilewright.operators.lora_operators import Adapters, LoraGradients, LoraUpdates, check_adapter, sample_adapters
+from tilewright.operators.packed_linear import packed_project
 from tilewright.operators.packed_weight import PackedWeight
 from tilewright.operators.tape import recording
 
@@ -202,7 +203,7 @@ def _forward(
         results = LoraUpdates.call.without_gradient(*vars(adapters).values(), list(biases[:adapted]), hidden)
         hidden = results.pop() if hidden is None else hidden
         if type(weights[0]) is PackedWeight and x.shape[0] <= _MOST_PACKED_ROWS:
-            results = packed_project(x, list(weights), [*results, *biases[adapted:]])
+            results = packed_project(x, weights, [*results, *biases[adapted:]])
         else:
             for update, weight in zip(results, weights):
                 update.addmm_(x, dense(weight, x.dtype).t())

@@ -6,7 +6,7 @@ import copy
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -135,25 +135,23 @@ def _obstacle_in_class(forward: Any, device: torch.device) -> str | None:
 
 
 def _probe(device: torch.device) -> None:
-    """It runs where the weights are, since bitsandbytes has other kernels for each device."""
+    """The layer runs where the weights are, since bitsandbytes has other kernels for each device."""
     library, generator = sys.modules[HOME], torch.Generator().manual_seed(0)
     rows, columns, group, dtype = 128, 256, 64, torch.bfloat16
-
-    def floats(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=torch.float32).to(device)
+    floats = partial(torch.rand, generator=generator, dtype=torch.float32)
 
     values, scales = [(floats(rows, columns // width) * 256).to(torch.uint8) for width in (2, group)]
-    outer = library.QuantState(floats(scales.numel() // OUTER_GROUP), None, floats(256), OUTER_GROUP, dtype=torch.float)
-    levels = torch.tensor(NF4_VALUES, dtype=torch.float32, device=device)
-    state = library.QuantState(
-        scales.view(-1), torch.Size([rows, columns]), levels, group, "nf4", dtype, floats(), outer
-    )
+    outer = library.QuantState(floats(scales.numel() // OUTER_GROUP), None, floats(256), OUTER_GROUP, None, torch.float)
+    shape, levels = torch.Size([rows, columns]), torch.tensor(NF4_VALUES, dtype=torch.float32)
+    state = library.QuantState(scales.view(-1), shape, levels, group, "nf4", dtype, floats(()), outer)
+    x, bias = floats(8, columns) - 0.5, floats(rows).to(dtype)
+    weight = PackedWeight(values, scales, _outer_scales_of(state)).dequantize(dtype)
+    expected = x.to(dtype).double() @ weight.double().T + bias
+
     layer = library.Linear4bit(columns, rows, compute_dtype=dtype, quant_type="nf4", device="meta")
     layer.weight = library.Params4bit(values.view(-1, 1), quant_state=state, quant_type="nf4", bnb_quantized=True)
-    layer.bias = nn.Parameter(floats(rows).to(dtype), requires_grad=False)
-
-    x, weight = floats(8, columns) - 0.5, PackedWeight(values, scales, _outer_scales_of(state)).dequantize(dtype)
-    result, expected = layer(x), x.to(dtype).double() @ weight.double().T + layer.bias
+    layer.bias = nn.Parameter(bias, requires_grad=False)
+    result = layer.to(device)(x.to(device)).cpu()
     is_rounded = result.dtype is x.dtype and torch.equal(result, result.to(dtype).float())
     if not (is_rounded and agree(result.to(dtype), expected.to(dtype), slack=4)):
         raise Mismatch("its results differ")

@@ -15,8 +15,8 @@ from tilewright.models.patch.plain_layers import plain_linear
 from tilewright.models.patch.serving import UNMEASURED, is_altered, unserved, uses_our_products
 from tilewright.operators.checks import as_dtype, autocast_dtype
 from tilewright.operators.joint_linears import packed_linears
-from tilewright.operators.linear_weights import packed_project
 from tilewright.operators.lora import AdaptedLayer, joint_lora_linears
+from tilewright.operators.packed_linear import packed_project
 from tilewright.operators.packed_weight import PackedWeight
 from tilewright.operators.tracing import is_traced
 from tilewright.runtime.module_calls import note_fused, note_stock
