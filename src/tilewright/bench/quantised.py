@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from random import Random
 from statistics import median
@@ -153,12 +154,11 @@ class _Qlora(Recipe):
 
 def _in_nf4(model: Any) -> Any:
     """As `from_pretrained` leaves it."""
-    from bitsandbytes.nn import Linear4bit, Params4bit
-
+    bnb = import_module("bitsandbytes.nn")
     for name in _layer_names(model):
         weight = model.get_submodule(name).weight.data
-        layer = Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=weight.dtype, device="meta")
-        layer.weight = Params4bit(weight, quant_type="nf4", module=layer).to(weight.device)
+        layer = bnb.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=weight.dtype, device="meta")
+        layer.weight = bnb.Params4bit(weight, quant_type="nf4", module=layer).to(weight.device)
         model.set_submodule(name, layer)
     model.is_loaded_in_4bit = True
     return model

@@ -86,7 +86,8 @@ def meta_twin(model: nn.Module) -> nn.Module:
     """A copy with no values. It has hooks where the model does, since they change its path, but they do nothing."""
     copies: dict[int, Any] = {id(x): dry_run.on_meta(x) for x in model.buffers()}
     copies |= {id(x): nn.Parameter(dry_run.on_meta(x), x.requires_grad) for x in model.parameters()}
-    for weight in [x.weight for x in model.modules() if is_bnb_layer(x) and getattr(x.weight, "quant_state", None)]:
+    quantised: list[Any] = [x.weight for x in model.modules() if is_bnb_layer(x)]
+    for weight in [x for x in quantised if getattr(x, "quant_state", None)]:
         copied = copies[id(weight)] = weight_on_meta(weight, dry_run.on_meta)
         copies[id(weight.quant_state)] = copied.quant_state
     for table in chain.from_iterable(map(hook_tables, model.modules())):

@@ -94,7 +94,7 @@ def test_qlora_in_bfloat16_is_no_worse_and_its_checkpoint_replays(prepares, auto
 
 
 @pytest.mark.parametrize("prepares", [False, True])
-def test_masks_are_drawn_for_the_dtypes_that_pefts_dropout_gets_under_autocast(prepares):
+def test_masks_are_drawn_for_the_dtypes_that_pefts_dropout_gets_under_autocast(prepares, monkeypatch):
     """On a GPU they depend on it. PEFT asks only whether CUDA's autocast is on."""
     model, stock = [qlora(bnb_model(dtype=BF16), prepares) for _ in range(2)]
     tw.patch(model)
@@ -102,9 +102,9 @@ def test_masks_are_drawn_for_the_dtypes_that_pefts_dropout_gets_under_autocast(p
     for dropout in [x for x in stock.modules() if type(x) is torch.nn.Dropout]:
         dropout.register_forward_pre_hook(lambda module, args: expected.append(args[0].dtype))
     real = torch.is_autocast_enabled
-    with mock.patch.object(torch, "is_autocast_enabled", lambda device=DEVICE: real(device)):
-        with torch.autocast(DEVICE, BF16), mock.patch.object(lora, "draw_masks", wraps=lora.draw_masks) as draw:
-            model(**padded_batch()), stock(**padded_batch())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=DEVICE: real(device))
+    with torch.autocast(DEVICE, BF16), mock.patch.object(lora, "draw_masks", wraps=lora.draw_masks) as draw:
+        model(**padded_batch()), stock(**padded_batch())
     assert [dtype for (_, dtype, rates), _ in draw.call_args_list for _ in rates] == expected and BF16 in expected
 
 
