@@ -7,7 +7,7 @@ from support import DEVICE, randn
 
 import tilewright as tw
 from tilewright.operators.cached_attention import CachedAttention
-from tilewright.operators.row_product import RowProduct
+from tilewright.operators.row_product import NO_NORM, RowProduct
 from tilewright.operators.sampling import Case
 
 
@@ -50,12 +50,12 @@ def test_attention_reads_nothing_outside_its_window():
 def test_a_row_product_keeps_infinities_and_signs(dtype):
     x, w = torch.ones(1, 8, dtype=dtype, device=DEVICE), randn(5, 8, dtype=dtype)
     w[0, 1], w[1, 2], w[2, 3] = torch.inf, -torch.inf, torch.nan
-    (actual,) = run(RowProduct(x, [w], [], None))
+    (actual,) = run(RowProduct(x, *NO_NORM, [w], [], None))
     torch.testing.assert_close(actual, w.float().sum(1)[None].to(dtype), equal_nan=True)
 
 
 def test_a_row_product_takes_one_contiguous_row():
     with pytest.raises(ValueError, match="one row"):
-        RowProduct.call(randn(2, 8), [randn(4, 8)], [], None)
+        RowProduct.call(randn(2, 8), *NO_NORM, [randn(4, 8)], [], None)
     with pytest.raises(ValueError, match="contiguous"):
-        RowProduct.call(randn(1, 8), [randn(8, 4).T], [], None)
+        RowProduct.call(randn(1, 8), *NO_NORM, [randn(8, 4).T], [], None)

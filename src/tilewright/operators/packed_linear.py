@@ -60,11 +60,11 @@ def _checked_sides(x: Any, values: Any, scales: Any, outer_scales: Any) -> tuple
     return shape
 
 
-def sample_layer(draw: Sampler) -> tuple[str, int, int]:
+def sample_layer(draw: Sampler, unit: int = 0) -> tuple[str, int, int]:
     """A format, N and K."""
     draw.dtypes = [dtype for dtype in draw.dtypes if dtype in _DTYPES] or [torch.bfloat16]
     form = draw.pick("format", tuple(FORMAT_UNITS), costly=True)
-    return form, draw.side("n") or 1, draw.side("k", FORMAT_UNITS[form]) or 32
+    return form, draw.side("n") or 1, draw.side("k", unit or FORMAT_UNITS[form]) or 32
 
 
 def _cases(name: str, **sizes: Any) -> list[Case]:

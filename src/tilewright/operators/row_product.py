@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
 
-from tilewright.core import Decline, Planner, Spec
+from tilewright.core import Decline, Planner, Spec, cdiv
 from tilewright.core.dtypes import HALVES
 from tilewright.core.layout import is_contiguous
-from tilewright.kernels.decode import few_rows
+from tilewright.core.spec import ALIGNMENT
+from tilewright.kernels.decode import few_rows, packed_row_product
 from tilewright.kernels.decode import row_product as kernel
-from tilewright.kernels.decode.norm import norm_of
+from tilewright.kernels.decode.norm import Norm, norm_of
 from tilewright.kernels.gemm import activations
 from tilewright.operators.checks import described
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike
+from tilewright.operators.packed_linear import PackedLayers, sample_layer
+from tilewright.operators.packed_weight import LEAST_GROUP, blocking_of, gemm_operand
 from tilewright.operators.projections import Project
 from tilewright.operators.rms_norm import Cast, RmsNorm
 
@@ -24,22 +28,54 @@ _LAYER: dict[str, Any] = {"trains": False, "n": (2048, 37), "layers": 3, "has_ou
 _SANDWICH: dict[str, Any] = {"has_residual": True, "has_inner_weight": True, "cast": "after_weight"}
 
 
-class RowProduct(Declaration, name="row_product", accumulates=True):
+class NormedRow(Declaration):
     """The projections of `norm(norm(x) + residual)`, and then the sum if there is a residual.
 
     Every tensor is contiguous. The weights are read before earlier kernels end, so none of those may write them.
     """
 
     x: TensorLike
+    residual: TensorLike | None
+    inner_weight: TensorLike | None  # of the norm before the sum. None is no norm
+    outer_weight: TensorLike | None
+    eps: float
+    offset: float
+    cast: str
+
+    def with_sum(self, projections: list[Output]) -> list[Output]:
+        if prod(self.x.shape[:-1]) != 1 or not 0 < self.x.shape[-1] <= kernel.MAX_DEPTH:
+            raise ValueError(f"x must be one row of 1 to {kernel.MAX_DEPTH} values, not {list(self.x.shape)}")
+        return projections + [Output(self.x.shape, self.x.dtype)] * (self.residual is not None)
+
+    def row_arguments(self, outputs: Sequence[Spec]) -> tuple[Sequence[Spec], kernel.Row, Norm]:
+        row = kernel.Row(self.x, self.inner_weight, self.residual, self.outer_weight, self.residual and outputs[-1])
+        _require_contiguous(*row)
+        norm = norm_of(self.eps, self.offset, self.cast, self.x.dtype)  # type: ignore[arg-type]
+        return outputs[:-1] if self.residual else outputs, row, norm
+
+    def formula(self, project: Callable[[Tensor], list[Tensor]]) -> list[Tensor]:
+        def norm(x: Tensor, weight: Tensor | None) -> Tensor:
+            return x if weight is None else RmsNorm(x, weight, None, self.eps, self.offset, self.cast).reference()[0]
+
+        x = norm(self.x, self.inner_weight)
+        x = x if self.residual is None else x + self.residual
+        return project(norm(x, self.outer_weight)) + [x] * (self.residual is not None)
+
+    @staticmethod
+    def sample_row(draw: Sampler, k: int) -> tuple[Any, ...]:
+        x, residual = _dense(draw.view("x", (1, 1, k))), _dense(draw.maybe("residual", 1, 1, k))
+        inner, outer = [_dense(draw.maybe(name, k)) for name in ("inner_weight", "outer_weight")]
+        eps, offset = draw.pick("eps", (1e-6, 0.5)), draw.pick("offset", (0.0, 1.0))
+        return x, residual, inner, outer, eps, offset, draw.pick("cast", get_args(Cast), costly=True)
+
+
+NO_NORM = (None, None, None, 0.0, 0.0, "before_weight")  # NormedRow's arguments after x
+
+
+class RowProduct(NormedRow, name="row_product", accumulates=True):
     weights: list[TensorLike]
     addends: list[TensorLike]  # one for each weight, or none
     gate: str | None
-    residual: TensorLike | None = None
-    inner_weight: TensorLike | None = None  # of the norm before the sum. None is no norm
-    outer_weight: TensorLike | None = None
-    eps: float = 0.0
-    offset: float = 0.0
-    cast: str = "before_weight"
 
     cases = (
         Case("row product", **_LAYER, k=(2048, 136), has_addends=True),
@@ -48,34 +84,65 @@ class RowProduct(Declaration, name="row_product", accumulates=True):
     )
 
     def outputs(self) -> list[Output]:
-        if prod(self.x.shape[:-1]) != 1 or not 0 < self.x.shape[-1] <= kernel.MAX_DEPTH:
-            raise ValueError(f"x must be one row of 1 to {kernel.MAX_DEPTH} values, not {list(self.x.shape)}")
-        return _project(self, self.x).outputs() + [Output(self.x.shape, self.x.dtype)] * (self.residual is not None)
+        return self.with_sum(_project(self, self.x).outputs())
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
-        row = kernel.Row(self.x, self.inner_weight, self.residual, self.outer_weight, self.residual and outputs[-1])
-        _require_contiguous(*row, *self.weights, *self.addends)
-        norm = norm_of(self.eps, self.offset, self.cast, self.x.dtype)  # type: ignore[arg-type]
-        gate = _gate(self.gate)
-        kernel.launch(p, outputs[:-1] if self.residual else outputs, row, norm, self.weights, self.addends, gate)
+        _require_contiguous(*self.weights, *self.addends)
+        kernel.launch(p, *self.row_arguments(outputs), self.weights, self.addends, _gate(self.gate))
 
     def reference(self) -> list[Tensor]:
-        def norm(x: Tensor, weight: Tensor | None) -> Tensor:
-            return x if weight is None else RmsNorm(x, weight, None, self.eps, self.offset, self.cast).reference()[0]
-
-        x = norm(self.x, self.inner_weight)
-        x = x if self.residual is None else x + self.residual
-        return _project(self, norm(x, self.outer_weight)).reference() + [x] * (self.residual is not None)
+        return self.formula(lambda x: _project(self, x).reference())
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
         draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
         k = draw.side("k") or 1
-        x, residual = _packed(draw.view("x", (1, 1, k))), _packed(draw.maybe("residual", 1, 1, k))
-        inner, outer = [_packed(draw.maybe(name, k)) for name in ("inner_weight", "outer_weight")]
-        eps, offset = draw.pick("eps", (1e-6, 0.5)), draw.pick("offset", (0.0, 1.0))
-        cast = draw.pick("cast", get_args(Cast), costly=True)
-        return cls(x, *_sample_layers(draw, k, ()), residual, inner, outer, eps, offset, cast)
+        return cls(*cls.sample_row(draw, k), *_sample_layers(draw, k, ()))
+
+
+class PackedRowProduct(PackedLayers, NormedRow, name="packed_row_product", accumulates=True):
+    """For a 16-bit x, and weights that `share_a_launch`. Either all have an addend or none has."""
+
+    cases = (
+        Case("packed row product", **_LAYER, format="INT4", has_zeros=True, k=(4096, 384), has_addends=True),
+        Case("packed row product, long", trains=False, format="BlockFP8", k=(12288, 1056), n=(4096, 5), layers=1),
+        Case("packed row product, gated", **_LAYER, format="NF4", nested=True, k=(1152, 96), gate="swiglu"),
+        Case("packed row product, two norms", **_LAYER, **_SANDWICH, format="MXFP4", k=(2880, 96)),
+    )
+
+    def outputs(self) -> list[Output]:
+        if self.x.dtype not in HALVES:
+            raise ValueError(f"x must have 16-bit values, not {described(self.x)}")
+        return self.with_sum(self.projections())
+
+    def plan(self, p: Planner, *outputs: Spec) -> None:
+        addends = list(filter(None, self.addends))
+        _require_contiguous(*self.values, *self.scales, *self.outer_scales, *addends)
+        if not share_a_launch(list(self.weights())) or len(addends) not in (0, len(self.addends)):
+            raise Decline("its weights must be aligned and alike, and all or none must have an addend")
+        weights = [gemm_operand(p, *weight) for weight in self.weights()]
+        packed_row_product.launch(p, *self.row_arguments(outputs), weights, addends, _gate(self.gate))
+
+    def reference(self) -> list[Tensor]:
+        return self.formula(self.plain_projections)
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        draw.dtypes = [dtype for dtype in draw.dtypes if dtype in HALVES]
+        form, n, k = sample_layer(draw, LEAST_GROUP)
+        values, scales, *others = cls.sample_layers(draw, form, n, k)
+        return cls(*cls.sample_row(draw, k), [*map(_dense, values)], [*map(_dense, scales)], *others)
+
+
+def share_a_launch(weights: Sequence[Sequence[Any]]) -> bool:
+    """Whether the Specs of contiguous packed weights are aligned, and differ only in their numbers of rows."""
+    found = [blocking_of(*weight) for weight in weights]
+    kinds = {(b.format, int(b.columns), b.has_zeros, w[1].dtype) for b, w in zip(found, weights)}
+    # A single row of scales also fits a block that has at least its layer's rows.
+    blocks = [int(b.rows) for b, w in zip(found, weights) if w[1].shape[0] > 1]
+    fits = not blocks or all([w[1].shape[0] == cdiv(b.shape[0], blocks[0]) for b, w in zip(found, weights)])
+    is_aligned = all([values.aligned and scales.aligned for values, scales, _ in weights])
+    return len(kinds) == 1 and fits and is_aligned and found[0].shape[1] * found[0].format.bits % (8 * ALIGNMENT) == 0
 
 
 class FewRowsProduct(Declaration, name="few_rows_product", accumulates=True):
@@ -108,7 +175,7 @@ class FewRowsProduct(Declaration, name="few_rows_product", accumulates=True):
         draw.dtypes = [dtype for dtype in draw.dtypes if dtype in HALVES] or [torch.bfloat16]
         k, rows = draw.side("k") or 1, draw.size("rows", few_rows.MAX_ROWS, least=1)
         leading = (rows, 1) if draw.flag("adds_rows") else ()
-        return cls(_packed(draw.view("x", (rows, 1, k))), *_sample_layers(draw, k, leading))
+        return cls(_dense(draw.view("x", (rows, 1, k))), *_sample_layers(draw, k, leading))
 
 
 class EarlyRmsNorm(RmsNorm, name="early_rms_norm"):
@@ -134,7 +201,7 @@ def _require_contiguous(*tensors: Spec | None) -> None:
         raise Decline("its tensors must be contiguous")
 
 
-def _packed(x: Tensor | None) -> Any:
+def _dense(x: Tensor | None) -> Any:
     return x if x is None else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -142,6 +209,6 @@ def _sample_layers(draw: Sampler, k: int, leading: tuple[int, ...]) -> tuple[lis
     """`leading` are the addends' dimensions before the last."""
     n, gate = draw.size("n", least=1), draw.pick("gate", (None, "swiglu", "geglu_tanh"), costly=True)
     widths = [n, n] if gate else [n, n // 4 + 1, n // 2 + 1][: draw.pick("layers", (1, 2, 3), costly=True)]
-    weights = [_packed(draw.weights(f"weight_{i}", width, k)) for i, width in enumerate(widths)]
+    weights = [_dense(draw.weights(f"weight_{i}", width, k)) for i, width in enumerate(widths)]
     biased = widths if draw.flag("has_addends") else []
-    return weights, [_packed(draw.view(f"addend_{i}", (*leading, width))) for i, width in enumerate(biased)], gate
+    return weights, [_dense(draw.view(f"addend_{i}", (*leading, width))) for i, width in enumerate(biased)], gate

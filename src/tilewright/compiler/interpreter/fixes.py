@@ -19,7 +19,6 @@ from tilewright.core.plan import map_items
 
 _cast = InterpreterBuilder.cast_impl
 _binary = InterpreterBuilder.binary_op
-_fma = InterpreterBuilder.create_fma
 _to_tensor = TritonSemantic.to_tensor
 
 
@@ -56,7 +55,6 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     yield InterpreterBuilder, "create_maxnumf", lambda self, x, y: self.binary_op(x, y, np.fmax)
     yield InterpreterBuilder, "create_ashr", lambda self, x, y: self.binary_op(x, y, np.right_shift)
     yield InterpreterBuilder, "create_dot", _dot
-    yield InterpreterBuilder, "create_fma", _fma_with_bfloat16
     yield TritonSemantic, "to_tensor", _assigned
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
     yield interpreter.ReduceOps, "generic_reduce", _reduce_by_halves
@@ -99,12 +97,6 @@ def _dot(self: Any, x: TensorHandle, y: TensorHandle, accumulator: TensorHandle,
     """The interpreter multiplies bfloat16's raw bits. In float64, the order that BLAS picks does not show."""
     total = np.matmul(_as_float64(x), _as_float64(y)) + accumulator.data
     return TensorHandle(total.astype(accumulator.data.dtype), accumulator.dtype.scalar)
-
-
-def _fma_with_bfloat16(self: Any, *terms: TensorHandle) -> TensorHandle:
-    if terms[0].dtype.scalar != tl.bfloat16:
-        return _fma(self, *terms)
-    return self.cast_impl(_fma(self, *[self.cast_impl(x, tl.float32) for x in terms]), tl.bfloat16)
 
 
 def _as_float64(x: TensorHandle) -> np.ndarray:

@@ -23,11 +23,11 @@ class Layers(NamedTuple):
 
 
 def layers_of(
-    outs: Sequence[Spec], weights: Sequence[Spec], addends: Sequence[Spec], lines: int, is_gated: bool
+    outs: Sequence[Spec], weights: Sequence[Any], addends: Sequence[Spec], lines: int, is_gated: bool
 ) -> tuple[Layers, int]:
     """And their count of tiles."""
 
-    def by_operand(tensors: Sequence[Spec]) -> tuple[Any, ...]:
+    def by_operand(tensors: Sequence[Any]) -> tuple[Any, ...]:
         return tuple([(x,) for x in tensors]) if is_gated or not tensors else (tuple(tensors),)
 
     widths = tuple([out.shape[-1] for out in outs])

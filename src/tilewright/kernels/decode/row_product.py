@@ -54,11 +54,11 @@ def tilewright_row_product(
 ) -> None:
     release_successor(PDL)
     weights = _load_weights(layers, tl.program_id(0), tiles, DEPTH, LINES, CHUNK, INDEX)
-    inner_weight = _load_chunks(row.inner_weight, True, DEPTH, CHUNK, "")
-    outer_weight = _load_chunks(row.outer_weight, True, DEPTH, CHUNK, "")
+    inner_weight = load_chunks(row.inner_weight, True, DEPTH, CHUNK, "")
+    outer_weight = load_chunks(row.outer_weight, True, DEPTH, CHUNK, "")
     wait_for_predecessor(PDL)
 
-    x, rstd = _prologue(row, inner_weight, outer_weight, norm, DEPTH, CHUNK)
+    x, rstd = prologue(row, inner_weight, outer_weight, norm, DEPTH, CHUNK)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
         firsts = layers.first_tiles
         line, width = lines_of(layers, tile, LINES)
@@ -86,7 +86,7 @@ def _load_weights(
     PER_WORD: tl.constexpr = 2 if layers.weights[0][0].dtype.element_ty.is_int() else 1
     starts = tl.minimum(line, width - 1).to(INDEX)[:, None] * (DEPTH // PER_WORD)
     return [
-        _load_chunks(
+        load_chunks(
             of_tile(w, layers.first_tiles, tile) + starts,
             tile < tiles,
             DEPTH // PER_WORD,
@@ -98,7 +98,7 @@ def _load_weights(
 
 
 @triton.jit
-def _load_chunks(
+def load_chunks(
     start: tl.tensor | None, valid: tl.tensor, DEPTH: tl.constexpr, CHUNK: tl.constexpr, EVICTION: tl.constexpr
 ) -> tl.tuple:
     chunks = ()  # type: tl.tuple
@@ -113,13 +113,13 @@ def _load_chunks(
 
 
 @triton.jit
-def _prologue(
+def prologue(
     row: Row, inner_weight: tl.tuple, outer_weight: tl.tuple, norm: Norm, DEPTH: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
     """Return the row, and a factor for its products. That factor finishes the outer norm, which so never rounds."""
     DTYPE: tl.constexpr = row.x.dtype.element_ty
-    x = [chunk.to(tl.float32) for chunk in _load_chunks(row.x, True, DEPTH, CHUNK, "")]  # type: tl.tuple
-    residual, rstd = _load_chunks(row.residual, True, DEPTH, CHUNK, ""), tl.full((1,), 1, tl.float32)
+    x = [chunk.to(tl.float32) for chunk in load_chunks(row.x, True, DEPTH, CHUNK, "")]  # type: tl.tuple
+    residual, rstd = load_chunks(row.residual, True, DEPTH, CHUNK, ""), tl.full((1,), 1, tl.float32)
     if row.inner_weight is not None:
         inner_rstd, normed = inverse_rms(_squares(x), DEPTH, norm), ()  # type: tl.tensor, tl.tuple
         for i in tl.static_range(len(x)):

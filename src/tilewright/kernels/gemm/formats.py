@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.kernels.lang import fp8
+from tilewright.kernels.lang import fp8, pairs
 
 FP4_VALUES = tuple([sign * magnitude for sign in (1.0, -1.0) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 # Quantiles of the normal distribution, from the QLoRA paper.
@@ -43,7 +43,7 @@ class Decoding:
     has_outer_scales: bool
     scales_in_words: bool  # aligned 32-bit words cover the scales exactly, so loading those reads nothing outside
     converts_fp8: bool  # in hardware
-    has_ptx: bool
+    has_ptx: bool  # that of sm80 or later
 
 
 @triton.jit
@@ -61,10 +61,10 @@ def decode(stored: tl.tensor, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.const
         tile = _fp8(stored, scale, DTYPE, HOW)
     elif stored.dtype == tl.uint32:
         FLIP: tl.constexpr = 1 if HOW.high_first else 0
-        pairs = ()  # type: tl.tuple
+        found = ()  # type: tl.tuple
         for column in tl.static_range(4):
-            pairs = pairs + (_pair(stored, column ^ FLIP, scale, zero, DTYPE, HOW),)
-        tile = _four(*pairs).permute(0, 1, 3, 4, 2)
+            found = found + (_pair(stored, column ^ FLIP, scale, zero, DTYPE, HOW),)
+        tile = _four(*found).permute(0, 1, 3, 4, 2)
     else:
         byte = stored.to(tl.uint32)
         tile = _pair(byte >> 4 | byte << 16 if HOW.high_first else byte * 0x1001, 0, scale, zero, DTYPE, HOW)
@@ -82,11 +82,11 @@ def _pair(
     words: tl.tensor, J: tl.constexpr, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, HOW: tl.constexpr
 ) -> tl.tensor:
     if HOW.format == "int4":
-        return _int4(words, J, scale, zero, DTYPE)
+        return _int4(words, J, scale, zero, DTYPE, HOW.has_ptx)
     elif HOW.format == "nf4":
         return _nf4(words, J, scale, HOW.has_ptx).to(DTYPE)
     else:
-        return _mxfp4(words, J, scale).to(DTYPE)
+        return _mxfp4(words, J, scale, HOW.has_ptx).to(DTYPE)
 
 
 @triton.jit
@@ -97,32 +97,35 @@ def _fp8(codes: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, HOW: tl.conste
 
 
 @triton.jit
-def _int4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _int4(
+    words: tl.tensor, J: tl.constexpr, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
     """A nibble becomes the mantissa of a float whose unit in the last place is 1."""
     HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
-    BIAS: tl.constexpr = 128 if DTYPE.is_bf16() else 1024
-    biased = _halves((words >> 4 * J) & 0x000F000F | (0x43004300 if DTYPE.is_bf16() else 0x64006400), HALF)
-    value = biased - _twice(zero.to(HALF) + tl.cast(BIAS, HALF))
-    if scale.dtype == DTYPE:
-        return value * _twice(scale)
+    ONE: tl.constexpr = 0x3F803F80 if DTYPE.is_bf16() else 0x3C003C00
+    BIAS: tl.constexpr = 0x43004300 if DTYPE.is_bf16() else 0x64006400
+    offset = pairs.fma(pairs.twice(zero.to(HALF)), ONE | 0x80008000, BIAS | 0x80008000, HALF, PTX)
+    value = pairs.fma(pairs.masked_into(words >> 4 * J, 0x000F000F, BIAS, PTX), ONE, offset, HALF, PTX)
+    if scale.dtype == HALF and DTYPE == HALF:
+        return pairs.halves(pairs.multiply(value, pairs.twice(scale), HALF, PTX), HALF)
     elif scale.dtype == tl.float16 and DTYPE.is_bf16():
         # The scale's last three bits give an exact product, so the sum rounds only once.
         head = scale.to(HALF)
-        tail = (scale.to(tl.float32) - head.to(tl.float32)).to(HALF)
-        return tl.fma(value, _twice(head), value * _twice(tail))
+        tail = pairs.multiply(value, pairs.twice((scale.to(tl.float32) - head.to(tl.float32)).to(HALF)), HALF, PTX)
+        return pairs.halves(pairs.fma(value, pairs.twice(head), tail, HALF, PTX), HALF)
     else:
-        return (value.to(tl.float32) * _twice(scale.to(tl.float32))).to(DTYPE)
+        return (pairs.halves(value, HALF).to(tl.float32) * tl.join(scale, scale).to(tl.float32)).to(DTYPE)
 
 
 @triton.jit
-def _nf4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
-    return tl.join(_nf4_value(words >> 4 * J, HAS_PTX) * scale, _nf4_value(words >> 4 * J + 16, HAS_PTX) * scale)
+def _nf4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return tl.join(_nf4_value(words >> 4 * J, PTX) * scale, _nf4_value(words >> 4 * J + 16, PTX) * scale)
 
 
 @triton.jit
-def _nf4_value(codes: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
+def _nf4_value(codes: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Of the lowest nibble. With PTX each lane holds one value, and a look-up is a single shuffle."""
-    if HAS_PTX:
+    if PTX:
         lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.uint32, True, 1)
         shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
         return tl.inline_asm_elementwise(shuffle, "=r,r,r", [_nf4_among(lane, 0, 16), codes], tl.float32, True, 1)
@@ -140,7 +143,7 @@ def _nf4_among(codes: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl
 
 
 @triton.jit
-def _mxfp4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor) -> tl.tensor:
+def _mxfp4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """A nibble's sign goes to a bfloat16's, and its other bits to the bottom of the exponent and the top of the
     mantissa. That is its value times 2**-126, for the subnormal 0.5 too. One multiplication does both shifts.
     """
@@ -148,16 +151,8 @@ def _mxfp4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor) -> tl.tensor:
     placed = ((words >> 8 * (J // 2)) & (0x000F000F << SHIFT)) * (0x1040 >> SHIFT) & 0x81C081C0
     # A scale byte is a bfloat16's exponent, but for two: 0 stands for the subnormal 2**-127, and 255 for NaN.
     # 255 would read as infinity, which the multiplication by zero turns into NaN.
-    power = _halves(tl.maximum(scale.to(tl.uint32) * 0x800080, 0x400040), tl.bfloat16)
-    power = power * tl.cast(0, tl.bfloat16) + power
-    return _halves(placed, tl.bfloat16) * tl.cast(2.0**126, tl.bfloat16) * power
-
-
-@triton.jit
-def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
-
-
-@triton.jit
-def _twice(x: tl.tensor) -> tl.tensor:
-    return tl.join(x, x)
+    power = tl.maximum(scale.to(tl.uint32) * 0x800080, 0x400040)
+    value = pairs.multiply(placed, 0x7E807E80, tl.bfloat16, PTX)  # by 2**126
+    return pairs.halves(
+        pairs.multiply(value, pairs.fma(power, 0, power, tl.bfloat16, PTX), tl.bfloat16, PTX), tl.bfloat16
+    )

@@ -55,7 +55,6 @@ def accumulate_one_packed_row(
 ) -> tl.tuple:
     VECTOR: tl.constexpr = TILING.vector
     BLOCK_K: tl.constexpr = TILING.block_k
-    BITS: tl.constexpr = weights[0].how.bits
     WARPS: tl.constexpr = BLOCK_K // (32 * VECTOR)
     CACHE: tl.constexpr = TILING.w_cache_modifier
     batch, lines = cursor.outer[0], cursor.line + tl.arange(0, TILING.block_n)[:, None]
@@ -69,11 +68,11 @@ def accumulate_one_packed_row(
             for w in weights
         ]
         starts = k.to(x_cursor.batch.dtype) + tl.arange(0, 32 * WARPS)[:, None] * VECTOR
-        row = packed_row.row_operand(_load_vectors(x, x_cursor, starts, VECTOR), WARPS, BITS)
+        row = packed_row.row_operand(_load_vectors(x, x_cursor, starts, VECTOR), weights[0], WARPS)
         added = ()  # type: tl.tuple
         for i in tl.static_range(len(totals)):
             tile = packed.weights_of(weights[i], weights[i].tensors, fetched[i], DTYPE)
-            added = added + (packed_row.add_products(totals[i], tile, row, BITS),)
+            added = added + (packed_row.add_products(totals[i], tile, row, weights[i]),)
         totals = added
     return [packed_row.line_sums(total)[None, :] for total in totals]
 

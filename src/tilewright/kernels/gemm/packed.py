@@ -79,6 +79,10 @@ class Packed(NamedTuple):
         return self.values.aligned and (batch | row | width) % ALIGNMENT == 0
 
     @property
+    def run(self) -> int:
+        return self.group & -self.group or _LONGEST_RUN
+
+    @property
     def scales_in_words(self) -> bool:
         scales = self.scales
         return self.has_zeros or (scales.aligned and bool((reach(scales) + 1) * scales.dtype.itemsize % 4 == 0))
@@ -89,12 +93,12 @@ class Packed(NamedTuple):
             bits=self.packing.bits,
             high_first=self.packing is WeightFormat.NF4,
             group=self.group,
-            run=self.group & -self.group or _LONGEST_RUN,
+            run=self.run,
             has_zeros=self.has_zeros,
             has_outer_scales=self.outer_scales is not None,
             scales_in_words=self.scales.dtype.itemsize < 4 and self.scales_in_words,
             converts_fp8=torch.float8_e4m3fn in target.gemm.fp8_dtypes and not target.interpreted,
-            has_ptx=target.vendor == "nvidia" and not target.interpreted,
+            has_ptx=target.backend == "cuda" and target.vendor == "nvidia" and int(target.arch) >= 80,
         )
 
     def argument(self, target: Target) -> PackedOperand:
@@ -242,7 +246,11 @@ def fetch(
     columns = first_column + tl.arange(0, COLUMNS // RUN)[None, :] * RUN
     inside = in_rows & (columns < row_bytes * (8 // HOW.bits))
     pointers = scale_pointers(w, tensors, batch, rows, columns)
-    return stored, load_scales(pointers, inside, PIPELINED and HOW.scales_in_words)
+    if PIPELINED:
+        return stored, load_scales(pointers, inside, HOW.scales_in_words)
+    else:  # as one vector, so that each thread gets the scales of the runs that it has loaded
+        inside = tl.broadcast_to(inside, pointers[0].shape)
+        return stored, load_scales([x.reshape(x.numel) for x in pointers], inside.reshape(inside.numel), False)
 
 
 @triton.jit
@@ -255,8 +263,9 @@ def weights_of(w: PackedOperand, tensors: PackedTensors, fetched: tl.tuple, DTYP
 
 @triton.jit
 def _spread(x: tl.tensor, like: tl.tensor) -> tl.tensor:
-    RUNS: tl.constexpr = (like.shape[0], x.shape[1], like.shape[1] // x.shape[1])
-    return tl.broadcast_to(x[:, :, None], RUNS).reshape(like.shape)
+    ROWS: tl.constexpr = like.shape[0]
+    RUNS: tl.constexpr = x.numel // ROWS
+    return tl.broadcast_to(x.reshape(ROWS, RUNS)[:, :, None], ROWS, RUNS, like.shape[1] // RUNS).reshape(like.shape)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tilewright.kernels.gemm.packed import deal, pair_up
+from tilewright.kernels.gemm.packed import PackedOperand, deal, pair_up
 
 PIECES = tl.constexpr(8)  # of a warp
 
@@ -20,31 +20,43 @@ def no_sums(WARPS: tl.constexpr, LINES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_operand(x: tl.tensor, WARPS: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def row_operand(x: tl.tensor, w: PackedOperand, WARPS: tl.constexpr) -> tl.tensor:
     """Of a vector's columns for each thread, which come in their natural order."""
     pieces = x.reshape(WARPS * PIECES, x.numel // (WARPS * PIECES))
-    if BITS == 4:
+    if w.how.bits == 4:
         pieces = pair_up(pieces)
-    return _by_warp(pieces, WARPS, BITS).permute(0, 2, 1)
+    return _by_warp(pieces, w, WARPS).permute(0, 2, 1)
 
 
 @triton.jit
-def add_products(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def add_products(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, w: PackedOperand) -> tl.tensor:
     """`weights` are [lines, columns], decoded from words, and x is a `row_operand`."""
     WARPS: tl.constexpr = x.shape[0]
     pieces = weights.reshape(weights.shape[0], WARPS, PIECES * x.shape[1]).permute(1, 0, 2)
-    return tl.dot(_by_warp(pieces.reshape(weights.numel // x.shape[1], x.shape[1]), WARPS, BITS), x, sums)
+    return tl.dot(_by_warp(pieces.reshape(weights.numel // x.shape[1], x.shape[1]), w, WARPS), x, sums)
 
 
 @triton.jit
-def _by_warp(pieces: tl.tensor, WARPS: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    EACH: tl.constexpr = 8 if BITS == 4 else 4  # as Triton lays these operands out. Another would be slower, not wrong
+def _by_warp(pieces: tl.tensor, w: PackedOperand, WARPS: tl.constexpr) -> tl.tensor:
+    # Triton lays the operands out by the narrowest load behind them. Another number would be slower, not wrong.
+    EACH: tl.constexpr = 8 if w.how.format == "mxfp4" else 4
     return deal(pieces, EACH).reshape(WARPS, pieces.shape[0] // WARPS, pieces.shape[1])
 
 
 @triton.jit
 def line_sums(sums: tl.tensor) -> tl.tensor:
+    """`tl.sum` would shuffle each line's sums apart. A split takes one change of layout for all of them."""
+    WARPS: tl.constexpr = sums.shape[0]
+    LINES: tl.constexpr = sums.shape[1] // PIECES
     own = tl.arange(0, sums.shape[1])[:, None] % PIECES == tl.arange(0, PIECES)[None, :]
-    # One sum over several axes can span lanes that are not neighbours, which Triton 3.6 adds wrongly.
-    by_piece = tl.sum(tl.where(own[None, :, :], sums, 0), 2)
-    return tl.sum(tl.sum(by_piece.reshape(sums.shape[0], sums.shape[1] // PIECES, PIECES), 2), 0)
+    terms = _halved(tl.where(own[None, :, :], sums, 0).reshape(WARPS, LINES, PIECES * PIECES))
+    terms = terms.permute(1, 0, 2).reshape(1, LINES, WARPS * 32)
+    for _ in tl.static_range(3):
+        terms = _halved(terms)
+    return tl.sum(terms, 2).reshape(LINES)
+
+
+@triton.jit
+def _halved(x: tl.tensor) -> tl.tensor:
+    even, odd = tl.split(x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2))
+    return even + odd

@@ -173,13 +173,19 @@ def send_numbers(ring: Ring, n: gl.tensor, numbers: gl.tuple) -> None:
 
 @gluon.jit
 def receive_numbers(ring: Ring, n: gl.tensor) -> gl.tuple:
-    NUMBERS: gl.constexpr = ring.tiles.shape[1]
+    numbers = load_numbers(ring.tiles.index(wait_until_full(ring, n)))
+    release(ring, n)
+    return numbers
+
+
+@gluon.jit
+def load_numbers(slot: gl.shared_memory_descriptor) -> gl.tuple:
+    """A short vector in shared memory, as scalars."""
+    NUMBERS: gl.constexpr = slot.shape[0]
     layout: gl.constexpr = _in_every_thread(NUMBERS, gl.num_warps())
-    vector = ring.tiles.index(wait_until_full(ring, n)).load(layout)
-    numbers = ()  # type: gl.tuple
+    vector, numbers = slot.load(layout), ()  # type: gl.tensor, gl.tuple
     for i in gl.static_range(NUMBERS):
         numbers = numbers + (gl.sum(gl.where(gl.arange(0, NUMBERS, layout) == i, vector, 0), 0),)
-    release(ring, n)
     return numbers
 
 

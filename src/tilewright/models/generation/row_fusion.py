@@ -8,19 +8,28 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.compat import storage_id
-from tilewright.core.spec import ALIGNMENT
+from tilewright.core.spec import ALIGNMENT, spec_of
 from tilewright.kernels.decode.row_product import MAX_DEPTH
 from tilewright.models.generation.program import Node, Program, aten, is_same
+from tilewright.operators.packed_linear import PackedProject
 from tilewright.operators.projections import Project
 from tilewright.operators.rms_norm import RmsNorm
-from tilewright.operators.row_product import EarlyRmsNorm, FewRowsProduct, RowProduct
+from tilewright.operators.row_product import (
+    NO_NORM,
+    EarlyRmsNorm,
+    FewRowsProduct,
+    NormedRow,
+    PackedRowProduct,
+    RowProduct,
+    share_a_launch,
+)
 
 _MOST_ROWS_OF_MM = 16  # with more, cuBLAS is as quick on a model's head
 
 
 def fuse_rows(program: Program) -> None:
     """`project` shows that the switch allows fused products, and then the head's plain one is taken too."""
-    if any([node.call(Project) for node in program.nodes]):
+    if any([node.call(Project, PackedProject) for node in program.nodes]):
         _RowFusion(program).apply()
 
 
@@ -37,6 +46,8 @@ class _RowFusion:
     def _fused(self, node: Node) -> Node | None:
         if node.call(RmsNorm):
             return Node.of(EarlyRmsNorm(*node.args), node.results)
+        if layers := node.call(PackedProject):
+            return self._packed_row(node, layers)
         call = node.call(Project)
         if node.op is aten.mm.default and node.args[0].itemsize == 2 and len(node.args[0]) <= _MOST_ROWS_OF_MM:
             call = Project(node.args[0], [node.args[1].T], [None], None, 0)
@@ -44,7 +55,9 @@ class _RowFusion:
             return None
         x, addends = call.x, [x for x in call.addends if x is not None]
         if x.numel() == x.size(-1):
-            return self._with_prologue(node, RowProduct(x, call.weights, [y.view(-1) for y in addends], call.gate))
+            return self._with_prologue(
+                node, RowProduct(x, *NO_NORM, call.weights, [y.view(-1) for y in addends], call.gate)
+            )
         is_alike = len({y.ndim for y in addends}) < 2
         return (
             Node.of(FewRowsProduct(x, call.weights, addends, call.gate), node.results)
@@ -52,7 +65,19 @@ class _RowFusion:
             else None
         )
 
-    def _with_prologue(self, node: Node, fused: RowProduct) -> Node:
+    def _packed_row(self, node: Node, call: PackedProject) -> Node | None:
+        x, addends = call.x, [y for y in call.addends if y is not None]
+        parts = [part for weight in call.weights() for part in weight if part is not None]
+        is_row = x.itemsize == 2 and x.numel() == x.size(-1) <= MAX_DEPTH and len(addends) in (0, len(call.addends))
+        if not (
+            is_row and all([y.is_contiguous() for y in (x, *parts, *addends)]) and all(map(self._is_weight, parts))
+        ):
+            return None
+        if not share_a_launch([[y if y is None else spec_of(y) for y in weight] for weight in call.weights()]):
+            return None
+        return self._with_prologue(node, PackedRowProduct(x, *NO_NORM, *node.args[1:]))
+
+    def _with_prologue(self, node: Node, fused: NormedRow) -> Node:
         outer, norm = self._norm_behind(fused.x, node)
         if outer is None:
             return Node.of(fused, node.results)

@@ -19,7 +19,7 @@ from tilewright.kernels.gemm.hopper.geometry import (
     sides,
     transposed_operands,
 )
-from tilewright.kernels.gemm.problem import Grouping, Problem
+from tilewright.kernels.gemm.problem import Grouping, Layout, Problem
 from tilewright.targets import Target
 
 _FEW_ROWS = 64  # up to here the portable kernel is as quick, and it starts sooner
@@ -37,12 +37,12 @@ def against_product(problem: Problem, target: Target) -> str | None:
         return f"needs Hopper's warpgroups and a Gluon that compiles the kernel, and the target is {target.name}"
     if problem.dtype is torch.float64 or (problem.dtype is torch.float32 and not problem.low_precision):
         return "multiplies only 16-bit floats, fp8 and TF32"
-    if problem.is_packed or problem.block_scaled:
-        return "cannot decode packed weights"
+    if problem.is_packed and (problem.dtype.itemsize != 2 or problem.w is not Layout.K_MAJOR):
+        return "decodes only weights that are packed along K, for 16-bit rows"
     if not (problem.k and problem.aligned and problem.out_aligned):
         return "needs rows that start and end on 16-byte boundaries, and a K above 0"
-    if (problem.gated or problem.groups) and problem.dtype.itemsize != 2:
-        return "takes a gate or groups only with 16-bit operands"
+    if (problem.gated or (problem.groups and not problem.block_scaled)) and problem.dtype.itemsize != 2:
+        return "takes a gate only with 16-bit operands, and groups only with those or with block scales"
     if problem.grouping is Grouping.CHOSEN or problem.groups > _MOST_GROUPS:
         return f"needs sorted rows in at most {_MOST_GROUPS} groups"
     return None
@@ -99,14 +99,14 @@ def _variations(tile: Tile, shares: bool, kind: Problem, target: Target, pins: P
     return {config: against_config(config, kind, target) for config in configs}
 
 
-def _warps(config: GemmConfig) -> int:
+def _warps(problem: Problem, config: GemmConfig) -> int:
     """The consumers'."""
-    return sides(config)[0] // 16
+    return sides(problem, config)[0] // 16
 
 
 def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
     realign = pinned.get("realign", config.realign or any(transposed_operands(problem, config)))
-    config = replace(config, num_warps=pinned.get("num_warps", _warps(config)), realign=realign)
+    config = replace(config, num_warps=pinned.get("num_warps", _warps(problem, config)), realign=realign)
     if "num_stages" not in pinned and not _against_tile(config, problem):
         while geometry_of(problem, config).shared_bytes > target.shared_bytes and config.num_stages > 2:
             config = replace(config, num_stages=config.num_stages - 1)
@@ -118,8 +118,8 @@ def against_config(config: GemmConfig, problem: Problem, target: Target) -> str 
         return f"is warp-specialized, and {changed[0]} is for the portable kernel"
     if reason := _against_tile(config, problem):
         return reason
-    if config.num_warps != _warps(config) or config.num_stages < 2:
-        return f"needs num_warps={_warps(config)} and at least 2 stages"
+    if config.num_warps != _warps(problem, config) or config.num_stages < 2:
+        return f"needs num_warps={_warps(problem, config)} and at least 2 stages"
     if config.stream_k and problem.groups:
         return "has stream_k, which needs tiles that the host can count, and so no groups"
     if any(transposed_operands(problem, config)) and not config.realign:
@@ -133,11 +133,18 @@ def against_config(config: GemmConfig, problem: Problem, target: Target) -> str 
 
 
 def _against_tile(config: GemmConfig, problem: Problem) -> str | None:
-    left, right = sides(config)
+    left, right = sides(problem, config)
+    if problem.is_packed:
+        fits = left in LEFT_LINES and not right % 16 and 16 <= right <= _WIDEST and config.block_k in (64, 128)
+        return (
+            None if fits else f"needs a block_n of {LEFT_LINES}, a block_m up to {_WIDEST} and a block_k of 64 or 128"
+        )
+    if problem.block_scaled and (config.block_m not in LEFT_LINES or config.block_n not in (128, 256)):
+        return f"needs a block_m of {LEFT_LINES}, and one or two blocks of scales across"
     step = 32 if problem.gated else 16
     if left not in LEFT_LINES or right % step or not step <= right <= _WIDEST:
         return f"needs one side of {LEFT_LINES}, and the other a multiple of {step} up to {_WIDEST}"
-    if has_weights_left(config) and (problem.gated or problem.groups):
+    if has_weights_left(problem, config) and (problem.gated or problem.groups):
         return f"needs a block_m of {LEFT_LINES} for a gate or groups"
     if config.block_k * problem.dtype.itemsize not in ((128,) if problem.is_exact_fp8 else (64, 128, 256)):
         return "needs steps of 64 to 256 bytes along K, and of 128 for fp8 with exact sums"

@@ -132,7 +132,7 @@ class _Steps(NamedTuple):
 
 def _step_times(problem: Problem, config: GemmConfig, geometry: Geometry, fit: Fit) -> _Steps:
     """Consumers that have no lines in a tile leave the SM to the others."""
-    c, (height, width), depth = CONSTANTS, sides(config), config.block_k * problem.dtype.itemsize
+    c, (height, width), depth = CONSTANTS, sides(problem, config), config.block_k * problem.dtype.itemsize
 
     def time(lines: float, zeros: float) -> float:
         products = lines * width * depth / c.sm_rate
@@ -158,7 +158,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     depth, sms = config.block_k * problem.dtype.itemsize, target.cores - config.idle_sms
     fit = FITS.get(Tile(config.block_m, config.block_n, depth, config.num_stages), _UNFITTED)
     tiles, steps, area = tile_count(problem, config), step_count(problem, config), config.block_m * config.block_n
-    (mean, slowest, busy), width = _step_times(problem, config, geometry, fit), sides(config)[1]
+    (mean, slowest, busy), width = _step_times(problem, config, geometry, fit), sides(problem, config)[1]
 
     stored = area * problem.out_dtype.itemsize / (1 + problem.gated)
     between = c.next_tile + stored / c.store_rate

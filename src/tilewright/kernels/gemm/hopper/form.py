@@ -29,12 +29,20 @@ class Form:
     pieces: tuple[int, ...]
     offsets: tuple[int, ...]  # of the pieces, and then their end
     bits: int  # of an operand's element
+    depth: int  # of a step
     gathers: bool
+    copies: bool  # the producer's threads copy rows or scales
+    producer_warps: int
+    per_element: int  # values of the left operand in each element that TMA loads
+    ragged_right: bool  # the groups' rows are the right operand's lines
+    block_scaled: bool
+    scale_words: int  # for each run of a line of packed weights. It is 0 if they are plain
+    scale_runs: int  # in a step
     shifted: bool  # see `producer.first_line`
     promotes: bool  # each step's product is added to the sums in float32
     left_in_registers: bool
     overlaps_steps: bool
-    gate: str  # how a gate's two halves lie in a piece: "halves", "interleaved", or "" without one
+    gate: str  # a gate's two halves lie in a piece as "halves" or "interleaved", or in the "left" operand. Or ""
     left_k_major: bool
     right_k_major: bool
     chunk_offsets: tuple[int, ...]
@@ -65,6 +73,7 @@ def form_for(geometry: Geometry, outputs: int, out_size: int, spare_slots: int, 
         pieces=geometry.pieces,
         offsets=(0, *accumulate(geometry.pieces)),
         gathers=geometry.gathers,
+        producer_warps=geometry.producer_warps,
         promotes=geometry.promotes,
         left_in_registers=geometry.left_in_registers,
         overlaps_steps=not (geometry.promotes or geometry.left_in_registers),

@@ -19,8 +19,9 @@ CHUNK = 64  # the most lines of a piece that are stored at once
 LEFT_LINES = (64, 128, 192)
 # Of a consumer's thread and of the producer's, by the number of consumers. An SM has 512 for a thread of each role.
 _REGISTERS = {1: (232, 56), 2: (232, 40), 3: (160, 32)}
-_GATHERING_REGISTERS = {1: (232, 56), 2: (224, 56), 3: (152, 56)}
+_COPYING_REGISTERS = {1: (232, 56), 2: (224, 56), 3: (152, 56)}
 _OTHER_REGISTERS = 30  # of a consumer, beside its sums and the chunks that it holds
+_DECODING_REGISTERS = 10  # and for packed weights on their way
 _BARRIER_BYTES = 1024
 _LEAST_AREA_IN_REGISTERS = 22_000  # in a smaller tile, the other consumers do not cover the wait for them
 _MOST_PARTS = 8  # a tile's last program adds them one after another
@@ -38,19 +39,21 @@ class Geometry(NamedTuple):
     gathers: bool  # the producer loads x's rows through an index
     promotes: bool
     left_in_registers: bool
+    producer_warps: int
     registers: tuple[int, int]
     spare_registers: int  # of a consumer's thread while it multiplies
     slot_bytes: int  # of one more staging buffer for each consumer
     shared_bytes: int  # with one buffer for each width of chunk
 
 
-def has_weights_left(config: GemmConfig) -> bool:
-    return config.block_m not in LEFT_LINES
+def has_weights_left(problem: Problem, config: GemmConfig) -> bool:
+    """Packed ones always are, since only the left operand can be in registers."""
+    return problem.is_packed or config.block_m not in LEFT_LINES
 
 
-def sides(config: GemmConfig) -> tuple[int, int]:
+def sides(problem: Problem, config: GemmConfig) -> tuple[int, int]:
     """A tile's lines of the left operand, and of the right one."""
-    return (config.block_n, config.block_m) if has_weights_left(config) else (config.block_m, config.block_n)
+    return (config.block_n, config.block_m) if has_weights_left(problem, config) else (config.block_m, config.block_n)
 
 
 def transposed_operands(problem: Problem, config: GemmConfig) -> tuple[bool, bool]:
@@ -58,40 +61,52 @@ def transposed_operands(problem: Problem, config: GemmConfig) -> tuple[bool, boo
 
     The matrix units transpose only 16-bit operands. A left operand of TF32 is transposed on its way to registers.
     """
-    size, swapped = problem.dtype.itemsize, has_weights_left(config)
+    size, swapped = problem.dtype.itemsize, has_weights_left(problem, config)
     x, w = [size != 2 and layout is Layout.LINE_MAJOR for layout in (problem.x, problem.w)]
     return x and (size == 1 or swapped), w and (size == 1 or not swapped)
 
 
 def geometry_of(problem: Problem, config: GemmConfig) -> Geometry:
-    size, gathers = problem.dtype.itemsize, problem.gathered and not config.realign
-    turns_left = size == 4 and (problem.w if has_weights_left(config) else problem.x) is Layout.LINE_MAJOR
-    return _geometry(config, size, problem.out_dtype.itemsize, problem.gated, problem.is_exact_fp8, gathers, turns_left)
+    return _geometry(Problem(1, 1, 1, *problem[3:5], 1, *problem[6:])._replace(expected=0), config)
 
 
 @cache
-def _geometry(
-    config: GemmConfig, size: int, out_size: int, gated: bool, promotes: bool, gathers: bool, turns_left: bool
-) -> Geometry:
-    left, right = sides(config)
-    consumers = left // WARPGROUP_LINES
+def _geometry(kind: Problem, config: GemmConfig) -> Geometry:
+    """Sizes play no part, so `kind` is a problem without them."""
+    (left, right), swapped = sides(kind, config), has_weights_left(kind, config)
+    size, out_size, consumers = kind.dtype.itemsize, kind.out_dtype.itemsize, left // WARPGROUP_LINES
+    gathers, promotes = kind.gathered and not config.realign, kind.is_exact_fp8
     # ptxas refuses an instruction whose sums outnumber a thread's even share of the registers.
     widest = 128 if promotes or consumers > 2 else 256
+    if (
+        swapped and kind.has_ragged_rows and config.group_m != 13
+    ):  # a group's last tile skips the pieces that it has no rows for
+        widest = CHUNK
     pieces = (*[width for width in (16, 32, 64, 128) if right % widest & width], *[widest] * (right // widest))
-    results = [width // (1 + gated) for width in pieces]
-    most = min(CHUNK, results[0]) if gated else CHUNK  # each width of chunk takes a buffer
+    halves_right = kind.gated and not swapped
+    results = [width // (1 + halves_right) for width in pieces]
+    most = min(CHUNK, results[0]) if halves_right else CHUNK  # each width of chunk takes a buffer
     chunks = tuple([min(width, most) for width in results for _ in range(cdiv(width, most))])
-    registers = (_GATHERING_REGISTERS if gathers else _REGISTERS)[consumers]
+    copies = gathers or kind.is_packed
+    registers = (_COPYING_REGISTERS if copies else _REGISTERS)[consumers]
+    turns_left = size == 4 and (kind.w if swapped else kind.x) is Layout.LINE_MAJOR
     # From shared memory, a narrow piece would spend its time on reading the left operand again.
-    in_registers = turns_left or (size == 2 and pieces[0] < CHUNK and left * right >= _LEAST_AREA_IN_REGISTERS)
-    operand = in_registers * config.block_k * size // 8
+    is_narrow = size == 2 and pieces[0] < CHUNK and left * right >= _LEAST_AREA_IN_REGISTERS
+    in_registers = turns_left or is_narrow or kind.is_packed
+    operand = in_registers * config.block_k * size // 8 + kind.is_packed * _DECODING_REGISTERS
     spare = registers[0] - _OTHER_REGISTERS - operand - (right + promotes * pieces[-1]) // 2
-    shared = config.num_stages * (left + right) * config.block_k * size + left * sum(set(chunks)) * out_size
-    slot = left * chunks[-1] * out_size
-    traits = gathers, promotes, in_registers
-    return Geometry(
-        has_weights_left(config), consumers, pieces, chunks, *traits, registers, spare, slot, shared + _BARRIER_BYTES
-    )
+    stage = left * _left_line_bytes(kind, config.block_k) + right * config.block_k * size
+    result_line = left // (1 + (kind.gated and swapped)) * out_size
+    shared = config.num_stages * stage + result_line * sum(set(chunks)) + _BARRIER_BYTES
+    traits = gathers, promotes, in_registers, 4 if copies else 1
+    return Geometry(swapped, consumers, pieces, chunks, *traits, registers, spare, result_line * chunks[-1], shared)
+
+
+def _left_line_bytes(problem: Problem, depth: int) -> int:
+    """In a stage. Packed weights may have two words of scales for every 32."""
+    if problem.is_packed:
+        return depth * problem.packing.bits // 8 + depth // 4
+    return depth * problem.dtype.itemsize + 4 * problem.block_scaled
 
 
 class Shares(NamedTuple):

@@ -1,6 +1,6 @@
 """Each consumer, a warpgroup, multiplies 64 lines of the left operand. The producer runs ahead, into the next tile.
 
-The schedule's rows are the left operand's lines, so for a swapped tile they are the result's columns.
+A job's rows are the left operand's lines, so for a swapped tile they are the result's columns.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from tilewright.kernels.gemm.hopper import stream_k
+from tilewright.kernels.gemm.hopper.decoding import decoded
 from tilewright.kernels.gemm.hopper.producer import Job, Rings, first_line, lines_left, new_rings, produce
 from tilewright.kernels.gemm.hopper.results import Corner, chunks_of, new_staging, store_chunks
+from tilewright.kernels.gemm.hopper.scales import piece_scales
 from tilewright.kernels.gemm.schedule import Span
 from tilewright.kernels.lang import hopper
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
@@ -21,15 +23,16 @@ from tilewright.kernels.lang.hopper import WARPGROUP_ROWS, Ring
 
 
 def _name_in_profiles(specialisation: Any) -> str:
-    order, swapped = specialisation.constants["ORDER"], specialisation.constants["FORM"].swapped
-    rows, columns = (order.block_n, order.block_m) if swapped else (order.block_m, order.block_n)
-    return f"tilewright_hopper_gemm_{rows}x{columns}x{order.block_k}"
+    form = specialisation.constants["FORM"]
+    rows, columns = (form.consumers * WARPGROUP_ROWS.value, form.offsets[-1])[:: -1 if form.swapped else 1]
+    return f"tilewright_hopper_gemm_{rows}x{columns}x{form.depth}"
 
 
 @gluon.jit(repr=_name_in_profiles)
 def gemm(
     left: gl.tuple,
     right: gl.tuple,  # an operand for each piece
+    scales: gl.tuple,  # BlockScales, the PackedOperand of packed weights, or None
     epilogue: gl.tuple,  # its outputs are, for each width of chunk, a descriptor of each
     schedule: gl.tuple,
     groups: gl.tuple,  # or None
@@ -41,13 +44,13 @@ def gemm(
     FORM: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    rings, lines = new_rings(left, right, ORDER, FORM), epilogue.n if FORM.swapped else epilogue.m
+    rings, lines = new_rings(left, right, FORM), epilogue.n if FORM.swapped else epilogue.m
     wait_for_predecessor(PDL)
     hopper.run_roles(
-        (_consume, (rings, epilogue, lines, sharing, EPILOGUE, ACTIVATION, ORDER, FORM)),
+        (_consume, (rings, scales, epilogue, lines, sharing, EPILOGUE, ACTIVATION, ORDER, FORM)),
         FORM.consumers,
-        [(produce, (rings, left, right, lines, schedule, groups, counter, sharing, ORDER, FORM))],
-        4 if FORM.gathers else 1,
+        [(produce, (rings, left, right, scales, lines, schedule, groups, counter, sharing, ORDER, FORM))],
+        FORM.producer_warps,
         FORM.registers,
     )
 
@@ -55,6 +58,7 @@ def gemm(
 @gluon.jit
 def _consume(
     rings: Rings,
+    scales: gl.tuple,
     epilogue: gl.tuple,
     lines: gl.tensor,
     sharing: gl.tuple,
@@ -72,12 +76,12 @@ def _consume(
     corner, waiting = _corner(job, epilogue, ORDER, FORM, CONSUMER), 0
     held = chunks_of(_zeros(FORM), epilogue, corner, DTYPE, EPILOGUE, ACTIVATION, FORM)[AT_ONCE:]  # for their types
     while job.steps > 0:
-        if lines_left(job, lines, ORDER) > CONSUMER * WARPGROUP_ROWS:
-            sums = _step(rings.stages, count, _zeros(FORM), False, FORM, CONSUMER)
+        if lines_left(job, lines, ORDER, FORM) > CONSUMER * WARPGROUP_ROWS:
+            sums = _step(rings, scales, job, count, 0, _zeros(FORM), False, FORM, CONSUMER)
             for step in range(1, job.steps):
                 if step <= waiting:
                     store_chunks(held, AT_ONCE, step - 1, step, outputs, staging, corner, FORM)
-                sums = _step(rings.stages, count + step, sums, True, FORM, CONSUMER)
+                sums = _step(rings, scales, job, count, step, sums, True, FORM, CONSUMER)
             if job.steps <= waiting:
                 store_chunks(held, AT_ONCE, job.steps - 1, waiting, outputs, staging, corner, FORM)
             if FORM.overlaps_steps:
@@ -104,7 +108,9 @@ def _consume(
 
 @gluon.jit
 def _corner(job: Job, epilogue: gl.tuple, ORDER: gl.constexpr, FORM: gl.constexpr, CONSUMER: gl.constexpr) -> Corner:
-    left, right = job.row + first_line(epilogue.m, CONSUMER, FORM), job.column // (1 if FORM.gate == "" else 2)
+    left, right = job.row + first_line(epilogue.m, CONSUMER, FORM), job.column
+    if FORM.gate != "":
+        left, right = (left // 2, right) if FORM.swapped else (left, right // 2)
     if ORDER.ragged_rows:
         span = Span(job.span_start, job.span_size)
     else:
@@ -122,33 +128,103 @@ def _zeros(FORM: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _step(
-    stages: Ring, n: gl.tensor, sums: gl.tuple, FOLLOWS: gl.constexpr, FORM: gl.constexpr, CONSUMER: gl.constexpr
+    rings: Rings,
+    scales: gl.tuple,
+    job: Job,
+    count: gl.tensor,  # of the steps before this job
+    step: gl.tensor,
+    sums: gl.tuple,
+    FOLLOWS: gl.constexpr,
+    FORM: gl.constexpr,
+    CONSUMER: gl.constexpr,
 ) -> gl.tuple:
     """If steps overlap, its products may still be running when it returns, but not those of the step that it follows.
 
     Otherwise another consumer has the tensor cores while this one waits.
     """
+    stages, n = rings.stages, count + step
     slot = hopper.wait_until_full(stages, n)
     if FORM.gathers:
         fence_async_shared()
-    left = _oriented(stages.tiles[0].index(slot * FORM.consumers + CONSUMER), not FORM.left_k_major)
-    if FORM.left_in_registers:
-        left = left.load(hopper.operand_layout(FORM.pieces[0], FORM.bits))
+    left = stages.tiles[0].index(slot * FORM.consumers + CONSUMER)
+    if FORM.scale_words > 0:
+        k = step * FORM.depth + (0 if FORM.ragged_right else job.span_start)
+        tiles = [slots.index(slot * FORM.consumers + CONSUMER) for slots in rings.scales]
+        corner = job.batch, job.row + CONSUMER * WARPGROUP_ROWS, k
+        left = decoded(scales, left, tiles, corner, stages.tiles[1].dtype, FORM)
+    else:
+        left = _oriented(left, not FORM.left_k_major)
+        if FORM.left_in_registers:
+            left = left.load(hopper.operand_layout(FORM.pieces[0], FORM.bits))
+    if FORM.promotes:
+        sums = _promote(rings, slot, count >= 0, left, sums, FORM, CONSUMER)
+    elif FORM.ragged_right:
+        sums = _multiply_filled(stages, slot, left, sums, job.span_size - job.column, FOLLOWS, FORM)
+    else:
+        sums = _multiply(stages, slot, left, sums, FOLLOWS, FORM)
+    if FOLLOWS or not FORM.overlaps_steps:
+        hopper.release(stages, n - 1 if FORM.overlaps_steps else n)
+    return sums
+
+
+@gluon.jit
+def _multiply(
+    stages: Ring, slot: gl.tensor, left: gl.tensor, sums: gl.tuple, FOLLOWS: gl.constexpr, FORM: gl.constexpr
+) -> gl.tuple:
     added, read = (), ()  # type: gl.tuple, gl.tuple
     for i in gl.static_range(len(sums)):
         right = _oriented(stages.tiles[1 + i].index(slot), FORM.right_k_major)
-        if FORM.promotes:  # the tensor cores add fp8 at a lower precision
+        if FORM.left_in_registers:  # they must stay as they are until the wait
+            left = gl.convert_layout(left, hopper.operand_layout(FORM.pieces[i], FORM.bits), assert_trivial=True)
+            read = read + (left,)
+        added = added + (warpgroup_mma(left, right, sums[i], use_acc=FOLLOWS, is_async=True),)
+    return _wait(len(sums) if FORM.overlaps_steps else 0, added + read)[: len(sums)]
+
+
+@gluon.jit
+def _multiply_filled(
+    stages: Ring,
+    slot: gl.tensor,
+    left: gl.tensor,
+    sums: gl.tuple,
+    lines: gl.tensor,
+    FOLLOWS: gl.constexpr,
+    FORM: gl.constexpr,
+) -> gl.tuple:
+    """By the pieces that hold any of the right operand's `lines`. A branch between two products would serialise them."""
+    if len(sums) == 1:
+        sums = _multiply(stages, slot, left, sums, FOLLOWS, FORM)
+    elif lines > FORM.offsets[len(sums) - 1]:
+        sums = _multiply(stages, slot, left, sums, FOLLOWS, FORM)
+    else:
+        sums = _multiply_filled(stages, slot, left, sums[:-1], lines, FOLLOWS, FORM) + sums[-1:]
+    return sums
+
+
+@gluon.jit
+def _promote(
+    rings: Rings,
+    slot: gl.tensor,
+    always: gl.tensor,
+    left: gl.tensor,
+    sums: gl.tuple,
+    FORM: gl.constexpr,
+    CONSUMER: gl.constexpr,
+) -> gl.tuple:
+    """The tensor cores add fp8 at a lower precision, so each step's product is added here, times any scales."""
+    factors = piece_scales(rings.scales, slot, FORM, CONSUMER) if FORM.block_scaled else None
+    added = ()  # type: gl.tuple
+    for i in gl.static_range(len(sums)):
+        total = sums[i]
+        # The branch always runs. It keeps ptxas from starting this product during the last one's sum, which spills.
+        if i == 0 or factors is None or always:
+            right = _oriented(rings.stages.tiles[1 + i].index(slot), FORM.right_k_major)
             product = warpgroup_mma(left, right, hopper.zeros(FORM.pieces[i], FORM.bits), use_acc=False, is_async=True)
-            added = added + (sums[i] + warpgroup_mma_wait(0, [product]),)
-        else:
-            if FORM.left_in_registers:  # they must stay as they are until the wait
-                left = gl.convert_layout(left, hopper.operand_layout(FORM.pieces[i], FORM.bits), assert_trivial=True)
-                read = read + (left,)
-            added = added + (warpgroup_mma(left, right, sums[i], use_acc=FOLLOWS, is_async=True),)
-    if not FORM.promotes:
-        added = _wait(len(sums) if FORM.overlaps_steps else 0, added + read)[: len(sums)]
-    if FOLLOWS or not FORM.overlaps_steps:
-        hopper.release(stages, n - 1 if FORM.overlaps_steps else n)
+            product = warpgroup_mma_wait(0, [product])
+            total += product if factors is None else product * factors[i]
+            if factors is not None and i < len(sums) - 1:
+                total = warpgroup_mma_wait(0, [total])
+        added = added + (total,)
     return added
 
 

@@ -9,7 +9,7 @@ import torch
 
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.sizes import minimum
-from tilewright.kernels.gemm import activations, matrices
+from tilewright.kernels.gemm import activations, gates, matrices
 from tilewright.kernels.gemm.epilogue import Epilogue, epilogue_arguments, in_vectors
 from tilewright.kernels.gemm.heuristics.resources import most_row_tiles, step_count
 from tilewright.kernels.gemm.hopper.form import form_for
@@ -18,14 +18,12 @@ from tilewright.kernels.gemm.hopper.geometry import (
     Geometry,
     geometry_of,
     shares_for,
-    sides,
     transposed_operands,
 )
-from tilewright.kernels.gemm.loads import RAGGED_LIMIT
+from tilewright.kernels.gemm.loads import RAGGED_LIMIT, PointerOperand
 from tilewright.kernels.gemm.matrices import Indexed, descriptor
 from tilewright.kernels.gemm.packed import Packed
-from tilewright.kernels.gemm.problem import Grouping
-from tilewright.kernels.gemm.product import Product, group_arguments, index_dtype, tile_order
+from tilewright.kernels.gemm.product import Product, group_arguments, index_dtype, ragged_axes, tile_order
 from tilewright.kernels.gemm.scatter import gather_rows
 from tilewright.kernels.gemm.schedule import TileSchedule
 from tilewright.kernels.lang.gluon import importing_gluon
@@ -36,6 +34,8 @@ def obstacle(outputs: Sequence[Spec], weights: Sequence[Spec | Packed], epilogue
     """What keeps a call from this kernel, of the things that its Problem does not show."""
     if epilogue.activation and epilogue.activation.__module__ != activations.__name__:
         return "cannot run a user's activation, which may call what Gluon lacks"
+    if any([isinstance(w, Packed) and w.scales.dtype.itemsize < 4 and not w.scales_in_words for w in weights]):
+        return "needs scales that start and end on whole words"
     if len(weights) > 1 and not matrices.can_pair(weights):
         return "needs a gate's weights interleaved, or as the halves of one column-major matrix"
     if not all([in_vectors(out) and out.dtype == outputs[0].dtype for out in outputs]):
@@ -50,7 +50,8 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
     problem, config = product.problem, product.config
     geometry, size = geometry_of(problem, config), problem.dtype.itemsize
     order = -1 if geometry.swapped else 1  # from rows and columns to left and right
-    row_tiles, column_tiles = (most_row_tiles(problem, config.block_m), cdiv(problem.n, config.block_n))[::order]
+    walk = 1 if problem.has_ragged_rows else order  # likewise, to the schedule's
+    row_tiles, column_tiles = (most_row_tiles(problem, config.block_m), cdiv(problem.n, config.block_n))[::walk]
     tiles, steps = problem.batch * row_tiles * column_tiles, step_count(problem, config)
     programs, sharing = minimum(tiles, sms := p.target.cores - config.idle_sms), None
     if config.stream_k:
@@ -60,7 +61,9 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         sharing = stream_k.Sharing(shares, sums, p.empty((slots * geometry.consumers,), torch.int64))
         programs = minimum(shares.whole_tiles + slots + shares.helpers, sms)
 
-    shifted = not (geometry.swapped or problem.groups) and problem.batch == 1 and problem.m <= RAGGED_LIMIT.value
+    is_one_matrix = problem.batch == 1 and not problem.groups and problem.m <= RAGGED_LIMIT.value
+    shifted = is_one_matrix and not (geometry.swapped or problem.block_scaled)
+    packed = first if isinstance(first := product.weights[0], Packed) else None
     left, right = _operands(p, product, geometry)
     form = form_for(
         geometry,
@@ -70,12 +73,18 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         stages=config.num_stages,
         bits=8 * size,
         shifted=bool(shifted),
-        gate="" if not problem.gated else "halves" if len(product.weights) > 1 else "interleaved",
-        left_k_major=geometry.gathers or left.k_major.value,
-        right_k_major=right[0].k_major.value,
-        wide_index=index_dtype(*epilogue.terms, epilogue.row_scale) is torch.int64,
+        depth=config.block_k,
+        copies=geometry.producer_warps > 1 or problem.block_scaled,
+        ragged_right=geometry.swapped and problem.has_ragged_rows,
+        block_scaled=problem.block_scaled,
+        gate="" if not problem.gated else "left" if packed else "halves" if len(product.weights) > 1 else "interleaved",
+        left_k_major=_is_k_major(left),
+        right_k_major=_is_k_major(right[0]),
+        wide_index=index_dtype(*epilogue.terms, epilogue.row_scale, packed and packed.scales) is torch.int64,
+        **_packed_traits(packed, config.block_k),
     )
-    blocks = [(WARPGROUP_LINES, width)[::order] for width in form.chunk_widths]
+    lines = WARPGROUP_LINES // (2 if form.gate == "left" else 1)
+    blocks = [(lines, width)[::order] for width in form.chunk_widths]
     stores = [
         tuple([descriptor(out, *block, ragged=problem.has_ragged_rows or shifted) for out in outputs])
         for block in blocks
@@ -86,6 +95,7 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         (programs,),
         left,
         right,
+        packed.argument(p.target) if packed else product.scales,
         epilogue_arguments(outputs, epilogue)._replace(outputs=tuple(stores)),
         TileSchedule(row_tiles, column_tiles, problem.batch, minimum(config.group_m, row_tiles), 1, steps),
         groups,
@@ -93,14 +103,41 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         sharing,
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
-        ORDER=tile_order(*sides(config), config.block_k, loop=True, batched=problem.batch > 1, **grouping),
+        ORDER=tile_order(
+            *(config.block_m, config.block_n)[::walk], config.block_k, loop=True, batched=problem.batch > 1, **grouping
+        ),
         FORM=form,
     )
 
 
+def _is_k_major(operand: Any) -> bool:
+    return isinstance(operand, PointerOperand) or operand.k_major.value
+
+
+def _packed_traits(w: Packed | None, depth: int) -> dict[str, int]:
+    if w is None:
+        return {"per_element": 1, "scale_words": 0, "scale_runs": 0}
+    words = 2 if w.outer_scales or (w.has_zeros and w.scales.dtype.itemsize == 4) else 1
+    return {"per_element": 8 if w.packing.bits == 4 else 1, "scale_words": words, "scale_runs": cdiv(depth, w.run)}
+
+
+def _packed_descriptor(w: Packed, depth: int) -> Any:
+    """Of bytes, or of words of nibbles."""
+    stored = w.values
+    if w.packing.bits == 4:
+        (batch, rows, width), (across, down, _), depth = stored.shape, stored.strides, depth // 8
+        stored = stored._replace(
+            dtype=torch.uint32, shape=(batch, rows, width // 4), strides=(across // 4, down // 4, 1)
+        )
+    if not w.paired:
+        return matrices.by_descriptor(stored, WARPGROUP_LINES, depth, None)
+    gate, up = gates.weight_parts(stored, gated=True, interleaved=False)
+    return matrices.by_paired_descriptor(gate, up, WARPGROUP_LINES, depth)  # type: ignore[arg-type]
+
+
 def _operands(p: Planner, product: Product, geometry: Geometry) -> tuple[Any, tuple[Any, ...]]:
     problem, config, x, weights, *_ = product
-    ragged = matrices.K if problem.grouping is Grouping.DEPTH else None
+    _, ragged = ragged_axes(problem.grouping, problem.block_scaled)
     turns_x, turns_w = transposed_operands(problem, config)
     specs = [matrices.realigned(p, w, ragged, turns_w or None) for w in weights if isinstance(w, Spec)]
 
@@ -114,9 +151,16 @@ def _operands(p: Planner, product: Product, geometry: Geometry) -> tuple[Any, tu
             )
         return tuple([by_descriptor(first, lines) for lines in geometry.pieces])
 
+    def left_weights() -> Any:
+        w = weights[0]
+        return (
+            _packed_descriptor(w, config.block_k) if isinstance(w, Packed) else by_descriptor(specs[0], WARPGROUP_LINES)
+        )
+
     if geometry.gathers:
-        return matrices.by_pointer(p, x), in_pieces(*specs)
+        rows = matrices.by_pointer(p, x)
+        return (left_weights(), (rows,) * len(geometry.pieces)) if geometry.swapped else (rows, in_pieces(*specs))
     x = matrices.realigned(p, gather_rows(p, x) if isinstance(x, Indexed) else x, ragged, turns_x or None)
-    if geometry.swapped:
-        return by_descriptor(specs[0], WARPGROUP_LINES), in_pieces(x)
-    return by_descriptor(x, WARPGROUP_LINES), in_pieces(*specs)
+    return (
+        (left_weights(), in_pieces(x)) if geometry.swapped else (by_descriptor(x, WARPGROUP_LINES), in_pieces(*specs))
+    )

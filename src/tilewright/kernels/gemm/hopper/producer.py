@@ -8,8 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from tilewright.kernels.gemm.hopper.scales import copy_block_scales, copy_weight_scales, new_slots
 from tilewright.kernels.gemm.hopper.stream_k import Sharing, my_share
-from tilewright.kernels.gemm.loads import BlockCursor, PointerOperand, TmaOperand, gather_row_index, tile_cursor
+from tilewright.kernels.gemm.loads import BlockCursor, PointerOperand, gather_row_index, tile_cursor
 from tilewright.kernels.gemm.schedule import Span, TilePosition, count_ragged_tiles, count_tiles, locate
 from tilewright.kernels.lang import hopper
 from tilewright.kernels.lang.hopper import WARPGROUP_ROWS, Ring
@@ -19,10 +20,10 @@ class Job(NamedTuple):
     """A tile of the result, or some of its steps along K."""
 
     batch: Any  # or the group
-    row: Any  # with ragged rows, counted from the span's start
-    column: Any
+    row: Any  # the left operand's first line. A ragged side is counted from the span's start
+    column: Any  # the right one's
     steps: Any  # 0 ends the program
-    span_start: Any
+    span_start: Any  # without groups, the first step's place along K
     span_size: Any
     slot: Any  # these two are as in stream_k.Share, with the slot counted over all tiles
     peers: Any
@@ -34,27 +35,34 @@ _JOB_FIELDS = gl.constexpr(len(Job._fields))
 class Rings(NamedTuple):
     jobs: Ring
     stages: Ring  # its tiles are the left operand's, with a slot for each consumer in each stage, and each piece's
+    scales: Any  # more arrays that are filled with the stages
 
 
 @gluon.jit
-def new_rings(left: gl.tuple, right: gl.tuple, ORDER: gl.constexpr, FORM: gl.constexpr) -> Rings:
+def new_rings(left: gl.tuple, right: gl.tuple, FORM: gl.constexpr) -> Rings:
     SLOTS: gl.constexpr = FORM.stages * FORM.consumers
-    if FORM.gathers:
-        DTYPE: gl.constexpr = left.pointer.dtype.element_ty
-        layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([WARPGROUP_ROWS, ORDER.block_k], DTYPE)
-        left_tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, WARPGROUP_ROWS, ORDER.block_k], layout)
-    else:
-        left_tiles = hopper.slots_for(left.descriptor, SLOTS)
-    right_tiles = [hopper.slots_for(piece.descriptor, FORM.stages) for piece in right]  # type: gl.tuple
-    WRITERS: gl.constexpr = 1 + 128 * FORM.gathers  # each thread that gathers arrives
+    tiles = (_slots_for(left, SLOTS, WARPGROUP_ROWS, FORM),)  # type: gl.tuple
+    for i in gl.static_range(len(FORM.pieces)):
+        tiles = tiles + (_slots_for(right[i], FORM.stages, FORM.pieces[i], FORM),)
+    WRITERS: gl.constexpr = 1 + 32 * FORM.producer_warps * FORM.copies  # each thread that copies arrives
     jobs = hopper.new_number_ring(_JOB_FIELDS, FORM.consumers)
-    return Rings(jobs, hopper.ring_of((left_tiles,) + right_tiles, FORM.stages, WRITERS, FORM.consumers))
+    return Rings(jobs, hopper.ring_of(tiles, FORM.stages, WRITERS, FORM.consumers), new_slots(FORM))
 
 
 @gluon.jit
-def lines_left(job: Job, lines: gl.tensor, ORDER: gl.constexpr) -> gl.tensor:
+def _slots_for(matrix: gl.tuple, SLOTS: gl.constexpr, LINES: gl.constexpr, FORM: gl.constexpr) -> Any:
+    if matrix.kind == "pointer":
+        DTYPE: gl.constexpr = matrix.pointer.dtype.element_ty
+        layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([LINES, FORM.depth], DTYPE)
+        return gl.allocate_shared_memory(DTYPE, [SLOTS, LINES, FORM.depth], layout)
+    else:
+        return hopper.slots_for(matrix.descriptor, SLOTS)
+
+
+@gluon.jit
+def lines_left(job: Job, lines: gl.tensor, ORDER: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
     """Of the left operand, from the tile's first. A consumer that has none only passes the stages on."""
-    return (job.span_size if ORDER.ragged_rows else lines) - job.row
+    return (job.span_size if ORDER.ragged_rows and not FORM.swapped else lines) - job.row
 
 
 @gluon.jit
@@ -72,6 +80,7 @@ def produce(
     rings: Rings,
     left: gl.tuple,
     right: gl.tuple,
+    scales: gl.tuple,
     lines: gl.tensor,
     schedule: gl.tuple,
     groups: gl.tuple,
@@ -88,20 +97,32 @@ def produce(
     sent, number = (0, 0), gl.program_id(0)
     while number < (counts.tiles if sharing is None else sharing.shares.whole_tiles):
         at = locate(number, counts, schedule, groups, ORDER)
-        sent = _run(rings, sent, left, right, lines, _job(at, at.k_steps, 0, 0), 0, ORDER, FORM)
+        sent = _run(rings, sent, left, right, scales, lines, _job(at, 0, at.k_steps, 0, 0, ORDER, FORM), 0, ORDER, FORM)
         number = gl.num_programs(0) + (number if counter is None else gl.atomic_add(counter, 1, sem="relaxed"))
     if sharing is not None:
         share = my_share(sharing.shares)
         for tile in range(share.first, sharing.shares.tiles, share.stride):
             at = locate(sharing.shares.whole_tiles + tile, counts, schedule, groups, ORDER)
-            job = _job(at, share.steps, tile * sharing.shares.parts + share.slot, share.peers)
-            sent = _run(rings, sent, left, right, lines, job, share.first_step, ORDER, FORM)
+            job = _job(
+                at, share.first_step, share.steps, tile * sharing.shares.parts + share.slot, share.peers, ORDER, FORM
+            )
+            sent = _run(rings, sent, left, right, scales, lines, job, share.first_step, ORDER, FORM)
     hopper.send_numbers(rings.jobs, sent[0], Job(0, 0, 0, 0, 0, 0, 0, 0))
 
 
 @gluon.jit
-def _job(at: TilePosition, steps: gl.tensor, slot: gl.tensor, peers: gl.tensor) -> Job:
-    return Job(at.batch, at.row, at.column, steps, at.span.start, at.span.size, slot, peers)
+def _job(
+    at: TilePosition,
+    first_step: gl.tensor,
+    steps: gl.tensor,
+    slot: gl.tensor,
+    peers: gl.tensor,
+    ORDER: gl.constexpr,
+    FORM: gl.constexpr,
+) -> Job:
+    row, column = (at.column, at.row) if FORM.ragged_right else (at.row, at.column)
+    start = first_step * FORM.depth if ORDER.grouping == "none" else at.span.start
+    return Job(at.batch, row, column, steps, start, at.span.size, slot, peers)
 
 
 @gluon.jit
@@ -110,6 +131,7 @@ def _run(
     sent: gl.tuple,
     left: gl.tuple,
     right: gl.tuple,
+    scales: gl.tuple,
     lines: gl.tensor,
     job: Job,
     first_step: gl.tensor,
@@ -123,64 +145,80 @@ def _run(
     """
     hopper.send_numbers(rings.jobs, sent[0], job)
     CONSUMERS: gl.constexpr = FORM.consumers
-    LINE_BYTES: gl.constexpr = ORDER.block_k * FORM.bits // 8
-    BY_TMA: gl.constexpr = 0 if FORM.gathers else WARPGROUP_ROWS  # of a consumer's lines
-    k_span = Span(job.span_start, job.span_size) if ORDER.grouping == "ragged depth" else None
-    busy = gl.minimum(gl.cdiv(lines_left(job, lines, ORDER), WARPGROUP_ROWS), CONSUMERS)
-    if FORM.gathers:
-        rows = ()  # type: gl.tuple
-        for consumer in gl.static_range(CONSUMERS):
-            rows = rows + (_gathered_rows(left, job, consumer * WARPGROUP_ROWS, ORDER.block_k),)
-    elif ORDER.ragged_rows:
-        rows = BlockCursor((0,), job.span_start + job.row, 0)
-    else:
-        rows = tile_cursor(left, job.batch, job.row, None, k_span, ORDER.block_m, gl.int32)
-    columns = tile_cursor(right[0], job.batch, job.column, None, k_span, ORDER.block_n, gl.int32)
+    LEFT_BYTES: gl.constexpr = 0 if left.kind == "pointer" else left.descriptor.block_type.nbytes
+    RIGHT_BYTES: gl.constexpr = 0 if right[0].kind == "pointer" else FORM.offsets[-1] * FORM.depth * FORM.bits // 8
+    busy = gl.minimum(gl.cdiv(lines_left(job, lines, ORDER, FORM), WARPGROUP_ROWS), CONSUMERS)
+    rows, columns = (), ()  # type: gl.tuple, gl.tuple
+    for consumer in gl.static_range(CONSUMERS):
+        first = gl.maximum(job.row + first_line(lines, consumer, FORM), 0)
+        rows = rows + (_cursor(left, job, first, WARPGROUP_ROWS, not FORM.swapped, ORDER),)
+    for i in gl.static_range(len(FORM.pieces)):
+        columns = columns + (_cursor(right[i], job, job.column + FORM.offsets[i], FORM.pieces[i], FORM.swapped, ORDER),)
 
     for step in range(job.steps):
-        slot, k = hopper.wait_until_empty(rings.stages, sent[1] + step), (first_step + step) * ORDER.block_k
+        slot, k = hopper.wait_until_empty(rings.stages, sent[1] + step), (first_step + step) * FORM.depth
         full = rings.stages.full.index(slot)
         for count in gl.static_range(1, CONSUMERS + 1):  # Gluon wants a constant number of bytes
-            mbarrier.expect(full, (ORDER.block_n + count * BY_TMA) * LINE_BYTES, pred=busy == count)
+            mbarrier.expect(full, RIGHT_BYTES + count * LEFT_BYTES, pred=busy == count)
         for i in gl.static_range(len(FORM.pieces)):
-            _load(right[i], columns, FORM.offsets[i], k, full, rings.stages.tiles[1 + i].index(slot))
+            _load(right[i], columns[i], k, full, rings.stages.tiles[1 + i].index(slot))
         for consumer in gl.static_range(CONSUMERS):
             if consumer < busy:
                 tile = rings.stages.tiles[0].index(slot * CONSUMERS + consumer)
-                if FORM.gathers:
-                    _gather(left, rows[consumer], k, tile)
-                else:
-                    _load(left, rows, gl.maximum(first_line(lines, consumer, FORM), -job.row), k, full, tile)
-        if FORM.gathers:
+                _load(left, rows[consumer], k // FORM.per_element, full, tile)
+        if FORM.block_scaled:
+            row = job.row + (job.span_start if ORDER.ragged_rows else 0)
+            copy_block_scales(
+                scales,
+                job.batch,
+                row,
+                job.column,
+                k + (job.span_start if ORDER.grouping == "ragged depth" else 0),
+                rings.scales,
+                slot,
+                FORM,
+            )
+        elif FORM.scale_words > 0:
+            copy_weight_scales(scales, job.batch, job.row, k, rings.scales, slot, FORM)
+        if FORM.copies:
             async_copy.mbarrier_arrive(full, increment_count=False)
     return sent[0] + 1, sent[1] + job.steps
 
 
 @gluon.jit
+def _cursor(
+    matrix: gl.tuple, job: Job, first: gl.tensor, LINES: gl.constexpr, IS_X: gl.constexpr, ORDER: gl.constexpr
+) -> Any:
+    """That of gathered rows is their places in x, which are negative for those that read as zero."""
+    if matrix.kind == "pointer":
+        layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // ORDER.block_k, ORDER.block_k // 8], [4, 1], [1, 0])
+        rows = first + gl.arange(0, LINES, gl.SliceLayout(1, layout))
+        index = gather_row_index(matrix.gather, job.span_start + rows, rows < job.span_size)
+        return gl.where((rows < job.span_size) & (index < matrix.lines), index, -1)
+    elif IS_X and ORDER.ragged_rows:
+        return BlockCursor((0,), job.span_start + first, 0)
+    else:
+        k_span = Span(job.span_start, job.span_size) if ORDER.grouping == "ragged depth" else None
+        return tile_cursor(matrix, job.batch, first, None, k_span, LINES, gl.int32)
+
+
+@gluon.jit
 def _load(
-    matrix: TmaOperand,
-    cursor: BlockCursor,
-    offset: gl.tensor,
+    matrix: gl.tuple,
+    cursor: gl.tuple,
     k: gl.tensor,
     full: gl.shared_memory_descriptor,
     tile: gl.shared_memory_descriptor,
 ) -> None:
-    if matrix.paired:
-        at = (0, (cursor.line + offset) // 2, k)  # type: gl.tuple
-    elif matrix.k_major:
-        at = (cursor.line + offset, k)
+    if matrix.kind == "pointer":
+        _gather(matrix, cursor, k, tile)
     else:
-        at = (cursor.k_start + k, cursor.line + offset)
-    hopper.async_load(matrix.descriptor, cursor.outer + at, full, tile)
-
-
-@gluon.jit
-def _gathered_rows(x: PointerOperand, job: Job, OFFSET: gl.constexpr, BLOCK_K: gl.constexpr) -> gl.tensor:
-    """Their places in x, which are negative for those that read as zero."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // BLOCK_K, BLOCK_K // 8], [4, 1], [1, 0])
-    rows = job.row + OFFSET + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, layout))
-    index = gather_row_index(x.gather, job.span_start + rows, rows < job.span_size)
-    return gl.where((rows < job.span_size) & (index < x.lines), index, -1)
+        outer, line, k_start = cursor
+        if matrix.paired:  # the halves' lines follow each other, or alternate
+            at = (0, line // 2, k) if tile.shape[1] == 2 else (line // 2, 0, k)  # type: gl.tuple
+        else:
+            at = (line, k_start + k) if matrix.k_major else (k_start + k, line)
+        hopper.async_load(matrix.descriptor, outer + at, full, tile)
 
 
 @gluon.jit

@@ -68,6 +68,9 @@ def _products(sums: gl.tuple, FORM: gl.constexpr) -> gl.tuple:
         else:
             if FORM.gate == "halves":
                 gate, up = _halves(sums[i])
+            elif FORM.gate == "left":
+                pairs = sums[i].reshape([4, 2, 8, sums[i].shape[1]]).permute(0, 2, 3, 1)
+                gate, up = pairs.reshape([WARPGROUP_ROWS // 2, sums[i].shape[1], 2]).split()
             else:
                 gate, up = sums[i].reshape([WARPGROUP_ROWS, sums[i].shape[1] // 2, 2]).split()
             first, second = first + _in_chunks(gate, FORM), second + _in_chunks(up, FORM)
@@ -85,7 +88,7 @@ def _in_chunks(tile: gl.tensor, FORM: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _halves(tile: gl.tensor) -> gl.tuple:
-    return tile.reshape([WARPGROUP_ROWS, 2, tile.shape[1] // 2]).permute(0, 2, 1).split()
+    return tile.reshape([tile.shape[0], 2, tile.shape[1] // 2]).permute(0, 2, 1).split()
 
 
 @gluon.jit

@@ -1,0 +1,180 @@
+"""`row_product` for packed weights. All of a launch's layers have one format, and their scales are laid out alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tilewright.core import Planner, Spec, are_multiples, cdiv
+from tilewright.core.sizes import maximum, minimum
+from tilewright.kernels.decode.layers import Layers, added, layers_of, lines_of, of_tile
+from tilewright.kernels.decode.norm import Norm
+from tilewright.kernels.decode.row_product import Row, load_chunks, prologue
+from tilewright.kernels.gemm import packed, packed_row
+from tilewright.kernels.gemm.packed import Packed, PackedOperand, PackedTensors
+from tilewright.kernels.gemm.product import index_dtype
+from tilewright.kernels.hints import register_budget
+from tilewright.kernels.lang.dependent_launch import prefetch, release_successor, wait_for_predecessor
+
+X = {"vectors": 8, "warps_per_sm": 16, "tiles": 8, "per": 1, "ahead": 0, "regs": 128}
+_WARPS = (1, 2, 4, 8, 16)
+_LEAST_LINES = 2  # so many fill a matrix instruction
+
+
+@triton.jit
+def tilewright_packed_row_product(
+    row: Row,
+    norm: Norm,
+    w: PackedOperand,  # for all but its tensors and rows
+    layers: Layers,  # its weights are PackedTensors
+    tiles: tl.tensor,
+    GATE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LINES: tl.constexpr,
+    WARPS: tl.constexpr,
+    WHOLE: tl.constexpr,  # every tile has all its lines
+    AHEAD: tl.constexpr,
+    INDEX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = row.x.dtype.element_ty
+    BITS: tl.constexpr = w.how.bits
+    PART: tl.constexpr = WARPS * 32 * 8  # of x: a vector for each thread
+    CHUNK: tl.constexpr = PART * 16 // BITS  # of the weights, likewise
+    PADDED: tl.constexpr = (DEPTH + CHUNK - 1) // CHUNK * CHUNK
+    release_successor(PDL)
+    fetched = _fetch(w, layers, tl.program_id(0), tiles, DEPTH, LINES, CHUNK, WHOLE, INDEX)
+    if AHEAD > 0:
+        for ahead in range(
+            tl.program_id(0) + tl.num_programs(0),
+            tl.minimum(tiles, tl.program_id(0) + (AHEAD + 1) * tl.num_programs(0)),
+            tl.num_programs(0),
+        ):
+            lines_ahead, width_ahead = lines_of(layers, ahead, LINES)
+            PIECE: tl.constexpr = DEPTH * BITS // 8 * LINES // (32 * WARPS) // 16 * 16
+            for o in tl.static_range(len(layers.weights)):
+                start = _tensors_of(layers.weights[o], layers.first_tiles, ahead).stored + tl.minimum(
+                    lines_ahead, width_ahead - 1
+                ).to(INDEX) * (DEPTH * BITS // 8)
+                prefetch(start[:, None] + tl.arange(0, 32 * WARPS // LINES)[None, :] * PIECE, PIECE, PDL)
+    inner_weight = load_chunks(row.inner_weight, True, DEPTH, PART, "")
+    outer_weight = load_chunks(row.outer_weight, True, DEPTH, PART, "")
+    wait_for_predecessor(PDL)
+
+    normed, rstd = prologue(row, inner_weight, outer_weight, norm, DEPTH, PART)
+    parts, x = (), ()  # type: tl.tuple, tl.tuple
+    for i in tl.static_range(PADDED // PART):
+        parts = parts + ((normed[i] * rstd).to(DTYPE) if i < len(normed) else tl.zeros((1, PART), DTYPE),)
+    for first in tl.static_range(0, len(parts), CHUNK // PART):
+        x = x + (packed_row.row_operand(_end_to_end(parts[first : first + CHUNK // PART]), w, WARPS),)
+
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
+        firsts = layers.first_tiles
+        line, width = lines_of(layers, tile, LINES)
+        addends = [tl.load(of_tile(addend, firsts, tile) + line, line < width) for addend in layers.addends]
+        by_warp = ()  # type: tl.tuple
+        for operand in tl.static_range(len(fetched)):
+            tensors, sums = _tensors_of(layers.weights[operand], firsts, tile), packed_row.no_sums(WARPS, LINES)
+            for i in tl.static_range(len(x)):
+                sums = packed_row.add_products(sums, packed.weights_of(w, tensors, fetched[operand][i], DTYPE), x[i], w)
+            by_warp = by_warp + (sums,)
+        fetched = _fetch(w, layers, tile + tl.num_programs(0), tiles, DEPTH, LINES, CHUNK, WHOLE, INDEX)
+        totals = [packed_row.line_sums(each) for each in by_warp]
+        if len(addends) > 0:
+            totals = added(totals, addends)
+        result = totals[0] if GATE is None else GATE(*totals)
+        tl.store(of_tile(layers.outs, firsts, tile) + line, result.to(DTYPE), line < width)
+
+
+@triton.jit
+def _end_to_end(parts: tl.tuple) -> tl.tensor:
+    if len(parts) == 1:
+        return parts[0].reshape(parts[0].numel)
+    else:
+        HALF: tl.constexpr = len(parts) // 2
+        both = tl.join(_end_to_end(parts[:HALF]), _end_to_end(parts[HALF:]))
+        return both.permute(1, 0).reshape(both.numel)
+
+
+@triton.jit
+def _tensors_of(by_layer: tl.tuple, firsts: tl.tuple, tile: tl.tensor) -> PackedTensors:
+    return PackedTensors(
+        of_tile([each.stored for each in by_layer], firsts, tile),
+        of_tile([each.scales for each in by_layer], firsts, tile),
+        of_tile([each.outer_scales for each in by_layer], firsts, tile),
+    )
+
+
+@triton.jit
+def _fetch(
+    w: PackedOperand,
+    layers: Layers,
+    tile: tl.tensor,
+    tiles: tl.tensor,
+    DEPTH: tl.constexpr,
+    LINES: tl.constexpr,
+    CHUNK: tl.constexpr,
+    WHOLE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> tl.tuple:
+    """Each operand's chunks."""
+    BYTES: tl.constexpr = DEPTH * w.how.bits // 8
+    RUN: tl.constexpr = 128 // w.how.bits
+    line, width = lines_of(layers, tile, LINES)
+    rows, operands = line.to(INDEX)[:, None], ()  # type: tl.tensor, tl.tuple
+    inside = tile < tiles if WHOLE else (line < width)[:, None]
+    for operand in tl.static_range(len(layers.weights)):
+        tensors, chunks = _tensors_of(layers.weights[operand], layers.first_tiles, tile), ()  # type: Any, tl.tuple
+        for first in tl.static_range(0, DEPTH, CHUNK):
+            chunks = chunks + (packed.fetch(w, tensors, 0, rows, inside, first, BYTES, CHUNK, RUN, True, False, ""),)
+        operands = operands + (chunks,)
+    return operands
+
+
+def launch(
+    p: Planner,
+    outs: Sequence[Spec],
+    row: Row,
+    norm: Norm,
+    weights: Sequence[Packed],
+    addends: Sequence[Spec],
+    gate: Any,
+) -> None:
+    """Every tensor is contiguous, and the weights' rows are aligned. With a `gate`, two weights make one result."""
+    depth, first = int(row.x.shape[-1]), max(weights, key=lambda w: w.scales.shape[1]).argument(p.target)
+    lines, warps = _tile(p, depth * weights[0].packing.bits // 8, operands=2 if gate else 1)
+    layers, tiles = layers_of(outs, [w.argument(p.target).tensors for w in weights], addends, lines, bool(gate))
+    programs = maximum(p.target.cores * max(X["warps_per_sm"] // warps, 1), cdiv(tiles, X["tiles"]))
+    strides = {"row_stride": first.row_stride.value, "scale_row_stride": first.scale_row_stride}
+    p.release_early()
+    p.launch(
+        tilewright_packed_row_product,
+        (minimum(minimum(programs, tiles), p.target.max_grid[0]),),
+        row,
+        norm,
+        first._replace(**{name: tl.constexpr(int(stride)) for name, stride in strides.items()}),
+        layers,
+        tiles,
+        GATE=gate,
+        DEPTH=depth,
+        LINES=lines,
+        WARPS=warps,
+        WHOLE=are_multiples(lines, *layers.widths),
+        AHEAD=X["ahead"],
+        INDEX=index_dtype(weights),
+        num_warps=warps,
+        options=register_budget(p.target, X["regs"]),
+    )
+
+
+def _tile(p: Planner, line_bytes: int, operands: int) -> tuple[int, int]:
+    """Returns a program's lines of each operand, and its warps."""
+    vectors = cdiv(line_bytes, 16 * 32)
+    warps = next((count for count in _WARPS if vectors <= count * X["per"] * 1.5), _WARPS[-1])
+    if p.target.interpreted:  # where time goes by the count of programs
+        return 64, warps
+    lines = max(X["vectors"] // (cdiv(vectors, warps) * operands), _LEAST_LINES)
+    return 1 << (lines.bit_length() - 1), warps
