@@ -11,11 +11,13 @@ import pytest
 import torch
 from support import DEVICE, Calling, ours, randn
 from support.experts import random_ids
+from support.fp8 import fp8_step
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilewright as tw
 from tilewright import operators
+from tilewright.core.dtypes import FP8
 from tilewright.core.op import OWN_OPS
 from tilewright.operators.causal_conv import causal_conv1d_update
 from tilewright.operators.gated_norm import gated_rms_norm
@@ -142,6 +144,7 @@ PRIVATE = {
     "early_rms_norm": lambda: declared_cases.prepared("rms_norm, early", DEVICE)(),
     "cached_attention": lambda: declared_cases.prepared("cached attention", DEVICE)(),
     "causal_conv1d_update": lambda: causal_conv1d_update(randn(2, H, 1), randn(2, H, 4), randn(H, 4)),
+    "fp8": fp8_step,
     "gated_rms_norm": lambda: both_ways(partial(gated_rms_norm, eps=1e-6), [randn(2, H), randn(2, H), randn(H)]),
 }
 UNSAMPLED = {
@@ -207,7 +210,10 @@ def test_nothing_lacks_a_sample():
 def test_opcheck(name):
     assert own_calls(name)
     for overload, args in own_calls(name).items():
-        assert set(torch.library.opcheck(overload, args).values()) == {"SUCCESS"}
+        checks = ["test_autograd_registration", "test_faketensor"]
+        if not any(getattr(x, "dtype", None) in FP8 for x in tree_leaves(args)):  # these compare by `allclose`
+            checks += ["test_schema", "test_aot_dispatch_dynamic"]
+        assert set(torch.library.opcheck(overload, args, test_utils=checks).values()) == {"SUCCESS"}
 
 
 @every_sample

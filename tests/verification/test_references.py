@@ -11,6 +11,7 @@ from support import DEVICE, randn, tensor
 from support.attention import inputs, left_padded
 from support.experts import matrices, random_ids
 from support.families import generated_logits, loss_and_gradients, padded_batch, twins
+from support.fp8 import fp8_step
 from support.planted import planted
 
 import tilewright as tw
@@ -76,6 +77,7 @@ def every_operator():
     tokens = *[leaf(1, 5, 1, 16) for _ in "qkv"], -leaf(1, 5, 1).sigmoid(), leaf(1, 5, 1).sigmoid()
     train(*tw.nn.gated_delta_rule(*tokens, output_final_state=True, normalize_qk=True))
     train(tw.nn.causal_conv1d(leaf(1, 8, 3), leaf(8, 2)), gated_rms_norm(x, leaf(6, 32), leaf(32), 1e-6))
+    fp8_step()
     with torch.no_grad():
         causal_conv1d_update(randn(1, 8, 1), randn(1, 8, 2), randn(8, 2))
         tw.nn.sample(x, top_k=9, top_p=0.8, repetition_penalty=1.2, previous_tokens=ids)
@@ -97,7 +99,7 @@ def test_every_operator_agrees_and_each_of_its_tensors_is_checked(outcomes):
                 continue  # rounding can decide the argmax
             wrong = x.contiguous().flatten().clone()
             largest = wrong.double().abs().argmax()
-            wrong[largest] = ~wrong[largest] if wrong.dtype is torch.bool else -wrong[largest]
+            wrong[largest] = ~wrong[largest] if wrong.dtype is torch.bool else -wrong[largest].double()
             assert name in (difference(call, outcome | {name: wrong.view(x.shape)}) or ""), (call.op.name, name)
 
 

@@ -122,7 +122,7 @@ def _convergence(bench: Bench) -> Iterator[Row | FailedRow]:
 def converging(bench: Bench, name: str, subject: Subject, adapts: bool = False) -> Row:
     """Ours repeats the first of stock's runs. A seed sets both the weights and the order of the data."""
     model = subject.build(bench.device, bench.tiny).train()
-    check_model(bench, name, model, partial(_language_step, _chains(bench, model, 1)[0]), "patch and enable")
+    check_model(bench, name, model, partial(_language_step, chains(bench, model, 1)[0]), "patch and enable")
 
     losses, times = zip(*(_train(bench, subject, seed, adapts, with_ours=False) for seed in range(_STOCK_SEEDS)))
     loss, time = _train(bench, subject, 0, adapts, with_ours=True)
@@ -137,7 +137,7 @@ def _train(bench: Bench, subject: Subject, seed: int, adapts: bool, with_ours: b
     """The mean loss of the last tenth of the steps, and the median time of a step."""
     model, losses = subject.build(bench.device, bench.tiny, seed).train(), []
     model = with_lora(model).train() if adapts else model
-    batches, optimizer = _chains(bench, model, bench.size(200, 2)), torch.optim.AdamW(model.parameters(), lr=2e-3)
+    batches, optimizer = chains(bench, model, bench.size(200, 2)), torch.optim.AdamW(model.parameters(), lr=2e-3)
 
     def step(tokens: Tensor) -> None:
         loss = model(tokens, labels=tokens, use_cache=False).loss
@@ -151,7 +151,7 @@ def _train(bench: Bench, subject: Subject, seed: int, adapts: bool, with_ours: b
     return torch.stack(losses[-max(len(losses) // 10, 1) :]).mean().item(), times[len(times) // 2]
 
 
-def _chains(bench: Bench, model: Any, batches: int) -> Tensor:
+def chains(bench: Bench, model: Any, batches: int) -> Tensor:
     """Text in which each token has four successors, the same in every run. So the least loss is log 4, or 1.39."""
     vocabulary, shape = model.config.vocab_size, (batches, bench.size(16, 1))
     successors = torch.randint(vocabulary, (vocabulary, 4), generator=torch.Generator().manual_seed(0))

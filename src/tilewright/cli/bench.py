@@ -19,6 +19,7 @@ from tilewright.bench import (
     drawn,
     experts,
     fine_tuning,
+    fp8_training,
     layers,
     model_generation,
     model_inference,
@@ -43,6 +44,7 @@ _PEER_MODULES = {
     "flaggems": "flag_gems",
     "triton_kernels": "triton_kernels",
     "liger": "liger_kernel",
+    "torchao": "torchao",
 }
 _MODEL_GROUPS: _Groups = {
     **model_training.GROUPS,
@@ -56,6 +58,7 @@ _TRANSFORMERS_GROUPS: _Groups = {
     **changing_shapes.GROUPS,
     **architectures.GROUPS,
     **fine_tuning.GROUPS,
+    **fp8_training.GROUPS,
     **delta_rule.GROUPS,
     **sampler.GROUPS,
     **continuous_batching.GROUPS,
@@ -67,6 +70,7 @@ _SEEDED_GROUPS = (
     *changing_shapes.GROUPS,
     *architectures.GROUPS,
     *fine_tuning.GROUPS,
+    *fp8_training.GROUPS,
 )
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")

@@ -212,7 +212,7 @@ def bench(
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
             "products, attention, layers, delta-rule, sampler, endurance, drawn, waiting, changing-shapes, "
-            "architectures, fine-tuning, continuous-batching, "
+            "architectures, fine-tuning, fp8-training, continuous-batching, "
             "models (or one part: models-generate, -decode, -training, -startup, -convergence, -resnet), "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
@@ -220,7 +220,7 @@ def bench(
     mode: ModeOption = Mode.fast,
     peer: Annotated[
         list[str] | None,
-        typer.Option(help="Add a column: compile, fla, flaggems, liger or triton_kernels. Repeatable."),
+        typer.Option(help="Add a column: compile, fla, flaggems, liger, torchao or triton_kernels. Repeatable."),
     ] = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")] = None,
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the speedups to this image.")] = None,

@@ -5,7 +5,8 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, current_device, with_target
+from support import DEVICE, current_device, randn, with_target
+from support.experts import random_ids
 from support.families import generated_logits, layers_that_ran, loss_and_gradients, padded_batch, stock_model
 from torch import nn
 
@@ -162,6 +163,13 @@ def test_torch_compile_keeps_fp8():
     for rows in (9, 140):
         x = torch.randn(rows, 16, device=DEVICE, requires_grad=True)
         assert_equal(*[torch.autograd.grad(f(x).sin().sum(), [x, *model.parameters()]) for f in (compiled, model)])
+
+
+def test_torch_compile_keeps_experts_in_fp8():
+    experts = twins("qwen3_moe")[0].model.layers[0].mlp.experts
+    x, weights, ids = randn(6, 32).requires_grad_(), randn(6, 2).requires_grad_(), random_ids(6, 2, 4)
+    leaves, compiled = [x, weights, *experts.parameters()], torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert_equal(*[torch.autograd.grad(f(x, ids, weights).sum(), leaves) for f in (compiled, experts)])
 
 
 def test_verify_checks_the_operators_and_not_the_modules():

@@ -153,17 +153,17 @@ def _mlp_forward(form: _Form, x: Tensor, factors: Any, ends: Any, slots: Any, ro
     pre, saved = layers.results(first, copies.upright, w, firsts[1::2], ends), [*copies.transposed, *w_transposed]
     del copies, w  # to lower peak memory
     hidden = quantized(QuantizeActivation, _parts(pre, has_halves), *last.x_copies, slots, activation, factors)
-    w, w_transposed = layers.quantized_weights(last, [down])
+    last_w, w_transposed = layers.quantized_weights(last, [down])
 
     def finish() -> list[Tensor]:
-        return [_shaped_like(x, *layers.results(last, hidden.upright, w, [down_bias], ends, rows))]
+        return [_shaped_like(x, *layers.results(last, hidden.upright, last_w, [down_bias], ends, rows))]
 
     saved += [*hidden.transposed, *w_transposed]
     return [*saved, factors, ends, slots, rows, *(pre if last.x_dtype else ())], finish
 
 
 def _parts(pre: Sequence[Tensor], has_halves: bool) -> Sequence[Tensor]:
-    return pre[0].chunk(2, 1) if has_halves else pre
+    return pre[0].chunk(2, 1) if pre and has_halves else pre
 
 
 class _Mlp(torch.autograd.Function):
@@ -179,8 +179,9 @@ class _Mlp(torch.autograd.Function):
         (first, last, activation, has_halves), saved = ctx.form, list(ctx.saved_tensors)
         if not is_dynamo_compiling():
             ctx.maybe_clear_saved_tensors()
-        x, w, hidden, down = [Operand(saved.pop(0), saved.pop(0)) for _ in range(4)]
-        factors, ends, slots, rows = [saved.pop(0) for _ in range(4)]
+        x, w, hidden, down = map(Operand, saved[0:8:2], saved[1:8:2])
+        (factors, ends, slots, rows), pre = saved[8:12], _parts(saved[12:], has_halves)
+        del saved
 
         grad = quantized(
             Quantize, [as_matrix(grad_out)], *last.grad_copies, slots, 0 if rows is None else rows.shape[1]
@@ -191,9 +192,8 @@ class _Mlp(torch.autograd.Function):
         if grad_hidden is None:
             return *[None] * 6, *grads_last, *[None] * (2 * len(first.widths))
 
-        options = *first.grad_copies, slots, activation, factors, grad_hidden
-        grad = quantized(QuantizeActivationBackward, _parts(saved, has_halves), *options)
-        del saved, grad_hidden, options
+        grad = quantized(QuantizeActivationBackward, pre, *first.grad_copies, slots, activation, factors, grad_hidden)
+        del pre, grad_hidden
         # An empty slot's row is -1, and the last row is padding, whose terms are zero.
         grad_factors = None if factors is None else grad.rest[0].sum(0)[rows].to(factors.dtype)
         grad_x = layers.x_gradient(first, grad, w, ends, rows)

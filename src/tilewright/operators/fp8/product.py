@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.core.dtypes import FLOATS, compute_dtype
+from tilewright.core.dtypes import FLOATS, compute_dtype, short_name
 from tilewright.kernels import gemm
 from tilewright.kernels.experts import sort
 from tilewright.kernels.experts.sort import SortedSlots
@@ -48,7 +48,8 @@ class Product(Declaration, name="fp8_product", **PRODUCT):
     def outputs(self) -> Output:
         self._check()
         m, n = self.x.shape[0] if self.rows is None else self.rows.shape[0], self.w.shape[-2]
-        return Output((self.ends.shape[0], m, n) if self._is_by_depth() else (m, n), self.dtype)
+        batch = self.ends.shape if self.ends is not None and self._is_by_depth() else ()
+        return Output((*batch, m, n), self.dtype)
 
     def _is_by_depth(self) -> bool:
         return self.ends is not None and len(self.w.shape) == 2
@@ -68,6 +69,8 @@ class Product(Declaration, name="fp8_product", **PRODUCT):
             raise ValueError(f"the bias must be {[*batch, n]}, not {list(bias.shape)}")
 
     def plan(self, p: Planner, out: Spec) -> None:
+        if out.numel and self.x.dtype not in p.target.gemm.fp8_dtypes:
+            raise ValueError(f"{p.target.name} cannot multiply {short_name(self.x.dtype)}")
         x = gemm.Scaled(as_matrices(self.x), as_matrices(self.x_scales))
         w = gemm.Scaled(as_matrices(self.w), as_matrices(self.w_scales))
         groups = self.ends and Groups(Grouping.DEPTH if self._is_by_depth() else Grouping.ROWS, self.ends)
@@ -75,8 +78,8 @@ class Product(Declaration, name="fp8_product", **PRODUCT):
         result = p.empty((1, self.x.shape[0], out.shape[1]), out.dtype) if self.rows else as_matrices(out)
         gemm.launch(p, [result], x, [w], epilogue, groups=groups, pins=NO_SCATTER)
         if self.rows:
-            scatter = Scatter(self.rows.shape[1], rows := contiguous(p, self.rows), self.x.shape[0], slots=rows)
-            sum_rows(p, as_matrices(out), result, scatter)
+            rows = contiguous(p, self.rows)  # the sum does not read `slots`, and without any a slot is its own row
+            sum_rows(p, as_matrices(out), result, Scatter(rows.shape[1], rows, self.x.shape[0], slots=rows))
 
     def reference(self) -> Tensor:
         wide = compute_dtype(self.dtype)
@@ -100,6 +103,8 @@ class Product(Declaration, name="fp8_product", **PRODUCT):
         form = draw.pick("form", ("dense", "by rows", "by tokens", "by depth"), costly=True)
         m, n, k = draw.size("m", least=1), draw.side("n") or 1, padded(draw.size("k", least=1))
         experts, ends, batch = draw.size("experts", 4, least=1), None, list[int]()
+        if not draw.fp8:  # such a target can only make an empty result
+            form, m = "dense", 0
         if form != "dense":
             share = padded(cdiv(k if form == "by depth" else m, experts))
             ends = (torch.arange(1, experts + 1, dtype=torch.int32) * share).to(draw.device)

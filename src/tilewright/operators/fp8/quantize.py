@@ -240,10 +240,12 @@ class QuantizeActivationBackward(QuantizeActivation, name="fp8_quantize_activati
         planning.launch(p, inputs, self.widths()[0], upright, turned, prologue, sums)
 
     def matrices(self) -> Sequence[Tensor]:
-        return reference_gradients(self.activated, [*map(_widened, self.parts)], [self.weighted(_widened(self.grad))])
+        with torch.inference_mode(False):  # so that autograd can take the copies
+            parts = [_widened(x.detach()).clone() for x in self.parts]
+        return reference_gradients(self.activated, parts, [self.weighted(_widened(self.grad))])
 
     def reference(self) -> list[Tensor]:
-        if self.factors is None:
+        if self.slots is None:
             return super().reference()
         terms = (self.grad * self.activated(*map(_widened, self.parts))).where(self.slots[:, None] >= 0, 0)
         return [*super().reference(), torch.stack([x.sum(1) for x in terms.split(BLOCK // (1 + self.interleaved), 1)])]
