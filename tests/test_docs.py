@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import DEVICE
 from support.docs import PAGES, ROOT, fragment, fragments
 from support.families import stock_model, twins
 from support.moe_models import our_kernels_ran, save_packed_gpt_oss, tokens
+from support.quantised import save_quantised, small_model
 
 import tilewright as tw
 from tilewright.aten import piecewise_activations
@@ -33,7 +35,7 @@ def test_the_manuals_examples_run(example, tmp_path):
 
 
 def test_each_page_that_has_a_fragment_has_a_test_of_it_below():
-    tested = {"adding-an-operator.md", "continuous-batching.md", "experts.md", "models.md"}
+    tested = {"quantised.md", "adding-an-operator.md", "continuous-batching.md", "experts.md", "models.md"}
     assert {page for page in PAGES if fragments(page, "py")} == tested
 
 
@@ -78,6 +80,18 @@ def test_gpt_oss_loads_trains_and_saves(tmp_path, monkeypatch):
     exec(fragment("experts.md", "py"), names := {"tw": tw, "input_ids": tokens()})
     assert our_kernels_ran() and names["model"].lm_head.weight.grad.any()
     assert Path("tuned/model.safetensors").exists()
+
+
+def test_quantised_checkpoints_generate_take_adapters_and_merge_them(tmp_path, monkeypatch):
+    """Folders with the models' names stand in for the Hub."""
+    names = {"tw": tw, "peft": pytest.importorskip("peft"), "input_ids": tokens()}
+    monkeypatch.chdir(tmp_path)
+    Path("Qwen").mkdir()
+    packed, plain = save_quantised(tmp_path, "fp8, blocks", small_model("qwen3"))
+    packed.rename("Qwen/Qwen3-8B-FP8"), plain.rename("Qwen/Qwen3-8B")
+    for example in fragments("quantised.md", "py"):
+        exec(example.replace("cuda", DEVICE).replace("=100", "=1"), names)
+    assert our_kernels_ran() and type(names["merged"].model.layers[0].mlp.up_proj).__name__ == "Linear"
 
 
 def test_the_sample_shape_list_is_read():

@@ -1,5 +1,6 @@
 """`tw.load` on checkpoints that were written from the formats' specifications."""
 
+import copy
 import json
 
 import pytest
@@ -12,6 +13,7 @@ import tilewright as tw
 from tilewright.models.checkpoints.layers import PackedLinear, PackedModule
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.oldest_transformers
 
 Q_PROJ, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
 
@@ -252,3 +254,33 @@ def test_adapters_train_and_load_again(tmp_path):
     expected = layer.base_layer.packed.dequantize(torch.float32) + layer.get_delta_weight("default")
     model.dequantize(torch.float32)
     torch.testing.assert_close(model.merge_and_unload().get_submodule(Q_PROJ).weight, expected)
+
+
+def test_fp8_experts_that_are_stored_merged_and_transposed(tmp_path):
+    text = small_model("qwen3_moe", moe_intermediate_size=160).config.to_diff_dict() | {
+        "model_type": "qwen3_vl_moe_text"
+    }
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    reference = transformers.AutoModelForImageTextToText.from_config(config).to(DEVICE)
+    reference.save_pretrained(packed := tmp_path / "packed")
+    tensors, (write, settings) = tensors_in(packed), SCHEMES["fp8, blocks"]
+    for name, weight in reference.state_dict().items():
+        if ".experts." in name:
+            parts, weights = zip(*[write(*matrix.shape) for matrix in weight])
+            weight.copy_(torch.stack(weights))
+            tensors |= {name + key.removeprefix("weight"): torch.stack([x[key].T for x in parts]) for key in parts[0]}
+    rewrite(packed, tensors, quantization_config=settings)
+    model = load(packed)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(tmp_path / "saved", packed)
+    assert_same_weights(model, reference)
+
+
+def test_a_model_can_be_copied_and_pickled(tmp_path):
+    packed, plain = save_quantised(tmp_path, "gptq, ordered", small_model("mixtral"))
+    torch.save(copy.deepcopy(load(packed)), tmp_path / "model.pt")
+    model = torch.load(tmp_path / "model.pt", weights_only=False)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(tmp_path / "saved", packed)
+    assert_same_weights(model, stock(plain))

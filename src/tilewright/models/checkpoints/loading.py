@@ -34,7 +34,7 @@ def load(name_or_path: str | PathLike[str], *, quantize: str | None = None, **op
         config.quantization_config = _our_settings(settings, quantize, options)
     model_class = _class_of(config, options.get("trust_remote_code"))
     model, info = model_class.from_pretrained(name_or_path, config=config, output_loading_info=True, **options)
-    _check_keys(name_or_path, info, is_packed, is_calibrated=settings is not None)
+    _check_keys(name_or_path, info, is_packed)
     patch(model)
     return (model, info) if wants_info else model
 
@@ -86,18 +86,18 @@ def _class_of(config: Any, trust_remote_code: bool | None) -> Any:
     import transformers
 
     remote = [name for name in _AUTO_CLASSES if name in getattr(config, "auto_map", ())]
-    if not (remote and trust_remote_code):
-        saved_by = getattr(transformers, (config.architectures or [""])[0], None)
-        if getattr(saved_by, "config_class", None) is type(config):
-            return saved_by
-        local = [name for name in _AUTO_CLASSES if type(config) in getattr(transformers, name)._model_mapping]
-        remote = local or remote
-    return getattr(transformers, (remote or ["AutoModel"])[0])
+    if remote and trust_remote_code:
+        return getattr(transformers, remote[0])
+    saved_by = getattr(transformers, (config.architectures or [""])[0], None)
+    if getattr(saved_by, "config_class", None) is type(config):
+        return saved_by
+    local = [name for name in _AUTO_CLASSES if type(config) in getattr(transformers, name)._model_mapping]
+    return getattr(transformers, [*local, *remote, "AutoModel"][0])
 
 
-def _check_keys(name_or_path: Any, info: dict[str, Any], is_packed: bool, is_calibrated: bool) -> None:
+def _check_keys(name_or_path: Any, info: dict[str, Any], is_packed: bool) -> None:
     """transformers would only log these, and leave weights random or unscaled."""
-    if is_calibrated and (missing := sorted(info["missing_keys"])):
+    if is_packed and (missing := sorted(info["missing_keys"])):
         raise ValueError(f"{name_or_path} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
     parts = {key: stem_and_part(key) for key in info["unexpected_keys"]}
     if not is_packed and (packed := sorted(k for k, (stem, part) in parts.items() if part and stem.endswith("weight"))):

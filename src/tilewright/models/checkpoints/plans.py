@@ -84,7 +84,7 @@ def plan_packing(model: Any, survey: Survey, format: str, dtype: torch.dtype) ->
     stored = [x for sources in chosen.values() for source in sources for x in source.stored.values()]
     settings, packer = packing(format, dtype, {x.shape[-1] for x in stored}, as_gpt_oss)
     plain = _module_names([source for source in survey.sources.values() if source.module not in chosen])
-    plain += [name for name, module in model.named_modules() if _is_linear(module) and name not in chosen]
+    plain += [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and name not in chosen]
     codecs: dict[str, Codec] = {x.name: packer for x in stored}
     return LoadPlan(
         leaving_plain(settings, plain), survey.unused, chosen, [], codecs, packer, 8 if format == "fp8" else 4
@@ -118,10 +118,11 @@ def _worth_packing(model: Any, only_experts: bool) -> dict[str, nn.Module]:
     blocks = {name.rpartition(".")[0] for name, module in modules.items() if is_experts(module)}
 
     def is_wanted(name: str, module: nn.Module) -> bool:
-        if is_experts(module):
+        if is_experts(module) or getattr(module._parameters.get("down_proj"), "ndim", 0) == 3:
             return True
         is_kept = name in kept or f"{name}.bias" in kept or any([f".{each}." in f".{name}." for each in wide])
-        return _is_linear(module) and not (only_experts or is_kept or name.rpartition(".")[0] in blocks)
+        is_router = name.rpartition(".")[0] in blocks
+        return isinstance(module, nn.Linear | Conv1D) and not (only_experts or is_kept or is_router)
 
     return {name: module for name, module in modules.items() if is_wanted(name, module)}
 
@@ -135,13 +136,15 @@ def _obstacle_in_stack(source: Source, module: nn.Module, survey: Survey) -> str
     sources = _sources_of(source.module, module, survey)
     if len(sources) < 2 or sources[0].is_packed != sources[1].is_packed or source not in sources:
         return "the experts' other weight is missing, or is not packed with it"
-    parts = Counter([part for each in sources for stored in each.stored.values() for part in stored.tensors])
-    if (parts["g_idx"] or parts["_g_idx"]) and len(list(module.parameters())) > 2:
+    parts = {part for each in sources for stored in each.stored.values() for part in stored.tensors}
+    if parts & {"g_idx", "_g_idx"} and len(list(module.parameters())) > 2:
         return "experts with a g_idx can have no parameters but their two weights"
     return None
 
 
 def _obstacle_to_packing(sources: list[Source], module: nn.Module, survey: Survey, format: str) -> str | None:
+    if not (is_experts(module) or _is_linear(module)):
+        return f"{type(module).__name__} is neither a plain linear layer nor on transformers' experts interface"
     if not sources:
         return "the checkpoint has no tensor of its own for it"
     for source in sources:

@@ -84,12 +84,14 @@ class Survey:
         if name not in self._state and (found := self._as_separate_expert(name)):
             name, apart = found
         module, _, attribute = name.rpartition(".")
-        if name not in self._state or (self._state[name].ndim not in (2, 3) and stored.is_packed):
-            if stored.is_packed and module in self._modules:
-                raise ValueError(f"the model has no place for {stored.key(max(stored.tensors))}")
-        elif self._state[name].ndim in (2, 3):
+        target = self._state.get(name)
+        if target is not None and not target.is_floating_point():  # a table of ids
+            return
+        if target is not None and target.ndim in (2, 3):
             source = self.sources.setdefault(name, Source(module, attribute))
             self._add(source, stored, apart, converter.operations if converter else [])
+        elif stored.is_packed and module in self._modules:
+            raise ValueError(f"the model has no place for {stored.key(max(stored.tensors))}")
 
     def _as_separate_expert(self, name: str) -> tuple[str, tuple[int, int]] | None:
         """Quantisers also split the experts of families whose own checkpoints hold them merged."""

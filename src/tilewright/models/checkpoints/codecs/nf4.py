@@ -34,7 +34,7 @@ class Nf4:
             raise ValueError(f"{stored.key(_STATE)} says {state['shape']}, and the model needs {list(stored.shape)}")
         values = stored.require("", [*_BYTES, *FLOATS])  # `quant_storage` gives the same bytes another dtype
         stored.require("", [values.dtype], (cdiv(count, 2) // values.itemsize, 1))
-        if not torch.allclose(stored.require(".quant_map", _FLOAT32, (16,)), torch.tensor(NF4_VALUES, device="cpu")):
+        if not torch.allclose(stored.require(".quant_map", _FLOAT32, (16,)), _levels("cpu")):
             raise ValueError(f"{stored.key('.quant_map')} does not hold NF4's values")
         blocks, is_nested = cdiv(count, state["blocksize"]), "nested_offset" in state
         stored.require(".absmax", _BYTES if is_nested else _FLOAT32, (blocks,))
@@ -62,7 +62,7 @@ class Nf4:
     def write(self, weight: PackedWeight, stored: Stored, pieces: Pieces) -> dict[str, Tensor]:
         storage = stored.tensors[""].dtype if _STATE in stored.tensors else torch.uint8
         parts = {"": weight.values.flatten().view(storage)[:, None], ".absmax": weight.scales.flatten()}
-        parts[".quant_map"] = torch.tensor(NF4_VALUES, dtype=torch.float32)
+        parts[".quant_map"] = _levels("cpu")
         state = {"quant_type": "nf4", "blocksize": blocking_of(*weight[:3]).columns}
         state |= {"dtype": str(self.dtype).removeprefix("torch."), "shape": stored.shape}
         if (outer := weight.outer_scales) is not None:
@@ -72,7 +72,7 @@ class Nf4:
         return parts | {_STATE: torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)}
 
     def pack(self, weight: Tensor, pieces: Pieces) -> PackedWeight:
-        levels = torch.tensor(NF4_VALUES, dtype=torch.float32, device=pieces.device)
+        levels = _levels(pieces.device)
 
         def convert(rows: Tensor) -> tuple[Tensor, Tensor]:
             codes, peaks = _nearest(rows.float().unflatten(1, (-1, gcd(rows.size(1), _BLOCK))), levels)
@@ -115,6 +115,10 @@ def _nearest(blocks: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
     peaks = blocks.abs().amax(-1)
     shares = (blocks / peaks.clamp(min=_TINY)[..., None]).contiguous()
     return torch.bucketize(shares, (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8), peaks
+
+
+def _levels(device: torch.device | str) -> Tensor:
+    return torch.tensor(NF4_VALUES, dtype=torch.float32, device=device)
 
 
 def _dynamic_levels() -> Tensor:
