@@ -21,12 +21,14 @@ from tilewright.bench import (
     fine_tuning,
     fp8_training,
     layers,
+    loading,
     model_generation,
     model_inference,
     model_training,
     output,
     overheads,
     products,
+    quantised,
     runner,
     sampler,
     waiting,
@@ -59,6 +61,8 @@ _TRANSFORMERS_GROUPS: _Groups = {
     **architectures.GROUPS,
     **fine_tuning.GROUPS,
     **fp8_training.GROUPS,
+    **quantised.GROUPS,
+    **loading.GROUPS,
     **delta_rule.GROUPS,
     **sampler.GROUPS,
     **continuous_batching.GROUPS,
@@ -71,6 +75,7 @@ _SEEDED_GROUPS = (
     *architectures.GROUPS,
     *fine_tuning.GROUPS,
     *fp8_training.GROUPS,
+    *quantised.GROUPS,
 )
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")

@@ -17,7 +17,7 @@ from tilewright.kernels.gemm import packed, packed_row
 from tilewright.kernels.gemm.packed import Packed, PackedOperand, PackedTensors
 from tilewright.kernels.gemm.product import index_dtype
 from tilewright.kernels.hints import register_budget
-from tilewright.kernels.lang.dependent_launch import prefetch, release_successor, wait_for_predecessor
+from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
 
 X = {"vectors": 8, "warps_per_sm": 16, "tiles": 8, "per": 1, "ahead": 0, "regs": 128}
 _WARPS = (1, 2, 4, 8, 16)
@@ -36,7 +36,6 @@ def tilewright_packed_row_product(
     LINES: tl.constexpr,
     WARPS: tl.constexpr,
     WHOLE: tl.constexpr,  # every tile has all its lines
-    AHEAD: tl.constexpr,
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -47,19 +46,6 @@ def tilewright_packed_row_product(
     PADDED: tl.constexpr = (DEPTH + CHUNK - 1) // CHUNK * CHUNK
     release_successor(PDL)
     fetched = _fetch(w, layers, tl.program_id(0), tiles, DEPTH, LINES, CHUNK, WHOLE, INDEX)
-    if AHEAD > 0:
-        for ahead in range(
-            tl.program_id(0) + tl.num_programs(0),
-            tl.minimum(tiles, tl.program_id(0) + (AHEAD + 1) * tl.num_programs(0)),
-            tl.num_programs(0),
-        ):
-            lines_ahead, width_ahead = lines_of(layers, ahead, LINES)
-            PIECE: tl.constexpr = DEPTH * BITS // 8 * LINES // (32 * WARPS) // 16 * 16
-            for o in tl.static_range(len(layers.weights)):
-                start = _tensors_of(layers.weights[o], layers.first_tiles, ahead).stored + tl.minimum(
-                    lines_ahead, width_ahead - 1
-                ).to(INDEX) * (DEPTH * BITS // 8)
-                prefetch(start[:, None] + tl.arange(0, 32 * WARPS // LINES)[None, :] * PIECE, PIECE, PDL)
     inner_weight = load_chunks(row.inner_weight, True, DEPTH, PART, "")
     outer_weight = load_chunks(row.outer_weight, True, DEPTH, PART, "")
     wait_for_predecessor(PDL)
@@ -67,9 +53,11 @@ def tilewright_packed_row_product(
     normed, rstd = prologue(row, inner_weight, outer_weight, norm, DEPTH, PART)
     parts, x = (), ()  # type: tl.tuple, tl.tuple
     for i in tl.static_range(PADDED // PART):
-        parts = parts + ((normed[i] * rstd).to(DTYPE) if i < len(normed) else tl.zeros((1, PART), DTYPE),)
+        parts = parts + ((normed[i] * tl.sum(rstd)).to(DTYPE) if i < len(normed) else tl.zeros((1, PART), DTYPE),)
     for first in tl.static_range(0, len(parts), CHUNK // PART):
-        x = x + (packed_row.row_operand(_end_to_end(parts[first : first + CHUNK // PART]), w, WARPS),)
+        x = x + (
+            packed_row.row_operand(_by_thread(_end_to_end(parts[first : first + CHUNK // PART]), WARPS), WARPS, BITS),
+        )
 
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
         firsts = layers.first_tiles
@@ -79,7 +67,7 @@ def tilewright_packed_row_product(
         for operand in tl.static_range(len(fetched)):
             tensors, sums = _tensors_of(layers.weights[operand], firsts, tile), packed_row.no_sums(WARPS, LINES)
             for i in tl.static_range(len(x)):
-                sums = packed_row.add_products(sums, packed.weights_of(w, tensors, fetched[operand][i], DTYPE), x[i], w)
+                sums = packed_row.add_products(sums, packed.weights_of(w, tensors, fetched[operand][i], DTYPE), x[i])
             by_warp = by_warp + (sums,)
         fetched = _fetch(w, layers, tile + tl.num_programs(0), tiles, DEPTH, LINES, CHUNK, WHOLE, INDEX)
         totals = [packed_row.line_sums(each) for each in by_warp]
@@ -97,6 +85,21 @@ def _end_to_end(parts: tl.tuple) -> tl.tensor:
         HALF: tl.constexpr = len(parts) // 2
         both = tl.join(_end_to_end(parts[:HALF]), _end_to_end(parts[HALF:]))
         return both.permute(1, 0).reshape(both.numel)
+
+
+@triton.jit
+def _by_thread(x: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+    """The same values. Splitting gives each thread its own run of them, which it then keeps in registers."""
+    return _rejoined(x.reshape(WARPS * 32, x.numel // (WARPS * 32)))
+
+
+@triton.jit
+def _rejoined(x: tl.tensor) -> tl.tensor:
+    if x.shape[1] == 8:
+        return x
+    else:
+        first, second = tl.split(x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1))
+        return tl.join(_rejoined(first), _rejoined(second)).permute(0, 2, 1).reshape(x.shape)
 
 
 @triton.jit
@@ -163,7 +166,6 @@ def launch(
         LINES=lines,
         WARPS=warps,
         WHOLE=are_multiples(lines, *layers.widths),
-        AHEAD=X["ahead"],
         INDEX=index_dtype(weights),
         num_warps=warps,
         options=register_budget(p.target, X["regs"]),

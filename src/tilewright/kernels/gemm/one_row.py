@@ -56,25 +56,35 @@ def accumulate_one_packed_row(
     VECTOR: tl.constexpr = TILING.vector
     BLOCK_K: tl.constexpr = TILING.block_k
     WARPS: tl.constexpr = BLOCK_K // (32 * VECTOR)
-    CACHE: tl.constexpr = TILING.w_cache_modifier
     batch, lines = cursor.outer[0], cursor.line + tl.arange(0, TILING.block_n)[:, None]
     rows, in_rows = packed.stored_rows(weights[0], lines).to(batch.dtype), lines < weights[0].rows
     totals = [packed_row.no_sums(WARPS, TILING.block_n) for _ in weights]  # type: tl.tuple
+    fetched = _fetch_step(weights, batch, rows, in_rows, first_step, TILING)
 
-    for step in range(steps):
-        k = (first_step + step) * BLOCK_K
-        fetched = [
-            packed.fetch(w, w.tensors, batch, rows, in_rows, k, w.row_bytes, BLOCK_K, VECTOR, True, False, CACHE)
-            for w in weights
-        ]
-        starts = k.to(x_cursor.batch.dtype) + tl.arange(0, 32 * WARPS)[:, None] * VECTOR
-        row = packed_row.row_operand(_load_vectors(x, x_cursor, starts, VECTOR), weights[0], WARPS)
+    for step in range(first_step, first_step + steps):
+        starts = (step * BLOCK_K).to(x_cursor.batch.dtype) + tl.arange(0, 32 * WARPS)[:, None] * VECTOR
+        row = packed_row.row_operand(_load_vectors(x, x_cursor, starts, VECTOR), WARPS, weights[0].how.bits)
+        # Programs run in step, so memory would stand idle while they all decode.
+        following = _fetch_step(weights, batch, rows, in_rows & (step + 1 < first_step + steps), step + 1, TILING)
         added = ()  # type: tl.tuple
         for i in tl.static_range(len(totals)):
             tile = packed.weights_of(weights[i], weights[i].tensors, fetched[i], DTYPE)
-            added = added + (packed_row.add_products(totals[i], tile, row, weights[i]),)
-        totals = added
+            added = added + (packed_row.add_products(totals[i], tile, row),)
+        totals, fetched = added, following
     return [packed_row.line_sums(total)[None, :] for total in totals]
+
+
+@triton.jit
+def _fetch_step(
+    weights: tl.tuple, batch: tl.tensor, rows: tl.tensor, in_rows: tl.tensor, step: tl.tensor, TILING: tl.constexpr
+) -> tl.tuple:
+    DEPTH: tl.constexpr = TILING.block_k
+    RUN: tl.constexpr = TILING.vector
+    CACHE: tl.constexpr = TILING.w_cache_modifier
+    return [
+        packed.fetch(w, w.tensors, batch, rows, in_rows, step * DEPTH, w.row_bytes, DEPTH, RUN, True, False, CACHE)
+        for w in weights
+    ]
 
 
 @triton.jit

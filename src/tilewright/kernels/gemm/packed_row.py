@@ -9,9 +9,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tilewright.kernels.gemm.packed import PackedOperand, deal, pair_up
+from tilewright.kernels.gemm.packed import deal, pair_up
 
 PIECES = tl.constexpr(8)  # of a warp
+# As Triton lays out the operands of weights that a loop carries. Another number would be slower, not wrong.
+_EACH = tl.constexpr(4)
 
 
 @triton.jit
@@ -20,27 +22,25 @@ def no_sums(WARPS: tl.constexpr, LINES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_operand(x: tl.tensor, w: PackedOperand, WARPS: tl.constexpr) -> tl.tensor:
+def row_operand(x: tl.tensor, WARPS: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """Of a vector's columns for each thread, which come in their natural order."""
     pieces = x.reshape(WARPS * PIECES, x.numel // (WARPS * PIECES))
-    if w.how.bits == 4:
+    if BITS == 4:
         pieces = pair_up(pieces)
-    return _by_warp(pieces, w, WARPS).permute(0, 2, 1)
+    return _by_warp(pieces, WARPS).permute(0, 2, 1)
 
 
 @triton.jit
-def add_products(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, w: PackedOperand) -> tl.tensor:
+def add_products(sums: tl.tensor, weights: tl.tensor, x: tl.tensor) -> tl.tensor:
     """`weights` are [lines, columns], decoded from words, and x is a `row_operand`."""
     WARPS: tl.constexpr = x.shape[0]
     pieces = weights.reshape(weights.shape[0], WARPS, PIECES * x.shape[1]).permute(1, 0, 2)
-    return tl.dot(_by_warp(pieces.reshape(weights.numel // x.shape[1], x.shape[1]), w, WARPS), x, sums)
+    return tl.dot(_by_warp(pieces.reshape(weights.numel // x.shape[1], x.shape[1]), WARPS), x, sums)
 
 
 @triton.jit
-def _by_warp(pieces: tl.tensor, w: PackedOperand, WARPS: tl.constexpr) -> tl.tensor:
-    # Triton lays the operands out by the narrowest load behind them. Another number would be slower, not wrong.
-    EACH: tl.constexpr = 8 if w.how.format == "mxfp4" else 4
-    return deal(pieces, EACH).reshape(WARPS, pieces.shape[0] // WARPS, pieces.shape[1])
+def _by_warp(pieces: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+    return deal(pieces, _EACH).reshape(WARPS, pieces.shape[0] // WARPS, pieces.shape[1])
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma, warpgroup_mma_wait
 
 WARPGROUP_ROWS = gl.constexpr(64)
 # Triton 3.6 has only the second of each pair of names.
@@ -26,7 +26,7 @@ def run_roles(
     consumer: Any,
     CONSUMERS: Any,
     helpers: Any,
-    HELPER_WARPS: Any,
+    HELPER_WARPS: Any,  # for all helpers, or for each
     REGISTERS: Any,  # of a consumer's thread, and of a helper's
     _semantic: Any = None,
     _generator: Any = None,
@@ -34,7 +34,8 @@ def run_roles(
     """Each role is a function and its arguments. A consumer is a warpgroup, and also gets its number."""
     consumers = [(consumer[0], (*consumer[1], gl.constexpr(n))) for n in range(gl.constexpr(CONSUMERS).value)]
     others, count = len(consumers) - 1, len(helpers)  # the first consumer has the launch's own warps
-    warps, registers = [4] * others + [HELPER_WARPS] * count, [REGISTERS[0]] * others + [REGISTERS[1]] * count
+    each = [*HELPER_WARPS] if isinstance(HELPER_WARPS, gl.tuple) else [HELPER_WARPS] * count
+    warps, registers = [4] * others + each, [REGISTERS[0]] * others + [REGISTERS[1]] * count
     gl.warp_specialize([*consumers, *helpers], warps, registers, _semantic=_semantic, _generator=_generator)
 
 
@@ -173,25 +174,24 @@ def send_numbers(ring: Ring, n: gl.tensor, numbers: gl.tuple) -> None:
 
 @gluon.jit
 def receive_numbers(ring: Ring, n: gl.tensor) -> gl.tuple:
-    numbers = load_numbers(ring.tiles.index(wait_until_full(ring, n)))
-    release(ring, n)
-    return numbers
-
-
-@gluon.jit
-def load_numbers(slot: gl.shared_memory_descriptor) -> gl.tuple:
-    """A short vector in shared memory, as scalars."""
-    NUMBERS: gl.constexpr = slot.shape[0]
+    NUMBERS: gl.constexpr = ring.tiles.shape[1]
     layout: gl.constexpr = _in_every_thread(NUMBERS, gl.num_warps())
-    vector, numbers = slot.load(layout), ()  # type: gl.tensor, gl.tuple
+    vector = ring.tiles.index(wait_until_full(ring, n)).load(layout)
+    numbers = ()  # type: gl.tuple
     for i in gl.static_range(NUMBERS):
         numbers = numbers + (gl.sum(gl.where(gl.arange(0, NUMBERS, layout) == i, vector, 0), 0),)
+    release(ring, n)
     return numbers
 
 
 @gluon.constexpr_function
 def _in_every_thread(length: int, warps: int) -> Any:
     return gl.BlockedLayout([length], [32], [warps], [0])
+
+
+@gluon.jit
+def wait_for_products(PENDING: gl.constexpr, tiles: gl.tuple) -> gl.tuple:
+    return (warpgroup_mma_wait(PENDING, tiles),) if len(tiles) == 1 else warpgroup_mma_wait(PENDING, tiles)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ import torch
 
 from tilewright.core.policy import Pins
 from tilewright.kernels.gemm.config import GemmConfig, Objections
-from tilewright.kernels.gemm.heuristics.hopper_costs import FITS, Tile, Use, is_worth_sharing
+from tilewright.kernels.gemm.heuristics.hopper_costs import Tile, Use, fits_for, is_worth_sharing
 from tilewright.kernels.gemm.hopper.geometry import (
     LEFT_LINES,
     geometry_of,
@@ -22,7 +22,7 @@ from tilewright.kernels.gemm.hopper.geometry import (
 from tilewright.kernels.gemm.problem import Grouping, Layout, Problem
 from tilewright.targets import Target
 
-_FEW_ROWS = 64  # up to here the portable kernel is as quick, and it starts sooner
+_FEW_ROWS = 64  # up to here the portable kernel is as quick on plain weights, and it starts sooner
 _LEAST_K = 64  # a whole step. Thinner products, such as an adapter's, have not been timed on this kernel
 _MOST_GROUPS = 512  # the producer has their ends in its few registers
 _LONG_TERMS = 4e11  # M x N x K of a product that takes a millisecond
@@ -53,7 +53,11 @@ def is_candidate(problem: Problem, target: Target) -> bool:
     if not target.has_warpgroups:
         return False
     rows = max(problem.m // problem.groups, problem.expected) if problem.has_ragged_rows else problem.m
-    return rows > _FEW_ROWS and problem.k >= _LEAST_K and not against_product(problem, target)
+    return (
+        rows > (1 if problem.is_packed else _FEW_ROWS)
+        and problem.k >= _LEAST_K
+        and not against_product(problem, target)
+    )
 
 
 def choices(problem: Problem, target: Target, pins: Pins, may_share: bool) -> Iterator[Objections]:
@@ -63,7 +67,7 @@ def choices(problem: Problem, target: Target, pins: Pins, may_share: bool) -> It
         return
     kind = problem._replace(m=1, n=1, k=1, batch=1, expected=0)
     fused = Use.FUSED | Use.LONG if problem.m * problem.n * problem.k >= _LONG_TERMS else Use.FUSED
-    for tile, fit in FITS.items():
+    for tile, fit in fits_for(problem).items():
         if fit.use & fused or is_asked or not (problem.gated or problem.groups):
             shares = may_share and Use.SHARED in fit.use and not (problem.gated or problem.groups)
             for config, reason in _variations(tile, shares, kind, target, pins).items():

@@ -12,6 +12,7 @@ from tilewright.kernels.gemm.heuristics import nvidia_costs
 from tilewright.kernels.gemm.heuristics.nvidia_costs import memory_time, smooth_max
 from tilewright.kernels.gemm.heuristics.resources import expected_row_tiles, step_count, tile_count
 from tilewright.kernels.gemm.hopper.geometry import (
+    CHUNK,
     WARPGROUP_LINES,
     Geometry,
     Shares,
@@ -75,6 +76,26 @@ FITS = {
 }
 
 
+# For packed weights, which are the columns. They were timed apart, on an H100.
+PACKED_FITS = {
+    Tile(16, 192, 256, 6): Fit(1.0, 1.7, Use.FUSED | Use.SHARED),
+    Tile(64, 192, 256, 4): Fit(1.0, 2.0, Use.FUSED | Use.SHARED),
+    Tile(64, 128, 256, 5): Fit(1.2, 1.0, Use.SHARED),
+    Tile(128, 128, 256, 4): Fit(1.07, 1.0, Use.SHARED),
+    Tile(128, 192, 256, 3): Fit(0.97, 1.5, Use.FUSED | Use.SHARED),
+    Tile(192, 192, 128, 4): Fit(1.0, 1.0, Use.FUSED),
+    Tile(256, 128, 128, 4): Fit(1.0, 0.0, Use.FUSED),
+}
+# For block scales, whose 128 lines must each have a piece.
+SCALED_TILES = (Tile(128, 256, 128, 4), Tile(192, 128, 128, 5), Tile(128, 128, 128, 6))
+
+
+def fits_for(problem: Problem) -> dict[Tile, Fit]:
+    if problem.block_scaled:
+        return {tile: FITS[tile]._replace(use=Use.FUSED) for tile in SCALED_TILES}
+    return PACKED_FITS if problem.is_packed else FITS
+
+
 @dataclass
 class Constants:
     """In microseconds, and in bytes a microsecond."""
@@ -99,6 +120,7 @@ class Constants:
 
 CONSTANTS = Constants()
 _UNFITTED = Fit(1.05)
+_PACKED_SM_RATE, _DECODE_RATE = 2.78e6, 3.05e4  # of one SM, in terms and in weights
 _COUNTER = 1.0  # the launch that zeroes it
 _LEAST_SHARING_GAIN = 0.03
 # A product of so many microseconds runs wholly at the power limit. Loads take this share of a 128 x 256 tile's energy.
@@ -140,6 +162,11 @@ def _step_times(problem: Problem, config: GemmConfig, geometry: Geometry, fit: F
         step = fit.step * smooth_max(c.feeding, products, loads, c.latency / config.num_stages)
         return (step + zeros * depth / c.zero_rate) * _slowdown(geometry)
 
+    if problem.is_packed:  # a ragged tile skips its empty pieces
+        blocks = expected_row_tiles(problem, CHUNK) / max(expected_row_tiles(problem, width), 1)
+        products = height * min(blocks * CHUNK if problem.groups else width, width) * config.block_k / _PACKED_SM_RATE
+        step = fit.step * smooth_max(3, products, max(height, 128) * config.block_k / _DECODE_RATE)
+        return _Steps(step, step, height)
     if problem.has_ragged_rows:
         blocks = max(expected_row_tiles(problem, WARPGROUP_LINES), 1) / max(expected_row_tiles(problem, height), 1)
         busy = min(blocks * WARPGROUP_LINES, height)
@@ -156,7 +183,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     """In microseconds."""
     c, shared, geometry = CONSTANTS, nvidia_costs.CONSTANTS, geometry_of(problem, config)
     depth, sms = config.block_k * problem.dtype.itemsize, target.cores - config.idle_sms
-    fit = FITS.get(Tile(config.block_m, config.block_n, depth, config.num_stages), _UNFITTED)
+    fit = fits_for(problem).get(Tile(config.block_m, config.block_n, depth, config.num_stages), _UNFITTED)
     tiles, steps, area = tile_count(problem, config), step_count(problem, config), config.block_m * config.block_n
     (mean, slowest, busy), width = _step_times(problem, config, geometry, fit), sides(problem, config)[1]
 
@@ -171,9 +198,12 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     sm_time = (waves - 1) * (steps * (slowest + c.evening * (mean - slowest)) + between) + last_steps * slowest
 
     power = tiles * steps * depth * (busy * width / c.chip_rate + (busy + width) / c.l2_rate)
-    kernel = smooth_max(c.overlap, sm_time, memory_time(problem), power)
-    loads = (1 / busy + 1 / width) / _USUAL_LOADS
-    kernel *= 1 + min(kernel / _HEATING, 1) * _LOADS_SHARE * min(loads - 1, 1)
+    if problem.is_packed:  # its steps were timed whole
+        kernel = max(sm_time, memory_time(problem))
+    else:
+        kernel = smooth_max(c.overlap, sm_time, memory_time(problem), power)
+        loads = (1 / busy + 1 / width) / _USUAL_LOADS
+        kernel *= 1 + min(kernel / _HEATING, 1) * _LOADS_SHARE * min(loads - 1, 1)
     useful = min(tiles * steps * mean / sms, sm_time)
     costs = {
         "launch": shared.launch + fit.start + stored / c.last_store_rate + _COUNTER * bool(problem.groups),

@@ -11,6 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.gemm import formats, packed
+from tilewright.kernels.gemm.hopper.pieces import start_products
+from tilewright.kernels.gemm.hopper.producer import Job, Rings, first_column
 from tilewright.kernels.gemm.hopper.scales import weight_scale_pointers
 from tilewright.kernels.gemm.packed import PackedOperand
 from tilewright.kernels.lang import hopper
@@ -22,7 +24,71 @@ _FOUR_BYTES = gl.constexpr(
 
 
 @gluon.jit
-def decoded(
+def multiply_packed(
+    rings: Rings,
+    w: PackedOperand,
+    job: Job,
+    count: gl.tensor,
+    sums: gl.tuple,
+    FORM: gl.constexpr,
+    CONSUMER: gl.constexpr,
+) -> gl.tuple:
+    """A job's steps, after `count` others. A group's last tile leaves out the pieces that it has no rows for."""
+    if len(sums) == 1 or not FORM.ragged_right:
+        sums = _steps(rings, w, job, count, sums, FORM, CONSUMER)
+    elif job.span_size - job.column > FORM.offsets[len(sums) - 1]:
+        sums = _steps(rings, w, job, count, sums, FORM, CONSUMER)
+    else:
+        sums = multiply_packed(rings, w, job, count, sums[:-1], FORM, CONSUMER) + sums[-1:]
+    return sums
+
+
+@gluon.jit
+def _steps(
+    rings: Rings,
+    w: PackedOperand,
+    job: Job,
+    count: gl.tensor,
+    sums: gl.tuple,
+    FORM: gl.constexpr,
+    CONSUMER: gl.constexpr,
+) -> gl.tuple:
+    """Each step's weights are decoded while the tensor cores multiply those of the step before."""
+    slot, left = _take(rings, w, job, count, 0, FORM, CONSUMER)
+    for step in range(1, job.steps):
+        running = start_products(rings.stages, slot, left, sums, True, FORM)
+        slot, left = _take(rings, w, job, count, step, FORM, CONSUMER)
+        # The compilers would wait for the products first. They move no work past a volatile copy and a wait's loop.
+        left = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [left], left.dtype, False, 2)
+        hopper.wait_until_full(rings.stages, count + step)
+        sums = hopper.wait_for_products(0, running)[: len(sums)]
+        hopper.release(rings.stages, count + step - 1)
+    sums = hopper.wait_for_products(0, start_products(rings.stages, slot, left, sums, True, FORM))[: len(sums)]
+    hopper.release(rings.stages, count + job.steps - 1)
+    return sums
+
+
+@gluon.jit
+def _take(
+    rings: Rings,
+    w: PackedOperand,
+    job: Job,
+    count: gl.tensor,
+    step: gl.tensor,
+    FORM: gl.constexpr,
+    CONSUMER: gl.constexpr,
+) -> gl.tuple:
+    """Waits for a step's stage, and returns its slot and this consumer's weights."""
+    slot = hopper.wait_until_full(rings.stages, count + step)
+    own = slot * FORM.consumers + CONSUMER
+    corner = job.batch, job.row + CONSUMER * WARPGROUP_ROWS, first_column(job, FORM) + step * FORM.depth
+    scale_tiles = [slots.index(own) for slots in rings.scales]
+    tile = _decoded(w, rings.stages.tiles[0].index(own), scale_tiles, corner, rings.stages.tiles[1].dtype, FORM)
+    return slot, gl.convert_layout(tile, hopper.operand_layout(FORM.pieces[0]), assert_trivial=True)
+
+
+@gluon.jit
+def _decoded(
     w: PackedOperand,
     block: gl.shared_memory_descriptor,
     scale_tiles: gl.tuple,

@@ -31,8 +31,8 @@ class Form:
     bits: int  # of an operand's element
     depth: int  # of a step
     gathers: bool
-    copies: bool  # the producer's threads copy rows or scales
-    producer_warps: int
+    copying_warps: int  # whose threads copy gathered rows or scales
+    is_packed: bool
     per_element: int  # values of the left operand in each element that TMA loads
     ragged_right: bool  # the groups' rows are the right operand's lines
     block_scaled: bool
@@ -64,8 +64,9 @@ def form_for(geometry: Geometry, outputs: int, out_size: int, spare_slots: int, 
     # The tile before has the same stores, so the search for a buffer's last use wraps around.
     stores = [Store(*buffer, (buffers[n:] + buffers[:n])[::-1].index(buffer)) for n, buffer in enumerate(buffers)]
     chunk_registers = WARPGROUP_LINES * widths[-1] * out_size // (128 * 4)
-    # With several outputs, held chunks would make the epilogue spill.
-    held = min(widest - slots[-1], geometry.spare_registers // chunk_registers) if outputs == 1 else 0
+    # With several outputs or packed weights, held chunks would make the epilogue spill.
+    may_hold = outputs == 1 and not known["is_packed"]
+    held = min(widest - slots[-1], geometry.spare_registers // chunk_registers) if may_hold else 0
     return Form(
         swapped=geometry.swapped,
         consumers=geometry.consumers,
@@ -73,7 +74,7 @@ def form_for(geometry: Geometry, outputs: int, out_size: int, spare_slots: int, 
         pieces=geometry.pieces,
         offsets=(0, *accumulate(geometry.pieces)),
         gathers=geometry.gathers,
-        producer_warps=geometry.producer_warps,
+        copying_warps=geometry.copying_warps,
         promotes=geometry.promotes,
         left_in_registers=geometry.left_in_registers,
         overlaps_steps=not (geometry.promotes or geometry.left_in_registers),

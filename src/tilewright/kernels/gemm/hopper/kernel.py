@@ -12,14 +12,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from tilewright.kernels.gemm.hopper import stream_k
-from tilewright.kernels.gemm.hopper.decoding import decoded
-from tilewright.kernels.gemm.hopper.producer import Job, Rings, first_line, lines_left, new_rings, produce
+from tilewright.kernels.gemm.hopper.decoding import multiply_packed
+from tilewright.kernels.gemm.hopper.pieces import oriented, start_products
+from tilewright.kernels.gemm.hopper.producer import Job, Rings, copy_scales, first_line, lines_left, new_rings, produce
 from tilewright.kernels.gemm.hopper.results import Corner, chunks_of, new_staging, store_chunks
 from tilewright.kernels.gemm.hopper.scales import piece_scales
 from tilewright.kernels.gemm.schedule import Span
 from tilewright.kernels.lang import hopper
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.hopper import WARPGROUP_ROWS, Ring
+from tilewright.kernels.lang.hopper import WARPGROUP_ROWS
 
 
 def _name_in_profiles(specialisation: Any) -> str:
@@ -44,15 +45,28 @@ def gemm(
     FORM: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    rings, lines = new_rings(left, right, FORM), epilogue.n if FORM.swapped else epilogue.m
+    rings = new_rings(left, right, FORM)
+    lines = epilogue.n * (1 if FORM.gate == "" else 2) if FORM.swapped else epilogue.m
     wait_for_predecessor(PDL)
-    hopper.run_roles(
-        (_consume, (rings, scales, epilogue, lines, sharing, EPILOGUE, ACTIVATION, ORDER, FORM)),
-        FORM.consumers,
-        [(produce, (rings, left, right, scales, lines, schedule, groups, counter, sharing, ORDER, FORM))],
-        FORM.producer_warps,
-        FORM.registers,
-    )
+    if FORM.is_packed:
+        hopper.run_roles(
+            (_consume, (rings, scales, epilogue, lines, sharing, EPILOGUE, ACTIVATION, ORDER, FORM)),
+            FORM.consumers,
+            [
+                (copy_scales, (rings, scales, FORM)),
+                (produce, (rings, left, right, scales, lines, schedule, groups, counter, sharing, ORDER, FORM)),
+            ],
+            (FORM.copying_warps, 1),
+            FORM.registers,
+        )
+    else:
+        hopper.run_roles(
+            (_consume, (rings, scales, epilogue, lines, sharing, EPILOGUE, ACTIVATION, ORDER, FORM)),
+            FORM.consumers,
+            [(produce, (rings, left, right, scales, lines, schedule, groups, counter, sharing, ORDER, FORM))],
+            max(FORM.copying_warps, 1),
+            FORM.registers,
+        )
 
 
 @gluon.jit
@@ -77,16 +91,19 @@ def _consume(
     held = chunks_of(_zeros(FORM), epilogue, corner, DTYPE, EPILOGUE, ACTIVATION, FORM)[AT_ONCE:]  # for their types
     while job.steps > 0:
         if lines_left(job, lines, ORDER, FORM) > CONSUMER * WARPGROUP_ROWS:
-            sums = _step(rings, scales, job, count, 0, _zeros(FORM), False, FORM, CONSUMER)
-            for step in range(1, job.steps):
-                if step <= waiting:
-                    store_chunks(held, AT_ONCE, step - 1, step, outputs, staging, corner, FORM)
-                sums = _step(rings, scales, job, count, step, sums, True, FORM, CONSUMER)
-            if job.steps <= waiting:
-                store_chunks(held, AT_ONCE, job.steps - 1, waiting, outputs, staging, corner, FORM)
-            if FORM.overlaps_steps:
-                sums = _wait(0, sums)
-                hopper.release(rings.stages, count + job.steps - 1)
+            if FORM.is_packed:
+                sums = multiply_packed(rings, scales, job, count, _zeros(FORM), FORM, CONSUMER)
+            else:
+                sums = _step(rings, count, _zeros(FORM), False, FORM, CONSUMER)
+                for step in range(1, job.steps):
+                    if step <= waiting:
+                        store_chunks(held, AT_ONCE, step - 1, step, outputs, staging, corner, FORM)
+                    sums = _step(rings, count + step, sums, True, FORM, CONSUMER)
+                if job.steps <= waiting:
+                    store_chunks(held, AT_ONCE, job.steps - 1, waiting, outputs, staging, corner, FORM)
+                if FORM.overlaps_steps:
+                    sums = hopper.wait_for_products(0, sums)
+                    hopper.release(rings.stages, count + job.steps - 1)
 
             corner, finishes = _corner(job, epilogue, ORDER, FORM, CONSUMER), True
             if sharing is not None:
@@ -128,76 +145,25 @@ def _zeros(FORM: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _step(
-    rings: Rings,
-    scales: gl.tuple,
-    job: Job,
-    count: gl.tensor,  # of the steps before this job
-    step: gl.tensor,
-    sums: gl.tuple,
-    FOLLOWS: gl.constexpr,
-    FORM: gl.constexpr,
-    CONSUMER: gl.constexpr,
+    rings: Rings, n: gl.tensor, sums: gl.tuple, FOLLOWS: gl.constexpr, FORM: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tuple:
     """If steps overlap, its products may still be running when it returns, but not those of the step that it follows.
 
     Otherwise another consumer has the tensor cores while this one waits.
     """
-    stages, n = rings.stages, count + step
-    slot = hopper.wait_until_full(stages, n)
+    slot = hopper.wait_until_full(rings.stages, n)
     if FORM.gathers:
         fence_async_shared()
-    left = stages.tiles[0].index(slot * FORM.consumers + CONSUMER)
-    if FORM.scale_words > 0:
-        k = step * FORM.depth + (0 if FORM.ragged_right else job.span_start)
-        tiles = [slots.index(slot * FORM.consumers + CONSUMER) for slots in rings.scales]
-        corner = job.batch, job.row + CONSUMER * WARPGROUP_ROWS, k
-        left = decoded(scales, left, tiles, corner, stages.tiles[1].dtype, FORM)
-    else:
-        left = _oriented(left, not FORM.left_k_major)
-        if FORM.left_in_registers:
-            left = left.load(hopper.operand_layout(FORM.pieces[0], FORM.bits))
+    left = oriented(rings.stages.tiles[0].index(slot * FORM.consumers + CONSUMER), not FORM.left_k_major)
+    if FORM.left_in_registers:
+        left = left.load(hopper.operand_layout(FORM.pieces[0], FORM.bits))
     if FORM.promotes:
-        sums = _promote(rings, slot, count >= 0, left, sums, FORM, CONSUMER)
-    elif FORM.ragged_right:
-        sums = _multiply_filled(stages, slot, left, sums, job.span_size - job.column, FOLLOWS, FORM)
+        sums = _promote(rings, slot, n >= 0, left, sums, FORM, CONSUMER)
     else:
-        sums = _multiply(stages, slot, left, sums, FOLLOWS, FORM)
+        running = start_products(rings.stages, slot, left, sums, FOLLOWS, FORM)
+        sums = hopper.wait_for_products(len(sums) if FORM.overlaps_steps else 0, running)[: len(sums)]
     if FOLLOWS or not FORM.overlaps_steps:
-        hopper.release(stages, n - 1 if FORM.overlaps_steps else n)
-    return sums
-
-
-@gluon.jit
-def _multiply(
-    stages: Ring, slot: gl.tensor, left: gl.tensor, sums: gl.tuple, FOLLOWS: gl.constexpr, FORM: gl.constexpr
-) -> gl.tuple:
-    added, read = (), ()  # type: gl.tuple, gl.tuple
-    for i in gl.static_range(len(sums)):
-        right = _oriented(stages.tiles[1 + i].index(slot), FORM.right_k_major)
-        if FORM.left_in_registers:  # they must stay as they are until the wait
-            left = gl.convert_layout(left, hopper.operand_layout(FORM.pieces[i], FORM.bits), assert_trivial=True)
-            read = read + (left,)
-        added = added + (warpgroup_mma(left, right, sums[i], use_acc=FOLLOWS, is_async=True),)
-    return _wait(len(sums) if FORM.overlaps_steps else 0, added + read)[: len(sums)]
-
-
-@gluon.jit
-def _multiply_filled(
-    stages: Ring,
-    slot: gl.tensor,
-    left: gl.tensor,
-    sums: gl.tuple,
-    lines: gl.tensor,
-    FOLLOWS: gl.constexpr,
-    FORM: gl.constexpr,
-) -> gl.tuple:
-    """By the pieces that hold any of the right operand's `lines`. A branch between two products would serialise them."""
-    if len(sums) == 1:
-        sums = _multiply(stages, slot, left, sums, FOLLOWS, FORM)
-    elif lines > FORM.offsets[len(sums) - 1]:
-        sums = _multiply(stages, slot, left, sums, FOLLOWS, FORM)
-    else:
-        sums = _multiply_filled(stages, slot, left, sums[:-1], lines, FOLLOWS, FORM) + sums[-1:]
+        hopper.release(rings.stages, n - 1 if FORM.overlaps_steps else n)
     return sums
 
 
@@ -206,33 +172,24 @@ def _promote(
     rings: Rings,
     slot: gl.tensor,
     always: gl.tensor,
-    left: gl.tensor,
+    left: gl.shared_memory_descriptor,
     sums: gl.tuple,
     FORM: gl.constexpr,
     CONSUMER: gl.constexpr,
 ) -> gl.tuple:
-    """The tensor cores add fp8 at a lower precision, so each step's product is added here, times any scales."""
-    factors = piece_scales(rings.scales, slot, FORM, CONSUMER) if FORM.block_scaled else None
-    added = ()  # type: gl.tuple
+    """The tensor cores add fp8 at a lower precision, so each step's product is added here, times any scales.
+
+    With scales, ptxas would start a product before the last is added, and spill. The branch and the wait prevent it.
+    """
+    factors, added = piece_scales(rings.scales, slot, FORM, CONSUMER) if FORM.block_scaled else (), ()  # type: gl.tuple, gl.tuple
     for i in gl.static_range(len(sums)):
         total = sums[i]
-        # The branch always runs. It keeps ptxas from starting this product during the last one's sum, which spills.
-        if i == 0 or factors is None or always:
-            right = _oriented(rings.stages.tiles[1 + i].index(slot), FORM.right_k_major)
+        if i == 0 or not FORM.block_scaled or always:
+            right = oriented(rings.stages.tiles[1 + i].index(slot), FORM.right_k_major)
             product = warpgroup_mma(left, right, hopper.zeros(FORM.pieces[i], FORM.bits), use_acc=False, is_async=True)
             product = warpgroup_mma_wait(0, [product])
-            total += product if factors is None else product * factors[i]
-            if factors is not None and i < len(sums) - 1:
+            total += product * factors[i] if FORM.block_scaled else product
+            if FORM.block_scaled and i < len(sums) - 1:
                 total = warpgroup_mma_wait(0, [total])
         added = added + (total,)
     return added
-
-
-@gluon.jit
-def _oriented(block: gl.shared_memory_descriptor, TRANSPOSE: gl.constexpr) -> Any:
-    return hopper.as_matrix(block).permute((1, 0)) if TRANSPOSE else hopper.as_matrix(block)
-
-
-@gluon.jit
-def _wait(PENDING: gl.constexpr, sums: gl.tuple) -> gl.tuple:
-    return (warpgroup_mma_wait(PENDING, sums),) if len(sums) == 1 else warpgroup_mma_wait(PENDING, sums)

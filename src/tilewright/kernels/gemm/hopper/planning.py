@@ -74,13 +74,16 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         bits=8 * size,
         shifted=bool(shifted),
         depth=config.block_k,
-        copies=geometry.producer_warps > 1 or problem.block_scaled,
+        is_packed=problem.is_packed,
         ragged_right=geometry.swapped and problem.has_ragged_rows,
         block_scaled=problem.block_scaled,
         gate="" if not problem.gated else "left" if packed else "halves" if len(product.weights) > 1 else "interleaved",
         left_k_major=_is_k_major(left),
         right_k_major=_is_k_major(right[0]),
-        wide_index=index_dtype(*epilogue.terms, epilogue.row_scale, packed and packed.scales) is torch.int64,
+        wide_index=index_dtype(
+            *epilogue.terms, epilogue.row_scale, packed and packed.scales, geometry.gathers and product.x
+        )
+        is torch.int64,
         **_packed_traits(packed, config.block_k),
     )
     lines = WARPGROUP_LINES // (2 if form.gate == "left" else 1)

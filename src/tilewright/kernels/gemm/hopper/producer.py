@@ -10,7 +10,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from tilewright.kernels.gemm.hopper.scales import copy_block_scales, copy_weight_scales, new_slots
 from tilewright.kernels.gemm.hopper.stream_k import Sharing, my_share
-from tilewright.kernels.gemm.loads import BlockCursor, PointerOperand, gather_row_index, tile_cursor
+from tilewright.kernels.gemm.loads import BlockCursor, PointerOperand, TmaOperand, gather_row_index, tile_cursor
+from tilewright.kernels.gemm.packed import PackedOperand
+from tilewright.kernels.gemm.scaled import BlockScales
 from tilewright.kernels.gemm.schedule import Span, TilePosition, count_ragged_tiles, count_tiles, locate
 from tilewright.kernels.lang import hopper
 from tilewright.kernels.lang.hopper import WARPGROUP_ROWS, Ring
@@ -41,22 +43,18 @@ class Rings(NamedTuple):
 @gluon.jit
 def new_rings(left: gl.tuple, right: gl.tuple, FORM: gl.constexpr) -> Rings:
     SLOTS: gl.constexpr = FORM.stages * FORM.consumers
-    tiles = (_slots_for(left, SLOTS, WARPGROUP_ROWS, FORM),)  # type: gl.tuple
-    for i in gl.static_range(len(FORM.pieces)):
-        tiles = tiles + (_slots_for(right[i], FORM.stages, FORM.pieces[i], FORM),)
-    WRITERS: gl.constexpr = 1 + 32 * FORM.producer_warps * FORM.copies  # each thread that copies arrives
-    jobs = hopper.new_number_ring(_JOB_FIELDS, FORM.consumers)
-    return Rings(jobs, hopper.ring_of(tiles, FORM.stages, WRITERS, FORM.consumers), new_slots(FORM))
-
-
-@gluon.jit
-def _slots_for(matrix: gl.tuple, SLOTS: gl.constexpr, LINES: gl.constexpr, FORM: gl.constexpr) -> Any:
-    if matrix.kind == "pointer":
-        DTYPE: gl.constexpr = matrix.pointer.dtype.element_ty
-        layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([LINES, FORM.depth], DTYPE)
-        return gl.allocate_shared_memory(DTYPE, [SLOTS, LINES, FORM.depth], layout)
+    if FORM.gathers:
+        DTYPE: gl.constexpr = left.pointer.dtype.element_ty
+        layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([WARPGROUP_ROWS, FORM.depth], DTYPE)
+        left_tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, WARPGROUP_ROWS, FORM.depth], layout)
     else:
-        return hopper.slots_for(matrix.descriptor, SLOTS)
+        left_tiles = hopper.slots_for(left.descriptor, SLOTS)
+    right_tiles = [hopper.slots_for(piece.descriptor, FORM.stages) for piece in right]  # type: gl.tuple
+    WRITERS: gl.constexpr = 1 + 32 * FORM.copying_warps  # each thread that copies arrives
+    jobs = hopper.new_number_ring(_JOB_FIELDS, FORM.consumers + FORM.is_packed)
+    return Rings(
+        jobs, hopper.ring_of((left_tiles,) + right_tiles, FORM.stages, WRITERS, FORM.consumers), new_slots(FORM)
+    )
 
 
 @gluon.jit
@@ -126,12 +124,31 @@ def _job(
 
 
 @gluon.jit
+def copy_scales(rings: Rings, w: PackedOperand, FORM: gl.constexpr) -> None:
+    """The role that copies the scales of packed weights. The producer has no time to."""
+    job, jobs, count = Job(*hopper.receive_numbers(rings.jobs, 0)), 1, 0
+    while job.steps > 0:
+        for step in range(job.steps):
+            slot, k = hopper.wait_until_empty(rings.stages, count + step), first_column(job, FORM) + step * FORM.depth
+            copy_weight_scales(w, job.batch, job.row, k, rings.scales, slot, FORM)
+            async_copy.mbarrier_arrive(rings.stages.full.index(slot), increment_count=False)
+        count += job.steps
+        job, jobs = Job(*hopper.receive_numbers(rings.jobs, jobs)), jobs + 1
+
+
+@gluon.jit
+def first_column(job: Job, FORM: gl.constexpr) -> gl.tensor:
+    """Of a job's packed weights."""
+    return 0 if FORM.ragged_right else job.span_start
+
+
+@gluon.jit
 def _run(
     rings: Rings,
     sent: gl.tuple,
     left: gl.tuple,
     right: gl.tuple,
-    scales: gl.tuple,
+    scales: BlockScales,
     lines: gl.tensor,
     job: Job,
     first_step: gl.tensor,
@@ -145,80 +162,72 @@ def _run(
     """
     hopper.send_numbers(rings.jobs, sent[0], job)
     CONSUMERS: gl.constexpr = FORM.consumers
-    LEFT_BYTES: gl.constexpr = 0 if left.kind == "pointer" else left.descriptor.block_type.nbytes
-    RIGHT_BYTES: gl.constexpr = 0 if right[0].kind == "pointer" else FORM.offsets[-1] * FORM.depth * FORM.bits // 8
+    LEFT_BYTES: gl.constexpr = 0 if FORM.gathers else left.descriptor.block_type.nbytes
+    RIGHT_BYTES: gl.constexpr = FORM.offsets[-1] * FORM.depth * FORM.bits // 8
     busy = gl.minimum(gl.cdiv(lines_left(job, lines, ORDER, FORM), WARPGROUP_ROWS), CONSUMERS)
-    rows, columns = (), ()  # type: gl.tuple, gl.tuple
-    for consumer in gl.static_range(CONSUMERS):
-        first = gl.maximum(job.row + first_line(lines, consumer, FORM), 0)
-        rows = rows + (_cursor(left, job, first, WARPGROUP_ROWS, not FORM.swapped, ORDER),)
-    for i in gl.static_range(len(FORM.pieces)):
-        columns = columns + (_cursor(right[i], job, job.column + FORM.offsets[i], FORM.pieces[i], FORM.swapped, ORDER),)
+    if FORM.gathers:
+        rows = ()  # type: gl.tuple
+        for consumer in gl.static_range(CONSUMERS):
+            rows = rows + (_gathered_rows(left, job, consumer * WARPGROUP_ROWS, ORDER.block_k),)
+    else:
+        rows = _cursor(left, job, job.row, not FORM.swapped, ORDER)
+    columns = _cursor(right[0], job, job.column, FORM.swapped, ORDER)
 
     for step in range(job.steps):
         slot, k = hopper.wait_until_empty(rings.stages, sent[1] + step), (first_step + step) * FORM.depth
         full = rings.stages.full.index(slot)
-        for count in gl.static_range(1, CONSUMERS + 1):  # Gluon wants a constant number of bytes
-            mbarrier.expect(full, RIGHT_BYTES + count * LEFT_BYTES, pred=busy == count)
+        for number in gl.static_range(1, CONSUMERS + 1):  # Gluon wants a constant number of bytes
+            mbarrier.expect(full, RIGHT_BYTES + number * LEFT_BYTES, pred=busy == number)
         for i in gl.static_range(len(FORM.pieces)):
-            _load(right[i], columns[i], k, full, rings.stages.tiles[1 + i].index(slot))
+            _load(right[i], columns, FORM.offsets[i], k, full, rings.stages.tiles[1 + i].index(slot))
         for consumer in gl.static_range(CONSUMERS):
             if consumer < busy:
                 tile = rings.stages.tiles[0].index(slot * CONSUMERS + consumer)
-                _load(left, rows[consumer], k // FORM.per_element, full, tile)
+                if FORM.gathers:
+                    _gather(left, rows[consumer], k, tile)
+                else:
+                    offset = gl.maximum(first_line(lines, consumer, FORM), -job.row)
+                    _load(left, rows, offset, k // FORM.per_element, full, tile)
         if FORM.block_scaled:
-            row = job.row + (job.span_start if ORDER.ragged_rows else 0)
-            copy_block_scales(
-                scales,
-                job.batch,
-                row,
-                job.column,
-                k + (job.span_start if ORDER.grouping == "ragged depth" else 0),
-                rings.scales,
-                slot,
-                FORM,
-            )
-        elif FORM.scale_words > 0:
-            copy_weight_scales(scales, job.batch, job.row, k, rings.scales, slot, FORM)
-        if FORM.copies:
+            copy_block_scales(scales, job.batch, rows.line, job.column, rows.k_start + k, rings.scales, slot, FORM)
+        if FORM.gathers or FORM.block_scaled:
             async_copy.mbarrier_arrive(full, increment_count=False)
     return sent[0] + 1, sent[1] + job.steps
 
 
 @gluon.jit
-def _cursor(
-    matrix: gl.tuple, job: Job, first: gl.tensor, LINES: gl.constexpr, IS_X: gl.constexpr, ORDER: gl.constexpr
-) -> Any:
-    """That of gathered rows is their places in x, which are negative for those that read as zero."""
-    if matrix.kind == "pointer":
-        layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // ORDER.block_k, ORDER.block_k // 8], [4, 1], [1, 0])
-        rows = first + gl.arange(0, LINES, gl.SliceLayout(1, layout))
-        index = gather_row_index(matrix.gather, job.span_start + rows, rows < job.span_size)
-        return gl.where((rows < job.span_size) & (index < matrix.lines), index, -1)
-    elif IS_X and ORDER.ragged_rows:
+def _cursor(matrix: TmaOperand, job: Job, first: gl.tensor, IS_X: gl.constexpr, ORDER: gl.constexpr) -> BlockCursor:
+    if IS_X and ORDER.ragged_rows:
         return BlockCursor((0,), job.span_start + first, 0)
     else:
         k_span = Span(job.span_start, job.span_size) if ORDER.grouping == "ragged depth" else None
-        return tile_cursor(matrix, job.batch, first, None, k_span, LINES, gl.int32)
+        return tile_cursor(matrix, job.batch, first, None, k_span, ORDER.block_m, gl.int32)
 
 
 @gluon.jit
 def _load(
-    matrix: gl.tuple,
-    cursor: gl.tuple,
+    matrix: TmaOperand,
+    cursor: BlockCursor,
+    offset: gl.tensor,
     k: gl.tensor,
     full: gl.shared_memory_descriptor,
     tile: gl.shared_memory_descriptor,
 ) -> None:
-    if matrix.kind == "pointer":
-        _gather(matrix, cursor, k, tile)
+    line = cursor.line + offset
+    if matrix.paired:  # the halves' lines follow each other, or alternate
+        at = (0, line // 2, k) if tile.shape[1] == 2 else (line // 2, 0, k)  # type: gl.tuple
     else:
-        outer, line, k_start = cursor
-        if matrix.paired:  # the halves' lines follow each other, or alternate
-            at = (0, line // 2, k) if tile.shape[1] == 2 else (line // 2, 0, k)  # type: gl.tuple
-        else:
-            at = (line, k_start + k) if matrix.k_major else (k_start + k, line)
-        hopper.async_load(matrix.descriptor, outer + at, full, tile)
+        at = (line, cursor.k_start + k) if matrix.k_major else (cursor.k_start + k, line)
+    hopper.async_load(matrix.descriptor, cursor.outer + at, full, tile)
+
+
+@gluon.jit
+def _gathered_rows(x: PointerOperand, job: Job, OFFSET: gl.constexpr, BLOCK_K: gl.constexpr) -> gl.tensor:
+    """Their places in x, which are negative for those that read as zero."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // BLOCK_K, BLOCK_K // 8], [4, 1], [1, 0])
+    rows = job.row + OFFSET + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, layout))
+    index = gather_row_index(x.gather, job.span_start + rows, rows < job.span_size)
+    return gl.where((rows < job.span_size) & (index < x.lines), index, -1)
 
 
 @gluon.jit

@@ -25,7 +25,7 @@ def new_slots(FORM: gl.constexpr) -> gl.tuple:
         slots = slots + (gl.allocate_shared_memory(gl.uint32, [SLOTS, WARPGROUP_ROWS, FORM.scale_runs], _PLAIN),)
     if FORM.block_scaled:
         of_x = gl.allocate_shared_memory(gl.float32, [SLOTS, WARPGROUP_ROWS], _PLAIN_VECTOR)
-        slots = of_x, gl.allocate_shared_memory(gl.float32, [FORM.stages, len(FORM.pieces)], _PLAIN_VECTOR)
+        slots = of_x, gl.allocate_shared_memory(gl.float32, [FORM.stages * len(FORM.pieces), 1], _PLAIN_VECTOR)
     return slots
 
 
@@ -52,7 +52,9 @@ def copy_weight_scales(
     slot: gl.tensor,
     FORM: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [32 // FORM.scale_runs, FORM.scale_runs], [4, 1], [1, 0])
+    layout: gl.constexpr = gl.BlockedLayout(
+        [1, 1], [32 // FORM.scale_runs, FORM.scale_runs], [gl.num_warps(), 1], [1, 0]
+    )
     CONSUMERS: gl.constexpr = FORM.consumers
     for consumer in gl.static_range(CONSUMERS):
         pointers, inside = weight_scale_pointers(w, batch, first + consumer * WARPGROUP_ROWS, k, layout, FORM)
@@ -78,13 +80,17 @@ def copy_block_scales(
         rows = row + consumer * WARPGROUP_ROWS + gl.arange(0, WARPGROUP_ROWS, layout)
         tile = slots[0].index(slot * CONSUMERS + consumer)
         hopper.async_load_by_pointer(tile, scaled.scale_pointers(scales.x, batch, rows, k))
-    blocks = column // SCALE_BLOCK + gl.arange(0, len(FORM.pieces), layout)
-    hopper.async_load_by_pointer(slots[1].index(slot), scaled.scale_pointers(scales.w, batch, blocks, k))
+    for piece in gl.static_range(len(FORM.pieces)):
+        block = column // SCALE_BLOCK + gl.arange(piece, piece + 1, layout)
+        tile = slots[1].index(slot * len(FORM.pieces) + piece)
+        hopper.async_load_by_pointer(tile, scaled.scale_pointers(scales.w, batch, block, k))
 
 
 @gluon.jit
 def piece_scales(slots: gl.tuple, slot: gl.tensor, FORM: gl.constexpr, CONSUMER: gl.constexpr) -> gl.tuple:
     """For each piece, a column of factors for its product."""
     rows: gl.constexpr = gl.SliceLayout(1, hopper.accumulator_layout(SCALE_BLOCK, FORM.bits))
-    of_x = slots[0].index(slot * FORM.consumers + CONSUMER).load(rows)[:, None]
-    return [of_x * of_w for of_w in hopper.load_numbers(slots[1].index(slot))]
+    of_x, factors = slots[0].index(slot * FORM.consumers + CONSUMER).load(rows), ()  # type: gl.tensor, gl.tuple
+    for piece in gl.static_range(len(FORM.pieces)):
+        factors = factors + ((of_x * slots[1].index(slot * len(FORM.pieces) + piece).load(rows))[:, None],)
+    return factors
