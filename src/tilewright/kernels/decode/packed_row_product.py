@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec, are_multiples, cdiv
-from tilewright.core.sizes import maximum, minimum
+from tilewright.core.sizes import minimum
 from tilewright.kernels.decode.layers import Layers, added, layers_of, lines_of, of_tile
 from tilewright.kernels.decode.norm import Norm
 from tilewright.kernels.decode.row_product import Row, load_chunks, prologue
@@ -19,8 +19,9 @@ from tilewright.kernels.gemm.product import index_dtype
 from tilewright.kernels.hints import register_budget
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
 
-X = {"vectors": 8, "warps_per_sm": 16, "tiles": 8, "per": 1, "ahead": 0, "regs": 128}
-_WARPS = (1, 2, 4, 8, 16)
+# Timed on an H100, in chains of Qwen3-8B's layers.
+_WARPS, _CHUNKS_PER_LINE = (1, 2, 4, 8, 16), 1.5  # a longer line gets more warps
+_VECTORS_PER_THREAD, _REGISTERS, _WARPS_PER_SM = 8, 128, 16
 _LEAST_LINES = 2  # so many fill a matrix instruction
 
 
@@ -150,7 +151,7 @@ def launch(
     depth, first = int(row.x.shape[-1]), max(weights, key=lambda w: w.scales.shape[1]).argument(p.target)
     lines, warps = _tile(p, depth * weights[0].packing.bits // 8, operands=2 if gate else 1)
     layers, tiles = layers_of(outs, [w.argument(p.target).tensors for w in weights], addends, lines, bool(gate))
-    programs = maximum(p.target.cores * max(X["warps_per_sm"] // warps, 1), cdiv(tiles, X["tiles"]))
+    programs = p.target.cores * max(_WARPS_PER_SM // warps, 1)
     strides = {"row_stride": first.row_stride.value, "scale_row_stride": first.scale_row_stride}
     p.release_early()
     p.launch(
@@ -168,15 +169,15 @@ def launch(
         WHOLE=are_multiples(lines, *layers.widths),
         INDEX=index_dtype(weights),
         num_warps=warps,
-        options=register_budget(p.target, X["regs"]),
+        options=register_budget(p.target, _REGISTERS),
     )
 
 
 def _tile(p: Planner, line_bytes: int, operands: int) -> tuple[int, int]:
     """Returns a program's lines of each operand, and its warps."""
     vectors = cdiv(line_bytes, 16 * 32)
-    warps = next((count for count in _WARPS if vectors <= count * X["per"] * 1.5), _WARPS[-1])
+    warps = next((count for count in _WARPS if vectors <= count * _CHUNKS_PER_LINE), _WARPS[-1])
     if p.target.interpreted:  # where time goes by the count of programs
         return 64, warps
-    lines = max(X["vectors"] // (cdiv(vectors, warps) * operands), _LEAST_LINES)
+    lines = max(_VECTORS_PER_THREAD // (cdiv(vectors, warps) * operands), _LEAST_LINES)
     return 1 << (lines.bit_length() - 1), warps

@@ -55,8 +55,10 @@ class Schedule(NamedTuple):
 
 
 def schedule_for(prologue: Prologue) -> Schedule:
-    """A thread holds 64 values in float32. With one result, two programs share an SM and hide each other's loads."""
-    return Schedule(512, 128) if prologue.function is prologues.activation_backward else Schedule(256, 128)
+    """Timed on an H100. With one result, two programs share an SM and hide each other's loads."""
+    if prologue.function is prologues.copy or prologue.interleaved:
+        return Schedule(256, 128)
+    return Schedule(512, 128 if prologue.function is prologues.activation_backward else 64)
 
 
 def launch(

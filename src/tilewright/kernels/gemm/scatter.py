@@ -14,7 +14,7 @@ from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.epilogue import in_vectors
 from tilewright.kernels.gemm.matrices import Indexed, moving_strides, padded_like
-from tilewright.kernels.hints import ONE, index_dtype
+from tilewright.kernels.hints import EVICT_FIRST, ONE, index_dtype
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
@@ -138,10 +138,11 @@ def tilewright_gather_rows(
 ) -> None:
     """An index out of range gives zeros. With a `limit`, it writes only the zeros of the slots that are empty."""
     wait_for_predecessor(PDL)
-    across = tl.cdiv(out.width, COLUMNS)
+    down = tl.cdiv(out_rows, ROWS)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        rows = tl.cast(tile // across, INDEX) * ROWS + tl.arange(0, ROWS)
-        columns = tl.cast(tile % across, INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        # Down one band of columns at a time, so that the source's band stays in L2 for the rows that repeat.
+        rows = tl.cast(tile % down, INDEX) * ROWS + tl.arange(0, ROWS)
+        columns = tl.cast(tile // down, INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         source_row, rows = tl.load(index + rows, rows < out_rows, other=0)[:, None], rows[:, None]
         inside = (rows < out_rows) & (columns < out.width)
         if limit is not None:
@@ -149,7 +150,7 @@ def tilewright_gather_rows(
         else:
             row = pointers(source, source_row.to(INDEX), columns)
             values = tl.load(row, inside & _is_filled(source_row, source_rows), other=0.0)
-            tl.store(pointers(out, rows, columns), values, inside)
+            tl.store(pointers(out, rows, columns), values, inside, eviction_policy=EVICT_FIRST)
 
 
 def gather_rows(p: Planner, x: Indexed) -> Spec:

@@ -92,7 +92,7 @@ def _variations(tile: Tile, shares: bool, kind: Problem, target: Target, pins: P
             warp_specialized=True,
             stream_k=stream_k,
         )
-        for realign in ((False, True) if kind.gathered else (False,))
+        for realign in ((False,) if not kind.gathered else (True,) if kind.is_packed else (False, True))
         for stream_k in (False, True)[: 1 + shares]
     ]
     if pinned.get("warp_specialized"):
@@ -128,6 +128,8 @@ def against_config(config: GemmConfig, problem: Problem, target: Target) -> str 
         return "has stream_k, which needs tiles that the host can count, and so no groups"
     if any(transposed_operands(problem, config)) and not config.realign:
         return "needs realign=True, since the matrix units transpose only 16-bit operands"
+    if problem.is_packed and problem.gathered and not config.realign:
+        return "needs realign=True, since only the left operand can be gathered"
     geometry = geometry_of(problem, config)
     if geometry.spare_registers < 0:
         return "has more sums than its registers hold"

@@ -12,7 +12,6 @@ from tilewright.kernels.gemm.heuristics import nvidia_costs
 from tilewright.kernels.gemm.heuristics.nvidia_costs import memory_time, smooth_max
 from tilewright.kernels.gemm.heuristics.resources import expected_row_tiles, step_count, tile_count
 from tilewright.kernels.gemm.hopper.geometry import (
-    CHUNK,
     WARPGROUP_LINES,
     Geometry,
     Shares,
@@ -78,13 +77,12 @@ FITS = {
 
 # For packed weights, which are the columns. They were timed apart, on an H100.
 PACKED_FITS = {
-    Tile(16, 192, 256, 6): Fit(1.0, 1.7, Use.FUSED | Use.SHARED),
+    Tile(16, 192, 256, 6): Fit(1.0, 1.7, Use.SHARED),
     Tile(64, 192, 256, 4): Fit(1.0, 2.0, Use.FUSED | Use.SHARED),
     Tile(64, 128, 256, 5): Fit(1.2, 1.0, Use.SHARED),
     Tile(128, 128, 256, 4): Fit(1.07, 1.0, Use.SHARED),
-    Tile(128, 192, 256, 3): Fit(0.97, 1.5, Use.FUSED | Use.SHARED),
-    Tile(192, 192, 128, 4): Fit(1.0, 1.0, Use.FUSED),
-    Tile(256, 128, 128, 4): Fit(1.0, 0.0, Use.FUSED),
+    Tile(128, 192, 128, 5): Fit(0.97, 1.5, Use.FUSED | Use.SHARED),
+    Tile(256, 128, 128, 5): Fit(0.98, 0.0, Use.FUSED),
 }
 # For block scales, whose 128 lines must each have a piece.
 SCALED_TILES = (Tile(128, 256, 128, 4), Tile(192, 128, 128, 5), Tile(128, 128, 128, 6))
@@ -163,8 +161,9 @@ def _step_times(problem: Problem, config: GemmConfig, geometry: Geometry, fit: F
         return (step + zeros * depth / c.zero_rate) * _slowdown(geometry)
 
     if problem.is_packed:  # a ragged tile skips its empty pieces
-        blocks = expected_row_tiles(problem, CHUNK) / max(expected_row_tiles(problem, width), 1)
-        products = height * min(blocks * CHUNK if problem.groups else width, width) * config.block_k / _PACKED_SM_RATE
+        piece = geometry.pieces[0] if problem.groups else width
+        filled = piece * expected_row_tiles(problem, piece) / max(expected_row_tiles(problem, width), 1)
+        products = height * filled * config.block_k / _PACKED_SM_RATE
         step = fit.step * smooth_max(3, products, max(height, 128) * config.block_k / _DECODE_RATE)
         return _Steps(step, step, height)
     if problem.has_ragged_rows:

@@ -21,7 +21,6 @@ LEFT_LINES = (64, 128, 192)
 _REGISTERS = {1: (232, 56), 2: (232, 40), 3: (160, 32)}
 _COPYING_REGISTERS = {1: (232, 56), 2: (224, 56), 3: (152, 56)}
 _OTHER_REGISTERS = 30  # of a consumer, beside its sums and the chunks that it holds
-_OTHER_PACKED = 20
 _BARRIER_BYTES = 1024
 _LEAST_AREA_IN_REGISTERS = 22_000  # in a smaller tile, the other consumers do not cover the wait for them
 _MOST_PARTS = 8  # a tile's last program adds them one after another
@@ -78,28 +77,20 @@ def _geometry(kind: Problem, config: GemmConfig) -> Geometry:
     gathers, promotes = kind.gathered and not config.realign, kind.is_exact_fp8
     # ptxas refuses an instruction whose sums outnumber a thread's even share of the registers.
     widest = 128 if promotes or consumers > 2 else 256
-    if swapped and kind.has_ragged_rows and config.group_m != 13:
-        widest = 128 if config.group_m == 14 else CHUNK
+    if swapped and kind.has_ragged_rows:  # so that a group's last tile can leave one out
+        widest = 128
     pieces = (*[width for width in (16, 32, 64, 128) if right % widest & width], *[widest] * (right // widest))
     halves_right = kind.gated and not swapped
     results = [width // (1 + halves_right) for width in pieces]
     most = min(CHUNK, results[0]) if halves_right else CHUNK  # each width of chunk takes a buffer
     chunks = tuple([min(width, most) for width in results for _ in range(cdiv(width, most))])
-    copies = gathers or kind.is_packed
-    registers = (_COPYING_REGISTERS if copies else _REGISTERS)[consumers]
-    if kind.is_packed and gathers and consumers == 2:
-        registers = (216, 72)
+    registers = (_COPYING_REGISTERS if gathers or kind.is_packed else _REGISTERS)[consumers]
     turns_left = size == 4 and (kind.w if swapped else kind.x) is Layout.LINE_MAJOR
     # From shared memory, a narrow piece would spend its time on reading the left operand again.
     is_narrow = size == 2 and pieces[0] < CHUNK and left * right >= _LEAST_AREA_IN_REGISTERS
     in_registers = turns_left or is_narrow or kind.is_packed
     operand = (in_registers + kind.is_packed) * config.block_k * size // 8  # the next step's weights are decoded early
-    spare = (
-        registers[0]
-        - (_OTHER_PACKED if kind.is_packed else _OTHER_REGISTERS)
-        - operand
-        - (right + promotes * pieces[-1]) // 2
-    )
+    spare = registers[0] - _OTHER_REGISTERS - operand - (right + promotes * pieces[-1]) // 2
     stage = left * _left_line_bytes(kind, config.block_k) + right * config.block_k * size
     result_line = left // (1 + (kind.gated and swapped)) * out_size
     shared = config.num_stages * stage + result_line * sum(set(chunks)) + _BARRIER_BYTES

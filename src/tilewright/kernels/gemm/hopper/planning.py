@@ -20,7 +20,7 @@ from tilewright.kernels.gemm.hopper.geometry import (
     shares_for,
     transposed_operands,
 )
-from tilewright.kernels.gemm.loads import RAGGED_LIMIT, PointerOperand
+from tilewright.kernels.gemm.loads import RAGGED_LIMIT
 from tilewright.kernels.gemm.matrices import Indexed, descriptor
 from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.product import Product, group_arguments, index_dtype, ragged_axes, tile_order
@@ -78,12 +78,9 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         ragged_right=geometry.swapped and problem.has_ragged_rows,
         block_scaled=problem.block_scaled,
         gate="" if not problem.gated else "left" if packed else "halves" if len(product.weights) > 1 else "interleaved",
-        left_k_major=_is_k_major(left),
-        right_k_major=_is_k_major(right[0]),
-        wide_index=index_dtype(
-            *epilogue.terms, epilogue.row_scale, packed and packed.scales, geometry.gathers and product.x
-        )
-        is torch.int64,
+        left_k_major=geometry.gathers or left.k_major.value,
+        right_k_major=right[0].k_major.value,
+        wide_index=index_dtype(*epilogue.terms, epilogue.row_scale, packed and packed.scales) is torch.int64,
         **_packed_traits(packed, config.block_k),
     )
     lines = WARPGROUP_LINES // (2 if form.gate == "left" else 1)
@@ -111,10 +108,6 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         ),
         FORM=form,
     )
-
-
-def _is_k_major(operand: Any) -> bool:
-    return isinstance(operand, PointerOperand) or operand.k_major.value
 
 
 def _packed_traits(w: Packed | None, depth: int) -> dict[str, int]:
@@ -161,8 +154,7 @@ def _operands(p: Planner, product: Product, geometry: Geometry) -> tuple[Any, tu
         )
 
     if geometry.gathers:
-        rows = matrices.by_pointer(p, x)
-        return (left_weights(), (rows,) * len(geometry.pieces)) if geometry.swapped else (rows, in_pieces(*specs))
+        return matrices.by_pointer(p, x), in_pieces(*specs)
     x = matrices.realigned(p, gather_rows(p, x) if isinstance(x, Indexed) else x, ragged, turns_x or None)
     return (
         (left_weights(), in_pieces(x)) if geometry.swapped else (by_descriptor(x, WARPGROUP_LINES), in_pieces(*specs))
