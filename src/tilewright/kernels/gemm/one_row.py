@@ -62,7 +62,7 @@ def accumulate_one_packed_row(
     fetched = _fetch_step(weights, batch, rows, in_rows, first_step, TILING)
 
     for step in range(first_step, first_step + steps):
-        starts = (step * BLOCK_K).to(x_cursor.batch.dtype) + tl.arange(0, 32 * WARPS)[:, None] * VECTOR
+        starts = tl.cast(step * BLOCK_K, x_cursor.batch.dtype) + tl.arange(0, 32 * WARPS)[:, None] * VECTOR
         row = packed_row.row_operand(_load_vectors(x, x_cursor, starts, VECTOR), WARPS, weights[0].how.bits)
         # Programs run in step, so memory would stand idle while they all decode.
         following = _fetch_step(weights, batch, rows, in_rows & (step + 1 < first_step + steps), step + 1, TILING)
