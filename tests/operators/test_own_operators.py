@@ -140,6 +140,10 @@ SAMPLES = {
 PRIVATE = {
     "project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], [randn(24), None], None, 8),
     "row_product": lambda: declared_cases.prepared("row product, gated", DEVICE)(),
+    "packed_row_product": lambda: declared_cases.prepared("packed row product", DEVICE)(),
+    "packed_product": lambda: declared_cases.prepared("packed linear, NF4", DEVICE)(),
+    "packed_project": lambda: declared_cases.prepared("packed gate", DEVICE)(),
+    "unpack": lambda: declared_cases.prepared("unpack, INT4", DEVICE)(),
     "few_rows_product": lambda: declared_cases.prepared("few rows product", DEVICE)(),
     "early_rms_norm": lambda: declared_cases.prepared("rms_norm, early", DEVICE)(),
     "cached_attention": lambda: declared_cases.prepared("cached attention", DEVICE)(),

@@ -96,7 +96,7 @@ class Unpack(Declaration, name="unpack"):
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
         form, *sides = sample_layer(draw)
-        return cls(*sample_packed(draw, "weight", form, sides, may_nest=True)[:3], draw.dtype())  # type: ignore[call-arg]
+        return cls(*sample_packed(draw, "weight", form, sides, may_nest=True)[:3], draw.dtype())
 
 
 class PackedProduct(Declaration, name="packed_product", **PRODUCT):

@@ -9,8 +9,8 @@ A matrix is [N, K], or [E, N, K] for experts, and is packed along K. The dtypes 
     MXFP4   uint8 [N, K / 32, 16]        uint8 [N, K / 32]
 
 A group is an equal part of a row, in multiples of 32. FP8's may also be 128 columns with a shorter last one, or a row
-of any length. INT4's nibbles are unsigned, and a zero point is a whole number, which is 8 unless given. The first weight is the lowest
-nibble, but the highest in NF4.
+of any length. INT4's nibbles are unsigned, and its zero point is a whole number: 8 unless one is given. The first
+weight is the lowest nibble, but the highest in NF4.
 """
 
 from __future__ import annotations

@@ -97,7 +97,8 @@ class RowProduct(NormedRow, name="row_product", accumulates=True):
     def sample(cls, draw: Sampler) -> Self:
         draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
         k = draw.side("k") or 1
-        return cls(*cls.sample_row(draw, k), *_sample_layers(draw, k, ()))
+        arguments: Any = *cls.sample_row(draw, k), *_sample_layers(draw, k, ())
+        return cls(*arguments)
 
 
 class PackedRowProduct(PackedLayers, NormedRow, name="packed_row_product", accumulates=True):
@@ -131,7 +132,8 @@ class PackedRowProduct(PackedLayers, NormedRow, name="packed_row_product", accum
         draw.dtypes = [dtype for dtype in draw.dtypes if dtype in HALVES]
         form, n, k = sample_layer(draw, LEAST_GROUP)
         values, scales, *others = cls.sample_layers(draw, form, n, k)
-        return cls(*cls.sample_row(draw, k), [*map(_dense, values)], [*map(_dense, scales)], *others)
+        arguments: Any = *cls.sample_row(draw, k), [*map(_dense, values)], [*map(_dense, scales)], *others
+        return cls(*arguments)
 
 
 def share_a_launch(weights: Sequence[Sequence[Any]]) -> bool:

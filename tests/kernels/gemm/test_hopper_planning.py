@@ -25,6 +25,9 @@ from tilewright.kernels.gemm.heuristics.hopper_costs import FITS
 from tilewright.kernels.gemm.heuristics.ranking import against_winner
 from tilewright.kernels.gemm.hopper.form import form_for
 from tilewright.kernels.gemm.hopper.geometry import geometry_of, shares_for
+from tilewright.operators.fp8.product import Product
+from tilewright.operators.packed_linear import packed_linear
+from tilewright.operators.packed_weight import PackedWeight
 from tilewright.targets import SM90
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -57,6 +60,23 @@ def tf32():
         empty(1000, 512, dtype=torch.float32) @ empty(512, 1000, dtype=torch.float32)
 
 
+def packed_experts():
+    shapes = (8, 1536, 64), (8, 2048, 24)
+    weights = [tw.moe.MXFP4(empty(*shape, 16, dtype=torch.uint8), empty(*shape, dtype=torch.uint8)) for shape in shapes]
+    tw.moe.experts(empty(4096, 2048), *weights, empty(4096, 2, dtype=torch.int64), empty(4096, 2))
+
+
+def packed(values, *scales):
+    return lambda: packed_linear(empty(100, 2048), PackedWeight(values, *scales))
+
+
+def block_scaled():
+    x, w = empty(1024, 2048, dtype=FP8), empty(2304, 2048, dtype=FP8)
+    scales = empty(16, 1024, dtype=torch.float32).T, empty(18, 16, dtype=torch.float32)
+    Product.call(x, scales[0], w, scales[1], None, None, None, BF16)
+
+
+NIBBLES, NESTED = empty(2304, 1024, dtype=torch.uint8), empty(257 + 288, dtype=torch.float32)
 SCALES = {"x_scale": empty(1000, 1, dtype=torch.float32), "w_scale": empty(2304, dtype=torch.float32)}
 FORMS = {
     "shared": (linear(bias=empty(2304)), {"block_m": 128, "block_n": 192, "stream_k": True}),
@@ -65,6 +85,10 @@ FORMS = {
     "experts": (experts, {"block_m": 192, "block_n": 192}),
     "tf32": (tf32, {"block_m": 256, "block_n": 128}),
     "fp8": (linear(dtype=FP8, **SCALES), {"block_m": 128, "block_n": 256}),
+    "block scales": (block_scaled, {"block_m": 128, "block_n": 256}),
+    "packed experts": (packed_experts, {"block_m": 256, "block_n": 128}),
+    "packed fp8": (packed(empty(2304, 2048, dtype=FP8), empty(18, 16, dtype=torch.float32)), {"stream_k": True}),
+    "packed nf4": (packed(NIBBLES, empty(2304, 32, dtype=torch.uint8), NESTED), {"block_m": 64, "block_n": 192}),
 }
 
 
@@ -208,7 +232,7 @@ def test_shares_cover_each_step_once_with_the_programs_that_there_are():
 
 @pytest.mark.parametrize(("outputs", "gated"), [(1, False), (2, False), (3, True)])
 def test_a_staging_buffer_is_not_written_while_a_store_may_read_it(outputs, gated):
-    known = dict.fromkeys(["stages", "bits", "shifted", "gate", "left_k_major", "right_k_major", "wide_index"])
+    known = dict.fromkeys(["stages", "depth", "bits", "shifted", "gate", "left_k_major", "right_k_major", "wide_index"])
     for tile in FITS:
         config = GemmConfig(block_m=tile.rows, block_n=tile.columns, block_k=64)
         for spare in (0, 1):

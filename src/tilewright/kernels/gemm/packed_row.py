@@ -1,7 +1,7 @@
 """A single row times packed weights. Decoding leaves a thread no time to multiply too, so the tensor cores do that.
 
-Each thread has one vector of every line, and four threads' vectors make a piece. A warp multiplies each of its pieces of
-the weights by all of its pieces of x, and only the products of matching pieces are kept.
+Each thread has one vector of every line, and four threads' vectors make a piece. A warp multiplies each of its pieces
+of the weights by all of its pieces of x, and only the products of matching pieces are kept.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.core import Spec, cdiv
+from tilewright.core import Spec
 
 SCALE_BLOCK = tl.constexpr(128)
 
@@ -36,12 +36,12 @@ class BlockScales(NamedTuple):
 
 
 def block_scales(x: Scaled, w: Scaled) -> BlockScales:
-    block = SCALE_BLOCK.value
-    for (values, scales), lines in ((x, x.values.shape[1]), (w, cdiv(w.values.shape[1], block))):
-        assert tuple(scales.shape) == (values.shape[0], lines, cdiv(values.shape[2], block))
-    return BlockScales(
-        *[ScaleMatrix(s, s.strides[0] if s.shape[0] > 1 else 0, *s.strides[1:], s.shape[1]) for _, s in (x, w)]
-    )
+    return BlockScales(_matrix(x.scales), _matrix(w.scales))
+
+
+def _matrix(scales: Spec) -> ScaleMatrix:
+    (batch, lines, _), (batch_stride, line_stride, k_stride) = scales.shape, scales.strides
+    return ScaleMatrix(scales, batch_stride if batch > 1 else 0, line_stride, k_stride, lines)
 
 
 @triton.jit

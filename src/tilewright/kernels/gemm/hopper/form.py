@@ -32,12 +32,6 @@ class Form:
     depth: int  # of a step
     gathers: bool
     copying_warps: int  # whose threads copy gathered rows or scales
-    is_packed: bool
-    per_element: int  # values of the left operand in each element that TMA loads
-    ragged_right: bool  # the groups' rows are the right operand's lines
-    block_scaled: bool
-    scale_words: int  # for each run of a line of packed weights. It is 0 if they are plain
-    scale_runs: int  # in a step
     shifted: bool  # see `producer.first_line`
     promotes: bool  # each step's product is added to the sums in float32
     left_in_registers: bool
@@ -52,6 +46,16 @@ class Form:
     stored_at_once: int  # the other chunks wait in registers, until the next tile's steps
     held: int
     wide_index: bool
+    ragged_right: bool = False  # the groups' rows are the right operand's lines
+    block_scaled: bool = False
+    by_warps: bool = False
+    per_element: int = 1  # values of the left operand in each element that TMA loads
+    scale_words: int = 0  # for each run of a line of packed weights
+    scale_runs: int = 0  # in a step
+
+    @property
+    def is_packed(self) -> bool:
+        return self.scale_words > 0
 
 
 @cache  # constants are told apart by identity
@@ -65,7 +69,7 @@ def form_for(geometry: Geometry, outputs: int, out_size: int, spare_slots: int, 
     stores = [Store(*buffer, (buffers[n:] + buffers[:n])[::-1].index(buffer)) for n, buffer in enumerate(buffers)]
     chunk_registers = WARPGROUP_LINES * widths[-1] * out_size // (128 * 4)
     # With several outputs or packed weights, held chunks would make the epilogue spill.
-    may_hold = outputs == 1 and not known["is_packed"]
+    may_hold = outputs == 1 and "scale_words" not in known
     held = min(widest - slots[-1], geometry.spare_registers // chunk_registers) if may_hold else 0
     return Form(
         swapped=geometry.swapped,

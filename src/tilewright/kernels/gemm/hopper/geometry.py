@@ -66,7 +66,7 @@ def transposed_operands(problem: Problem, config: GemmConfig) -> tuple[bool, boo
 
 
 def geometry_of(problem: Problem, config: GemmConfig) -> Geometry:
-    return _geometry(Problem(1, 1, 1, *problem[3:5], 1, *problem[6:])._replace(expected=0), config)
+    return _geometry(problem._replace(m=1, n=1, k=1, batch=1, groups=0, expected=0, scattered=0), config)
 
 
 @cache

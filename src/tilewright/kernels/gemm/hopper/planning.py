@@ -74,14 +74,14 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         bits=8 * size,
         shifted=bool(shifted),
         depth=config.block_k,
-        is_packed=problem.is_packed,
+        by_warps=problem.is_packed and config.block_m <= 32 and config.group_m != 13,
         ragged_right=geometry.swapped and problem.has_ragged_rows,
         block_scaled=problem.block_scaled,
         gate="" if not problem.gated else "left" if packed else "halves" if len(product.weights) > 1 else "interleaved",
         left_k_major=geometry.gathers or left.k_major.value,
         right_k_major=right[0].k_major.value,
         wide_index=index_dtype(*epilogue.terms, epilogue.row_scale, packed and packed.scales) is torch.int64,
-        **_packed_traits(packed, config.block_k),
+        **(_packed_traits(packed, config.block_k) if packed else {}),
     )
     lines = WARPGROUP_LINES // (2 if form.gate == "left" else 1)
     blocks = [(lines, width)[::order] for width in form.chunk_widths]
@@ -110,9 +110,7 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
     )
 
 
-def _packed_traits(w: Packed | None, depth: int) -> dict[str, int]:
-    if w is None:
-        return {"per_element": 1, "scale_words": 0, "scale_runs": 0}
+def _packed_traits(w: Packed, depth: int) -> dict[str, int]:
     words = 2 if w.outer_scales or (w.has_zeros and w.scales.dtype.itemsize == 4) else 1
     return {"per_element": 8 if w.packing.bits == 4 else 1, "scale_words": words, "scale_runs": cdiv(depth, w.run)}
 
