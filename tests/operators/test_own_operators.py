@@ -141,6 +141,7 @@ PRIVATE = {
     "project": lambda: project(randn(2, H), [randn(24, H), randn(8, H)], [randn(24), None], None, 8),
     "row_product": lambda: declared_cases.prepared("row product, gated", DEVICE)(),
     "packed_row_product": lambda: declared_cases.prepared("packed row product", DEVICE)(),
+    "packed_few_rows_product": lambda: declared_cases.prepared("packed few rows", DEVICE)(),
     "packed_product": lambda: declared_cases.prepared("packed linear, NF4", DEVICE)(),
     "packed_project": lambda: declared_cases.prepared("packed gate", DEVICE)(),
     "unpack": lambda: declared_cases.prepared("unpack, INT4", DEVICE)(),

@@ -11,10 +11,10 @@ import tilewright as tw
 from tilewright.kernels.gemm.unpack import tilewright_unpack
 from tilewright.operators.packed_linear import packed_linear, packed_project, unpack
 from tilewright.operators.packed_weight import PackedWeight
-from tilewright.operators.row_product import NO_NORM, PackedRowProduct
+from tilewright.operators.row_product import NO_NORM, PackedFewRowsProduct, PackedRowProduct
 
 BF16 = torch.bfloat16
-N, K = (328, 1152) if ON_GPU else (136, 192)
+N, K = (328 if ON_GPU else 136), 1152
 formats = pytest.mark.parametrize("form", FORMATS)
 
 
@@ -107,6 +107,29 @@ def test_layers_of_a_decode_step(form):
     assert ran() == {"packed_row_product"} and torch.equal(summed, x + residual)
     plain, exact = [F.rms_norm(y, (K,), norm.to(y), 1e-6) @ torch.cat(exact).T.to(y) for y in (summed, summed.double())]
     assert_within_twice(torch.cat(found, 1), plain, exact)
+
+
+@formats
+@pytest.mark.parametrize("rows", [3, 19])
+def test_layers_of_a_batched_decode_step(form, rows):
+    weights, exact = zip(*[FORMATS[form]((n, K)) for n in (40, 7)])
+    x, residuals = randn(rows, K, dtype=BF16), [randn(rows, len(w), dtype=BF16) for w in exact]
+    found = PackedFewRowsProduct.call(x, *[list(each) for each in zip(*weights)][:3], residuals, None)
+    assert ran() == {"packed_few_rows_product"}
+    plain, exact = [torch.addmm(torch.cat(residuals, 1).to(y), y, torch.cat(exact).T.to(y)) for y in (x, x.double())]
+    assert_within_twice(torch.cat(found, 1), plain, exact)
+
+
+@pytest.mark.parametrize("make", [fp8, int4, nf4, mxfp4])
+@pytest.mark.parametrize(("rows", "tile"), [(1, (1, 8, 1024)), (13, (16, 32, 512))])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_weights_that_go_straight_to_registers(make, rows, tile, splits):
+    (weight, exact), x = make((37, K)), randn(rows, K, dtype=BF16)
+    pins = dict(zip(("block_m", "block_n", "block_k"), tile), num_stages=1, split_k=splits)
+    with watching() as device, tw.gemm.constraints(**pins):
+        found = packed_linear(x, weight)
+    assert device.products[0].constants["TILING"].depth == K
+    assert_within_twice(found, x @ exact.T.to(BF16), x.double() @ exact.T)
 
 
 def test_a_decode_steps_launch_takes_weights_that_are_alike():

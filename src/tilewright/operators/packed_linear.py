@@ -31,7 +31,7 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
     x, bias = autocast(x), autocast(bias)
     if weight.order is not None:
         x = taped(torch.index_select, x, -1, weight.order)
-    return PackedProduct.call(x, *weight[:3], bias, False)
+    return PackedProduct.call(x, *weight.parts, bias, False)
 
 
 def packed_project(
@@ -39,7 +39,7 @@ def packed_project(
 ) -> list[Tensor]:
     """Each `x @ weight.T + addend`, or with a `gate` their one result. There are no gradients."""
     values, scales, outer_scales, (order, *orders) = map(list, zip(*weights))
-    if any([other is not order for other in orders]):
+    if any([other is not order for other in orders]) or (gate and _bits(values[0]) != _bits(values[1])):
         results = [packed_project(x, [weight], [addend])[0] for weight, addend in zip(weights, addends)]
         return [GATED[gate](*results)] if gate else results
     rows = x if order is None else x.index_select(-1, order)
@@ -48,8 +48,12 @@ def packed_project(
 
 def unpack(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """What `weight.dequantize` gives, without its temporaries."""
-    dense = Unpack.call(*weight[:3], dtype)
+    dense = Unpack.call(*weight.parts, dtype)
     return dense if weight.order is None else torch.empty_like(dense).index_copy_(-1, weight.order.long(), dense)
+
+
+def _bits(values: Any) -> int:
+    return 8 if values.dtype.is_floating_point else 4
 
 
 def _checked_sides(x: Any, values: Any, scales: Any, outer_scales: Any) -> tuple[Any, ...]:
@@ -96,7 +100,7 @@ class Unpack(Declaration, name="unpack"):
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
         form, *sides = sample_layer(draw)
-        return cls(*sample_packed(draw, "weight", form, sides, may_nest=True)[:3], draw.dtype())
+        return cls(*sample_packed(draw, "weight", form, sides, may_nest=True).parts, draw.dtype())
 
 
 class PackedProduct(Declaration, name="packed_product", **PRODUCT):
@@ -165,6 +169,8 @@ class PackedLayers(Declaration):
 
     def projections(self) -> list[Output]:
         x, shapes = self.x, [_checked_sides(self.x, *weight) for weight in self.weights()]
+        if self.gate and len(set(map(_bits, self.values))) > 1:
+            raise RuntimeError("a gate's two weights must have as many bits")
         for (n, k), addend in zip(shapes, self.addends, strict=True):
             if x.shape[-1] != k or (self.gate and (n, k) != shapes[0]):
                 raise RuntimeError(f"a linear layer with the packed weight {[n, k]} cannot take {described(x)}")
@@ -191,7 +197,7 @@ class PackedLayers(Declaration):
         addends = [
             draw.view(f"addend_{i}", (width,)).contiguous() if biased else None for i, width in enumerate(widths)
         ]
-        return *map(list, list(zip(*weights))[:3]), addends, gate
+        return *map(list, zip(*[weight.parts for weight in weights])), addends, gate
 
 
 class PackedProject(PackedLayers, name="packed_project", **PRODUCT):

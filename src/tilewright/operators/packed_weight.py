@@ -61,6 +61,11 @@ class PackedWeight(NamedTuple):
     order: Tensor | None = None  # int32 [K]. Stored column i is the weight's column order[i]
 
     @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """As operators take them. The order is applied outside."""
+        return self.values, self.scales, self.outer_scales
+
+    @property
     def shape(self) -> torch.Size:
         values = self.values
         if values.dtype is torch.uint8 and values.ndim > self.scales.ndim:
@@ -84,7 +89,7 @@ class PackedWeight(NamedTuple):
             weight = _nibbles(values, range(0, 32, 4), shape) - for_each_weight(zeros)
         elif form is WeightFormat.NF4:
             weight = scales.new_tensor(NF4_VALUES, dtype=torch.float32).to(wide)[_nibbles(values, (4, 0), shape)]
-            scales = scales if self.outer_scales is None else _inner_scales(scales, self.outer_scales.float())
+            scales = scales if self.outer_scales is None else inner_scales(scales, self.outer_scales.float())
         else:
             weight = scales.new_tensor(FP4_VALUES, dtype=wide)[_nibbles(values, (0, 4), shape)]
             scales = scales.view(torch.float8_e8m0fnu).float()
@@ -96,7 +101,7 @@ def _nibbles(values: Tensor, shifts: Any, shape: tuple[int, ...]) -> Tensor:
     return torch.stack([values >> shift & 15 for shift in shifts], -1).reshape(shape).int()
 
 
-def _inner_scales(codes: Tensor, outer: Tensor) -> Tensor:
+def inner_scales(codes: Tensor, outer: Tensor) -> Tensor:
     factors = outer[OUTER_HEADER:].repeat_interleave(OUTER_GROUP)[: codes.numel()].view(codes.shape)
     return outer[codes.int()] * factors + outer[OUTER_HEADER - 1]
 

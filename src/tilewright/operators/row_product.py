@@ -13,10 +13,10 @@ from tilewright.core import Decline, Planner, Spec, cdiv
 from tilewright.core.dtypes import HALVES
 from tilewright.core.layout import is_contiguous
 from tilewright.core.spec import ALIGNMENT
-from tilewright.kernels.decode import few_rows, packed_row_product
+from tilewright.kernels.decode import few_rows, packed_few_rows, packed_row_product
 from tilewright.kernels.decode import row_product as kernel
 from tilewright.kernels.decode.norm import Norm, norm_of
-from tilewright.kernels.gemm import activations
+from tilewright.kernels.gemm import Packed, activations
 from tilewright.operators.checks import described
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike
 from tilewright.operators.packed_linear import PackedLayers, sample_layer
@@ -112,28 +112,61 @@ class PackedRowProduct(PackedLayers, NormedRow, name="packed_row_product", accum
     )
 
     def outputs(self) -> list[Output]:
-        if self.x.dtype not in HALVES:
-            raise ValueError(f"x must have 16-bit values, not {described(self.x)}")
+        _require_few_rows(self.x)
         return self.with_sum(self.projections())
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
-        addends = list(filter(None, self.addends))
-        _require_contiguous(*self.values, *self.scales, *self.outer_scales, *addends)
-        if not share_a_launch(list(self.weights())) or len(addends) not in (0, len(self.addends)):
-            raise Decline("its weights must be aligned and alike, and all or none must have an addend")
-        weights = [gemm_operand(p, *weight) for weight in self.weights()]
-        packed_row_product.launch(p, *self.row_arguments(outputs), weights, addends, _gate(self.gate))
+        packed_row_product.launch(p, *self.row_arguments(outputs), *_for_one_launch(p, self))
 
     def reference(self) -> list[Tensor]:
         return self.formula(self.plain_projections)
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype in HALVES]
-        form, n, k = sample_layer(draw, LEAST_GROUP)
-        values, scales, *others = cls.sample_layers(draw, form, n, k)
-        arguments: Any = *cls.sample_row(draw, k), [*map(_dense, values)], [*map(_dense, scales)], *others
+        layers, k = _sample_packed_layers(draw)
+        arguments: Any = *cls.sample_row(draw, k), *layers
         return cls(*arguments)
+
+
+class PackedFewRowsProduct(PackedLayers, name="packed_few_rows_product", accumulates=True):
+    """As FewRowsProduct, for weights that `share_a_launch`."""
+
+    cases = (
+        Case("packed few rows", **_LAYER, format="INT4", has_zeros=True, k=(4096, 1152), rows=(8, 3), has_addends=True),
+        Case("packed few rows, gated", **_LAYER, format="BlockFP8", k=(1152, 288), rows=(32, 19), gate="swiglu"),
+    )
+
+    def outputs(self) -> list[Output]:
+        _require_few_rows(self.x)
+        return self.projections()
+
+    def plan(self, p: Planner, *outputs: Spec) -> None:
+        packed_few_rows.launch(p, outputs, self.x, *_for_one_launch(p, self))
+
+    def reference(self) -> list[Tensor]:
+        return self.plain_projections(self.x)
+
+    @classmethod
+    def sample(cls, draw: Sampler) -> Self:
+        layers, k = _sample_packed_layers(draw)
+        return cls(_dense(draw.view("x", (draw.size("rows", few_rows.MAX_ROWS, least=1), 1, k))), *layers)
+
+
+def _sample_packed_layers(draw: Sampler) -> tuple[tuple[Any, ...], int]:
+    """PackedLayers' arguments after x, and K."""
+    draw.dtypes = [dtype for dtype in draw.dtypes if dtype in HALVES]
+    form, n, k = sample_layer(draw, LEAST_GROUP)
+    values, scales, *others = PackedLayers.sample_layers(draw, form, n, k)
+    return ([*map(_dense, values)], [*map(_dense, scales)], *others), k
+
+
+def _for_one_launch(p: Planner, call: PackedLayers) -> tuple[list[Packed], list[Spec], Any]:
+    """The weights, the addends and the gate."""
+    addends = list(filter(None, call.addends))
+    _require_contiguous(call.x, *call.values, *call.scales, *call.outer_scales, *addends)
+    if not share_a_launch(list(call.weights())) or len(addends) not in (0, len(call.addends)):
+        raise Decline("its weights must be aligned and alike, and all or none must have an addend")
+    return [gemm_operand(p, *weight) for weight in call.weights()], addends, _gate(call.gate)
 
 
 def share_a_launch(weights: Sequence[Sequence[Any]]) -> bool:
@@ -161,8 +194,7 @@ class FewRowsProduct(Declaration, name="few_rows_product", accumulates=True):
     )
 
     def outputs(self) -> list[Output]:
-        if prod(self.x.shape[:-1]) > few_rows.MAX_ROWS or self.x.dtype not in HALVES or not self.x.shape[-1]:
-            raise ValueError(f"x must be up to {few_rows.MAX_ROWS} rows of 16-bit values, not {described(self.x)}")
+        _require_few_rows(self.x)
         return _project(self, self.x).outputs()
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
@@ -196,6 +228,11 @@ def _project(call: RowProduct | FewRowsProduct, x: TensorLike) -> Project:
 
 def _gate(name: str | None) -> Any:
     return activations.named(name).forward if name else None
+
+
+def _require_few_rows(x: TensorLike) -> None:
+    if prod(x.shape[:-1]) > few_rows.MAX_ROWS or x.dtype not in HALVES or not x.shape[-1]:
+        raise ValueError(f"x must be up to {few_rows.MAX_ROWS} rows of 16-bit values, not {described(x)}")
 
 
 def _require_contiguous(*tensors: Spec | None) -> None:

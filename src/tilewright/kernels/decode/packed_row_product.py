@@ -1,4 +1,4 @@
-"""`row_product` for packed weights. All of a launch's layers have one format, and their scales are laid out alike."""
+"""`row_product` for packed weights."""
 
 from __future__ import annotations
 
@@ -10,18 +10,22 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec, are_multiples, cdiv
 from tilewright.core.sizes import minimum
-from tilewright.kernels.decode.layers import Layers, added, layers_of, lines_of, of_tile
+from tilewright.kernels.decode.layers import Layers, added, lines_of, of_tile
 from tilewright.kernels.decode.norm import Norm
+from tilewright.kernels.decode.packed_layers import packed_layers_of, tensors_of
 from tilewright.kernels.decode.row_product import Row, load_chunks, prologue
 from tilewright.kernels.gemm import packed, packed_row
-from tilewright.kernels.gemm.packed import Packed, PackedOperand, PackedTensors
+from tilewright.kernels.gemm.packed import Packed, PackedOperand
+from tilewright.kernels.gemm.packed_row import CARRIED
 from tilewright.kernels.gemm.product import index_dtype
 from tilewright.kernels.hints import register_budget
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
+from tilewright.targets.target import REGISTERS_PER_SM
 
 # Timed on an H100, in chains of Qwen3-8B's layers.
 _WARPS, _CHUNKS_PER_LINE = (1, 2, 4, 8, 16), 1.5  # a longer line gets more warps
-_VECTORS_PER_THREAD, _REGISTERS, _WARPS_PER_SM = 8, 128, 16
+_VECTORS_PER_THREAD, _REGISTERS = 8, 128
+X = {"regs": 168, "all": False}
 _LEAST_LINES = 2  # so many fill a matrix instruction
 
 
@@ -29,8 +33,8 @@ _LEAST_LINES = 2  # so many fill a matrix instruction
 def tilewright_packed_row_product(
     row: Row,
     norm: Norm,
-    w: PackedOperand,  # for all but its tensors and rows
-    layers: Layers,  # its weights are PackedTensors
+    w: PackedOperand,
+    layers: Layers,
     tiles: tl.tensor,
     GATE: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -56,19 +60,19 @@ def tilewright_packed_row_product(
     for i in tl.static_range(PADDED // PART):
         parts = parts + ((normed[i] * tl.sum(rstd)).to(DTYPE) if i < len(normed) else tl.zeros((1, PART), DTYPE),)
     for first in tl.static_range(0, len(parts), CHUNK // PART):
-        x = x + (
-            packed_row.row_operand(_by_thread(_end_to_end(parts[first : first + CHUNK // PART]), WARPS), WARPS, BITS),
-        )
+        chunk = _by_thread(_end_to_end(parts[first : first + CHUNK // PART]), WARPS)
+        x = x + (packed_row.row_operand(chunk, WARPS, BITS, CARRIED),)
 
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
         firsts = layers.first_tiles
         line, width = lines_of(layers, tile, LINES)
         addends = [tl.load(of_tile(addend, firsts, tile) + line, line < width) for addend in layers.addends]
-        by_warp = ()  # type: tl.tuple
+        tensors, by_warp = tensors_of(layers, tile), ()  # type: tl.tuple, tl.tuple
         for operand in tl.static_range(len(fetched)):
-            tensors, sums = _tensors_of(layers.weights[operand], firsts, tile), packed_row.no_sums(WARPS, LINES)
+            sums = packed_row.no_sums(WARPS, LINES)
             for i in tl.static_range(len(x)):
-                sums = packed_row.add_products(sums, packed.weights_of(w, tensors, fetched[operand][i], DTYPE), x[i])
+                weights = packed.weights_of(w, tensors[operand], fetched[operand][i], DTYPE)
+                sums = packed_row.add_products(sums, weights, x[i], CARRIED)
             by_warp = by_warp + (sums,)
         fetched = _fetch(w, layers, tile + tl.num_programs(0), tiles, DEPTH, LINES, CHUNK, WHOLE, INDEX)
         totals = [packed_row.line_sums(each) for each in by_warp]
@@ -104,15 +108,6 @@ def _rejoined(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tensors_of(by_layer: tl.tuple, firsts: tl.tuple, tile: tl.tensor) -> PackedTensors:
-    return PackedTensors(
-        of_tile([each.stored for each in by_layer], firsts, tile),
-        of_tile([each.scales for each in by_layer], firsts, tile),
-        of_tile([each.outer_scales for each in by_layer], firsts, tile),
-    )
-
-
-@triton.jit
 def _fetch(
     w: PackedOperand,
     layers: Layers,
@@ -125,15 +120,14 @@ def _fetch(
     INDEX: tl.constexpr,
 ) -> tl.tuple:
     """Each operand's chunks."""
-    BYTES: tl.constexpr = DEPTH * w.how.bits // 8
     RUN: tl.constexpr = 128 // w.how.bits
     line, width = lines_of(layers, tile, LINES)
-    rows, operands = line.to(INDEX)[:, None], ()  # type: tl.tensor, tl.tuple
+    rows, tensors, operands = line.to(INDEX)[:, None], tensors_of(layers, tile), ()  # type: Any, Any, tl.tuple
     inside = tile < tiles if WHOLE else (line < width)[:, None]
-    for operand in tl.static_range(len(layers.weights)):
-        tensors, chunks = _tensors_of(layers.weights[operand], layers.first_tiles, tile), ()  # type: Any, tl.tuple
+    for i in tl.static_range(len(tensors)):
+        chunks = ()  # type: tl.tuple
         for first in tl.static_range(0, DEPTH, CHUNK):
-            chunks = chunks + (packed.fetch(w, tensors, 0, rows, inside, first, BYTES, CHUNK, RUN, True, False, ""),)
+            chunks = chunks + (packed.fetch(w, tensors[i], 0, rows, inside, first, DEPTH, CHUNK, RUN, True, False, ""),)
         operands = operands + (chunks,)
     return operands
 
@@ -148,18 +142,18 @@ def launch(
     gate: Any,
 ) -> None:
     """Every tensor is contiguous, and the weights' rows are aligned. With a `gate`, two weights make one result."""
-    depth, first = int(row.x.shape[-1]), max(weights, key=lambda w: w.scales.shape[1]).argument(p.target)
+    depth = int(row.x.shape[-1])
     lines, warps = _tile(p, depth * weights[0].packing.bits // 8, operands=2 if gate else 1)
-    layers, tiles = layers_of(outs, [w.argument(p.target).tensors for w in weights], addends, lines, bool(gate))
-    programs = p.target.cores * max(_WARPS_PER_SM // warps, 1)
-    strides = {"row_stride": first.row_stride.value, "scale_row_stride": first.scale_row_stride}
+    w, layers, tiles = packed_layers_of(p.target, outs, weights, addends, lines, bool(gate))
+    registers = X["regs"] if lines >= _VECTORS_PER_THREAD or (X["all"] and warps < 16) else _REGISTERS
+    programs = p.target.cores * max(REGISTERS_PER_SM // (registers * 32 * warps), 1)
     p.release_early()
     p.launch(
         tilewright_packed_row_product,
         (minimum(minimum(programs, tiles), p.target.max_grid[0]),),
         row,
         norm,
-        first._replace(**{name: tl.constexpr(int(stride)) for name, stride in strides.items()}),
+        w,
         layers,
         tiles,
         GATE=gate,
@@ -169,7 +163,7 @@ def launch(
         WHOLE=are_multiples(lines, *layers.widths),
         INDEX=index_dtype(weights),
         num_warps=warps,
-        options=register_budget(p.target, _REGISTERS),
+        options=register_budget(p.target, registers),
     )
 
 

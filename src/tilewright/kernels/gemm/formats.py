@@ -28,6 +28,13 @@ OUTER_HEADER, OUTER_GROUP = 257, 256  # see PackedWeight.outer_scales
 _NF4 = tl.constexpr(NF4_VALUES)
 # Decoding ignores `overflow`. It follows torch's version, which would then be in every product's key in a bundle.
 _E4M3 = tl.constexpr(replace(fp8.describe(torch.float8_e4m3fn), overflow=0))
+_FOUR_FP8 = tl.constexpr("""{
+    .reg .b16 a, b, c, d;
+    .reg .b32 low, high;
+    mov.b32 {a, b}, $4; cvt.rn.f16x2.e4m3x2 low, a; cvt.rn.f16x2.e4m3x2 high, b;
+    mov.b32 {a, b}, low; mov.b32 {c, d}, high;
+    cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; cvt.f32.f16 $2, c; cvt.f32.f16 $3, d;
+}""")
 
 
 @dataclass(frozen=True)
@@ -50,15 +57,7 @@ class Decoding:
 def decode(stored: tl.tensor, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
     """The weights of a tile of bytes or words, each with its scale. Words of nibbles come in `pair_up`'s order."""
     if HOW.bits == 8:
-        if stored.dtype == tl.uint32:
-            stored = _four(
-                stored.to(tl.uint8),
-                (stored >> 8).to(tl.uint8),
-                (stored >> 16).to(tl.uint8),
-                (stored >> 24).to(tl.uint8),
-            )
-            scale = _four(scale, scale, scale, scale)
-        tile = _fp8(stored, scale, DTYPE, HOW)
+        tile = _fp8(stored, scale, HOW).to(DTYPE)
     elif stored.dtype == tl.uint32:
         FLIP: tl.constexpr = 1 if HOW.high_first else 0
         found = ()  # type: tl.tuple
@@ -90,10 +89,21 @@ def _pair(
 
 
 @triton.jit
-def _fp8(codes: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
+def _fp8(stored: tl.tensor, scale: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
+    if stored.dtype != tl.uint32:
+        return _fp8_value(stored, HOW) * scale
+    else:
+        if HOW.has_ptx and HOW.converts_fp8:  # Triton would take the word apart and put it together again
+            values = tl.inline_asm_elementwise(_FOUR_FP8, "=r,=r,=r,=r,r", [stored], (tl.float32,) * 4, True, 1)
+        else:
+            values = [_fp8_value((stored >> shift).to(tl.uint8), HOW) for shift in (0, 8, 16, 24)]
+        return _four(values[0] * scale, values[1] * scale, values[2] * scale, values[3] * scale)
+
+
+@triton.jit
+def _fp8_value(codes: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     FORMAT: tl.constexpr = _E4M3.value
-    value = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32) if HOW.converts_fp8 else fp8.decode(codes, FORMAT)
-    return (value * scale).to(DTYPE)
+    return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32) if HOW.converts_fp8 else fp8.decode(codes, FORMAT)
 
 
 @triton.jit
@@ -104,15 +114,16 @@ def _int4(
     HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
     ONE: tl.constexpr = 0x3F803F80 if DTYPE.is_bf16() else 0x3C003C00
     BIAS: tl.constexpr = 0x43004300 if DTYPE.is_bf16() else 0x64006400
-    offset = pairs.fma(pairs.twice(zero.to(HALF)), ONE | 0x80008000, BIAS | 0x80008000, HALF, PTX)
+    offset = pairs.fma(pairs.twice(zero, HALF), ONE | 0x80008000, BIAS | 0x80008000, HALF, PTX)
     value = pairs.fma(pairs.masked_into(words >> 4 * J, 0x000F000F, BIAS, PTX), ONE, offset, HALF, PTX)
     if scale.dtype == HALF and DTYPE == HALF:
-        return pairs.halves(pairs.multiply(value, pairs.twice(scale), HALF, PTX), HALF)
+        return pairs.halves(pairs.multiply(value, pairs.twice(scale, HALF), HALF, PTX), HALF)
     elif scale.dtype == tl.float16 and DTYPE.is_bf16():
         # The scale's last three bits give an exact product, so the sum rounds only once.
-        head = scale.to(HALF)
-        tail = pairs.multiply(value, pairs.twice((scale.to(tl.float32) - head.to(tl.float32)).to(HALF)), HALF, PTX)
-        return pairs.halves(pairs.fma(value, pairs.twice(head), tail, HALF, PTX), HALF)
+        wide = scale.to(tl.float32)
+        head = (wide.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
+        tail = pairs.multiply(value, pairs.twice(wide - head, HALF), HALF, PTX)
+        return pairs.halves(pairs.fma(value, pairs.twice(head, HALF), tail, HALF, PTX), HALF)
     else:
         return (pairs.halves(value, HALF).to(tl.float32) * tl.join(scale, scale).to(tl.float32)).to(DTYPE)
 

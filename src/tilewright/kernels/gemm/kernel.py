@@ -14,10 +14,11 @@ import triton.language as tl
 
 from tilewright.kernels.gemm.epilogue import finish
 from tilewright.kernels.gemm.loads import load_tile, oriented, tile_cursor
-from tilewright.kernels.gemm.one_row import accumulate_one_packed_row, accumulate_one_row
+from tilewright.kernels.gemm.one_row import accumulate_one_row
 from tilewright.kernels.gemm.packed import shuffle
 from tilewright.kernels.gemm.scaled import SCALE_BLOCK, BlockScales, scale_pointers
 from tilewright.kernels.gemm.schedule import Span, count_tiles, locate
+from tilewright.kernels.gemm.streaming import accumulate_packed_row, accumulate_packed_rows
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _SPLITS_IN_FLIGHT = tl.constexpr(8)
@@ -33,7 +34,9 @@ class Tiling:
     persistent: bool  # a program loads for its next tile during this one's epilogue
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
     shuffled: bool  # K is taken in the order in which nibbles are quickest to decode
-    vector: int  # see resources.one_row_vector
+    vector: int  # see resources.streamed_vector
+    depth: int  # K, if packed weights are streamed. Otherwise this and the next are 0
+    steps: int  # of each split
     subtiles: int
     w_cache_modifier: str
     interleaved: bool  # even columns are a gate for the odd ones
@@ -77,8 +80,9 @@ def gemm(
         k_span = span if ORDER.grouping == "ragged depth" else None
         x_cursor = tile_cursor(x, batch, row, row_span, k_span, TILING.block_m, INDEX)
         cursors = [tile_cursor(w, batch, column, None, k_span, TILING.block_n, INDEX) for w in weights]
-        if TILING.vector > 1 and weights[0].kind == "packed":
-            products = accumulate_one_packed_row(x, x_cursor, weights, cursors[0], split * steps, steps, TILING, DTYPE)
+        if TILING.steps > 0:
+            ACCUMULATE: tl.constexpr = accumulate_packed_row if TILING.block_m == 1 else accumulate_packed_rows
+            products = ACCUMULATE(x, x_cursor, weights, cursors[0], split if ORDER.split else 0, TILING)
         elif TILING.block_m == 1:
             products = accumulate_one_row(x, x_cursor, weights, cursors, split * steps, steps, TILING, DTYPE)
         else:

@@ -223,8 +223,8 @@ def fetch(
     batch: tl.tensor,
     rows: tl.tensor,  # [ROWS, 1], as they are stored
     in_rows: tl.tensor,
-    first_column: tl.tensor,
-    row_bytes: tl.tensor,
+    first_column: tl.tensor,  # for all rows, or for each
+    end: tl.tensor,  # of the columns
     COLUMNS: tl.constexpr,
     RUN: tl.constexpr,
     BY_WORDS: tl.constexpr,  # for aligned rows
@@ -240,17 +240,25 @@ def fetch(
     if BY_WORDS:
         source = source.to(tl.pointer_type(tl.uint32))
     places = first_column // COLUMNS * READ + tl.arange(0, READ)[None, :]
-    inside = in_rows & (places < row_bytes // UNIT)
+    in_rows = tl.cast(in_rows, tl.int1)
+    inside = in_rows & (places < end // (8 * UNIT // HOW.bits))
     stored = tl.load(source + places, inside, 0, cache_modifier=CACHE, eviction_policy=EVICTION)
 
     columns = first_column + tl.arange(0, COLUMNS // RUN)[None, :] * RUN
-    inside = in_rows & (columns < row_bytes * (8 // HOW.bits))
+    if not PIPELINED:  # as one vector, so that each thread gets the scales of the runs that it has loaded
+        rows, in_rows, columns = (
+            _flattened(rows, columns),
+            _flattened(in_rows, rows + columns),
+            _flattened(columns, rows),
+        )
     pointers = scale_pointers(w, tensors, batch, rows, columns)
-    if PIPELINED:
-        return stored, load_scales(pointers, inside, HOW.scales_in_words)
-    else:  # as one vector, so that each thread gets the scales of the runs that it has loaded
-        inside = tl.broadcast_to(inside, pointers[0].shape)
-        return stored, load_scales([x.reshape(x.numel) for x in pointers], inside.reshape(inside.numel), False)
+    return stored, load_scales(pointers, in_rows & (columns < end), PIPELINED and HOW.scales_in_words)
+
+
+@triton.jit
+def _flattened(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    x, _ = tl.broadcast(x, other)
+    return x.reshape(x.numel)
 
 
 @triton.jit
@@ -283,7 +291,8 @@ def load_packed(
     lines = first_row + tl.arange(0, ROWS)[:, None]
     rows, in_rows = stored_rows(w, lines).to(batch.dtype), lines < w.rows
     RUN: tl.constexpr = min(w.how.run, COLUMNS)
-    fetched = fetch(w, w.tensors, batch, rows, in_rows, first_column, w.row_bytes, COLUMNS, RUN, SHUFFLED, True, CACHE)
+    end = w.row_bytes * (8 // w.how.bits)
+    fetched = fetch(w, w.tensors, batch, rows, in_rows, first_column, end, COLUMNS, RUN, SHUFFLED, True, CACHE)
     tile = weights_of(w, w.tensors, fetched, DTYPE)
     return deal(tile, 2) if SHUFFLED else tile
 

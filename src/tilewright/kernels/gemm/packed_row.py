@@ -12,8 +12,9 @@ import triton.language as tl
 from tilewright.kernels.gemm.packed import deal, pair_up
 
 PIECES = tl.constexpr(8)  # of a warp
-# As Triton lays out the operands of weights that a loop carries. Another number would be slower, not wrong.
-_EACH = tl.constexpr(4)
+# The neighbouring columns that Triton gives each thread of an operand that a loop carries. With the wrong number a
+# product is slower, and still right.
+CARRIED = tl.constexpr(4)
 
 
 @triton.jit
@@ -22,25 +23,36 @@ def no_sums(WARPS: tl.constexpr, LINES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_operand(x: tl.tensor, WARPS: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def load_vectors(starts: tl.tensor, inside: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """From a column of pointers, in loads of 16 bytes. A single load would spread a vector over several threads."""
+    if VECTOR == 8:
+        return tl.load(starts + tl.arange(0, VECTOR)[None, :], inside, 0.0)
+    else:
+        HALF: tl.constexpr = VECTOR // 2
+        halves = tl.join(load_vectors(starts, inside, HALF), load_vectors(starts + HALF, inside, HALF))
+        return halves.permute(0, 2, 1).reshape(halves.shape[0], VECTOR)
+
+
+@triton.jit
+def row_operand(x: tl.tensor, WARPS: tl.constexpr, BITS: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
     """Of a vector's columns for each thread, which come in their natural order."""
     pieces = x.reshape(WARPS * PIECES, x.numel // (WARPS * PIECES))
     if BITS == 4:
         pieces = pair_up(pieces)
-    return _by_warp(pieces, WARPS).permute(0, 2, 1)
+    return by_warp(pieces, WARPS, EACH).permute(0, 2, 1)
 
 
 @triton.jit
-def add_products(sums: tl.tensor, weights: tl.tensor, x: tl.tensor) -> tl.tensor:
+def add_products(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
     """`weights` are [lines, columns], decoded from words, and x is a `row_operand`."""
     WARPS: tl.constexpr = x.shape[0]
     pieces = weights.reshape(weights.shape[0], WARPS, PIECES * x.shape[1]).permute(1, 0, 2)
-    return tl.dot(_by_warp(pieces.reshape(weights.numel // x.shape[1], x.shape[1]), WARPS), x, sums)
+    return tl.dot(by_warp(pieces.reshape(weights.numel // x.shape[1], x.shape[1]), WARPS, EACH), x, sums)
 
 
 @triton.jit
-def _by_warp(pieces: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
-    return deal(pieces, _EACH).reshape(WARPS, pieces.shape[0] // WARPS, pieces.shape[1])
+def by_warp(pieces: tl.tensor, WARPS: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
+    return deal(pieces, EACH).reshape(WARPS, pieces.shape[0] // WARPS, pieces.shape[1])
 
 
 @triton.jit
@@ -49,14 +61,14 @@ def line_sums(sums: tl.tensor) -> tl.tensor:
     WARPS: tl.constexpr = sums.shape[0]
     LINES: tl.constexpr = sums.shape[1] // PIECES
     own = tl.arange(0, sums.shape[1])[:, None] % PIECES == tl.arange(0, PIECES)[None, :]
-    terms = _halved(tl.where(own[None, :, :], sums, 0).reshape(WARPS, LINES, PIECES * PIECES))
+    terms = halved(tl.where(own[None, :, :], sums, 0).reshape(WARPS, LINES, PIECES * PIECES))
     terms = terms.permute(1, 0, 2).reshape(1, LINES, WARPS * 32)
     for _ in tl.static_range(3):
-        terms = _halved(terms)
+        terms = halved(terms)
     return tl.sum(terms, 2).reshape(LINES)
 
 
 @triton.jit
-def _halved(x: tl.tensor) -> tl.tensor:
+def halved(x: tl.tensor) -> tl.tensor:
     even, odd = tl.split(x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2))
     return even + odd

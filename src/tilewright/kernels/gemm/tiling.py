@@ -18,9 +18,9 @@ from tilewright.kernels.gemm.heuristics.ranking import led_by, rank_under
 from tilewright.kernels.gemm.heuristics.resources import (
     is_swapped,
     most_row_tiles,
-    one_row_vector,
     programs_per_sm,
     step_count,
+    streamed_vector,
     transposed_operands,
 )
 from tilewright.kernels.gemm.heuristics.unpacking import is_worth_unpacking
@@ -218,6 +218,8 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
     groups, grouping = group_arguments(problem, product.groups, row_tiles)
     steps = cdiv(step_count(problem, config), config.split_k)
     swapped = is_swapped(problem, config, columns, p.target)
+    vector = streamed_vector(problem, config)
+    streams_packed = problem.is_packed and vector > 1
     # Triton cannot compile the shuffle of an x that is stored by columns.
     may_shuffle = config.block_m <= _MOST_SHUFFLED_ROWS and problem.x is Layout.K_MAJOR
     p.launch(
@@ -249,7 +251,9 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
             persistent=config.is_persistent,
             swapped=swapped,
             shuffled=swapped and may_shuffle and all(map(packed.can_shuffle, weights)),
-            vector=one_row_vector(problem, config),
+            vector=vector,
+            depth=int(problem.k) if streams_packed else 0,
+            steps=int(steps) if streams_packed else 0,
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",
             interleaved=problem.gated and len(right) == 1,

@@ -17,8 +17,12 @@ def halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def twice(x: tl.tensor) -> tl.tensor:
-    return _bits(x) * 0x10001
+def twice(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Of a value that DTYPE holds exactly. A shift is quicker than a conversion."""
+    if DTYPE.is_bf16() and x.dtype != DTYPE:
+        return (x.to(tl.float32).to(tl.uint32, bitcast=True) >> 16) * 0x10001
+    else:
+        return _bits(x.to(DTYPE)) * 0x10001
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright.compat import storage_id
 from tilewright.core.spec import ALIGNMENT, spec_of
+from tilewright.kernels.decode.few_rows import MAX_ROWS
 from tilewright.kernels.decode.row_product import MAX_DEPTH
 from tilewright.models.generation.program import Node, Program, aten, is_same
 from tilewright.operators.packed_linear import PackedProject
@@ -19,6 +20,7 @@ from tilewright.operators.row_product import (
     EarlyRmsNorm,
     FewRowsProduct,
     NormedRow,
+    PackedFewRowsProduct,
     PackedRowProduct,
     RowProduct,
     share_a_launch,
@@ -47,7 +49,7 @@ class _RowFusion:
         if node.call(RmsNorm):
             return Node.of(EarlyRmsNorm(*node.args), node.results)
         if layers := node.call(PackedProject):
-            return self._packed_row(node, layers)
+            return self._packed(node, layers)
         call = node.call(Project)
         if node.op is aten.mm.default and node.args[0].itemsize == 2 and len(node.args[0]) <= _MOST_ROWS_OF_MM:
             call = Project(node.args[0], [node.args[1].T], [None], None, 0)
@@ -65,17 +67,17 @@ class _RowFusion:
             else None
         )
 
-    def _packed_row(self, node: Node, call: PackedProject) -> Node | None:
+    def _packed(self, node: Node, call: PackedProject) -> Node | None:
         x, addends = call.x, [y for y in call.addends if y is not None]
         parts = [part for weight in call.weights() for part in weight if part is not None]
-        is_row = x.itemsize == 2 and x.numel() == x.size(-1) <= MAX_DEPTH and len(addends) in (0, len(call.addends))
-        if not (
-            is_row and all([y.is_contiguous() for y in (x, *parts, *addends)]) and all(map(self._is_weight, parts))
-        ):
+        is_dense = x.itemsize == 2 and all([y.is_contiguous() for y in (x, *parts, *addends)])
+        is_alike = len(addends) in (0, len(call.addends)) and len({y.ndim for y in addends}) < 2
+        specs = [[y if y is None else spec_of(y) for y in weight] for weight in call.weights()]
+        if not (is_dense and is_alike and all(map(self._is_weight, parts)) and share_a_launch(specs)):
             return None
-        if not share_a_launch([[y if y is None else spec_of(y) for y in weight] for weight in call.weights()]):
-            return None
-        return self._with_prologue(node, PackedRowProduct(x, *NO_NORM, *node.args[1:]))
+        if x.numel() == x.size(-1) <= MAX_DEPTH:
+            return self._with_prologue(node, PackedRowProduct(x, *NO_NORM, *node.args[1:]))
+        return Node.of(PackedFewRowsProduct(*node.args), node.results) if x.numel() <= MAX_ROWS * x.size(-1) else None
 
     def _with_prologue(self, node: Node, fused: NormedRow) -> Node:
         outer, norm = self._norm_behind(fused.x, node)

@@ -9,10 +9,9 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from tilewright.kernels.gemm import formats, packed
-from tilewright.kernels.gemm.hopper.pieces import oriented, start_products
+from tilewright.kernels.gemm.hopper.pieces import start_products
 from tilewright.kernels.gemm.hopper.producer import Job, Rings, first_column
 from tilewright.kernels.gemm.hopper.scales import weight_scale_pointers
 from tilewright.kernels.gemm.packed import PackedOperand
@@ -35,9 +34,7 @@ def multiply_packed(
     CONSUMER: gl.constexpr,
 ) -> gl.tuple:
     """A job's steps, after `count` others. A group's last tile leaves out the pieces that it has no rows for."""
-    if FORM.by_warps:
-        sums = (_narrow_steps(rings, w, job, count, sums[0], FORM, CONSUMER),)
-    elif len(sums) == 1 or not FORM.ragged_right or job.span_size - job.column > FORM.offsets[len(sums) - 1]:
+    if len(sums) == 1 or not FORM.ragged_right or job.span_size - job.column > FORM.offsets[len(sums) - 1]:
         sums = _steps(rings, w, job, count, sums, FORM, CONSUMER)
     else:
         sums = multiply_packed(rings, w, job, count, sums[:-1], FORM, CONSUMER) + sums[-1:]
@@ -67,27 +64,6 @@ def _steps(
     sums = hopper.wait_for_products(0, start_products(rings.stages, slot, left, sums, True, FORM))[: len(sums)]
     hopper.release(rings.stages, count + job.steps - 1)
     return sums
-
-
-@gluon.jit
-def _narrow_steps(
-    rings: Rings,
-    w: PackedOperand,
-    job: Job,
-    count: gl.tensor,
-    like: gl.tensor,
-    FORM: gl.constexpr,
-    CONSUMER: gl.constexpr,
-) -> gl.tensor:
-    """By each warp's own matrix instructions. A warpgroup's take as long for 16 lines as for some 100."""
-    layout: gl.constexpr = gl.NVMMADistributedLayout(version=[2, 0], warps_per_cta=[4, 1], instr_shape=[16, 8])
-    total = gl.zeros(like.shape, gl.float32, layout)
-    for step in range(job.steps):
-        slot, left = _take(rings, w, job, count, step, FORM, CONSUMER)
-        right = oriented(rings.stages.tiles[1].index(slot), FORM.right_k_major).load(gl.DotOperandLayout(1, layout, 2))
-        total = mma_v2(gl.convert_layout(left, gl.DotOperandLayout(0, layout, 2), assert_trivial=True), right, total)
-        hopper.release(rings.stages, count + step)
-    return gl.convert_layout(total, like.type.layout, assert_trivial=True)
 
 
 @gluon.jit

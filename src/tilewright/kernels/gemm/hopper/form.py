@@ -48,7 +48,6 @@ class Form:
     wide_index: bool
     ragged_right: bool = False  # the groups' rows are the right operand's lines
     block_scaled: bool = False
-    by_warps: bool = False
     per_element: int = 1  # values of the left operand in each element that TMA loads
     scale_words: int = 0  # for each run of a line of packed weights
     scale_runs: int = 0  # in a step
@@ -68,8 +67,8 @@ def form_for(geometry: Geometry, outputs: int, out_size: int, spare_slots: int, 
     # The tile before has the same stores, so the search for a buffer's last use wraps around.
     stores = [Store(*buffer, (buffers[n:] + buffers[:n])[::-1].index(buffer)) for n, buffer in enumerate(buffers)]
     chunk_registers = WARPGROUP_LINES * widths[-1] * out_size // (128 * 4)
-    # With several outputs or packed weights, held chunks would make the epilogue spill.
-    may_hold = outputs == 1 and "scale_words" not in known
+    # With several outputs or with scales, held chunks would make the epilogue spill.
+    may_hold = outputs == 1 and not (known.get("scale_words") or known.get("block_scaled"))
     held = min(widest - slots[-1], geometry.spare_registers // chunk_registers) if may_hold else 0
     return Form(
         swapped=geometry.swapped,

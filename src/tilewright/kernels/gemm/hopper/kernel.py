@@ -15,12 +15,12 @@ from tilewright.kernels.gemm.hopper import stream_k
 from tilewright.kernels.gemm.hopper.decoding import multiply_packed
 from tilewright.kernels.gemm.hopper.pieces import oriented, start_products
 from tilewright.kernels.gemm.hopper.producer import Job, Rings, copy_scales, first_line, lines_left, new_rings, produce
+from tilewright.kernels.gemm.hopper.promotion import multiply_scaled
 from tilewright.kernels.gemm.hopper.results import Corner, chunks_of, new_staging, store_chunks
-from tilewright.kernels.gemm.hopper.scales import piece_scales
 from tilewright.kernels.gemm.schedule import Span
 from tilewright.kernels.lang import hopper
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.hopper import WARPGROUP_ROWS
+from tilewright.kernels.lang.hopper import WARPGROUP_ROWS, Ring
 
 
 def _name_in_profiles(specialisation: Any) -> str:
@@ -93,6 +93,8 @@ def _consume(
         if lines_left(job, lines, ORDER, FORM) > CONSUMER * WARPGROUP_ROWS:
             if FORM.is_packed:
                 sums = multiply_packed(rings, scales, job, count, _zeros(FORM), FORM, CONSUMER)
+            elif FORM.block_scaled:
+                sums = multiply_scaled(rings, count, job.steps, _zeros(FORM), FORM, CONSUMER)
             else:
                 sums = _step(rings, count, _zeros(FORM), False, FORM, CONSUMER)
                 for step in range(1, job.steps):
@@ -158,7 +160,7 @@ def _step(
     if FORM.left_in_registers:
         left = left.load(hopper.operand_layout(FORM.pieces[0], FORM.bits))
     if FORM.promotes:
-        sums = _promote(rings, slot, n >= 0, left, sums, FORM, CONSUMER)
+        sums = _promote(rings.stages, slot, left, sums, FORM)
     else:
         running = start_products(rings.stages, slot, left, sums, FOLLOWS, FORM)
         sums = hopper.wait_for_products(len(sums) if FORM.overlaps_steps else 0, running)[: len(sums)]
@@ -169,27 +171,12 @@ def _step(
 
 @gluon.jit
 def _promote(
-    rings: Rings,
-    slot: gl.tensor,
-    always: gl.tensor,
-    left: gl.shared_memory_descriptor,
-    sums: gl.tuple,
-    FORM: gl.constexpr,
-    CONSUMER: gl.constexpr,
+    stages: Ring, slot: gl.tensor, left: gl.shared_memory_descriptor, sums: gl.tuple, FORM: gl.constexpr
 ) -> gl.tuple:
-    """The tensor cores add fp8 at a lower precision, so each step's product is added here, times any scales.
-
-    With scales, ptxas would start a product before the last is added, and spill. The branch and the wait prevent it.
-    """
-    factors, added = piece_scales(rings.scales, slot, FORM, CONSUMER) if FORM.block_scaled else (), ()  # type: gl.tuple, gl.tuple
+    """The tensor cores add fp8 at a lower precision, so each step's product is added here."""
+    added = ()  # type: gl.tuple
     for i in gl.static_range(len(sums)):
-        total = sums[i]
-        if i == 0 or not FORM.block_scaled or always:
-            right = oriented(rings.stages.tiles[1 + i].index(slot), FORM.right_k_major)
-            product = warpgroup_mma(left, right, hopper.zeros(FORM.pieces[i], FORM.bits), use_acc=False, is_async=True)
-            product = warpgroup_mma_wait(0, [product])
-            total += product * factors[i] if FORM.block_scaled else product
-            if FORM.block_scaled and i < len(sums) - 1:
-                total = warpgroup_mma_wait(0, [total])
-        added = added + (total,)
+        right = oriented(stages.tiles[1 + i].index(slot), FORM.right_k_major)
+        product = warpgroup_mma(left, right, hopper.zeros(FORM.pieces[i], FORM.bits), use_acc=False, is_async=True)
+        added = added + (sums[i] + warpgroup_mma_wait(0, [product]),)
     return added

@@ -74,7 +74,6 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         bits=8 * size,
         shifted=bool(shifted),
         depth=config.block_k,
-        by_warps=problem.is_packed and config.block_m <= 32 and config.group_m != 13,
         ragged_right=geometry.swapped and problem.has_ragged_rows,
         block_scaled=problem.block_scaled,
         gate="" if not problem.gated else "left" if packed else "halves" if len(product.weights) > 1 else "interleaved",
