@@ -272,8 +272,8 @@ def test_packed_weights_match_the_dequantised_ones(packing, options):
     ("dtype", "offset", "depth", "in_runs"),
     [
         pytest.param(torch.bfloat16, 0, 1024, True, marks=pytest.mark.quick),
-        (torch.float16, 0, 128, True),
-        (torch.bfloat16, 0, 256, True),
+        (torch.float16, 0, 1024, True),
+        (torch.bfloat16, 0, 2048, True),
         (torch.bfloat16, 0, 32, False),
         (torch.bfloat16, 1, 256, False),
         (torch.float32, 0, 256, False),
