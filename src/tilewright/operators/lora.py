@@ -26,7 +26,7 @@ from tilewright.operators.packed_weight import PackedWeight
 from tilewright.operators.tape import recording
 
 _SIZES: dict[str, Any] = {"tokens": (4096, 67), "in": (2048, 136), "out_0": (6144, 72), "unit": 8}
-_MOST_PACKED_ROWS = 256  # with more, a product takes longer than unpacking its weight, and cuBLAS adds in place
+_MOST_PACKED_ROWS = 512  # up to here, decoding in the product beats unpacking first, as timed on an H100
 _NO_TENSORS = dict.fromkeys(("x", "a", "b", "kept"))
 
 

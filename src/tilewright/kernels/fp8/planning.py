@@ -12,9 +12,9 @@ from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.sizes import minimum
 from tilewright.kernels.fp8 import prologues
 from tilewright.kernels.fp8.kernel import Copy, TileCounts, quantize
+from tilewright.kernels.gemm import matrices
 from tilewright.kernels.gemm.activations import Activation
 from tilewright.kernels.gemm.epilogue import in_vectors
-from tilewright.kernels.gemm.matrices import as_matrices, moving_strides, transposed
 from tilewright.kernels.gemm.scatter import row_matrix
 from tilewright.kernels.hints import index_dtype, register_budget
 from tilewright.kernels.lang import fp8
@@ -66,16 +66,16 @@ def launch(
     inputs: Sequence[Spec],
     width: int,
     upright: Destination | None,
-    turned: Destination | None,
+    transposed: Destination | None,
     prologue: Prologue,
     column_sums: Spec | None = None,
 ) -> None:
     """`inputs` are [batch, rows, columns], and `width` is that of each of the prologue's results."""
     if prologue == Prologue() and not column_sums and _is_by_columns(x := inputs[0]):
-        inputs, width, upright, turned = [transposed(x)], x.shape[1], turned, upright
+        inputs, width, upright, transposed = [matrices.transposed(x)], x.shape[1], transposed, upright
     batch, height = inputs[0].shape[0], prologue.slots.numel if prologue.slots else inputs[0].shape[1]
     rows, columns, schedule = cdiv(height, BLOCK), cdiv(width, BLOCK), schedule_for(prologue)
-    counts, written = TileCounts(rows, columns, batch * rows * columns), [x.values for x in (upright, turned) if x]
+    counts, written = TileCounts(rows, columns, batch * rows * columns), [x.values for x in (upright, transposed) if x]
     dtype = written[0].dtype
     converts = dtype in p.target.gemm.fp8_dtypes and not p.target.interpreted
     p.launch(
@@ -83,11 +83,14 @@ def launch(
         (minimum(counts.total, p.target.max_grid[0]),),
         tuple(map(_source, inputs)),
         upright and _copy(upright),
-        turned and _copy(turned),
+        transposed and _copy(transposed),
         height,
         counts,
-        *prologue[3:],
-        column_sums and row_matrix(as_matrices(column_sums)),
+        prologue.slots,
+        prologue.per_token,
+        prologue.factors,
+        prologue.dots,
+        column_sums and row_matrix(matrices.as_matrices(column_sums)),
         PROLOGUE=prologue.function,
         FORWARD=prologue.activation.forward,
         BACKWARD=prologue.activation.backward,
@@ -102,7 +105,7 @@ def launch(
 
 
 def _is_by_columns(x: Spec) -> bool:
-    return moving_strides(x)[1] == 1 and x.strides[2] != 1
+    return matrices.moving_strides(x)[1] == 1 and x.strides[2] != 1
 
 
 def _from(x: Spec, dim: int, start: int) -> Spec:
@@ -111,7 +114,7 @@ def _from(x: Spec, dim: int, start: int) -> Spec:
 
 def _source(x: Spec) -> prologues.Source:
     return prologues.Source(
-        *row_matrix(x), Multiple(moving_strides(x)[0], 16 // x.dtype.itemsize if in_vectors(x) else 1)
+        *row_matrix(x), Multiple(matrices.moving_strides(x)[0], 16 // x.dtype.itemsize if in_vectors(x) else 1)
     )
 
 

@@ -82,7 +82,7 @@ def takes_epilogue(group: Group, x: Tensor) -> bool:
     return bool(casts and casts.compute is casts.result is x.dtype and is_decoding(x) and not group.has_adapters())
 
 
-def lora_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def group_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The fused forward of a LoRA layer or of a bitsandbytes one, for a parent that does not do its work."""
     if len(args) != 1 or kwargs:
         note_stock(part_of((self,)), "it was given more than its input")

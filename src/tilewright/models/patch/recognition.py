@@ -36,9 +36,9 @@ class Recognition:
         if home_of(type(module).forward).startswith("tilewright."):
             return "it already runs on Tilewright's kernels"
         if lora.is_lora_layer(module):
-            return lora.obstacle(module) or Fusion("LoRA", linears.lora_forward, frozenset(module._modules))
+            return lora.obstacle(module) or Fusion("LoRA", linears.group_forward, frozenset(module._modules))
         if bnb_layers.is_bnb_layer(module):
-            return bnb_layers.obstacle(module) or Fusion("NF4", linears.lora_forward)
+            return bnb_layers.obstacle(module) or Fusion("NF4", linears.group_forward)
         found = _experts(module, self._fp8) or _as_a_whole(module) or self._by_parts(module)
         if (head := loss.head_of(module)) is None:
             return found

@@ -112,6 +112,10 @@ def _run(ctx: Any, forward: Callable[..., Forward], *args: Any) -> list[Tensor]:
     return results
 
 
+def _pop_operands(saved: list[Any], count: int) -> list[Operand]:
+    return [Operand(values=saved.pop(0), scales=saved.pop(0)) for _ in range(count)]
+
+
 def _linears_forward(found: Layers, x: Tensor, *parameters: Any) -> Forward:
     copies = quantized(Quantize, [as_matrix(x)], *found.x_copies, None, 0)
     w, w_transposed = layers.quantized_weights(found, parameters[::2])
@@ -132,14 +136,15 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         derivatives.refuse_second_derivative(_OWNER)
-        found, saved, given = ctx.found, ctx.saved_tensors, [grad for grad in grads if grad is not None]
+        found, saved, given = ctx.found, list(ctx.saved_tensors), [grad for grad in grads if grad is not None]
         if not given:
             return (None,) * (2 + 2 * len(grads))
         parts = [given[0].new_zeros(found.rows, n) if g is None else as_matrix(g) for g, n in zip(grads, found.widths)]
         grad = quantized(Quantize, parts, *found.grad_copies, None, 0)
-        grad_x = layers.x_gradient(found, grad, Operand(*saved[2:]))
-        others = layers.parameter_gradients(found, grad, Operand(*saved[:2]))
-        others = [None if grads[place // 2] is None else x for place, x in enumerate(others)]
+        x, w = _pop_operands(saved, 2)
+        grad_x = layers.x_gradient(found, grad, w)
+        others = layers.parameter_gradients(found, grad, x)
+        others = [None if grads[place // 2] is None else t for place, t in enumerate(others)]
         return None, None if grad_x is None else grad_x.view(ctx.shape), *others
 
 
@@ -179,9 +184,10 @@ class _Mlp(torch.autograd.Function):
         (first, last, activation, has_halves), saved = ctx.form, list(ctx.saved_tensors)
         if not is_dynamo_compiling():
             ctx.maybe_clear_saved_tensors()
-        x, w, hidden, down = map(Operand, saved[0:8:2], saved[1:8:2])
-        (factors, ends, slots, rows), pre = saved[8:12], _parts(saved[12:], has_halves)
-        del saved
+        x, w, hidden, down = _pop_operands(saved, 4)
+        factors, ends, slots, rows, *results = saved
+        pre = _parts(results, has_halves)
+        del saved, results
 
         grad = quantized(
             Quantize, [as_matrix(grad_out)], *last.grad_copies, slots, 0 if rows is None else rows.shape[1]

@@ -142,10 +142,10 @@ class Quantize(Quantizing, name="fp8_quantize"):
         return [x.shape[-1] for x in self.parts]
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
-        upright, turned, sums = self.destinations(outputs)
+        upright, transposed, sums = self.destinations(outputs)
         prologue = Prologue(slots=contiguous(p, self.slots), per_token=self.per_token) if self.slots else Prologue()
         for x, start in zip(self.parts, starts_of(self.widths())):
-            copies = upright and upright.from_k(start), turned and turned.from_line(start)
+            copies = upright and upright.from_k(start), transposed and transposed.from_line(start)
             own_sums = sums and sums.narrow(1, start, padded(x.shape[-1]))
             planning.launch(p, [as_matrices(x)], x.shape[-1], *copies, prologue, own_sums)
 
@@ -191,9 +191,9 @@ class QuantizeActivation(Quantizing, name="fp8_quantize_activation"):
         return Prologue(function, mlp_activations.BY_NAME[self.activation], self.interleaved, slots, factors=factors)
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
-        upright, turned, sums = self.destinations(outputs)
+        upright, transposed, sums = self.destinations(outputs)
         inputs, prologue = [as_matrices(x) for x in self.parts], self.prologue(p, prologues.activation)
-        planning.launch(p, inputs, self.widths()[0], upright, turned, prologue, sums)
+        planning.launch(p, inputs, self.widths()[0], upright, transposed, prologue, sums)
 
     def activated(self, *parts: Tensor) -> Tensor:
         halves = (parts[0][:, 0::2], parts[0][:, 1::2]) if self.interleaved else parts
@@ -234,10 +234,10 @@ class QuantizeActivationBackward(QuantizeActivation, name="fp8_quantize_activati
         return copies if self.factors is None else [*copies, Output((cdiv(width, BLOCK), rows), torch.float32)]
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
-        upright, turned, sums = self.destinations(outputs)
+        upright, transposed, sums = self.destinations(outputs)
         prologue = self.prologue(p, prologues.activation_backward)._replace(dots=self.factors and outputs[-1])
         inputs = [as_matrices(x) for x in (self.grad, *self.parts)]
-        planning.launch(p, inputs, self.widths()[0], upright, turned, prologue, sums)
+        planning.launch(p, inputs, self.widths()[0], upright, transposed, prologue, sums)
 
     def matrices(self) -> Sequence[Tensor]:
         with torch.inference_mode(False):  # so that autograd can take the copies
