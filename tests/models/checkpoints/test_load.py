@@ -175,6 +175,7 @@ def test_transformers_keeps_its_own_quantizers(tmp_path):
 ERRORS = {"fp8": 0.03, "int4": 0.12, "nf4": 0.1, "mxfp4": 0.13}
 
 
+@pytest.mark.filterwarnings("ignore:Read this checkpoint with")
 @pytest.mark.parametrize("model_type", ["qwen2", "mixtral", "gpt_oss"])
 @pytest.mark.parametrize("quantize", ERRORS)
 def test_quantize_rounds_to_the_format_and_saves_it(quantize, model_type, tmp_path):
@@ -229,6 +230,120 @@ def test_transformers_reads_our_fp8(tmp_path):
     options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True), "dtype": torch.bfloat16}
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved", **options).bfloat16().to(DEVICE)
     torch.testing.assert_close(model.dequantize().state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("quantize", "model", "caveat"),
+    [
+        ("nf4", {"model_type": "mixtral"}, "reads no NF4 experts"),
+        ("fp8", {"model_type": "gpt_oss", "intermediate_size": 64}, "merged experts in fp8"),
+        ("fp8", {}, "ends in a part of a block"),
+        ("int4", {"model_type": "gpt2"}, "Conv1D in int4"),
+        ("fp8", {"model_type": "mixtral", "intermediate_size": 256}, None),
+        ("mxfp4", {"model_type": "gpt_oss"}, None),
+        ("nf4", {}, None),
+    ],
+)
+def test_saving_warns_of_what_transformers_cannot_read(quantize, model, caveat, tmp_path, recwarn):
+    if model.get("model_type") == "gpt2":
+        original = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=2))
+    else:
+        original = small_model(**model)
+    original.save_pretrained(tmp_path / "plain")
+    load(tmp_path / "plain", quantize=quantize).save_pretrained(tmp_path / "saved")
+    warned = [str(x.message) for x in recwarn if "Read this checkpoint with" in str(x.message)]
+    assert [caveat in message for message in warned] == ([True] if caveat else [])
+
+
+@pytest.mark.filterwarnings("ignore:tilewright.load unpacked")
+def test_a_packed_embedding_stays_tied_to_the_head(tmp_path):
+    original = small_model(tie_word_embeddings=True)
+    packed, plain = save_quantised(tmp_path, "compressed int4", original, r"(_proj|embed_tokens)\.weight")
+    model = load(packed)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_weights(model, stock(plain))
+    assert_same_weights(load(tmp_path / "saved"), stock(plain))
+
+
+def test_a_packed_head_cannot_be_tied(tmp_path):
+    packed, plain = save_quantised(tmp_path, "gptq", small_model(), r"(_proj|lm_head)\.weight")
+    rewrite(packed, tie_word_embeddings=True)
+    with pytest.raises(ValueError, match=r"lm_head.weight is packed, and the config ties"):
+        load(packed)
+    assert_same_weights(load(packed, tie_word_embeddings=False), stock(plain))
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_another_class_gets_a_new_head(quantize, tmp_path):
+    packed, plain = save_quantised(tmp_path, "awq", small_model())
+    folder, options = plain if quantize else packed, {"model_class": transformers.AutoModelForSequenceClassification}
+    model = load(folder, quantize=quantize, num_labels=3, **options)
+    assert model.score.weight.shape == (3, 64) and model.score.weight.requires_grad
+    assert 0.05 < model.score.weight.std() < 0.2
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_weights(load(tmp_path / "saved"), model.dequantize())
+    torch.testing.assert_close(
+        model.model.state_dict(), load(folder, quantize=quantize).dequantize().model.state_dict()
+    )
+    rewrite(packed, {name: x for name, x in tensors_in(packed).items() if name != "model.norm.weight"})
+    with pytest.raises(ValueError, match=r"such as model.norm.weight"):
+        load(packed, **options)
+
+
+def test_it_counts_weights_as_if_they_were_unpacked(tmp_path):
+    packed, plain = save_quantised(tmp_path, "gptq, ordered", small_model("mixtral"))
+    model, reference = load(packed), stock(plain)
+    assert model.num_parameters() == reference.num_parameters()
+    assert model.num_parameters(exclude_embeddings=True) == reference.num_parameters(exclude_embeddings=True)
+    assert model.num_parameters(only_trainable=True) == sum(x.numel() for x in model.parameters() if x.requires_grad)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_whose_siblings_differ_in_order(assign, tmp_path):
+    model = load(save_quantised(tmp_path / "a", "gptq, ordered", small_model())[0])
+    attention = model.model.layers[0].self_attn
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    assert attention.q_proj.packed.order is attention.v_proj.packed.order
+    packed, plain = save_quantised(tmp_path / "b", "gptq v2, each in its own order", small_model())
+    model.load_state_dict(load(packed).state_dict(), assign=assign)
+    assert_same_weights(model, stock(plain))
+
+
+def test_a_state_dict_of_another_layout_is_refused(tmp_path):
+    small_model().save_pretrained(tmp_path)
+    model, other = [load(tmp_path, quantize="int4", dtype=dtype) for dtype in (torch.float16, torch.bfloat16)]
+    before = model.get_submodule(DOWN).weight + 0
+    with pytest.raises(RuntimeError, match=rf"{DOWN}.weight_scales is bf\w+16 .* in the state dict, and f\w+16"):
+        model.load_state_dict(other.state_dict())
+    with pytest.raises(RuntimeError, match=f"{DOWN}.weight_scales is absent"):
+        model.load_state_dict({f"{DOWN}.weight_values": other.get_submodule(DOWN).packed.values}, strict=False)
+    assert before.equal(model.get_submodule(DOWN).weight + 0)
+
+
+def test_it_saves_the_state_dict_that_it_is_given(tmp_path):
+    ours, theirs = [save_quantised(tmp_path / name, "awq", small_model("mixtral"))[0] for name in "ab"]
+    rewrite(theirs, {name: x.flip(0) for name, x in tensors_in(theirs).items()})
+    model = load(ours)
+    model.save_pretrained(tmp_path / "given", state_dict=load(theirs).state_dict())
+    assert_same_tensors(tmp_path / "given", theirs)
+    model.save_pretrained(tmp_path / "own")
+    assert_same_tensors(tmp_path / "own", ours)
+
+
+def test_ddp_takes_16_bit_scales(tmp_path):
+    model = load(save_quantised(tmp_path, "awq", small_model())[0], device_map="cpu")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert wrapped.module.get_submodule(DOWN).packed.scales.dtype is torch.float16
+
+
+def test_fp8_training_says_that_a_layer_is_packed(tmp_path):
+    model = load(save_quantised(tmp_path, "awq", small_model())[0])
+    assert tw.patch(model, fp8=True).left[DOWN] == "a layer with packed weights does not train in FP8"
 
 
 def test_adapters_train_and_load_again(tmp_path):

@@ -74,6 +74,7 @@ def test_each_missing_or_misshapen_tensor(scheme, tmp_path):
         ({DOWN + "pre_quant_scale": torch.ones(192)}, DOWN + "pre_quant_scale"),
         ({DOWN + "weight_scale": torch.ones(1)}, DOWN + "weight_scale"),
         ({"model.layers.0.mlp.act_fn.scales": torch.ones(192)}, "no place for model.layers.0.mlp.act_fn.scales"),
+        ({DOWN + "bias": torch.ones(64)}, DOWN + "bias is not zero"),
         ({"model.norm.weight": None}, "such as model.norm.weight"),
         ({DOWN + part: None for part in ("qweight", "qzeros", "scales", "g_idx")}, f"such as {DOWN}weight"),
     ],
@@ -90,6 +91,23 @@ def test_a_plain_tensor_of_the_wrong_shape(tmp_path):
     rewrite(packed, tensors_in(packed) | {"model.norm.weight": torch.ones(1)})
     with pytest.raises((ValueError, RuntimeError), match=r"model.norm.weight is \[1\]|ignore_mismatched_sizes"):
         tw.load(packed)  # later releases of transformers check it themselves
+
+
+def test_an_experts_bias_must_be_zero(tmp_path):
+    packed, _ = save_quantised(tmp_path, "gptq", small_model("mixtral"))
+    key = "model.layers.0.block_sparse_moe.experts.1.w2.bias"
+    rewrite(packed, tensors_in(packed) | {key: torch.zeros(64)})
+    tw.load(packed)
+    rewrite(packed, tensors_in(packed) | {key: torch.ones(64)})
+    with refused(f"{key} is not zero"):
+        tw.load(packed)
+
+
+def test_a_truncated_file(tmp_path):
+    file = save_quantised(tmp_path, "awq", small_model())[0] / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with refused(f"{file} is cut short", OSError):
+        tw.load(file.parent)
 
 
 def test_a_missing_expert(tmp_path):
@@ -118,6 +136,7 @@ def test_a_config_and_tensors_that_disagree(tmp_path):
         ({"quantize": "fp8"}, "these are awq already", ValueError),
         ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "puts some on 'disk'", ValueError),
         ({"device_map": {"model": 0, "lm_head": "cpu"}}, "puts some on 'cpu'", ValueError),
+        ({"model_class": "LlamaModel"}, "not 'LlamaModel'", TypeError),
         ({"tp_plan": "auto"}, "tp_plan", ValueError),
         ({"quantization_config": {}}, "takes no quantization_config", TypeError),
     ],

@@ -17,24 +17,29 @@ _UNSUPPORTED = ("state_dict", "gguf_file", "tp_plan", "tp_size", "device_mesh", 
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
 
 
-def load(name_or_path: str | PathLike[str], *, quantize: str | None = None, **options: Any) -> Any:
+def load(
+    name_or_path: str | PathLike[str], *, quantize: str | None = None, model_class: Any = None, **options: Any
+) -> Any:
     """A patched transformers model, whose quantised weights are frozen and stay packed.
 
     quantize: "fp8", "int4", "nf4" or "mxfp4" packs the weights of a plain checkpoint as they are read.
+    model_class: such as `AutoModelForSequenceClassification`. Its head may be new. By default, the class that saved it.
     options: those of `from_pretrained`, such as `dtype` and `device_map`.
     """
     if quantize is not None and quantize not in FORMATS:
         raise ValueError(f"quantize must be one of {', '.join(map(repr, FORMATS))}, not {quantize!r}")
     if options.pop("quantization_config", None) is not None:
         raise TypeError("tilewright.load takes no quantization_config. It reads the checkpoint's, or takes quantize=")
+    if model_class is not None and not hasattr(model_class, "from_pretrained"):
+        raise TypeError(f"model_class must be a model class of transformers, or an auto class, not {model_class!r}")
     wants_info = options.pop("output_loading_info", False)
     config, options = _config_and_rest(name_or_path, {"use_kernels": False} | options)
     settings = _take_settings(config)
     if is_packed := settings is not None or quantize is not None:
         config.quantization_config = _our_settings(settings, quantize, options)
-    model_class = _class_of(config, options.get("trust_remote_code"))
-    model, info = model_class.from_pretrained(name_or_path, config=config, output_loading_info=True, **options)
-    _check_keys(name_or_path, info, is_packed)
+    loader = model_class or _class_of(config, options.get("trust_remote_code"))
+    model, info = loader.from_pretrained(name_or_path, config=config, output_loading_info=True, **options)
+    _check_keys(name_or_path, info, is_packed, _head_of(model) if model_class else set())
     patch(model)
     return (model, info) if wants_info else model
 
@@ -95,9 +100,15 @@ def _class_of(config: Any, trust_remote_code: bool | None) -> Any:
     return getattr(transformers, [*local, *remote, "AutoModel"][0])
 
 
-def _check_keys(name_or_path: Any, info: dict[str, Any], is_packed: bool) -> None:
+def _head_of(model: Any) -> set[str]:
+    """The names of the tensors outside its base model."""
+    prefix = "" if model.base_model is model else model.base_model_prefix + "."
+    return {name for name in model.state_dict() if not name.startswith(prefix)}
+
+
+def _check_keys(name_or_path: Any, info: dict[str, Any], is_packed: bool, may_be_new: set[str]) -> None:
     """transformers would only log these, and leave weights random or unscaled."""
-    if is_packed and (missing := sorted(info["missing_keys"])):
+    if is_packed and (missing := sorted(set(info["missing_keys"]) - may_be_new)):
         raise ValueError(f"{name_or_path} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
     parts = {key: stem_and_part(key) for key in info["unexpected_keys"]}
     if not is_packed and (packed := sorted(k for k, (stem, part) in parts.items() if part and stem.endswith("weight"))):

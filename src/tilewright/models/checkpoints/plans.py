@@ -19,7 +19,7 @@ from tilewright.models.checkpoints.packed_experts import is_experts, weight_name
 from tilewright.models.checkpoints.schemes import Settings, leaving_plain, packing, scheme_of
 from tilewright.models.checkpoints.stored import Stored
 from tilewright.models.checkpoints.survey import Source, Survey, check_complete
-from tilewright.operators.packed_weight import LEAST_GROUP
+from tilewright.operators.packed_weight import FP8_BLOCK, LEAST_GROUP
 
 
 @dataclass
@@ -31,6 +31,7 @@ class LoadPlan:
     codecs: dict[str, Codec] = field(default_factory=dict)  # by the name of each `Stored`
     packer: Packer | None = None  # for `quantize=`
     bits: int = 0  # that the packer gives a weight
+    caveat: str | None = None  # why transformers cannot read what the packer saves
 
     def sources(self) -> list[Source]:
         return [*[source for sources in self.packed.values() for source in sources], *self.unpacked]
@@ -60,6 +61,7 @@ def plan_reading(model: Any, survey: Survey, settings: Settings, dtype: torch.dt
             plan.unpacked.append(source)
     if not plan.codecs:
         raise ValueError("the checkpoint's config has a quantization_config, but none of its weights is packed")
+    _check_ties(model, plan, survey)
     _warn("unpacked", {x.name: "only linear layers with a multiple of 32 columns stay packed" for x in plan.unpacked})
     plan.settings = leaving_plain(settings, _module_names(plan.unpacked))
     return plan
@@ -86,9 +88,35 @@ def plan_packing(model: Any, survey: Survey, format: str, dtype: torch.dtype) ->
     plain = _module_names([source for source in survey.sources.values() if source.module not in chosen])
     plain += [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and name not in chosen]
     codecs: dict[str, Codec] = {x.name: packer for x in stored}
-    return LoadPlan(
-        leaving_plain(settings, plain), survey.unused, chosen, [], codecs, packer, 8 if format == "fp8" else 4
-    )
+    plan = LoadPlan(leaving_plain(settings, plain), survey.unused, chosen, codecs=codecs, packer=packer)
+    plan.bits = 8 if format == "fp8" else 4
+    caveats = [_caveat(source, model.get_submodule(source.module), format) for source in plan.sources()]
+    plan.caveat = None if as_gpt_oss else next(filter(None, caveats), None)
+    return plan
+
+
+def _caveat(source: Source, module: nn.Module, format: str) -> str | None:
+    """Why transformers would raise on this weight once it is saved, or misread it."""
+    if is_experts(module) and format == "nf4":
+        return f"transformers reads no NF4 experts, such as {source.name}"
+    if is_experts(module) and not source.each:
+        return f"transformers refuses or misreads merged experts in {format}, such as {source.name}"
+    if isinstance(module, Conv1D) and format in ("int4", "mxfp4"):
+        return f"transformers leaves the weight of a Conv1D in {format} random, such as {source.name}"
+    if format == "fp8" and any([side > FP8_BLOCK and side % FP8_BLOCK for side in source.in_order()[0].shape[-2:]]):
+        return f"{source.name} ends in a part of a block, which transformers refuses or misreads when it dequantises"
+    return None
+
+
+def _check_ties(model: Any, plan: LoadPlan, survey: Survey) -> None:
+    """Only a weight that is unpacked at load can be tied, and only to those that the checkpoint leaves out."""
+    packed, unpacked = [{source.name for source in each} for each in (plan.sources(), plan.unpacked)]
+    for target, source in model.all_tied_weights_keys.items():
+        if {target, source} & packed and (source not in unpacked or target in survey.sources):
+            raise ValueError(
+                f"{target if target in packed else source} is packed, and the config ties {target} to {source}. "
+                "If the checkpoint has both, pass tie_word_embeddings=False"
+            )
 
 
 def _is_linear(module: nn.Module) -> bool:

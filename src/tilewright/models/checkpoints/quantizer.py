@@ -6,10 +6,13 @@ transformers loads and saves all other tensors as it always does. Its own quanti
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 from transformers.modeling_utils import load_state_dict, remove_tied_weights_from_state_dict
@@ -18,7 +21,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tilewright.models.checkpoints import transfer
-from tilewright.models.checkpoints.layers import PackedLinear, PackedModule
+from tilewright.models.checkpoints.layers import PackedLinear
+from tilewright.models.checkpoints.methods import packed_modules
 from tilewright.models.checkpoints.packed_experts import PackedExperts
 from tilewright.models.checkpoints.plans import plan_packing, plan_reading
 from tilewright.models.checkpoints.schemes import Settings
@@ -50,12 +54,20 @@ class _Hiding(WeightRenaming):
         return _HIDDEN if source_key in self.keys else source_key, None
 
 
+def _tensors_in(file: str) -> dict[str, Tensor]:
+    try:
+        return load_state_dict(file)
+    except SafetensorError as error:
+        raise OSError(f"{file} is cut short or damaged: {error}") from error
+
+
 @register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
     is_trainable = True
     is_qat_trainable = True  # or Trainer refuses to train the plain weights without adapters
     is_compileable = True
     quantization_config: Any
+    _given_state: dict[str, Tensor] | None = None  # to `save_pretrained`
 
     def __init__(self, quantization_config: PackedConfig, **unused: Any) -> None:
         # transformers sees only plain tensors. Told that they are quantised, it would leave some in the file's dtype.
@@ -82,7 +94,7 @@ class PackedQuantizer(HfQuantizer):
         if self._loading is None:
             return weight_conversions
         (model, files), self._loading, config = self._loading, None, self.quantization_config
-        tensors = {key: x for file in files for key, x in load_state_dict(file).items()}
+        tensors = {key: x for file in files for key, x in _tensors_in(file).items()}
         survey, dtype = Survey(model, tensors, weight_conversions), model.config.dtype
         if config.quantize:
             self._plan = plan_packing(model, survey, config.quantize, dtype)
@@ -104,6 +116,8 @@ class PackedQuantizer(HfQuantizer):
         self._check_shapes(model)
         with torch.no_grad(), torch.device("cpu"):  # the file's tensors are there, whatever the default device
             transfer.Reader(model, self._plan, model.config.dtype).fill()
+        if empty := next((name for name, x in model.named_parameters() if x.is_meta), None):
+            raise ValueError(f"{empty} got no value from the checkpoint, and is still on the meta device")
         # Packed weights are saved under the checkpoint's names, which transformers must not convert a second time.
         self._conversions, model._weight_conversions = model._weight_conversions, []
         return model
@@ -117,13 +131,23 @@ class PackedQuantizer(HfQuantizer):
                     f"the checkpoint's {name} is {list(x.shape)}, and the model needs {list(shapes[name])}"
                 )
 
+    @contextmanager
+    def saving(self, state_dict: dict[str, Tensor] | None) -> Iterator[None]:
+        self._given_state = state_dict
+        try:
+            yield
+        finally:
+            self._given_state = None
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
-            return None, {}
-        packed = transfer.written(model, self._plan)
-        modules = [(name, x) for name, x in model.named_modules() if isinstance(x, PackedModule)]
-        held = {f"{name}.{each}" for name, module in modules for each in module.held_names()}
-        plain = {name: x for name, x in model.state_dict().items() if name not in held}
+            return self._given_state, {}
+        if self._plan.caveat:
+            warnings.warn(f"Read this checkpoint with tilewright.load: {self._plan.caveat}", stacklevel=2)
+        state = model.state_dict() if self._given_state is None else self._given_state
+        packed = transfer.written(model, self._plan, state)
+        held = {f"{name}.{each}" for name, module in packed_modules(model).items() for each in module.held_names()}
+        plain = {name: x for name, x in state.items() if name not in held}
         model._weight_conversions = self._conversions
         try:
             return revert_weight_conversion(model, remove_tied_weights_from_state_dict(plain, model)) | packed, {}

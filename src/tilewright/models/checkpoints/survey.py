@@ -122,13 +122,17 @@ class Survey:
         source.stored[place] = stored
 
     def _refuse_strangers(self, weights: Mapping[str, Stored]) -> None:
-        """An unknown tensor beside a packed weight may change what that means."""
+        """An unknown tensor beside a packed weight may change what that means. GPTQ's packers add biases of zeros."""
         packed = [x.name for source in self.sources.values() for x in source.stored.values() if x.is_packed]
         layers = {name.removesuffix(".weight") for name in packed if name.endswith(".weight")}
         for name, stored in weights.items():
             layer, _, last = name.rpartition(".")
-            if layer in layers and last not in ("weight", "bias") and self._renamed(name)[0] not in self._state:
-                key = stored.key(max(stored.tensors))
+            if layer not in layers or last == "weight" or self._renamed(name)[0] in self._state:
+                continue
+            key = stored.key(max(stored.tensors))
+            if last == "bias" and any([x.any() for x in stored.tensors.values()]):
+                raise ValueError(f"the checkpoint's {key} is not zero, and the model's layer has no bias")
+            if last != "bias":
                 raise ValueError(f"the checkpoint has {key}, which is no part of its config's scheme")
 
 

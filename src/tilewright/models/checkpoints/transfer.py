@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
@@ -37,7 +37,7 @@ def reserve(model: nn.Module, plan: LoadPlan) -> None:
 
 
 class Reader:
-    def __init__(self, model: nn.Module, plan: LoadPlan, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, plan: LoadPlan, dtype: torch.dtype) -> None:
         self._model, self._plan, self._dtype = model, plan, dtype
         self._orders: dict[str, list[Tensor]] = {}  # by parent module
         size = sum(map(plan.bytes_of, plan.sources())) // _PACKED_BYTES_PER_PIECE_WEIGHT
@@ -51,6 +51,8 @@ class Reader:
     def fill(self) -> None:
         for source in self._plan.unpacked:
             self._unpack(source)
+        if self._plan.unpacked:  # transformers tied their placeholders
+            self._model.tie_weights(recompute_mapping=False)
         for name, sources in self._plan.packed.items():
             plain: Any = self._model.get_submodule(name)
             if is_experts(plain):
@@ -113,8 +115,8 @@ def replace(model: nn.Module, name: str, new: nn.Module) -> None:
         add_hook_to_module(new, hook)
 
 
-def written(model: nn.Module, plan: LoadPlan) -> dict[str, Tensor]:
-    """The packed weights in the checkpoint's format, on the CPU, by their names there."""
+def written(model: nn.Module, plan: LoadPlan, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The packed weights of a state dict in the checkpoint's format, on the CPU, by their names there."""
     tensors = dict(plan.unused)
     for name, sources in plan.packed.items():
         module = model.get_submodule(name)
@@ -123,8 +125,10 @@ def written(model: nn.Module, plan: LoadPlan) -> dict[str, Tensor]:
                 f"{name} was loaded packed, and is now a {type(module).__name__}, so the model cannot be saved in its "
                 "format. Save adapters with the PEFT model's save_pretrained"
             )
+        if not (parameters := module.parameters_from(state, name + ".")):
+            continue
         for source in sources:
-            for stored, weight in zip(source.in_order(), _as_stored(module, source)):
+            for stored, weight in zip(source.in_order(), _as_stored(module.holding(parameters), source)):
                 parts = plan.codecs[stored.name].write(weight, stored, Pieces(weight.values.device, _LARGEST_PIECE))
                 tensors |= {stored.key(part): x.detach().contiguous().to("cpu", copy=True) for part, x in parts.items()}
     return tensors

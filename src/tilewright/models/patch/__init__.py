@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from tilewright.models.checkpoints import methods as packed_methods
 from tilewright.models.generation import methods
 from tilewright.models.patch import fp8_choice, installation, resets, trl_head
 from tilewright.models.patch.bnb_layers import is_bnb_layer
@@ -113,6 +114,8 @@ def patch(model: nn.Module, *, fuse_loss: bool = True, fp8: bool = False) -> Pat
             installation.install_methods(module, methods.METHODS)
         for module in filter(_is_pretrained, modules.values()):
             installation.install_methods(module, resets.METHODS)
+            if packed_methods.packed_modules(module):
+                installation.install_methods(module, packed_methods.METHODS)
         trl_head.serve_trl()
         prefetch(model, fuse_loss)
     return Patch(modules, changed, left)

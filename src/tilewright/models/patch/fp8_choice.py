@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from tilewright.models.checkpoints.layers import PackedLinear
 from tilewright.models.patch import fp8, installation, loss
+from tilewright.models.patch.bnb_layers import is_bnb_layer
 from tilewright.models.patch.lora import is_lora_layer
 from tilewright.models.patch.plain_layers import is_linear
 from tilewright.models.patch.probing.dependencies import home_of
@@ -41,6 +43,8 @@ def _linear_layers(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str 
 
 
 def _obstacle(module: nn.Module) -> str | None:
+    if isinstance(module, PackedLinear) or is_bnb_layer(module):
+        return "a layer with packed weights does not train in FP8"
     if type(module) is not nn.Linear or home_of(nn.Linear.forward) != nn.Linear.__module__:
         return "only a plain nn.Linear trains in FP8"
     return installation.obstacle(module) or (None if fp8.is_large(module.weight) else fp8.TOO_SMALL)

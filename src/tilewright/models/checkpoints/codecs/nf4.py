@@ -16,7 +16,7 @@ from tilewright.core.dtypes import FLOATS
 from tilewright.kernels.gemm.formats import NF4_VALUES, OUTER_GROUP, OUTER_HEADER
 from tilewright.models.checkpoints.codecs.base import Pieces
 from tilewright.models.checkpoints.stored import Stored
-from tilewright.operators.packed_weight import LEAST_GROUP, PackedWeight, blocking_of
+from tilewright.operators.packed_weight import LEAST_GROUP, PackedWeight, blocking_of, inner_scales
 
 _STATE = ".quant_state.bitsandbytes__nf4"
 _BLOCK = 64
@@ -54,8 +54,8 @@ class Nf4:
         if k % LEAST_GROUP:
             values, rows = pad(values, (0, -len(values) % (block // 2))), [len(scales)]
         elif (group := gcd(k, block)) != block:
-            scales = _inner_scales(scales, outer).repeat_interleave(block // group)[: prod(rows) * k // group]
-            outer = None
+            scales = scales if outer is None else inner_scales(scales, outer)
+            scales, outer = scales.repeat_interleave(block // group)[: prod(rows) * k // group], None
         values, scales = [pieces.copy(x.view(*rows, -1)) for x in (values, scales)]
         return PackedWeight(values, scales, None if outer is None else pieces.copy(outer))
 
@@ -87,14 +87,9 @@ class Nf4:
 
 
 def without_outer_scales(weight: PackedWeight) -> PackedWeight:
-    return weight._replace(scales=_inner_scales(weight.scales, weight.outer_scales), outer_scales=None)
-
-
-def _inner_scales(codes: Tensor, outer: Tensor | None) -> Tensor:
-    if outer is None:
-        return codes
-    factors = outer[OUTER_HEADER:].repeat_interleave(OUTER_GROUP)[: codes.numel()].view(codes.shape)
-    return outer[codes.int()].mul_(factors).add_(outer[OUTER_HEADER - 1])
+    if weight.outer_scales is None:
+        return weight
+    return weight._replace(scales=inner_scales(weight.scales, weight.outer_scales), outer_scales=None)
 
 
 def _state_of(stored: Stored) -> dict[str, Any]:
