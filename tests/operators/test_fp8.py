@@ -84,7 +84,7 @@ def test_each_case_agrees_with_its_reference(name):
 def test_copies_are_exact_in_any_layout(dtype, fnuz):
     x = randn(131, 140, dtype=dtype) * torch.logspace(-7, 3, 131, device=DEVICE, dtype=dtype)[:, None]
     parts = [x, x.T.contiguous().T, x[:, 1::2], x[:1, :1].expand(131, 3)]
-    for kinds in [(LINES, BLOCKS), (BLOCKS, LINES)]:
+    for kinds in [(LINES, BLOCKS), (BLOCKS, LINES), (BLOCKS, BLOCKS), (LINES, LINES)]:
         call = Quantize(parts, *kinds, False, fnuz, None, 0)
         for found, expected in zip(call.call(*call.call.arguments_of(call)), call.reference(), strict=True):
             assert torch.equal(found.float(), expected)

@@ -116,6 +116,11 @@ class Target:
         return self.backend == "interpreter"
 
     @property
+    def has_ptx(self) -> bool:
+        """That of sm80 or later, which our inline assembly needs."""
+        return self.backend == "cuda" and self.vendor == "nvidia" and int(self.arch) >= 80
+
+    @property
     def dispatch_key(self) -> str:
         return self.device_type.upper() if self.device_type in _OWN_DISPATCH_KEYS else "PrivateUse1"
 

@@ -290,7 +290,7 @@ def test_packed_weights_for_one_token(packing, dtype, offset, depth, in_runs):
 
     with (
         watching() as device,
-        tw.gemm.constraints(block_m=1, block_n=4 if ON_GPU and not offset else 64, block_k=depth, split_k=1),
+        tw.gemm.constraints(block_m=1, block_n=4 if ON_GPU and not offset else 32, block_k=depth, split_k=1),
     ):
         actual = experts(**arguments | weights)
     assert_product(actual, plain_experts(**arguments), plain_experts(**in_float64(arguments)))

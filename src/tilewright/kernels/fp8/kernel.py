@@ -17,6 +17,12 @@ from tilewright.kernels.lang import fp8
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _ONE, _MANTISSA = tl.constexpr(0x3F800000), tl.constexpr(0x7FFFFF)  # of float32
+# Triton converts two at a time. If a pair then goes both into a word and elsewhere, ptxas 12.8 can lose it.
+_FOUR_TO_E4M3 = tl.constexpr("""{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}""")
 
 
 class Copy(NamedTuple):
@@ -59,6 +65,7 @@ def _write(
     k: tl.tensor,
     K_AXIS: tl.constexpr,
     FP8: tl.constexpr,
+    BY_PTX: tl.constexpr,
     FORMAT: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
@@ -73,7 +80,12 @@ def _write(
         scale, inverse = _scale_for(tl.max(tl.max(tl.abs(tile), 1), 0), LARGEST)
         tl.store(scales, scale)
         scaled = tile * inverse
-    values = scaled.to(FP8).to(tl.uint8, bitcast=True) if FORMAT is None else fp8.encode(scaled, FORMAT)
+    if FORMAT is not None:
+        values = fp8.encode(scaled, FORMAT)
+    elif BY_PTX:
+        values = tl.inline_asm_elementwise(_FOUR_TO_E4M3, "=r,r,r,r,r", [scaled], tl.uint8, True, 4)
+    else:
+        values = scaled.to(FP8).to(tl.uint8, bitcast=True)
     first = out.pointer + batch * out.batch_stride + k * BLOCK
     lines = line * BLOCK + lanes
     tl.store(first + lines[:, None] * out.line_stride + lanes[None, :], values if K_AXIS == 1 else values.T)
@@ -96,7 +108,8 @@ def quantize(
     BACKWARD: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     FP8: tl.constexpr,  # the dtype, or None where the target cannot convert to it
-    FORMAT: tl.constexpr,  # in its place, for the conversion in software
+    BY_PTX: tl.constexpr,
+    FORMAT: tl.constexpr,  # in the dtype's place, for the conversion in software
     LARGEST: tl.constexpr,
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
@@ -125,6 +138,6 @@ def quantize(
                 sums = column_sums.pointer + row * column_sums.row_stride + across * BLOCK
                 tl.store(sums + lanes, tl.sum(tiles[i], 0))
             if upright is not None:
-                _write(upright, tiles[i], batch, row, across, 1, FP8, FORMAT, LARGEST)
+                _write(upright, tiles[i], batch, row, across, 1, FP8, BY_PTX, FORMAT, LARGEST)
             if transposed is not None:
-                _write(transposed, tiles[i], batch, across, row, 0, FP8, FORMAT, LARGEST)
+                _write(transposed, tiles[i], batch, across, row, 0, FP8, BY_PTX, FORMAT, LARGEST)

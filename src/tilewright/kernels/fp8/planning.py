@@ -96,6 +96,7 @@ def launch(
         BACKWARD=prologue.activation.backward,
         INTERLEAVED=prologue.interleaved,
         FP8=dtype if converts else None,
+        BY_PTX=p.target.has_ptx and dtype is torch.float8_e4m3fn,
         FORMAT=None if converts else fp8.describe(dtype),
         LARGEST=torch.finfo(dtype).max,
         INDEX=index_dtype(height, [*inputs, *written]),

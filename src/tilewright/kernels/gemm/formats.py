@@ -50,7 +50,7 @@ class Decoding:
     has_outer_scales: bool
     scales_in_words: bool  # aligned 32-bit words cover the scales exactly, so loading those reads nothing outside
     converts_fp8: bool  # in hardware
-    has_ptx: bool  # that of sm80 or later
+    has_ptx: bool
 
 
 @triton.jit

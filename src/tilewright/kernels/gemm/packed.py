@@ -98,7 +98,7 @@ class Packed(NamedTuple):
             has_outer_scales=self.outer_scales is not None,
             scales_in_words=self.scales.dtype.itemsize < 4 and self.scales_in_words,
             converts_fp8=torch.float8_e4m3fn in target.gemm.fp8_dtypes and not target.interpreted,
-            has_ptx=target.backend == "cuda" and target.vendor == "nvidia" and int(target.arch) >= 80,
+            has_ptx=target.has_ptx,
         )
 
     def argument(self, target: Target) -> PackedOperand:
