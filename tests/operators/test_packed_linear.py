@@ -121,12 +121,10 @@ def test_layers_of_a_batched_decode_step(form, rows):
 
 
 @pytest.mark.parametrize("make", [fp8, int4, nf4, mxfp4])
-@pytest.mark.parametrize(("rows", "tile"), [(1, (1, 8, 1024)), (13, (16, 32, 512))])
 @pytest.mark.parametrize("splits", [1, 2])
-def test_weights_that_go_straight_to_registers(make, rows, tile, splits):
-    (weight, exact), x = make((37, K)), randn(rows, K, dtype=BF16)
-    pins = dict(zip(("block_m", "block_n", "block_k"), tile), num_stages=1, split_k=splits)
-    with watching() as device, tw.gemm.constraints(**pins):
+def test_one_row_in_unrolled_steps(make, splits):
+    (weight, exact), x = make((37, K)), randn(1, K, dtype=BF16)
+    with watching() as device, tw.gemm.constraints(block_m=1, block_n=8, block_k=1024, split_k=splits):
         found = packed_linear(x, weight)
     assert device.products[0].constants["TILING"].depth == K
     assert_within_twice(found, x @ exact.T.to(BF16), x.double() @ exact.T)

@@ -16,7 +16,6 @@ KERNELS = {
     "tiled": {"block_m": 16, "block_n": 64, "block_k": 128},
     "tall tiles": {"block_m": 64, "block_n": 64, "block_k": 64},
     "one row, by dot": {"block_m": 1, "block_n": 4 if ON_GPU else 64, "block_k": 1024},
-    "a few rows": {"block_m": 16, "block_n": 32, "block_k": 256, "num_stages": 1},
     "one row": {"block_m": 1, "block_n": 4 if ON_GPU else 64, "block_k": 32},
 }
 kernels = pytest.mark.parametrize("kernel", KERNELS)

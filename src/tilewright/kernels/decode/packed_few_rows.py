@@ -11,15 +11,13 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec
 from tilewright.core.sizes import minimum
+from tilewright.kernels.decode import packed_rows
 from tilewright.kernels.decode.layers import Layers, added, lines_of, of_tile
 from tilewright.kernels.decode.packed_layers import packed_layers_of, tensors_of
-from tilewright.kernels.gemm import packed_rows
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.product import index_dtype
-from tilewright.kernels.hints import next_power_of_2, register_budget
+from tilewright.kernels.hints import register_budget
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
-
-X = {"lines": 32, "warps": 8, "regs": 255}
 
 
 @triton.jit
@@ -65,7 +63,9 @@ def launch(
     p: Planner, outs: Sequence[Spec], x: Spec, weights: Sequence[Packed], addends: Sequence[Spec], gate: Any
 ) -> None:
     """Every tensor is contiguous, and the weights' rows are aligned. With a `gate`, two weights make one result."""
-    rows, lines = prod(x.shape[:-1]), max(X["lines"] // (2 if gate else 1), 16)
+    rows = prod(x.shape[:-1])
+    lines, warps, registers = _tile(rows, sum([w.shape[1] for w in weights]), weights[0].packing.bits, p.target.cores)
+    lines //= 2 if gate else 1
     w, layers, tiles = packed_layers_of(p.target, outs, weights, addends, lines, bool(gate))
     p.release_early()
     p.launch(
@@ -79,10 +79,21 @@ def launch(
         tiles,
         GATE=gate,
         DEPTH=int(x.shape[-1]),
-        ROWS=max(next_power_of_2(int(rows)), 8),
+        ROWS=8 if rows <= 8 else 16 if rows <= 16 else 32,
         LINES=lines,
-        WARPS=X["warps"],
+        WARPS=warps,
         INDEX=index_dtype(weights),
-        num_warps=X["warps"],
-        options=register_budget(p.target, X["regs"]),
+        num_warps=warps,
+        options=register_budget(p.target, registers),
     )
+
+
+def _tile(rows: int, width: int, bits: int, sms: int) -> tuple[int, int, int]:
+    """A program's lines of all operands, its warps and a thread's registers. They were timed on an H100.
+
+    Every program reads all of x, so more rows need more lines. A narrow layer needs more warps to fill the SMs.
+    """
+    is_wide = width > 32 * sms
+    if rows <= 16:
+        return 32, 8 if is_wide else 16, 128
+    return (32, 16, 128) if bits == 8 else (64 if is_wide else 32, 8, 255)

@@ -25,7 +25,7 @@ from tilewright.targets.target import REGISTERS_PER_SM
 # Timed on an H100, in chains of Qwen3-8B's layers.
 _WARPS, _CHUNKS_PER_LINE = (1, 2, 4, 8, 16), 1.5  # a longer line gets more warps
 _VECTORS_PER_THREAD, _REGISTERS = 8, 128
-X = {"regs": 168, "all": False}
+_MORE_REGISTERS = 168  # where a thread has a vector of each line, and programs are small
 _LEAST_LINES = 2  # so many fill a matrix instruction
 
 
@@ -145,7 +145,7 @@ def launch(
     depth = int(row.x.shape[-1])
     lines, warps = _tile(p, depth * weights[0].packing.bits // 8, operands=2 if gate else 1)
     w, layers, tiles = packed_layers_of(p.target, outs, weights, addends, lines, bool(gate))
-    registers = X["regs"] if lines >= _VECTORS_PER_THREAD or (X["all"] and warps < 16) else _REGISTERS
+    registers = _MORE_REGISTERS if lines == _VECTORS_PER_THREAD and warps <= 4 else _REGISTERS
     programs = p.target.cores * max(REGISTERS_PER_SM // (registers * 32 * warps), 1)
     p.release_early()
     p.launch(

@@ -14,11 +14,10 @@ import triton.language as tl
 
 from tilewright.kernels.gemm.epilogue import finish
 from tilewright.kernels.gemm.loads import load_tile, oriented, tile_cursor
-from tilewright.kernels.gemm.one_row import accumulate_one_row
-from tilewright.kernels.gemm.packed import shuffle
+from tilewright.kernels.gemm.one_row import accumulate_one_packed_row, accumulate_one_row
+from tilewright.kernels.gemm.packed import prefetch_lines, shuffle
 from tilewright.kernels.gemm.scaled import SCALE_BLOCK, BlockScales, scale_pointers
 from tilewright.kernels.gemm.schedule import Span, count_tiles, locate
-from tilewright.kernels.gemm.streaming import accumulate_packed_row, accumulate_packed_rows
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _SPLITS_IN_FLIGHT = tl.constexpr(8)
@@ -34,9 +33,11 @@ class Tiling:
     persistent: bool  # a program loads for its next tile during this one's epilogue
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
     shuffled: bool  # K is taken in the order in which nibbles are quickest to decode
-    vector: int  # see resources.streamed_vector
-    depth: int  # K, if packed weights are streamed. Otherwise this and the next are 0
+    vector: int  # see resources.one_row_vector
+    depth: int  # K, for one row and packed weights. Otherwise this and the next two are 0
     steps: int  # of each split
+    early_steps: int  # whose weights load before the wait for the kernel before
+    ahead: int
     subtiles: int
     w_cache_modifier: str
     interleaved: bool  # even columns are a gate for the odd ones
@@ -65,7 +66,8 @@ def gemm(
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_predecessor(PDL)
+    if TILING.early_steps == 0:
+        wait_for_predecessor(PDL)
     counts = count_tiles(schedule, groups, ORDER)
     first = tl.program_id(0)
     last = counts.tiles if ORDER.loop else first + 1
@@ -81,8 +83,7 @@ def gemm(
         x_cursor = tile_cursor(x, batch, row, row_span, k_span, TILING.block_m, INDEX)
         cursors = [tile_cursor(w, batch, column, None, k_span, TILING.block_n, INDEX) for w in weights]
         if TILING.steps > 0:
-            ACCUMULATE: tl.constexpr = accumulate_packed_row if TILING.block_m == 1 else accumulate_packed_rows
-            products = ACCUMULATE(x, x_cursor, weights, cursors[0], split if ORDER.split else 0, TILING)
+            products = accumulate_one_packed_row(x, x_cursor, weights, cursors[0], split, TILING, PDL)
         elif TILING.block_m == 1:
             products = accumulate_one_row(x, x_cursor, weights, cursors, split * steps, steps, TILING, DTYPE)
         else:
@@ -128,6 +129,8 @@ def _accumulate(
         for i in tl.static_range(len(cursors)):
             b = load_tile(weights[i], cursors[i], k, TILING.block_n, TILING, not SWAPPED, DTYPE, W_CACHE, "")
             tiles = tiles + (b,)
+        if TILING.ahead > 0:
+            prefetch_lines(weights[0], cursors[0], first_step + step, TILING.ahead, TILING.block_n, TILING.block_k)
         a = oriented(x, a, SWAPPED)
         if TILING.shuffled:
             a = shuffle(a)

@@ -297,6 +297,23 @@ def load_packed(
     return deal(tile, 2) if SHUFFLED else tile
 
 
+@triton.jit
+def prefetch_lines(
+    w: PackedOperand, cursor: tl.tuple, step: tl.tensor, AHEAD: tl.constexpr, LINES: tl.constexpr, BLOCK_K: tl.constexpr
+) -> None:
+    """Brings four steps of a quarter of the lines into L2. Memory is slow to give each line one step's few bytes."""
+    BYTES: tl.constexpr = BLOCK_K * w.how.bits // 8
+    thread = tl.arange(0, LINES)
+    lines = tl.minimum(cursor.line + step % 4 * (LINES // 4) + thread // 4, w.rows - 1)
+    offsets = tl.minimum((step + AHEAD + thread % 4) * BYTES, w.row_bytes - 1)
+    starts = (
+        w.tensors.stored
+        + cursor.outer[0] * w.batch_stride
+        + stored_rows(w, lines).to(cursor.outer[0].dtype) * w.row_stride
+    )
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [(starts + offsets).to(tl.int64)], tl.int32, False, 1)
+
+
 # These permute the K of a [lines, K] tile. The product is unchanged if both operands are permuted alike.
 
 

@@ -144,9 +144,9 @@ def publish(ring: Ring, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def release(ring: Ring, n: gl.tensor, exists: gl.tensor = True) -> None:
+def release(ring: Ring, n: gl.tensor) -> None:
     barrier()
-    mbarrier.arrive(ring.empty.index(_place(ring, n)[0]), pred=exists)
+    mbarrier.arrive(ring.empty.index(_place(ring, n)[0]))
 
 
 @gluon.jit

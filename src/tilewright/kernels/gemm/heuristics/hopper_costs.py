@@ -20,7 +20,7 @@ from tilewright.kernels.gemm.hopper.geometry import (
     sides,
     transposed_operands,
 )
-from tilewright.kernels.gemm.problem import Problem
+from tilewright.kernels.gemm.problem import Problem, WeightFormat
 from tilewright.targets import Target
 
 
@@ -77,7 +77,7 @@ FITS = {
 
 # For packed weights, which are the columns. They were timed apart, on an H100.
 PACKED_FITS = {
-    Tile(16, 192, 256, 6): Fit(1.0, 1.7, Use.SHARED),
+    Tile(16, 192, 256, 6): Fit(1.0, 1.7, Use.FUSED | Use.SHARED),
     Tile(64, 192, 256, 4): Fit(1.0, 2.0, Use.FUSED | Use.SHARED),
     Tile(64, 128, 256, 5): Fit(1.2, 1.0, Use.SHARED),
     Tile(128, 128, 256, 4): Fit(1.07, 1.0, Use.SHARED),
@@ -118,7 +118,14 @@ class Constants:
 
 CONSTANTS = Constants()
 _UNFITTED = Fit(1.05)
-_PACKED_SM_RATE, _DECODE_RATE = 2.78e6, 3.05e4  # of one SM, in terms and in weights
+_PACKED_SM_RATE = 2.78e6  # in terms
+# Of one SM, in weights.
+_DECODE_RATES = {
+    WeightFormat.FP8: 3.05e4,
+    WeightFormat.INT4: 3.05e4,
+    WeightFormat.NF4: 2.3e4,
+    WeightFormat.MXFP4: 2.3e4,
+}
 _COUNTER = 1.0  # the launch that zeroes it
 _LEAST_SHARING_GAIN = 0.03
 # A product of so many microseconds runs wholly at the power limit. Loads take this share of a 128 x 256 tile's energy.
@@ -164,7 +171,7 @@ def _step_times(problem: Problem, config: GemmConfig, geometry: Geometry, fit: F
         piece = geometry.pieces[0] if problem.groups else width
         filled = piece * expected_row_tiles(problem, piece) / max(expected_row_tiles(problem, width), 1)
         products = height * filled * config.block_k / _PACKED_SM_RATE
-        step = fit.step * smooth_max(3, products, max(height, 128) * config.block_k / _DECODE_RATE)
+        step = fit.step * smooth_max(3, products, max(height, 128) * config.block_k / _DECODE_RATES[problem.packing])
         return _Steps(step, step, height)
     if problem.has_ragged_rows:
         blocks = max(expected_row_tiles(problem, WARPGROUP_LINES), 1) / max(expected_row_tiles(problem, height), 1)

@@ -20,7 +20,7 @@ from tilewright.kernels.gemm.heuristics.resources import (
     k_per_matrix,
     programs_per_sm,
     step_count,
-    streamed_vector,
+    one_row_vector,
     tile_count,
     transposed_operands,
     weight_matrices,
@@ -135,7 +135,7 @@ def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
         configs = [replace(c, compiler_options=budget) if c.block_m == 16 else c for c in configs]
     if not single or problem.w is Layout.LINE_MAJOR or problem.dtype.itemsize == 1:
         return [c for c in configs if c.block_m > 1]
-    return [c for c in configs if c.block_m > 1 or not packed or streamed_vector(problem, c) > 1]
+    return [c for c in configs if c.block_m > 1 or not packed or one_row_vector(problem, c) > 1]
 
 
 @lru_cache(maxsize=64)

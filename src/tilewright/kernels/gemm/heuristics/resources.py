@@ -81,22 +81,19 @@ def transposed_operands(problem: Problem, config: GemmConfig, target: Target) ->
     )
 
 
-def streamed_vector(problem: Problem, config: GemmConfig) -> int:
-    """How many weights along K a thread loads at once, if they go straight to registers. Otherwise it is 1."""
-    if problem.w is not Layout.K_MAJOR:
+def one_row_vector(problem: Problem, config: GemmConfig) -> int:
+    """How many weights along K a thread of a one-row kernel loads at once. It is 1 for other kernels."""
+    if config.block_m > 1 or problem.w is not Layout.K_MAJOR:
         return 1
     if not problem.is_packed:
-        return ALIGNMENT // problem.dtype.itemsize if config.block_m == 1 else 1
-    vector, lines = ALIGNMENT * 8 // problem.packing.bits, config.block_n // (1 + problem.gated)
-    if config.block_m == 1:
-        fits = config.block_k >= 32 * vector
-    else:
-        fits = config.num_stages == 1 and config.block_m <= 32 and config.block_k >= 4 * vector and lines <= 64
-    return vector if fits and problem.dtype.itemsize == 2 and problem.x is Layout.K_MAJOR else 1
+        return ALIGNMENT // problem.dtype.itemsize
+    vector = ALIGNMENT * 8 // problem.packing.bits
+    fits = problem.dtype.itemsize == 2 and problem.x is Layout.K_MAJOR and config.block_k >= 32 * vector
+    return vector if fits else 1
 
 
 def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
-    if config.block_m == 1 or streamed_vector(problem, config) > 1:
+    if config.block_m == 1:
         return 0
     stage = int((config.block_m * problem.dtype.itemsize + config.block_n * problem.weight_bytes) * config.block_k)
     # An asynchronous matrix instruction still reads one stage while the others load.
@@ -113,7 +110,7 @@ def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
 def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) -> int:
     """For one thread. Exact fp8 sums need a second set, for the tensor cores' own partial sums."""
     words = problem.accumulator.itemsize // 4 * (2 if problem.is_exact_fp8 else 1)
-    lanes = config.block_k // streamed_vector(problem, config) if config.block_m == 1 else config.block_m
+    lanes = config.block_k // one_row_vector(problem, config) if config.block_m == 1 else config.block_m
     return lanes * config.block_n * words // (config.num_warps * target.warp_size)
 
 
