@@ -21,10 +21,11 @@ from tilewright.bench.models import on_our_kernels
 from tilewright.bench.runner import Bench, FailedRow, Row, WrongResult
 from tilewright.models.checkpoints.codecs.base import Pieces
 from tilewright.models.checkpoints.layers import PackedLinear
+from tilewright.operators.packed_weight import PackedWeight
 from tilewright.runtime.report import report
 from tilewright.tuning import timing
 
-_FORMATS = {"FP8": "fp8", "int4": "int4", "NF4": "nf4", "MXFP4": "mxfp4"}
+FORMATS = {"FP8": "fp8", "int4": "int4", "NF4": "nf4", "MXFP4": "mxfp4"}
 _BATCH, _LONGEST_PROMPT = 32, 256
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
 _PIECE = 2**26  # weights that are packed at once
@@ -56,7 +57,7 @@ def _layer_names(model: Any) -> list[str]:
 def _generation(bench: Bench) -> Iterator[Row | FailedRow]:
     batches = {"batch 1": 1, f"sampled batch of {_BATCH}": bench.size(_BATCH, 2)}
     decoding = None
-    for label, form in _FORMATS.items():
+    for label, form in FORMATS.items():
         for kind, batch in batches.items():
             if bench.wants(name := f"{QWEN3_8B.name}, {label}, {kind}"):
                 decoding = decoding or _Decoding(_build(bench, QWEN3_8B).eval())
@@ -97,14 +98,18 @@ class _Decoding:
                 raise RuntimeError(f"generate was not replayed: {next(iter(reasons))}")
 
 
+def packed_weight(weight: Tensor, form: str) -> PackedWeight:
+    """As `tilewright.load(quantize=form)` packs it."""
+    from tilewright.models.checkpoints.schemes import packing
+
+    _, packer = packing(form, weight.dtype, [weight.shape[-1]], as_gpt_oss=False)
+    return packer.pack(weight, Pieces(weight.device, _PIECE))
+
+
 @torch.no_grad()
 def _pack(layer: Any, form: str) -> nn.Module:
     """The plain layer gets the rounded weights, so that it is the packed one's reference."""
-    from tilewright.models.checkpoints.schemes import packing
-
-    weight = layer.weight
-    _, packer = packing(form, weight.dtype, [layer.in_features], as_gpt_oss=False)
-    packed = packer.pack(weight, Pieces(weight.device, _PIECE))
+    packed = packed_weight(weight := layer.weight, form)
     weight.copy_(packed.dequantize(weight.dtype))
     return PackedLinear(packed, layer.bias, weight.dtype).eval()
 

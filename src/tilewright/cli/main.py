@@ -212,7 +212,7 @@ def bench(
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
             "products, attention, layers, delta-rule, sampler, endurance, drawn, waiting, changing-shapes, "
-            "architectures, fine-tuning, fp8-training, continuous-batching, "
+            "architectures, fine-tuning, fp8-training, quantised, packed-products, loading, continuous-batching, "
             "models (or one part: models-generate, -decode, -training, -startup, -convergence, -resnet), "
             "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
         ),
