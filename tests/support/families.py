@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from support import DEVICE
@@ -49,6 +50,11 @@ def loss_and_gradients(model, **inputs):
     loss = model(**inputs, labels=inputs["input_ids"].masked_fill(inputs["input_ids"] == 0, -100)).loss
     loss.backward()
     return {"loss": loss, **{name: x.grad.clone() for name, x in model.named_parameters() if x.requires_grad}}
+
+
+def plain_attention():
+    """For a 16-bit reference. PyTorch's default on a GPU gives left padding other results than in float32."""
+    return sdpa_kernel(SDPBackend.MATH)
 
 
 def generated_logits(model, tokens=2, **inputs):

@@ -78,6 +78,7 @@ _SEEDED_GROUPS = (
     *fine_tuning.GROUPS,
     *fp8_training.GROUPS,
     *quantised.GROUPS,
+    *packed_products.GROUPS,
 )
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")

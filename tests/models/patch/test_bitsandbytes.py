@@ -8,7 +8,14 @@ from unittest import mock
 import pytest
 import torch
 from support import DEVICE
-from support.families import assert_close, assert_no_worse, layers_that_ran, loss_and_gradients, padded_batch
+from support.families import (
+    assert_close,
+    assert_no_worse,
+    layers_that_ran,
+    loss_and_gradients,
+    padded_batch,
+    plain_attention,
+)
 from support.generation import assert_as_stock
 from support.packed_models import assert_batches_as_stock, assert_rehearsed, bnb_model
 
@@ -84,7 +91,9 @@ def test_qlora_in_bfloat16_is_no_worse_and_its_checkpoint_replays(prepares, auto
     exact = step(twin)
     tw.report(reset=True)
     with torch.autocast(DEVICE, BF16, autocast):
-        found, expected = step(model), step(stock)
+        found = step(model)
+        with plain_attention():
+            expected = step(stock)
     assert_no_worse(found, expected, exact)
     # On a GPU a dropout's mask depends on its dtype, so the twin's may be others. Stock's must not be.
     assert all((found[name] - x).norm() <= x.norm() / 5 for name, x in expected.items())

@@ -7,7 +7,14 @@ import pytest
 import torch
 from support import DEVICE, current_device, randn, with_target
 from support.experts import random_ids
-from support.families import generated_logits, layers_that_ran, loss_and_gradients, padded_batch, stock_model
+from support.families import (
+    generated_logits,
+    layers_that_ran,
+    loss_and_gradients,
+    padded_batch,
+    plain_attention,
+    stock_model,
+)
 from torch import nn
 
 import tilewright as tw
@@ -115,7 +122,9 @@ def test_a_chip_without_fp8_is_refused_before_anything_changes():
 def test_autocast_keeps_float32_gradients():
     model, stock, _ = twins()
     with torch.autocast(DEVICE, torch.bfloat16):
-        assert_near(loss_and_gradients(model), loss_and_gradients(stock))
+        found = loss_and_gradients(model)
+        with plain_attention():
+            assert_near(found, loss_and_gradients(stock))
     assert layers_that_ran() >= FUSED
 
 

@@ -34,9 +34,8 @@ class Tiling:
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
     shuffled: bool  # K is taken in the order in which nibbles are quickest to decode
     vector: int  # see resources.one_row_vector
-    depth: int  # K, for one row and packed weights. Otherwise this and the next two are 0
+    depth: int  # K, for one row and packed weights. Otherwise this and the next are 0
     steps: int  # of each split
-    early_steps: int  # whose weights load before the wait for the kernel before
     ahead: int
     subtiles: int
     w_cache_modifier: str
@@ -66,8 +65,7 @@ def gemm(
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    if TILING.early_steps == 0:
-        wait_for_predecessor(PDL)
+    wait_for_predecessor(PDL)
     counts = count_tiles(schedule, groups, ORDER)
     first = tl.program_id(0)
     last = counts.tiles if ORDER.loop else first + 1
@@ -83,7 +81,7 @@ def gemm(
         x_cursor = tile_cursor(x, batch, row, row_span, k_span, TILING.block_m, INDEX)
         cursors = [tile_cursor(w, batch, column, None, k_span, TILING.block_n, INDEX) for w in weights]
         if TILING.steps > 0:
-            products = accumulate_one_packed_row(x, x_cursor, weights, cursors[0], split, TILING, PDL)
+            products = accumulate_one_packed_row(x, x_cursor, weights, cursors[0], split, TILING)
         elif TILING.block_m == 1:
             products = accumulate_one_row(x, x_cursor, weights, cursors, split * steps, steps, TILING, DTYPE)
         else:

@@ -11,7 +11,6 @@ import triton.language as tl
 from tilewright.kernels.gemm import packed, packed_row
 from tilewright.kernels.gemm.loads import load_tile, oriented
 from tilewright.kernels.hints import EVICT_FIRST
-from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 
 @triton.jit
@@ -51,42 +50,29 @@ def accumulate_one_packed_row(
     cursor: tl.tuple,
     split: tl.tensor,
     TILING: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> tl.tuple:
     """K is a constant and the steps are unrolled, since masks and addresses would take a third of the instructions."""
     VECTOR: tl.constexpr = TILING.vector
     STEPS: tl.constexpr = TILING.steps
-    EARLY: tl.constexpr = TILING.early_steps
-    WARPS: tl.constexpr = TILING.block_k // (32 * VECTOR)
+    STEP: tl.constexpr = TILING.block_k
+    CACHE: tl.constexpr = TILING.w_cache_modifier
+    WARPS: tl.constexpr = STEP // (32 * VECTOR)
     EACH: tl.constexpr = 8 if weights[0].how.format == "mxfp4" else packed_row.CARRIED  # its scales load as bytes
     lines = tl.minimum(cursor.line + tl.arange(0, TILING.block_n), weights[0].rows - 1)  # which spares a mask
     batch = cursor.outer[0]
-    rows, early = packed.stored_rows(weights[0], lines).to(batch.dtype)[:, None], ()  # type: tl.tensor, tl.tuple
-    for step in tl.static_range(EARLY):
-        early = early + (_fetch_step(weights, batch, rows, split * STEPS + step, TILING),)
-    if EARLY > 0:
-        wait_for_predecessor(PDL)
-
+    rows = packed.stored_rows(weights[0], lines).to(batch.dtype)[:, None]
     row = x.pointer + (x_cursor.batch * x.batch_stride + x_cursor.lines * x.line_stride)[:, None]
     totals = [packed_row.no_sums(WARPS, TILING.block_n) for _ in weights]  # type: tl.tuple
     for step in tl.static_range(STEPS):
-        columns = (split * STEPS + step) * TILING.block_k + tl.arange(0, 32 * WARPS)[:, None] * VECTOR
-        vectors = packed_row.load_vectors(row + columns, x_cursor.in_lines[:, None] & (columns < TILING.depth), VECTOR)
+        k, end = (split * STEPS + step) * STEP, TILING.depth
+        columns = k + tl.arange(0, 32 * WARPS)[:, None] * VECTOR
+        vectors = packed_row.load_vectors(row + columns, x_cursor.in_lines[:, None] & (columns < end), VECTOR)
         operand, added = packed_row.row_operand(vectors, WARPS, 128 // VECTOR, EACH), ()  # type: tl.tensor, tl.tuple
-        fetched = early[step] if step < EARLY else _fetch_step(weights, batch, rows, split * STEPS + step, TILING)
+        fetched = [
+            packed.fetch(w, w.tensors, batch, rows, True, k, end, STEP, VECTOR, True, False, CACHE) for w in weights
+        ]
         for i in tl.static_range(len(totals)):
             tile = packed.weights_of(weights[i], weights[i].tensors, fetched[i], operand.dtype)
             added = added + (packed_row.add_products(totals[i], tile, operand, EACH),)
         totals = added
     return [packed_row.line_sums(total)[None, :] for total in totals]
-
-
-@triton.jit
-def _fetch_step(
-    weights: tl.tuple, batch: tl.tensor, rows: tl.tensor, step: tl.tensor, TILING: tl.constexpr
-) -> tl.tuple:
-    STEP: tl.constexpr = TILING.block_k
-    RUN: tl.constexpr = TILING.vector
-    CACHE: tl.constexpr = TILING.w_cache_modifier
-    k, end = step * STEP, TILING.depth
-    return [packed.fetch(w, w.tensors, batch, rows, True, k, end, STEP, RUN, True, False, CACHE) for w in weights]

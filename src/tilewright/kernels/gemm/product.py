@@ -29,7 +29,6 @@ class Product(NamedTuple):
     weights: Sequence[Spec | Packed]
     groups: Groups | None
     scales: BlockScales | None
-    follows: bool  # see `launch`
 
 
 def ragged_axes(grouping: Grouping, block_scaled: bool = False) -> tuple[int | None, int | None]:

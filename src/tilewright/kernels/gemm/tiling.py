@@ -18,9 +18,9 @@ from tilewright.kernels.gemm.heuristics.ranking import led_by, rank_under
 from tilewright.kernels.gemm.heuristics.resources import (
     is_swapped,
     most_row_tiles,
+    one_row_vector,
     programs_per_sm,
     step_count,
-    one_row_vector,
     transposed_operands,
 )
 from tilewright.kernels.gemm.heuristics.unpacking import is_worth_unpacking
@@ -42,7 +42,6 @@ _MOST_SHUFFLED_ROWS = 32  # the shuffle sends x through registers, which costs t
 _DRIFTING_WAVES = 8
 _SHARING_ROWS = 128  # a shorter tile only streams its weights, and shares nothing
 _STEPS_WORTH_A_PROGRAM = 16
-_EARLY_STEPS = 3
 _SUM_TILE = (4, 128)
 _MOST_GROUPS = 4096
 
@@ -59,7 +58,6 @@ def launch(
     groups: Groups | None = None,
     scatter: Scatter | None = None,
     fast_accumulation: bool = False,
-    follows: bool = False,
     pins: Pins = (),
 ) -> None:
     """`x` is [batch, M, K], each weight [batch, N, K], and each output [batch, M, N].
@@ -67,7 +65,6 @@ def launch(
     The epilogue gets two products from two weights, or from the even and odd lines of one with 2N.
     With ragged rows, x and the outputs have a batch of one, and rows in no group are not written. With ragged
     depth, x and the weights do. With a `scatter`, the first output is [1, tokens, N].
-    It `follows` a launch of this plan that wrote neither the weights nor the groups, and so may read those early.
     """
     if not outputs[0].numel:
         return
@@ -82,7 +79,7 @@ def launch(
     p.problems.append(problem)
     written = [*outputs, *([scatter.scratch] if scatter and scatter.scratch else [])]
     config = _choose(p, problem, pins, partial(hopper.obstacle, written, operands, epilogue))
-    product = Product(problem, config, x, operands, groups, scales, follows)
+    product = Product(problem, config, x, operands, groups, scales)
     if scatter is None:
         return _finish(p, product, outputs, epilogue)
 
@@ -257,9 +254,6 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
             vector=vector,
             depth=int(problem.k) if streams_packed else 0,
             steps=int(steps) if streams_packed else 0,
-            early_steps=min(int(steps), _EARLY_STEPS)
-            if streams_packed and product.follows and config.group_m != 13
-            else 0,
             ahead=config.group_m - 20 if config.group_m > 20 else 0,
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",

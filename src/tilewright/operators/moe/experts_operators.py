@@ -130,9 +130,7 @@ class Experts(ExpertsLayer, name="experts", **PRODUCT):
         epilogue = Epilogue(gemm.affine, terms, activation.forward)
         gemm.launch(p, outputs, source, halves, epilogue, groups=groups, pins=NO_SCATTER)
         epilogue = Epilogue(gemm.affine, down.terms())
-        gemm.launch(
-            p, [as_matrices(out)], hidden, [down_operand], epilogue, groups=groups, scatter=scatter, follows=inner > 0
-        )
+        gemm.launch(p, [as_matrices(out)], hidden, [down_operand], epilogue, groups=groups, scatter=scatter)
 
     def save(self, out: Tensor, *kept: Tensor) -> Sequence[Tensor]:
         return kept

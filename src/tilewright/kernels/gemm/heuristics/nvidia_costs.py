@@ -18,9 +18,9 @@ from tilewright.core.sizes import maximum
 from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics.resources import (
     k_per_matrix,
+    one_row_vector,
     programs_per_sm,
     step_count,
-    one_row_vector,
     tile_count,
     transposed_operands,
     weight_matrices,
