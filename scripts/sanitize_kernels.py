@@ -21,6 +21,9 @@ from declared_cases import train
 from target_matrix import entry_points
 
 import tilewright as tw
+from tilewright.operators.fp8.product import Product
+from tilewright.operators.packed_linear import packed_linear
+from tilewright.operators.packed_weight import PackedWeight
 from tilewright.runtime.device import DEVICES, device_for
 from tilewright.tuning.timing import synchronize
 
@@ -61,6 +64,20 @@ def products_in_gluon() -> None:
         train(layer, new(300, 136), new(5, 400, 136), new(5, 136, 200))
 
 
+def low_precision_in_gluon() -> None:
+    """Rows of scales end inside a word."""
+    if not has_warpgroups():
+        return
+    fp8, int4 = torch.float8_e4m3fn, PackedWeight(ids(2**31, 328, 44).int(), new(328, 11))
+    mxfp4 = PackedWeight(ids(256, 328, 11, 16).byte(), ids(9, 328, 11).byte())
+    with tw.gemm.constraints(warp_specialized=True):
+        for weight in (int4, mxfp4):
+            packed_linear(new(333, 352), weight), packed_linear(new(13, 352), weight)
+        x, w = new(333, 384, dtype=fp8), new(520, 384, dtype=fp8)
+        x_scales, w_scales = new(3, 333, dtype=torch.float32).mT, new(5, 3, dtype=torch.float32)
+        Product.call(x, x_scales, w, w_scales, None, None, None, torch.bfloat16)
+
+
 ATEN: dict[str, Callable[[], object]] = {
     "pointwise": lambda: (F.gelu(new(4099)), new(37, 131)[:, 1::2] + new(65), new(263, 517).t().contiguous()),
     "reductions": lambda: (new(300_007).sum(), new(1031, 67).mean(0), new(37, 131).max(1), new(5, 1031).var(1)),
@@ -76,6 +93,7 @@ ATEN: dict[str, Callable[[], object]] = {
     "sort": lambda: (new(5, 37).sort(), new(2, 4099).sort()),
     "attention in Gluon": attention_in_gluon,
     "products in Gluon": products_in_gluon,
+    "low precision in Gluon": low_precision_in_gluon,
     "topk": lambda: (new(37, 31).topk(2), new(3, 20_001).topk(7)),
 }
 CASES = [*ATEN, *declared_cases.CASES]

@@ -13,15 +13,15 @@ from torch.nn.functional import pad
 
 from tilewright.core import cdiv
 from tilewright.core.dtypes import FLOATS, compute_dtype
-from tilewright.operators.packed_weight import PackedWeight
+from tilewright.kernels.gemm.formats import FP4_VALUES
+from tilewright.operators.packed_weight import FP8_BLOCK, PackedWeight
 
 _MX_BLOCK = 32
-_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP4_SIGN = 8
+_FP4_MAGNITUDES = FP4_VALUES[:_FP4_SIGN]
 _FP4_TOP_EXPONENT = 2
 _SCALE_BIAS = 127
 _NAN_SCALE = 255
-_FP8_BLOCK = 128
 _FP8 = torch.float8_e4m3fn
 
 
@@ -58,8 +58,7 @@ class MXFP4(NamedTuple):
                 "MXFP4 needs blocks [E, N, K/32, 16] and scales [E, N, K/32], "
                 f"not {list(blocks.shape)} and {list(scales.shape)}"
             )
-        magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=compute_dtype(dtype), device=blocks.device)
-        value_of_code = torch.cat([magnitudes, -magnitudes])
+        value_of_code = torch.tensor(FP4_VALUES, dtype=compute_dtype(dtype), device=blocks.device)
         weight = blocks.new_empty((*scales.shape[:2], scales.shape[2] * _MX_BLOCK), dtype=dtype)
         for expert, pairs in enumerate(blocks):
             codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
@@ -77,13 +76,13 @@ class BlockFP8(NamedTuple):
     def quantize(cls, weight: Tensor) -> BlockFP8:
         """Packs [E, N, K], scaling each block's peak to 448. A block that holds an infinity or a NaN becomes NaN."""
         experts, rows, depth = _sizes(cls, weight)
-        down, across = cdiv(rows, _FP8_BLOCK), cdiv(depth, _FP8_BLOCK)
+        down, across = cdiv(rows, FP8_BLOCK), cdiv(depth, FP8_BLOCK)
         values = weight.new_empty(weight.shape, dtype=_FP8)
         scales = weight.new_empty((experts, down, across), dtype=torch.float32)
         largest = torch.finfo(_FP8).max
         for expert, matrix in enumerate(weight.detach()):
-            padded = pad(matrix.float().abs(), (0, -depth % _FP8_BLOCK, 0, -rows % _FP8_BLOCK))
-            peak = padded.reshape(down, _FP8_BLOCK, across, _FP8_BLOCK).amax((1, 3))
+            padded = pad(matrix.float().abs(), (0, -depth % FP8_BLOCK, 0, -rows % FP8_BLOCK))
+            peak = padded.reshape(down, FP8_BLOCK, across, FP8_BLOCK).amax((1, 3))
             scale = (peak / largest).clamp(min=torch.finfo(torch.float32).tiny)
             scales[expert] = scale.masked_fill(~peak.isfinite(), torch.nan)
             values[expert] = (matrix.float() / _spread(scales[expert], rows, depth)).clamp(-largest, largest)
@@ -93,7 +92,7 @@ class BlockFP8(NamedTuple):
         """The weights [E, N, K]."""
         values, scales = self
         _check_parts(self, (_FP8, torch.float32), dtype)
-        if values.ndim != 3 or scales.shape != (len(values), *[cdiv(size, _FP8_BLOCK) for size in values.shape[1:]]):
+        if values.ndim != 3 or scales.shape != (len(values), *[cdiv(size, FP8_BLOCK) for size in values.shape[1:]]):
             raise ValueError(
                 "BlockFP8 needs values [E, N, K] and scales [E, ceil(N/128), ceil(K/128)], "
                 f"not {list(values.shape)} and {list(scales.shape)}"
@@ -141,4 +140,4 @@ def _nearest_fp4(values: Tensor) -> Tensor:
 
 def _spread(scales: Tensor, rows: int, depth: int) -> Tensor:
     """One expert's block scales, repeated for each of its weights."""
-    return scales.repeat_interleave(_FP8_BLOCK, 0)[:rows].repeat_interleave(_FP8_BLOCK, 1)[:, :depth]
+    return scales.repeat_interleave(FP8_BLOCK, 0)[:rows].repeat_interleave(FP8_BLOCK, 1)[:, :depth]
