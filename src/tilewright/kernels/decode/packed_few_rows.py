@@ -13,7 +13,7 @@ from tilewright.core import Planner, Spec
 from tilewright.core.sizes import minimum
 from tilewright.kernels.decode import packed_rows
 from tilewright.kernels.decode.layers import Layers, added, lines_of, of_tile
-from tilewright.kernels.decode.packed_layers import packed_layers_of, tensors_of
+from tilewright.kernels.decode.packed_layers import fitting_warps, packed_layers_of, tensors_of
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.product import index_dtype
 from tilewright.kernels.hints import register_budget
@@ -65,7 +65,7 @@ def launch(
     """Every tensor is contiguous, and the weights' rows are aligned. With a `gate`, two weights make one result."""
     rows = prod(x.shape[:-1])
     lines, warps, registers = _tile(rows, sum([w.shape[1] for w in weights]), weights[0].packing.bits, p.target.cores)
-    lines //= 2 if gate else 1
+    lines, warps = lines // (2 if gate else 1), fitting_warps(p.target, warps)
     w, layers, tiles = packed_layers_of(p.target, outs, weights, addends, lines, bool(gate))
     p.release_early()
     p.launch(

@@ -13,6 +13,11 @@ from tilewright.kernels.gemm.packed import Packed, PackedOperand, PackedTensors
 from tilewright.targets import Target
 
 
+def fitting_warps(target: Target, warps: int) -> int:
+    """The tiles match the registers of NVIDIA's matrix instruction. Elsewhere they pass through shared memory."""
+    return warps if target.has_ptx or target.interpreted else min(warps, 2)
+
+
 def packed_layers_of(
     target: Target, outs: Sequence[Spec], weights: Sequence[Packed], addends: Sequence[Spec], lines: int, is_gated: bool
 ) -> tuple[PackedOperand, Layers, int]:

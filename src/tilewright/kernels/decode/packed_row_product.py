@@ -12,7 +12,7 @@ from tilewright.core import Planner, Spec, are_multiples, cdiv
 from tilewright.core.sizes import minimum
 from tilewright.kernels.decode.layers import Layers, added, lines_of, of_tile
 from tilewright.kernels.decode.norm import Norm
-from tilewright.kernels.decode.packed_layers import packed_layers_of, tensors_of
+from tilewright.kernels.decode.packed_layers import fitting_warps, packed_layers_of, tensors_of
 from tilewright.kernels.decode.row_product import Row, load_chunks, prologue
 from tilewright.kernels.gemm import packed, packed_row
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
@@ -171,6 +171,7 @@ def _tile(p: Planner, line_bytes: int, operands: int) -> tuple[int, int]:
     """Returns a program's lines of each operand, and its warps."""
     vectors = cdiv(line_bytes, 16 * 32)
     warps = next((count for count in _WARPS if vectors <= count * _CHUNKS_PER_LINE), _WARPS[-1])
+    warps = fitting_warps(p.target, warps)
     if p.target.interpreted:  # where time goes by the count of programs
         return 64, warps
     lines = max(_VECTORS_PER_THREAD // (cdiv(vectors, warps) * operands), _LEAST_LINES)
