@@ -36,7 +36,7 @@ def test_the_manuals_examples_run(example, tmp_path):
 
 def test_each_page_that_has_a_fragment_has_a_test_of_it_below():
     tested = {"quantised.md", "adding-an-operator.md", "continuous-batching.md", "experts.md", "models.md"}
-    assert {page for page in PAGES if fragments(page, "py")} == tested
+    assert {page for page in PAGES if fragments(page, "py")} == tested | {"fine-tuning.md"}
 
 
 @pytest.mark.filterwarnings("ignore:Tilewright found no accelerator")
@@ -92,6 +92,19 @@ def test_quantised_checkpoints_generate_take_adapters_and_merge_them(tmp_path, m
     for example in fragments("quantised.md", "py"):
         exec(example.replace("cuda", DEVICE).replace("=100", "=1"), names)
     assert our_kernels_ran() and type(names["merged"].model.layers[0].mlp.up_proj).__name__ == "Linear"
+
+
+@pytest.mark.filterwarnings("ignore:Tilewright found no accelerator")
+def test_a_qlora_script_is_patched(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    small_model("qwen3").save_pretrained(tmp_path)
+    names = {"tw": tw, "torch": torch}
+    exec("from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training", names)
+    exec("from transformers import AutoModelForCausalLM, BitsAndBytesConfig", names)
+    with torch.compiler.set_stance("force_eager"):  # bitsandbytes' kernels for the CPU use torch.compile
+        exec(fragment("fine-tuning.md", "py").replace("Qwen/Qwen3-8B", str(tmp_path)), names)
+        names["model"].train()(tokens(), labels=tokens()).loss.backward()
+    assert "tilewright::lora_gradients" in tw.report().ran
 
 
 def test_the_sample_shape_list_is_read():

@@ -33,7 +33,8 @@ def test_a_share(case, target, request):
     if target == "sm75" and "attention" in case:  # with no matrix instruction, it is slow to compile
         request.getfixturevalue("slow")
     ((_, cell),) = matrix.check_all([(case, target)], jobs=1)
-    assert (cell.kernels or cell.limit) and not cell.failures
+    lacks_fp8 = case.startswith("fp8 product") and not matrix.TARGETS[target].gemm.fp8_dtypes
+    assert (cell.kernels or cell.limit or lacks_fp8) and not cell.failures
 
 
 def test_no_kernel_is_left_out(monkeypatch):

@@ -12,6 +12,7 @@ from support.attention import inputs, left_padded
 from support.experts import matrices, random_ids
 from support.families import generated_logits, loss_and_gradients, padded_batch, twins
 from support.fp8 import fp8_step
+from support.packed_weights import mxfp4
 from support.planted import planted
 
 import tilewright as tw
@@ -22,6 +23,7 @@ from tilewright.operators.define import DECLARED
 from tilewright.operators.gated_norm import gated_rms_norm
 from tilewright.operators.glu import activate, merged_glu
 from tilewright.operators.layer_norm import add_layer_norm
+from tilewright.operators.packed_linear import packed_project
 from tilewright.operators.paged_attention import PagedAttention
 from tilewright.verification.comparison import difference
 
@@ -85,6 +87,9 @@ def every_operator():
         PagedAttention.call(*[randn(1, 1, 1, 16) for _ in "qkv"], pages, table, table[1:], table[1:] + 2, *[None] * 5)
         for case in ("row product, gated", "few rows product", "rms_norm, early", "cached attention"):
             declared_cases.prepared(case, DEVICE)()
+        for case in ("packed row product, gated", "packed few rows", "packed linear, INT4", "unpack, NF4"):
+            declared_cases.prepared(case, DEVICE)()
+        packed_project(x, [mxfp4((8, 32))[0]], [None])
         tw.matmul(x, x.mT, out=x.new_empty(6, 6))
         torch.ops.tilewright.project(x, [leaf(16, 32)], [leaf(16)], None, 8)
 

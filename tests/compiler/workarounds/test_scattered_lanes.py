@@ -37,10 +37,10 @@ def test_only_such_a_reduction_is_refused(monkeypatch):
         compiled(4)
 
 
-def test_one_packed_row_in_four_pieces_has_none():
+def test_one_packed_row_on_the_tensor_cores_has_none():
     def product(x, values, scales, ends):
-        return tw.matmul(x, tw.moe.BlockFP8(values, scales), groups=ends, block_m=1, block_n=4, block_k=256)
+        return tw.matmul(x, tw.moe.BlockFP8(values, scales), groups=ends, block_m=1, block_n=4, block_k=512)
 
-    w = tw.moe.BlockFP8.quantize(randn(1, 16, 256))
-    kernel = tw.compile(product, randn(1, 256, dtype=torch.bfloat16), *w, tensor([1]), target="sm90")[-1]
+    w = tw.moe.BlockFP8.quantize(randn(1, 16, 512))
+    kernel = tw.compile(product, randn(1, 512, dtype=torch.bfloat16), *w, tensor([1]), target="sm90")[-1]
     assert kernel.matrix_instruction and not has_scattered_lanes(kernel.stages["ttgir"])

@@ -15,7 +15,7 @@ from tilewright.moe import MXFP4, BlockFP8
 KERNELS = {
     "tiled": {"block_m": 16, "block_n": 64, "block_k": 128},
     "tall tiles": {"block_m": 64, "block_n": 64, "block_k": 64},
-    "one row, by dot": {"block_m": 1, "block_n": 4 if ON_GPU else 64, "block_k": 1024},
+    "one row, by dot": {"block_m": 1, "block_n": 4 if ON_GPU else 32, "block_k": 1024},
     "one row": {"block_m": 1, "block_n": 4 if ON_GPU else 64, "block_k": 32},
 }
 kernels = pytest.mark.parametrize("kernel", KERNELS)

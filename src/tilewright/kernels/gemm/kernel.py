@@ -16,7 +16,7 @@ from tilewright.kernels.gemm.epilogue import finish
 from tilewright.kernels.gemm.loads import load_tile, oriented, tile_cursor
 from tilewright.kernels.gemm.one_row import accumulate_one_packed_row, accumulate_one_row
 from tilewright.kernels.gemm.packed import prefetch_lines, shuffle
-from tilewright.kernels.gemm.scaled import SCALE_BLOCK, BlockScales, scale_pointers
+from tilewright.kernels.gemm.scaled import SCALE_BLOCK, BlockScales, block_scale_pointers
 from tilewright.kernels.gemm.schedule import Span, count_tiles, locate
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
@@ -36,7 +36,7 @@ class Tiling:
     vector: int  # see resources.one_row_vector
     depth: int  # K, for one row and packed weights. Otherwise this and the next are 0
     steps: int  # of each split
-    ahead: int
+    prefetches: bool  # the packed weights of later steps, into L2
     subtiles: int
     w_cache_modifier: str
     interleaved: bool  # even columns are a gate for the odd ones
@@ -127,8 +127,8 @@ def _accumulate(
         for i in tl.static_range(len(cursors)):
             b = load_tile(weights[i], cursors[i], k, TILING.block_n, TILING, not SWAPPED, DTYPE, W_CACHE, "")
             tiles = tiles + (b,)
-        if TILING.ahead > 0:
-            prefetch_lines(weights[0], cursors[0], first_step + step, TILING.ahead, TILING.block_n, TILING.block_k)
+        if TILING.prefetches:
+            prefetch_lines(weights[0], cursors[0], first_step + step, TILING.block_n, TILING.block_k)
         a = oriented(x, a, SWAPPED)
         if TILING.shuffled:
             a = shuffle(a)
@@ -148,8 +148,8 @@ def _scales_at(
     scales: BlockScales, x_cursor: tl.tuple, w_cursor: tl.tuple, k: tl.tensor, SWAPPED: tl.constexpr
 ) -> tl.tensor:
     inside, k = k < x_cursor.k_size, x_cursor.k_start + k
-    of_x = tl.load(scale_pointers(scales.x, x_cursor.batch, x_cursor.lines, k), inside, other=0)
-    of_w = tl.load(scale_pointers(scales.w, w_cursor.batch, w_cursor.lines // SCALE_BLOCK, k), inside, other=0)
+    of_x = tl.load(block_scale_pointers(scales.x, x_cursor.batch, x_cursor.lines, k), inside, other=0)
+    of_w = tl.load(block_scale_pointers(scales.w, w_cursor.batch, w_cursor.lines // SCALE_BLOCK, k), inside, other=0)
     return of_w[:, None] * of_x[None, :] if SWAPPED else of_x[:, None] * of_w[None, :]
 
 

@@ -299,13 +299,13 @@ def load_packed(
 
 @triton.jit
 def prefetch_lines(
-    w: PackedOperand, cursor: tl.tuple, step: tl.tensor, AHEAD: tl.constexpr, LINES: tl.constexpr, BLOCK_K: tl.constexpr
+    w: PackedOperand, cursor: tl.tuple, step: tl.tensor, LINES: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> None:
-    """Brings four steps of a quarter of the lines into L2. Memory is slow to give each line one step's few bytes."""
+    """Brings the next four steps of a quarter of the lines into L2. Memory is slow to give a step's few bytes."""
     BYTES: tl.constexpr = BLOCK_K * w.how.bits // 8
     thread = tl.arange(0, LINES)
     lines = tl.minimum(cursor.line + step % 4 * (LINES // 4) + thread // 4, w.rows - 1)
-    offsets = tl.minimum((step + AHEAD + thread % 4) * BYTES, w.row_bytes - 1)
+    offsets = tl.minimum((step + 1 + thread % 4) * BYTES, w.row_bytes - 1)
     starts = (
         w.tensors.stored
         + cursor.outer[0] * w.batch_stride

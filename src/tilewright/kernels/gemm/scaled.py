@@ -45,7 +45,7 @@ def _matrix(scales: Spec) -> ScaleMatrix:
 
 
 @triton.jit
-def scale_pointers(scales: ScaleMatrix, batch: tl.tensor, lines: tl.tensor, k: tl.tensor) -> tl.tensor:
+def block_scale_pointers(scales: ScaleMatrix, batch: tl.tensor, lines: tl.tensor, k: tl.tensor) -> tl.tensor:
     """A line past the end gets the last one's scale."""
     offsets = tl.minimum(lines, scales.lines - 1) * scales.line_stride + k // SCALE_BLOCK * scales.k_stride
     return scales.pointer + (batch * scales.batch_stride + offsets)

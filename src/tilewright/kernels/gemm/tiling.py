@@ -195,6 +195,11 @@ def _would_drift(problem: Problem, config: GemmConfig, waves: int) -> bool:
     return problem.has_ragged_rows and config.block_m >= _SHARING_ROWS and waves >= _DRIFTING_WAVES and long_enough
 
 
+def _is_worth_prefetching(problem: Problem) -> bool:
+    """On an H100, 4-bit experts gained 8 to 12% with a K of about 3,000, and lost 2% with 2,048 and 768."""
+    return problem.has_ragged_rows and problem.k > 2048
+
+
 def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
     problem, config, _, weights, *_ = product
     row_tiles, column_tiles = most_row_tiles(problem, config.block_m), cdiv(problem.n, config.block_n)
@@ -222,6 +227,7 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
     streams_packed = problem.is_packed and vector > 1
     # Triton cannot compile the shuffle of an x that is stored by columns.
     may_shuffle = config.block_m <= _MOST_SHUFFLED_ROWS and problem.x is Layout.K_MAJOR
+    shuffled = swapped and may_shuffle and all(map(packed.can_shuffle, weights))
     p.launch(
         gemm,
         (programs,),
@@ -250,11 +256,11 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
             block_k=config.block_k,
             persistent=config.is_persistent,
             swapped=swapped,
-            shuffled=swapped and may_shuffle and all(map(packed.can_shuffle, weights)),
+            shuffled=shuffled,
             vector=vector,
             depth=int(problem.k) if streams_packed else 0,
             steps=int(steps) if streams_packed else 0,
-            ahead=config.group_m - 20 if config.group_m > 20 else 0,
+            prefetches=shuffled and p.target.has_ptx and _is_worth_prefetching(problem),
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",
             interleaved=problem.gated and len(right) == 1,

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from tilewright.compat import disabled_torch_function, make_wrapper_subclass, schema_of, tree_map_only
 
 
 def refuse_write() -> NoReturn:
@@ -20,19 +21,19 @@ def refuse_write() -> NoReturn:
 class ReadOnlyWeight(Tensor):
     """It has no storage, so its dtype, device and shape cost nothing. Its views are read-only too."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
     read: Callable[[], Tensor]
 
     def __new__(cls, read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.read = read
         return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        given = dict(zip([argument.name for argument in func._schema.arguments], args)) | kwargs
-        for argument in func._schema.arguments:
+        kwargs, arguments = kwargs or {}, schema_of(func).arguments
+        given = dict(zip([argument.name for argument in arguments], args)) | kwargs
+        for argument in arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 tree_map_only(cls, lambda _: refuse_write(), given.get(argument.name))
         if func is torch.ops.aten.detach.default:

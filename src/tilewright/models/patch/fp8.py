@@ -23,8 +23,8 @@ from tilewright.runtime.switch import current_settings
 from tilewright.targets import Target
 
 # Quantising an element costs about as much time as FP8 saves on 400 of its multiplications. So a weight needs more
-# rows than that, and an activation more of `in * out / (in + out)`. A dense layer's launches need a margin too.
-LEAST_SIZE, LEAST_ROWS, LEAST_ROWS_PER_EXPERT = 512, 1024, 512
+# rows than that, and an activation more of `in * out / (in + out)`. Launches and experts' padding need a margin.
+LEAST_SIZE, LEAST_ROWS, LEAST_ROWS_PER_EXPERT = 512, 1024, 1024
 PART = "FP8"
 TOO_SMALL = "it is too small to gain from FP8"
 
@@ -192,4 +192,4 @@ def _obstacle_in_routed(x: Tensor, ids: Tensor, weights: Tensor, first: Tensor, 
     if ids.ndim != 2 or ids.shape != weights.shape or x.shape != (ids.shape[0], first.shape[2]):
         return "their input does not fit their weights or their routing"
     is_few = ids.numel() < LEAST_ROWS_PER_EXPERT * first.shape[0]
-    return f"a call of under {LEAST_ROWS_PER_EXPERT} rows for each expert gains nothing" if is_few else None
+    return f"a call of under {LEAST_ROWS_PER_EXPERT:,} rows for each expert gains nothing" if is_few else None

@@ -79,11 +79,11 @@ def copy_block_scales(
     for consumer in gl.static_range(CONSUMERS):
         rows = row + consumer * WARPGROUP_ROWS + gl.arange(0, WARPGROUP_ROWS, layout)
         tile = slots[0].index(slot * CONSUMERS + consumer)
-        hopper.async_load_by_pointer(tile, scaled.scale_pointers(scales.x, batch, rows, k))
+        hopper.async_load_by_pointer(tile, scaled.block_scale_pointers(scales.x, batch, rows, k))
     for piece in gl.static_range(len(FORM.pieces)):
         block = column // SCALE_BLOCK + gl.arange(piece, piece + 1, layout)
         tile = slots[1].index(slot * len(FORM.pieces) + piece)
-        hopper.async_load_by_pointer(tile, scaled.scale_pointers(scales.w, batch, block, k))
+        hopper.async_load_by_pointer(tile, scaled.block_scale_pointers(scales.w, batch, block, k))
 
 
 @gluon.jit
