@@ -32,7 +32,7 @@ def test_a_short_run_finds_nothing(run):
 
 
 def test_a_short_run_of_our_own_functions_finds_nothing(run):
-    failed, output = run("--calls", 4 * len(FUNCTIONS), "--only", "tw")
+    failed, output = run("--calls", 6 * len(FUNCTIONS), "--only", "tw")
     assert not failed and f"in {len(FUNCTIONS)} of {len(FUNCTIONS)} families, with 0 mismatches" in output, output
 
 
