@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec
 from tilewright.core.sizes import minimum
-from tilewright.kernels.decode.layers import Layers, added, layers_of, lines_of, of_tile
+from tilewright.kernels.decode.layers import Layers, added, addends_have_rows, layers_of, lines_of, of_tile
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.dependent_launch import prefetch, release_successor, wait_for_predecessor
 
@@ -127,7 +127,7 @@ def launch(
         x,
         rows,
         layers,
-        int(bool(addends) and len(addends[0].shape) > 1),
+        int(addends_have_rows(addends)),
         tiles,
         GATE=gate,
         DEPTH=depth,

@@ -35,6 +35,11 @@ def layers_of(
     return Layers(by_operand(weights), by_operand(addends), tuple(outs), widths, tuple(first_tiles)), tiles
 
 
+def addends_have_rows(addends: Sequence[Spec]) -> bool:
+    """Whether they have a row for each of x's, which biases do not."""
+    return bool(addends) and len(addends[0].shape) > 1
+
+
 @triton.jit
 def lines_of(layers: Layers, tile: tl.tensor, LINES: tl.constexpr) -> tl.tuple:
     """Return a tile's lines, and how many its layer has."""

@@ -12,10 +12,10 @@ import triton.language as tl
 from tilewright.core import Planner, Spec
 from tilewright.core.sizes import minimum
 from tilewright.kernels.decode import packed_rows
-from tilewright.kernels.decode.layers import Layers, added, lines_of, of_tile
+from tilewright.kernels.decode.layers import Layers, added, addends_have_rows, lines_of, of_tile
 from tilewright.kernels.decode.packed_layers import fitting_warps, packed_layers_of, tensors_of
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
-from tilewright.kernels.gemm.product import index_dtype
+from tilewright.kernels.gemm.product import operands_index_dtype
 from tilewright.kernels.hints import register_budget
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
 
@@ -75,14 +75,14 @@ def launch(
         rows,
         w,
         layers,
-        int(bool(addends) and len(addends[0].shape) > 1),
+        int(addends_have_rows(addends)),
         tiles,
         GATE=gate,
         DEPTH=int(x.shape[-1]),
         ROWS=8 if rows <= 8 else 16 if rows <= 16 else 32,
         LINES=lines,
         WARPS=warps,
-        INDEX=index_dtype(weights),
+        INDEX=operands_index_dtype(weights),
         num_warps=warps,
         options=register_budget(p.target, registers),
     )

@@ -17,7 +17,7 @@ from tilewright.kernels.decode.row_product import Row, load_chunks, prologue
 from tilewright.kernels.gemm import packed, packed_row
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.packed_row import CARRIED
-from tilewright.kernels.gemm.product import index_dtype
+from tilewright.kernels.gemm.product import operands_index_dtype
 from tilewright.kernels.hints import register_budget
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
 from tilewright.targets.target import REGISTERS_PER_SM
@@ -161,7 +161,7 @@ def launch(
         LINES=lines,
         WARPS=warps,
         WHOLE=are_multiples(lines, *layers.widths),
-        INDEX=index_dtype(weights),
+        INDEX=operands_index_dtype(weights),
         num_warps=warps,
         options=register_budget(p.target, registers),
     )

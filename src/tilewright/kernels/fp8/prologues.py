@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.kernels.gemm.scaled import SCALE_BLOCK
 from tilewright.kernels.gemm.scatter import pointers
 
-BLOCK = tl.constexpr(128)  # the side of a tile, and the length of K that shares a scale
+BLOCK = SCALE_BLOCK  # the side of a tile, so that it holds all the values that share a scale
 
 
 class Source(NamedTuple):

@@ -52,7 +52,8 @@ def group_arguments(
     return table, {"grouping": groups.grouping.value, "bins": bins}
 
 
-def index_dtype(*operands: Any) -> torch.dtype:
+def operands_index_dtype(*operands: Any) -> torch.dtype:
+    """As `hints.index_dtype`, for Specs nested in tuples, such as packed or gathered operands."""
     return torch.int64 if _any_needs_int64(operands) else torch.int32
 
 

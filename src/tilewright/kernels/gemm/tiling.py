@@ -30,7 +30,7 @@ from tilewright.kernels.gemm.loads import RAGGED_LIMIT
 from tilewright.kernels.gemm.matrices import Indexed
 from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.problem import Grouping, Groups, Layout, Problem, WeightFormat
-from tilewright.kernels.gemm.product import Product, group_arguments, index_dtype, ragged_axes, tile_order
+from tilewright.kernels.gemm.product import Product, group_arguments, operands_index_dtype, ragged_axes, tile_order
 from tilewright.kernels.gemm.scaled import Scaled, block_scales
 from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
 from tilewright.kernels.gemm.schedule import TileSchedule
@@ -181,7 +181,7 @@ def _finish(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], epi
         EPILOGUE=epilogue.function,
         ACTIVATION=epilogue.activation,
         ORDER=tile_order(rows, columns, 1, loop=True, batched=problem.batch > 1, **grouping),
-        INDEX=index_dtype(partials, outputs, *epilogue.terms, epilogue.row_scale),
+        INDEX=operands_index_dtype(partials, outputs, *epilogue.terms, epilogue.row_scale),
     )
 
 
@@ -268,7 +268,7 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
             promote_every=min(config.block_k, _FP8_TERMS_BETWEEN_PROMOTIONS) if problem.is_exact_fp8 else None,
         ),
         DTYPE=problem.dtype,
-        INDEX=index_dtype(product.x, weights, outputs, *epilogue.terms, epilogue.row_scale),
+        INDEX=operands_index_dtype(product.x, weights, outputs, *epilogue.terms, epilogue.row_scale),
         num_warps=config.num_warps,
         options=(("num_stages", config.num_stages), *config.compiler_options),
     )

@@ -10,7 +10,7 @@ from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.sizes import minimum
 from tilewright.kernels.gemm.matrices import padded_like, transposed
 from tilewright.kernels.gemm.packed import Packed, PackedOperand, load_packed
-from tilewright.kernels.gemm.product import index_dtype
+from tilewright.kernels.gemm.product import operands_index_dtype
 from tilewright.kernels.gemm.scatter import RowMatrix, pointers, row_matrix
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
@@ -52,7 +52,7 @@ def unpack_into(p: Planner, out: Spec, w: Packed) -> None:
         tiles,
         ROWS=tile[0],
         COLUMNS=tile[1],
-        INDEX=index_dtype(out, w),
+        INDEX=operands_index_dtype(out, w),
     )
 
 

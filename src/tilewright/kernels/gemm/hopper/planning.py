@@ -23,7 +23,7 @@ from tilewright.kernels.gemm.hopper.geometry import (
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT
 from tilewright.kernels.gemm.matrices import Indexed, descriptor
 from tilewright.kernels.gemm.packed import Packed
-from tilewright.kernels.gemm.product import Product, group_arguments, index_dtype, ragged_axes, tile_order
+from tilewright.kernels.gemm.product import Product, group_arguments, operands_index_dtype, ragged_axes, tile_order
 from tilewright.kernels.gemm.scatter import gather_rows
 from tilewright.kernels.gemm.schedule import TileSchedule
 from tilewright.kernels.lang.gluon import importing_gluon
@@ -79,7 +79,7 @@ def launch(p: Planner, product: Product, outputs: Sequence[Any], epilogue: Epilo
         gate="" if not problem.gated else "left" if packed else "halves" if len(product.weights) > 1 else "interleaved",
         left_k_major=geometry.gathers or left.k_major.value,
         right_k_major=right[0].k_major.value,
-        wide_index=index_dtype(*epilogue.terms, epilogue.row_scale, packed and packed.scales) is torch.int64,
+        wide_index=operands_index_dtype(*epilogue.terms, epilogue.row_scale, packed and packed.scales) is torch.int64,
         **(_packed_traits(packed, config.block_k) if packed else {}),
     )
     lines = WARPGROUP_LINES // (2 if form.gate == "left" else 1)
