@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
+import aten_cases
 import declared_cases
 import torch
 import torch.nn.functional as F
@@ -96,6 +97,7 @@ ATEN: dict[str, Callable[[], object]] = {
     "low precision in Gluon": low_precision_in_gluon,
     "topk": lambda: (new(37, 31).topk(2), new(3, 20_001).topk(7)),
 }
+ATEN |= {name: partial(case, aten_cases.Maker(DEVICE)) for name, case in aten_cases.CASES.items()}
 CASES = [*ATEN, *declared_cases.CASES]
 
 

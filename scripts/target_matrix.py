@@ -13,12 +13,14 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 from itertools import product
 from multiprocessing.connection import wait
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import aten_cases
 import declared_cases
 import torch
 import torch.nn.functional as F
@@ -71,6 +73,7 @@ ATEN: dict[str, Callable[[], object]] = {
     "sort": lambda: empty(4, 4096).sort(),
     "topk": lambda: (empty(64, 32).topk(2), empty(4, 2**15).topk(8)),
 }
+ATEN |= {name: partial(case, aten_cases.Maker("meta")) for name, case in aten_cases.CASES.items()}
 # A case with pins is for the sanitizers. Here the planners' own choices are on trial.
 OWN = {name: case for name, (_, case) in declared_cases.CASES.items() if not case.pins}
 CASES = [*ATEN, *OWN]

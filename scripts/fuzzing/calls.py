@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fuzzing.draw import DTYPES, Draw
-from fuzzing.shapes import RULES, Arguments
+from fuzzing.rules import RULES, Arguments
 from tilewright.core import Op
 
 _OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -133,4 +133,4 @@ def _integers(d: Draw, name: str, listed: bool) -> Any:
             return [d.pick(f"repeats {dim}", (1, 2), costly=True) for dim in range(len(shape) + 1)]
         case "size":
             return list(shape)
-    raise LookupError(f"the fuzzer cannot make the argument {name!r}; add a rule to fuzzing/shapes.py")
+    raise LookupError(f"the fuzzer cannot make the argument {name!r}; add a rule to fuzzing/rules")

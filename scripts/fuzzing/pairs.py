@@ -12,7 +12,7 @@ from fuzzing.calls import arguments_for
 from fuzzing.conditions import Margins, Result, policy
 from fuzzing.draw import Draw, Pair
 from fuzzing.own import FUNCTIONS
-from fuzzing.shapes import Arguments
+from fuzzing.rules import Arguments
 from tilewright.core import REGISTRY, Op
 
 FAMILIES: dict[str, list[str]] = defaultdict(list)

@@ -1,26 +1,13 @@
-"""The arguments that must fit one another, by family. A torch.Size stands for a tensor of that shape."""
+"""Products, norms, attention, indexing and the other operators of language models."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Size
 
 from fuzzing.draw import Draw
+from fuzzing.rules import Arguments, rule, with_size
 from tilewright.core.dtypes import compute_dtype
-
-Arguments = dict[str, Any]
-RULES: dict[str, Callable[[Draw], Arguments]] = {}
-
-
-def rule(*families: str) -> Callable[[Callable[[Draw], Arguments]], None]:
-    return lambda function: RULES.update(dict.fromkeys(families, function))
-
-
-def _with(shape: Size, dim: int, size: int) -> Size:
-    return Size(size if i == dim % len(shape) else n for i, n in enumerate(shape))
 
 
 @rule("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
@@ -124,7 +111,7 @@ def _embedding(d: Draw) -> Arguments:
 def _indexed(d: Draw) -> Arguments:
     shape = d.shape(least_rank=1, least=1)
     dim = d.dim(shape)
-    picked = _with(shape, dim, d.size("count", max(shape[dim], 5)))
+    picked = with_size(shape, dim, d.size("count", max(shape[dim], 5)))
     vector = d.pair.family.startswith("index")
     index = d.indices("index", [picked[dim]] if vector else picked, 0, shape[dim], narrow=vector)
     return {"self": shape, "dim": dim, "index": index, "src": picked, "source": picked}
@@ -146,7 +133,7 @@ def _advanced(d: Draw) -> Arguments:
 def _joined(d: Draw) -> Arguments:
     shape = d.shape(least_rank=1)
     dim, count = d.dim(shape), d.pick("pieces", (2, 1, 3, 10), costly=True)
-    other = shape if d.pair.family == "stack" else _with(shape, dim, d.size("other piece", max(shape[dim], 5)))
+    other = shape if d.pair.family == "stack" else with_size(shape, dim, d.size("other piece", max(shape[dim], 5)))
     return {"tensors": [d.tensor(f"piece {i}", (shape, other)[i % 2], like=f"piece {i % 2}") for i in range(count)]} | {
         "dim": dim
     }
@@ -156,7 +143,7 @@ def _joined(d: Draw) -> Arguments:
 def _gated(d: Draw) -> Arguments:
     shape = d.shape(least_rank=1)
     dim = d.dim(shape)
-    return {"self": _with(shape, dim, 2 * shape[dim]), "grad_output": shape, "dim": dim}
+    return {"self": with_size(shape, dim, 2 * shape[dim]), "grad_output": shape, "dim": dim}
 
 
 @rule("log_sigmoid_backward")
