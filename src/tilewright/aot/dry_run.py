@@ -178,4 +178,4 @@ def _describe(value: Any, tensor_slots: Iterator[int], number_slots: Iterator[in
         return tuple([_describe(item, tensor_slots, number_slots) for item in value])
     if number_slots and type(value) in _NUMBER_DTYPES:
         return Number(next(number_slots), _NUMBER_DTYPES[type(value)])
-    return None if isinstance(value, torch.device) else value
+    return None if isinstance(value, torch.device | torch.Generator) else value

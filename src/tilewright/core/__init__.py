@@ -2,7 +2,7 @@
 
 from tilewright.core.layout import cdiv
 from tilewright.core.op import REGISTRY, Op, op
-from tilewright.core.plan import Bound, Descriptor, Launch, Multiple, Plan, Scalar
+from tilewright.core.plan import Bound, Descriptor, Drawn, Launch, Multiple, Plan, Scalar
 from tilewright.core.planner import Decline, Planner
 from tilewright.core.policy import InapplicableConstraint, Policy
 from tilewright.core.sizes import are_multiples

@@ -11,7 +11,7 @@ import torch
 
 from tilewright.compat import OpOverload, dispatch_key_for_device, has_any_kernel, has_kernel_for_key, schema_of
 from tilewright.core.plan import Plan
-from tilewright.core.planner import Decline, Planner
+from tilewright.core.planner import Awaiting, Decline, Planner
 from tilewright.core.spec import Spec, specs_in
 
 _FEW_INTEGERS = 2**20  # elements, up to which any kernel takes a few microseconds
@@ -58,11 +58,15 @@ class Op:
         return _has_kernel(self.overload, dispatch_key_for_device(device_type), *explicit)
 
     def plan(self, p: Planner, args: Sequence[Any]) -> Plan:
-        plan = p.finish(self.planner(p, *args))
+        try:
+            plan = p.finish(self.planner(p, *args))
+        except Awaiting as stage:
+            plan = p.finish(None, *stage.args)
         is_optional = p.policy.mode == "fast" and not p.target.interpreted and self.overload.namespace == "aten"
         if (
             is_optional
             and plan.launches
+            and not p.has_read
             and self.family not in _SLOW_WHEN_SMALL
             and _are_few_integers(specs_in((*args, *plan.buffers)))
         ):

@@ -15,10 +15,16 @@ from tilewright.core.spec import Number, Shape, Spec
 Result = Spec | list[Spec] | int | None  # None is an undefined tensor
 
 
+class Drawn(NamedTuple):
+    """One of the three words that say where a call's random numbers start. See runtime/native/generator.h."""
+
+    part: int
+
+
 class Scalar(NamedTuple):
     """A kernel argument of a declared width. No kernel is specialised on its value."""
 
-    source: Number | float
+    source: Number | Drawn | float
     dtype: torch.dtype  # bool, int32, int64, float32 or float64
 
 
@@ -89,6 +95,8 @@ class Plan(NamedTuple):
     bounds: list[Bound]
     launches: list[Launch]
     results: tuple[Result, ...]  # one for each return of the schema
+    random_words: int = 0  # that it takes from each of the generator's subsequences
+    awaited: Spec | None = None  # an integer that the host reads, for the planner to plan the next stage with
 
     def __str__(self) -> str:
         lines = [f"require {b.low} <= {_show(b.number)} <= {b.high}" for b in self.bounds]
@@ -97,7 +105,8 @@ class Plan(NamedTuple):
             settings = {**launch.constants, "num_warps": launch.num_warps, **dict(launch.options)}
             words = [*map(_show, launch.args), *(f"{name}={_show(value)}" for name, value in settings.items())]
             lines.append(f"{launch.kernel.__name__}{list(launch.grid)}({', '.join(words)})")
-        return "\n".join([*lines, f"return {_show(self.results)}"])
+        end = f"read {_show(self.awaited)}" if self.awaited else f"return {_show(self.results)}"
+        return "\n".join([*lines, end])
 
 
 def map_items(function: Callable[[Any], Any], items: Iterable[Any]) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from math import prod
 from operator import gt
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tilewright.core.layout import contiguous_strides
-from tilewright.core.plan import Bound, Launch, Plan, Result, dtypes_in
+from tilewright.core.plan import Bound, Drawn, Launch, Plan, Result, Scalar, dtypes_in
 from tilewright.core.policy import Policy
 from tilewright.core.spec import SMALL_STORAGE_BYTES, Number, Shape, Spec, new_record
 from tilewright.targets import Target
@@ -24,6 +24,13 @@ class Decline(Exception):
     """
 
 
+class Awaiting(Exception):
+    """Ends a stage of a plan. Its argument is the tensor that the planner asked to read."""
+
+
+_STAND_IN_READING = 2
+
+
 @dataclass(slots=True, eq=False)
 class Planner:
     target: Target
@@ -33,13 +40,16 @@ class Planner:
     # memory it is asked again, and `attempt` tells it how far to step down the list.
     attempt: int = 0
     winner_for: Callable[[Any], Any] = lambda problem: None  # gives the tuner's stored winner, or None
+    readings: Iterator[int] | None = None  # what earlier stages read. None in a dry run, which plans all stages as one
     decisions: list[Any] = field(default_factory=list)
     problems: list[Any] = field(default_factory=list)  # what `tilewright tune` could time, even if the call is declined
+    has_read: bool = False  # an earlier stage has run
     _buffers: list[Spec] = field(default_factory=list)
     _bounds: list[Bound] = field(default_factory=list)
     _launches: list[Launch] = field(default_factory=list)
     _holding: set[int] = field(default_factory=set)
     _releases_early: bool = False
+    _random_words: int = 0
 
     def empty(self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> Spec:
         """A new dense tensor. One that the planner does not return is scratch."""
@@ -52,6 +62,25 @@ class Planner:
         self.tensor_count += 1
         self._buffers.append(buffer)
         return buffer
+
+    def read(self, x: Spec) -> int:
+        """The value of one integer that the launches so far have written, for a size that depends on the data.
+
+        It costs a sync. Those launches run as a stage of their own, and the planner is then called again and gets the
+        value here. It may still decline afterwards, so until its last read it must write to its own buffers alone.
+        `x` is a buffer in its own dtype, or is narrowed to an element of one. A dry run reads 2.
+        """
+        if self.readings is None:
+            return _STAND_IN_READING
+        if (value := next(self.readings, None)) is None:
+            raise Awaiting(x)
+        self._buffers, self._launches, self._holding, self.has_read = [], [], set(), True
+        return value
+
+    def draw(self, words: int) -> tuple[Scalar, ...]:
+        """Advances the call's generator by so many words of each subsequence. Returns where the numbers start."""
+        self._random_words = words
+        return tuple([Scalar(Drawn(part), torch.int64) for part in range(3)])
 
     def never_decline_for_speed(self) -> None:
         """For an operator of our own, which has no PyTorch kernel to take a call that fast mode declines."""
@@ -106,7 +135,7 @@ class Planner:
         launches, self._launches = self._launches, []
         return launches
 
-    def finish(self, result: Result | tuple[Result, ...]) -> Plan:
+    def finish(self, result: Result | tuple[Result, ...], awaited: Spec | None = None) -> Plan:
         """Every plan passes through here, so this enforces the target's limits."""
         target, launches = self.target, self._launches
         for index, launch in enumerate(launches):
@@ -124,4 +153,4 @@ class Planner:
             launches[:-1] = [
                 x if i in self._holding else x._replace(pdl="release") for i, x in enumerate(launches[:-1])
             ]
-        return new_record(Plan, (self._buffers, self._bounds, launches, results))
+        return new_record(Plan, (self._buffers, self._bounds, launches, results, self._random_words, awaited))

@@ -21,13 +21,15 @@ General = tuple[list[tuple[Opcode, int, int]], Plan | str]  # the program, and t
 _RATIOS = {torch.float32: Opcode.FLOAT32_RATIO, torch.float64: Opcode.FLOAT64_RATIO}
 
 
-def generalise(op: Op, plan_for: Callable[[Sequence[Any]], Plan], args: Sequence[Any], exact: Plan | str) -> General:
+def generalise(
+    op: Op, plan_for: Callable[..., Plan], args: Sequence[Any], readings: Sequence[int], exact: Plan | str
+) -> General:
     """Raises if the planner cannot be traced, or then needs other binaries than `exact` does."""
     trace, sized = Trace(), op.size_arguments
     parameters = schema_of(op.overload).arguments
     traced = [_traced(trace, value, parameter.name in sized) for parameter, value in zip(parameters, args)]
     try:
-        plan = plan_for(traced)
+        plan = plan_for(traced, list(map(trace.input, readings)))
     except Decline as decline:
         _require_equal(str(decline), exact)
         return trace.program, exact
@@ -38,6 +40,8 @@ def generalise(op: Op, plan_for: Callable[[Sequence[Any]], Plan], args: Sequence
         [Bound(number, float(low), float(high), nonfinite) for number, low, high, nonfinite in plan.bounds],
         [_launch(trace, *pair) for pair in zip(plan.launches, exact.launches, strict=True)],
         tuple([trace.register(x) if isinstance(x, int) else x for x in plan.results]),
+        trace.register(plan.random_words),
+        plan.awaited and _argument(trace, plan.awaited, exact.awaited),
     )
     return trace.program, in_registers
 

@@ -54,12 +54,13 @@ class Override:
         self.counts: Callable[[bool], tuple[int, dict[str, int]]] = self._native.counts  # ran, and declined by reason
 
     @hide_from_dynamo  # or torch.compile would trace it when an eager op runs inside a compiled region
-    def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...]) -> _Answer:
+    def _answer(self, ambient: tuple[Any, ...], tensor_count: int, args: Sequence[Any], readings: list[int]) -> _Answer:
         """Returns the plan or the reason to decline, the plan's launchers, and whether the answer may be cached."""
         try:
             device_index, *_ = ambient
             device = device_for(self._device_type, device_index)
-            return self._plan(device, policy_of(ambient), tensor_count, self.with_enums(args) if self._enums else args)
+            args = self.with_enums(args) if self._enums else args
+            return self._plan(device, policy_of(ambient), tensor_count, args, readings)
         except (InapplicableConstraint, torch.OutOfMemoryError):
             raise
         except Decline as decline:
@@ -75,14 +76,20 @@ class Override:
             return self._give_up("its planner failed", error), (), not is_transient(error)
 
     def _plan(
-        self, device: Device, policy: Policy, tensor_count: int, args: Sequence[Any], attempt: int = 0
+        self,
+        device: Device,
+        policy: Policy,
+        tensor_count: int,
+        args: Sequence[Any],
+        readings: list[int],
+        attempt: int = 0,
     ) -> _Answer:
-        p = Planner(device.target, policy, tensor_count, attempt, device.winners.get)
+        p = Planner(device.target, policy, tensor_count, attempt, device.winners.get, iter(readings))
         try:
             plan = self.op.plan(p, args)
         except GluonUnavailable as error:
             device.target = without_gluon(device.target, error)
-            return self._plan(device, policy, tensor_count, args, attempt)
+            return self._plan(device, policy, tensor_count, args, readings, attempt)
         finally:
             for recorder in RECORDERS:
                 recorder.add(Call(self.op.name, tuple(args), policy, tuple(p.problems)))
@@ -95,23 +102,27 @@ class Override:
             return plan, list(map(device.launcher, plan.launches)), True
         except CompileFailure as failure:
             if p.decisions and isinstance(failure.__cause__, ExceedsSharedMemory):
-                return self._plan(device, policy, tensor_count, args, attempt + 1)
+                return self._plan(device, policy, tensor_count, args, readings, attempt + 1)
             has_portable_kernels = self.op.launch_code is None
             if has_portable_kernels and not failure.transient and any([x.kernel.is_gluon() for x in plan.launches]):
                 device.target = without_gluon(device.target, failure.__cause__)
-                return self._plan(device, policy, tensor_count, args, attempt)
+                return self._plan(device, policy, tensor_count, args, readings, attempt)
             raise
 
     @hide_from_dynamo
     def _general(
-        self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...], exact: Plan | str
+        self, ambient: tuple[Any, ...], tensor_count: int, args: tuple[Any, ...], readings: list[int], exact: Plan | str
     ) -> General | None:
         if RECORDERS or self.op.launch_code:  # a workload holds every shape, and a user's launch code needs real sizes
             return None
         device = device_for(self._device_type, ambient[0])
-        p = Planner(device.target, policy_of(ambient), tensor_count, 0, device.winners.get)
+
+        def plan_for(args: Sequence[Any], readings: list[int]) -> Plan:
+            p = Planner(device.target, policy_of(ambient), tensor_count, 0, device.winners.get, iter(readings))
+            return self.op.plan(p, self.with_enums(args))
+
         try:
-            return generalise(self.op, lambda traced: self.op.plan(p, self.with_enums(traced)), args, exact)
+            return generalise(self.op, plan_for, args, readings, exact)
         except Exception as error:  # each new shape is then planned in Python, which is only slower
             self.untraced = f"{type(error).__name__}: {error}"
             return None

@@ -8,6 +8,8 @@
 
 #include <bit>
 #include <cstring>
+#include <list>
+#include <span>
 #include <string_view>
 
 namespace tilewright {
@@ -47,6 +49,8 @@ class KeyedCall {
   c10::SmallVector<int64_t, 64> key;
   c10::SmallVector<Operand, 8> operands;
   c10::SmallVector<c10::Scalar, 4> numbers;
+  at::Generator generator;         // undefined for the default one
+  std::list<at::Tensor> adopted;  // the buffers of earlier stages, which are the last operands
   Obstacle obstacle = Obstacle::None;
   bool writes = false;
 
@@ -79,7 +83,14 @@ class KeyedCall {
     }
     if (value.isDevice()) return add_device(value.toDevice());
     if (value.isString()) return add_string(value.toStringView());
+    if (value.isGenerator()) return add_generator(value.toGenerator());
     obstacle = Obstacle::SpecialValue;
+  }
+
+  // Makes this the call of the next stage, given what the last one allocated and the integer that it waited for.
+  void advance(std::span<at::Tensor> buffers, int64_t reading) {
+    for (at::Tensor& buffer : buffers) operands.push_back({&adopted.emplace_back(std::move(buffer)), false});
+    push(Tag::Size, reading);
   }
 
   // Whether a kernel can read the values from memory: no conj or neg bit, names, subclass or freed storage.
@@ -120,6 +131,12 @@ class KeyedCall {
     }
     run_on(device);
     push(Tag::Device);
+  }
+
+  void add_generator(at::Generator given) {
+    if (given.defined() && given.device().type() != type_) obstacle = Obstacle::OtherDevice;
+    generator = std::move(given);
+    push(Tag::None);
   }
 
   void add_string(std::string_view text) {

@@ -11,6 +11,8 @@ class KeyReader {
  public:
   KeyReader(const int64_t* words, const PythonTypes& types) : next_(words), types_(types) {}
 
+  const int64_t* position() const { return next_; }
+
   py::object read() {
     const Header header = std::bit_cast<Header>(*next_++);
     switch (header.tag) {
@@ -40,7 +42,7 @@ class KeyReader {
         return make(types_.spec, py::make_tuple(tensors_++, dtype(header), shape, strides, header.aligned,
                                                 header.small_storage, /*offset=*/0));
       }
-      default:  // a device argument can only be the call's own device, so the planner gets None
+      default:  // also for a generator, and for a device, which can only be the call's own
         return py::none();
     }
   }
@@ -80,6 +82,9 @@ class PlanReader {
     for (const py::handle item : items(field(source, record::Plan::launches)))
       plan.launches.push_back(launch(item, field(launchers, plan.launches.size())));
     for (const py::handle item : items(field(source, record::Plan::results))) plan.results.push_back(result(item));
+    plan.random_words = field(source, record::Plan::random_words).cast<uint64_t>();
+    if (const py::handle awaited = field(source, record::Plan::awaited); !awaited.is_none())
+      plan.awaited = pointer(awaited);
   }
 
  private:
@@ -129,8 +134,7 @@ class PlanReader {
     if (PyLong_Check(value.ptr())) {
       arguments.push_back({integers_, {}, 0, static_cast<uint64_t>(value.cast<int64_t>())});
     } else if (is_a(value, types_.spec)) {
-      const auto offset = field(value, record::Spec::offset).cast<uint64_t>();
-      arguments.push_back({Argument::Source::Pointer, {}, tensor_slot(value), offset});
+      arguments.push_back(pointer(value));
     } else if (is_a(value, types_.scalar)) {
       arguments.push_back(scalar(value));
     } else if (is_a(value, types_.multiple)) {
@@ -143,6 +147,10 @@ class PlanReader {
     }
   }
 
+  Argument pointer(py::handle spec) const {
+    return {Argument::Source::Pointer, {}, tensor_slot(spec), field(spec, record::Spec::offset).cast<uint64_t>()};
+  }
+
   Argument scalar(py::handle item) const {
     using Source = Argument::Source;
     const py::handle source = field(item, record::Scalar::source);
@@ -151,6 +159,8 @@ class PlanReader {
       const bool inverted = field(source, record::Number::inverted).cast<bool>();
       return {inverted ? Source::Reciprocal : Source::Number, width, number_slot(source), 0};
     }
+    if (is_a(source, types_.drawn))
+      return {Source::Drawn, width, slot(field(source, record::Drawn::part), Reservation().size()), 0};
     const auto constant =
         PyFloat_Check(source.ptr()) ? c10::Scalar(source.cast<double>()) : c10::Scalar(source.cast<int64_t>());
     return {Source::Constant, {}, 0, to_word(constant, width)};

@@ -132,6 +132,8 @@ inline std::shared_ptr<Plan> filled_in(const Plan& general, const Registers& reg
   for (Result& result : plan->results) {
     if (result.integer) result.integer = registers[*result.integer];
   }
+  plan->random_words = registers[plan->random_words];
+  if (plan->awaited) plan->awaited->word = registers[plan->awaited->word];
   return plan;
 }
 

@@ -70,6 +70,7 @@ class Observer {
     if (value.isDouble()) return py::float_(value.toDouble());
     if (value.isString()) return py::str(value.toStringRef());
     if (value.isDevice()) return py::cast(value.toDevice());
+    if (value.isGenerator() && value.toGenerator().defined()) return py::cast(value.toGenerator());
     return value.isList() ? to_python(value.toListRef()) : py::none();
   }
 };

@@ -156,26 +156,40 @@ class Override {
     if (multiplies_matrices_) ambient.read_matrix_settings();
     std::memcpy(call.key.data() + 1, &ambient, sizeof ambient);
 
-    const PlanCache::Key key{call.bytes()};
-    PlanCache::Entry plan = state.plans.find(key);
-    if (!plan) plan = plan_on_miss(call, key, ambient);
+    PlanCache::Entry plan = plan_for(call, ambient);
     if (plan->declined) return plan->declined;
-    if (state.observer.present()) return counter(replay_observed(*plan, call, ambient, stack));
-    return counter(plan->replay(call, stack, parameters_.size()));
+    if (state.observer.present()) return replay_observed(std::move(plan), call, ambient, stack);
+    return replay(std::move(plan), call, ambient, stack);
   }
 
-  [[gnu::cold]] Obstacle replay_observed(const Plan& plan, const KeyedCall& call, const Ambient& ambient,
+  PlanCache::Entry plan_for(const KeyedCall& call, const Ambient& ambient) {
+    const PlanCache::Key key{call.bytes()};
+    PlanCache::Entry plan = State::get().plans.find(key);
+    if (!plan) plan = plan_on_miss(call, key, ambient);
+    return plan;
+  }
+
+  // Where a size depends on the data, the call has a plan for each stage.
+  Counter* replay(PlanCache::Entry plan, KeyedCall& call, const Ambient& ambient, torch::jit::Stack& stack) {
+    for (; !plan->declined; plan = plan_for(call, ambient)) {
+      const Obstacle obstacle = plan->replay(call, stack, parameters_.size());
+      if (obstacle != Obstacle::None || !plan->awaited) return counter(obstacle);
+    }
+    return plan->declined;
+  }
+
+  [[gnu::cold]] Counter* replay_observed(PlanCache::Entry plan, KeyedCall& call, const Ambient& ambient,
                                          torch::jit::Stack& stack) {
     const py::gil_scoped_acquire gil;
     const auto arguments = torch::jit::last(stack, parameters_.size());
     const py::object finish =
         State::get().observer.before(c10::toString(op_.operator_name()), device_type_, settings(ambient), arguments);
-    const Obstacle obstacle = [&] {
+    Counter* declined = [&] {
       const py::gil_scoped_release no_gil;
-      return plan.replay(call, stack, parameters_.size());
+      return replay(std::move(plan), call, ambient, stack);
     }();
-    if (obstacle == Obstacle::None) Observer::after(finish, torch::jit::last(stack, plan.results.size()));
-    return obstacle;
+    if (!declined) Observer::after(finish, torch::jit::last(stack, op_.schema().returns().size()));
+    return declined;
   }
 
   static py::tuple settings(const Ambient& ambient) {
@@ -207,13 +221,16 @@ class Override {
     KeyReader reader(call.key.data() + kPrefix, State::get().types);
     py::tuple arguments(parameters_.size());
     for (size_t i = 0; i < parameters_.size(); ++i) arguments[i] = reader.read();
-    const py::object answer = planner_(settings(ambient), call.operands.size(), arguments);
+    py::list readings;
+    while (reader.position() != call.key.end()) readings.append(reader.read());
+    const size_t tensor_count = call.operands.size() - call.adopted.size();
+    const py::object answer = planner_(settings(ambient), tensor_count, arguments, readings);
     const py::handle outcome = field(answer, 0), launchers = field(answer, 1);
     const auto plan = read_plan(call, outcome, launchers, Argument::Source::Constant);
     plan->lasting = field(answer, 2).cast<bool>();
     if (!to_generalise || !plan->lasting) return plan;
 
-    const py::object general = generaliser_(settings(ambient), call.operands.size(), arguments, outcome);
+    const py::object general = generaliser_(settings(ambient), tensor_count, arguments, readings, outcome);
     if (general.is_none()) return plan;
     auto path = std::make_unique<Path>();
     for (const py::handle step : items(field(general, 0))) {

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "call.h"
+#include "generator.h"
 #include "launch.h"
 
 namespace tilewright {
@@ -47,16 +48,18 @@ inline uint64_t to_word(const c10::Scalar& number, c10::ScalarType width) {
 }
 
 struct Argument {
-  enum class Source : uint8_t { Constant, Pointer, Number, Reciprocal, Register } source;
+  enum class Source : uint8_t { Constant, Pointer, Number, Reciprocal, Register, Drawn } source;
   c10::ScalarType width;  // of a number
   uint32_t slot;
   uint64_t word;  // a constant's bits, or a pointer's offset in bytes
 
   bool operator==(const Argument&) const = default;
 
-  uint64_t resolve(c10::ArrayRef<uintptr_t> addresses, c10::ArrayRef<c10::Scalar> numbers) const {
+  uint64_t resolve(c10::ArrayRef<uintptr_t> addresses, c10::ArrayRef<c10::Scalar> numbers,
+                   const Reservation& drawn) const {
     if (source == Source::Constant) return word;
     if (source == Source::Pointer) return addresses[slot] + word;
+    if (source == Source::Drawn) return drawn[slot];
     return source == Source::Number ? to_word(numbers[slot], width) : to_word(1 / numbers[slot].toDouble(), width);
   }
 };
@@ -114,16 +117,20 @@ struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Launch> launches;
   std::vector<Result> results;
+  uint64_t random_words = 0;
+  std::optional<Argument> awaited;  // an integer in a buffer, on which the next stage depends
   bool elementwise = false;  // an output may be the very elements of an input
   bool counts_writes = true;
 
   bool does_as(const Plan& other) const {
     return declined == other.declined && bounds == other.bounds && buffers == other.buffers &&
-           launches == other.launches && results == other.results;
+           launches == other.launches && results == other.results && random_words == other.random_words &&
+           awaited == other.awaited;
   }
 
   // Replaces the call's arguments on the stack with its results, or returns why not and leaves the stack alone.
-  Obstacle replay(const KeyedCall& call, std::vector<c10::IValue>& stack, size_t argument_count) const {
+  // A plan with an awaited integer also leaves it alone, and advances the call instead.
+  Obstacle replay(KeyedCall& call, std::vector<c10::IValue>& stack, size_t argument_count) const {
     for (const Bound& bound : bounds) {
       if (!bound.holds(call.numbers[bound.slot].toDouble())) return Obstacle::OutOfBounds;
     }
@@ -151,10 +158,20 @@ struct Plan {
     for (const at::Tensor& tensor : allocated)
       addresses.push_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()));
 
+    const Reservation drawn = random_words ? reserve(call.generator, call.device(), random_words) : Reservation{};
     for (const Launch& launch : launches) {
       c10::SmallVector<uint64_t, 64> words;
-      for (const Argument& argument : launch.arguments) words.push_back(argument.resolve(addresses, call.numbers));
+      for (const Argument& argument : launch.arguments)
+        words.push_back(argument.resolve(addresses, call.numbers, drawn));
       launch.launcher->launch(launch.grid, words, call.device().index());
+    }
+
+    if (awaited) {
+      const size_t slot = awaited->slot;
+      const at::Tensor& holder = slot < operand_count ? *call.operands[slot].tensor : allocated[slot - operand_count];
+      const int64_t offset = holder.storage_offset() + awaited->word / holder.itemsize();
+      call.advance(allocated, holder.as_strided({}, {}, offset).item<int64_t>());
+      return Obstacle::None;
     }
 
     const auto take = [&](size_t slot) -> at::Tensor {

@@ -22,11 +22,12 @@ namespace record {
 TILEWRIGHT_RECORD(Spec, slot, dtype, shape, strides, aligned, small_storage, offset);
 TILEWRIGHT_RECORD(Number, slot, dtype, wrapped, inverted);
 TILEWRIGHT_RECORD(Scalar, source, dtype);
+TILEWRIGHT_RECORD(Drawn, part);
 TILEWRIGHT_RECORD(Multiple, value, of);
 TILEWRIGHT_RECORD(Descriptor, base, shape, strides, block, layout, rounds_to_tf32);
 TILEWRIGHT_RECORD(Bound, number, low, high, allow_nonfinite);
 TILEWRIGHT_RECORD(Launch, kernel, grid, args, constants, num_warps, options, pdl);
-TILEWRIGHT_RECORD(Plan, buffers, bounds, launches, results);
+TILEWRIGHT_RECORD(Plan, buffers, bounds, launches, results, random_words, awaited);
 }  // namespace record
 
 // Returns the Python class, after checking that its fields are the ones declared above.
@@ -42,6 +43,7 @@ struct PythonTypes {
   py::object spec = record_class<record::Spec>();
   py::object number = record_class<record::Number>();
   py::object scalar = record_class<record::Scalar>();
+  py::object drawn = record_class<record::Drawn>();
   py::object multiple = record_class<record::Multiple>();
   py::object descriptor = record_class<record::Descriptor>();
   py::object value_name = py::module_::import("sys").attr("intern")("value");  // for reading a tl.constexpr
