@@ -3,12 +3,11 @@
 import random
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU, DryDevice, current_device, ours, run_ours, served, standing_in, tensor, with_target
+from support import DEVICE, ON_GPU, DryDevice, current_device, ours, run_ours, served, standing_in, tensor
 from support.calls import copy_of, outcome
 from support.compare import assert_same_layout
 
@@ -244,13 +243,6 @@ def test_masks_and_bad_input_are_left_to_pytorch(call):
     x = values(4, 8)
     expected, (actual, report) = outcome(lambda: call(x.clone())), run_ours(outcome, lambda: call(x.clone()))
     assert report.declined and type(actual) is type(expected)
-
-
-def test_a_grid_past_the_limit_is_declined():
-    x = values(600, 131)
-    with with_target(replace(current_device().target, max_grid=(2, 1, 1))):
-        result, report = run_ours(torch.tril, x)
-    assert report.declined == {"tril": 1} and torch.equal(result, x.tril())
 
 
 def test_a_growing_cache_does_not_compile():

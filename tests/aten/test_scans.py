@@ -104,8 +104,7 @@ def test_offsets_past_32_bits():
 
 
 def test_declines():
-    x, line = randn(64, 1024), torch.zeros(2**22 + 1, device=DEVICE)
-    assert not _launches(replace(SM90, max_grid=(12, 1, 1)), lambda: x.cumsum(1))
+    line = torch.zeros(2**22 + 1, device=DEVICE)
     assert not _launches(SM90, lambda: line.cumsum(0), mode="fast")
     assert _launches(SM90, lambda: line.cumsum(0))
 

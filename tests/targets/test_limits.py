@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import target_matrix
 import torch
 import torch.nn.functional as F
 from support import standing_in
@@ -21,8 +22,15 @@ from tilewright.targets import NAMED, VENDORS, interpreting
 
 # 12 programs at most, one warp, no int64 and no fp64.
 TIGHT = tw.target(Path(__file__).parent / "samples" / "profile-v1.toml")
+TWO_PROGRAMS = replace(VENDORS["ascend"], max_grid=(2, 1, 1))
 TARGETS = [*dict.fromkeys(NAMED.values()), *VENDORS.values(), TIGHT]
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+
+
+def ids_for(x):
+    """An int32 for each row. A fill would pass its value as an int64."""
+    return torch.tensor([row * 7 % len(x) for row in range(len(x))], dtype=torch.int32, device=x.device)
+
 
 # Functions of a matrix. These are served at any size, by kernels that loop.
 LOOPING = {
@@ -38,18 +46,26 @@ LOOPING = {
     "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
     "mm": lambda x: x[:40] @ x[:48].t(),
     "foreach": lambda x: torch._foreach_mul([x, x[0]], 0.5),
-}
-# These need a program for each tile, or int64.
-OTHERS = {
     "cat": lambda x: torch.cat([x, x], 1),
     "tril": lambda x: x.tril(),
+    "pad": lambda x: F.pad(x, (1, 2)),
     "cumsum": lambda x: x.cumsum(1),
-    "foreach_norm": lambda x: torch._foreach_norm([x[0]] * 13),
+    "index_select": lambda x: x.index_select(0, ids_for(x)),
+    "index_add": lambda x: x.index_add(0, ids_for(x), x),
+}
+# These loop too, and need int64.
+WITH_INT64 = {
     "argmax": lambda x: x.argmax(1),
-    "topk": lambda x: x[:4].topk(3),
-    "sort": lambda x: x[:4].sort(),
-    "index_select": lambda x: x.index_select(0, x.new_ones(3, dtype=torch.int32)),
-    "index_add": lambda x: x.index_add(0, x.new_ones(3, dtype=torch.int32), x[:3]),
+    "topk": lambda x: x.topk(3),
+    "topk by threshold": lambda x: x.view(2, -1).topk(20),
+    "sort": lambda x: x.sort(stable=True),
+    "long sort": lambda x: x.view(-1).sort(stable=True),
+    "long cumsum": lambda x: (x > 0).view(-1).cumsum(0),
+    "embedding gradient": lambda x: torch.ops.aten.embedding_dense_backward(x, x.argmax(1) % 5, 5, -1, False),
+}
+# These need a program for each tile, or float64.
+OTHERS = {
+    "foreach_norm": lambda x: torch._foreach_norm([x[0]] * 13),
     "nll_loss": lambda x: F.nll_loss(x, x.new_ones(len(x), dtype=torch.int64)),
     "double": lambda x: x.double(),
 }
@@ -99,8 +115,8 @@ def test_a_share_of_the_operators(target):
     for name in seeded.sample(sorted(LOOPING), 2):
         report, launches = run_under(target, lambda name=name: LOOPING[name](x))
         assert launches and report.ran and not report.declined, (name, report)
-    for name in seeded.sample(sorted(OTHERS), 1):
-        report, _ = run_under(target, lambda name=name: OTHERS[name](x))
+    for name in seeded.sample(sorted(WITH_INT64 | OTHERS), 1):
+        report, _ = run_under(target, lambda name=name: (WITH_INT64 | OTHERS)[name](x))
         assert all("target's limit" in why or " has no " in why for each in report.reasons.values() for why in each)
     ran = 0
     for name in seeded.sample([name for name in POINTWISE if not out_count(name)], 5):
@@ -115,6 +131,19 @@ def test_twelve_programs_of_one_warp_do_the_work_of_more(name):
     x = torch.randn((53, 40) if name in ("var", "amax") else (210, 260))  # the interpreter is slow to merge their lanes
     report, launches = run_under(TIGHT, lambda: LOOPING[name](x))
     assert launches and report.ran and not report.declined, report
+
+
+@pytest.mark.parametrize("name", WITH_INT64)
+def test_two_programs_do_the_work_of_more(name):
+    x = torch.randn((18, 1000) if name in ("topk by threshold", "long cumsum") else (18, 128))
+    report, launches = run_under(TWO_PROGRAMS, lambda: WITH_INT64[name](x))
+    assert launches and report.ran and not report.declined, report
+
+
+@pytest.mark.parametrize("case", target_matrix.ATEN)
+def test_no_kernel_of_pytorchs_operators_is_declined_for_the_grid(case):
+    calls = target_matrix.calls_of(case, TWO_PROGRAMS)
+    assert calls and not [call.op for call in calls if "grid" in (dry_run.plan(call, TWO_PROGRAMS).declined or "")]
 
 
 # Functions of [20, 16, 16] that take no int64, with their gradients.
@@ -167,9 +196,8 @@ def test_a_layer_that_needs_a_missing_dtype_names_it():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (OTHERS["tril"], "the grid would pass the target's limit"),
         (OTHERS["foreach_norm"], "the grid would pass the target's limit"),
-        (OTHERS["argmax"], "acme-1 has no int64"),
+        (WITH_INT64["argmax"], "acme-1 has no int64"),
         (OTHERS["double"], "acme-1 has no float64"),
         (lambda x: x.abs().to(torch.uint8), "acme-1 has no int64"),
     ],
@@ -182,12 +210,13 @@ def test_what_cannot_fit_is_declined_with_its_reason(function, reason):
 
 @each_target
 def test_plans_for_large_tensors(target):
+    lacks_int64 = torch.int64 in target.missing_dtypes
     for shape in [(4096, 4096), (64, 2**17 + 1)]:
         x = torch.empty(shape, dtype=torch.float16, device="meta")
-        for name, function in (LOOPING | OTHERS).items():
+        for name, function in (LOOPING | WITH_INT64 | OTHERS).items():
             for call in dry_run.calls_of(lambda function=function, x=x: function(x), target, Policy("all")):
                 result = dry_run.plan(call, target)
-                assert result.plan or name in OTHERS, (name, result.declined)
+                assert result.plan or name in OTHERS or (name in WITH_INT64 and lacks_int64), (name, result.declined)
                 for launch in result.plan.launches if result.plan else ():
                     assert_within(target, launch)
 

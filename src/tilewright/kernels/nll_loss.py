@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.core import Planner, cdiv
+from tilewright.core.sizes import minimum
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
-BLOCK = tl.constexpr(128)  # rows per program
+BLOCK = tl.constexpr(128)  # rows per tile
 
 
 class Labelled(NamedTuple):
@@ -29,9 +31,9 @@ class Labelled(NamedTuple):
 
 
 @triton.jit
-def _look_up(data: Labelled) -> tl.tuple:
-    """Returns this program's rows, their targets' addresses in `x` and class weights, and which are not ignored."""
-    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+def _look_up(data: Labelled, tile: tl.tensor) -> tl.tuple:
+    """Returns a tile's rows, their targets' addresses in `x` and class weights, and which are not ignored."""
+    row = tl.cast(tile, tl.int64) * BLOCK + tl.arange(0, BLOCK)
     target = tl.load(data.targets + row * data.target_stride, row < data.rows).to(tl.int64)
     wanted = (row < data.rows) & (target != data.ignore_index)
     valid = wanted & (target >= 0) & (target < data.classes)
@@ -45,11 +47,12 @@ def _look_up(data: Labelled) -> tl.tuple:
 @triton.jit(debug=True)
 def tilewright_nll_loss(losses: tl.tensor, weights: tl.tensor, data: Labelled, PDL: tl.constexpr) -> None:
     wait_for_predecessor(PDL)
-    row, address, weight, valid = _look_up(data)
-    loss = tl.where(valid, tm.negate(weight) * widen(tl.load(address, valid)), 0)
-    tl.store(losses + row, cast(loss, losses.dtype.element_ty), row < data.rows)
-    if weights is not None:
-        tl.store(weights + row, weight, row < data.rows)
+    for tile in range(tl.program_id(0), tl.cdiv(data.rows, BLOCK), tl.num_programs(0)):
+        row, address, weight, valid = _look_up(data, tile)
+        loss = tl.where(valid, tm.negate(weight) * widen(tl.load(address, valid)), 0)
+        tl.store(losses + row, cast(loss, losses.dtype.element_ty), row < data.rows)
+        if weights is not None:
+            tl.store(weights + row, weight, row < data.rows)
 
 
 @triton.jit(debug=True)
@@ -58,8 +61,13 @@ def tilewright_nll_loss_backward(
 ) -> None:
     """`data.x` is the input's gradient, which must already be zeroed."""
     wait_for_predecessor(PDL)
-    row, address, weight, valid = _look_up(data)
-    grad = widen(tl.load(grads + row * grad_stride, valid))
-    if total_weight is not None:
-        grad = tm.divide(grad, widen(tl.load(total_weight)))
-    tl.store(address, cast(weight * tm.negate(grad), address.dtype.element_ty), valid)
+    for tile in range(tl.program_id(0), tl.cdiv(data.rows, BLOCK), tl.num_programs(0)):
+        row, address, weight, valid = _look_up(data, tile)
+        grad = widen(tl.load(grads + row * grad_stride, valid))
+        if total_weight is not None:
+            grad = tm.divide(grad, widen(tl.load(total_weight)))
+        tl.store(address, cast(weight * tm.negate(grad), address.dtype.element_ty), valid)
+
+
+def grid_for(p: Planner, rows: int) -> tuple[int]:
+    return (minimum(cdiv(rows, BLOCK.value), p.target.max_grid[0]),)

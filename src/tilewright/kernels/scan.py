@@ -16,6 +16,7 @@ from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.kernels.hints import ONE, next_power_of_2
 from tilewright.kernels.lang.casts import cast, round_to
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import launch_tiles, tile_range
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lines import Lines, LineView, address, hint_bound, lines_along, locate_lines
 from tilewright.kernels.packing import packing_for
@@ -72,6 +73,7 @@ def segment_totals(
     sizes: tl.tuple,
     length: tl.tensor,
     span: tl.tensor,
+    line_tiles: tl.tensor,
     tiles: tl.tensor,
     PRODUCT: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -82,11 +84,13 @@ def segment_totals(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    tile, segment = unravel(tl.program_id(0).to(INDEX), (tiles, 1))
-    lines, line_mask = locate_lines(tile, sizes, LINES)
-    start = segment * span
-    total = _total(x, lines, line_mask, start, tl.minimum(start + span, length), PRODUCT, DTYPE, CARRY, BLOCK)
-    tl.store(address(totals, lines, segment), total, line_mask)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        line_tile, segment = unravel(tl.cast(tile, INDEX), (line_tiles, 1))
+        lines, line_mask = locate_lines(line_tile, sizes, LINES)
+        start = segment * span
+        total = _total(x, lines, line_mask, start, tl.minimum(start + span, length), PRODUCT, DTYPE, CARRY, BLOCK)
+        tl.store(address(totals, lines, segment), total, line_mask)
 
 
 @triton.jit
@@ -98,6 +102,7 @@ def scan_segments(
     sizes: tl.tuple,
     length: tl.tensor,
     span: tl.tensor,
+    line_tiles: tl.tensor,
     tiles: tl.tensor,
     PRODUCT: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -108,20 +113,24 @@ def scan_segments(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    tile, segment = unravel(tl.program_id(0).to(INDEX), (tiles, 1))
-    lines, line_mask = locate_lines(tile, sizes, LINES)
-    if len(totals) > 0:
-        carry = _total(totals, lines, line_mask, tl.maximum(segment - window, 0), segment, PRODUCT, CARRY, CARRY, BLOCK)
-    else:
-        carry = tl.full((LINES, 1), 1 if PRODUCT else 0, CARRY)
-    start = segment * span
-    for block in range(tl.cdiv(tl.minimum(span, length - start), BLOCK)):
-        position = start + block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        mask = line_mask & (position < length)
-        terms = _load_terms(address(x, lines, position), mask, PRODUCT, DTYPE, CARRY)
-        scanned = carry * tl.cumprod(terms, 1) if PRODUCT else carry + tl.cumsum(terms, 1)
-        carry = _last(scanned)
-        tl.store(address(out, lines, position), cast(scanned, DTYPE), mask)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        line_tile, segment = unravel(tl.cast(tile, INDEX), (line_tiles, 1))
+        lines, line_mask = locate_lines(line_tile, sizes, LINES)
+        if len(totals) > 0:
+            carry = _total(
+                totals, lines, line_mask, tl.maximum(segment - window, 0), segment, PRODUCT, CARRY, CARRY, BLOCK
+            )
+        else:
+            carry = tl.full((LINES, 1), 1 if PRODUCT else 0, CARRY)
+        start = segment * span
+        for block in range(tl.cdiv(tl.minimum(span, length - start), BLOCK)):
+            position = start + block * BLOCK + tl.arange(0, BLOCK)[None, :]
+            mask = line_mask & (position < length)
+            terms = _load_terms(address(x, lines, position), mask, PRODUCT, DTYPE, CARRY)
+            scanned = carry * tl.cumprod(terms, 1) if PRODUCT else carry + tl.cumsum(terms, 1)
+            carry = _last(scanned)
+            tl.store(address(out, lines, position), cast(scanned, DTYPE), mask)
 
 
 def _tile(lines: Lines, length: int) -> tuple[int, int, int]:
@@ -149,16 +158,16 @@ def _launch(p: Planner, lines: Lines, x: LineView, out: LineView, length: int, p
     extent = (sizes, length if lines.outer else hint_bound(length, x), Multiple(span, block), tiles)
     constants: dict[str, Any] = {"PRODUCT": product, "DTYPE": dtype, "CARRY": carry, "LINES": count, "BLOCK": block}
     constants |= {"INDEX": lines.index_dtype, "num_warps": warps}
-    grid = (tiles * segments,)
+    work = tiles * segments
     if segments == 1:
-        p.launch(scan_segments, grid, x, out, (), 0, *extent, **constants)
+        launch_tiles(p, scan_segments, work, x, out, (), 0, *extent, **constants)
         return
     totals = carries = lines.scratch(p, segments, carry)
-    p.launch(segment_totals, grid, x, totals, *extent, **constants)
+    launch_tiles(p, segment_totals, work, x, totals, *extent, **constants)
     if segments > _MAX_UNSPLIT_BLOCKS * block:
         carries = lines.scratch(p, segments, carry)
         _launch(p, lines._replace(outer=False), totals, carries, segments, product, invariant)
-    p.launch(scan_segments, grid, x, out, carries, segments if carries is totals else 1, *extent, **constants)
+    launch_tiles(p, scan_segments, work, x, out, carries, segments if carries is totals else 1, *extent, **constants)
 
 
 def launch_scan(p: Planner, x: Spec, out: Spec, dim: int, length: int, product: bool) -> None:

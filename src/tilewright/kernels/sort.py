@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tilewright.core import Planner, cdiv
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import launch_tiles, tile_range
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key, sorted_positions
 from tilewright.kernels.lines import Lines, LineView, address, hint_bound, locate_lines
@@ -42,6 +43,7 @@ def sort_runs(
     length: tl.tensor,
     kept: tl.tensor,  # how many of the first results to store
     runs: tl.tensor,
+    tiles: tl.tensor,
     DESCENDING: tl.constexpr,
     LINES: tl.constexpr,
     LEVELS: tl.constexpr,
@@ -49,18 +51,20 @@ def sort_runs(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    run, tile = unravel(tl.program_id(0).to(INDEX), (runs, 1))
-    lines, line_mask = locate_lines(tile, sizes, LINES)
-    start = run * (1 << LEVELS)
-    slot = start + tl.arange(0, 1 << LEVELS)[None, :]
-    mask = line_mask & (slot < length)
-    at = tl.load(address(subset, lines, slot), mask, other=0) if len(subset) > 0 else slot
-    values = tl.load(address(x, lines, at), mask)
-    order = start + sorted_positions(sort_key(values, mask, DESCENDING), values.dtype.primitive_bitwidth, LEVELS)
-    mask = line_mask & (slot < kept)
-    if len(subset) > 0:
-        order = tl.load(address(subset, lines, order), mask, other=0)
-    store_sorted(x, out, lines, slot, order, mask)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        run, line_tile = unravel(tl.cast(tile, INDEX), (runs, 1))
+        lines, line_mask = locate_lines(line_tile, sizes, LINES)
+        start = run * (1 << LEVELS)
+        slot = start + tl.arange(0, 1 << LEVELS)[None, :]
+        mask = line_mask & (slot < length)
+        at = tl.load(address(subset, lines, slot), mask, other=0) if len(subset) > 0 else slot
+        values = tl.load(address(x, lines, at), mask)
+        order = start + sorted_positions(sort_key(values, mask, DESCENDING), values.dtype.primitive_bitwidth, LEVELS)
+        mask = line_mask & (slot < kept)
+        if len(subset) > 0:
+            order = tl.load(address(subset, lines, order), mask, other=0)
+        store_sorted(x, out, lines, slot, order, mask)
 
 
 @triton.jit
@@ -71,6 +75,7 @@ def merge_runs(
     length: tl.tensor,
     kept: tl.tensor,
     levels: tl.tensor,  # a run has 2**levels elements
+    tiles: tl.tensor,
     DESCENDING: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
@@ -78,25 +83,27 @@ def merge_runs(
 ) -> None:
     """Merges pairs of runs. Each element binary-searches the other run for the number of elements that precede it."""
     wait_for_predecessor(PDL)
-    block, tile = unravel(tl.program_id(0).to(INDEX), (tl.cdiv(length, BLOCK), 1))
-    lines, _ = locate_lines(tile, sizes, 1)
-    position = block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    mask = position < length
-    values = tl.load(address(source.elements, lines, position), mask)
-    keys = sort_key(values, mask, DESCENDING)
-    run = position >> levels
-    other_start = (run ^ 1) << levels
-    end = tl.minimum(other_start + (1 << levels), length)
-    cursor = other_start
-    for step in range(levels + 1):
-        probe = cursor + ((1 << levels) >> step)
-        inside = probe <= end
-        other = sort_key(tl.load(address(source.elements, lines, probe - 1), inside), inside, DESCENDING)
-        cursor = tl.where(inside & ((other < keys) | ((other == keys) & (other_start < position))), probe, cursor)
-    slot = position - ((run & 1) << levels) + (cursor - other_start)
-    indices = tl.load(address(source.indices, lines, position), mask)
-    tl.store(address(out.elements, lines, slot), values, mask & (slot < kept))
-    tl.store(address(out.indices, lines, slot), indices, mask & (slot < kept))
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        block, line_tile = unravel(tl.cast(tile, INDEX), (tl.cdiv(length, BLOCK), 1))
+        lines, _ = locate_lines(line_tile, sizes, 1)
+        position = block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        mask = position < length
+        values = tl.load(address(source.elements, lines, position), mask)
+        keys = sort_key(values, mask, DESCENDING)
+        run = position >> levels
+        other_start = (run ^ 1) << levels
+        end = tl.minimum(other_start + (1 << levels), length)
+        cursor = other_start
+        for step in range(levels + 1):
+            probe = cursor + ((1 << levels) >> step)
+            inside = probe <= end
+            other = sort_key(tl.load(address(source.elements, lines, probe - 1), inside), inside, DESCENDING)
+            cursor = tl.where(inside & ((other < keys) | ((other == keys) & (other_start < position))), probe, cursor)
+        slot = position - ((run & 1) << levels) + (cursor - other_start)
+        indices = tl.load(address(source.indices, lines, position), mask)
+        tl.store(address(out.elements, lines, slot), values, mask & (slot < kept))
+        tl.store(address(out.indices, lines, slot), indices, mask & (slot < kept))
 
 
 def launch_sort(
@@ -118,9 +125,10 @@ def launch_sort(
     buffers = [Sorted(*[lines.scratch(p, length, dtype) for dtype in dtypes]) for _ in range(min(merges, 2))]
     stages = [buffers[merge % 2] for merge in range(merges)] + [out]  # merges alternate between two buffers
     count = max(_MIN_TILE >> levels, 1)
-    p.launch(
+    launch_tiles(
+        p,
         sort_runs,
-        (lines.tiles(count) * runs,),
+        lines.tiles(count) * runs,
         *(x, subset, stages[0], lines.sizes, length if subset else hint_bound(length, x)),
         *(length if merges else kept, runs),
         DESCENDING=descending,
@@ -130,9 +138,10 @@ def launch_sort(
         num_warps=max((count << levels) // (_ELEMENTS_PER_THREAD * p.target.warp_size), 1),
     )
     for merge in range(merges):
-        p.launch(
+        launch_tiles(
+            p,
             merge_runs,
-            (lines.tiles(1) * cdiv(length, _MERGE_BLOCK),),
+            lines.tiles(1) * cdiv(length, _MERGE_BLOCK),
             *(stages[merge], stages[merge + 1], lines.sizes, length),
             *(kept if merge == merges - 1 else length, levels + merge),
             DESCENDING=descending,

@@ -11,6 +11,7 @@ import triton.language as tl
 from tilewright.core import Planner, cdiv
 from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import launch_tiles, tile_range
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key
 from tilewright.kernels.lines import Lines, LineView, address, hint_bound, locate_lines
@@ -34,6 +35,7 @@ def topk_by_rounds(
     sizes: tl.tuple,
     length: tl.tensor,
     k: tl.tensor,
+    tiles: tl.tensor,
     LARGEST: tl.constexpr,
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -44,23 +46,25 @@ def topk_by_rounds(
 ) -> None:
     """One warp holds whole lines, and extracts the minimum of each in k rounds."""
     wait_for_predecessor(PDL)
-    lines, line_mask = locate_lines(tl.program_id(0).to(INDEX), sizes, LINES)
-    # Loading in runs spreads the lines across the warp's lanes, so one shuffle serves all lines in a round.
-    position = tl.arange(0, BLOCK // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
-    mask = line_mask[:, :, None] & (position < length)
-    values = tl.load(address(x, (lines[0][:, :, None],) + lines[1:], position), mask)
-    keys = sort_key(values, mask, LARGEST).reshape(LINES, BLOCK)
-    if values.dtype.primitive_bitwidth <= 16:
-        chosen, _ = _packed_rounds(keys * BLOCK, SLOTS)
-    elif values.dtype == tl.float32:
-        # The position replaces each key's low bits, which seldom affect the order. If they might, redo it exactly.
-        chosen, difference = _packed_rounds(keys // BLOCK * BLOCK, SLOTS)
-        if tl.min(tl.where(line_mask, difference, BLOCK)) < BLOCK:
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        lines, line_mask = locate_lines(tl.cast(tile, INDEX), sizes, LINES)
+        # Loading in runs spreads the lines across the warp's lanes, so one shuffle serves all lines in a round.
+        position = tl.arange(0, BLOCK // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
+        mask = line_mask[:, :, None] & (position < length)
+        values = tl.load(address(x, (lines[0][:, :, None],) + lines[1:], position), mask)
+        keys = sort_key(values, mask, LARGEST).reshape(LINES, BLOCK)
+        if values.dtype.primitive_bitwidth <= 16:
+            chosen, _ = _packed_rounds(keys * BLOCK, SLOTS)
+        elif values.dtype == tl.float32:
+            # The position replaces each key's low bits, which seldom affect the order. If they might, redo it exactly.
+            chosen, difference = _packed_rounds(keys // BLOCK * BLOCK, SLOTS)
+            if tl.min(tl.where(line_mask, difference, BLOCK)) < BLOCK:
+                chosen = _exact_rounds(keys, k, SLOTS)
+        else:
             chosen = _exact_rounds(keys, k, SLOTS)
-    else:
-        chosen = _exact_rounds(keys, k, SLOTS)
-    slot = tl.arange(0, SLOTS)[None, :]
-    store_sorted(x, out, lines, slot, chosen, line_mask & (slot < k))
+        slot = tl.arange(0, SLOTS)[None, :]
+        store_sorted(x, out, lines, slot, chosen, line_mask & (slot < k))
 
 
 @triton.jit
@@ -110,6 +114,7 @@ def group_minima(
     sizes: tl.tuple,
     length: tl.tensor,
     blocks: tl.tensor,
+    tiles: tl.tensor,
     LARGEST: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -118,13 +123,15 @@ def group_minima(
 ) -> None:
     """Stores the lowest key of each group of GROUP consecutive elements."""
     wait_for_predecessor(PDL)
-    block, tile = unravel(tl.program_id(0).to(INDEX), (blocks, 1))
-    lines, _ = locate_lines(tile, sizes, 1)
-    group = block * GROUPS + tl.arange(0, GROUPS)[:, None]
-    position = group * GROUP + tl.arange(0, GROUP)[None, :]
-    mask = position < length
-    keys = sort_key(tl.load(address(x, lines, position), mask), mask, LARGEST)
-    tl.store(address(minima, lines, group), tl.min(keys, 1, keep_dims=True), group * GROUP < length)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        block, line_tile = unravel(tl.cast(tile, INDEX), (blocks, 1))
+        lines, _ = locate_lines(line_tile, sizes, 1)
+        group = block * GROUPS + tl.arange(0, GROUPS)[:, None]
+        position = group * GROUP + tl.arange(0, GROUP)[None, :]
+        mask = position < length
+        keys = sort_key(tl.load(address(x, lines, position), mask), mask, LARGEST)
+        tl.store(address(minima, lines, group), tl.min(keys, 1, keep_dims=True), group * GROUP < length)
 
 
 @triton.jit
@@ -135,6 +142,7 @@ def select_by_threshold(
     sizes: tl.tuple,
     length: tl.tensor,
     k: tl.tensor,
+    tiles: tl.tensor,
     LARGEST: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -143,42 +151,45 @@ def select_by_threshold(
 ) -> None:
     """A radix select: stores the positions of the k lowest keys, in ascending order of position."""
     wait_for_predecessor(PDL)
-    lines, _ = locate_lines(tl.program_id(0).to(INDEX), sizes, 1)
-    position = tl.arange(0, BLOCK)[None, :]
-    if len(groups) > 0:
-        slot = position // GROUP
-        listed = slot < k
-        group = tl.load(address(groups, lines, slot), listed, other=0)
-        position = group * GROUP + position % GROUP
-        mask = listed & (position < length)
-    else:
-        mask = position < length
-    values = tl.load(address(x, lines, position), mask)
-    keys = sort_key(values, mask, LARGEST)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        lines, _ = locate_lines(tl.cast(tile, INDEX), sizes, 1)
+        position = tl.arange(0, BLOCK)[None, :]
+        if len(groups) > 0:
+            slot = position // GROUP
+            listed = slot < k
+            group = tl.load(address(groups, lines, slot), listed, other=0)
+            position = group * GROUP + position % GROUP
+            mask = listed & (position < length)
+        else:
+            mask = position < length
+        values = tl.load(address(x, lines, position), mask)
+        keys = sort_key(values, mask, LARGEST)
 
-    # Find, one bit at a time, the highest threshold that has at most k keys below it.
-    threshold = tl.full((), 0, keys.dtype)
-    bit = tl.full((), 1 << (values.dtype.primitive_bitwidth - 1), keys.dtype)
-    below = tl.full((), 0, tl.int32)
-    while (bit != 0) & (below != k):
-        count = tl.sum(tl.sum((keys < (threshold | bit)).to(tl.int32), 1), 0)
-        threshold = tl.where(count <= k, threshold | bit, threshold)
-        below = tl.where(count <= k, count, below)
-        bit = bit >> 1
+        # Find, one bit at a time, the highest threshold that has at most k keys below it.
+        threshold = tl.full((), 0, keys.dtype)
+        bit = tl.full((), 1 << (values.dtype.primitive_bitwidth - 1), keys.dtype)
+        below = tl.full((), 0, tl.int32)
+        while (bit != 0) & (below != k):
+            count = tl.sum(tl.sum((keys < (threshold | bit)).to(tl.int32), 1), 0)
+            threshold = tl.where(count <= k, threshold | bit, threshold)
+            below = tl.where(count <= k, count, below)
+            bit = bit >> 1
 
-    # One scan counts the keys below the threshold in its low 16 bits, and those equal to it in its high 16 bits.
-    counts = tl.cumsum(tl.where(keys == threshold, 1 << 16, (keys < threshold).to(tl.int32)), 1)
-    ties, wanted = counts >> 16, k - below
-    taken = (keys < threshold) | ((keys == threshold) & (ties <= wanted))
-    tl.store(address(chosen, lines, (counts & 0xFFFF) + tl.minimum(ties, wanted) - 1), position, taken)
+        # One scan counts the keys below the threshold in its low 16 bits, and those equal to it in its high 16 bits.
+        counts = tl.cumsum(tl.where(keys == threshold, 1 << 16, (keys < threshold).to(tl.int32)), 1)
+        ties, wanted = counts >> 16, k - below
+        taken = (keys < threshold) | ((keys == threshold) & (ties <= wanted))
+        tl.store(address(chosen, lines, (counts & 0xFFFF) + tl.minimum(ties, wanted) - 1), position, taken)
 
 
 def launch_rounds(p: Planner, lines: Lines, x: LineView, out: Sorted, length: int, k: int, largest: bool) -> None:
     block = max(next_power_of_2(length), 16)
     count, vector = max(_ROUNDS_TILE // block, 1), p.target.vector_bytes // x.base.dtype.itemsize
-    p.launch(
+    launch_tiles(
+        p,
         topk_by_rounds,
-        (lines.tiles(count),),
+        lines.tiles(count),
         *(x, out, lines.sizes, hint_bound(length, x), k),
         LARGEST=largest,
         LINES=count,
@@ -203,9 +214,10 @@ def select_top(p: Planner, lines: Lines, x: LineView, length: int, k: int, large
         group = min(group, _MAX_SELECT_BLOCK // next_power_of_2(k))
         count, blocks = cdiv(length, group), cdiv(length, _MINIMA_TILE)
         minima = lines.scratch(p, count, _UNSIGNED[x.base.dtype.itemsize])
-        p.launch(
+        launch_tiles(
+            p,
             group_minima,
-            (lines.tiles(1) * blocks,),
+            lines.tiles(1) * blocks,
             *(x, minima, lines.sizes, bound, blocks),
             LARGEST=largest,
             GROUPS=_MINIMA_TILE // group,
@@ -215,9 +227,10 @@ def select_top(p: Planner, lines: Lines, x: LineView, length: int, k: int, large
         groups, candidates = select_top(p, lines, minima, count, k, largest=False), k * group
     block = max(next_power_of_2(candidates), _MIN_SELECT_BLOCK)
     chosen = lines.scratch(p, k, torch.int32)
-    p.launch(
+    launch_tiles(
+        p,
         select_by_threshold,
-        (lines.tiles(1),),
+        lines.tiles(1),
         *(x, groups, chosen, lines.sizes, bound, k),
         LARGEST=largest,
         GROUP=group,

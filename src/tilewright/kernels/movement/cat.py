@@ -12,6 +12,7 @@ from tilewright.core.layout import is_dense
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import tile_range
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement.views import replaced
 from tilewright.kernels.movement.walk import lanes, locate, plan_walk
@@ -24,27 +25,30 @@ def tilewright_cat(
     position_strides: tl.tuple,  # give a position that increases along the joined dimension
     pieces: tl.tuple,
     sizes: tl.tuple,
+    tiles: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    coordinates, mask = locate(sizes, ROWS, INDEX)
-    position = offset_of(coordinates, position_strides)
-    for i in tl.static_range(len(pieces)):
-        piece, strides, shift, start = pieces[i]  # `start` is the position at which the piece begins
-        address = piece + (offset_of(coordinates, strides) - shift)
-        if i == 0:  # noqa: SIM108 (Triton needs `source` to be defined before an expression names it)
-            source = address
-        else:
-            source = tl.where(position >= start, address, source)
-    source += lanes(COLUMNS)
-    if COLUMNS > 1:  # newer versions of Triton lose a pointer's alignment across `tl.where`
-        SIZE: tl.constexpr = out.dtype.element_ty.primitive_bitwidth // 8
-        source = tl.multiple_of(source, (SIZE, SIZE * COLUMNS))
-    values = tl.load(source, mask)
-    tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        coordinates, mask = locate(tile, sizes, ROWS, INDEX)
+        position = offset_of(coordinates, position_strides)
+        for i in tl.static_range(len(pieces)):
+            piece, strides, shift, start = pieces[i]  # `start` is the position at which the piece begins
+            address = piece + (offset_of(coordinates, strides) - shift)
+            if i == 0:  # noqa: SIM108 (Triton needs `source` to be defined before an expression names it)
+                source = address
+            else:
+                source = tl.where(position >= start, address, source)
+        source += lanes(COLUMNS)
+        if COLUMNS > 1:  # newer versions of Triton lose a pointer's alignment across `tl.where`
+            SIZE: tl.constexpr = out.dtype.element_ty.primitive_bitwidth // 8
+            source = tl.multiple_of(source, (SIZE, SIZE * COLUMNS))
+        values = tl.load(source, mask)
+        tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)
 
 
 def launch_cat(p: Planner, out: Spec, group: Sequence[Spec], dim: int, position_strides: Shape) -> None:

@@ -15,6 +15,7 @@ from tilewright.core.spec import Shape
 from tilewright.kernels.hints import needs_int64
 from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import tile_range
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement.views import view
 from tilewright.kernels.movement.walk import Walk, lanes, locate, plan_walk
@@ -56,6 +57,7 @@ def tilewright_gather(
     out: tl.tensor,
     out_strides: tl.tuple,
     sizes: tl.tuple,
+    tiles: tl.tensor,
     WRAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -63,11 +65,13 @@ def tilewright_gather(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    coordinates, mask = locate(sizes, ROWS, INDEX)
-    address, valid = _addresses(table, coordinates, mask, WRAP)
-    values = tl.load(address + lanes(COLUMNS), valid)
-    tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, valid)
-    tl.device_assert(valid == mask, "index out of bounds")
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        coordinates, mask = locate(tile, sizes, ROWS, INDEX)
+        address, valid = _addresses(table, coordinates, mask, WRAP)
+        values = tl.load(address + lanes(COLUMNS), valid)
+        tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, valid)
+        tl.device_assert(valid == mask, "index out of bounds")
 
 
 @triton.jit(debug=True)
@@ -77,6 +81,7 @@ def tilewright_scatter(
     source_strides: tl.tuple,
     scale: tl.tensor,  # None to overwrite; otherwise `scale * source` is added
     sizes: tl.tuple,
+    tiles: tl.tensor,
     WRAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -84,20 +89,22 @@ def tilewright_scatter(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    DTYPE: tl.constexpr = table.base.dtype.element_ty
-    coordinates, mask = locate(sizes, ROWS, INDEX)
-    if source.dtype.is_ptr():
-        values = tl.load(source + offset_of(coordinates, source_strides) + lanes(COLUMNS), mask)
-    else:
-        values = tl.broadcast_to(cast(source, DTYPE), (ROWS, COLUMNS))
-    address, valid = _addresses(table, coordinates, mask, WRAP)
-    if scale is None:
-        tl.store(address + lanes(COLUMNS), values, valid)
-    else:
-        tl.atomic_add(
-            address + lanes(COLUMNS), cast(widen(values) * round_to(scale, DTYPE), DTYPE), valid, sem="relaxed"
-        )
-    tl.device_assert(valid == mask, "index out of bounds")
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        DTYPE: tl.constexpr = table.base.dtype.element_ty
+        coordinates, mask = locate(tile, sizes, ROWS, INDEX)
+        if source.dtype.is_ptr():
+            values = tl.load(source + offset_of(coordinates, source_strides) + lanes(COLUMNS), mask)
+        else:
+            values = tl.broadcast_to(cast(source, DTYPE), (ROWS, COLUMNS))
+        address, valid = _addresses(table, coordinates, mask, WRAP)
+        if scale is None:
+            tl.store(address + lanes(COLUMNS), values, valid)
+        else:
+            tl.atomic_add(
+                address + lanes(COLUMNS), cast(widen(values) * round_to(scale, DTYPE), DTYPE), valid, sem="relaxed"
+            )
+        tl.device_assert(valid == mask, "index out of bounds")
 
 
 class Selection(NamedTuple):

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tilewright.kernels.lang.casts import cast
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import tile_range
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement.walk import lanes, locate
 
@@ -21,22 +22,25 @@ def tilewright_window(
     bounds: tl.tuple,  # for each padded dimension, the range of positions outside which the result is `fill`
     fill: tl.tensor,
     sizes: tl.tuple,
+    tiles: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    out_strides, x_strides = strides
-    coordinates, mask = locate(sizes, ROWS, INDEX)
-    inside = mask
-    for i in tl.static_range(len(position_strides)):
-        position = offset_of(coordinates, position_strides[i])
-        low, high = bounds[i]
-        inside = inside & (position >= low) & (position < high)
-    source = x + (offset_of(coordinates, x_strides) + shift) + lanes(COLUMNS)
-    values = tl.load(source, inside, other=cast(fill, x.dtype.element_ty))
-    tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        out_strides, x_strides = strides
+        coordinates, mask = locate(tile, sizes, ROWS, INDEX)
+        inside = mask
+        for i in tl.static_range(len(position_strides)):
+            position = offset_of(coordinates, position_strides[i])
+            low, high = bounds[i]
+            inside = inside & (position >= low) & (position < high)
+        source = x + (offset_of(coordinates, x_strides) + shift) + lanes(COLUMNS)
+        values = tl.load(source, inside, other=cast(fill, x.dtype.element_ty))
+        tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)
 
 
 @triton.jit
@@ -47,6 +51,7 @@ def tilewright_triangle(
     diagonal_strides: tl.tuple,  # give the number of an element's diagonal
     last_kept: tl.tensor,  # higher diagonals become zero
     sizes: tl.tuple,
+    tiles: tl.tensor,
     IN_PLACE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -54,13 +59,15 @@ def tilewright_triangle(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    out_strides, x_strides = strides
-    coordinates, mask = locate(sizes, ROWS, INDEX)
-    first, step = offset_of(coordinates, diagonal_strides), diagonal_strides[0] // COLUMNS
-    last = first + step * (COLUMNS - 1)
-    if IN_PLACE:  # a vector that is kept whole need not be touched
-        mask = mask & (tl.maximum(first, last) > last_kept)
-    read = mask & (tl.minimum(first, last) <= last_kept)
-    values = tl.load(x + offset_of(coordinates, x_strides) + lanes(COLUMNS), read, other=0)
-    values = tl.where(first + step * lanes(COLUMNS) <= last_kept, values, tl.zeros_like(values))
-    tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        out_strides, x_strides = strides
+        coordinates, mask = locate(tile, sizes, ROWS, INDEX)
+        first, step = offset_of(coordinates, diagonal_strides), diagonal_strides[0] // COLUMNS
+        last = first + step * (COLUMNS - 1)
+        if IN_PLACE:  # a vector that is kept whole need not be touched
+            mask = mask & (tl.maximum(first, last) > last_kept)
+        read = mask & (tl.minimum(first, last) <= last_kept)
+        values = tl.load(x + offset_of(coordinates, x_strides) + lanes(COLUMNS), read, other=0)
+        values = tl.where(first + step * lanes(COLUMNS) <= last_kept, values, tl.zeros_like(values))
+        tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)

@@ -16,6 +16,8 @@ import triton.language as tl
 from tilewright.core import Decline, Multiple, Planner, Spec, cdiv, dtypes
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import launch_tiles, tile_range
+from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.pointwise.copying import contiguous
 
 # The sort compares every id with every other, which beats a radix sort's launches only on short lists.
@@ -55,6 +57,7 @@ def _id_keys(ids: _Ids, positions: tl.tensor, WRAP: tl.constexpr, KEY: tl.conste
 def tilewright_sort_ids(
     ids: _Ids,
     ordered: tl.tuple,
+    tiles: tl.tensor,
     WRAP: tl.constexpr,
     KEY: tl.constexpr,
     RANKED: tl.constexpr,
@@ -64,18 +67,20 @@ def tilewright_sort_ids(
 ) -> None:
     """A rank sort: an id's place in the sorted list is the number of smaller keys."""
     wait_for_predecessor(PDL)
-    sorted_ids, sorted_positions = ordered
-    positions = tl.program_id(0) * RANKED + tl.arange(0, RANKED)
-    keys, rows, valid = _id_keys(ids, positions, WRAP, KEY)
-    smaller = tl.zeros((RANKED, COMPARED), tl.int32)
-    for first in range(0, ids.length, UNROLL * COMPARED):
-        for ahead in tl.static_range(UNROLL):
-            others, _, _ = _id_keys(ids, first + ahead * COMPARED + tl.arange(0, COMPARED)[None, :], WRAP, KEY)
-            smaller += (others < keys[:, None]).to(tl.int32)
-    rank = tl.sum(smaller, 1)
-    tl.store(sorted_ids + rank, rows, positions < ids.length)
-    tl.store(sorted_positions + rank, positions, positions < ids.length)
-    tl.device_assert(valid, "index out of bounds")
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        sorted_ids, sorted_positions = ordered
+        positions = tile * RANKED + tl.arange(0, RANKED)
+        keys, rows, valid = _id_keys(ids, positions, WRAP, KEY)
+        smaller = tl.zeros((RANKED, COMPARED), tl.int32)
+        for first in range(0, ids.length, UNROLL * COMPARED):
+            for ahead in tl.static_range(UNROLL):
+                others, _, _ = _id_keys(ids, first + ahead * COMPARED + tl.arange(0, COMPARED)[None, :], WRAP, KEY)
+                smaller += (others < keys[:, None]).to(tl.int32)
+        rank = tl.sum(smaller, 1)
+        tl.store(sorted_ids + rank, rows, positions < ids.length)
+        tl.store(sorted_positions + rank, positions, positions < ids.length)
+        tl.device_assert(valid, "index out of bounds")
 
 
 @triton.jit
@@ -87,7 +92,8 @@ def tilewright_sum_rows(
     count: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    FIRST_PASS: tl.constexpr,  # the first pass has a program for each chunk, and the second one for each id
+    tiles: tl.tensor,
+    FIRST_PASS: tl.constexpr,  # the first pass has a tile for each chunk, and the second one for each id
     ACCUMULATE: tl.constexpr,
     CHUNK: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -95,26 +101,31 @@ def tilewright_sum_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    ids, positions = ordered
-    first = tl.program_id(0) * (CHUNK if FIRST_PASS else 1)
-    chunk = first // CHUNK
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    mask = columns < width
-    row = tl.load(ids + first)
-    continues = tl.load(ids + first - 1, first > 0, other=-1) == row
-    if (row < rows) & (continues if FIRST_PASS else ~continues):
-        total = tl.zeros((COLUMNS,), partials.dtype.element_ty)
-        end = tl.minimum((chunk + 1) * CHUNK, count)
-        total = _add_run(total, source + columns, mask, width, ids, positions, row, first, end, 1, UNROLL)
-        if FIRST_PASS:
-            tl.store(partials + chunk.to(tl.int64) * width + columns, total, mask)
-        else:
-            chunks = tl.cdiv(count, CHUNK)
-            total = _add_run(total, partials + columns, mask, width, ids, None, row, chunk + 1, chunks, CHUNK, UNROLL)
-            out = table + row.to(tl.int64) * width + columns
-            if ACCUMULATE:
-                total += widen(tl.load(out, mask, other=0))
-            tl.store(out, cast(total, table.dtype.element_ty), mask)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        ids, positions = ordered
+        item, block = unravel(tl.cast(tile, tl.int32), (tl.cdiv(count, CHUNK) if FIRST_PASS else count, 1))
+        first = item * (CHUNK if FIRST_PASS else 1)
+        chunk = first // CHUNK
+        columns = block * COLUMNS + tl.arange(0, COLUMNS)
+        mask = columns < width
+        row = tl.load(ids + first)
+        continues = tl.load(ids + first - 1, first > 0, other=-1) == row
+        if (row < rows) & (continues if FIRST_PASS else ~continues):
+            total = tl.zeros((COLUMNS,), partials.dtype.element_ty)
+            end = tl.minimum((chunk + 1) * CHUNK, count)
+            total = _add_run(total, source + columns, mask, width, ids, positions, row, first, end, 1, UNROLL)
+            if FIRST_PASS:
+                tl.store(partials + chunk.to(tl.int64) * width + columns, total, mask)
+            else:
+                chunks = tl.cdiv(count, CHUNK)
+                total = _add_run(
+                    total, partials + columns, mask, width, ids, None, row, chunk + 1, chunks, CHUNK, UNROLL
+                )
+                out = table + row.to(tl.int64) * width + columns
+                if ACCUMULATE:
+                    total += widen(tl.load(out, mask, other=0))
+                tl.store(out, cast(total, table.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -169,15 +180,16 @@ def sum_rows(
     threads = warps * p.target.warp_size
     columns = threads * vector
     blocks, chunks = cdiv(width, columns), cdiv(count, _CHUNK)
-    if rows >= 2**31 or count > p.target.max_grid[0] or blocks > p.target.max_grid[1]:
-        raise Decline("the work exceeds the largest grid")
+    if rows >= 2**31 or count * blocks >= 2**31:
+        raise Decline("the table or the source has too many rows")
 
     p.computes_in(torch.int64)
     ids, source = contiguous(p, ids), contiguous(p, source)
     ordered = p.empty((count,), torch.int32), p.empty((count,), torch.int32)
-    p.launch(
+    launch_tiles(
+        p,
         tilewright_sort_ids,
-        (cdiv(count, _IDS_PER_PROGRAM),),
+        cdiv(count, _IDS_PER_PROGRAM),
         _Ids(ids, count, rows, skipped),
         ordered,
         WRAP=wrap,
@@ -191,5 +203,5 @@ def sum_rows(
     args = (table, source, partials, ordered, count, rows, Multiple(width, 1 if width % vector else vector))
     shared: dict[str, Any] = {"CHUNK": _CHUNK, "UNROLL": _ROW_LOADS_IN_FLIGHT, "COLUMNS": columns, "num_warps": warps}
     if chunks > 1:
-        p.launch(tilewright_sum_rows, (chunks, blocks), *args, FIRST_PASS=True, ACCUMULATE=False, **shared)
-    p.launch(tilewright_sum_rows, (count, blocks), *args, FIRST_PASS=False, ACCUMULATE=accumulate, **shared)
+        launch_tiles(p, tilewright_sum_rows, chunks * blocks, *args, FIRST_PASS=True, ACCUMULATE=False, **shared)
+    launch_tiles(p, tilewright_sum_rows, count * blocks, *args, FIRST_PASS=False, ACCUMULATE=accumulate, **shared)

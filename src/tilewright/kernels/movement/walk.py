@@ -19,15 +19,16 @@ from tilewright.core import Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import Shape, new_record
 from tilewright.kernels.hints import INT32_REACH
+from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.lang.indexing import unravel
 
 _LAUNCH_BOUND_ELEMENTS = 2**20  # up to this size, launch overhead costs more than unvectorised accesses do
 
 
 @triton.jit
-def locate(sizes: tl.tuple, ROWS: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
-    """Returns the coordinates and the mask of this program's vectors, each of shape [ROWS, 1]."""
-    coordinates = unravel(tl.program_id(0).to(INDEX) * ROWS + tl.arange(0, ROWS)[:, None], sizes)
+def locate(tile: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
+    """Returns the coordinates and the mask of a tile's vectors, each of shape [ROWS, 1]."""
+    coordinates = unravel(tl.cast(tile, INDEX) * ROWS + tl.arange(0, ROWS)[:, None], sizes)
     return coordinates, coordinates[len(sizes) - 1] < sizes[len(sizes) - 1]
 
 
@@ -48,7 +49,7 @@ class Walk(NamedTuple):
         return self.width == 1 and prod(self.sizes) > _LAUNCH_BOUND_ELEMENTS
 
     def launch(self, p: Planner, kernel: Any, *args: Any, wide: bool, **constants: Any) -> None:
-        """The kernel takes `args`, then `sizes`, and the constants ROWS, COLUMNS and INDEX."""
+        """The kernel takes `args`, then `sizes` and `tiles`, and the constants ROWS, COLUMNS and INDEX."""
         tiles = p.target.pointwise
         vectors = prod(self.sizes)
         rows = tiles.warps * p.target.warp_size
@@ -57,7 +58,7 @@ class Walk(NamedTuple):
         rows, warps = tiles.fit(rows, self.width)
         index = torch.int64 if wide or vectors * self.width > INT32_REACH else torch.int32
         constants.update(ROWS=rows, COLUMNS=self.width, INDEX=index)
-        p.launch(kernel, (cdiv(vectors, rows),), *args, self.sizes, num_warps=warps, **constants)
+        launch_tiles(p, kernel, cdiv(vectors, rows), *args, self.sizes, num_warps=warps, **constants)
 
 
 def plan_walk(
