@@ -274,9 +274,9 @@ def test_wide_indices_and_a_looping_grid_keep_the_layout(name, width):
 
 
 def test_a_sum_that_we_do_not_serve_says_so():
-    x = torch.ones(8, device=DEVICE)
-    with ours(batch_invariant=True), pytest.warns(UserWarning, match="cannot keep aten::dot batch invariant"):
-        assert x @ x == 8
+    x = torch.ones(2, 1, 4, device=DEVICE)
+    with ours(batch_invariant=True), pytest.warns(UserWarning, match="cannot keep aten::addbmm batch invariant"):
+        assert torch.addbmm(x[0, 0, 0], x, x.mT) == 9
     with ours():
-        assert x @ x == 8
-    assert tw.report().declined == {"dot": 1}
+        assert torch.addbmm(x[0, 0, 0], x, x.mT) == 9
+    assert tw.report().unserved == {"addbmm": 1}

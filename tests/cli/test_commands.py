@@ -39,12 +39,13 @@ def test_run_passes_a_module_its_arguments_and_the_exit_code_and_prints_the_repo
     (tmp_path / "project/train.py").write_text(
         "import sys, torch\nfrom . import beside\n"
         f"print(__name__, sys.argv[1:], (torch.ones(1, device='{DEVICE}') + beside.STEP).item())\n"
+        f"torch.empty(1, device='{DEVICE}').digamma()\n"
         "sys.exit(3)"
     )
-    ours, theirs = ["--device", DEVICE, "--exclude", "add", "-m"], ["--mode", "x", "--help"]
+    ours, theirs = ["--device", DEVICE, "--exclude", "add", "--count-unserved", "-m"], ["--mode", "x", "--help"]
     result = _in_a_process("run", *ours, "project.train", *theirs, folder=tmp_path)
     assert (result.returncode, result.stdout) == (3, "__main__ ['--mode', 'x', '--help'] 3.0\n")
-    assert "ones" in result.stderr and "add" not in result.stderr
+    assert "ones" in result.stderr and "add" not in result.stderr and result.stderr.split()[-2:] == ["digamma", "1"]
 
 
 def test_run_treats_a_failing_script_and_its_threads_as_python_does(tmp_path):

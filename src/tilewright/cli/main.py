@@ -75,6 +75,9 @@ def run(
     device: DeviceOption = None,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the distinct calls as a workload.")] = None,
     patch: PatchOption = False,
+    count_unserved: Annotated[
+        bool, typer.Option("--count-unserved", help="Also report the device operators that Tilewright lacks.")
+    ] = False,
 ) -> None:
     """Run a script unchanged with Tilewright on, then print the report."""
     _require_script(script, is_module)
@@ -82,7 +85,7 @@ def run(
     from tilewright.runtime.switch import enable
 
     with _plain_errors():
-        enable(mode.value, include or None, exclude, device=device)
+        enable(mode.value, include or None, exclude, device=device, count_unserved=count_unserved)
         if record:
             record_until_exit(record)
     if patch:

@@ -1,4 +1,4 @@
-"""What ran on our kernels, what was declined, and why."""
+"""What ran on our kernels, what was declined, and why, and what we have no kernel for."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tilewright.aten.unserved import is_unserved
 from tilewright.runtime.device import DEVICES
 from tilewright.runtime.module_calls import ModuleCalls, module_calls
 from tilewright.runtime.override import OVERRIDES
@@ -18,9 +19,10 @@ class Report:
     reasons: dict[str, dict[str, int]]  # declined calls by overload and reason
     compiles: int  # kernels compiled or read from the disk cache, but not those of a bundle or of `warm`
     modules: dict[str, ModuleCalls] = field(default_factory=dict)  # the patched ones that were called, by name
+    unserved: dict[str, int] = field(default_factory=dict)  # calls by overload, under `count_unserved=True`
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"modules": {}} | state)  # an earlier release's pickle has none
+        vars(self).update({"modules": {}, "unserved": {}} | state)  # an earlier release's pickle has neither
 
     def __repr__(self) -> str:
         ran, declined = sum(self.ran.values()), sum(self.declined.values())
@@ -30,7 +32,8 @@ class Report:
             fused[calls.type] += calls.fused
             reasons.setdefault(calls.type, Counter()).update(calls.reasons)
         operators = _table(("overload", "ran", "declined"), self.ran, self.reasons)
-        return "\n".join([summary, *operators, *_table(("patched module", "fused", "stock"), fused, reasons)])
+        modules = _table(("patched module", "fused", "stock"), fused, reasons)
+        return "\n".join([summary, *operators, *modules, *_unserved_table(self.unserved)])
 
 
 def _table(
@@ -47,15 +50,26 @@ def _table(
     return lines
 
 
+def _unserved_table(calls: Mapping[str, int]) -> list[str]:
+    if not calls:
+        return []
+    rows = [(name, f"{calls[name]:,}") for name in sorted(calls, key=lambda name: (-calls[name], name))]
+    rows.insert(0, ("unserved overload", "calls"))
+    width = max(len(name) for name, _ in rows)
+    return [f"{name:<{width}}  {count:>10}" for name, count in rows]
+
+
 def report(reset: bool = False) -> Report:
     """The counts since the process started, or since the last `reset=True`. Printing it gives a table."""
-    ran: Counter[str] = Counter()
+    ran, unserved = Counter[str](), Counter[str]()
     reasons: dict[str, Counter[str]] = {}
     for override in list(OVERRIDES.values()):
         calls, declined = override.counts(reset)
         if calls:
             ran[override.op.name] += calls
-        if declined:
+        if declined and is_unserved(override.op):
+            unserved[override.op.name] += sum(declined.values())
+        elif declined:
             reasons.setdefault(override.op.name, Counter()).update(declined)
     devices = list(DEVICES.values())
     compiles = sum(device.compiles for device in devices)
@@ -68,4 +82,5 @@ def report(reset: bool = False) -> Report:
         reasons={name: dict(counts) for name, counts in reasons.items()},
         compiles=compiles,
         modules=module_calls(reset),
+        unserved=dict(unserved),
     )

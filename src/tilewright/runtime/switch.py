@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from tilewright.aten.unserved import WATCHED  # importing from the package fills the registry
+from tilewright.aten.unserved import unserved_kernels, unserved_sums  # importing from the package fills the registry
 from tilewright.compat import OpOverload, OpOverloadPacket
-from tilewright.core import REGISTRY, Policy
+from tilewright.core import REGISTRY, Op, Policy
 from tilewright.core.locks import fork_safe_lock
 from tilewright.core.policy import Mode
 from tilewright.runtime import full_from_tensor, native, readiness, workers
@@ -29,8 +29,13 @@ from tilewright.runtime.override import Override, override_for
 from tilewright.targets import Target
 from tilewright.targets.detection import overriding_profile, warn_of_mixed_triton
 
-# What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data.
-_ATEN_AFFIXES = re.compile(r"^(_fused_|native_|_(?!_))|(_forward|(_dense)?_backward(_data)?)$")
+# What ATen adds to the name that users know, so that "softmax" covers _softmax and _softmax_backward_data, and
+# "batch_norm" covers cudnn_batch_norm and _native_batch_norm_legit.
+_ATEN_AFFIXES = re.compile(
+    r"^(_fused_|_?native_|cudnn_|miopen_|_(?!_))"
+    r"|(_legit|_no_training|_(no|with)_update|_with_indices|_v2|(?<=nll_loss)2d|(?<=unique)2)*"
+    r"(_forward|(_dense)?_backward(_data)?)?$"
+)
 
 # PyTorch runs these as other operators, so they have no kernel of their own to replace.
 _PARTS = {
@@ -51,6 +56,7 @@ class _Settings:
     names: frozenset[str]
     wait: bool = True
     assumed_target: Target | None = None  # of a dry run
+    count_unserved: bool = False
 
 
 @dataclass(eq=False)
@@ -72,6 +78,8 @@ def enable(
     batch_invariant: bool = False,
     device: str | torch.device | None = None,
     wait: bool = True,
+    *,
+    count_unserved: bool = False,
 ) -> None:
     """Runs PyTorch's operators on Tilewright's kernels, in every thread. Replaces any earlier settings.
 
@@ -80,9 +88,10 @@ def enable(
     batch_invariant: a row's result has the same bits in any batch. It implies mode="all".
     device: the type of device to serve. None is the accelerator; "cpu" uses Triton's interpreter.
     wait: if False, PyTorch serves a call until our kernel is ready, so last bits may change during a run.
+    count_unserved: `report().unserved` counts the calls of PyTorch's device kernels that we have no operator for.
     """
     with _lock:
-        _scopes[-1].settings = _settings(mode, include, exclude, batch_invariant, device, wait)
+        _scopes[-1].settings = _settings(mode, include, exclude, batch_invariant, device, wait, count_unserved)
         _apply()
 
 
@@ -101,10 +110,12 @@ def enabled(
     batch_invariant: bool = False,
     device: str | torch.device | None = None,
     wait: bool = True,
+    *,
+    count_unserved: bool = False,
 ) -> Iterator[None]:
     """`enable()` for the length of a block. Nests, and restores what was there before."""
     with _lock:
-        scope = _Scope(_settings(mode, include, exclude, batch_invariant, device, wait))
+        scope = _Scope(_settings(mode, include, exclude, batch_invariant, device, wait, count_unserved))
         _scopes.append(scope)
     try:
         _apply()
@@ -153,11 +164,17 @@ def assuming(mode: Mode, batch_invariant: bool, target: Target) -> Iterator[None
 
 
 def _settings(
-    mode: Mode, include: Names, exclude: Names, batch_invariant: bool, device: str | torch.device | None, wait: bool
+    mode: Mode,
+    include: Names,
+    exclude: Names,
+    batch_invariant: bool,
+    device: str | torch.device | None,
+    wait: bool,
+    count_unserved: bool,
 ) -> _Settings | None:
     if mode not in MODES:
         raise ValueError(f"mode must be 'fast' or 'all', not {mode!r:.60}")
-    for name, flag in (("batch_invariant", batch_invariant), ("wait", wait)):
+    for name, flag in (("batch_invariant", batch_invariant), ("wait", wait), ("count_unserved", count_unserved)):
         if isinstance(flag, str):  # "false" would count as true
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     if batch_invariant and not wait:
@@ -174,7 +191,8 @@ def _settings(
     else:
         native.build_in_background().add_done_callback(_apply_when_built)
     check_bundle(device_type)
-    return _Settings(mode, bool(batch_invariant), device_type, frozenset(names & _available(device_type)), bool(wait))
+    served = frozenset(names & _available(device_type))
+    return _Settings(mode, bool(batch_invariant), device_type, served, bool(wait), count_unserved=bool(count_unserved))
 
 
 def _device_type(device: str | torch.device | None) -> str | None:
@@ -243,15 +261,21 @@ def _groups() -> dict[str, set[str]]:
     return groups
 
 
+def _intercepted(settings: _Settings) -> Iterator[Op]:
+    yield from map(REGISTRY.__getitem__, settings.names)
+    if settings.batch_invariant:
+        yield from unserved_sums(settings.device_type)
+    if settings.count_unserved:
+        yield from unserved_kernels(settings.device_type)
+
+
 def _apply() -> None:
     with _lock:
         settings = _scopes[-1].settings
         readiness.set_waiting(settings is None or settings.wait)
         if not native.is_loaded():  # nothing was ever switched on, or it is being built
             return
-        wanted = [override_for(REGISTRY[name], settings.device_type) for name in settings.names] if settings else []
-        if settings and settings.batch_invariant:
-            wanted += [override_for(op, settings.device_type) for op in WATCHED if op.runs_on(settings.device_type)]
+        wanted = [override_for(op, settings.device_type) for op in _intercepted(settings)] if settings else []
         set_switch(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))
         full_from_tensor.serve(settings.device_type if settings and "full" in settings.names else None)
         for override in set(_installed) - set(wanted):
