@@ -24,6 +24,7 @@ from tilewright.targets.target import REGISTERS_PER_SM
 
 # Timed on an H100, in chains of Qwen3-8B's layers.
 _WARPS, _CHUNKS_PER_LINE = (1, 2, 4, 8, 16), 1.5  # a longer line gets more warps
+_LAYER_WARPS, _GATE_WARPS = 8, 4  # with more, too few programs share an SM to hide each one's sums
 _VECTORS_PER_THREAD, _REGISTERS = 8, 128
 _MORE_REGISTERS = 168  # where a thread has a vector of each line, and programs are small
 _LEAST_LINES = 2  # so many fill a matrix instruction
@@ -171,6 +172,9 @@ def _tile(p: Planner, line_bytes: int, operands: int) -> tuple[int, int]:
     """Returns a program's lines of each operand, and its warps."""
     vectors = cdiv(line_bytes, 16 * 32)
     warps = next((count for count in _WARPS if vectors <= count * _CHUNKS_PER_LINE), _WARPS[-1])
+    fewer = _GATE_WARPS if operands > 1 else _LAYER_WARPS
+    if warps > fewer and cdiv(vectors, fewer) * operands * _LEAST_LINES <= _VECTORS_PER_THREAD:
+        warps = fewer
     warps = fitting_warps(p.target, warps)
     if p.target.interpreted:  # where time goes by the count of programs
         return 64, warps

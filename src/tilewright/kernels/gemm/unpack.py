@@ -60,4 +60,5 @@ def unpacked(p: Planner, w: Packed, dtype: torch.dtype) -> Spec:
     """The operand in new memory. Paired rows come out interleaved."""
     out = padded_like(p, w.values._replace(dtype=dtype, shape=(*w.values.shape[:2], w.columns)))
     unpack_into(p, out, w)
+    p.hold_successor()
     return out if w.k_major else transposed(out)
