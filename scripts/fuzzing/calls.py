@@ -25,7 +25,7 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     "half_to_float": (False, False, False, True),
     "memory_format": (None, None, torch.contiguous_format, torch.channels_last),
     **dict.fromkeys(("non_blocking", "sparse_grad"), (False,)),
-    **dict.fromkeys(("layout", "pin_memory"), (None,)),
+    **dict.fromkeys(("layout", "pin_memory", "generator"), (None,)),
 }
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")  # by an integer zero, the result is undefined
 _CASTS = ("_to_copy", "copy", "fill", "masked_fill")  # as is NaN's integer

@@ -37,8 +37,12 @@ def run_pair(pair: Pair, device: str) -> Result:
     return Result(ran)
 
 
+def _op(d: Draw) -> Op:
+    return REGISTRY[d.pick("overload", FAMILIES[d.pair.family])]
+
+
 def _run(d: Draw) -> Result:
-    op = REGISTRY[d.pick("overload", FAMILIES[d.pair.family])]
+    op = _op(d)
     with policy(d, op.accumulates, op.multiplies_matrices) as switch:
         try:
             arguments = arguments_for(d, op)
@@ -55,11 +59,12 @@ def _run(d: Draw) -> Result:
         except Exception as error:
             if verification.mismatch:
                 return Result(0, verification.mismatch)
-            alike = _stock_raises(type(error), op, arguments_for(Draw(d.pair, d.device, d.twist), op))
+            alike = _stock_raises(type(error), op, arguments_for(again := Draw(d.pair, d.device, d.twist), _op(again)))
             return Result(0, None if alike else f"{op.name} raises {error!r}, and PyTorch does not: {d.choices}")
-        if verification.agreed and margins.were_written():
+        ran = verification.agreed.total() + op.draws * verification.unchecked.total()  # off NVIDIA, by its layout alone
+        if ran and margins.were_written():
             return Result(0, f"{op.name} wrote outside its output: {d.choices}")
-        return Result(verification.agreed.total())
+        return Result(ran)
 
 
 def _stock_raises(kind: type[Exception], op: Op, arguments: Arguments) -> bool:

@@ -60,6 +60,8 @@ def for_chip(chip: Chip) -> Target:
         raise ValueError(f"{_OVERRIDE} names {profile.target.name}, and this chip is {chip.backend} {chip.arch}")
     sizes = {key: getattr(chip, key) for key in ("cores", "warp_size", "shared_bytes") if key not in profile.stated}
     reported = {key: size for key, size in sizes.items() if size is not None}
+    # PyTorch's grid follows the chip, whatever a profile says.
+    reported["random_blocks"] = _built_in(chip).random_blocks // UNKNOWN.cores * (chip.cores or 0)
     return profile.target.changed(backend=chip.backend, arch=chip.arch, device_type=chip.device_type, **reported)
 
 

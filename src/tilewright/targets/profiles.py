@@ -10,6 +10,8 @@ from tilewright.targets.target import MatrixUnits, PointwiseTiles, ReductionTile
 
 _FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 _FP8_FNUZ = frozenset({torch.float8_e4m3fnuz, torch.float8_e5m2fnuz})
+# Of 256 threads, by architecture.
+_BLOCKS_PER_SM = {75: 4} | dict.fromkeys((86, 87, 89, 110, 120, 121), 6) | dict.fromkeys((80, 90, 100, 103), 8)
 
 
 def nvidia(arch: int, num_sms: int, shared_bytes: int) -> Target:
@@ -27,7 +29,7 @@ def nvidia(arch: int, num_sms: int, shared_bytes: int) -> Target:
     )
     grid = (2**31 - 1, 65_535, 65_535)
     features: dict[str, Any] = {"dependent_launch": arch >= 90, "has_tma": arch >= 90, "gemm": units}
-    features["has_warpgroups"] = hopper
+    features |= {"has_warpgroups": hopper, "random_blocks": num_sms * _BLOCKS_PER_SM.get(arch, 0)}
     return Target(f"sm{arch}", "cuda", arch, "cuda", num_sms, 32, shared_bytes, grid, "nvidia", **features)
 
 

@@ -105,6 +105,7 @@ class Target:
     dependent_launch: bool = False  # programmatic dependent launch: a kernel may start before the last one ends
     has_tma: bool = False
     has_warpgroups: bool = False  # Hopper's matrix instructions, which our Gluon kernels need
+    random_blocks: int = 0  # the largest grid of PyTorch's random kernels, which shapes their stream, if we know it
     missing_dtypes: frozenset[torch.dtype] = frozenset()
     pointwise: PointwiseTiles = field(default_factory=PointwiseTiles)
     reduction: ReductionTiles = field(default_factory=ReductionTiles)

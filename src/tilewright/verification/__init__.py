@@ -71,6 +71,8 @@ class Verification:
                 if not call.reference:
                     return None
             _require_checkable(call)
+            if op.draws:
+                call = call._replace(generator_state=call.generator.get_state())
             return partial(self._after, call, call.copy())
         return None
 

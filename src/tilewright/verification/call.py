@@ -27,6 +27,7 @@ class ObservedCall(NamedTuple):
     device_type: str
     reference: Callable[..., Any] | None = None  # takes the arguments by name. Without one, PyTorch's kernel is it
     gradients_of: tuple[str, ...] = ()  # if the results are the gradients of these arguments, given "grads"
+    generator_state: torch.Tensor | None = None  # before it ran, if it draws
 
     @property
     def is_own(self) -> bool:
@@ -44,6 +45,14 @@ class ObservedCall(NamedTuple):
         return {name for name in self.tensors if name.partition("[")[0] in arguments}
 
     @property
+    def generator(self) -> torch.Generator:
+        device = next(iter(self.tensors.values())).device
+        defaults = (
+            [torch.default_generator] if device.type == "cpu" else torch.get_device_module(device).default_generators
+        )
+        return self.arguments.get("generator") or defaults[device.index or 0]
+
+    @property
     def is_attention(self) -> bool:
         return self.op.family.startswith("_scaled_dot_product_")
 
@@ -59,6 +68,13 @@ class ObservedCall(NamedTuple):
         """Inside an observer this is PyTorch's kernel. It changes neither this call's tensors nor the RNG."""
         overload = self.op.overload
         call = self.copy() if schema_of(overload).is_mutable else self
+        if self.generator_state is not None:
+            now = self.generator.get_state()
+            try:
+                self.generator.set_state(self.generator_state)
+                return call.outcome(overload(**call.arguments))
+            finally:
+                self.generator.set_state(now)
         if torch.Tag.nondeterministic_seeded in overload.tags:
             devices = {x.device for x in self.tensors.values() if not x.is_cpu}
             with torch.random.fork_rng(devices, device_type=self.device_type):
@@ -80,6 +96,8 @@ class ObservedCall(NamedTuple):
         if self.is_own and "keep" in self.arguments:  # what the backward keeps is checked by way of the gradients
             leaves = leaves[:1]
         named = {f"result {number}" if leaves[1:] else "the result": x for number, x in enumerate(leaves)}
+        if self.op.draws:
+            named["the generator's state"] = self.generator.get_state()
         returned = self.written if any(result.alias_info for result in schema.returns) else ()
         return named | {name: x for name, x in self.tensors.items() if name not in returned}
 

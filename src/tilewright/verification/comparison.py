@@ -7,6 +7,8 @@ from torch import Tensor
 
 from tilewright.core.tolerance import agreeing, layout_difference
 from tilewright.kernels.pointwise.copying import SAME_WIDTH_INTEGER
+from tilewright.kernels.random import matches_pytorch
+from tilewright.runtime.device import device_for
 from tilewright.verification.aten_references import with_stock_forward
 from tilewright.verification.call import ObservedCall, Outcome, Unchecked
 from tilewright.verification.message import first_wrong
@@ -35,6 +37,8 @@ def difference(call: ObservedCall, ours: Outcome) -> str | None:
         return found
     if not (names := _with_other_bits(ours, stock)):
         return None
+    if call.op.draws:
+        return _other_numbers(call, ours, stock)
     if call.reference:
         if overwritten := [name for name in names if name in call.tensors and name not in call.written]:
             return f"it wrote to {overwritten[0]}"
@@ -51,6 +55,16 @@ def difference(call: ObservedCall, ours: Outcome) -> str | None:
         wrong = ~agreeing(ours[name], stock[name], reference, sizes.get(name, 0.0), overall=sums(call))
         if wrong.any():
             return first_wrong(name, wrong, ours[name], stock[name], exact and reference)
+    return None
+
+
+def _other_numbers(call: ObservedCall, ours: Outcome, stock: Outcome) -> str | None:
+    """Random numbers are PyTorch's bit for bit, or are from another stream."""
+    if not matches_pytorch(device_for(call.device_type, next(iter(call.tensors.values())).get_device()).target):
+        raise Unchecked("PyTorch draws other random numbers on this device, so only their layout was compared")
+    for name, x in ours.items():
+        if (wrong := (x != stock[name]) & ~(x.isnan() & stock[name].isnan())).any():
+            return first_wrong(name, wrong, x, stock[name], None)
     return None
 
 

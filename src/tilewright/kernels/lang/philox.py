@@ -8,7 +8,7 @@ Dropout's kernel instead gives them to four neighbouring elements.
 from __future__ import annotations
 
 from bisect import bisect_left
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,6 @@ WORDS = 4  # of one counter
 _MULTIPLIER_0, _MULTIPLIER_1 = tl.constexpr(0xD2511F53), tl.constexpr(0xCD9E8D57)
 _KEY_STEP_0, _KEY_STEP_1 = tl.constexpr(0x9E3779B9), tl.constexpr(0xBB67AE85)
 _ROUNDS = tl.constexpr(10)
-_HALF_EPS = tl.constexpr(2.0**-24)
 
 
 class PhiloxState(NamedTuple):
@@ -54,14 +53,17 @@ def dropout_draw(
     """For a planner: a dropout of `count` elements, which comes after so many `earlier` ones of that size."""
     threads = grid_threads(count, resident_blocks)
     state = PhiloxState(Scalar(seed, torch.int64), Scalar(offset, torch.int64), threads)
-    skipped, threshold = earlier * cdiv(count, threads * WORDS), Scalar(_threshold(p), torch.int64)
+    skipped, threshold = (
+        earlier * cdiv(count, threads * WORDS),
+        Scalar(words_below(float(np.float32(1 - p))), torch.int64),
+    )
     return DropoutDraw(state, skipped, int(vector > WORDS), threshold)
 
 
-@cache
-def _threshold(p: float) -> int:
-    """The least word whose `uniform` is at least 1 - p. Comparing words saves a slow conversion for each element."""
-    return bisect_left(range(2**32), np.float32(1 - p), key=lambda x: np.float32(x) * 2.0**-32 + np.float32(2.0**-33))
+@lru_cache
+def words_below(bound: float) -> int:
+    """How many words have a `uniform` below the bound. Comparing words saves a slow conversion for each element."""
+    return bisect_left(range(2**32), bound, key=lambda x: float(np.float32(x) * 2.0**-32 + np.float32(2.0**-33)))
 
 
 @triton.jit
@@ -115,10 +117,16 @@ def uniform(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exponential(word: tl.tensor, FAST_LOG: tl.constexpr) -> tl.tensor:
-    """The float32 of `exponential_(1)`, which is never zero.
+    """The float32 of `exponential_(1)`."""
+    return negative_log(uniform(word), FAST_LOG)
+
+
+@triton.jit
+def negative_log(u: tl.tensor, FAST_LOG: tl.constexpr) -> tl.tensor:
+    """Of a uniform number, and never zero.
 
     PyTorch takes CUDA's approximate logarithm, whose relative error is large near 1. So only FAST_LOG gives its values.
     """
-    u = uniform(word)
-    log = libdevice.fast_logf(u) if FAST_LOG else tl.log(u)
-    return tl.where(u >= 1 - _HALF_EPS, _HALF_EPS, -log)
+    half_eps = tl.full((), 2.0**-24 if u.dtype == tl.float32 else 2.0**-53, u.dtype)
+    log = libdevice.fast_logf(u) if FAST_LOG and u.dtype == tl.float32 else libdevice.log(u)
+    return tl.where(u >= 1 - half_eps, half_eps, -log)

@@ -1,0 +1,35 @@
+"""Dropout's forward."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.aten.copies import empty_like
+from tilewright.core import Decline, Planner, Scalar, Spec, op
+from tilewright.core.dtypes import FLOATS, compute_dtype
+from tilewright.kernels import random
+from tilewright.kernels.lang.philox import words_below
+from tilewright.kernels.pointwise.formula import require_dtypes
+from tilewright.kernels.random import Distribution, sources
+
+
+@triton.jit
+def dropout(word: tl.tensor, inputs: tl.tuple, params: tl.tuple, DTYPE: tl.constexpr, CUDA: tl.constexpr) -> tl.tuple:
+    threshold, scale = params
+    kept = word < threshold.to(tl.uint32)
+    return inputs[0] * tl.where(kept, scale, 0), kept  # a dropped infinity becomes NaN, as in PyTorch
+
+
+@op(torch.ops.aten.native_dropout.default, static=["p"], draws=True)
+def native_dropout(p: Planner, x: Spec, rate: float, train: bool | None) -> tuple[Spec, Spec]:
+    require_dtypes([x], FLOATS)
+    if train is False or not 0 <= rate < 1:
+        raise Decline("it is not training, or the rate is not from 0 to below 1")
+    keep = 1 - rate if x.dtype is torch.float64 else float(np.float32(1 - rate))
+    outputs = empty_like(p, x, None), empty_like(p, x, torch.bool)
+    params = Scalar(words_below(keep), torch.int64), Scalar(1 / keep, compute_dtype(x.dtype))
+    random.dropout(p, Distribution(sources.words, dropout, params), outputs, x)
+    return outputs
