@@ -229,7 +229,7 @@ def test_determinism(case, runs):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: x[x > 0],
+        lambda x: x[x[:, :2] > 0],
         lambda x: torch.cat([x, x[:, :2]]),
         lambda x: torch.cat([x[:2], x[2:]], out=x),
         lambda x: x.gather(0, ids(4, 2)),
@@ -239,7 +239,7 @@ def test_determinism(case, runs):
         lambda x: x.flip(0, -2),
     ],
 )
-def test_masks_and_bad_input_are_left_to_pytorch(call):
+def test_bad_input_is_left_to_pytorch(call):
     x = values(4, 8)
     expected, (actual, report) = outcome(lambda: call(x.clone())), run_ours(outcome, lambda: call(x.clone()))
     assert report.declined and type(actual) is type(expected)

@@ -1,18 +1,23 @@
-"""Advanced indexing with integer tensors: `x[i, :, j]` and `x[i, :, j] = values`."""
+"""Advanced indexing with integer tensors and masks: `x[i, :, j]` and `x[i, :, j] = values`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
+import triton
+import triton.language as tl
 
 from tilewright.aten.copies import convert
+from tilewright.aten.masks import masked_select, nonzero
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, layout, op
 from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, is_contiguous, like_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels.movement import indexed
 from tilewright.kernels.movement.row_sums import sum_rows
 from tilewright.kernels.movement.views import scalar_for, view
+from tilewright.kernels.pointwise import Value, tiling
 from tilewright.kernels.pointwise.formula import InPlace, result_for
 
 aten = torch.ops.aten
@@ -20,9 +25,21 @@ aten = torch.ops.aten
 Indices = Sequence[Spec | None]
 
 
+@triton.jit
+def put_where(mask: Value, value: Value, x: Value) -> Value:
+    return tl.where(mask, value, x)
+
+
+@triton.jit
+def add_to(x: Value, value: Value) -> Value:
+    return x | value if x.dtype == tl.int1 else x + value
+
+
 @op(aten.index.Tensor, aten.index.Tensor_out)
 def index(p: Planner, x: Spec, indices: Indices, out: Spec | None = None) -> Spec:
-    selection, index_dims = _select(x, indices)
+    if len(indices) == 1 and (mask := _only_mask(x, indices)) and all(mask.strides):  # it covers every dimension
+        return masked_select(p, x, mask, out)
+    selection, index_dims = _select(x, _without_masks(p, x, indices))
     result = result_for(p, out, selection.shape, x.dtype, _result_strides(p, selection, index_dims))
     indexed.gather(p, result, selection)
     return result
@@ -32,10 +49,18 @@ def index(p: Planner, x: Spec, indices: Indices, out: Spec | None = None) -> Spe
 def index_put_(
     p: Planner, x: Spec, indices: Indices, values: Spec | Number, accumulate: bool, _unsafe: bool = False
 ) -> Spec:
-    selection, _ = _select(result_for(p, InPlace(x), x.shape, x.dtype), indices)
-    shape = selection.shape
+    result_for(p, InPlace(x), x.shape, x.dtype)
     if values.dtype is not x.dtype:
         raise Decline("the tensors' dtypes differ")
+    if not accumulate and (isinstance(values, Number) or not values.shape) and (mask := _only_mask(x, indices)):
+        # One value needs no count, and so no wait for the device.
+        value = scalar_for(p, values, x.dtype) if isinstance(values, Number) else values
+        tiling.launch(p, put_where, [x], [mask, value, x], (x.dtype, torch.bool, x.dtype, x.dtype))
+        return x
+    are_distinct = all([index is None or index.dtype is torch.bool for index in indices])
+    indices = _without_masks(p, x, indices)
+    selection, _ = _select(x, indices)
+    shape = selection.shape
     source: Spec | Scalar
     if isinstance(values, Number):
         source = scalar_for(p, values, x.dtype)
@@ -44,7 +69,9 @@ def index_put_(
     else:
         raise Decline("the values do not broadcast to the indexed shape")
 
-    if not accumulate:
+    if are_distinct:
+        _put_distinct(p, selection, source, accumulate)
+    elif not accumulate:
         indexed.scatter(p, selection, source)
     elif not x.dtype.is_floating_point:
         indexed.scatter(p, selection, source, Scalar(1, torch.int64))
@@ -65,6 +92,46 @@ def index_put(p: Planner, x: Spec, indices: Indices, values: Spec | Number, accu
     return index_put_(p, copy, indices, values, accumulate)
 
 
+def _put_distinct(p: Planner, selection: indexed.Selection, source: Spec | Scalar, accumulate: bool) -> None:
+    """No element is selected twice, so writes cannot race and sums need no atomics."""
+    if accumulate:
+        sums = p.empty(selection.shape, selection.table.dtype)
+        indexed.gather(p, sums, selection)
+        tiling.launch(p, add_to, [sums], [sums, source], (sums.dtype,) * 3)
+        source = sums
+    p.policy = replace(p.policy, deterministic=False)
+    indexed.scatter(p, selection, source)
+
+
+def _only_mask(x: Spec, indices: Indices) -> Spec | None:
+    """If the one index is a mask that fits `x`, returns it with the rank of `x`."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1:
+        return None
+    ((dim, mask),) = given
+    rank = len(mask.shape)
+    if mask.dtype is not torch.bool or not 0 < rank <= len(x.shape) - len(indices) + 1:
+        return None
+    if mask.shape != x.shape[dim : dim + rank]:
+        return None
+    return view(mask, x.shape, (0,) * dim + mask.strides + (0,) * (len(x.shape) - dim - rank))
+
+
+def _without_masks(p: Planner, x: Spec, indices: Indices) -> Indices:
+    """Each mask becomes the coordinates of its true elements, as one index for each of its dimensions."""
+    expanded: list[Spec | None] = []
+    for index in indices:
+        if index is None or index.dtype is not torch.bool:
+            expanded.append(index)
+            continue
+        dim, rank = len(expanded), len(index.shape)
+        if not rank or index.shape != x.shape[dim : dim + rank]:
+            raise Decline("a mask is 0-d, or has another shape than the dimensions that it indexes")
+        found = nonzero(p, index)._replace(aligned=False)  # or each remainder of the count would need a binary
+        expanded += [view(found.narrow(1, column, 1), found.shape[:1], (1,)) for column in range(rank)]
+    return expanded
+
+
 def _select(x: Spec, indices: Indices) -> tuple[indexed.Selection, slice]:
     """Returns the selection, and the range of its dimensions that come from the broadcast indices."""
     dims = [dim for dim, index in enumerate(indices) if index is not None]
@@ -72,7 +139,7 @@ def _select(x: Spec, indices: Indices) -> tuple[indexed.Selection, slice]:
     if not dims or len(indices) > len(x.shape):
         raise Decline("there are no indices, or more than dimensions")
     if any([index.dtype not in indexed.INDEX_DTYPES for index in given]):
-        raise Decline("an index is a mask, or is neither int64 nor int32")
+        raise Decline("an index is not int64, int32 or bool")
     common = broadcast_shape(given)
     if common is None:
         raise Decline("the indices do not broadcast")
