@@ -67,7 +67,9 @@ def plan(call: Call, target: Target, winners: Winners | None = None, attempt: in
         if call.op.startswith(("tilewright::", "tilewright_user::")):
             return PlanResult(None, "only the program that recorded it defines this operator", [], [])
         return PlanResult(None, "Tilewright does not serve this overload", [], [])
-    policy = call.policy if op.multiplies_matrices else replace(call.policy, tf32=False, pins=())
+    policy = (
+        call.policy if op.multiplies_matrices else replace(call.policy, tf32=op.convolves and call.policy.tf32, pins=())
+    )
     tensor_count = len(list(specs_in(call.args)))
     p = Planner(target, policy, tensor_count, attempt, winners.get if winners else lambda problem: None)
     try:
@@ -107,7 +109,12 @@ class _Tracer(TorchDispatchMode):
         return _recording_launches(self._target.backend, partial(self._add, name))
 
     def _add(self, name: str, args: tuple[Any, ...]) -> None:
-        self.calls.append(Call(name, args, self._policy()))
+        policy = self._policy()
+        if (op := op_named(name)) and op.convolves:
+            policy = replace(
+                policy, tf32=self._target.device_type == "cuda" and torch.backends.cudnn.conv.fp32_precision == "tf32"
+            )
+        self.calls.append(Call(name, args, policy))
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = overload.name().removeprefix("aten::")

@@ -39,6 +39,7 @@ class Op:
     accumulates: bool = False  # it sums floats, so PyTorch's kernel for it is not batch invariant
     draws: bool = False  # it takes random numbers from a generator
     multiplies_matrices: bool = False  # its plans depend on the TF32 setting and on pinned GEMM fields
+    convolves: bool = False  # its plans depend on cuDNN's TF32 setting
     launch_code: Callable[..., Any] | None = None  # a user's, which its planner traces
     without_plan: Callable[..., Any] | None = None  # takes the declined calls of an op that is not ATen's
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.gemm.packed import load_packed
+from tilewright.kernels.gemm.windows import load_windows, place, window_cursor
 
 RAGGED_LIMIT = tl.constexpr(2**30)
 
@@ -60,8 +61,10 @@ def ragged_cursor(span: tl.tuple, line: tl.tensor, ALONG_K: tl.constexpr) -> tl.
 
 @triton.jit
 def gather_row_index(index: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """`index[rows]` or, where the index is a number, `rows // index`."""
-    if isinstance(index, tl.tensor) and index.dtype.is_ptr():
+    """`index[rows]`, or for a number `rows // index`, or for a Block of windows.py each row's offset."""
+    if hasattr(index, "divisors"):
+        return place(index, rows.to(tl.int32))[0].to(rows.dtype)
+    elif isinstance(index, tl.tensor) and index.dtype.is_ptr():
         return tl.load(index + rows, inside, other=0).to(rows.dtype)
     else:
         return rows // index
@@ -80,6 +83,8 @@ def tile_cursor(
     """The part of a tile's address that all its steps along K share."""
     if matrix.kind == "packed":
         cursor = BlockCursor((batch.to(INDEX),), first, 0)  # type: tl.tuple
+    elif matrix.kind == "windows":
+        cursor = window_cursor(matrix, batch, first, LINES)
     elif matrix.kind == "pointer":
         lines = first.to(INDEX) + tl.arange(0, LINES)
         inside = lines < (matrix.lines if line_span is None else line_span.size)
@@ -120,6 +125,8 @@ def load_tile(
             tile = load_packed(matrix, cursor.outer + (cursor.line, k), LINES, BLOCK_K, TILING.shuffled, DTYPE, CACHE)
         else:
             tile = load_packed(matrix, cursor.outer + (k, cursor.line), BLOCK_K, LINES, False, DTYPE, CACHE)
+    elif matrix.kind == "windows":
+        tile = load_windows(matrix, cursor, k, BLOCK_K, 0 if K_FIRST else 1)
     elif matrix.kind == "pointer":
         K_AXIS: tl.constexpr = 0 if K_FIRST else 1
         ks = (k.to(cursor.batch.dtype) + tl.arange(0, BLOCK_K)).expand_dims(1 - K_AXIS)
@@ -149,4 +156,5 @@ def load_by_pointer(
 @triton.jit
 def oriented(matrix: tl.tuple, tile: tl.tensor, K_FIRST: tl.constexpr) -> tl.tensor:
     """The tile as [K, lines] or as [lines, K]."""
-    return tl.trans(tile) if matrix.kind != "pointer" and matrix.k_major == K_FIRST else tile
+    IS_ORIENTED: tl.constexpr = matrix.kind == "pointer" or matrix.kind == "windows"
+    return tl.trans(tile) if not IS_ORIENTED and matrix.k_major == K_FIRST else tile

@@ -12,6 +12,7 @@ from tilewright.core.spec import ALIGNMENT, Shape, new_record
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT, PointerOperand, TmaOperand
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.problem import Layout
+from tilewright.kernels.gemm.windows import Block, WindowOperand, Windows
 from tilewright.kernels.hints import ONE
 from tilewright.kernels.pointwise.copying import copy_bits
 
@@ -22,13 +23,15 @@ class Indexed(NamedTuple):
     """A tensor whose rows are reached through an index: row i is `row_index[i]`, or `i // row_index`."""
 
     tensor: Spec
-    row_index: Spec | int  # contiguous
+    row_index: Spec | int | Block  # a Spec is contiguous. A Block, for an output, gives each row's offset in rows
 
 
-def layout_of(matrix: Spec | Packed, ragged: int | None = None) -> Layout:
+def layout_of(matrix: Spec | Packed | Windows, ragged: int | None = None) -> Layout:
     """Groups start anywhere, so a matrix that runs along its `ragged` axis is unaligned."""
     if isinstance(matrix, Packed):
         return Layout.UNALIGNED if not matrix.aligned else Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
+    if isinstance(matrix, Windows):
+        return Layout.UNALIGNED if matrix.vector == 1 else Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
     fast, strides = _fast_axis(matrix), moving_strides(matrix)
     slow, vector = LINES + K - fast, ALIGNMENT // matrix.dtype.itemsize
     in_vectors = are_multiples(vector, strides[0], strides[slow], matrix.shape[fast])
@@ -49,13 +52,15 @@ def _fast_axis(matrix: Spec) -> int:
     return LINES if line and (not k or line < k) else K
 
 
-def by_pointer(p: Planner, matrix: Spec | Indexed | Packed) -> PointerOperand | PackedOperand:
+def by_pointer(p: Planner, matrix: Spec | Indexed | Packed | Windows) -> PointerOperand | PackedOperand | WindowOperand:
+    if isinstance(matrix, Windows):
+        return matrix.argument()
     if isinstance(matrix, Packed):
         return matrix.argument(p.target)
     return _by_pointer(*matrix) if isinstance(matrix, Indexed) else _by_pointer(matrix)
 
 
-def _by_pointer(matrix: Spec, gather: Spec | int | None = None) -> PointerOperand:
+def _by_pointer(matrix: Spec, gather: Any = None) -> PointerOperand:
     fast = _fast_axis(matrix)
     vector = 1 if layout_of(matrix) is Layout.UNALIGNED else ALIGNMENT // matrix.dtype.itemsize
     strides: list[Any] = list(moving_strides(matrix))

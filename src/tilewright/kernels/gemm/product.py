@@ -10,8 +10,7 @@ import torch
 
 from tilewright.core import Decline, Spec
 from tilewright.kernels.gemm.config import GemmConfig
-from tilewright.kernels.gemm.matrices import LINES, Indexed, K
-from tilewright.kernels.gemm.packed import Packed
+from tilewright.kernels.gemm.matrices import LINES, K
 from tilewright.kernels.gemm.problem import Grouping, Groups, Problem
 from tilewright.kernels.gemm.scaled import BlockScales
 from tilewright.kernels.gemm.schedule import GroupTable, TileOrder
@@ -25,8 +24,8 @@ tile_order = cache(TileOrder)  # a binary's key holds a constant by address, so 
 class Product(NamedTuple):
     problem: Problem
     config: GemmConfig
-    x: Spec | Indexed
-    weights: Sequence[Spec | Packed]
+    x: Any  # a Spec, Indexed or Windows
+    weights: Sequence[Any]  # Specs, Packed or Windows
     groups: Groups | None
     scales: BlockScales | None
 

@@ -14,7 +14,7 @@ from tilewright.kernels.gemm import matrices, packed
 from tilewright.kernels.gemm.config import GemmConfig, merged
 from tilewright.kernels.gemm.epilogue import PLAIN, Epilogue, epilogue_arguments, in_vectors
 from tilewright.kernels.gemm.heuristics import fast_mode
-from tilewright.kernels.gemm.heuristics.ranking import led_by, rank_under
+from tilewright.kernels.gemm.heuristics.ranking import led_by, rank, rank_under
 from tilewright.kernels.gemm.heuristics.resources import (
     is_swapped,
     most_row_tiles,
@@ -35,6 +35,7 @@ from tilewright.kernels.gemm.scaled import Scaled, block_scales
 from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
 from tilewright.kernels.gemm.schedule import TileSchedule
 from tilewright.kernels.gemm.unpack import unpacked
+from tilewright.kernels.gemm.windows import Block, Windows
 from tilewright.kernels.hints import INT32_REACH
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
@@ -44,6 +45,7 @@ _SHARING_ROWS = 128  # a shorter tile only streams its weights, and shares nothi
 _STEPS_WORTH_A_PROGRAM = 16
 _SUM_TILE = (4, 128)
 _MOST_GROUPS = 4096
+_BY_POINTER = (("is_persistent", False), ("warp_specialized", False))
 
 _tiling = cache(Tiling)  # constants are told apart by identity
 
@@ -51,20 +53,21 @@ _tiling = cache(Tiling)  # constants are told apart by identity
 def launch(
     p: Planner,
     outputs: Sequence[Spec],
-    x: Spec | Indexed | Scaled,
-    weights: Sequence[Spec | Packed | Scaled],
+    x: Spec | Indexed | Scaled | Windows,
+    weights: Sequence[Spec | Packed | Scaled | Windows],
     epilogue: Epilogue,
     *,
     groups: Groups | None = None,
     scatter: Scatter | None = None,
     fast_accumulation: bool = False,
     pins: Pins = (),
+    rows: Block | None = None,
 ) -> None:
     """`x` is [batch, M, K], each weight [batch, N, K], and each output [batch, M, N].
 
     The epilogue gets two products from two weights, or from the even and odd lines of one with 2N.
     With ragged rows, x and the outputs have a batch of one, and rows in no group are not written. With ragged
-    depth, x and the weights do. With a `scatter`, the first output is [1, tokens, N].
+    depth, x and the weights do. With a `scatter`, the first output is [1, tokens, N]. `rows` places the outputs' rows.
     """
     if not outputs[0].numel:
         return
@@ -76,6 +79,10 @@ def launch(
     if problem.is_packed and is_worth_unpacking(problem, p.target, pins, p.policy.batch_invariant):
         operands = [unpacked(p, w, problem.dtype) for w in operands]
         problem = _problem(p, outputs[0], x, operands, groups, scatter, fast_accumulation, False)
+    if rows or any([isinstance(operand, Windows) for operand in (x, *operands)]):
+        config = _choose_for_windows(p, problem)
+        placed = [Indexed(out, rows) if rows else out for out in outputs]
+        return _finish(p, Product(problem, config, x, operands, None, None), placed, epilogue)
     p.problems.append(problem)
     written = [*outputs, *([scatter.scratch] if scatter and scatter.scratch else [])]
     config = _choose(p, problem, pins, partial(hopper.obstacle, written, operands, epilogue))
@@ -89,16 +96,16 @@ def launch(
         zero_empty_slots(p, out, scatter)
         epilogue = epilogue._replace(row_scale=scatter.factors and Indexed(as_column(scatter.factors), scatter.slots))
         return _finish(p, product, [Indexed(out, scatter.slots), *others], epilogue)
-    rows = scatter.scratch or p.empty((1, problem.m, out.shape[2]), out.dtype)
-    _finish(p, product, [Indexed(rows, scatter.slots) if config.fused_scatter else rows, *others], epilogue)
-    sum_rows(p, out, rows, scatter, in_slots=config.fused_scatter)
+    terms = scatter.scratch or p.empty((1, problem.m, out.shape[2]), out.dtype)
+    _finish(p, product, [Indexed(terms, scatter.slots) if config.fused_scatter else terms, *others], epilogue)
+    sum_rows(p, out, terms, scatter, in_slots=config.fused_scatter)
 
 
 def _problem(
     p: Planner,
     out: Spec,
-    x: Spec | Indexed,
-    weights: Sequence[Spec | Packed],
+    x: Spec | Indexed | Windows,
+    weights: Sequence[Spec | Packed | Windows],
     groups: Groups | None,
     scatter: Scatter | None,
     fast_accumulation: bool,
@@ -157,6 +164,15 @@ def _choose(p: Planner, problem: Problem, pins: Pins, against_gluon: Callable[[]
         failure = InapplicableConstraint if pins else Decline
         raise failure(f"once compiled, every config that is left exceeds {p.target.name}'s shared memory")
     return ranking.candidates[p.attempt].config
+
+
+def _choose_for_windows(p: Planner, problem: Problem) -> GemmConfig:
+    """Only the pipeline of loads by pointer reads them, and the tuner cannot time them."""
+    ranking = rank(problem, p.target, _BY_POINTER, p.policy.batch_invariant)
+    p.decisions.append(ranking)
+    if not (configs := [config for config, _ in ranking.candidates if config.block_m > 1][p.attempt :]):
+        raise Decline(f"no tile of a product fits {p.target.name}")
+    return configs[0]
 
 
 def _finish(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:
@@ -281,7 +297,7 @@ def _operands(p: Planner, product: Product, columns: int, paired: bool) -> tuple
         if turns_x and isinstance(x, Spec):
             x = matrices.realigned(p, x, k_major=False)
         if turns_w:
-            weights = [matrices.realigned(p, w, k_major=False) for w in weights if isinstance(w, Spec)]
+            weights = [matrices.realigned(p, w, k_major=False) if isinstance(w, Spec) else w for w in weights]
         if turns_x or turns_w:
             p.hold_successor()
         return matrices.by_pointer(p, x), tuple([matrices.by_pointer(p, w) for w in weights])

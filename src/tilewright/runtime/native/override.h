@@ -53,7 +53,8 @@ class Override {
         elementwise_(declared.attr("elementwise").cast<bool>()),
         counts_writes_(declared.attr("counts_writes").cast<bool>()),
         accumulates_(declared.attr("accumulates").cast<bool>()),
-        multiplies_matrices_(declared.attr("multiplies_matrices").cast<bool>()) {
+        multiplies_matrices_(declared.attr("multiplies_matrices").cast<bool>()),
+        convolves_(declared.attr("convolves").cast<bool>() && device_type_ == c10::kCUDA) {
     const py::tuple run_time = declared.attr("run_time_arguments"), sized = declared.attr("size_arguments");
     for (const c10::Argument& argument : op_.schema().arguments()) {
       parameters_.push_back({.run_time = run_time.contains(argument.name()),
@@ -94,7 +95,7 @@ class Override {
   const c10::DispatchKey key_;
   const c10::DeviceType device_type_ = c10::dispatchKeyToDeviceType(key_);
   const py::object planner_, generaliser_;
-  const bool falls_back_, elementwise_, counts_writes_, accumulates_, multiplies_matrices_;
+  const bool falls_back_, elementwise_, counts_writes_, accumulates_, multiplies_matrices_, convolves_;
   std::vector<Parameter> parameters_;
   Override* next_;
   Registration registration_{op_, key_};
@@ -154,6 +155,7 @@ class Override {
     Ambient ambient{.device_index = call.device().index(),
                     .switch_position = state.switch_position.load(std::memory_order_relaxed)};
     if (multiplies_matrices_) ambient.read_matrix_settings();
+    if (convolves_) ambient.tf32 = at::globalContext().allowTF32CuDNN(at::Float32Op::CONV);
     std::memcpy(call.key.data() + 1, &ambient, sizeof ambient);
 
     PlanCache::Entry plan = plan_for(call, ambient);

@@ -1,0 +1,149 @@
+"""Convolution in one to three dimensions, its transpose, and their gradients."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright.aten.sums import SUM
+from tilewright.core import Decline, Planner, Scalar, Spec, op
+from tilewright.core.dtypes import FLOATS, compute_dtype
+from tilewright.core.layout import contiguous_strides
+from tilewright.core.spec import Shape
+from tilewright.kernels import reduction
+from tilewright.kernels.convolution import depthwise, implicit_gemm
+from tilewright.kernels.convolution.geometry import Axis, Correlation, channels_last_strides, with_strides
+from tilewright.kernels.movement.views import suggests_channels_last
+from tilewright.kernels.pointwise.formula import require_dtypes
+
+aten = torch.ops.aten
+convolution_op = partial(op, accumulates=True, convolves=True)
+
+_MOST_ELEMENTS = 2**30  # so that offsets keep to 32 bits, padded channels included
+
+
+class _Convolution:
+    """A checked call. A transposed one is the input's gradient of the plain one with the same weight."""
+
+    def __init__(
+        self,
+        p: Planner,
+        x: Spec,
+        weight: Spec,
+        stride: Shape,
+        padding: Shape,
+        dilation: Shape,
+        transposed: bool,
+        output_padding: Shape,
+        groups: int,
+    ) -> None:
+        require_dtypes([x], FLOATS)
+        rank = len(weight.shape) - 2
+        if weight.dtype is not x.dtype or len(x.shape) != rank + 2 or not 1 <= rank <= 3:
+            raise Decline("the input and the weight do not have one dtype, and one to three spatial dimensions")
+        self._p, self._weight, self._transposed, self._groups = p, weight, transposed, groups
+        *columns, extra = [_per_axis(values, rank) for values in (stride, dilation, padding, output_padding)]
+        self._axes = tuple(map(Axis, *columns))
+        if groups < 1 or any(
+            [min(a.stride, a.dilation) < 1 or min(a.padding, e) < 0 for a, e in zip(self._axes, extra)]
+        ):
+            raise Decline("a stride, dilation, padding or the groups are out of range")
+        per_group = weight.shape[1] * groups
+        inputs, outputs = (weight.shape[0], per_group) if transposed else (per_group, weight.shape[0])
+        if weight.shape[0] % groups or x.shape[1] != inputs:
+            raise Decline("the channels do not match the weight and the groups")
+        self.shape = (x.shape[0], outputs, *map(self._size, self._axes, x.shape[2:], weight.shape[2:], extra))
+        if min(*self.shape, *x.shape, *weight.shape) < 1:
+            raise Decline("a tensor or the result is empty")
+        if max(x.numel, weight.numel, x._replace(shape=self.shape).numel) > _MOST_ELEMENTS:
+            raise Decline("a tensor has over 2**30 elements")
+        self._is_channels_last = _gives_channels_last(p, x, weight)
+        is_depthwise = inputs == groups and outputs == groups and groups > 1
+        self._is_direct = is_depthwise and max(weight.shape[2:]) <= depthwise.MOST_TAPS
+        if p.policy.mode == "fast" and not (self._is_direct and p.target.gemm.measured):
+            raise Decline("the vendor's library is quicker, or has not been timed, on this class of convolution")
+        p.never_decline_for_speed()
+
+    def _size(self, axis: Axis, size: int, taps: int, extra: int) -> int:
+        reach = axis.dilation * (taps - 1) + 1 - 2 * axis.padding
+        if not self._transposed:
+            return (size - reach) // axis.stride + 1
+        if extra >= max(axis.stride, axis.dilation):
+            raise Decline("the output's padding is not below the stride or the dilation")
+        return (size - 1) * axis.stride + reach + extra
+
+    def new(self, shape: Shape) -> Spec:
+        strides = channels_last_strides(shape) if self._is_channels_last else contiguous_strides(shape)
+        return self._p.empty(shape, self._weight.dtype, strides)
+
+    def laid_out(self, x: Spec) -> Spec:
+        """As both gradients read it, so that it is copied once at most."""
+        by_channel = self._is_channels_last or not self._is_direct
+        return with_strides(self._p, x, channels_last_strides(x.shape) if by_channel else contiguous_strides(x.shape))
+
+    def apply(self, out: Spec, x: Spec, bias: Spec | None, backward: bool = False) -> Spec:
+        call, transposes = Correlation(out, x, self._weight, self._axes), self._transposed != backward
+        if self._is_direct:
+            depthwise.convolve(self._p, call, bias, transposes)
+        elif transposes:
+            implicit_gemm.convolve_transposed(self._p, call, bias, self._groups)
+        else:
+            implicit_gemm.convolve(self._p, call, bias, self._groups)
+        return out
+
+    def weight_gradient(self, grad: Spec, x: Spec) -> Spec:
+        result = self.new(self._weight.shape)
+        call = (
+            Correlation(x, grad, result, self._axes) if self._transposed else Correlation(grad, x, result, self._axes)
+        )
+        if self._is_direct:
+            depthwise.weight_gradient(self._p, call)
+        else:
+            implicit_gemm.weight_gradient(self._p, call, self._groups)
+        return result
+
+
+def _per_axis(values: Shape, rank: int) -> list[int]:
+    if len(values) not in (1, rank):
+        raise Decline("a list has neither one item nor one for each dimension")
+    return list(map(int, values * (rank // len(values))))
+
+
+def _gives_channels_last(p: Planner, x: Spec, weight: Spec) -> bool:
+    """As PyTorch's back end for the device decides. MIOpen's takes that layout only on request."""
+    if p.target.backend == "hip" or (x.dtype is torch.float64 and p.target.device_type != "cpu"):
+        return False
+    if len(x.shape) == 3:  # it is run as an image of one row, from a contiguous input
+        (outputs, inputs, taps), strides = weight.shape, weight.strides
+        weight = weight._replace(
+            shape=(outputs, inputs, 1, taps), strides=(*strides[:2], taps * strides[2], strides[2])
+        )
+    return suggests_channels_last(x) or suggests_channels_last(weight)
+
+
+@convolution_op(aten.convolution.default)
+def convolution(p: Planner, x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> Spec:
+    call = _Convolution(p, x, weight, *options)
+    if bias and (bias.shape != call.shape[1:2] or bias.dtype is not x.dtype):
+        raise Decline("the bias is not one number of the input's dtype for each channel")
+    return call.apply(call.new(call.shape), x, bias)
+
+
+@convolution_op(aten.convolution_backward.default)
+def convolution_backward(
+    p: Planner, grad: Spec, x: Spec, weight: Spec, _bias_sizes: Shape | None, *options: Any
+) -> tuple[Spec | None, ...]:
+    wants_input, wants_weight, wants_bias = options[-1]
+    call = _Convolution(p, x, weight, *options[:-1])
+    if grad.shape != call.shape or grad.dtype is not x.dtype:
+        raise Decline("the gradient does not have the result's shape and dtype")
+    if wants_input and wants_weight:
+        grad = call.laid_out(grad)
+    grad_bias = p.empty(grad.shape[1:2], grad.dtype) if wants_bias else None
+    if grad_bias:
+        dims, start = [0, *range(2, len(grad.shape))], (Scalar(0.0, compute_dtype(grad.dtype)),)
+        reduction.launch(p, SUM, [grad_bias], [grad], dims, (grad.dtype,), start, any_order=True)
+    grad_input = call.apply(call.new(x.shape), grad, None, backward=True) if wants_input else None
+    return grad_input, call.weight_gradient(grad, x) if wants_weight else None, grad_bias

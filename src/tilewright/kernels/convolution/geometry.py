@@ -1,0 +1,88 @@
+"""Reduces a convolution, its transpose and its input's gradient to one form: a correlation over views.
+
+Tensors are [batch, channels, *axes], and a weight is [outputs, inputs of a group, *axes].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from math import gcd
+from typing import NamedTuple
+
+from tilewright.core import Planner, Scalar, Spec, cdiv
+from tilewright.core.dtypes import compute_dtype
+from tilewright.core.layout import strides_in_order
+from tilewright.core.spec import Shape
+from tilewright.kernels.pointwise import tiling
+from tilewright.kernels.pointwise.copying import copy, copy_bits
+
+
+class Axis(NamedTuple):
+    """Along it, output `o` reads the input at `o * stride + tap * dilation - padding`."""
+
+    stride: int
+    dilation: int
+    padding: int
+
+
+class Correlation(NamedTuple):
+    out: Spec
+    x: Spec
+    weight: Spec
+    axes: tuple[Axis, ...]
+
+
+def phases(p: Planner, transposed: Correlation, bias: Spec | None) -> Iterator[Correlation]:
+    """Splits a transposed convolution by its output's coordinates modulo the stride, so that no product is of zeros.
+
+    Each phase meets only some of the taps, in reverse order. Those that meet none are filled with the bias here.
+    """
+    out, x, weight, axes = transposed
+    each = [_axis_phases(axis, int(taps), size) for axis, taps, size in zip(axes, weight.shape[2:], out.shape[2:])]
+    if any([None in some for some in each]):
+        fill(p, out, bias)
+    for phase in product(*[list(filter(None, some)) for some in each]):
+        view, taps = out, weight
+        for dim, (axis, (residue, kept, _)) in enumerate(zip(axes, phase), 2):
+            view = _stepped(view, dim, residue, cdiv(out.shape[dim] - residue, axis.stride), axis.stride)
+            taps = _stepped(taps, dim, kept.start, len(kept), kept.step)
+        yield Correlation(view, x, taps, tuple([axis for *_, axis in phase]))
+
+
+def _axis_phases(axis: Axis, taps: int, size: int) -> list[tuple[int, range, Axis] | None]:
+    stride, dilation, padding = axis
+    common, found = gcd(stride, dilation), list[tuple[int, range, Axis] | None]()
+    for residue in [residue for residue in range(stride) if residue < size]:
+        last = max([t for t in range(taps) if (residue + padding - t * dilation) % stride == 0], default=-1)
+        reads = Axis(1, dilation // common, (last * dilation - residue - padding) // stride)
+        found.append((residue, range(last, -1, -stride // common), reads) if last >= 0 else None)
+    return found
+
+
+def _stepped(x: Spec, dim: int, start: int, length: int, step: int) -> Spec:
+    strides = (*x.strides[:dim], x.strides[dim] * step, *x.strides[dim + 1 :])
+    return x.narrow(dim, start, length)._replace(strides=strides)
+
+
+def fill(p: Planner, out: Spec, bias: Spec | None = None) -> Spec:
+    """With each channel's bias, or with zeros."""
+    ones = (1,) * len(out.shape[2:])
+    value = bias and bias._replace(shape=bias.shape + ones, strides=bias.strides + ones)
+    tiling.launch(p, copy, [out], [value or Scalar(0.0, compute_dtype(out.dtype))], (out.dtype, out.dtype))
+    return out
+
+
+def channels_last_strides(shape: Shape) -> Shape:
+    return strides_in_order(shape, (1, *range(len(shape) - 1, 1, -1), 0))
+
+
+def has_strides(x: Spec, strides: Shape) -> bool:
+    return all([a == b or size == 1 for a, b, size in zip(x.strides, strides, x.shape)])
+
+
+def with_strides(p: Planner, x: Spec, strides: Shape) -> Spec:
+    """`x`, or a copy of it. The strides of dimensions of size 1 are replaced either way."""
+    if x.aligned and has_strides(x, strides):
+        return x._replace(strides=strides)
+    return copy_bits(p, p.empty(x.shape, x.dtype, strides), x)

@@ -1,0 +1,123 @@
+"""Convolution and both its gradients, against PyTorch's CPU kernels in float64."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, ON_GPU, ours, randn, run_ours, served
+
+import tilewright as tw
+
+convolution = torch.ops.aten.convolution.default
+
+
+def with_gradients(x, weight, bias, *options, grad=None):
+    leaves = [each.detach().requires_grad_() for each in (x, weight, bias)]
+    result = convolution(*leaves, *options)
+    if grad is None:
+        grad = (torch.arange(result.numel(), device="cpu") % 7 - 3).view(result.shape).to(result)
+    return result, *torch.autograd.grad(result, leaves, grad)
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def check(x, weight, bias, *options):
+    """Small integers make every sum exact, in any order and in TF32."""
+    with ours(include="convolution"):
+        tw.report(reset=True)
+        actual = with_gradients(x, weight, bias, *options)
+    assert tw.report().ran == {"convolution": 1, "convolution_backward": 1}, tw.report()
+    exact = with_gradients(*[each.cpu().double() for each in (x, weight, bias)], *options)
+    for name, mine, right in zip(["the result", "x's gradient", "the weight's", "the bias's"], actual, exact):
+        assert torch.equal(mine.cpu(), right.to(x.dtype)), (
+            f"{name}, for {list(x.shape)}, {list(weight.shape)}, {options}"
+        )
+    if ON_GPU:
+        for mine, stock in zip(actual, with_gradients(x, weight, bias, *options)):
+            assert all(a == b or size == 1 for a, b, size in zip(mine.stride(), stock.stride(), mine.shape))
+
+
+def drawn_call(draw, groups, inputs, outputs):
+    rank, transposed = draw.choice([1, 2, 2, 3]), draw.random() < 0.3
+    taps, stride, dilation, padding = [
+        [draw.choice(choices) for _ in range(rank)] for choices in ([1, 2, 3, 3], [1, 1, 2, 3], [1, 1, 2], [0, 1, 2])
+    ]
+    if rank == 3:  # each phase is a launch
+        stride[0] = stride[1] = 1
+    extra = [draw.randrange(step) * transposed for step in stride]
+    sizes = [draw.randint(5, [300, 12, 6][rank - 1]) for _ in range(rank)]
+    dtype = draw.choice([torch.bfloat16, torch.bfloat16, torch.float32, torch.float16, torch.float64])
+    sides = (inputs * groups, outputs) if transposed else (outputs * groups, inputs)
+    shapes = (draw.randint(1, 3), inputs * groups, *sizes), (*sides, *taps), (outputs * groups,)
+    x, weight, bias = [randn(*shape).round().to(dtype) for shape in shapes]
+    x = draw.choice([x, channels_last(x), channels_last(x), x.flip(-1).transpose(0, -1).contiguous().transpose(0, -1)])
+    weight = draw.choice([weight, channels_last(weight)])
+    return x, weight, bias, stride, padding, dilation, transposed, extra, groups
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_dense_and_grouped(seed):
+    draw = random.Random(seed)
+    check(*drawn_call(draw, draw.choice([1, 1, 2]), draw.choice([3, 4, 8, 11]), draw.choice([2, 8, 16])))
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_depthwise(seed):
+    draw = random.Random(seed)
+    check(*drawn_call(draw, draw.choice([3, 8, 32]), 1, 1))
+
+
+@pytest.mark.parametrize(("taps", "stride", "padding"), [(1, 1, 0), (1, 2, 0), (3, 2, 1), (4, 4, 0)])
+def test_a_resnets_layers(taps, stride, padding):
+    x, weight = [channels_last(randn(*shape).round().bfloat16()) for shape in [(2, 16, 9, 8), (24, 16, taps, taps)]]
+    check(x, weight, randn(24).round().bfloat16(), [stride], [padding], [1], False, [0], 1)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_an_infinity_reaches_only_the_windows_that_hold_it(groups):
+    x, weight = channels_last(randn(1, 4, 6, 11)), randn(4, 4 // groups, 3, 3)
+    x[0, 1, 5, 10] = torch.inf
+    given = x, weight, randn(4), [1], [0], [1], False, [0], groups
+    grad = torch.ones(1, 4, 4, 9, device=DEVICE)
+    with ours(include="convolution"):
+        actual = with_gradients(*given, grad=grad)
+    exact = with_gradients(*[each.cpu().double() for each in given[:3]], *given[3:], grad=grad.cpu().double())
+    assert tw.report().ran["convolution_backward"]
+    for mine, right in zip(actual, exact):
+        torch.testing.assert_close(mine.cpu().double(), right, atol=0.05, rtol=0.01)
+
+
+def test_only_the_wanted_gradients_are_computed():
+    x, weight = randn(2, 4, 9), randn(6, 4, 3).requires_grad_()
+    result = F.conv1d(x, weight)
+    backward = torch.ops.aten.convolution_backward
+    options = None, [1], [0], [1], False, [0], 1, [False, True, False]
+    gradients = served(backward, result.detach(), x, weight.detach(), *options)
+    assert [each is None for each in gradients] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w: F.conv2d(x, w[:, :3]),
+        lambda x, w: F.conv2d(x, w, stride=0),
+        lambda x, w: F.conv2d(x, w, dilation=4),
+        lambda x, w: F.conv2d(x, w, w[0, 0, 0]),
+        lambda x, w: F.conv2d(x, w.double()),
+        lambda x, w: F.conv_transpose2d(x, w, output_padding=1),
+    ],
+)
+def test_bad_arguments_raise_pytorchs_error(call):
+    with pytest.raises(RuntimeError):
+        run_ours(call, randn(1, 4, 6, 6), randn(4, 4, 3, 3))
+    assert "convolution" in tw.report().declined
+
+
+def test_fast_mode_leaves_a_dense_convolution_to_the_vendor():
+    tw.report(reset=True)
+    with ours(mode="fast"):
+        F.conv2d(randn(1, 16, 6, 6), randn(16, 16, 3, 3))
+    assert "vendor" in str(tw.report().reasons["convolution"])
