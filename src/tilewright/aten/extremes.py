@@ -1,4 +1,4 @@
-"""max, min, argmax and argmin. NaN wins over every number, and ties go to the first position."""
+"""max, min, aminmax, argmax and argmin. NaN wins over every number, and ties go to the first position."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import triton.language as tl
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import ALL, FLOATS, NUMERIC, compute_dtype
 from tilewright.kernels import reduction
+from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
 from tilewright.kernels.pointwise.formula import require_dtypes, result_for
 from tilewright.kernels.reduction import Dims, Reduction, reduced_dims, reduced_shape, require_elements
@@ -75,6 +76,11 @@ def _identity(x: Spec, largest: bool) -> Scalar:
     return Scalar(torch.iinfo(state).min if largest else torch.iinfo(state).max, state)
 
 
+def value_reduction(x: Spec, largest: bool) -> tuple[Reduction, Scalar]:
+    """Returns the reduction to the largest or the smallest value, and its start."""
+    return Reduction(states.maximum if largest else states.minimum), _identity(x, largest)
+
+
 def _value(
     largest: bool, p: Planner, x: Spec, dims: Dims = None, keepdim: bool = False, out: Spec | None = None
 ) -> Spec:
@@ -82,9 +88,32 @@ def _value(
     dims = reduced_dims(x, dims)
     require_elements(x, dims)
     out = result_for(p, out, reduced_shape(x, dims, keepdim), x.dtype)
-    kind = Reduction(states.maximum if largest else states.minimum)
-    reduction.launch(p, kind, [out], [x], dims, (x.dtype,), (_identity(x, largest),), any_order=True)
+    kind, start = value_reduction(x, largest)
+    reduction.launch(p, kind, [out], [x], dims, (x.dtype,), (start,), any_order=True)
     return out
+
+
+@triton.jit
+def as_range(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
+    return values[0], values[0]
+
+
+@triton.jit
+def min_and_max(low_a: tl.tensor, high_a: tl.tensor, low_b: tl.tensor, high_b: tl.tensor) -> tl.tuple:
+    return tm.minimum(low_a, low_b), tm.maximum(high_a, high_b)
+
+
+@op(aten.aminmax.default, aten.aminmax.out)
+def aminmax(p: Planner, x: Spec, dim: int | None, keepdim: bool, *outs: Spec) -> tuple[Spec, ...]:
+    require_dtypes([x], ALL)
+    dims = reduced_dims(x, dim)
+    require_elements(x, dims)
+    results = [result_for(p, out, reduced_shape(x, dims, keepdim), x.dtype) for out in outs or (None, None)]
+    if results[0].strides != results[1].strides:
+        raise Decline("the two outputs' strides differ")
+    start = _identity(x, largest=False), _identity(x, largest=True)
+    reduction.launch(p, Reduction(min_and_max, as_range), results, [x], dims, (x.dtype,), start, any_order=True)
+    return tuple(results)
 
 
 def _launch_arg(largest: bool, p: Planner, x: Spec, dims: list[int], outputs: list[Spec]) -> None:

@@ -1,4 +1,4 @@
-"""Fills, constant factories and arange. The value is a kernel argument, so a new value never needs a compile."""
+"""Fills, constant factories and ranges. The value is a kernel argument, so a new value never needs a compile."""
 
 from __future__ import annotations
 
@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 
 from tilewright.aten.copies import convert, empty_like, refuse_pinning
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
-from tilewright.core.dtypes import CASTABLE, FLOATS, NUMERIC
+from tilewright.core.dtypes import ALL, CASTABLE, FLOATS, NUMERIC
+from tilewright.core.sizes import minimum
 from tilewright.core.spec import Shape
+from tilewright.kernels.hints import INT32_REACH
+from tilewright.kernels.lang import math as tm
+from tilewright.kernels.lang.casts import round_to
 from tilewright.kernels.pointwise import InPlace, Value, tiling
 from tilewright.kernels.pointwise.formula import output_for, require_dtypes
 
@@ -93,6 +98,27 @@ def _checked(shape: Shape) -> Shape:
     return shape
 
 
+def _plan_eye(p: Planner, sides: list[int], dtype: torch.dtype, out: Spec | None = None) -> Spec:
+    result = output_for(p, out, _checked((sides[0], sides[-1])), dtype, None)
+    require_dtypes([result], ALL)
+    fill(p, result, 0)
+    fill(p, result._replace(shape=(minimum(*result.shape),), strides=(sum(result.strides),)), 1)
+    return result
+
+
+@op(aten.eye.default, aten.eye.m)
+def eye(p: Planner, *args: Any) -> Spec:
+    *sides, dtype, _layout, _device, pin_memory = args
+    refuse_pinning(pin_memory)
+    return _plan_eye(p, sides, dtype or p.policy.default_dtype)
+
+
+@op(aten.eye.out, aten.eye.m_out)
+def eye_out(p: Planner, *args: Any) -> Spec:
+    *sides, out = args
+    return _plan_eye(p, sides, out.dtype, out)
+
+
 @triton.jit
 def arange(position: Value, start: Value, step: Value) -> Value:
     return start + step * position
@@ -136,3 +162,37 @@ def new_range(p: Planner, *args: Any) -> Spec:
 def range_out(p: Planner, *args: Any) -> Spec:
     *bounds, out = args
     return _plan_range(p, bounds, out.dtype, out)
+
+
+@triton.jit
+def linspace(position: Value, start: Value, end: Value, steps: Value, DTYPE: tl.constexpr) -> Value:
+    """Each half counts from its own end, so that both ends are exact. As in PyTorch, each operation rounds to DTYPE."""
+    step = round_to(tm.divide(round_to(end - start, DTYPE), round_to(steps - 1, DTYPE)), DTYPE)
+    rising = start + round_to(step * round_to(position, DTYPE), DTYPE)
+    falling = end - round_to(step * round_to(steps - 1 - position, DTYPE), DTYPE)
+    return tl.where(steps == 1, start, tl.where(position < steps // 2, rising, falling))
+
+
+def _plan_linspace(p: Planner, ends: tuple[Number, Number], steps: int, dtype: torch.dtype, out: Spec | None) -> Spec:
+    if dtype not in FLOATS:
+        raise Decline(f"{dtypes.short_name(dtype)} is not served")
+    if not 0 <= steps <= INT32_REACH:
+        raise Decline("the number of steps is negative, or passes 2**31")
+    for end in ends:
+        dtypes.require_fit(p, end, dtype)
+    result = output_for(p, out, (steps,), dtype, None)
+    inputs = (tiling.POSITION, *[Scalar(end, dtypes.argument_dtype(dtype)) for end in ends], Scalar(steps, torch.int32))
+    tiling.launch(p, linspace, [result], inputs, (dtype, torch.int32, dtype, dtype, torch.int32), (tl.constexpr(dtype),))
+    return result
+
+
+@op(aten.linspace.default, sizes=["steps"])
+def new_linspace(p: Planner, start: Number, end: Number, steps: int, dtype: torch.dtype | None, *options: Any) -> Spec:
+    *_, pin_memory = options
+    refuse_pinning(pin_memory)
+    return _plan_linspace(p, (start, end), steps, dtype or p.policy.default_dtype, None)
+
+
+@op(aten.linspace.out, sizes=["steps"])
+def linspace_out(p: Planner, start: Number, end: Number, steps: int, out: Spec) -> Spec:
+    return _plan_linspace(p, (start, end), steps, out.dtype, out)

@@ -1,4 +1,4 @@
-"""Sums, means, products, any and all."""
+"""Sums, means, products, dot products, counts, any and all."""
 
 from __future__ import annotations
 
@@ -31,7 +31,19 @@ def scaled(state: tl.tuple, params: tl.tuple) -> tl.tuple:
     return (total * factor,)
 
 
+@triton.jit
+def nan_as_zero(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
+    (x,) = values
+    return (tl.where(x == x, x, 0),)
+
+
+@triton.jit
+def product_of_pair(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
+    return (values[0] * values[1],)
+
+
 SUM, MEAN, PRODUCT = Reduction(states.add), Reduction(states.add, finish=scaled), Reduction(multiply)
+NAN_SUM, DOT = Reduction(states.add, nan_as_zero), Reduction(states.add, product_of_pair)
 
 
 def _accumulate(
@@ -62,6 +74,33 @@ op(aten.prod.dim_int, aten.prod.int_out, accumulates=True)(partial(_accumulate, 
 op(aten.sum.default, accumulates=True)(partial(_over_all, SUM))
 op(aten.mean.default, aten.mean.dtype_out, accumulates=True)(partial(_over_all, MEAN))
 op(aten.prod.default, accumulates=True)(partial(_over_all, PRODUCT))
+
+
+@op(aten.nansum.default, aten.nansum.out, accumulates=True)
+def nansum(p: Planner, x: Spec, dims: Dims, keepdim: bool, dtype: torch.dtype | None, out: Spec | None = None) -> Spec:
+    if x.dtype in FLOATS and dtype not in (None, *FLOATS):
+        raise Decline("NaN has no value in the result's dtype")
+    return _accumulate(NAN_SUM if x.dtype in FLOATS else SUM, p, x, dims, keepdim, dtype, out)
+
+
+@op(aten.dot.default, aten.vdot.default, accumulates=True)
+def dot(p: Planner, x: Spec, y: Spec) -> Spec:
+    require_dtypes([x], FLOATS)
+    if len(x.shape) != 1 or (x.shape, x.dtype) != (y.shape, y.dtype):
+        raise Decline("the tensors are not vectors of one length and dtype")
+    out = p.empty((), x.dtype)
+    reduction.launch(p, DOT, [out], [x, y], [0], (x.dtype,) * 2, (Scalar(0, compute_dtype(x.dtype)),))
+    return out
+
+
+@op(aten.count_nonzero.dim_IntList)
+def count_nonzero(p: Planner, x: Spec, dims: Dims) -> Spec:
+    require_dtypes([x], ALL)
+    dims = reduced_dims(x, dims)
+    out = p.empty(reduced_shape(x, dims, False), torch.int64)
+    start = Scalar(0, torch.int32 if x.numel < 2**31 else torch.int64)
+    reduction.launch(p, SUM, [out], [x], dims, (torch.bool,), (start,))
+    return out
 
 
 def _any_or_all(
