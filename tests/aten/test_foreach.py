@@ -8,7 +8,8 @@ import tilewright as tw
 from tilewright.core import REGISTRY
 from tilewright.targets import SM90
 
-NAMES = [name for name in tw.ops() if name.startswith("_foreach_") and "norm" not in name]
+REDUCTIONS = ("_foreach_norm", "_foreach_max")
+NAMES = [name for name in tw.ops() if name.startswith("_foreach_") and REGISTRY[name].family not in REDUCTIONS]
 
 
 def _tensors(dtype):
@@ -24,6 +25,7 @@ def _argument(argument, dtype):
         "List[number]": lambda: [0.5, 2, -1.5, 3, 0.25, 1, 4],
         "Tensor": lambda: torch.tensor(0.75, dtype=dtype, device=DEVICE),
         "number": lambda: 1.5,
+        "bool": lambda: False,
     }[str(argument.type)]()
 
 
@@ -32,10 +34,14 @@ def test_every_overload(name):
     dtype = torch.bfloat16 if len(name) % 2 else torch.float32
     overload = REGISTRY[name].overload
     values = {a.name: _argument(a, dtype) for a in overload._schema.arguments}
+    if name.endswith("ScalarAndTensor"):
+        values["exponent"] = [x.contiguous() for x in values["exponent"]]
 
     def prepared(values):
-        given = {**values, "self": [copy_of(x) for x in values["self"]]}
-        return lambda: overload(**given) or given["self"]
+        first, *rest = values
+        given = {name: values[name] for name in rest}
+        own = [copy_of(x) for x in values[first]] if isinstance(values[first], list) else values[first]
+        return lambda: overload(own, **given) or own
 
     result, report = run_ours(prepared(values))
     assert report.ran == {name: 1}

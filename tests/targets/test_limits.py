@@ -46,6 +46,7 @@ LOOPING = {
     "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
     "mm": lambda x: x[:40] @ x[:48].t(),
     "foreach": lambda x: torch._foreach_mul([x, x[0]], 0.5),
+    "foreach_norm": lambda x: torch._foreach_norm([x[0]] * 13),
     "cat": lambda x: torch.cat([x, x], 1),
     "tril": lambda x: x.tril(),
     "pad": lambda x: F.pad(x, (1, 2)),
@@ -65,7 +66,6 @@ WITH_INT64 = {
 }
 # These need a program for each tile, or float64.
 OTHERS = {
-    "foreach_norm": lambda x: torch._foreach_norm([x[0]] * 13),
     "nll_loss": lambda x: F.nll_loss(x, x.new_ones(len(x), dtype=torch.int64)),
     "double": lambda x: x.double(),
 }
@@ -196,7 +196,6 @@ def test_a_layer_that_needs_a_missing_dtype_names_it():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (OTHERS["foreach_norm"], "the grid would pass the target's limit"),
         (WITH_INT64["argmax"], "acme-1 has no int64"),
         (OTHERS["double"], "acme-1 has no float64"),
         (lambda x: x.abs().to(torch.uint8), "acme-1 has no int64"),

@@ -134,6 +134,10 @@ class _Tracer(TorchDispatchMode):
                     return call_at_key(overload, key, *args, **kwargs or {})
                 del self.calls[before:]
             self._add(name, _arguments(name, overload, args, kwargs or {}))
+            if name in REGISTRY and not schema_of(overload).returns:  # the fused optimizers lack meta kernels
+                with suppress(NotImplementedError):
+                    overload(*args, **kwargs or {})
+                return None
         return overload(*args, **kwargs or {})
 
 

@@ -7,24 +7,44 @@ from functools import partial
 from typing import Any
 
 import torch
+import triton.language as tl
+from triton.language.extra import libdevice
 
-from tilewright.aten import arithmetic, division, fills, power, selection  # noqa: F401 (registers them)
+from tilewright.aten import (  # noqa: F401 (they register the one-tensor planners)
+    activations,
+    arithmetic,
+    division,
+    fills,
+    power,
+    rounding,
+    selection,
+    transcendental,
+)
+from tilewright.aten.copies import convert
+from tilewright.aten.extremes import value_reduction
 from tilewright.aten.statistics import norm_reduction
 from tilewright.core import REGISTRY, Decline, Number, Planner, Spec, op
-from tilewright.core.layout import is_dense
+from tilewright.core.dtypes import ALL, FLOATS
+from tilewright.core.layout import is_contiguous
 from tilewright.core.op import PlannerFunction, has_own_kernel
 from tilewright.kernels import batches
-from tilewright.kernels.hints import INT32_REACH
+from tilewright.kernels.lang.powf import powf
 from tilewright.kernels.packing import Packing
-from tilewright.kernels.pointwise import InPlace
+from tilewright.kernels.pointwise import InPlace, Value, formula
+from tilewright.kernels.pointwise.formula import output_for, require_dtypes
 
 aten = torch.ops.aten
 
+_UNARY = (
+    *("abs", "neg", "reciprocal", "sign", "sqrt", "rsqrt", "ceil", "floor", "frac", "round", "trunc", "sigmoid"),
+    *("exp", "expm1", "log", "log10", "log1p", "log2", "erf", "erfc", "lgamma"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+)
 # Each `_foreach_` name, with the overload whose planner it applies, and that planner's number of inputs.
 _ONE_TENSOR = {
     **{name: (f"{name}.Tensor", 3) for name in ("add", "sub")},
     **{name: (f"{name}.Tensor", 2) for name in ("mul", "div", "clamp_min", "clamp_max")},
-    **{name: (name, 1) for name in ("abs", "neg", "reciprocal", "sign", "sqrt")},
+    **{name: (name, 1) for name in _UNARY},
     **{name: (name, 2) for name in ("maximum", "minimum")},
     **{name: (name, 4) for name in ("addcmul", "addcdiv")},
     "lerp": ("lerp.Tensor", 3),
@@ -32,8 +52,8 @@ _ONE_TENSOR = {
 
 
 def _each(planner: PlannerFunction, arity: int, in_place: bool, p: Planner, *args: Any) -> list[Spec] | None:
-    count = len(args[0])
     lists = [x for x in args if type(x) is tuple]
+    count = len(lists[0])
     if not count or any([len(values) != count for values in lists]):
         raise Decline("the lists are empty or differ in length")
     if any([type(x) is Spec and x.shape for x in args]):
@@ -41,8 +61,11 @@ def _each(planner: PlannerFunction, arity: int, in_place: bool, p: Planner, *arg
     if any([type(x) is Number and x.dtype is torch.bool for x in (*args, *(v for values in lists for v in values))]):
         raise Decline("a scalar is a bool")
 
+    if type(args[0]) is Number and not all(map(is_contiguous, lists[0])):
+        raise Decline("the strides of a number's powers depend on the path that PyTorch takes")
+
     results = []
-    for i, tensor in enumerate(args[0]):
+    for i, tensor in enumerate(lists[0]):
         inputs = [x[i] if type(x) is tuple else x for x in args] + [1] * (arity - len(args))  # alpha defaults to 1
         # For other tensors PyTorch calls the one-tensor operators in a loop, and we serve those.
         if not tensor.dtype.is_floating_point or any(
@@ -54,13 +77,33 @@ def _each(planner: PlannerFunction, arity: int, in_place: bool, p: Planner, *arg
     return None if in_place else results
 
 
-for _name, (_overload, _arity) in _ONE_TENSOR.items():
-    for _in_place in (False, True):
-        _packet = getattr(aten, f"_foreach_{_name}{'_' * _in_place}")
-        for _form in (getattr(_packet, form) for form in _packet.overloads()):
+def _declare(name: str, planner: PlannerFunction, arity: int) -> None:
+    for in_place in (False, True):
+        packet = getattr(aten, f"_foreach_{name}{'_' * in_place}")
+        for form in (getattr(packet, overload) for overload in packet.overloads()):
             # The Tensor forms of addcmul and addcdiv hold their scalars in a CPU tensor, which no planner can read.
-            if has_own_kernel(_form) and not (_arity == 4 and _form.name().endswith(".Tensor")):
-                op(_form)(partial(_each, REGISTRY[_overload].planner, _arity, _in_place))
+            if has_own_kernel(form) and not (arity == 4 and form.name().endswith(".Tensor")):
+                op(form)(partial(_each, planner, arity, in_place))
+
+
+@formula(FLOATS, exact_numbers=True)
+def float_power(base: Value, exponent: Value, DTYPE: tl.constexpr) -> Value:
+    """Unlike `pow`, `_foreach_pow` neither rounds a number to 16 bits nor treats any exponent specially."""
+    return libdevice.pow(base, exponent) if tl.float64 == DTYPE else powf(base, exponent)
+
+
+for _name, (_overload, _arity) in _ONE_TENSOR.items():
+    _declare(_name, REGISTRY[_overload].planner, _arity)
+_declare("pow", float_power, 2)
+
+
+@op(aten._foreach_copy_.default)
+def copy_each(p: Planner, tensors: Sequence[Spec], sources: Sequence[Spec], _non_blocking: bool) -> None:
+    if not tensors or [x.shape for x in tensors] != [x.shape for x in sources]:
+        raise Decline("the lists are empty, or differ in length or in a shape")
+    for x, source in zip(tensors, sources):
+        convert(p, output_for(p, InPlace(x), x.shape, x.dtype, None), source)
+    batches.merge_pointwise(p, p.withdraw_launches())
 
 
 @op(aten._foreach_zero_.default)
@@ -70,10 +113,7 @@ def zero_each(p: Planner, tensors: Sequence[Spec]) -> None:
 
 @op(aten._foreach_norm.Scalar, static=["ord"], accumulates=True)
 def norm_each(p: Planner, tensors: Sequence[Spec], order: float, dtype: torch.dtype | None) -> list[Spec]:
-    if not tensors or any([x.dtype is not tensors[0].dtype or not is_dense(x) for x in tensors]):
-        raise Decline("the tensors are not dense and of one dtype")
-    if not all([0 < x.numel <= INT32_REACH for x in tensors]):
-        raise Decline("a tensor is empty, or has over 2**31 elements")
+    _require_elements(tensors)
     kind, dtype, start, params = norm_reduction(tensors[0], order, dtype)
     if p.policy.batch_invariant:  # one unaligned tensor would change the order of summation for all of them
         vector = p.target.vector_bytes // tensors[0].dtype.itemsize
@@ -81,3 +121,19 @@ def norm_each(p: Planner, tensors: Sequence[Spec], order: float, dtype: torch.dt
     outputs = [p.empty((), dtype) for _ in tensors]
     batches.reduce_each(p, kind, outputs, tensors, start, params)
     return outputs
+
+
+@op(aten._foreach_max.default)
+def max_each(p: Planner, tensors: Sequence[Spec]) -> list[Spec]:
+    _require_elements(tensors)
+    require_dtypes(tensors[:1], ALL)
+    outputs = [p.empty((), x.dtype) for x in tensors]
+    kind, start = value_reduction(tensors[0], largest=True)
+    batches.reduce_each(p, kind, outputs, tensors, start, ())
+    return outputs
+
+
+def _require_elements(tensors: Sequence[Spec]) -> None:
+    batches.require_dense(tensors)
+    if not all([x.numel for x in tensors]):
+        raise Decline("a tensor is empty")

@@ -19,6 +19,8 @@ _LONGEST_RUN = 4096  # a longer sum is split, or its drift is worth reporting
 _TF32_EPS = 2.0**-10
 
 MASKS = ("mask", "attn_mask", "attn_bias")  # they can be -1e9, where a nudge changes which key attention sees
+# An optimizer's kernels read these as float32, whatever the parameters' dtype.
+_OPTIMIZER_SCALARS = ("state_steps", "lr", "grad_scale", "inv_scale", "found_inf")
 # These round each partial sum to the result's dtype, in an order that changes from run to run.
 _ATOMIC = {"scatter_add", "index_add", "index_put", "_index_put_impl", "embedding_dense_backward"}
 # These take nearly 1 from 1 inside their formula, and multiply what is left by their first argument and a factor.
@@ -62,7 +64,7 @@ def scales(call: ObservedCall, stock: Outcome, exact: Outcome) -> dict[str, Any]
     inputs = list(filter(is_float, call.tensors.values()))
     if factor := _CANCELLING.get(call.op.family):
         return {name: x + factor * largest(inputs[0]) for name, x in terms.items()}
-    if not inputs:  # as in arange, whose terms are numbers
+    if not inputs or call.op.family == "linspace":  # as in arange, whose terms are numbers
         return {name: largest(exact[name]) for name in floats}
     if not sums(call):
         return terms
@@ -89,7 +91,7 @@ def _nudged_outcomes(call: ObservedCall) -> Iterator[Outcome]:
     wide = widened(call)
     names = {name.partition("[")[0] for name, x in call.tensors.items() if x.is_floating_point()}
     for argument in schema_of(call.op.overload).arguments:
-        if argument.name in names and not argument.is_out:
+        if argument.name in names and not argument.is_out and argument.name not in _OPTIMIZER_SCALARS:
             for seed in range(_TRIALS if sums(call) else 1):
                 yield settled(call, nudged(wide, _NUDGE, seed, only=argument.name).run())
 
@@ -115,7 +117,7 @@ def widened(call: ObservedCall, dtype: torch.dtype = torch.float64) -> ObservedC
             return dtype if x.is_floating_point and x.itemsize < dtype.itemsize else x
         return x.to(widen(x.dtype)) if is_float(x) and not is_number(x) else x
 
-    arguments = tree_map(widen, call.arguments)
+    arguments = {name: x if name in _OPTIMIZER_SCALARS else tree_map(widen, x) for name, x in call.arguments.items()}
     if "half_to_float" in arguments:
         arguments["half_to_float"] = False
     return call._replace(arguments=arguments)
