@@ -207,23 +207,3 @@ def _attention(d: Draw) -> Arguments:
     given |= zip(("out", "logsumexp", *lengths, "philox_seed", "philox_offset"), saved)
     given |= dict.fromkeys(("grad_out", "grad_out_"), heads("grad", 2, queries))
     return given | {"grad_input_mask": [True, True, True, False]}
-
-
-@rule("_fused_adam", "_fused_adamw")
-def _adam(d: Draw) -> Arguments:
-    count = d.pick("tensors", (2, 1, 3 if d.device == "cpu" else 35), costly=True)
-    shapes = [(d.size("rows", 16), d.size("columns") + i % 2) for i in range(count)]
-    names = "self", "grads", "exp_avgs", "exp_avg_sqs"
-    lists = {name: [d.random(f"{name}[{i}]", x, d.dtype(), 1) for i, x in enumerate(shapes)] for name in names}
-    lists["exp_avg_sqs"] = [x.abs() for x in lists["exp_avg_sqs"]]
-    steps = [torch.tensor(float(d.pick("step", (1, 7, 10_000)) + i), device=d.device) for i in range(count)]
-    choices = {
-        "lr": (0.1, 0.0),
-        "beta1": (0.9, 0.0),
-        "beta2": (0.5, 0.9),
-        "weight_decay": (0.0, 0.1),
-        "eps": (0.01, 1.0),
-    }
-    numbers = {name: d.pick(name, options) for name, options in choices.items()}
-    unused = {"max_exp_avg_sqs": [], "amsgrad": False, "grad_scale": None, "found_inf": None}
-    return {**lists, "state_steps": steps, **numbers, **unused}

@@ -1,6 +1,8 @@
-"""nll_loss and mse_loss, and their backwards."""
+"""nll_loss of rows and of images, mse_loss, and their backwards."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -10,7 +12,8 @@ from tilewright.aten.fills import fill
 from tilewright.aten.sums import mean_factor, scaled
 from tilewright.core import Decline, Planner, Scalar, Spec, cdiv, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
-from tilewright.kernels import reduction
+from tilewright.core.layout import is_contiguous, like_strides
+from tilewright.kernels import pixel_loss, reduction
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
 from tilewright.kernels.nll_loss import BLOCK, Labelled, tilewright_nll_loss, tilewright_nll_loss_backward
@@ -20,25 +23,42 @@ from tilewright.kernels.reduction import Reduction
 
 aten = torch.ops.aten
 
-_NONE, _MEAN, _SUM = range(3)  # the values of ATen's `reduction` argument
+NONE, MEAN, SUM = range(3)  # the values of ATen's `reduction` argument
 
 
 @triton.jit
 def loss_and_weight(state: tl.tuple, params: tl.tuple) -> tl.tuple:
-    MEAN: tl.constexpr = params[0]
+    AVERAGES: tl.constexpr = params[0]
     loss, total_weight = state
-    return tm.divide(loss, total_weight) if MEAN else loss, total_weight
+    return tm.divide(loss, total_weight) if AVERAGES else loss, total_weight
 
 
 def _labelled(x: Spec, target: Spec, weight: Spec | None, ignored: int) -> Labelled:
     require_dtypes([x], FLOATS)
     if len(x.shape) not in (1, 2) or target.shape != x.shape[:-1] or target.dtype is not torch.int64 or x.numel == 0:
         raise Decline("the input is empty, or the targets are not one int64 for each row")
-    if weight and (weight.shape != x.shape[-1:] or weight.dtype is not x.dtype):
-        raise Decline("the weights are not one for each class, in the input's dtype")
+    _require_class_weights(weight, x.shape[-1], x.dtype)
     weights, weight_stride = (weight, weight.strides[0]) if weight else (Scalar(1, compute_dtype(x.dtype)), 0)
     x_strides, target_stride = (0, *x.strides)[-2:], _row_stride(target)
     return Labelled(x, x_strides, target, target_stride, weights, weight_stride, target.numel, x.shape[-1], ignored)
+
+
+def _require_class_weights(weight: Spec | None, classes: int, dtype: torch.dtype) -> None:
+    if weight and (weight.shape != (classes,) or weight.dtype is not dtype):
+        raise Decline("the weights are not one for each class, in the input's dtype")
+
+
+def _require_gradient(grad: Spec, x: Spec, target: Spec, mode: int, total: Spec) -> None:
+    if grad.shape != (target.shape if mode == NONE else ()) or total.shape or not grad.dtype is total.dtype is x.dtype:
+        raise Decline("the gradient or the total weight does not match the loss")
+
+
+def _sum_terms(p: Planner, terms: Sequence[Spec], mode: int, dtype: torch.dtype) -> tuple[Spec, Spec]:
+    """Returns the loss and the total weight, from vectors of weighted losses and of weights."""
+    loss, total, compute = p.empty((), dtype), p.empty((), dtype), compute_dtype(dtype)
+    kind, start = Reduction(states.add_pairs, finish=loss_and_weight), (Scalar(0, compute),) * 2
+    reduction.launch(p, kind, [loss, total], terms, [0], (compute,) * 2, start, (tl.constexpr(mode == MEAN),))
+    return loss, total
 
 
 def _row_stride(x: Spec) -> int:
@@ -48,28 +68,57 @@ def _row_stride(x: Spec) -> int:
 @op(aten.nll_loss_forward.default, accumulates=True)
 def nll_loss(p: Planner, x: Spec, target: Spec, weight: Spec | None, mode: int, ignored: int) -> tuple[Spec, Spec]:
     data, grid = _labelled(x, target, weight, ignored), (cdiv(target.numel, BLOCK.value),)
-    total, compute = p.empty((), x.dtype), compute_dtype(x.dtype)
-    if mode == _NONE and target.shape:
+    if mode == NONE and target.shape:
         losses = p.empty(target.shape, x.dtype)
         p.launch(tilewright_nll_loss, grid, losses, tl.constexpr(None), data)
-        return losses, fill(p, total, 0)
-    terms, loss = [p.empty((target.numel,), compute) for _ in range(2)], p.empty((), x.dtype)
+        return losses, fill(p, p.empty((), x.dtype), 0)
+    terms = [p.empty((target.numel,), compute_dtype(x.dtype)) for _ in range(2)]
     p.launch(tilewright_nll_loss, grid, *terms, data)
-    kind, start = Reduction(states.add_pairs, finish=loss_and_weight), (Scalar(0, compute),) * 2
-    reduction.launch(p, kind, [loss, total], terms, [0], (compute,) * 2, start, (tl.constexpr(mode == _MEAN),))
-    return loss, total
+    return _sum_terms(p, terms, mode, x.dtype)
 
 
 @op(aten.nll_loss_backward.default)
 def nll_loss_backward(
     p: Planner, grad: Spec, x: Spec, target: Spec, weight: Spec | None, mode: int, ignored: int, total: Spec
 ) -> Spec:
-    if grad.shape != (target.shape if mode == _NONE else ()) or total.shape or not grad.dtype is total.dtype is x.dtype:
-        raise Decline("the gradient or the total weight does not match the loss")
+    _require_gradient(grad, x, target, mode, total)
     result = fill(p, p.empty(x.shape, x.dtype), 0)
     data, grid = _labelled(result, target, weight, ignored), (cdiv(target.numel, BLOCK.value),)
-    divisor = total if mode == _MEAN else tl.constexpr(None)
+    divisor = total if mode == MEAN else tl.constexpr(None)
     p.launch(tilewright_nll_loss_backward, grid, grad, _row_stride(grad), divisor, data)
+    return result
+
+
+def _pixel_labels(p: Planner, x: Spec, target: Spec, weight: Spec | None, ignored: int) -> pixel_loss.Labels:
+    require_dtypes([x], FLOATS)
+    if len(x.shape) != 4 or target.shape != x.shape[:1] + x.shape[2:] or target.dtype is not torch.int64 or not x.numel:
+        raise Decline("the input is empty, or the targets are not one int64 for each pixel")
+    _require_class_weights(weight, x.shape[1], x.dtype)
+    return pixel_loss.labels_for(p, x, target, weight, ignored)
+
+
+@op(aten.nll_loss2d_forward.default, accumulates=True)
+def nll_loss2d(p: Planner, x: Spec, target: Spec, weight: Spec | None, mode: int, ignored: int) -> tuple[Spec, Spec]:
+    labels = _pixel_labels(p, x, target, weight, ignored)
+    if mode == NONE:
+        losses = p.empty(target.shape, x.dtype)
+        pixel_loss.launch_forward(p, (losses,), x, labels)
+        return losses, fill(p, p.empty((), x.dtype), 0)
+    terms = tuple([p.empty((pixel_loss.tile_count(labels),), compute_dtype(x.dtype)) for _ in range(2)])
+    pixel_loss.launch_forward(p, terms, x, labels)
+    return _sum_terms(p, terms, mode, x.dtype)
+
+
+@op(aten.nll_loss2d_backward.default)
+def nll_loss2d_backward(
+    p: Planner, grad: Spec, x: Spec, target: Spec, weight: Spec | None, mode: int, ignored: int, total: Spec
+) -> Spec:
+    _require_gradient(grad, x, target, mode, total)
+    result = p.empty(x.shape, x.dtype, like_strides(x))
+    if not is_contiguous(result):
+        raise Decline("the input's dimensions are not in contiguous order")
+    labels = _pixel_labels(p, x, target, weight, ignored)
+    pixel_loss.launch_backward(p, result, grad, total if mode == MEAN else None, labels)
     return result
 
 
@@ -86,14 +135,14 @@ def squared_errors(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> t
 
 @op(aten.mse_loss.default, accumulates=True)
 def mse_loss(p: Planner, x: Spec, target: Spec, mode: int) -> Spec:
-    if mode == _NONE:
+    if mode == NONE:
         return squared_error(p, x, target)
     require_dtypes([x, target], FLOATS)
-    if x.shape != target.shape or mode not in (_MEAN, _SUM):
+    if x.shape != target.shape or mode not in (MEAN, SUM):
         raise Decline("the target broadcasts, or the reduction is unknown")
     dtype = torch.promote_types(x.dtype, target.dtype)
     loss, compute = p.empty((), dtype), compute_dtype(dtype)
-    kind, factor = Reduction(states.add, squared_errors, scaled), mean_factor(x.numel if mode == _MEAN else 1, compute)
+    kind, factor = Reduction(states.add, squared_errors, scaled), mean_factor(x.numel if mode == MEAN else 1, compute)
     dims = range(len(x.shape))
     reduction.launch(p, kind, [loss], [x, target], dims, (dtype, dtype), (Scalar(0, compute),), (factor,))
     return loss
@@ -109,5 +158,5 @@ def mse_loss_backward(p: Planner, grad: Spec, x: Spec, target: Spec, mode: int) 
     if x.shape != target.shape or grad.shape not in (x.shape, ()) or x.numel == 0:
         raise Decline("the input is empty, or is broadcast")
     return squared_error_backward(
-        p, x, target, grad, 2 / x.numel if mode == _MEAN else 2.0, out=p.empty(x.shape, x.dtype)
+        p, x, target, grad, 2 / x.numel if mode == MEAN else 2.0, out=p.empty(x.shape, x.dtype)
     )
