@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.compat import schema_of
@@ -19,7 +20,7 @@ _OTHER_CALLS_RESULT = 0.25  # of its largest element: far more than rounding mov
 
 def reference_for(family: str) -> Callable[..., Any] | None:
     if not family.startswith("_scaled_dot_product_"):
-        return _grouped_mm if family == "_grouped_mm" else _scaled_mm if family == "_scaled_mm" else None
+        return {"_grouped_mm": _grouped_mm, "_scaled_mm": _scaled_mm, "_scaled_mm_v2": _scaled_mm_v2}.get(family)
     aligns_last_query = family.removesuffix("_backward") == "_scaled_dot_product_flash_attention"
     return partial(_attention_backward if family.endswith("_backward") else _attention, aligns_last_query)
 
@@ -62,3 +63,13 @@ def _grouped_mm(self: Tensor, mat2: Tensor, offs: Tensor | None, **_: Any) -> Te
 def _scaled_mm(self: Tensor, mat2: Tensor, scale_a: Tensor, scale_b: Tensor, **given: Any) -> Tensor:
     product = (self.to(scale_a.dtype) @ mat2.to(scale_a.dtype) * scale_a * scale_b).view(len(self), mat2.shape[1])
     return (product if given["bias"] is None else product + given["bias"]).to(given["out_dtype"])
+
+
+def _scaled_mm_v2(self: Tensor, mat2: Tensor, scale_a: list[Tensor], scale_b: list[Tensor], **given: Any) -> Tensor:
+    (x_scales,), (w_scales,) = scale_a, scale_b
+    if given["recipe_a"] != [F.ScalingType.BlockWise1x128.value]:
+        return _scaled_mm(self, mat2, x_scales, w_scales, **given)
+    k, n = mat2.shape
+    x = self.to(x_scales.dtype) * x_scales.repeat_interleave(128, 1)
+    w = mat2.to(w_scales.dtype) * w_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:k, :n]
+    return (x @ w).to(given["out_dtype"])
