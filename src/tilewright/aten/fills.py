@@ -182,7 +182,8 @@ def _plan_linspace(p: Planner, ends: tuple[Number, Number], steps: int, dtype: t
         dtypes.require_fit(p, end, dtype)
     result = output_for(p, out, (steps,), dtype, None)
     inputs = (tiling.POSITION, *[Scalar(end, dtypes.argument_dtype(dtype)) for end in ends], Scalar(steps, torch.int32))
-    tiling.launch(p, linspace, [result], inputs, (dtype, torch.int32, dtype, dtype, torch.int32), (tl.constexpr(dtype),))
+    rounded_to = dtype, torch.int32, dtype, dtype, torch.int32
+    tiling.launch(p, linspace, [result], inputs, rounded_to, (tl.constexpr(dtype),))
     return result
 
 
