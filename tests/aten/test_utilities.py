@@ -27,7 +27,6 @@ needs_fp8 = pytest.mark.skipif(FP8 not in current_device().target.gemm.fp8_dtype
         lambda x: x.sqrt().nansum(1),
         lambda x: x[:, :40].sqrt().aminmax(dim=0),
         lambda x: x[0].aminmax(),
-        lambda x: x.relu().count_nonzero(1),
         lambda x: torch._foreach_max([x[0], x[1].sqrt(), x[2, :1].clone(), -x[0].abs()]),
         lambda x: torch.eye(40, 70, dtype=x.dtype, device=DEVICE),
         lambda x: [torch.linspace(-1.5, 7, steps, dtype=x.dtype, device=DEVICE) for steps in (0, 1, 2, 2051)],

@@ -1,4 +1,4 @@
-"""Sums, means, products, dot products, counts, any and all."""
+"""Sums, means, products, dot products, any and all."""
 
 from __future__ import annotations
 
@@ -90,16 +90,6 @@ def dot(p: Planner, x: Spec, y: Spec) -> Spec:
         raise Decline("the tensors are not vectors of one length and dtype")
     out = p.empty((), x.dtype)
     reduction.launch(p, DOT, [out], [x, y], [0], (x.dtype,) * 2, (Scalar(0, compute_dtype(x.dtype)),))
-    return out
-
-
-@op(aten.count_nonzero.dim_IntList)
-def count_nonzero(p: Planner, x: Spec, dims: Dims) -> Spec:
-    require_dtypes([x], ALL)
-    dims = reduced_dims(x, dims)
-    out = p.empty(reduced_shape(x, dims, False), torch.int64)
-    start = Scalar(0, torch.int32 if x.numel < 2**31 else torch.int64)
-    reduction.launch(p, SUM, [out], [x], dims, (torch.bool,), (start,))
     return out
 
 
