@@ -75,27 +75,29 @@ def tilewright_depthwise(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
+    OUTPUTS: tl.constexpr = STRIP.outputs
+    TAPS: tl.constexpr = STRIP.taps
     SUM: tl.constexpr = tl.float64 if y.dtype.element_ty == tl.float64 else tl.float32
     first, end, stride = tile_range(tiles)
     for tile in range(first, end, stride):
         start, exists = _start(tile, threads, frame, STRIP)
-        total = tl.zeros((STRIP.threads, STRIP.vector), SUM)
+        total = tl.zeros(start[_X].shape, SUM)
         if bias is not None:
-            total += widen(tl.load(bias + start[_CHANNEL], exists))
-        sums = (total,) * STRIP.outputs
+            total += widen(tl.load(bias + start[_CHANNEL]))
+        sums = _repeated(total, OUTPUTS)
         for step in range(loop.total):
             at, inside = _advance(start, exists, step, loop, frame)
             inputs, weights = _load_inputs(x, at, inside, frame, STRIP), ()  # type: tl.tuple, tl.tuple
-            for tap in tl.static_range(STRIP.taps):
-                weights = weights + (widen(tl.load(w + at[_W] + tap * frame.strides[_W], exists)),)
+            for tap in tl.static_range(TAPS):
+                weights = weights + (widen(tl.load(_along(w + at[_W], tap, frame.strides[_W]))),)
             added = ()  # type: tl.tuple
-            for j in tl.static_range(STRIP.outputs):
+            for j in tl.static_range(OUTPUTS):
                 output = sums[j]
-                for tap in tl.static_range(STRIP.taps):
-                    output = tl.fma(inputs[STRIP.reads[j * STRIP.taps + tap]], weights[tap], output)
+                for tap in tl.static_range(TAPS):
+                    output = tl.fma(inputs[STRIP.reads[j * TAPS + tap]], weights[tap], output)
                 added = added + (output,)
             sums = added
-        for j in tl.static_range(STRIP.outputs):
+        for j in tl.static_range(OUTPUTS):
             pointers, is_output = _output(y, start, exists, j * STRIP.spacing, frame)
             tl.store(pointers, cast(sums[j], y.dtype.element_ty), is_output)
 
@@ -113,34 +115,41 @@ def tilewright_depthwise_weight_gradient(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
+    OUTPUTS: tl.constexpr = STRIP.outputs
+    TAPS: tl.constexpr = STRIP.taps
     first, end, stride = tile_range(tiles)
     for tile in range(first, end, stride):
         start, exists = _start(tile, threads, frame, STRIP)
-        sums = (tl.zeros((STRIP.threads, STRIP.vector), partials.dtype.element_ty),) * STRIP.taps
+        sums = _repeated(tl.zeros(start[_X].shape, partials.dtype.element_ty), TAPS)
         for step in range(loop.total):
             at, inside = _advance(start, exists, step, loop, frame)
             inputs = _load_inputs(x, at, inside, frame, STRIP)
             grads, are_outputs, added = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
-            for j in tl.static_range(STRIP.outputs):
+            for j in tl.static_range(OUTPUTS):
                 pointers, is_output = _output(y, at, inside, j * STRIP.spacing, frame)
                 grads, are_outputs = grads + (widen(tl.load(pointers, is_output, 0)),), are_outputs + (is_output,)
-            for tap in tl.static_range(STRIP.taps):
+            for tap in tl.static_range(TAPS):
                 total = sums[tap]
-                for j in tl.static_range(STRIP.outputs):
+                for j in tl.static_range(OUTPUTS):
                     # Past the last output the gradient is zero, but an infinite input would still make NaN.
-                    summed = tl.fma(inputs[STRIP.reads[j * STRIP.taps + tap]], grads[j], total)
+                    summed = tl.fma(inputs[STRIP.reads[j * TAPS + tap]], grads[j], total)
                     total = tl.where(are_outputs[j], summed, total)
                 added = added + (total,)
             sums = added
-        for tap in tl.static_range(STRIP.taps):
-            tl.store(partials + start[_W] + tap * frame.strides[_W], sums[tap], exists)
+        for tap in tl.static_range(TAPS):
+            tl.store(_along(partials + start[_W], tap, frame.strides[_W]), sums[tap], exists)
+
+
+@triton.jit
+def _repeated(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    return (x,) if COUNT == 1 else (x,) + _repeated(x, COUNT - 1)
 
 
 @triton.jit
 def _start(tile: tl.tensor, threads: Walk, frame: Frame, STRIP: tl.constexpr) -> tl.tuple:
-    """The functions' values for each thread, and whether it has work."""
+    """The functions' values for each thread, and whether it has work. One that has none takes the last one's."""
     thread = tile * STRIP.threads + tl.arange(0, STRIP.threads)[:, None]
-    coordinates, values = unravel(thread, threads.sizes), ()  # type: tl.tuple, tl.tuple
+    coordinates, values = unravel(tl.minimum(thread, threads.total - 1), threads.sizes), ()  # type: tl.tuple, tl.tuple
     for i in tl.static_range(len(threads.functions)):
         value = offset_of(coordinates, threads.functions[i]) + frame.origins[i] + tl.zeros_like(thread)
         values = values + (value + tl.arange(0, STRIP.vector)[None, :] if i <= _CHANNEL else value,)
@@ -161,16 +170,22 @@ def _advance(start: tl.tuple, exists: tl.tensor, step: tl.tensor, loop: Walk, fr
 @triton.jit
 def _load_inputs(x: tl.tensor, at: tl.tuple, inside: tl.tensor, frame: Frame, STRIP: tl.constexpr) -> tl.tuple:
     COLUMNS: tl.constexpr = STRIP.columns
-    inputs, first = (), x + at[_X]  # type: tl.tuple, tl.tensor
+    inputs, width = (), tl.where(inside, frame.bounds[0], 0)  # type: tl.tuple, tl.tensor
     for i in tl.static_range(len(COLUMNS)):
-        is_input = inside & _within(at[_X_COLUMN] + COLUMNS[i], frame.bounds[0])
-        inputs = inputs + (tl.load(first + COLUMNS[i] * frame.strides[_X], is_input, 0),)
+        is_input = _within(at[_X_COLUMN] + COLUMNS[i], width)
+        inputs = inputs + (tl.load(_along(x + at[_X], COLUMNS[i], frame.strides[_X]), is_input, 0),)
     return [widen(each) for each in inputs]
 
 
 @triton.jit
 def _output(y: tl.tensor, at: tl.tuple, inside: tl.tensor, COLUMN: tl.constexpr, frame: Frame) -> tl.tuple:
-    return y + at[_Y] + COLUMN * frame.strides[_Y], inside & (at[_Y_COLUMN] < frame.bounds[1] - COLUMN)
+    return _along(y + at[_Y], COLUMN, frame.strides[_Y]), tl.where(inside, frame.bounds[1] - at[_Y_COLUMN], 0) > COLUMN
+
+
+@triton.jit
+def _along(pointers: tl.tensor, COLUMN: tl.constexpr, stride: tl.tensor) -> tl.tensor:
+    """In 64 bits the distance is computed once for all threads, and not extended for each."""
+    return pointers + COLUMN * tl.cast(stride, tl.int64)
 
 
 @triton.jit

@@ -62,7 +62,7 @@ def ragged_cursor(span: tl.tuple, line: tl.tensor, ALONG_K: tl.constexpr) -> tl.
 @triton.jit
 def gather_row_index(index: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """`index[rows]`, or for a number `rows // index`, or for a Block of windows.py each row's offset."""
-    if hasattr(index, "divisors"):
+    if hasattr(index, "__len__"):
         return place(index, rows.to(tl.int32))[0].to(rows.dtype)
     elif isinstance(index, tl.tensor) and index.dtype.is_ptr():
         return tl.load(index + rows, inside, other=0).to(rows.dtype)
