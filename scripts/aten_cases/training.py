@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from declared_cases import train
@@ -29,8 +31,8 @@ def fused_optimizers(new: Maker) -> None:
         [new(1003, dtype=torch.float16), new(9, dtype=torch.float16)] for _ in range(5)
     )
     step, lr, scale, found_inf = (new(dtype=torch.float32) for _ in range(4))
-    shared = {"lr": lr, "weight_decay": 0.1, "maximize": False, "grad_scale": scale, "found_inf": found_inf}
-    adam = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-3, "amsgrad": True}
+    shared: Any = {"lr": lr, "weight_decay": 0.1, "maximize": False, "grad_scale": scale, "found_inf": found_inf}
+    adam: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-3, "amsgrad": True}
     torch._fused_adamw_(params, grads, means, squares, maxima, [step] * 2, **adam, **shared)
     torch._fused_sgd_(params, grads, means, momentum=0.9, dampening=0.0, nesterov=True, is_first_step=False, **shared)
     torch._amp_foreach_non_finite_check_and_unscale_(grads, found_inf, scale)

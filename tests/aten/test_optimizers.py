@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, current_device, ours, randn, run_ours, served, tensor, with_target
+from support import DEVICE, ON_GPU, current_device, ours, randn, run_ours, served, tensor, with_target
 from support.compare import assert_agrees
 from torch.optim import SGD, Adagrad, Adam, AdamW
 
@@ -55,6 +55,8 @@ def _train(optimizer, options, start, grads, dtype, fused, scaled=False):
 )
 def test_a_fused_step_on_channels_last_weights(optimizer, dtype, options, scaled):
     """A learning rate that is given goes in a tensor."""
+    if optimizer is Adagrad and ON_GPU and torch.__version__ < "2.13":
+        pytest.skip("this torch's Adagrad refuses `fused=True` on a GPU")
     options = options | ({"lr": tensor(options["lr"])} if "lr" in options else {})
     start = _parameters(dtype)
     grads = [[torch.randn_like(x) * size for x in start] for size in (1, 2, 0.25)]

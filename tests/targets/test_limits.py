@@ -64,7 +64,7 @@ WITH_INT64 = {
     "long cumsum": lambda x: (x > 0).view(-1).cumsum(0),
     "embedding gradient": lambda x: torch.ops.aten.embedding_dense_backward(x, x.argmax(1) % 5, 5, -1, False),
 }
-# These need a program for each tile, or float64.
+# These need int64 or float64.
 OTHERS = {
     "nll_loss": lambda x: F.nll_loss(x, x.new_ones(len(x), dtype=torch.int64)),
     "double": lambda x: x.double(),

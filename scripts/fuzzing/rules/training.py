@@ -75,7 +75,9 @@ def _optimizer_step(d: Draw) -> Arguments:
     given |= {"momentum": d.pick("momentum", (0.9, 0.0), costly=True)}
     given |= {} if given["amsgrad"] else {"max_exp_avg_sqs": []}
     given |= {} if given["momentum"] else {"momentum_buffer_list": [], "is_first_step": False}
-    scaler = d.pick("scaler", (0, 1, 2), costly=True)
+    # In torch 2.11, Adagrad's GPU kernel stores the unscaled gradients of only some tensors.
+    unscales = d.device == "cpu" or "adagrad" not in d.pair.family or torch.__version__ >= "2.13"
+    scaler = d.pick("scaler", (0, 1, 2)[: 2 + unscales], costly=True)
     given["found_inf"] = _float(d, "found_inf", (0, 1)) if scaler else None
     return given | {"grad_scale": _float(d, "grad_scale", (4, 0.5)) if scaler == 2 else None}
 

@@ -34,16 +34,17 @@ def _product_by_recipe(d: Draw) -> Arguments:
     m, n, k = d.size("m", least=1), 16 * d.size("n", 16, least=1), 16 * d.size("k", 8, least=1)
     m, k = (4 * m, 8 * k) if kind == "block" else (m, k)
     x, w = (d.random(name, (rows, k), torch.float8_e4m3fn) for name, rows in (("x", m), ("w", n)))
-    recipes, transposed_shapes = {
+    forms: Arguments = {
         "tensor": ([ScalingType.TensorWise] * 2, [(), ()]),
         "row": ([ScalingType.RowWise] * 2, [(1, m), (n, 1)]),
         "block": (
             [ScalingType.BlockWise1x128, ScalingType.BlockWise128x128],
             [(k // 128, m), (cdiv(n, 128), cdiv(k, 512) * 4)],
         ),
-    }[kind]
+    }
+    recipes, transposed_shapes = forms[kind]
     biased = kind != "block" and d.pick("biased", (False, True), costly=True)
-    given = {"self": x, "mat2": w.t(), "bias": d.random("bias", (n,), torch.bfloat16) if biased else None}
+    given: Arguments = {"self": x, "mat2": w.t(), "bias": d.random("bias", (n,), torch.bfloat16) if biased else None}
     for side, recipe, shape in zip("ab", recipes, transposed_shapes):
         scales = d.random(side, shape, torch.float32) / 8
         scales = scales.view(shape[::-1]) if kind == "row" else scales.t()

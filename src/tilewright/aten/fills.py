@@ -181,7 +181,8 @@ def _plan_linspace(p: Planner, ends: tuple[Number, Number], steps: int, dtype: t
     for end in ends:
         dtypes.require_fit(p, end, dtype)
     result = output_for(p, out, (steps,), dtype, None)
-    inputs = (tiling.POSITION, *[Scalar(end, dtypes.argument_dtype(dtype)) for end in ends], Scalar(steps, torch.int32))
+    first, last = [Scalar(end, dtypes.argument_dtype(dtype)) for end in ends]
+    inputs = (tiling.POSITION, first, last, Scalar(steps, torch.int32))
     rounded_to = dtype, torch.int32, dtype, dtype, torch.int32
     tiling.launch(p, linspace, [result], inputs, rounded_to, (tl.constexpr(dtype),))
     return result

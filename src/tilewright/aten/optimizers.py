@@ -307,6 +307,7 @@ def update_scale(
     if streak.numel != 1 or streak.dtype is not torch.int32 or not 0 <= interval < 2**31:
         raise Decline("the growth tracker or its interval is not one int32")
     state = [_one_float(scale), streak._replace(shape=(), strides=())]
-    inputs = [*state, _one_float(found_inf), *_precise(p, growth, backoff), Scalar(interval, torch.int32)]
-    tiling.launch(p, next_scale, state, inputs, tuple([x.dtype for x in (*state, *inputs)]))
+    numbers = (*_precise(p, growth, backoff), Scalar(interval, torch.int32))
+    inputs: list[Spec | Scalar] = [*state, _one_float(found_inf), *numbers]
+    tiling.launch(p, next_scale, state, inputs, (scale.dtype, streak.dtype, *[x.dtype for x in inputs]))
     return scale

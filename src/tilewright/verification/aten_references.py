@@ -20,7 +20,7 @@ _OTHER_CALLS_RESULT = 0.25  # of its largest element: far more than rounding mov
 
 def reference_for(family: str) -> Callable[..., Any] | None:
     if not family.startswith("_scaled_dot_product_"):
-        return {"_grouped_mm": _grouped_mm, "_scaled_mm": _scaled_mm, "_scaled_mm_v2": _scaled_mm_v2}.get(family)
+        return _PRODUCTS.get(family)
     aligns_last_query = family.removesuffix("_backward") == "_scaled_dot_product_flash_attention"
     return partial(_attention_backward if family.endswith("_backward") else _attention, aligns_last_query)
 
@@ -73,3 +73,10 @@ def _scaled_mm_v2(self: Tensor, mat2: Tensor, scale_a: list[Tensor], scale_b: li
     x = self.to(x_scales.dtype) * x_scales.repeat_interleave(128, 1)
     w = mat2.to(w_scales.dtype) * w_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:k, :n]
     return (x @ w).to(given["out_dtype"])
+
+
+_PRODUCTS: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_mm,
+    "_scaled_mm": _scaled_mm,
+    "_scaled_mm_v2": _scaled_mm_v2,
+}

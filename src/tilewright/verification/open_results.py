@@ -78,6 +78,11 @@ def _mean_of_infinities(outcome: Outcome, **_: Any) -> Outcome:
     return {"result 1": outcome["result 1"].nan_to_num(torch.nan, torch.nan, torch.nan)}
 
 
+def _unused_total_weight(outcome: Outcome, reduction: int, **_: Any) -> Outcome:
+    """With a loss for each pixel, PyTorch's GPU kernel does not write it."""
+    return {} if reduction else {"result 1": torch.zeros_like(outcome["result 1"])}
+
+
 def _without(outcome: Outcome, mask: torch.Tensor) -> Outcome:
     return {"the result": torch.where(mask, outcome["the result"].new_zeros(()), outcome["the result"])}
 
@@ -90,5 +95,6 @@ _RULES: dict[str, Callable[..., Outcome]] = {
     "_index_put_impl": _put_twice,
     "native_layer_norm": _mean_of_infinities,
     "native_group_norm": _mean_of_infinities,
+    "nll_loss2d_forward": _unused_total_weight,
     "_grouped_mm": _past_the_last_group,
 }
