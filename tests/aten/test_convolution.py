@@ -72,8 +72,14 @@ def test_depthwise(seed):
 
 @pytest.mark.parametrize(("taps", "stride", "padding"), [(1, 1, 0), (1, 2, 0), (3, 2, 1), (4, 4, 0)])
 def test_a_resnets_layers(taps, stride, padding):
-    x, weight = [channels_last(randn(*shape).round().bfloat16()) for shape in [(2, 16, 9, 8), (24, 16, taps, taps)]]
-    check(x, weight, randn(24).round().bfloat16(), [stride], [padding], [1], False, [0], 1)
+    x, weight = [channels_last(randn(*shape).round().bfloat16()) for shape in [(2, 64, 9, 8), (64, 64, taps, taps)]]
+    check(x, weight, randn(64).round().bfloat16(), [stride], [padding], [1], False, [0], 1)
+
+
+@pytest.mark.parametrize("layout", [channels_last, torch.Tensor.contiguous])
+def test_a_wide_depthwise_filter(layout):
+    x, weight = [layout(randn(*shape).round().bfloat16()) for shape in [(2, 8, 13, 27), (8, 1, 7, 7)]]
+    check(x, weight, randn(8).round().bfloat16(), [1], [3], [1], False, [0], 8)
 
 
 @pytest.mark.parametrize("groups", [1, 4])

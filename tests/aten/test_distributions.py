@@ -1,6 +1,7 @@
 """On an NVIDIA GPU, PyTorch's own numbers. Everywhere, those of its loops as written in Python integers."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -177,7 +178,7 @@ def _drawn_call(draw):
     x = torch.rand(shape, device=DEVICE).to(draw.choice(FLOATS))
     x = draw.choice([x, x, x.transpose(0, -1), x[..., ::2]])
     a, b, high = draw.uniform(-3, 0), draw.uniform(0.1, 9), draw.choice([2, 1000, 2**28 - 1, 2**28, 2**45])
-    rows = x.reshape(-1, x.shape[-1]) + 0.01
+    rows = x.reshape(-1, x.shape[-1])[:, : 2**24] + 0.01
     return draw.choice(
         [
             lambda g: x.uniform_(a, b, generator=g),
@@ -229,3 +230,9 @@ def test_each_replay_of_a_graph_draws_what_eager_calls_would():
     replayed = [graph.replay() or result.clone() for _ in range(3)]
     seeded()
     assert all(torch.equal(each, step()) for each in replayed)
+
+
+def test_a_graphs_seed_is_not_loaded_over_its_own_address():
+    (kernel,) = tw.compile(lambda: torch.empty(256).uniform_(), target="sm90", mode="all")
+    loads = re.findall(r"ld\.global\.b64 \{ (%rd\d+) \}, \[ (%rd\d+)", kernel.stages["ptx"])
+    assert len(loads) == 2 and all(result != address for result, address in loads)

@@ -28,7 +28,7 @@ from tilewright.kernels.pointwise import tiling
 from tilewright.kernels.pointwise.copying import contiguous, copy
 
 MOST_TAPS = 32  # along one axis, since the strip's are unrolled
-_OUTPUTS, _VECTOR, _WARPS = 8, 4, 4
+_OUTPUTS, _LONG_STRIP, _VECTOR, _WARPS = 8, 14, 4, 4
 _LANES = (16, 8)  # vectors of channels that neighbouring threads take, before they move to the next row
 _INTERPRETED_THREADS = 4096
 _THREADS_PER_SM, _LEAST_STEPS = 1024, 8  # for the weight's gradient, where each thread leaves partial sums
@@ -60,7 +60,7 @@ def convolve(p: Planner, call: Correlation, bias: Spec | None, is_transposed: bo
         call = call._replace(weight=packed)
     bias = bias and contiguous(p, bias)
     for part in phases(p, call, bias) if is_transposed else [call]:
-        at = _Coordinates(p, part, by_channel, vector)
+        at = _Coordinates(p, part, by_channel, vector, may_be_long=True)
         threads = [*at.lanes, *at.rows, at.strips, at.channels, at.images]
         at.launch(tilewright_depthwise, (part.out, part.x, part.weight, bias), threads, at.taps or [Coordinate(1)])
 
@@ -103,13 +103,19 @@ def _vector(x: Spec, by_channel: bool) -> int:
     return vector if by_channel and are_multiples(vector, x.shape[1]) else 1
 
 
+def _outputs(size: int, taps: int, may_be_long: bool) -> int:
+    """Of a strip. A long one loads less for each, unless much of it is wasted or its sums crowd the registers."""
+    wastes_more = cdiv(size, _LONG_STRIP) * _LONG_STRIP > cdiv(size, _OUTPUTS) * _OUTPUTS + size // 16
+    return _LONG_STRIP if may_be_long and 5 <= taps <= 9 and not wastes_more else _OUTPUTS
+
+
 class _Coordinates:
     """Neighbouring threads follow memory: along the channels, or else along the last axis. The strip takes the next.
 
     An image with no next axis has its strip along the last one too, with a warp's width between a thread's outputs.
     """
 
-    def __init__(self, p: Planner, call: Correlation, by_channel: bool, vector: int) -> None:
+    def __init__(self, p: Planner, call: Correlation, by_channel: bool, vector: int, may_be_long: bool = False) -> None:
         self._p, self._call = p, call
         y, x, w, axes = call
         last, warp = len(x.shape) - 1, p.target.warp_size
@@ -117,12 +123,13 @@ class _Coordinates:
         self._dim = dim = last if by_channel or is_flat else last - 1
         spacing = warp if is_flat and y.shape[dim] > warp * _OUTPUTS // 2 else 1
         axis, threads = axes[dim - 2], _INTERPRETED_THREADS if p.target.interpreted else _WARPS * warp
-        self.strip = _strip(_OUTPUTS, spacing, int(w.shape[dim]), axis.stride, axis.dilation, vector, threads)
+        outputs = _outputs(cdiv(y.shape[dim], spacing), w.shape[dim], may_be_long or vector == 1)
+        self.strip = _strip(outputs, spacing, int(w.shape[dim]), axis.stride, axis.dilation, vector, threads)
 
         others = [other for other in range(last, 1, -1) if other != dim]
         self.rows = [self._outputs(other) for other in others]
         self.taps = [self._taps(other) for other in others]
-        self.strips = self._along_strip(cdiv(y.shape[dim], spacing * _OUTPUTS), spacing * _OUTPUTS)
+        self.strips = self._along_strip(cdiv(y.shape[dim], spacing * outputs), spacing * outputs)
         self.images = Coordinate(x.shape[0], x.strides[0], y.strides[0], bounded=(0, 1))
         vectors, lanes = x.shape[1] // vector, 1
         if by_channel:

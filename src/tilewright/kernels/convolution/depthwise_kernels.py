@@ -127,7 +127,7 @@ def tilewright_depthwise_weight_gradient(
             grads, are_outputs, added = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
             for j in tl.static_range(OUTPUTS):
                 pointers, is_output = _output(y, at, inside, j * STRIP.spacing, frame)
-                grads, are_outputs = grads + (widen(tl.load(pointers, is_output, 0)),), are_outputs + (is_output,)
+                grads, are_outputs = grads + (_widen(tl.load(pointers, is_output, 0)),), are_outputs + (is_output,)
             for tap in tl.static_range(TAPS):
                 total = sums[tap]
                 for j in tl.static_range(OUTPUTS):
@@ -174,7 +174,7 @@ def _load_inputs(x: tl.tensor, at: tl.tuple, inside: tl.tensor, frame: Frame, ST
     for i in tl.static_range(len(COLUMNS)):
         is_input = _within(at[_X_COLUMN] + COLUMNS[i], width)
         inputs = inputs + (tl.load(_along(x + at[_X], COLUMNS[i], frame.strides[_X]), is_input, 0),)
-    return [widen(each) for each in inputs]
+    return [_widen(each) for each in inputs]
 
 
 @triton.jit
@@ -186,6 +186,15 @@ def _output(y: tl.tensor, at: tl.tuple, inside: tl.tensor, COLUMN: tl.constexpr,
 def _along(pointers: tl.tensor, COLUMN: tl.constexpr, stride: tl.tensor) -> tl.tensor:
     """In 64 bits the distance is computed once for all threads, and not extended for each."""
     return pointers + COLUMN * tl.cast(stride, tl.int64)
+
+
+@triton.jit
+def _widen(x: tl.tensor) -> tl.tensor:
+    """A shift takes one instruction for the upper bfloat16 of a word, where a conversion takes two."""
+    if x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return widen(x)
 
 
 @triton.jit

@@ -13,8 +13,8 @@ from tilewright.core.policy import Pins
 from tilewright.kernels.gemm import matrices, packed
 from tilewright.kernels.gemm.config import GemmConfig, merged
 from tilewright.kernels.gemm.epilogue import PLAIN, Epilogue, epilogue_arguments, in_vectors
-from tilewright.kernels.gemm.heuristics import fast_mode
-from tilewright.kernels.gemm.heuristics.ranking import led_by, rank, rank_under
+from tilewright.kernels.gemm.heuristics import fast_mode, windows_choices
+from tilewright.kernels.gemm.heuristics.ranking import led_by, rank_under
 from tilewright.kernels.gemm.heuristics.resources import (
     is_swapped,
     most_row_tiles,
@@ -45,7 +45,6 @@ _SHARING_ROWS = 128  # a shorter tile only streams its weights, and shares nothi
 _STEPS_WORTH_A_PROGRAM = 16
 _SUM_TILE = (4, 128)
 _MOST_GROUPS = 4096
-_BY_POINTER = (("is_persistent", False), ("warp_specialized", False))
 
 _tiling = cache(Tiling)  # constants are told apart by identity
 
@@ -167,12 +166,11 @@ def _choose(p: Planner, problem: Problem, pins: Pins, against_gluon: Callable[[]
 
 
 def _choose_for_windows(p: Planner, problem: Problem) -> GemmConfig:
-    """Only the pipeline of loads by pointer reads them, and the tuner cannot time them."""
-    ranking = rank(problem, p.target, _BY_POINTER, p.policy.batch_invariant)
-    p.decisions.append(ranking)
-    if not (configs := [config for config, _ in ranking.candidates if config.block_m > 1][p.attempt :]):
+    """The tuner cannot time such a product, and no pin applies to it."""
+    p.decisions.append(configs := windows_choices.configs(problem, p.target, p.policy.batch_invariant))
+    if p.attempt >= len(configs):
         raise Decline(f"no tile of a product fits {p.target.name}")
-    return configs[0]
+    return configs[p.attempt]
 
 
 def _finish(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], epilogue: Epilogue) -> None:

@@ -16,7 +16,10 @@ import triton.language as tl
 
 from tilewright.core import Multiple, Scalar, Spec, are_multiples
 from tilewright.core.spec import ALIGNMENT, Shape
+from tilewright.kernels.hints import ONE
 from tilewright.kernels.lang.indexing import offset_of
+
+_LONG_RUN = 64  # a whole step along K, whose coordinates are then the same in every thread
 
 
 class Coordinate(NamedTuple):
@@ -26,13 +29,15 @@ class Coordinate(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Coordinates, fastest first. If the first is the channel, it counts vectors of `channels` elements."""
+    """Coordinates, fastest first. The first counts runs of elements, each of which needs one division."""
 
     total: Any
     divisors: Any  # (size, multiplier, shift) for each but the last
     strides: Any
-    steps: Any  # for each axis of the image. Its coordinates follow the channel
-    channels: Any  # or 0
+    steps: Any  # for each axis of the image
+    first_axis: Any  # the coordinate that moves along it
+    run: Any
+    run_stride: Any
 
 
 class WindowOperand(NamedTuple):
@@ -76,29 +81,37 @@ class Windows(NamedTuple):
     @property
     def vector(self) -> int:
         """How many channels one load may take."""
-        strides = [x.stride for x in (self.batch, *self.taps[1:], *self.others) if x.size > 1]
+        strides = [x.stride for x in (self.batch, *self.taps[1:], *self.others)]
         vector = ALIGNMENT // self.dtype.itemsize if self.tensor.aligned else 1
         while not are_multiples(vector, self.taps[0].size, self.origin, *strides):
             vector //= 2
         return vector
 
     def argument(self) -> WindowOperand:
-        vector, axes, (channel, *taps) = self.vector, len(self.bounds), self.taps
-        inner = block([Coordinate(channel.size // vector, vector), *taps], vector, axes, channels=vector)
-        outer = block(self.others, vector, axes)
-        offsets = [Multiple(x, vector) for x in (self.batch.stride * (self.batch.size > 1), self.origin)]
+        vector, axes = self.vector, len(self.bounds)
+        inner = block(self.taps, vector, _run(self.taps[0], vector), slice(1, 1 + axes))
+        outer = block(self.others, vector, 1 if axes else _run(self.others[0], 1), slice(0, axes))
+        offsets = [Multiple(x, vector) for x in (self.batch.stride, self.origin)]
         sides = (outer, inner) if self.k_major else (inner, outer)
         return WindowOperand(self.tensor, offsets[0], offsets[1], *sides, self.starts, self.bounds)
 
 
-def block(coordinates: Sequence[Coordinate], vector: int = 1, axes: int = 0, channels: int = 0) -> Block:
-    sizes = [x.size for x in coordinates]
+def _run(first: Coordinate, otherwise: int) -> int:
+    return _LONG_RUN if are_multiples(_LONG_RUN, first.size) else otherwise
+
+
+def block(coordinates: Sequence[Coordinate], vector: int = 1, run: int = 1, axes: slice = slice(0, 0)) -> Block:
+    """`vector` divides each stride but that of the channel, which is 1."""
+    first, *others = coordinates
+    sizes, strides, steps = zip(first._replace(size=first.size // run, stride=first.stride * run), *others)
     return Block(
-        Multiple(prod(sizes) * channels, channels) if channels else prod(sizes),
+        Multiple(prod(sizes) * run, run),
         tuple(map(_divisor, sizes[:-1])),
-        Multiple(tuple([x.stride if vector == 1 or x.size > 1 else 0 for x in coordinates]), vector),
-        tuple([x.step for x in coordinates[bool(channels) :][:axes]]),
-        tl.constexpr(channels),
+        Multiple(strides, vector),
+        steps[axes],
+        tl.constexpr(axes.start),
+        tl.constexpr(run),
+        ONE if run == 1 or first.stride == 1 else Multiple(first.stride, vector),
     )
 
 
@@ -111,8 +124,8 @@ def _divisor(size: int) -> tuple[Any, ...]:
 @triton.jit
 def place(side: Block, index: tl.tensor) -> tl.tuple:
     """Each index's offset, and its positions."""
-    CHANNELS: tl.constexpr = side.channels
-    rest, coordinates = index // CHANNELS if CHANNELS > 1 else index, ()  # type: Any, tl.tuple
+    RUN: tl.constexpr = side.run
+    rest, coordinates = index // RUN if RUN > 1 else index, ()  # type: Any, tl.tuple
     for i in tl.static_range(len(side.divisors)):
         size, multiplier, shift = side.divisors[i]
         # Unlike `umulhi`, this leaves Triton its knowledge that a vector's elements have one quotient.
@@ -121,9 +134,9 @@ def place(side: Block, index: tl.tensor) -> tl.tuple:
         rest, coordinates = quotient, coordinates + (rest - quotient * size,)
     coordinates, positions = coordinates + (rest,), ()  # type: tl.tuple, tl.tuple
     for axis in tl.static_range(len(side.steps)):
-        positions = positions + (coordinates[axis + (CHANNELS > 0)] * side.steps[axis],)
+        positions = positions + (coordinates[side.first_axis + axis] * side.steps[axis],)
     offset = offset_of(coordinates, side.strides)
-    return offset + index % CHANNELS if CHANNELS > 1 else offset, positions
+    return offset + index % RUN * side.run_stride if RUN > 1 else offset, positions
 
 
 @triton.jit

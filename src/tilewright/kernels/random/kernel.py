@@ -84,11 +84,15 @@ def draw(
 @triton.jit
 def _start(stream: Stream) -> tl.tuple:
     """The key, and the first counter of each subsequence."""
-    seed, offset = stream.seed, stream.offset
-    if stream.offset_in_graph >= 0:
-        seed = tl.load(seed.to(tl.pointer_type(tl.int64)))
-        offset = tl.load(offset.to(tl.pointer_type(tl.int64))) + stream.offset_in_graph
-    return seed.to(tl.uint64), offset.to(tl.uint64) >> 2
+    in_graph = stream.offset_in_graph >= 0
+    offset = _value(stream.offset, in_graph) + tl.maximum(stream.offset_in_graph, 0)
+    return _value(stream.seed, in_graph).to(tl.uint64), offset.to(tl.uint64) >> 2
+
+
+@triton.jit
+def _value(word: tl.tensor, is_address: tl.tensor) -> tl.tensor:
+    """Under an `if`, Triton 3.6 gives the load's result and its address one register, and clears it before the load."""
+    return tl.where(is_address, tl.load(word.to(tl.pointer_type(tl.int64)), is_address), word)
 
 
 @triton.jit
