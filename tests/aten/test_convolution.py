@@ -55,6 +55,8 @@ def drawn_call(draw, groups, inputs, outputs):
     x, weight, bias = [randn(*shape).round().to(dtype) for shape in shapes]
     x = draw.choice([x, channels_last(x), channels_last(x), x.flip(-1).transpose(0, -1).contiguous().transpose(0, -1)])
     weight = draw.choice([weight, channels_last(weight)])
+    if rank == 3 and not ON_GPU:
+        x, weight = x.clone(memory_format=torch.contiguous_format), weight.clone(memory_format=torch.contiguous_format)
     return x, weight, bias, stride, padding, dilation, transposed, extra, groups
 
 

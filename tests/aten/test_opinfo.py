@@ -10,7 +10,7 @@ import torch
 from support import DEVICE, ON_GPU, ours, run_ours
 from support.calls import copy_of, outcome
 from support.compare import assert_agrees, in_float64
-from support.opinfo import OPINFOS
+from support.opinfo import OPINFOS, RANDOM
 from torch.utils._pytree import tree_leaves, tree_map
 
 import tilewright as tw
@@ -30,6 +30,8 @@ EXPECTED_DECLINES = {
     "the input is empty, or does not end in the normalized shape",
     "the input is empty, or the groups do not divide its channels",
     "there is no atomic addition of bfloat16",
+    "there is nothing to draw",
+    "several samples are asked for",
 }
 
 
@@ -95,6 +97,20 @@ def _without_tie_order(function):
     return call
 
 
+def _without_values(function):
+    """PyTorch's CPU generator has another stream than ours, so only the results' layouts can agree."""
+
+    def call(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype).zero_()
+
+    return call
+
+
+def _seeded(function):
+    return lambda *args, **kwargs: torch.manual_seed(0) and function(*args, **kwargs)
+
+
 class _Trial(NamedTuple):
     function: object
     sample: object
@@ -103,11 +119,15 @@ class _Trial(NamedTuple):
 
 def _trials(info, sample):
     function = _without_tie_order(info.op) if info.name in ("sort", "topk") else info.op
+    in_place = info.inplace_variant
+    if info.name.removeprefix("nn.functional.") in RANDOM:
+        repeatable = _seeded if ON_GPU else _without_values
+        function, in_place = repeatable(function), in_place and repeatable(in_place)
     yield _Trial(_with_gradients(function), sample)
     yield _Trial(_with_gradients(function), sample.noncontiguous())
     yield _Trial(_with_gradients(function, expanded=True), sample, _expanded)
-    if info.inplace_variant:
-        yield _Trial(info.inplace_variant, sample, _copies)
+    if in_place:
+        yield _Trial(in_place, sample, _copies)
     if info.supports_out:
         yield _Trial(function, sample, _with_out(_call(info.op, sample, _copies)))
 

@@ -17,8 +17,13 @@ _ALSO = {
     *("bfloat16", "bool", "byte", "char", "double", "float", "half", "int", "long", "short", "contiguous"),
     *("celu", "logsigmoid", "prelu", "relu6", "selu", "softsign", "tanhshrink", "entr", "xlog1py"),
     *("matmul", "__rmatmul__", "linear"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
 }
-_NAMES = {op.family for op in REGISTRY.values()} | _ALSO
+RANDOM = {
+    *("uniform", "normal", "bernoulli", "exponential", "multinomial", "dropout", "dropout2d"),
+    *("randn", "rand_like", "randn_like", "randint", "randint_like"),
+}
+_NAMES = {op.family for op in REGISTRY.values()} | _ALSO | RANDOM
 
 OPINFOS = [
     info

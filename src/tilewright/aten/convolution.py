@@ -120,7 +120,10 @@ def _gives_channels_last(p: Planner, x: Spec, weight: Spec) -> bool:
         weight = weight._replace(
             shape=(outputs, inputs, 1, taps), strides=(*strides[:2], taps * strides[2], strides[2])
         )
-    return suggests_channels_last(x) or suggests_channels_last(weight)
+    is_suggested = suggests_channels_last(x) or suggests_channels_last(weight)
+    if is_suggested and len(x.shape) == 5 and p.target.device_type == "cpu":
+        raise Decline("the layout of PyTorch's 3-D result depends on the CPU")
+    return is_suggested
 
 
 @convolution_op(aten.convolution.default)

@@ -32,6 +32,8 @@ from tilewright.bench import (
     quantised,
     runner,
     sampler,
+    vision_models,
+    vision_operators,
     waiting,
     workloads,
 )
@@ -68,6 +70,7 @@ _TRANSFORMERS_GROUPS: _Groups = {
     **delta_rule.GROUPS,
     **sampler.GROUPS,
     **continuous_batching.GROUPS,
+    **vision_models.GROUPS,
 }
 _SEEDED_GROUPS = (
     *model_generation.GROUPS,
@@ -79,6 +82,8 @@ _SEEDED_GROUPS = (
     *fp8_training.GROUPS,
     *quantised.GROUPS,
     *packed_products.GROUPS,
+    *vision_models.GROUPS,
+    *vision_operators.GROUPS,
 )
 _FAMILIES: dict[str, Collection[str]] = {"experts": experts.GROUPS, "models": _MODEL_GROUPS}
 _DEFAULT_GROUPS = ("pointwise", "reductions", "backward", "host", "gemm", "swiglu", "overheads")
@@ -89,6 +94,7 @@ _GROUPS: _Groups = {
     **_TRANSFORMERS_GROUPS,
     **drawn.GROUPS,
     **layers.GROUPS,
+    **vision_operators.GROUPS,
     **overheads.GROUPS,
 }
 
