@@ -12,6 +12,7 @@ from support.calls import copy_of, outcome
 from support.compare import assert_same_layout
 
 import tilewright as tw
+from tilewright.kernels.movement import row_sums
 
 aten = torch.ops.aten
 
@@ -152,6 +153,15 @@ def test_embedding_gradient_is_summed_in_float32():
 
 def test_ids_whose_sort_keys_need_64_bits():
     check(put, values(2**25, dtype=torch.float16), [2**25 - 1 - ids(5, 70) * 2**22], values(70), True)
+
+
+def test_ids_that_are_sorted_by_radix(monkeypatch):
+    """Most are the padding index, whose rows cost the interpreter little."""
+    monkeypatch.setattr(row_sums, "_MAX_RANKED_IDS", 1024)
+    index, grad = torch.full((1100,), 7, device=DEVICE), values(1100, 3)
+    index[::50] = ids(2, 22) * 256 + 1
+    expected = grad.new_zeros(300, 3).index_add_(0, index, grad).index_fill_(0, tensor(7), 0)
+    torch.testing.assert_close(served(torch.ops.aten.embedding_dense_backward, grad, index, 300, 7, False), expected)
 
 
 def test_offsets_past_32_bits():

@@ -72,11 +72,11 @@ def test_layouts(layout, dim):
 PATHS = {
     "rounds": (128, 8, ["topk_by_rounds"]),
     "rounds over the whole line": (16, 16, ["topk_by_rounds"]),
-    "whole sort": (100, 40, ["sort_runs"]),
-    "threshold": (1500, 5, ["select_by_threshold", "sort_runs"]),
-    "groups": (9001, 50, ["group_minima", *["select_by_threshold"] * 2, "sort_runs"]),
-    "groups of groups": (66000, 1025, [*["group_minima"] * 2, *["select_by_threshold"] * 3, "sort_runs"]),
-    "merges": (4200, 2100, ["sort_runs", "merge_runs", "merge_runs"]),
+    "whole sort": (100, 40, ["bitonic_sort"]),
+    "threshold": (1500, 5, ["select_by_threshold", "bitonic_sort"]),
+    "groups": (9001, 50, ["group_minima", *["select_by_threshold"] * 2, "bitonic_sort"]),
+    "groups of groups": (66000, 1025, [*["group_minima"] * 2, *["select_by_threshold"] * 3, "radix_sort_lines"]),
+    "radix": (4200, 2100, ["radix_count", "radix_scatter"] * 4),
 }
 
 
@@ -104,8 +104,32 @@ def test_values_that_differ_only_in_their_last_bits(k):
     _check_topk(x, k)
 
 
-def test_sort_of_a_line_longer_than_a_run():
-    _check_sort(_edges(torch.int64, 1100), descending=True)
+@every_dtype
+def test_radix_sort_of_edge_values_in_one_tile(dtype):
+    _check_sort(_edges(dtype, 2500), descending=dtype.itemsize in (1, 4))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "descending"), [(torch.int8, True), (torch.bfloat16, False), (torch.float64, True)], ids=str
+)
+def test_radix_sort_of_edge_values_in_passes(dtype, descending):
+    _check_sort(_edges(dtype, 4100), descending=descending)
+
+
+def test_sort_of_bools():
+    _check_sort(randn(2, 50) > 0)
+    _check_sort(randn(1100) > 0, descending=True)
+
+
+def test_radix_sort_of_strided_lines():
+    _check_sort(randn(4097, 2, dtype=torch.float16), 0)
+    _check_sort(randn(8400, dtype=torch.float16)[::2])
+
+
+def test_radix_sort_of_so_many_tiles_that_a_launch_sums_their_counts():
+    x = torch.randint(256, (17 * 4096 + 1,), dtype=torch.uint8, device=DEVICE)
+    assert "radix_sum_counts" in [launch.kernel.__name__ for launch in _launches(SM90, x.sort)]
+    _check_sort(x)
 
 
 def test_scalars_empty_inputs_and_outputs():
@@ -155,19 +179,30 @@ def test_a_new_size_is_not_a_new_compile():
     assert 1 <= device.compiles <= 2
 
 
-def test_fast_mode_leaves_long_sorts_to_pytorch():
+def test_fast_mode_takes_long_sorts_only_with_ptx():
     x = randn(2, 20000)
-    assert _launches(SM90, lambda: x.topk(50), mode="fast")
-    with ours(mode="fast"):
-        x.topk(5000), x.sort()
-    assert {"topk", "sort.stable"} <= tw.report().declined.keys()
+    for call in (x.sort, lambda: x.topk(1000), lambda: x.topk(5000)):
+        assert any("radix" in launch.kernel.__name__ for launch in _launches(SM90, call, mode="fast"))
+        assert not any("radix" in launch.kernel.__name__ for launch in _launches(GFX942, call, mode="fast"))
+    _launches(SM90, lambda: x.topk(5000, sorted=False), mode="fast")
+    assert "topk" in tw.report().declined
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("length", [4096, 5000])
+def test_the_largest_radix_tiles_fit_in_shared_memory(length):
+    """Triton counts only its own share, and a launch fails if the two pass 48 KiB."""
+    launch = _launches(SM90, randn(length).double().sort)[-1]
+    kernel = compile_variant(Variant(launch), SM90)
+    assert kernel.asm["ptx"].count(f"memory[{launch.constants['BYTES']}]") == 1
+    assert launch.constants["BYTES"] + kernel.metadata.shared <= 48 * 1024
 
 
 @pytest.mark.parametrize("target", [SM90, GFX942], ids=lambda target: target.name)
 def test_kernels_compile(target):
     router, logits, ids = randn(64, 128), randn(2, 9000, dtype=torch.bfloat16), randn(4, 8).long()
     launches = _launches(target, lambda: (router.topk(8), logits.topk(8), ids.sort()))
-    launches.append(_launches(target, logits.sort)[-1])
+    launches.append(_launches(target, logits.sort)[0])
     kernels = [compile_variant(Variant(launch), target) for launch in launches]
     assert len({kernel.name for kernel in kernels}) == 5
     if target is SM90:

@@ -60,7 +60,7 @@ WITH_INT64 = {
     "topk": lambda x: x.topk(3),
     "topk by threshold": lambda x: x.view(2, -1).topk(20),
     "sort": lambda x: x.sort(stable=True),
-    "long sort": lambda x: x.view(-1).sort(stable=True),
+    "long sort": lambda x: x.view(2, -1).half().sort(stable=True),
     "long cumsum": lambda x: (x > 0).view(-1).cumsum(0),
     "embedding gradient": lambda x: torch.ops.aten.embedding_dense_backward(x, x.argmax(1) % 5, 5, -1, False),
 }
@@ -135,7 +135,7 @@ def test_twelve_programs_of_one_warp_do_the_work_of_more(name):
 
 @pytest.mark.parametrize("name", WITH_INT64)
 def test_two_programs_do_the_work_of_more(name):
-    x = torch.randn((18, 1000) if name in ("topk by threshold", "long cumsum") else (18, 128))
+    x = torch.randn((18, 1000) if name in ("topk by threshold", "long sort", "long cumsum") else (18, 128))
     report, launches = run_under(TWO_PROGRAMS, lambda: WITH_INT64[name](x))
     assert launches and report.ran and not report.declined, report
 

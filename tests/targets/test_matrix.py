@@ -41,7 +41,7 @@ def test_no_kernel_is_left_out(monkeypatch):
     assert not matrix.missing_kernels()
     monkeypatch.setattr(matrix, "CASES", ["sort"])
     missing = {name.rpartition(".")[2] for name in matrix.missing_kernels()}
-    assert {"gemm", "tilewright_gather", "scan_segments"} <= missing and not {"sort_runs", "locate"} & missing
+    assert {"gemm", "tilewright_gather", "scan_segments"} <= missing and not {"radix_sort_lines", "locate"} & missing
 
 
 def test_the_command_fails_for_a_spill_a_missing_instruction_or_a_crash(monkeypatch, capsys):

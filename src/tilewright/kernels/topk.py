@@ -15,7 +15,7 @@ from tilewright.kernels.lang.grid import launch_tiles, tile_range
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key
 from tilewright.kernels.lines import Lines, LineView, address, hint_bound, locate_lines
-from tilewright.kernels.sort import Sorted, store_sorted
+from tilewright.kernels.sorting_network import UNSIGNED, Sorted, store_sorted
 
 _ROUNDS_TILE = 512  # elements
 _ROUNDS_WARPS = 1  # more warps would share a long line, and need a barrier in every round
@@ -24,8 +24,6 @@ _SELECT_ELEMENTS_PER_THREAD = 16
 _MIN_GROUP, _MAX_GROUP = 4, 256
 _MINIMA_TILE = 4096  # elements
 MAX_SELECT_K = _MAX_SELECT_BLOCK // _MIN_GROUP
-
-_UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
 @triton.jit
@@ -213,7 +211,7 @@ def select_top(p: Planner, lines: Lines, x: LineView, length: int, k: int, large
         group = min(max(next_power_of_2(isqrt(length // k)), _MIN_GROUP), _MAX_GROUP)
         group = min(group, _MAX_SELECT_BLOCK // next_power_of_2(k))
         count, blocks = cdiv(length, group), cdiv(length, _MINIMA_TILE)
-        minima = lines.scratch(p, count, _UNSIGNED[x.base.dtype.itemsize])
+        minima = lines.scratch(p, count, UNSIGNED[x.base.dtype.itemsize])
         launch_tiles(
             p,
             group_minima,

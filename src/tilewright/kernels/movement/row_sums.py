@@ -18,13 +18,17 @@ from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import launch_tiles, tile_range
 from tilewright.kernels.lang.indexing import unravel
+from tilewright.kernels.lines import lines_along
 from tilewright.kernels.pointwise.copying import contiguous
+from tilewright.kernels.sort import MAX_LENGTH, launch_sort
+from tilewright.kernels.sorting_network import Sorted
 
-# The sort compares every id with every other, which beats a radix sort's launches only on short lists.
-_MAX_IDS_IN_FAST_MODE = 2**14
-_MAX_IDS = 2**17
+# Comparing every id with every other takes one launch, which beats a radix sort's on lists up to this long.
+_MAX_RANKED_IDS = 2**13
+_MANY_IDS, _NARROW = 2**14, 64  # each id takes a program, which a narrower row leaves almost idle
 
-_IDS_PER_PROGRAM = 16  # that the sort ranks
+_IDS_PER_PROGRAM = 16  # that the rank sort ranks
+_CHECKED_IDS = tl.constexpr(1024)  # in a tile
 _ID_LOADS_IN_FLIGHT = 8  # per thread
 _CHUNK = 64  # sorted ids
 _ROW_LOADS_IN_FLIGHT = 4
@@ -38,19 +42,33 @@ class _Ids(NamedTuple):
 
 
 @triton.jit
-def _id_keys(ids: _Ids, positions: tl.tensor, WRAP: tl.constexpr, KEY: tl.constexpr) -> tl.tuple:
-    """Returns distinct keys that order by id and then by position, the ids, and which ids are in range.
-
-    An id that is skipped or out of range becomes `ids.rows`, so it sorts last.
-    """
+def _load_ids(ids: _Ids, positions: tl.tensor, WRAP: tl.constexpr) -> tl.tuple:
+    """Returns the ids, and which are in range. One that is skipped or is not becomes `ids.rows`, so it sorts last."""
     exists = positions < ids.length
     row = tl.load(ids.base + positions, exists, other=0)
     if WRAP:
         row = tl.where(row < 0, row + ids.rows, row)
     used = exists & (row != ids.skipped)
     in_range = (row >= 0) & (row < ids.rows)
-    row = tl.where(used & in_range, row, ids.rows).to(tl.int32)
-    return row.to(KEY) * ids.length + positions, row, in_range | ~exists
+    return tl.where(used & in_range, row, ids.rows).to(tl.int32), in_range | ~exists
+
+
+@triton.jit
+def _id_keys(ids: _Ids, positions: tl.tensor, WRAP: tl.constexpr, KEY: tl.constexpr) -> tl.tuple:
+    """Returns distinct keys that order by id and then by position, and the results of `_load_ids`."""
+    row, valid = _load_ids(ids, positions, WRAP)
+    return row.to(KEY) * ids.length + positions, row, valid
+
+
+@triton.jit(debug=True)
+def tilewright_check_ids(ids: _Ids, out: tl.tensor, tiles: tl.tensor, WRAP: tl.constexpr, PDL: tl.constexpr) -> None:
+    wait_for_predecessor(PDL)
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        positions = tile * _CHECKED_IDS + tl.arange(0, _CHECKED_IDS)
+        rows, valid = _load_ids(ids, positions, WRAP)
+        tl.store(out + positions, rows, positions < ids.length)
+        tl.device_assert(valid, "index out of bounds")
 
 
 @triton.jit(debug=True)
@@ -171,37 +189,49 @@ def sum_rows(
     """
     count, rows = ids.numel, table.shape[0]
     width = table.numel // rows
-    if count > (_MAX_IDS_IN_FAST_MODE if p.policy.mode == "fast" else _MAX_IDS):
-        raise Decline("PyTorch's sort is faster for this many indices")
     if p.policy.mode == "fast" and width == 1:
         raise Decline("PyTorch is quicker at summing single elements")
+    if p.policy.mode == "fast" and count > _MANY_IDS and (width < _NARROW or not p.target.has_ptx):
+        raise Decline("PyTorch is quicker at summing so many narrow rows, or at sorting their indices")
     warps = p.target.pointwise.warps
     vector = p.target.vector_bytes // table.dtype.itemsize
-    threads = warps * p.target.warp_size
-    columns = threads * vector
+    columns = warps * p.target.warp_size * vector
     blocks, chunks = cdiv(width, columns), cdiv(count, _CHUNK)
-    if rows >= 2**31 or count * blocks >= 2**31:
+    if rows >= 2**31 or count * blocks > MAX_LENGTH:
         raise Decline("the table or the source has too many rows")
 
     p.computes_in(torch.int64)
     ids, source = contiguous(p, ids), contiguous(p, source)
-    ordered = p.empty((count,), torch.int32), p.empty((count,), torch.int32)
-    launch_tiles(
-        p,
-        tilewright_sort_ids,
-        cdiv(count, _IDS_PER_PROGRAM),
-        _Ids(ids, count, rows, skipped),
-        ordered,
-        WRAP=wrap,
-        KEY=torch.int32 if (rows + 1) * count + _ID_LOADS_IN_FLIGHT * threads < 2**31 else torch.int64,
-        RANKED=_IDS_PER_PROGRAM,
-        COMPARED=threads,
-        UNROLL=_ID_LOADS_IN_FLIGHT,
-        num_warps=warps,
-    )
+    ordered = _sort_ids(p, _Ids(ids, count, rows, skipped), wrap)
     partials = p.empty((chunks, width), dtypes.compute_dtype(table.dtype))
     args = (table, source, partials, ordered, count, rows, Multiple(width, 1 if width % vector else vector))
     shared: dict[str, Any] = {"CHUNK": _CHUNK, "UNROLL": _ROW_LOADS_IN_FLIGHT, "COLUMNS": columns, "num_warps": warps}
     if chunks > 1:
         launch_tiles(p, tilewright_sum_rows, chunks * blocks, *args, FIRST_PASS=True, ACCUMULATE=False, **shared)
     launch_tiles(p, tilewright_sum_rows, count * blocks, *args, FIRST_PASS=False, ACCUMULATE=accumulate, **shared)
+
+
+def _sort_ids(p: Planner, ids: _Ids, wrap: bool) -> tuple[Spec, Spec]:
+    """Returns the ids in ascending order, and their positions."""
+    count, warps = ids.length, p.target.pointwise.warps
+    ordered = p.empty((count,), torch.int32), p.empty((count,), torch.int32)
+    if count > _MAX_RANKED_IDS:
+        checked = p.empty((count,), torch.int32)
+        launch_tiles(p, tilewright_check_ids, cdiv(count, _CHECKED_IDS.value), ids, checked, WRAP=wrap)
+        lines, (source, *out) = lines_along(0, (checked, *ordered))
+        launch_sort(p, lines, source, Sorted(*out), count, count, descending=False, bits=ids.rows.bit_length())
+        return ordered
+    threads = warps * p.target.warp_size
+    launch_tiles(
+        p,
+        tilewright_sort_ids,
+        cdiv(count, _IDS_PER_PROGRAM),
+        *(ids, ordered),
+        WRAP=wrap,
+        KEY=torch.int32 if (ids.rows + 1) * count + _ID_LOADS_IN_FLIGHT * threads < 2**31 else torch.int64,
+        RANKED=_IDS_PER_PROGRAM,
+        COMPARED=threads,
+        UNROLL=_ID_LOADS_IN_FLIGHT,
+        num_warps=warps,
+    )
+    return ordered
