@@ -1,4 +1,4 @@
-"""constant_pad_nd, flip, repeat, tril and triu."""
+"""constant_pad_nd, flip, roll, repeat, tril and triu."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from tilewright.core.layout import contiguous_strides, is_dense, like_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, needs_int64
 from tilewright.kernels.movement import views
-from tilewright.kernels.movement.masked_copy import tilewright_triangle, tilewright_window
+from tilewright.kernels.movement.masked_copy import tilewright_roll, tilewright_triangle, tilewright_window
 from tilewright.kernels.movement.views import replaced, view
 from tilewright.kernels.movement.walk import plan_walk
-from tilewright.kernels.pointwise.copying import as_bits
+from tilewright.kernels.pointwise.copying import as_bits, contiguous
 from tilewright.kernels.pointwise.formula import Destination, InPlace, result_for
 
 aten = torch.ops.aten
@@ -69,6 +69,31 @@ def flip(p: Planner, x: Spec, dims: Shape) -> Spec:
     args = (as_bits(out), source, tuple(walk.strides), Multiple(shift, walk.width), (), (), 0)
     walk.launch(p, tilewright_window, *args, wide=needs_int64(out, x))
     return out
+
+
+@op(aten.roll.default)
+def roll(p: Planner, x: Spec, shifts: Shape, dims: Shape) -> Spec:
+    if len(shifts) != (len(dims) or 1) or (dims and not x.shape):
+        raise Decline("the shifts are not one for each dimension")
+    rolled = [views.wrap_dim(dim, len(x.shape)) for dim in dims]
+    if dims and p.target.device_type == "cpu" and views.suggests_channels_last(x):
+        raise Decline("PyTorch's CPU kernel may keep a channels-last layout")
+    out = result = result_for(p, None, x.shape, x.dtype)
+    if 0 in x.shape:
+        return result
+    if not dims:
+        x, out, rolled = view(contiguous(p, x), (x.numel,), (1,)), view(out, (x.numel,), (1,)), [0]
+    net = dict.fromkeys(rolled, 0)
+    for dim, shift in zip(rolled, shifts):
+        net[dim] = (net[dim] + shift) % x.shape[dim]
+    position_strides = [replaced((0,) * len(x.shape), dim, 1) for dim in net]
+    jumps = tuple([((x.shape[dim] - shift) * x.strides[dim], -shift * x.strides[dim]) for dim, shift in net.items()])
+    walk = plan_walk(p, x.shape, [out, x], position_strides, offsets=[jump for pair in jumps for jump in pair])
+    # AMD's buffer loads for small storages take unsigned offsets, and a jump may be negative.
+    source = as_bits(x._replace(small_storage=False))
+    args = (as_bits(out), source, tuple(walk.strides), walk.extra_strides, tuple(net.values()), jumps)
+    walk.launch(p, tilewright_roll, *args, wide=needs_int64(out, x))
+    return result
 
 
 @op(aten.repeat.default)

@@ -52,10 +52,17 @@ def _order_of_ties(outcome: Outcome, self: torch.Tensor, dim: int, stable: bool 
 
 
 def _scattered_twice(outcome: Outcome, self: torch.Tensor, dim: int, index: torch.Tensor, **given: Any) -> Outcome:
-    if "src" not in given:
+    if "src" not in given or "reduce" in given:
         return {}
     writes = self.new_zeros(self.shape, dtype=torch.int32)
     return _without(outcome, writes.scatter_add_(dim, index, torch.ones_like(index, dtype=torch.int32)) > 1)
+
+
+def _copied_twice(outcome: Outcome, self: torch.Tensor, dim: int, index: torch.Tensor, **_: Any) -> Outcome:
+    if not self.dim():
+        return {}
+    writes = torch.bincount(index.flatten(), minlength=self.shape[dim])
+    return _without(outcome, (writes > 1).view(-1, *[1] * (self.dim() - 1 - dim % self.dim())))
 
 
 def _put_twice(outcome: Outcome, self: torch.Tensor, indices: list[Any], accumulate: bool, **_: Any) -> Outcome:
@@ -63,6 +70,12 @@ def _put_twice(outcome: Outcome, self: torch.Tensor, indices: list[Any], accumul
         return {}
     writes = self.new_zeros(self.shape, dtype=torch.int32)
     return _without(outcome, aten.index_put_(writes, indices, writes.new_ones(()), True) > 1)
+
+
+def _order_of_nans(outcome: Outcome, **_: Any) -> Outcome:
+    """Each NaN is a value of its own, and any of them may stand for any other."""
+    values = outcome["result 0"]
+    return {"result 1": outcome["result 1"].clamp(max=int((values == values).sum()))}
 
 
 def _past_the_last_group(outcome: Outcome, self: torch.Tensor, mat2: torch.Tensor, offs: Any, **_: Any) -> Outcome:
@@ -90,7 +103,10 @@ def _without(outcome: Outcome, mask: torch.Tensor) -> Outcome:
 _RULES: dict[str, Callable[..., Outcome]] = {
     "sort": _order_of_ties,
     "topk": _order_of_ties,
+    "_unique": _order_of_nans,
+    "_unique2": _order_of_nans,
     "scatter": _scattered_twice,
+    "index_copy": _copied_twice,
     "index_put": _put_twice,
     "_index_put_impl": _put_twice,
     "native_layer_norm": _mean_of_infinities,

@@ -1,4 +1,4 @@
-"""Gather, scatter and scatter-add. The tensor that is indexed is called the table."""
+"""Gather, scatter and scatters that reduce. The tensor that is indexed is called the table."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import tile_range
 from tilewright.kernels.lang.indexing import offset_of
+from tilewright.kernels.movement import atomics
 from tilewright.kernels.movement.views import view
 from tilewright.kernels.movement.walk import Walk, lanes, locate, plan_walk
 from tilewright.kernels.pointwise.copying import as_bits
@@ -79,9 +80,10 @@ def tilewright_scatter(
     table: _Table,
     source: tl.tensor,  # a pointer, or the one value to write
     source_strides: tl.tuple,
-    scale: tl.tensor,  # None to overwrite; otherwise `scale * source` is added
+    scale: tl.tensor,  # unless None, `scale * source` is added
     sizes: tl.tuple,
     tiles: tl.tensor,
+    ATOMIC: tl.constexpr,  # unless None, the function of movement/atomics.py that updates the table
     WRAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -98,12 +100,13 @@ def tilewright_scatter(
         else:
             values = tl.broadcast_to(cast(source, DTYPE), (ROWS, COLUMNS))
         address, valid = _addresses(table, coordinates, mask, WRAP)
-        if scale is None:
-            tl.store(address + lanes(COLUMNS), values, valid)
+        address += lanes(COLUMNS)
+        if ATOMIC is not None:
+            ATOMIC(address, values, tl.broadcast_to(valid, values.shape), table.base)
+        elif scale is not None:
+            tl.atomic_add(address, cast(widen(values) * round_to(scale, DTYPE), DTYPE), valid, sem="relaxed")
         else:
-            tl.atomic_add(
-                address + lanes(COLUMNS), cast(widen(values) * round_to(scale, DTYPE), DTYPE), valid, sem="relaxed"
-            )
+            tl.store(address, values, valid)
         tl.device_assert(valid == mask, "index out of bounds")
 
 
@@ -144,22 +147,44 @@ def gather(p: Planner, out: Spec, selection: Selection) -> None:
         walk.launch(p, tilewright_gather, table, as_bits(out), out_strides, wide=wide, WRAP=selection.wrap)
 
 
-def scatter(p: Planner, selection: Selection, source: Spec | Scalar, scale: Scalar | None = None) -> None:
-    """Plans `selection = source`, or with a scale `selection += scale * source`."""
+def scatter(
+    p: Planner, selection: Selection, source: Spec | Scalar, scale: Scalar | None = None, *, distinct: bool = False
+) -> None:
+    """Plans `selection = source`, or with a scale `selection += scale * source`. `distinct` says no index repeats."""
     if not has_work(selection):
         return
     dtype = selection.table.dtype
     if scale is None:
-        if p.policy.deterministic and isinstance(source, Spec) and any(source.strides):
+        if p.policy.deterministic and not distinct and isinstance(source, Spec) and any(source.strides):
             raise Decline("determinism is asked for, and writes to a repeated index race")
     elif dtype not in _ATOMIC_DTYPES or (dtype is torch.bfloat16 and p.target.interpreted):
         raise Decline(f"there is no atomic addition of {dtypes.short_name(dtype)}")
     elif p.policy.deterministic and dtype.is_floating_point:
         raise Decline("determinism is asked for, and atomic additions come in any order")
+    _launch_scatter(p, selection, source, scale, None)
 
+
+def scatter_by(p: Planner, selection: Selection, source: Spec | Scalar, reduction: str) -> None:
+    """Plans `selection = reduction(selection, source)`, for "amax", "amin" or "prod"."""
+    if not has_work(selection):
+        return
+    dtype = selection.table.dtype
+    if dtype not in _ATOMIC_DTYPES:
+        raise Decline(f"there is no atomic update of {dtypes.short_name(dtype)}")
+    if p.policy.deterministic and reduction == "prod":
+        raise Decline("determinism is asked for, and atomic products come in any order")
+    if p.policy.mode == "fast" and (reduction == "prod" or dtype in dtypes.HALVES):
+        raise Decline("PyTorch repeats a compare-and-swap for one thread, and we for a whole tile")
+    _launch_scatter(p, selection, source, None, getattr(atomics, reduction))
+
+
+def _launch_scatter(p: Planner, selection: Selection, source: Spec | Scalar, scale: Scalar | None, atomic: Any) -> None:
     destination, order, sources = selection.table, contiguous_strides(selection.shape), []
+    dtype = destination.dtype
+    if atomic:  # these have no vector form. They select between pointers, which AMD's buffer operations cannot do
+        destination = destination._replace(aligned=False, small_storage=False)
     if isinstance(source, Spec):
-        if scale is None:
+        if scale is None and not atomic:
             destination, source = as_bits(destination), as_bits(source)
         sources = [source]
         order = order if 0 in source.strides else source.strides
@@ -168,7 +193,7 @@ def scatter(p: Planner, selection: Selection, source: Spec | Scalar, scale: Scal
         raise Decline("PyTorch is faster at adding single 16-bit floats, which it pads to pairs")
     args = (table, source, source_strides, tl.constexpr(None) if scale is None else scale)
     wide = needs_int64(destination, *sources, *selection.indices)
-    walk.launch(p, tilewright_scatter, *args, wide=wide, WRAP=selection.wrap)
+    walk.launch(p, tilewright_scatter, *args, wide=wide, ATOMIC=atomic, WRAP=selection.wrap)
 
 
 def has_work(selection: Selection) -> bool:

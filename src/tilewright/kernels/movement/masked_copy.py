@@ -1,4 +1,4 @@
-"""Copies in which an element's coordinates decide whether it is read or filled: padding, flips and triangles."""
+"""Copies in which an element's coordinates decide what it gets: padding, flips, rolls and triangles."""
 
 from __future__ import annotations
 
@@ -40,6 +40,33 @@ def tilewright_window(
             inside = inside & (position >= low) & (position < high)
         source = x + (offset_of(coordinates, x_strides) + shift) + lanes(COLUMNS)
         values = tl.load(source, inside, other=cast(fill, x.dtype.element_ty))
+        tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)
+
+
+@triton.jit
+def tilewright_roll(
+    out: tl.tensor,
+    x: tl.tensor,
+    strides: tl.tuple,
+    position_strides: tl.tuple,  # for each rolled dimension, strides that give the position along it
+    shifts: tl.tuple,  # for each, the positions below this one wrap around
+    jumps: tl.tuple,  # for each, what is added to an offset into `x` if it wraps, and if it does not
+    sizes: tl.tuple,
+    tiles: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_predecessor(PDL)
+    out_strides, x_strides = strides
+    first_tile, end_tile, tile_step = tile_range(tiles)
+    for tile in range(first_tile, end_tile, tile_step):
+        coordinates, mask = locate(tile, sizes, ROWS, INDEX)
+        offset = offset_of(coordinates, x_strides)
+        for i in tl.static_range(len(shifts)):
+            offset += tl.where(offset_of(coordinates, position_strides[i]) < shifts[i], jumps[i][0], jumps[i][1])
+        values = tl.load(x + tl.multiple_of(offset, (COLUMNS, COLUMNS)) + lanes(COLUMNS), mask)
         tl.store(out + offset_of(coordinates, out_strides) + lanes(COLUMNS), values, mask)
 
 
