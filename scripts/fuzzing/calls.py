@@ -33,7 +33,7 @@ _CASTS = ("_to_copy", "copy", "fill", "masked_fill")  # as is NaN's integer
 
 def arguments_for(d: Draw, op: Op) -> Arguments:
     """PyTorch's own error is raised if they are bad in a way that leaves the results' shapes unknown."""
-    d.values = _values(d, op)
+    d.overload, d.values = op.name, _values(d, op)
     given = RULES[op.family](d) if op.family in RULES else {}
     parameters = op.overload._schema.arguments
     arguments: Arguments = {}

@@ -44,6 +44,7 @@ class Pair(NamedTuple):
 class Draw(Sampler):
     def __init__(self, pair: Pair, device: str, twist: str | None = None) -> None:
         self.pair, self.device, self.twist = pair, device, twist
+        self.overload = ""  # of the family, if it is one of PyTorch's
         self.choices: dict[str, Any] = {}
         self.values: Sequence[str] = ("normal", "ties")  # the kinds that the operator is defined on
         self.dtypes: Sequence[torch.dtype] = DTYPES

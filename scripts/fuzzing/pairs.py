@@ -37,12 +37,8 @@ def run_pair(pair: Pair, device: str) -> Result:
     return Result(ran)
 
 
-def _op(d: Draw) -> Op:
-    return REGISTRY[d.pick("overload", FAMILIES[d.pair.family])]
-
-
 def _run(d: Draw) -> Result:
-    op = _op(d)
+    op = REGISTRY[d.pick("overload", FAMILIES[d.pair.family])]
     with policy(d, op.accumulates, op.multiplies_matrices) as switch:
         try:
             arguments = arguments_for(d, op)
@@ -59,7 +55,7 @@ def _run(d: Draw) -> Result:
         except Exception as error:
             if verification.mismatch:
                 return Result(0, verification.mismatch)
-            alike = _stock_raises(type(error), op, arguments_for(again := Draw(d.pair, d.device, d.twist), _op(again)))
+            alike = _stock_raises(type(error), op, arguments_for(Draw(d.pair, d.device, d.twist), op))
             return Result(0, None if alike else f"{op.name} raises {error!r}, and PyTorch does not: {d.choices}")
         ran = verification.agreed.total() + op.draws * verification.unchecked.total()  # off NVIDIA, by its layout alone
         if ran and margins.were_written():

@@ -16,7 +16,7 @@ _ALSO = {
     *("__radd__", "__rdiv__", "__rmul__", "__rpow__", "__rsub__", "true_divide", "square", "isfinite"),
     *("bfloat16", "bool", "byte", "char", "double", "float", "half", "int", "long", "short", "contiguous"),
     *("celu", "logsigmoid", "prelu", "relu6", "selu", "softsign", "tanhshrink", "entr", "xlog1py"),
-    *("matmul", "__rmatmul__", "linear"),
+    *("matmul", "__rmatmul__", "linear", "unique"),
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
 }
 RANDOM = {

@@ -35,7 +35,7 @@ def _continuous(d: Draw) -> Arguments:
 
 @rule("normal")
 def _normal(d: Draw) -> Arguments:
-    d.dtypes, form = _FLOATS, d.choices["overload"].partition(".")[2].split("_")
+    d.dtypes, form = _FLOATS, d.overload.partition(".")[2].split("_")
     mean: Any = d.shape() if form[0] == "Tensor" else d.pick("mean", (0.0, -1.3))
     std: Any = d.tensor("std", d.shape()).abs() if form[1:2] == ["Tensor"] else d.pick("std", (1.0, 0.02, 0.0, -1.0))
     return {"mean": mean, "std": std} | _generator(d)
@@ -43,7 +43,7 @@ def _normal(d: Draw) -> Arguments:
 
 @rule("bernoulli")
 def _bernoulli(d: Draw) -> Arguments:
-    d.values, form = ("normal",), d.choices["overload"]
+    d.values, form = ("normal",), d.overload
     if form == "bernoulli_.float":
         return {"p": d.pick("p", (0.5, 0.1, 0.0, 1.0, 1.5))} | _generator(d)
     if form == "bernoulli.out":
@@ -53,7 +53,7 @@ def _bernoulli(d: Draw) -> Arguments:
 
 @rule("random")
 def _integers(d: Draw) -> Arguments:
-    ends = (2, 100, 2**28 - 1, 2**28, 2**40, *[None] * d.choices["overload"].endswith("from"))
+    ends = (2, 100, 2**28 - 1, 2**28, 2**40, *[None] * d.overload.endswith("from"))
     return {"from": d.pick("from", (0, -5, 1)), "to": d.pick("to", ends, usually=0.3)} | _generator(d)
 
 
