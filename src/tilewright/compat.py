@@ -188,3 +188,7 @@ def hide_from_dynamo(function: _Function) -> _Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def convolves_in_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"

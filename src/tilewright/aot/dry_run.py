@@ -17,6 +17,7 @@ from tilewright.compat import (
     OpOverload,
     TorchDispatchMode,
     call_at_key,
+    convolves_in_tf32,
     enable_torch_function,
     has_kernel_for_key,
     schema_of,
@@ -111,9 +112,7 @@ class _Tracer(TorchDispatchMode):
     def _add(self, name: str, args: tuple[Any, ...]) -> None:
         policy = self._policy()
         if (op := op_named(name)) and op.convolves:
-            policy = replace(
-                policy, tf32=self._target.device_type == "cuda" and torch.backends.cudnn.conv.fp32_precision == "tf32"
-            )
+            policy = replace(policy, tf32=self._target.device_type == "cuda" and convolves_in_tf32())
         self.calls.append(Call(name, args, policy))
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

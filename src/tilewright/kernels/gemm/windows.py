@@ -132,7 +132,8 @@ def place(side: Block, index: tl.tensor) -> tl.tuple:
         wide = rest.to(tl.uint32).to(tl.uint64) * multiplier.to(tl.uint32).to(tl.uint64)
         quotient = ((wide >> 31).to(tl.uint32) >> (shift - 31)).to(tl.int32)
         rest, coordinates = quotient, coordinates + (rest - quotient * size,)
-    coordinates, positions = coordinates + (rest,), ()  # type: tl.tuple, tl.tuple
+    coordinates = coordinates + (rest,)
+    positions = ()  # type: tl.tuple
     for axis in tl.static_range(len(side.steps)):
         positions = positions + (coordinates[side.first_axis + axis] * side.steps[axis],)
     offset = offset_of(coordinates, side.strides)

@@ -64,7 +64,7 @@ def draw(
             indices = ()  # type: tl.tuple
             for lane in tl.static_range(len(numbers)):
                 indices = indices + ((step * len(numbers) + lane) * stream.threads + thread,)
-            masks = [(thread < stream.threads) & (index < elements.total) for index in indices]
+            masks = [(thread < stream.threads) & (index < elements.total) for index in indices]  # type: tl.tuple
         else:
             numbers = (_run(seed, thread.to(tl.uint64), counter, step, RUN, SOURCE, CUDA),)
             indices = ((step * stream.threads + thread)[:, None] * RUN + tl.arange(0, RUN)[None, :],)

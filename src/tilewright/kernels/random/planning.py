@@ -108,7 +108,7 @@ def _launch(
         tuple(outputs),
         tuple(inputs),
         elements,
-        Stream(*p.draw(words), hinted_threads),
+        Stream._make((*p.draw(words), hinted_threads)),
         distribution.params,
         SOURCE=distribution.source,
         FORMULA=distribution.formula,
