@@ -10,6 +10,7 @@ from support import DEVICE, DryDevice, current_device, ours, randn, run_ours, se
 from support.calls import outcome
 from support.compare import assert_agrees, assert_same_layout
 
+import tilewright as tw
 from tilewright.kernels.windows import tiling
 from tilewright.targets import SM90
 
@@ -94,7 +95,12 @@ CASES = {
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["channels first", "channels last"])
 def test_both_directions(name, layout):
     function, sizes = CASES[name]
-    check(function, layout(randn(2, 8, *sizes)))
+    x = layout(randn(2, 8, *sizes))
+    if name.startswith("average,"):  # with padding, PyTorch 2.11's CUDA gradient for channels-last is wrong
+        expected = [layout(y) for y in both_ways(function, x.contiguous())]
+        assert_agrees(list(served(both_ways, function, x)), expected, scale=4.0)
+    else:
+        check(function, x)
 
 
 @pytest.mark.parametrize("name", ["max 3/2/1", "average 2", "bilinear, doubled", "bilinear, corners"])
@@ -113,15 +119,29 @@ def test_integers_are_copied(name, dtype):
     assert torch.equal(served(function, x), function(x))
 
 
-@pytest.mark.parametrize("name", ["max 3/2/1", "max, long window", "max 3-D", "adaptive max"])
-def test_maxima_of_ties_nan_and_infinities(name):
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *[(name, torch.clone) for name in ("max 3/2/1", "max, long window", "max 3-D", "adaptive max")],
+        *[(name, channels_last) for name in ("max 3/2/1", "adaptive max")],
+    ],
+)
+def test_maxima_of_ties_nan_and_infinities(name, layout):
     """The first of equal maxima wins, and the last NaN. An infinite gradient reaches only the winner."""
     function, sizes = CASES[name]
     choices = torch.tensor([-INF, -INF, -0.0, 0.0, 1.0, 1.0, INF, NAN], device=DEVICE)
-    x = torch.stack([choices[torch.randint(most, sizes)] for most in (2, 4, 6, 8)])[None]
+    x = layout(torch.stack([choices[torch.randint(most, sizes)] for most in (2, 4, 6, 8)])[None])
     grad = torch.ones_like(function(x)[0])
     grad[..., 0], grad[..., 0, -1] = INF, NAN
     check_exactly(function, x, grad)
+
+
+def test_an_all_negative_infinity_window_has_cudas_index_in_channels_last():
+    x = torch.full((1, 2, 2, 4), -INF, device=DEVICE)
+    x[0, 1, 1, 3] = 0
+    with with_target(replace(current_device().target, device_type="cuda")):
+        assert served(max_pool, x, 2)[1].flatten().tolist() == [0, 2, 0, 7]
+        assert served(max_pool, channels_last(x), 2)[1].flatten().tolist() == [0, 0, 0, 7]
 
 
 @pytest.mark.parametrize("name", ["average 2", "adaptive average", "nearest, to a size", "reflection", "replication"])
@@ -215,3 +235,24 @@ def test_other_image_sizes_need_no_other_constants(name):
             torch.autograd.grad(y, x, y.detach())
         constants.append([launch.constants for launch in device.launches])
     assert len(constants[0]) == 2 and constants[0] == constants[1] == constants[2]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "layout", "declined"),
+    [
+        (lambda x: F.max_pool2d(x, 3, 2, 1), (2, 8, 16, 16), channels_last, None),
+        (lambda x: F.avg_pool2d(x, 7, 1), (2, 8, 7, 7), channels_last, None),
+        (lambda x: F.avg_pool2d(x, 16), (2, 8, 16, 16), channels_last, "avg_pool2d"),
+        (lambda x: F.max_pool2d(x, 9, 1, 4), (2, 8, 16, 16), torch.clone, "max_pool2d_with_indices_backward"),
+        (lambda x: F.max_pool3d(x, 3, 1, 1), (2, 8, 4, 4, 4), torch.clone, "max_pool3d_with_indices_backward"),
+        (lambda x: F.adaptive_max_pool2d(x, 1), (2, 8, 16, 16), torch.clone, "adaptive_max_pool2d_backward"),
+        (pad("replicate", 4, 4, 4, 4), (2, 8, 16, 16), torch.clone, "replication_pad2d_backward"),
+        (resize("bilinear", size=1), (2, 8, 16, 16), torch.clone, "upsample_bilinear2d_backward"),
+    ],
+)
+def test_fast_mode_declines_where_pytorch_is_quicker(function, shape, layout, declined):
+    x = layout(randn(*shape)).requires_grad_()
+    with ours(mode="fast"):
+        y = function(x)
+        torch.autograd.grad(y, x, y.detach())
+    assert list(tw.report().declined) == ([declined] if declined else [])

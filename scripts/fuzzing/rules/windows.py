@@ -9,6 +9,8 @@ from torch import Size
 
 from fuzzing.draw import Draw
 from fuzzing.rules import Arguments, rule
+from tilewright.core.spec import spec_of
+from tilewright.kernels.movement.views import suggests_channels_last
 
 
 def _families(*patterns: str, ranks: tuple[int, ...]) -> list[str]:
@@ -44,14 +46,22 @@ def _with_backward(d: Draw, given: Arguments) -> Arguments:
 def _pool(d: Draw) -> Arguments:
     # With an axis shorter than the dilation, a window may be empty, and PyTorch's backward then writes out of bounds.
     shape, rank = _images(d, least=3)
+    if rank == 3 and d.device == "cpu":  # in channels-last, PyTorch's kernel misplaces the index of a window of -inf
+        d.values = ("normal", "ties")
     windows = ((2, 2, 0), (3, 2, 1), (3, 1, 1), (3, 2, 0), (1, 2, 0), (2, 3, 1), (8, 5, 3))
-    first = d.pick("window", windows, costly=True)
-    sizes, strides, padding = zip(*[d.pick("first window", (first, *windows), costly=True, usually=0.7)], *[first] * 2)
-    given = {"self": _in_a_format(d, "self", shape), "ceil_mode": d.pick("ceil_mode", (False, True), costly=True)}
+    usual = d.pick("window", windows, costly=True)
+    sizes, strides, padding = zip(
+        d.pick("first axis's window", (usual, *windows), costly=True, usually=0.7), usual, usual
+    )
+    x = _in_a_format(d, "self", shape)
+    given = {"self": x, "ceil_mode": d.pick("ceil_mode", (False, True), costly=True)}
     given |= {"kernel_size": list(sizes[:rank]), "stride": list(strides[:rank]), "padding": list(padding[:rank])}
     if "max" in d.pair.family:
         given["dilation"] = [d.pick("dilation", (1, 2), costly=True, usually=0.6)] * rank
     else:
+        # PyTorch 2.11's CUDA kernel for channels-last leaves the padding out of the gradient's positions.
+        if d.pair.family == "avg_pool2d_backward" and d.device != "cpu" and suggests_channels_last(spec_of(x)):
+            given["padding"] = [0, 0]
         given["count_include_pad"] = d.pick("count_include_pad", (True, False), costly=True)
         given["divisor_override"] = d.pick("divisor_override", (None, 3, -2), usually=0.6)
     return _with_backward(d, given)

@@ -13,12 +13,13 @@ from tilewright.kernels.movement.views import suggests_channels_last
 from tilewright.kernels.pointwise.copying import as_bits
 from tilewright.kernels.windows import borders, combiners, tiling
 from tilewright.kernels.windows.borders import PaddedAxis
-from tilewright.kernels.windows.operands import dense_result, image_sizes, require_like, resized
+from tilewright.kernels.windows.operands import dense_result, image_sizes, may_yield_to_atomics, require_like, resized
 from tilewright.kernels.windows.tiling import Taps
 
 aten = torch.ops.aten
 
 _LONGEST = 2**29  # of an axis or a pad, so that no mirrored position overflows
+_MOST_REPLICAS = 16  # of a corner, in fast mode. Every thread of the backward loops over as many
 
 
 def _padded(x: Spec, rank: int, reflects: bool, padding: Shape, backward: bool) -> tuple[Shape, Taps]:
@@ -53,6 +54,8 @@ def pad_backward(
 ) -> Spec:
     shape, taps = _padded(x, rank, reflects, padding, backward=True)
     require_like(grad, shape, x.dtype)
+    if not reflects and may_yield_to_atomics(p) and taps.most > _MOST_REPLICAS:
+        raise Decline("PyTorch's atomic additions are faster for wide replication")
     result = dense_result(p, out, x.shape, x.dtype, rank, _channels_last(p, x, rank))
     tiling.launch(p, combiners.WEIGHTED_SUM, taps, [result], [grad])
     return result

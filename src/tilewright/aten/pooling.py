@@ -16,13 +16,15 @@ from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, ZERO
 from tilewright.kernels.movement.views import suggests_channels_last, view
 from tilewright.kernels.windows import pools, tiling
-from tilewright.kernels.windows.operands import dense_result, image_sizes, require_like, resized
+from tilewright.kernels.windows.operands import dense_result, image_sizes, may_yield_to_atomics, require_like, resized
 from tilewright.kernels.windows.pools import Window
 from tilewright.kernels.windows.tiling import Taps
 
 aten = torch.ops.aten
 
-_LONGEST = 2**20  # of a window's extent or stride, so that no position overflows
+_LONGEST = 2**19  # of a window's extent or stride, so that no position overflows
+# The most windows over one input for which the backward of a maximum beats PyTorch's. Its 3-D kernel scatters.
+_MOST_OVERLAP_2D, _MOST_OVERLAP_3D = 64, 8
 
 
 def _windows(rank: int, size: Shape, stride: Shape, padding: Shape, dilation: Shape = (1,)) -> list[Window]:
@@ -94,20 +96,28 @@ def _require_int32_plane(x: Spec, rank: int) -> None:
 
 def max_pool(rank: int, p: Planner, x: Spec, *args: Any) -> tuple[Spec, ...]:
     inputs, windows, (ceil_mode, *outs) = image_sizes(x, rank, FLOATS), _windows(rank, *args[:4]), args[4:]
-    outputs = _pooled_sizes(inputs, windows, ceil_mode)
-    results = _max_results(p, x, outputs, _max_pools_channels_last(x, rank), outs)
-    tiling.launch(p, pools.MAX, pools.fixed_taps(inputs, outputs, windows, backward=False), results, [x])
+    outputs, channels_last = _pooled_sizes(inputs, windows, ceil_mode), _max_pools_channels_last(x, rank)
+    results = _max_results(p, x, outputs, channels_last, outs)
+    combiner = pools.MAX_OR_INDEX_ZERO if rank == 2 and channels_last and p.target.device_type == "cuda" else pools.MAX
+    taps = pools.fixed_taps(inputs, outputs, windows, backward=False)
+    tiling.launch(p, combiner, taps, results, [x], stock_gathers=True)
     return results
 
 
 def max_pool_backward(rank: int, p: Planner, grad: Spec, x: Spec, *args: Any) -> Spec:
-    inputs, windows, (ceil_mode, indices, *out) = image_sizes(x, rank, FLOATS), _windows(rank, *args[:4]), args[4:]
+    inputs, windows, (ceil_mode, indices) = image_sizes(x, rank, FLOATS), _windows(rank, *args[:4]), args[4:6]
     outputs, channels_last = _pooled_sizes(inputs, windows, ceil_mode), _max_pools_channels_last(x, rank)
-    if len(x.shape) == len(grad.shape) == rank + 1 and p.target.device_type == "cpu":
-        channels_last = _max_pools_channels_last(grad, rank)
-    result = _gradient_of(p, x, outputs, [grad, indices], channels_last, *out or [None])
+    result = _gradient_of(p, x, outputs, [grad, indices], channels_last, (*args, None)[6])
+    if len(x.shape) == rank + 1 and (channels_last or _max_pools_channels_last(grad, rank)):
+        raise Decline("PyTorch's kernels differ on the gradient of a channels-last volume without a batch")
     taps = pools.fixed_taps(inputs, outputs, windows, backward=True)
-    tiling.launch(p, pools.MAX_BACKWARD, taps, [result], [grad, indices])
+    if rank == 3:
+        is_slower = may_yield_to_atomics(p) and taps.most > _MOST_OVERLAP_3D
+    else:
+        is_slower = p.policy.mode == "fast" and not channels_last and taps.most > _MOST_OVERLAP_2D
+    if is_slower:
+        raise Decline("PyTorch is faster where so many windows overlap")
+    tiling.launch(p, pools.MAX_BACKWARD, taps, [result], [grad, indices], stock_gathers=rank == 2)
     return result
 
 
@@ -131,14 +141,14 @@ def _average(p: Planner, x: Spec, rank: int, args: Sequence[Any], backward: bool
 def avg_pool(rank: int, p: Planner, x: Spec, *args: Any) -> Spec:
     outputs, taps = _average(p, x, rank, args, backward=False)
     result = dense_result(p, (*args, None)[6], resized(x, outputs), x.dtype, rank, _pools_channels_last(x, rank))
-    tiling.launch(p, pools.FIXED_MEAN, taps, [result], [x])
+    tiling.launch(p, pools.FIXED_MEAN, taps, [result], [x], stock_gathers=True)
     return result
 
 
 def avg_pool_backward(rank: int, p: Planner, grad: Spec, x: Spec, *args: Any) -> Spec:
     outputs, taps = _average(p, x, rank, args, backward=True)
     result = _gradient_of(p, x, outputs, [grad], _pools_channels_last(x, rank), (*args, None)[6])
-    tiling.launch(p, pools.FIXED_MEAN_BACKWARD, taps, [result], [grad])
+    tiling.launch(p, pools.FIXED_MEAN_BACKWARD, taps, [result], [grad], stock_gathers=rank == 2)
     return result
 
 
@@ -153,7 +163,10 @@ def adaptive_max_pool_backward(
     rank: int, p: Planner, grad: Spec, x: Spec, indices: Spec, out: Spec | None = None
 ) -> Spec:
     inputs, outputs = image_sizes(x, rank, FLOATS), image_sizes(grad, rank, FLOATS)
-    result = _gradient_of(p, x, outputs, [grad, indices], _pools_channels_last(x, rank), out)
+    channels_last = _pools_channels_last(x, rank)
+    result = _gradient_of(p, x, outputs, [grad, indices], channels_last, out)
+    if not channels_last and may_yield_to_atomics(p):
+        raise Decline("PyTorch is as fast, by scattering into zeros")
     tiling.launch(p, pools.MAX_BACKWARD, pools.adaptive_taps(inputs, outputs, backward=True), [result], [grad, indices])
     return result
 

@@ -15,13 +15,14 @@ from tilewright.core.spec import Shape
 from tilewright.kernels.movement.views import suggests_channels_last, view
 from tilewright.kernels.pointwise.copying import as_bits, copy_bits
 from tilewright.kernels.windows import combiners, resampling, tiling
-from tilewright.kernels.windows.operands import dense_result, image_sizes, require_like, resized
+from tilewright.kernels.windows.operands import dense_result, image_sizes, may_yield_to_atomics, require_like, resized
 from tilewright.kernels.windows.resampling import Resize
 from tilewright.kernels.windows.tiling import Taps
 
 aten = torch.ops.aten
 
 _SCALE_UNIT = 2**20  # scales are compared with sizes in fixed point, which a general plan can follow
+_SPARSE_GRADIENT = 64  # inputs for each output, beyond which nearly all of the input's gradient is zero
 
 
 class _Form(NamedTuple):
@@ -80,7 +81,10 @@ def upsample_backward(form: _Form, p: Planner, grad: Spec, output_size: Shape, i
     result = dense_result(p, out, input_size, grad.dtype, form.rank, channels_last)
     if result.shape == grad.shape:
         return copy_bits(p, result, grad)
-    tiling.launch(p, combiners.WEIGHTED_SUM, form.taps(resizes, grad.dtype, backward=True), [result], [grad])
+    if not form.is_nearest and may_yield_to_atomics(p) and result.numel > _SPARSE_GRADIENT * grad.numel:
+        raise Decline("PyTorch is as fast, by scattering into zeros")
+    taps = form.taps(resizes, grad.dtype, backward=True)
+    tiling.launch(p, combiners.WEIGHTED_SUM, taps, [result], [grad], stock_gathers=form.is_nearest)
     return result
 
 

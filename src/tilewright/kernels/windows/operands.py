@@ -25,6 +25,11 @@ def resized(x: Spec, sizes: Shape) -> Shape:
     return (*x.shape[: -len(sizes)], *sizes[::-1])
 
 
+def may_yield_to_atomics(p: Planner) -> bool:
+    """Whether a backward may be left to a quicker kernel of PyTorch's that is not deterministic."""
+    return p.policy.mode == "fast" and not p.policy.deterministic
+
+
 def require_like(x: Spec, shape: Shape, dtype: torch.dtype) -> None:
     if x.shape != shape or x.dtype is not dtype:
         raise Decline("a gradient or its indices do not match the output")

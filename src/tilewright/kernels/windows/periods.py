@@ -39,7 +39,8 @@ class Period(NamedTuple):
 def tables(periods: tuple[Period, ...], load_width: int, descending: bool) -> dict[str, Any]:
     """The kernel's constants that describe one block. Vectors cover the patch's own stretch, and scalars its halo."""
     patch: dict[tuple[int, ...], int] = {}
-    load_widths, load_shifts, result_shifts, bounds, taps = [], [], [], [0], []
+    result_shifts: list[int] = []
+    load_widths, load_shifts, bounds, taps = [], [], [0], []
     for slowest_first in product(*[enumerate(period.results) for period in periods[::-1]]):
         result, along_axes = zip(*slowest_first)
         own = []

@@ -73,7 +73,12 @@ def fixed_taps(
     if not backward:
         return Taps(window_start, input_in_window, axes, [w.size for w in windows], periods)
     taps = [minimum(cdiv(w.extent, w.stride), results) for w, results in zip(windows, outputs)]
-    return Taps(windows_over, within_range, axes, taps, [period and period.transposed() for period in periods])
+    # Where the outputs are fewer than a window's length, most of a stencil's taps would lie outside them.
+    transposed = [
+        period.transposed() if period and results * w.stride >= w.size else None
+        for period, w, results in zip(periods, windows, outputs)
+    ]
+    return Taps(windows_over, within_range, axes, taps, transposed)
 
 
 def adaptive_taps(inputs: Shape, outputs: Shape, backward: bool) -> Taps:
@@ -82,7 +87,7 @@ def adaptive_taps(inputs: Shape, outputs: Shape, backward: bool) -> Taps:
     for sources, results in zip(outputs, inputs) if backward else zip(inputs, outputs):
         nested = sources % results == 0 or results % sources == 0
         counts.append(cdiv(sources, results) if nested else cdiv(sources + results - 1, results))
-        largest = maximum(largest, (sources + 2) * (results + 2))
+        largest = maximum(largest, (sources + 3) * (results + 3))
     return Taps(adaptive_windows_over if backward else adaptive_window, within_range, axes, counts, largest=largest)
 
 
@@ -141,6 +146,12 @@ def max_pool(state: tl.tuple, tap: Tap, coordinates: tl.tuple, axes: tl.tuple) -
 @triton.jit
 def value_and_index(state: tl.tuple, coordinates: tl.tuple, axes: tl.tuple) -> tl.tuple:
     return state
+
+
+@triton.jit
+def value_and_index_or_zero(state: tl.tuple, coordinates: tl.tuple, axes: tl.tuple) -> tl.tuple:
+    best, index = state
+    return best, tl.where(best == float("-inf"), 0, index)
 
 
 @triton.jit
@@ -222,6 +233,8 @@ def _add_share(state: tl.tuple, tap: Tap, count: tl.tensor) -> tl.tuple:
 
 
 MAX = Combiner(max_pool, value_and_index, float("-inf"), descending=True)
+# PyTorch's CUDA kernel for channels-last images gives index 0 to a window that holds nothing but -inf.
+MAX_OR_INDEX_ZERO = MAX._replace(finish=value_and_index_or_zero)
 MAX_BACKWARD = Combiner(max_pool_backward, value_only)
 FIXED_MEAN = Combiner(weighted_sum, fixed_mean)
 FIXED_MEAN_BACKWARD = Combiner(avg_pool_backward, value_only)

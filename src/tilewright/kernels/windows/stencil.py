@@ -127,7 +127,7 @@ def _inside(positions: tl.tuple, sizes: tl.tuple) -> tl.tensor:
 @triton.jit
 def _split(vector: tl.tensor) -> tl.tuple:
     """Returns each column, of which there are at most 16. They stay in their registers."""
-    parts = (vector,)
+    parts = (vector,)  # type: tl.tuple
     for _ in tl.static_range(4):
         if parts[0].shape[1] > 1:
             pairs = [tl.split(part.reshape(part.shape[0], part.shape[1] // 2, 2)) for part in parts]

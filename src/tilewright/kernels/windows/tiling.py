@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Spec, are_multiples, cdiv
+from tilewright.core import Decline, Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.layout import single_stride
-from tilewright.core.sizes import minimum
+from tilewright.core.sizes import maximum, minimum
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import ONE, index_dtype
 from tilewright.kernels.movement.views import dense_strides, suggests_channels_last, view
@@ -23,12 +23,13 @@ from tilewright.kernels.windows.tiles import Rows, Strides, divisor
 
 _MOST_TERMS = 128  # of a stencil, whose time to compile grows with them
 _MOST_RESULTS = 16  # in a stencil's period
+_WIDEST_VECTOR = 16  # elements, which the stencil can split
 _MOST_LANES = 8
 _BYTES_PER_THREAD = 64  # that lanes along the batch aim to move
 _BUSY_THREADS = 512  # on each SM. With less work than this, a thread gets a single plane
-_INDEX_VECTORS = 1
-_UNROLL = 2
-_STENCILS = True
+_UNROLL = 2  # of the innermost loop over taps, where its length is not a constant
+# With fewer results and more taps than these, a thread spends its time waiting for one tap after another.
+_FEW_RESULTS, _MANY_TAPS = 2**18, 16
 
 
 class Taps(NamedTuple):
@@ -38,9 +39,14 @@ class Taps(NamedTuple):
     tap: Any
     axes: Sequence[Any]
     counts: Sequence[Any]  # the most taps of a result. A `tl.constexpr` unrolls its loop
-    periods: Sequence[Period | None] = (None,)  # a stencil needs one along every axis
+    periods: Sequence[Period | None] = ()  # a stencil needs one along every axis
     clamps: bool = False  # the periods' positions outside the source stand for the nearest inside
     largest: int = 0  # the largest integer that `window` and `tap` compute, if it may pass the tensors' sizes
+
+    @property
+    def most(self) -> int:
+        """Of a result, along all axes."""
+        return prod([count.value if type(count) is tl.constexpr else count for count in self.counts])
 
 
 class _Operand(NamedTuple):
@@ -49,30 +55,29 @@ class _Operand(NamedTuple):
     tensors: tuple[Spec, ...]
     sizes: Shape  # of the axes
     strides: Strides
+    widest_vector: int
 
     @property
     def itemsize(self) -> int:
         """The widest."""
         return max([x.dtype.itemsize for x in self.tensors])
 
-    def widest_vector(self, p: Planner) -> int:
-        values, *indices = [max(p.target.vector_bytes // x.dtype.itemsize, 1) for x in self.tensors]
-        return min(values, indices[0] * _INDEX_VECTORS) if indices else values
+    def _vector_width(self, size: int, stride: int, others: Sequence[int]) -> int:
+        width = self.widest_vector if stride == 1 and all([x.aligned for x in self.tensors]) else 1
+        while width > 1 and not are_multiples(width, size, *others):
+            width //= 2
+        return width
 
-    def vector_width(self, most: int, size: int, stride: int, others: Sequence[int]) -> int:
-        """The widest vector, up to `most` elements, along a dimension of this size and stride."""
-        if stride != 1 or not all([x.aligned for x in self.tensors]):
-            return 1
-        while most > 1 and not are_multiples(most, size, *others):
-            most //= 2
-        return most
+    def channel_width(self, channels: int) -> int:
+        return self._vector_width(channels, self.strides.channel, (*self.strides.axes, self.strides.batch))
 
-    def channel_width(self, most: int, channels: int) -> int:
-        return self.vector_width(most, channels, self.strides.channel, (*self.strides.axes, self.strides.batch))
-
-    def row_width(self, most: int) -> int:
+    def row_width(self) -> int:
         (along, *across), *planes = self.strides
-        return self.vector_width(most, self.sizes[0], along, (*across, *planes))
+        return self._vector_width(self.sizes[0], along, (*across, *planes))
+
+    def as_one_channel(self, plane_stride: int) -> _Operand:
+        """With every plane counted in the batch."""
+        return self._replace(strides=Strides(self.strides.axes, 0, plane_stride))
 
     def hinted(self, channel_width: int = 1, row_width: int = 1) -> Strides:
         axes, channel, batch = self.strides
@@ -88,44 +93,63 @@ class _Problem(NamedTuple):
     source: _Operand
     channels: int
     batch: int
-    channels_last: bool
-    channel_width: int  # of a vector, in both operands
+    channels_last: bool = False
+    channel_width: int = 1  # of a vector, in both operands
 
 
-def launch(p: Planner, combiner: Combiner, taps: Taps, outputs: Sequence[Spec], sources: Sequence[Spec]) -> None:
-    """Tensors are [batch, channels, *axes], with or without the batch. The outputs are dense, and in one layout."""
+def launch(
+    p: Planner,
+    combiner: Combiner,
+    taps: Taps,
+    outputs: Sequence[Spec],
+    sources: Sequence[Spec],
+    *,
+    stock_gathers: bool = False,
+) -> None:
+    """Tensors are [batch, channels, *axes], with or without the batch. The outputs are dense, and in one layout.
+
+    stock_gathers: PyTorch's kernel has a thread for each result, which is quicker where ours waits on memory.
+    """
     if 0 in outputs[0].shape:
         return
     problem = _arrange(p, len(taps.axes), outputs, sources)
-    index = index_dtype(max(outputs[0].numel, taps.largest), [*problem.output.tensors, *problem.source.tensors])
+    largest = maximum(maximum(outputs[0].numel, sources[0].numel), taps.largest)
+    index = index_dtype(largest, [*outputs, *problem.source.tensors])
     constants = {"STEP": combiner.step, "FINISH": combiner.finish, "START": combiner.start, "INDEX": index}
     periods = tuple([period for period in taps.periods if period])
-    if _STENCILS and len(periods) == len(taps.axes) and (block := _choose_block(p, problem, periods)):
-        _launch_stencil(
-            p, problem, taps, block, constants | tables(block.periods, block.load_width, combiner.descending)
-        )
-    else:
-        _launch_general(p, problem, taps, constants | {"DESCENDING": combiner.descending})
+    if len(periods) == len(taps.axes) and (block := _choose_block(problem, periods)):
+        constants |= tables(block.periods, block.load_width, combiner.descending)
+        _launch_stencil(p, problem, taps, block, constants)
+        return
+    is_optional = stock_gathers and p.policy.mode == "fast"
+    if is_optional and problem.channels_last and outputs[0].numel < _FEW_RESULTS and taps.most > _MANY_TAPS:
+        raise Decline("PyTorch is faster at a few large windows in channels-last")
+    _launch_general(p, problem, taps, constants | {"DESCENDING": combiner.descending})
 
 
 def _arrange(p: Planner, rank: int, outputs: Sequence[Spec], sources: Sequence[Spec]) -> _Problem:
-    outputs, sources = [_batched(x, rank) for x in outputs], [_batched(x, rank) for x in sources]
+    outputs = [_batched(x, rank) for x in outputs]
     batch, channels = outputs[0].shape[:2]
     channels_last = channels > 1 and suggests_channels_last(outputs[0])
-    sources = _readable(p, sources, channels_last)
-    planes = [(x.strides[1], x.strides[0]) for x in (outputs[0], sources[0])]
-    if not channels_last:
-        merged = [single_stride(x.shape[:2], x.strides[:2]) for x in (outputs[0], sources[0])]
-        if all([stride is not None for stride in merged]):
-            planes, batch, channels = [(0, stride or 0) for stride in merged], batch * channels, 1
-    output, source = [
-        _Operand(tuple(tensors), tensors[0].shape[:1:-1], Strides(tensors[0].strides[:1:-1], *strides))
-        for tensors, strides in zip((outputs, sources), planes)
-    ]
-    width = 1
+    sources = _readable(p, [_batched(x, rank) for x in sources], channels_last)
+    output, source = _operand(p, outputs, index_vectors=1), _operand(p, sources, index_vectors=2)
     if channels_last:
-        width = min([x.channel_width(x.widest_vector(p), channels) for x in (output, source)])
-    return _Problem(output, source, channels, batch, channels_last, width)
+        width = min(output.channel_width(channels), source.channel_width(channels))
+        return _Problem(output, source, channels, batch, True, width)
+    output_stride, source_stride = [single_stride(x.shape[:2], x.strides[:2]) for x in (outputs[0], sources[0])]
+    if output_stride is None or source_stride is None:
+        return _Problem(output, source, channels, batch)
+    return _Problem(output.as_one_channel(output_stride), source.as_one_channel(source_stride), 1, batch * channels)
+
+
+def _operand(p: Planner, tensors: Sequence[Spec], index_vectors: int) -> _Operand:
+    """A thread's int64 indices may take so many vectors. To store more than one, Triton uses shared memory."""
+    x, *indices = tensors
+    widest = min(p.target.vector_bytes // x.dtype.itemsize, _WIDEST_VECTOR)
+    if indices:
+        widest = min(widest, index_vectors * p.target.vector_bytes // indices[0].dtype.itemsize)
+    strides = Strides(x.strides[:1:-1], x.strides[1], x.strides[0])
+    return _Operand(tuple(tensors), x.shape[:1:-1], strides, max(widest, 1))
 
 
 def _batched(x: Spec, rank: int) -> Spec:
@@ -163,7 +187,7 @@ class _Block(NamedTuple):
     store_width: int = 1
 
 
-def _choose_block(p: Planner, problem: _Problem, periods: tuple[Period, ...]) -> _Block | None:
+def _choose_block(problem: _Problem, periods: tuple[Period, ...]) -> _Block | None:
     """Repeats the fastest axis's period until it fills a vector. Returns None where the general kernel is better."""
     terms = prod([period.terms for period in periods])
     if terms > _MOST_TERMS or prod([len(period.results) for period in periods]) > _MOST_RESULTS:
@@ -171,12 +195,12 @@ def _choose_block(p: Planner, problem: _Problem, periods: tuple[Period, ...]) ->
     if problem.channels_last:
         return _Block(periods)
     output, source, (row, *outer) = problem.output, problem.source, periods
-    store_width, load_width = [x.row_width(x.widest_vector(p)) for x in (output, source)]
+    store_width, load_width = output.row_width(), source.row_width()
     results, times = len(row.results), 1
     while (
         2 * times * terms <= _MOST_TERMS
         and store_width % (2 * times * results) == 0
-        and 2 * times * row.advance <= source.widest_vector(p)
+        and 2 * times * row.advance <= source.widest_vector
     ):
         times *= 2
     results, advance = times * results, times * row.advance
@@ -210,7 +234,9 @@ def _launch(
     rows_per_item = vectors * prod(sizes)
     lanes = _choose_lanes(p, problem.batch, rows_per_item, moved * columns)
     threads = tiles.warps * target.warp_size
-    tile_rows, warps = tiles.fit(threads * (tiles.vectors_per_thread if target.interpreted else 1), lanes * columns)
+    if target.interpreted:  # its time goes by the number of programs
+        threads *= tiles.vectors_per_thread
+    tile_rows, warps = tiles.fit(threads, lanes * columns * constants.get("STORE_WIDTH", 1))
     count = rows_per_item * cdiv(problem.batch, lanes)
     tile_count = cdiv(count, tile_rows)
     programs = minimum(tile_count, target.max_grid[0])
