@@ -31,6 +31,7 @@ EXPECTED_DECLINES = {
     "the input is empty, or the groups do not divide its channels",
     "there is no atomic addition of bfloat16",
     "there is nothing to draw",
+    "an output overlaps another argument in memory",  # circular padding
     "slices along a dimension are not served",
     "bfloat16 is not served",
     "several samples are asked for",

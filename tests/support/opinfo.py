@@ -17,6 +17,8 @@ _ALSO = {
     *("bfloat16", "bool", "byte", "char", "double", "float", "half", "int", "long", "short", "contiguous"),
     *("celu", "logsigmoid", "prelu", "relu6", "selu", "softsign", "tanhshrink", "entr", "xlog1py"),
     *("matmul", "__rmatmul__", "linear", "unique"),
+    *("max_pool1d", "max_pool2d", "max_pool3d", "avg_pool1d", "adaptive_avg_pool1d", "adaptive_max_pool1d"),
+    *("interpolate", "upsample_nearest", "upsample_bilinear", "pad"),
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
 }
 RANDOM = {
