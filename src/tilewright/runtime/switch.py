@@ -37,12 +37,25 @@ _ATEN_AFFIXES = re.compile(
     r"(_forward|(_dense)?_backward(_data)?)?$"
 )
 
+
+def _public_names(part: str) -> list[str]:
+    return sorted({_ATEN_AFFIXES.sub("", op.family) for op in REGISTRY.values() if part in op.family})
+
+
 # PyTorch runs these as other operators, so they have no kernel of their own to replace.
 _PARTS = {
     "matmul": ["mm", "bmm", "mv"],
     "linear": ["addmm", "mm", "bmm", "mv"],
     "cross_entropy": ["log_softmax", "nll_loss"],
     "scaled_dot_product_attention": [name for name in REGISTRY if "attention" in name],
+    **{f"conv{kind}{rank}d": ["convolution"] for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    **{f"{kind}_pool1d": [f"{kind}_pool2d"] for kind in ("max", "avg", "adaptive_max", "adaptive_avg")},
+    "instance_norm": ["batch_norm"],
+    "interpolate": _public_names("upsample_"),
+    "pad": _public_names("_pad"),
+    **{f"rand{like}": ["uniform"] for like in ("", "_like")},
+    **{f"randn{like}": ["normal"] for like in ("", "_like")},
+    **{f"randint{like}": ["random"] for like in ("", "_like")},
 }
 
 Names = str | Callable[..., Any] | Iterable[str | Callable[..., Any]] | None
