@@ -68,6 +68,10 @@ class Draw:
     def rows(self) -> Tensor:
         return self.view(self.size(32), self.size(512), self.size())
 
+    def images(self, channels: int = 16) -> Tensor:
+        x = self(self.size(8), 7 + self.size(40), 7 + self.size(40), channels).permute(0, 3, 1, 2)
+        return self.random.choice([x, self(*x.shape)])
+
     def tokens(self, width: int) -> Tensor:
         return self(self.size(8), self.size(), width)
 
@@ -141,6 +145,16 @@ FAMILIES: dict[str, Callable[[Draw], object]] = {
     "cat": _cat,
     "embedding": lambda new: F.embedding(new(new.size(16), new.size(), dtype=torch.int64), new(1000, 256)),
     "cumsum": lambda new: new(new.size(16), new.size()).cumsum(-1),
+    "sort": lambda new: new(new.size(16), new.size(2**16)).sort(),
+    "random": lambda new: (
+        new.view(new.size(), new.size()).contiguous().normal_(),
+        torch.native_dropout(new.rows(), 0.1, True),
+    ),
+    "batch_norm": lambda new: train(lambda x, w: F.batch_norm(x, None, None, w, w, True), new.images(), new(16)),
+    "pooling": lambda new: train(lambda x: F.adaptive_avg_pool2d(F.avg_pool2d(x, 3, 2, 1, True), 3), new.images()),
+    "upsampling": lambda new: train(lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), new.images()),
+    "convolution": lambda new: train(lambda x, w: F.conv2d(x, w, None, 2, 1), new.images(), new(16, 16, 3, 3)),
+    "depthwise": lambda new: train(lambda x, w: F.conv2d(x, w, None, 1, 2, 1, 16), new.images(), new(16, 1, 5, 5)),
     "mm": lambda new: F.linear(new.tokens(2048), new(new.random.choice([512, 8192]), 2048)),
     "sdpa": lambda new: _attention(new, F.scaled_dot_product_attention, None),
     "tw.attention": lambda new: _attention(new, tw.nn.attention, torch.bool),

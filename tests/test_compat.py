@@ -353,3 +353,7 @@ def test_a_function_can_be_applied_without_its_wrapper():
 
     compat.native_apply(Doubled)(x := torch.ones(1, requires_grad=True)).backward()
     assert x.grad == 2
+
+
+def test_cudnn_convolves_in_tf32_by_default():
+    assert compat.convolves_in_tf32()

@@ -11,7 +11,7 @@ from support import DEVICE, ON_GPU, ours, run_ours
 from support.calls import copy_of, outcome
 from support.compare import assert_agrees, in_float64
 from support.opinfo import OPINFOS, RANDOM
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import tilewright as tw
 from tilewright.core import op
@@ -114,6 +114,15 @@ def _seeded(function):
     return lambda *args, **kwargs: torch.manual_seed(0) and function(*args, **kwargs)
 
 
+def _on_own_statistics(function):
+    """A batch norm updates its running statistics, which samples share."""
+
+    def call(x, *args, **kwargs):
+        return function(x, *tree_map_only(torch.Tensor, lambda t: t if t.requires_grad else copy_of(t), args), **kwargs)
+
+    return call
+
+
 class _Trial(NamedTuple):
     function: object
     sample: object
@@ -126,6 +135,8 @@ def _trials(info, sample):
     if info.name.removeprefix("nn.functional.") in RANDOM:
         repeatable = _seeded if ON_GPU else _without_values
         function, in_place = repeatable(function), in_place and repeatable(in_place)
+    if "batch_norm" in info.name:
+        function = _on_own_statistics(function)
     yield _Trial(_with_gradients(function), sample)
     yield _Trial(_with_gradients(function), sample.noncontiguous())
     yield _Trial(_with_gradients(function, expanded=True), sample, _expanded)
@@ -165,6 +176,8 @@ def _reasons(report):
 def test_samples(info, request):
     trials, every = [], request.config.getoption("--every-sample")
     for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, DEVICE)):
+        if "batch_norm" in info.name and dtype is torch.bfloat16 and not ON_GPU:
+            continue  # PyTorch's CPU kernels save 16-bit statistics, and their gradients then differ by layout
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
         samples = list(info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point))
         if not every:

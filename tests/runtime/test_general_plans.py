@@ -19,7 +19,7 @@ from tilewright.runtime.override import OVERRIDES, Override
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_served_by_general_plans_that_pass_the_audit(family):
     with planning_for(targets.named("sm90")):
-        _, served = run_round(family, Random(0), 60, mode="fast")
+        _, served = run_round(family, Random(0), 60, mode="all" if family in ("random", "convolution") else "fast")
     assert served > 0
     assert not {override.op.name: override.untraced for override in OVERRIDES.values() if override.untraced}
 

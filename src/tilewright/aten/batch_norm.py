@@ -15,13 +15,20 @@ from triton.language.extra import libdevice
 
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
-from tilewright.core.layout import contiguous_strides, is_contiguous, is_dense, like_strides, may_overlap_itself
+from tilewright.core.layout import (
+    contiguous_strides,
+    has_strides,
+    is_contiguous,
+    is_dense,
+    like_strides,
+    may_overlap_itself,
+)
 from tilewright.core.spec import Shape
 from tilewright.kernels.batch_norm import planning
 from tilewright.kernels.batch_norm.formulas import Backward, Forward
 from tilewright.kernels.movement.views import dense_strides, suggests_channels_last, view
 from tilewright.kernels.pointwise import Value, tiling
-from tilewright.kernels.pointwise.copying import contiguous, copy_bits
+from tilewright.kernels.pointwise.copying import contiguous, copy_bits, with_strides
 from tilewright.kernels.pointwise.formula import require_dtypes
 
 aten = torch.ops.aten
@@ -55,22 +62,13 @@ def _saved_dtype(p: Planner, parameter_dtype: torch.dtype) -> torch.dtype:
     return parameter_dtype if p.target.device_type == "cpu" else compute_dtype(parameter_dtype)
 
 
-def _has_strides(x: Spec, strides: Shape) -> bool:
-    return all([a == b or n == 1 for a, b, n in zip(x.strides, strides, x.shape)])
-
-
 def _is_channels_last(x: Spec) -> bool:
-    return len(x.shape) in (4, 5) and _has_strides(x, dense_strides(x.shape, channels_last=True))
+    return len(x.shape) in (4, 5) and has_strides(x, dense_strides(x.shape, channels_last=True))
 
 
 def _suggested_strides(x: Spec) -> Shape:
     """Those of the memory format that `x` has, or else is nearest to."""
     return dense_strides(x.shape, not is_contiguous(x) and (_is_channels_last(x) or suggests_channels_last(x)))
-
-
-def _laid_out(p: Planner, x: Spec, strides: Shape) -> Spec:
-    """`x`, or a copy of it, as the kernels read it."""
-    return x if x.aligned and _has_strides(x, strides) else copy_bits(p, p.empty(x.shape, x.dtype, strides), x)
 
 
 def _forward(
@@ -98,7 +96,9 @@ def _forward(
     )
     kept = [vector if vector.numel else None for vector in saved]
     params = Forward._make([*vectors, *kept, Scalar(momentum, compute), Scalar(eps, compute)])
-    planning.launch(p, planning.TRAINING if training else planning.INFERENCE, y, [_laid_out(p, x, y.strides)], params)
+    planning.launch(
+        p, planning.TRAINING if training else planning.INFERENCE, y, [with_strides(p, x, y.strides)], params
+    )
     for vector, updated in zip(running, (params.running_mean, params.running_var)):
         if training and updated is not vector:
             copy_bits(p, vector, updated)
@@ -116,7 +116,7 @@ def plan_batch_norm(p: Planner, x: Spec, *rest: Any) -> tuple[Spec, ...]:
         outs = (y, p.empty(saved_shape, dtype), p.empty(saved_shape, dtype))
     elif [(out.shape, out.dtype) for out in outs] != wanted:
         raise Decline("an output has another shape or dtype")
-    elif not (outs[0].aligned and all(map(is_dense, outs)) and _has_strides(x, outs[0].strides)):
+    elif not (outs[0].aligned and all(map(is_dense, outs)) and has_strides(x, outs[0].strides)):
         raise Decline("an output is not dense and aligned, in the input's layout")
     _forward(p, outs[0], outs[1:], x, *rest[:7])
     return outs
@@ -132,7 +132,7 @@ def plan_without_statistics(
 @op(aten._batch_norm_with_update.default, accumulates=True)
 def plan_with_update(p: Planner, x: Spec, *rest: Any) -> tuple[Spec, ...]:
     *vectors, momentum, eps = rest
-    if p.target.device_type == "cuda" and not _has_strides(x, _suggested_strides(x)):
+    if p.target.device_type == "cuda" and not has_strides(x, _suggested_strides(x)):
         raise Decline("PyTorch's answer depends on whether it picks cuDNN")
     return *plan_batch_norm(p, x, *vectors, True, momentum, eps), _no_reserve(p)
 
@@ -152,7 +152,7 @@ def _library_strides(p: Planner, x: Spec, eps: Number, required: Sequence[Spec |
         or any([v and (v.dtype is not dtype or not is_contiguous(v)) for v in vectors])
         or x.dtype is (torch.float64 if p.target.backend == "hip" else torch.bfloat16)
         or len(x.shape) > 5
-        or not _has_strides(x, strides)
+        or not has_strides(x, strides)
     ):
         raise Decline("the vendor's library refuses these tensors")
     p.require(eps, 0, math.inf)
@@ -183,7 +183,7 @@ def _backward(
     if any(results):
         strides = grad_x.strides if grad_x else like_strides(x) or ()
         vectors = [v and contiguous(p, v) for v in (weight, mean, rstd)]
-        inputs = [_laid_out(p, x, strides), _laid_out(p, grad, strides)]
+        inputs = [with_strides(p, x, strides), with_strides(p, grad, strides)]
         planning.launch(p, planning.BACKWARD, grad_x, inputs, Backward._make([*vectors, grad_weight, grad_bias]))
     return results
 
@@ -255,7 +255,7 @@ def _along_channels(vector: Spec, x: Spec) -> Spec:
 @op(aten.batch_norm_backward.default, accumulates=True)
 def plan_backward_with_reserve(p: Planner, grad: Spec, x: Spec, *rest: Any) -> Gradients:
     *_, training, _, wanted, _ = rest
-    if p.target.device_type == "cuda" and not (training and all(wanted) and _has_strides(x, _suggested_strides(x))):
+    if p.target.device_type == "cuda" and not (training and all(wanted) and has_strides(x, _suggested_strides(x))):
         raise Decline("PyTorch's answer depends on whether it picks cuDNN")
     return plan_backward(p, grad, x, *rest[:-1])
 

@@ -14,8 +14,9 @@ from tilewright.core.layout import contiguous_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels import reduction
 from tilewright.kernels.convolution import depthwise, implicit_gemm
-from tilewright.kernels.convolution.geometry import Axis, Correlation, channels_last_strides, with_strides
+from tilewright.kernels.convolution.geometry import Axis, Correlation, channels_last_strides
 from tilewright.kernels.movement.views import suggests_channels_last
+from tilewright.kernels.pointwise.copying import with_strides
 from tilewright.kernels.pointwise.formula import require_dtypes
 
 aten = torch.ops.aten

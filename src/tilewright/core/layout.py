@@ -37,7 +37,7 @@ def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
 
 
 def is_contiguous(spec: Spec) -> bool:
-    return _matches(spec, contiguous_strides(spec.shape))
+    return has_strides(spec, contiguous_strides(spec.shape))
 
 
 def is_dense(spec: Spec) -> bool:
@@ -105,11 +105,11 @@ def result_strides(shape: Shape, specs: Sequence[Spec], *, beside_numbers: bool 
     else:
         return contiguous
     if not beside_numbers and all([spec.shape == shape for spec in specs]):
-        if all([_matches(spec, contiguous) for spec in specs]) or 0 in shape:
+        if all([has_strides(spec, contiguous) for spec in specs]) or 0 in shape:
             return contiguous
         if len(shape) == 4:
             channels_last = strides_in_order(shape, _CHANNELS_LAST[torch.channels_last])
-            if all([_matches(spec, channels_last) for spec in specs]):
+            if all([has_strides(spec, channels_last) for spec in specs]):
                 return channels_last
         if all([spec.strides == specs[0].strides for spec in specs]) and is_dense(specs[0]):
             return specs[0].strides
@@ -159,7 +159,8 @@ def single_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     return moving[-1][1] if moving else 0
 
 
-def _matches(spec: Spec, strides: Shape) -> bool:
+def has_strides(spec: Spec, strides: Shape) -> bool:
+    """Apart from dimensions of size 1, whose strides are arbitrary."""
     return all([a == b or size == 1 for a, b, size in zip(spec.strides, strides, spec.shape)])
 
 

@@ -67,7 +67,8 @@ class ObservedCall(NamedTuple):
     def run(self) -> Outcome:
         """Inside an observer this is PyTorch's kernel. It changes neither this call's tensors nor the RNG."""
         overload = self.op.overload
-        call = self.copy() if schema_of(overload).is_mutable else self
+        # Batch norm's older schemas do not say that it updates the running statistics.
+        call = self.copy() if schema_of(overload).is_mutable or "running_mean" in self.arguments else self
         if self.generator_state is not None:
             now = self.generator.get_state()
             try:

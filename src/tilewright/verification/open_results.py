@@ -111,6 +111,8 @@ _RULES: dict[str, Callable[..., Outcome]] = {
     "_index_put_impl": _put_twice,
     "native_layer_norm": _mean_of_infinities,
     "native_group_norm": _mean_of_infinities,
+    **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"), _mean_of_infinities),
+    **dict.fromkeys(("cudnn_batch_norm", "miopen_batch_norm"), _mean_of_infinities),
     "nll_loss2d_forward": _unused_total_weight,
     "_grouped_mm": _past_the_last_group,
 }

@@ -20,12 +20,12 @@ from tilewright.kernels.convolution.depthwise_kernels import (
     tilewright_depthwise,
     tilewright_depthwise_weight_gradient,
 )
-from tilewright.kernels.convolution.geometry import Correlation, channels_last_strides, phases, with_strides
+from tilewright.kernels.convolution.geometry import Correlation, channels_last_strides, phases
 from tilewright.kernels.hints import ONE, ZERO
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.pointwise import tiling
-from tilewright.kernels.pointwise.copying import contiguous, copy
+from tilewright.kernels.pointwise.copying import contiguous, copy, with_strides
 
 MOST_TAPS = 32  # along one axis, since the strip's are unrolled
 _OUTPUTS, _LONG_STRIP, _VECTOR, _WARPS = 8, 14, 4, 4

@@ -15,7 +15,7 @@ from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import strides_in_order
 from tilewright.core.spec import Shape
 from tilewright.kernels.pointwise import tiling
-from tilewright.kernels.pointwise.copying import copy, copy_bits
+from tilewright.kernels.pointwise.copying import copy
 
 
 class Axis(NamedTuple):
@@ -75,14 +75,3 @@ def fill(p: Planner, out: Spec, bias: Spec | None = None) -> Spec:
 
 def channels_last_strides(shape: Shape) -> Shape:
     return strides_in_order(shape, (1, *range(len(shape) - 1, 1, -1), 0))
-
-
-def has_strides(x: Spec, strides: Shape) -> bool:
-    return all([a == b or size == 1 for a, b, size in zip(x.strides, strides, x.shape)])
-
-
-def with_strides(p: Planner, x: Spec, strides: Shape) -> Spec:
-    """`x`, or a copy of it. The strides of dimensions of size 1 are replaced either way."""
-    if x.aligned and has_strides(x, strides):
-        return x._replace(strides=strides)
-    return copy_bits(p, p.empty(x.shape, x.dtype, strides), x)

@@ -6,7 +6,8 @@ import torch
 import triton
 
 from tilewright.core import Planner, Scalar, Spec
-from tilewright.core.layout import is_contiguous
+from tilewright.core.layout import has_strides, is_contiguous
+from tilewright.core.spec import Shape
 from tilewright.kernels.pointwise import Value, tiling
 
 SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -37,3 +38,10 @@ def new_counters(p: Planner, count: int) -> Spec:
 
 def contiguous(p: Planner, x: Spec) -> Spec:
     return x if is_contiguous(x) else copy_bits(p, p.empty(x.shape, x.dtype), x)
+
+
+def with_strides(p: Planner, x: Spec, strides: Shape) -> Spec:
+    """`x` if it is aligned and has them, or else a copy. Dimensions of size 1 get them either way."""
+    if x.aligned and has_strides(x, strides):
+        return x._replace(strides=strides)
+    return copy_bits(p, p.empty(x.shape, x.dtype, strides), x)

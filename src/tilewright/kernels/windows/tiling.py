@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from tilewright.core import Decline, Multiple, Planner, Spec, are_multiples, cdiv
-from tilewright.core.layout import single_stride
+from tilewright.core.layout import has_strides, single_stride
 from tilewright.core.sizes import maximum, minimum
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import ONE, index_dtype
@@ -160,14 +160,10 @@ def _readable(p: Planner, sources: list[Spec], channels_last: bool) -> list[Spec
     """Copies the sources to the outputs' memory format, if their layouts differ or a warp's loads would scatter."""
     x = sources[0]
     fastest = 1 if channels_last else -1
-    if (x.strides[fastest] <= 1 or x.shape[fastest] == 1) and all([_has_strides(y, x.strides) for y in sources[1:]]):
+    if (x.strides[fastest] <= 1 or x.shape[fastest] == 1) and all([has_strides(y, x.strides) for y in sources[1:]]):
         return sources
     strides = dense_strides(x.shape, channels_last)
-    return [y if _has_strides(y, strides) else copy_bits(p, p.empty(y.shape, y.dtype, strides), y) for y in sources]
-
-
-def _has_strides(x: Spec, strides: Shape) -> bool:
-    return all([a == b or size == 1 for a, b, size in zip(x.strides, strides, x.shape)])
+    return [y if has_strides(y, strides) else copy_bits(p, p.empty(y.shape, y.dtype, strides), y) for y in sources]
 
 
 def _launch_general(p: Planner, problem: _Problem, taps: Taps, constants: dict[str, Any]) -> None:

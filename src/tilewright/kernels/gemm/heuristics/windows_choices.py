@@ -10,6 +10,7 @@ from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.heuristics.ranking import rank
 from tilewright.kernels.gemm.heuristics.resources import programs_per_sm, step_count, tile_count
 from tilewright.kernels.gemm.problem import Layout, Problem
+from tilewright.kernels.hints import next_power_of_2
 from tilewright.targets import Target
 
 _BY_POINTER = (("is_persistent", False), ("warp_specialized", False))
@@ -27,7 +28,9 @@ _SMALL, _TALL = _tile(64, 64, 4, 4), _tile(256, 128, 8, 4)
 
 def configs(problem: Problem, target: Target, batch_invariant: bool) -> list[GemmConfig]:
     """The best first."""
-    ranked = rank(problem._replace(k=_coarse(problem.k)), target, _BY_POINTER, batch_invariant).candidates
+    ranked = rank(
+        problem._replace(m=_coarse(problem.m), k=_coarse(problem.k)), target, _BY_POINTER, batch_invariant
+    ).candidates
     others = [config for config, _ in ranked if config.block_m > 1]
     if not target.gemm.measured or problem.dtype not in HALVES or problem.batch > 1:
         return others
@@ -47,6 +50,6 @@ def _over_pixels(problem: Problem, target: Target) -> GemmConfig:
     return replace(tile, split_k=cdiv(steps, cdiv(steps, splits)))
 
 
-def _coarse(k: int) -> int:
-    """A gradient's K counts pixels, and each ranking serves a general plan of its own."""
-    return k if k <= 2**14 else 1 << (k - 1).bit_length()
+def _coarse(side: int) -> int:
+    """A side may count pixels, and each ranking needs a general plan of its own."""
+    return side if side <= 64 else next_power_of_2(side)
