@@ -10,13 +10,13 @@ import triton.language as tl
 
 from tilewright.aten.fills import fill
 from tilewright.aten.sums import mean_factor, scaled
-from tilewright.core import Decline, Planner, Scalar, Spec, cdiv, op
+from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.layout import is_contiguous, like_strides
 from tilewright.kernels import pixel_loss, reduction
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
-from tilewright.kernels.nll_loss import BLOCK, Labelled, tilewright_nll_loss, tilewright_nll_loss_backward
+from tilewright.kernels.nll_loss import Labelled, grid_for, tilewright_nll_loss, tilewright_nll_loss_backward
 from tilewright.kernels.pointwise import Promote, Value, formula
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.reduction import Reduction
@@ -67,7 +67,7 @@ def _row_stride(x: Spec) -> int:
 
 @op(aten.nll_loss_forward.default, accumulates=True)
 def nll_loss(p: Planner, x: Spec, target: Spec, weight: Spec | None, mode: int, ignored: int) -> tuple[Spec, Spec]:
-    data, grid = _labelled(x, target, weight, ignored), (cdiv(target.numel, BLOCK.value),)
+    data, grid = _labelled(x, target, weight, ignored), grid_for(p, target.numel)
     if mode == NONE and target.shape:
         losses = p.empty(target.shape, x.dtype)
         p.launch(tilewright_nll_loss, grid, losses, tl.constexpr(None), data)
@@ -83,7 +83,7 @@ def nll_loss_backward(
 ) -> Spec:
     _require_gradient(grad, x, target, mode, total)
     result = fill(p, p.empty(x.shape, x.dtype), 0)
-    data, grid = _labelled(result, target, weight, ignored), (cdiv(target.numel, BLOCK.value),)
+    data, grid = _labelled(result, target, weight, ignored), grid_for(p, target.numel)
     divisor = total if mode == MEAN else tl.constexpr(None)
     p.launch(tilewright_nll_loss_backward, grid, grad, _row_stride(grad), divisor, data)
     return result

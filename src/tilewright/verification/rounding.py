@@ -23,6 +23,7 @@ MASKS = ("mask", "attn_mask", "attn_bias")  # they can be -1e9, where a nudge ch
 _OPTIMIZER_SCALARS = ("state_steps", "lr", "grad_scale", "inv_scale", "found_inf")
 # These round each partial sum to the result's dtype, in an order that changes from run to run.
 _ATOMIC = {"scatter_add", "index_add", "index_put", "_index_put_impl", "embedding_dense_backward"}
+_ATOMIC |= {"scatter", "scatter_reduce", "bincount"}
 # These take nearly 1 from 1 inside their formula, and multiply what is left by their first argument and a factor.
 _CANCELLING = {"gelu": 1, "gelu_backward": 16, "silu_backward": 16, "mish_backward": 16, "glu_backward": 16}
 
