@@ -16,7 +16,7 @@ _ALSO = {
     *("__radd__", "__rdiv__", "__rmul__", "__rpow__", "__rsub__", "true_divide", "square", "isfinite"),
     *("bfloat16", "bool", "byte", "char", "double", "float", "half", "int", "long", "short", "contiguous"),
     *("celu", "logsigmoid", "prelu", "relu6", "selu", "softsign", "tanhshrink", "entr", "xlog1py"),
-    *("matmul", "__rmatmul__", "linear", "unique", "batch_norm", "instance_norm", "argwhere"),
+    *("matmul", "__rmatmul__", "linear", "unique", "batch_norm", "instance_norm", "argwhere", "kl_div", "l1_loss"),
     *("max_pool1d", "max_pool2d", "max_pool3d", "avg_pool1d", "adaptive_avg_pool1d", "adaptive_max_pool1d"),
     *("interpolate", "upsample_nearest", "upsample_bilinear", "pad"),
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),

@@ -10,7 +10,7 @@ import torch
 from tilewright.compat import OpOverload, all_operator_names, dispatch_key_for_device, has_kernel_for_key
 from tilewright.core import REGISTRY, Decline, Op
 
-_SUMS = ("addbmm", "addbmm.out", "addbmm_", "convolution")
+_SUMS = ("addbmm", "addbmm.out", "addbmm_")
 # These have a kernel for each device, which allocates, reads metadata, or copies one element to the host.
 _NO_COMPUTATION = {
     *("empty", "empty_strided", "_empty_affine_quantized", "_empty_per_channel_affine_quantized"),

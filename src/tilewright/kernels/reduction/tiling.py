@@ -196,6 +196,8 @@ def _vectorise(
 ) -> tuple[int, bool, tuple[Any, ...], tuple[Any, ...]]:
     """Returns the vector width, whether rows are UNALIGNED, and the inputs' hinted fast and slow strides."""
     count = len(inputs)
+    if count > 1 and slow.sizes == (1,):  # a single row's stride is never used, so it need not be whole vectors
+        slow = slow._replace(strides=[(0,)] * count)
     plain = tuple(fast.strides[:count]), tuple(slow.strides[:count])
     varying = [x.dtype.itemsize for x, strides in zip(inputs, fast.strides) if strides[0]]
     width = p.target.vector_bytes // max(varying, default=p.target.vector_bytes)
