@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU, ours
+from support import DEVICE, ON_GPU, ours, randn, run_ours
 from support.attention import assert_as_exact, inputs, left_padded, with_gradients
 from support.compare import assert_same_layout, in_float64
 from support.formulas import attention as reference
@@ -182,3 +182,24 @@ def test_what_stays_with_pytorch():
     assert _declined(SM90, "fast", 128) is _declined(SM90, "fast", 2048) is None
     assert "dropout" in _declined(SM90, "all", 128, dropout_p=0.1)
     assert "vendor" in _declined(GFX942, "all", 128)
+
+
+def test_with_dropout_the_backward_has_the_forwards_mask_though_the_switch_is_off():
+    q, k = randn(2, 2, 16, 16), randn(2, 2, 16, 16)
+    v = torch.eye(16, device=DEVICE).repeat(2, 2, 1, 1).requires_grad_()  # so the result is the weights
+    weights, report = run_ours(F.scaled_dot_product_attention, q, k, v, dropout_p=0.25)
+    assert "tilewright::attention" in report.ran and not report.declined
+    kept = weights != 0
+    assert 0.65 < kept.float().mean() < 0.85
+    torch.testing.assert_close(weights, (q @ k.mT / 4).softmax(-1) * kept / 0.75, atol=2e-3, rtol=2e-3)
+    grad = randn(2, 2, 16, 16)
+    torch.testing.assert_close(torch.autograd.grad(weights, v, grad)[0], weights.mT @ grad, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("settings", [{"mode": "fast"}, {"exclude": "random"}])
+def test_dropout_stays_pytorchs_unless_everything_is_asked_for(settings):
+    q = randn(1, 2, 16, 16)
+    tw.report(reset=True)
+    with ours(**settings):
+        F.scaled_dot_product_attention(q, q, q, dropout_p=0.25)
+    assert "tilewright::attention" not in tw.report().ran

@@ -101,6 +101,8 @@ def _checked(shape: Shape) -> Shape:
 def _plan_eye(p: Planner, sides: list[int], dtype: torch.dtype, out: Spec | None = None) -> Spec:
     result = output_for(p, out, _checked((sides[0], sides[-1])), dtype, None)
     require_dtypes([result], ALL)
+    if p.policy.mode == "fast" and result.numel > 2**20:
+        raise Decline("PyTorch is quicker on a large identity matrix")
     fill(p, result, 0)
     fill(p, result._replace(shape=(minimum(*result.shape),), strides=(sum(result.strides),)), 1)
     return result

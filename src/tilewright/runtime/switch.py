@@ -22,7 +22,7 @@ from tilewright.compat import OpOverload, OpOverloadPacket
 from tilewright.core import REGISTRY, Op, Policy
 from tilewright.core.locks import fork_safe_lock
 from tilewright.core.policy import Mode
-from tilewright.runtime import full_from_tensor, native, readiness, workers
+from tilewright.runtime import attention_dropout, full_from_tensor, native, readiness, workers
 from tilewright.runtime.ambient import MODES, current_policy, set_switch
 from tilewright.runtime.device import check_bundle
 from tilewright.runtime.override import Override, override_for
@@ -282,6 +282,11 @@ def _intercepted(settings: _Settings) -> Iterator[Op]:
         yield from unserved_kernels(settings.device_type)
 
 
+def _drops_attention_weights(settings: _Settings) -> bool:
+    kernels = _available(settings.device_type).intersection(_PARTS["scaled_dot_product_attention"])
+    return (settings.mode == "all" or settings.batch_invariant) and kernels | {"random_.from"} <= settings.names
+
+
 def _apply() -> None:
     with _lock:
         settings = _scopes[-1].settings
@@ -291,6 +296,7 @@ def _apply() -> None:
         wanted = [override_for(op, settings.device_type) for op in _intercepted(settings)] if settings else []
         set_switch(*((settings.mode, settings.batch_invariant) if settings else ("fast", False)))
         full_from_tensor.serve(settings.device_type if settings and "full" in settings.names else None)
+        attention_dropout.serve(settings.device_type if settings and _drops_attention_weights(settings) else None)
         for override in set(_installed) - set(wanted):
             override.remove()
         _installed[:] = wanted
