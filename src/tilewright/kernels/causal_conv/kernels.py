@@ -13,6 +13,7 @@ from triton.language.extra import libdevice
 
 from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _BITS = tl.constexpr(64)  # in the mask of document starts, which covers a run and `lag` tokens on either side
@@ -43,9 +44,9 @@ class Run(NamedTuple):
 
 
 @triton.jit
-def _locate(inputs: Inputs, runs: tl.tensor, FORM: tl.constexpr) -> Run:
+def _locate(tile: tl.tensor, inputs: Inputs, runs: tl.tensor, FORM: tl.constexpr) -> Run:
     blocks = tl.cdiv(inputs.channels, FORM.channels)
-    run, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    run, block = tile // blocks, tile % blocks
     channel = block.to(FORM.index) * FORM.channels + tl.arange(0, FORM.channels)
     return Run((run // runs).to(FORM.index), channel, channel < inputs.channels, (run % runs).to(FORM.index) * FORM.run)
 
@@ -158,28 +159,38 @@ def _forward(inputs: Inputs, out: View, run: Run, end: tl.tensor, FORM: tl.const
 
 
 @triton.jit
-def causal_conv(inputs: Inputs, out: View, runs: tl.tensor, FORM: tl.constexpr, PDL: tl.constexpr) -> None:
+def causal_conv(
+    inputs: Inputs, out: View, runs: tl.tensor, tiles: tl.tensor | None, FORM: tl.constexpr, PDL: tl.constexpr
+) -> None:
     wait_for_predecessor(PDL)
-    run = _locate(inputs, runs, FORM)
-    _forward(inputs, out, run, tl.minimum(run.first + FORM.run, inputs.length), FORM)
+    for n in range(program_tiles(tiles)):
+        run = _locate(nth_tile(n), inputs, runs, FORM)
+        _forward(inputs, out, run, tl.minimum(run.first + FORM.run, inputs.length), FORM)
 
 
 @triton.jit
 def causal_conv_update(
-    inputs: Inputs, out: View, state: View, KEPT: tl.constexpr, FORM: tl.constexpr, PDL: tl.constexpr
+    inputs: Inputs,
+    out: View,
+    state: View,
+    tiles: tl.tensor | None,
+    KEPT: tl.constexpr,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One run takes all of x. `state` holds KEPT inputs, of which `inputs.before` is the last `lag`."""
     wait_for_predecessor(PDL)
-    run = _locate(inputs, 1, FORM)
-    shifted = ()  # type: tl.tuple
-    for place in tl.static_range(KEPT):
-        source = place + inputs.length.to(FORM.index)
-        old, new = _load(state, run, source, source < KEPT), _load(inputs.x, run, source - KEPT, source >= KEPT)
-        shifted = shifted + (tl.where(source < KEPT, old, cast(new, old.dtype)),)
-    _forward(inputs, out, run, run.first + inputs.length, FORM)
-    tl.debug_barrier()  # another thread may have read what this one overwrites
-    for place in tl.static_range(KEPT):
-        _store(state, run, place, shifted[place], True)
+    for n in range(program_tiles(tiles)):
+        run = _locate(nth_tile(n), inputs, 1, FORM)
+        shifted = ()  # type: tl.tuple
+        for place in tl.static_range(KEPT):
+            source = place + inputs.length.to(FORM.index)
+            old, new = _load(state, run, source, source < KEPT), _load(inputs.x, run, source - KEPT, source >= KEPT)
+            shifted = shifted + (tl.where(source < KEPT, old, cast(new, old.dtype)),)
+        _forward(inputs, out, run, run.first + inputs.length, FORM)
+        tl.debug_barrier()  # another thread may have read what this one overwrites
+        for place in tl.static_range(KEPT):
+            _store(state, run, place, shifted[place], True)
 
 
 @triton.jit
@@ -190,40 +201,42 @@ def causal_conv_backward(
     grad_before: View | None,
     partials: View | None,  # [batch * runs, channels, taps], and one more tap for a bias
     runs: tl.tensor,
+    tiles: tl.tensor | None,
     FORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """An input's gradient is complete `lag` tokens after it, so a program walks that far past its run."""
     LAG: tl.constexpr = FORM.lag
     wait_for_predecessor(PDL)
-    run = _locate(inputs, runs, FORM)
-    taps, bias, window = _start(inputs, run, FORM)
-    starts = _document_starts(inputs, run, FORM) if FORM.packed else 0
-    end, zero = tl.minimum(run.first + FORM.run, inputs.length), tl.zeros_like(bias)
-    pending, sums = (), (zero, zero)  # type: tl.tuple, tl.tuple
-    for _ in tl.static_range(LAG):
-        pending, sums = pending + (zero,), sums + (zero,)
+    for n in range(program_tiles(tiles)):
+        run = _locate(nth_tile(n), inputs, runs, FORM)
+        taps, bias, window = _start(inputs, run, FORM)
+        starts = _document_starts(inputs, run, FORM) if FORM.packed else 0
+        end, zero = tl.minimum(run.first + FORM.run, inputs.length), tl.zeros_like(bias)
+        pending, sums = (), (zero, zero)  # type: tl.tuple, tl.tuple
+        for _ in tl.static_range(LAG):
+            pending, sums = pending + (zero,), sums + (zero,)
 
-    for start in range(run.first, end + LAG, FORM.step):
-        values = _load_step(inputs.x, run, start, inputs.length, FORM.step)
-        grads = _load_step(grad, run, start, inputs.length, FORM.step)
-        for i in tl.static_range(len(values)):
-            token, step, seen, dz = start + i, start + i - run.first, window + (widen(values[i]),), widen(grads[i])
-            if FORM.silu:
-                total = _convolve(seen, taps, bias, starts, step, FORM)
-                sigmoid = _sigmoid(total, FORM)
-                dz *= sigmoid * (1 + total * (1 - sigmoid))
-            own, so_far = tl.where(token < end, dz, 0.0), pending + (zero,)
-            dx, added = (), ()  # type: tl.tuple, tl.tuple
-            for tap in tl.static_range(LAG + 1):
-                dx = dx + (so_far[tap] + _if_seen(dz, starts, step, tap, FORM) * taps[tap],)
-                added = added + (sums[tap] + _if_seen(seen[tap], starts, step, tap, FORM) * own,)
-            _store(grad_x, run, token - LAG, dx[0], (step >= LAG) & (token - LAG < end))
-            if grad_before is not None:
-                _store(grad_before, run, token, dx[0], token < LAG)
-            window, pending, sums = seen[1:], dx[1:], added + (sums[LAG + 1] + own,)
+        for start in range(run.first, end + LAG, FORM.step):
+            values = _load_step(inputs.x, run, start, inputs.length, FORM.step)
+            grads = _load_step(grad, run, start, inputs.length, FORM.step)
+            for i in tl.static_range(len(values)):
+                token, step, seen, dz = start + i, start + i - run.first, window + (widen(values[i]),), widen(grads[i])
+                if FORM.silu:
+                    total = _convolve(seen, taps, bias, starts, step, FORM)
+                    sigmoid = _sigmoid(total, FORM)
+                    dz *= sigmoid * (1 + total * (1 - sigmoid))
+                own, so_far = tl.where(token < end, dz, 0.0), pending + (zero,)
+                dx, added = (), ()  # type: tl.tuple, tl.tuple
+                for tap in tl.static_range(LAG + 1):
+                    dx = dx + (so_far[tap] + _if_seen(dz, starts, step, tap, FORM) * taps[tap],)
+                    added = added + (sums[tap] + _if_seen(seen[tap], starts, step, tap, FORM) * own,)
+                _store(grad_x, run, token - LAG, dx[0], (step >= LAG) & (token - LAG < end))
+                if grad_before is not None:
+                    _store(grad_before, run, token, dx[0], token < LAG)
+                window, pending, sums = seen[1:], dx[1:], added + (sums[LAG + 1] + own,)
 
-    if partials is not None:
-        row = Run(run.batch * runs + run.first // FORM.run, run.channel, run.inside, run.first)
-        for tap in tl.static_range(LAG + 1 + (inputs.bias is not None)):
-            _store(partials, row, tap, sums[tap], True)
+        if partials is not None:
+            row = Run(run.batch * runs + run.first // FORM.run, run.channel, run.inside, run.first)
+            for tap in tl.static_range(LAG + 1 + (inputs.bias is not None)):
+                _store(partials, row, tap, sums[tap], True)

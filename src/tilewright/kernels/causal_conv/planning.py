@@ -20,6 +20,7 @@ from tilewright.kernels.causal_conv import kernels
 from tilewright.kernels.causal_conv.kernels import Inputs, View
 from tilewright.kernels.hints import ONE, ZERO, needs_int64
 from tilewright.kernels.lang import states
+from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.pointwise.copying import contiguous, copy_bits
 
 MAX_TAPS = 8  # so that the longest walk, and the inputs before it, fit a 64-bit mask
@@ -125,8 +126,10 @@ def _launch(
     index = tl.int64 if needs_int64(*[t for t in (x, weight, state, seq_idx, *tensors) if t]) else tl.int32
     dtypes = _FLOATS[compute_dtype(x.dtype)], _FLOATS[torch.promote_types(x.dtype, weight.dtype)], index
     form = _form(lag, run, tile.step, block, silu, bool(cu_seqlens or seq_idx), *dtypes)
-    grid, views = (batch * runs * cdiv(channels, block),), [t and _view(t) for t in tensors]
-    p.launch(kernel, grid, inputs, *views, *args, FORM=form, num_warps=tile.warps, options=_OPTIONS, **constants)
+    tiles, views = batch * runs * cdiv(channels, block), [t and _view(t) for t in tensors]
+    launch_tiles(
+        p, kernel, tiles, inputs, *views, *args, FORM=form, num_warps=tile.warps, options=_OPTIONS, **constants
+    )
 
 
 def _view(x: Spec) -> View:

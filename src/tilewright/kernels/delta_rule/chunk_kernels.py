@@ -19,27 +19,32 @@ from tilewright.kernels.delta_rule.access import (
 )
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.math import maximum
+from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
 
 LOWEST_LOG_DECAY = tl.constexpr(-128.0)  # its exponential is 0 in float32, and 64 of them still have a finite sum
 NORM_EPS = tl.constexpr(1e-6)
 
 
 @triton.jit(debug=True)
-def delta_rule_spans(sizes: Sizes, CHUNK: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr) -> None:
-    """Fills `sizes.spans` for one document. A slot that it does not need gets an empty span."""
+def delta_rule_spans(
+    sizes: Sizes, tiles: tl.tensor | None, CHUNK: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """Fills `sizes.spans` for each document. A slot that a document does not need gets an empty span."""
     wait_for_predecessor(PDL)
-    document = tl.program_id(0)
-    first, end = tl.load(sizes.cu_seqlens + document), tl.load(sizes.cu_seqlens + document + 1)
-    rises = (first >= 0) & (first <= end) & (end <= sizes.length)
-    covers = ((document > 0) | (first == 0)) & ((document < tl.num_programs(0) - 1) | (end == sizes.length))
-    tl.device_assert(rises & covers, "cu_seqlens must rise from 0 to the number of tokens")
-    first, end = first.to(tl.int32), end.to(tl.int32)
-    slots = end // CHUNK - first // CHUNK + 1
-    for start in range(0, slots, SLOTS):
-        step = start + tl.arange(0, SLOTS)
-        span = sizes.spans + 2 * (first // CHUNK + document + step)
-        tl.store(span, first + step * CHUNK, step < slots)
-        tl.store(span + 1, end, step < slots)
+    documents = tl.num_programs(0) if tiles is None else tiles
+    for n in range(program_tiles(tiles)):
+        document = nth_tile(n)
+        first, end = tl.load(sizes.cu_seqlens + document), tl.load(sizes.cu_seqlens + document + 1)
+        rises = (first >= 0) & (first <= end) & (end <= sizes.length)
+        covers = ((document > 0) | (first == 0)) & ((document < documents - 1) | (end == sizes.length))
+        tl.device_assert(rises & covers, "cu_seqlens must rise from 0 to the number of tokens")
+        first, end = first.to(tl.int32), end.to(tl.int32)
+        slots = end // CHUNK - first // CHUNK + 1
+        for start in range(0, slots, SLOTS):
+            step = start + tl.arange(0, SLOTS)
+            span = sizes.spans + 2 * (first // CHUNK + document + step)
+            tl.store(span, first + step * CHUNK, step < slots)
+            tl.store(span + 1, end, step < slots)
 
 
 @triton.jit
@@ -84,32 +89,39 @@ def _invert(lower: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def delta_rule_prepare(
-    inputs: Inputs, scratch: Scratch, scale: tl.tensor, sizes: Sizes, FORM: tl.constexpr, PDL: tl.constexpr
+    inputs: Inputs,
+    scratch: Scratch,
+    scale: tl.tensor,
+    sizes: Sizes,
+    tiles: tl.tensor | None,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Writes one chunk's factors and matrices."""
+    """Writes each chunk's factors and matrices."""
     CHUNK: tl.constexpr = FORM.chunk
     wait_for_predecessor(PDL)
-    chunk, token = chunk_at(tl.program_id(0), sizes, CHUNK), tl.arange(0, CHUNK)
-    g, beta = load_gates(inputs.g, chunk, CHUNK), load_gates(inputs.beta, chunk, CHUNK)
-    q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
-    k = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
-    coarse, fine = log_decays(g)
-    kk = matmul(k, k.T, FORM)
-    if FORM.normalize:  # by the matrix units, so that q and k need not pass through registers
-        q_norm, k_norm = tl.rsqrt(diagonal(matmul(q, q.T, FORM)) + NORM_EPS), tl.rsqrt(diagonal(kk) + NORM_EPS)
-    else:
-        q_norm, k_norm = tl.full((CHUNK,), 1.0, tl.float32), tl.full((CHUNK,), 1.0, tl.float32)
+    for n in range(program_tiles(tiles)):
+        chunk, token = chunk_at(nth_tile(n), sizes, CHUNK), tl.arange(0, CHUNK)
+        g, beta = load_gates(inputs.g, chunk, CHUNK), load_gates(inputs.beta, chunk, CHUNK)
+        q = load_tokens(inputs.q, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
+        k = load_tokens(inputs.k, chunk, chunk.key_head, 0, CHUNK, FORM.key_width)
+        coarse, fine = log_decays(g)
+        kk = matmul(k, k.T, FORM)
+        if FORM.normalize:  # by the matrix units, so that q and k need not pass through registers
+            q_norm, k_norm = tl.rsqrt(diagonal(matmul(q, q.T, FORM)) + NORM_EPS), tl.rsqrt(diagonal(kk) + NORM_EPS)
+        else:
+            q_norm, k_norm = tl.full((CHUNK,), 1.0, tl.float32), tl.full((CHUNK,), 1.0, tl.float32)
 
-    coarse_total = tl.sum(tl.where(token == CHUNK - 1, coarse, 0.0))
-    fine_total = tl.sum(tl.where(token == CHUNK - 1, fine, 0.0))
-    so_far, remaining = tl.exp(coarse + fine), tl.exp((coarse_total - coarse) + (fine_total - fine)) * k_norm
-    decay = tl.broadcast_to(tl.exp(coarse_total + fine_total), (CHUNK,))
-    rows = so_far * k_norm, so_far * q_norm * scale, remaining * beta, decay, remaining, q_norm, k_norm, beta
-    for row in tl.static_range(len(rows)):
-        tl.store(factor_row(scratch.factors, chunk, row, CHUNK) + token, rows[row])
+        coarse_total = tl.sum(tl.where(token == CHUNK - 1, coarse, 0.0))
+        fine_total = tl.sum(tl.where(token == CHUNK - 1, fine, 0.0))
+        so_far, remaining = tl.exp(coarse + fine), tl.exp((coarse_total - coarse) + (fine_total - fine)) * k_norm
+        decay = tl.broadcast_to(tl.exp(coarse_total + fine_total), (CHUNK,))
+        rows = so_far * k_norm, so_far * q_norm * scale, remaining * beta, decay, remaining, q_norm, k_norm, beta
+        for row in tl.static_range(len(rows)):
+            tl.store(factor_row(scratch.factors, chunk, row, CHUNK) + token, rows[row])
 
-    weights = pair_decays(coarse, fine, kk) * (k_norm * beta)[None, :]
-    scores = matmul(q, k.T, FORM) * (q_norm * scale)[:, None] * weights
-    store_rows(scratch.matrices, chunk.block, CHUNK, 2 * CHUNK, scores)
-    lower = tl.where(token[:, None] > token[None, :], kk * k_norm[:, None] * weights, 0.0)
-    store_rows(scratch.matrices, chunk.block, 0, 2 * CHUNK, _invert(lower, FORM))
+        weights = pair_decays(coarse, fine, kk) * (k_norm * beta)[None, :]
+        scores = matmul(q, k.T, FORM) * (q_norm * scale)[:, None] * weights
+        store_rows(scratch.matrices, chunk.block, CHUNK, 2 * CHUNK, scores)
+        lower = tl.where(token[:, None] > token[None, :], kk * k_norm[:, None] * weights, 0.0)
+        store_rows(scratch.matrices, chunk.block, 0, 2 * CHUNK, _invert(lower, FORM))

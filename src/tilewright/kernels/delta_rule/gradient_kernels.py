@@ -23,6 +23,7 @@ from tilewright.kernels.delta_rule.access import (
     QUERY,
     READ,
     REMAINING,
+    Chunk,
     Inputs,
     Scratch,
     Sizes,
@@ -41,6 +42,7 @@ from tilewright.kernels.delta_rule.access import (
 )
 from tilewright.kernels.delta_rule.chunk_kernels import LOWEST_LOG_DECAY, log_decays, pair_decays
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
 
 
 class PairGradients(NamedTuple):
@@ -56,23 +58,18 @@ def _gate_row(pairs: PairGradients, block: tl.tensor, ROW: tl.constexpr, CHUNK: 
 
 
 @triton.jit
-def delta_rule_pair_gradients(
+def _pair_gradients(
+    chunk: Chunk,
     inputs: Inputs,
     scratch: Scratch,
     grad_out: View,
     grad_v: View,
     pairs: PairGradients,
     scale: tl.tensor,
-    sizes: Sizes,
     FORM: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     CHUNK: tl.constexpr = FORM.chunk
     VALUES: tl.constexpr = FORM.value_block
-    wait_for_predecessor(PDL)
-    chunk = chunk_at(tl.program_id(0), sizes, CHUNK)
-    if chunk.count <= 0:
-        return
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     g, beta = load_gates(inputs.g, chunk, CHUNK), load_factor(scratch.factors, chunk, BETA, CHUNK)[None, :]
     q_norm = load_factor(scratch.factors, chunk, Q_NORM, CHUNK)
@@ -99,6 +96,26 @@ def delta_rule_pair_gradients(
 
 
 @triton.jit
+def delta_rule_pair_gradients(
+    inputs: Inputs,
+    scratch: Scratch,
+    grad_out: View,
+    grad_v: View,
+    pairs: PairGradients,
+    scale: tl.tensor,
+    sizes: Sizes,
+    tiles: tl.tensor | None,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_predecessor(PDL)
+    for n in range(program_tiles(tiles)):
+        chunk = chunk_at(nth_tile(n), sizes, FORM.chunk)
+        if chunk.count > 0:
+            _pair_gradients(chunk, inputs, scratch, grad_out, grad_v, pairs, scale, FORM)
+
+
+@triton.jit
 def _through_norm(grad: tl.tensor, x: tl.tensor, norm: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
     """`grad` took the norm as a constant. This removes its part along x."""
     if NORMALIZE:
@@ -108,24 +125,19 @@ def _through_norm(grad: tl.tensor, x: tl.tensor, norm: tl.tensor, NORMALIZE: tl.
 
 
 @triton.jit
-def delta_rule_gradients(
+def _gradients(
+    chunk: Chunk,
     inputs: Inputs,
     scratch: Scratch,
     grad_out: View,
     grad_states: tl.core.base_value,
     pairs: PairGradients,
-    grads: Inputs,  # that of v is read. Those of q and k have a head for each value head
-    sizes: Sizes,
+    grads: Inputs,
     FORM: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     CHUNK: tl.constexpr = FORM.chunk
     KEYS: tl.constexpr = FORM.key_width
     VALUES: tl.constexpr = FORM.value_block
-    wait_for_predecessor(PDL)
-    chunk = chunk_at(tl.program_id(0), sizes, CHUNK)
-    if chunk.count <= 0:
-        return
     factors, block = scratch.factors, chunk.block
 
     reading, writing = tl.zeros((CHUNK, KEYS), tl.float32), tl.zeros((CHUNK, KEYS), tl.float32)
@@ -163,3 +175,23 @@ def delta_rule_gradients(
     is_later = tl.arange(0, CHUNK)[:, None] >= tl.arange(0, CHUNK)[None, :]
     dg = tl.sum(tl.where(is_later, arriving[:, None], (leaving * beta)[:, None]), 0) + passing
     store_gates(grads.g, chunk, tl.where(load_gates(inputs.g, chunk, CHUNK) <= LOWEST_LOG_DECAY, 0.0, dg))
+
+
+@triton.jit
+def delta_rule_gradients(
+    inputs: Inputs,
+    scratch: Scratch,
+    grad_out: View,
+    grad_states: tl.core.base_value,
+    pairs: PairGradients,
+    grads: Inputs,  # that of v is read. Those of q and k have a head for each value head
+    sizes: Sizes,
+    tiles: tl.tensor | None,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_predecessor(PDL)
+    for n in range(program_tiles(tiles)):
+        chunk = chunk_at(nth_tile(n), sizes, FORM.chunk)
+        if chunk.count > 0:
+            _gradients(chunk, inputs, scratch, grad_out, grad_states, pairs, grads, FORM)

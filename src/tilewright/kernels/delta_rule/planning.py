@@ -21,6 +21,7 @@ from tilewright.kernels.delta_rule.scan_kernels import Ends
 from tilewright.kernels.delta_rule.tiles import Pass, arithmetic_for, chunk_for, tile_for
 from tilewright.kernels.hints import ONE, ZERO, needs_int64, register_budget
 from tilewright.kernels.lang import states
+from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.pointwise import tiling as pointwise
 from tilewright.kernels.pointwise.copying import contiguous, copy
 
@@ -154,8 +155,8 @@ class _Chunks:
         if cu_seqlens is not None:
             spans = p.empty((self.slots, 2), torch.int32)
             self.sizes = self.sizes._replace(cu_seqlens=contiguous(p, cu_seqlens), spans=spans)
-            grid = (problem.sequences,)
-            p.launch(chunk_kernels.delta_rule_spans, grid, self.sizes, CHUNK=size, SLOTS=_SLOTS_IN_A_STEP)
+            documents = problem.sequences
+            launch_tiles(p, chunk_kernels.delta_rule_spans, documents, self.sizes, CHUNK=size, SLOTS=_SLOTS_IN_A_STEP)
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Spec:
         """A matrix for each chunk of each head."""
@@ -217,11 +218,11 @@ class _Launch:
     def per_sequence(self, kernel: Any, *args: Any) -> None:
         self._launch(kernel, self._problem.sequences * (self._form.value_width // self._form.value_block), args)
 
-    def _launch(self, kernel: Any, programs_per_head: int, args: tuple[Any, ...]) -> None:
+    def _launch(self, kernel: Any, tiles_per_head: int, args: tuple[Any, ...]) -> None:
         p, tile = self._p, self._tile
         options = (("num_stages", tile.stages), *(register_budget(p.target, tile.registers) if tile.registers else ()))
-        grid = (programs_per_head * self._problem.v.shape[2],)
-        p.launch(kernel, grid, *args, self._chunks.sizes, FORM=self._form, num_warps=tile.warps, options=options)
+        tiles, sizes = tiles_per_head * self._problem.v.shape[2], self._chunks.sizes
+        launch_tiles(p, kernel, tiles, *args, sizes, FORM=self._form, num_warps=tile.warps, options=options)
 
 
 def _heads_first(values: tuple[int, ...]) -> tuple[int, ...]:

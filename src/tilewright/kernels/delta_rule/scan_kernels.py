@@ -36,6 +36,7 @@ from tilewright.kernels.delta_rule.access import (
 )
 from tilewright.kernels.delta_rule.chunk_kernels import NORM_EPS
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
 
 
 class Ends(NamedTuple):
@@ -46,11 +47,10 @@ class Ends(NamedTuple):
 
 
 @triton.jit
-def _locate(sizes: Sizes, FORM: tl.constexpr) -> tl.tuple:
-    """Returns the program's sequence, head and first value. Neighbours share a head, and so its keys in L2."""
+def _locate(tile: tl.tensor, sizes: Sizes, FORM: tl.constexpr) -> tl.tuple:
+    """Returns the tile's sequence, head and first value. Neighbours share a head, and so its keys in L2."""
     BLOCKS: tl.constexpr = FORM.value_width // FORM.value_block
-    program = tl.program_id(0)
-    return program // BLOCKS // sizes.heads, program // BLOCKS % sizes.heads, program % BLOCKS * FORM.value_block
+    return tile // BLOCKS // sizes.heads, tile // BLOCKS % sizes.heads, tile % BLOCKS * FORM.value_block
 
 
 @triton.jit
@@ -90,33 +90,35 @@ def delta_rule_scan(
     out: View | None,
     ends: Ends,
     sizes: Sizes,
+    tiles: tl.tensor | None,
     FORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Writes `out` or, for the backward, the states and errors in `scratch`."""
     CHUNK: tl.constexpr = FORM.chunk
     wait_for_predecessor(PDL)
-    sequence, head, left = _locate(sizes, FORM)
-    start = first_chunk(sequence, head, sizes, CHUNK)
-    key, value = tl.arange(0, FORM.key_width)[None, :], left + tl.arange(0, FORM.value_block)[:, None]
-    state = load_state(ends.initial, sequence, head, key, value, inputs.k.width)
-    for step in tl.range(_steps(start, CHUNK), num_stages=FORM.stages):
-        chunk = later_chunk(start, step, sizes, CHUNK)
-        q, k, inverse, scores = _load_operands(inputs, scratch, chunk, FORM)
-        rounded = state.to(FORM.operand)
-        if scratch.states is not None:  # each TMA store waits for the one before, so products lie between them
-            store_rows(scratch.states, chunk.block, left, FORM.value_width, rounded)
-        predicted = matmul(rounded, k.T, FORM) * _factor(scratch, chunk, READ, FORM)
-        v = load_tokens(inputs.v, chunk, head, left, CHUNK, FORM.value_block)
-        errors = matmul(v.T.to(tl.float32) - predicted, inverse.T, FORM)
-        written, errors = (errors * _factor(scratch, chunk, WRITE, FORM)).to(FORM.operand), errors.to(FORM.operand)
-        if scratch.errors is not None:
-            store_rows(scratch.errors, chunk.block, left, FORM.value_width, errors)
-        else:
-            result = matmul(rounded, q.T, FORM) * _factor(scratch, chunk, QUERY, FORM)
-            store_tokens(out, chunk, left, matmul(errors, scores.T, FORM, result).T)
-        state = matmul(written, k, FORM, state * _decay(factors, chunk, FORM))
-    store_state(ends.final, sequence, head, key, value, state, inputs.k.width)
+    for n in range(program_tiles(tiles)):
+        sequence, head, left = _locate(nth_tile(n), sizes, FORM)
+        start = first_chunk(sequence, head, sizes, CHUNK)
+        key, value = tl.arange(0, FORM.key_width)[None, :], left + tl.arange(0, FORM.value_block)[:, None]
+        state = load_state(ends.initial, sequence, head, key, value, inputs.k.width)
+        for step in tl.range(_steps(start, CHUNK), num_stages=FORM.stages):
+            chunk = later_chunk(start, step, sizes, CHUNK)
+            q, k, inverse, scores = _load_operands(inputs, scratch, chunk, FORM)
+            rounded = state.to(FORM.operand)
+            if scratch.states is not None:  # each TMA store waits for the one before, so products lie between them
+                store_rows(scratch.states, chunk.block, left, FORM.value_width, rounded)
+            predicted = matmul(rounded, k.T, FORM) * _factor(scratch, chunk, READ, FORM)
+            v = load_tokens(inputs.v, chunk, head, left, CHUNK, FORM.value_block)
+            errors = matmul(v.T.to(tl.float32) - predicted, inverse.T, FORM)
+            written, errors = (errors * _factor(scratch, chunk, WRITE, FORM)).to(FORM.operand), errors.to(FORM.operand)
+            if scratch.errors is not None:
+                store_rows(scratch.errors, chunk.block, left, FORM.value_width, errors)
+            else:
+                result = matmul(rounded, q.T, FORM) * _factor(scratch, chunk, QUERY, FORM)
+                store_tokens(out, chunk, left, matmul(errors, scores.T, FORM, result).T)
+            state = matmul(written, k, FORM, state * _decay(factors, chunk, FORM))
+        store_state(ends.final, sequence, head, key, value, state, inputs.k.width)
 
 
 @triton.jit
@@ -129,52 +131,62 @@ def delta_rule_scan_backward(
     grad_states: tl.core.base_value,  # like `scratch.states`, but of the state at each chunk's end
     grad_ends: Ends,
     sizes: Sizes,
+    tiles: tl.tensor | None,
     FORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     CHUNK: tl.constexpr = FORM.chunk
     wait_for_predecessor(PDL)
-    sequence, head, left = _locate(sizes, FORM)
-    start = first_chunk(sequence, head, sizes, CHUNK)
-    key, value = tl.arange(0, FORM.key_width)[None, :], left + tl.arange(0, FORM.value_block)[:, None]
-    grad_state = load_state(grad_ends.final, sequence, head, key, value, inputs.k.width)
-    steps = _steps(start, CHUNK)
-    for step in tl.range(steps, num_stages=FORM.stages):
-        chunk = later_chunk(start, steps - 1 - step, sizes, CHUNK)
-        q, k, inverse, scores = _load_operands(inputs, scratch, chunk, FORM)
-        do = load_tokens(grad_out, chunk, head, left, CHUNK, FORM.value_block).T
-        rounded = grad_state.to(FORM.operand)
-        store_rows(grad_states, chunk.block, left, FORM.value_width, rounded)
-        grad_errors = matmul(do, scores, FORM, matmul(rounded, k.T, FORM) * _factor(scratch, chunk, WRITE, FORM))
-        dv = matmul(grad_errors, inverse, FORM)
-        store_tokens(grad_v, chunk, left, dv.T)
-        grad_state = matmul(
-            dv * -_factor(scratch, chunk, READ, FORM), k, FORM, grad_state * _decay(factors, chunk, FORM)
-        )
-        grad_state = matmul(do.to(tl.float32) * _factor(scratch, chunk, QUERY, FORM), q, FORM, grad_state)
-    store_state(grad_ends.initial, sequence, head, key, value, grad_state, inputs.k.width)
+    for n in range(program_tiles(tiles)):
+        sequence, head, left = _locate(nth_tile(n), sizes, FORM)
+        start = first_chunk(sequence, head, sizes, CHUNK)
+        key, value = tl.arange(0, FORM.key_width)[None, :], left + tl.arange(0, FORM.value_block)[:, None]
+        grad_state = load_state(grad_ends.final, sequence, head, key, value, inputs.k.width)
+        steps = _steps(start, CHUNK)
+        for step in tl.range(steps, num_stages=FORM.stages):
+            chunk = later_chunk(start, steps - 1 - step, sizes, CHUNK)
+            q, k, inverse, scores = _load_operands(inputs, scratch, chunk, FORM)
+            do = load_tokens(grad_out, chunk, head, left, CHUNK, FORM.value_block).T
+            rounded = grad_state.to(FORM.operand)
+            store_rows(grad_states, chunk.block, left, FORM.value_width, rounded)
+            grad_errors = matmul(do, scores, FORM, matmul(rounded, k.T, FORM) * _factor(scratch, chunk, WRITE, FORM))
+            dv = matmul(grad_errors, inverse, FORM)
+            store_tokens(grad_v, chunk, left, dv.T)
+            grad_state = matmul(
+                dv * -_factor(scratch, chunk, READ, FORM), k, FORM, grad_state * _decay(factors, chunk, FORM)
+            )
+            grad_state = matmul(do.to(tl.float32) * _factor(scratch, chunk, QUERY, FORM), q, FORM, grad_state)
+        store_state(grad_ends.initial, sequence, head, key, value, grad_state, inputs.k.width)
 
 
 @triton.jit
 def delta_rule_recurrent(
-    inputs: Inputs, out: View, ends: Ends, scale: tl.tensor, sizes: Sizes, FORM: tl.constexpr, PDL: tl.constexpr
+    inputs: Inputs,
+    out: View,
+    ends: Ends,
+    scale: tl.tensor,
+    sizes: Sizes,
+    tiles: tl.tensor | None,
+    FORM: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The recurrence itself, in float32."""
     wait_for_predecessor(PDL)
-    batch, head, left = _locate(sizes, FORM)
-    key, value = tl.arange(0, FORM.key_width)[:, None], left + tl.arange(0, FORM.value_block)[None, :]
-    state = load_state(ends.initial, batch, head, key, value, inputs.k.width)
-    for token in range(sizes.length):
-        at, key_at = (batch, head, token), (batch, head // sizes.group, token)
-        q = tl.load(elements(inputs.q, key_at, 0, key), key < inputs.k.width, 0.0).to(tl.float32)
-        k = tl.load(elements(inputs.k, key_at, 0, key), key < inputs.k.width, 0.0).to(tl.float32)
-        v = tl.load(elements(inputs.v, at, 0, value), value < out.width, 0.0).to(tl.float32)
-        g, beta = tl.load(elements(inputs.g, at, 0, 0)), tl.load(elements(inputs.beta, at, 0, 0))
-        if FORM.normalize:
-            q *= tl.rsqrt(tl.sum(q * q, 0, keep_dims=True) + NORM_EPS)
-            k *= tl.rsqrt(tl.sum(k * k, 0, keep_dims=True) + NORM_EPS)
-        state *= tl.exp(g.to(tl.float32))
-        state += k * ((v - tl.sum(state * k, 0, keep_dims=True)) * beta.to(tl.float32))
-        result = tl.sum(state * (q * scale), 0, keep_dims=True)
-        tl.store(elements(out, at, 0, value), result.to(out.base.dtype.element_ty), value < out.width)
-    store_state(ends.final, batch, head, key, value, state, inputs.k.width)
+    for n in range(program_tiles(tiles)):
+        batch, head, left = _locate(nth_tile(n), sizes, FORM)
+        key, value = tl.arange(0, FORM.key_width)[:, None], left + tl.arange(0, FORM.value_block)[None, :]
+        state = load_state(ends.initial, batch, head, key, value, inputs.k.width)
+        for token in range(sizes.length):
+            at, key_at = (batch, head, token), (batch, head // sizes.group, token)
+            q = tl.load(elements(inputs.q, key_at, 0, key), key < inputs.k.width, 0.0).to(tl.float32)
+            k = tl.load(elements(inputs.k, key_at, 0, key), key < inputs.k.width, 0.0).to(tl.float32)
+            v = tl.load(elements(inputs.v, at, 0, value), value < out.width, 0.0).to(tl.float32)
+            g, beta = tl.load(elements(inputs.g, at, 0, 0)), tl.load(elements(inputs.beta, at, 0, 0))
+            if FORM.normalize:
+                q *= tl.rsqrt(tl.sum(q * q, 0, keep_dims=True) + NORM_EPS)
+                k *= tl.rsqrt(tl.sum(k * k, 0, keep_dims=True) + NORM_EPS)
+            state *= tl.exp(g.to(tl.float32))
+            state += k * ((v - tl.sum(state * k, 0, keep_dims=True)) * beta.to(tl.float32))
+            result = tl.sum(state * (q * scale), 0, keep_dims=True)
+            tl.store(elements(out, at, 0, value), result.to(out.base.dtype.element_ty), value < out.width)
+        store_state(ends.final, batch, head, key, value, state, inputs.k.width)

@@ -13,6 +13,7 @@ from triton.language.extra import libdevice
 
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
 from tilewright.kernels.sampler.groups import best_kept_ratio, first_top_group, list_groups, mass_of_groups, top_score
 from tilewright.kernels.sampler.rows import (
     GROUP,
@@ -35,24 +36,27 @@ _UNDERFLOW = tl.constexpr(104.0)  # a score this far below the top has a weight 
 def choose_token(
     call: Sampling,
     out: tl.tensor,
+    tiles: tl.tensor | None,
     BLOCK: tl.constexpr,  # entries in a step over the groups' summaries, or in a search
     LIST_BLOCK: tl.constexpr,  # tokens in a step over the shortlist
     GROUPS: tl.constexpr,  # in a step over the logits
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    row = locate_row(call, tl.program_id(0))
-    top = top_score(call, row, BLOCK)
-    token = NO_TOKEN
-    if call.temperature == 0:
-        token = _first_top_token(call, row, top, BLOCK)
-    elif tl.abs(top) < float("inf"):
-        if has_top_k(call):
-            token = _sample_top_k(call, row, top, BLOCK, LIST_BLOCK, GROUPS)
-        else:
-            token = _sample_whole_row(call, row, top, BLOCK, LIST_BLOCK, GROUPS)
-    tl.store(out + tl.program_id(0), token)
-    tl.device_assert(token != NO_TOKEN, "cannot sample from a row of logits that has NaN or +inf, or only -inf")
+    for n in range(program_tiles(tiles)):
+        index = nth_tile(n)
+        row = locate_row(call, index)
+        top = top_score(call, row, BLOCK)
+        token = NO_TOKEN
+        if call.temperature == 0:
+            token = _first_top_token(call, row, top, BLOCK)
+        elif tl.abs(top) < float("inf"):
+            if has_top_k(call):
+                token = _sample_top_k(call, row, top, BLOCK, LIST_BLOCK, GROUPS)
+            else:
+                token = _sample_whole_row(call, row, top, BLOCK, LIST_BLOCK, GROUPS)
+        tl.store(out + index, token)
+        tl.device_assert(token != NO_TOKEN, "cannot sample from a row of logits that has NaN or +inf, or only -inf")
 
 
 @triton.jit

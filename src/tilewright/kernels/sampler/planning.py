@@ -9,6 +9,7 @@ import triton.language as tl
 
 from tilewright.core import Multiple, Number, Planner, Scalar, Spec, are_multiples, cdiv
 from tilewright.kernels.hints import ONE
+from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.lang.philox import PhiloxState
 from tilewright.kernels.sampler.choice_kernel import choose_token
 from tilewright.kernels.sampler.rows import GROUP, WORD_BITS, WORDS_PER_GROUP, Sampling
@@ -49,20 +50,22 @@ def launch(
     if previous:
         strides = tuple([Scalar(stride, torch.int64) for stride in previous.strides])
         arguments = call, previous, strides, previous.shape[1]
-        p.launch(mark_seen, (batch,), *arguments, BLOCK=tiles.block, num_warps=choice_warps)
+        launch_tiles(p, mark_seen, batch, *arguments, BLOCK=tiles.block, num_warps=choice_warps)
     blocks = cdiv(call.groups, tiles.summary_groups)
-    p.launch(
+    launch_tiles(
+        p,
         summarize_groups,
-        (batch * blocks,),
+        batch * blocks,
         *(call, blocks),
         GROUPS=tiles.summary_groups,
         RACE_GROUPS=tiles.race_groups,
         num_warps=tiles.summary_warps,
         options=_NO_FMA,
     )
-    p.launch(
+    launch_tiles(
+        p,
         choose_token,
-        (batch,),
+        batch,
         *(call, out),
         BLOCK=tiles.block,
         LIST_BLOCK=tiles.list_block,
