@@ -4,19 +4,24 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import declared_cases
 import pytest
 import target_matrix
 import torch
 import torch.nn.functional as F
 from support import standing_in
 from support.calls import POINTWISE, calls, invoke, out_count, outcome, tensor_arguments
+from support.delta_net import assert_near, assert_near_exact, convolution, delta_rule
 
 import tilewright as tw
 from tilewright.aot import dry_run
 from tilewright.compiler.variant import Variant
 from tilewright.core import Decline, Planner, Policy
+from tilewright.operators.causal_conv import causal_conv1d_update
+from tilewright.operators.sample import Sample
 from tilewright.runtime.device import Device
 from tilewright.targets import NAMED, VENDORS, interpreting
 
@@ -144,6 +149,70 @@ def test_two_programs_do_the_work_of_more(name):
 def test_no_kernel_of_pytorchs_operators_is_declined_for_the_grid(case):
     calls = target_matrix.calls_of(case, TWO_PROGRAMS)
     assert calls and not [call.op for call in calls if "grid" in (dry_run.plan(call, TWO_PROGRAMS).declined or "")]
+
+
+@pytest.mark.parametrize("case", declared_cases.CASES)
+def test_our_own_operators_are_planned_on_two_programs(case):
+    target = replace(TWO_PROGRAMS, has_tma=case == "persistent product")
+    calls = target_matrix.calls_of(case, target)
+    assert calls and not [(call.op, reason) for call in calls if (reason := dry_run.plan(call, target).declined)]
+
+
+@pytest.fixture
+def two_programs():
+    with standing_in(WatchedDevice(TWO_PROGRAMS), ("cpu", -1)) as device:
+        yield device
+
+
+def kernels_that_looped(device):
+    """The names of those that were given more tiles than programs."""
+    tiles = [(launch, dict(zip(launch.kernel.arg_names, launch.args)).get("tiles")) for launch in device.launches]
+    return {launch.kernel.__name__ for launch, count in tiles if isinstance(count, int) and count > launch.grid[0]}
+
+
+def test_a_causal_convolution_on_two_programs(two_programs):
+    x, weight, state = torch.randn(3, 5, 8).mT, torch.randn(8, 2), torch.randn(3, 8, 2)
+    given = {"x": x, "weight": weight, "bias": torch.randn(8), "initial_state": state}
+    assert_near_exact(tw.nn.causal_conv1d, convolution, given, torch.float32)
+    exact = convolution(x.double(), weight.double(), initial_state=state.double())
+    assert_near(causal_conv1d_update(x, state, weight), exact, torch.float32)
+    assert torch.equal(state, x[:, :, -2:])
+    assert kernels_that_looped(two_programs) >= {"causal_conv", "causal_conv_backward", "causal_conv_update"}
+
+
+def delta_rule_inputs(batch, length):
+    given = {name: torch.randn(batch, length, 1, 16) for name in "qkv"}
+    gates = {"g": -torch.rand(batch, length, 1), "beta": torch.rand(batch, length, 1)}
+    return given | gates | {"initial_state": torch.randn(3, 1, 16, 16), "normalize_qk": True}
+
+
+@pytest.mark.parametrize(
+    ("shape", "bounds", "kernels"),
+    [
+        # The first program meets an empty chunk before a full one.
+        ((1, 9), [0, 0, 4, 9], ["spans", "prepare", "scan", "scan_backward", "pair_gradients", "gradients"]),
+        ((3, 2), None, ["recurrent"]),
+    ],
+    ids=["packed", "recurrent"],
+)
+def test_the_delta_rule_on_two_programs(shape, bounds, kernels, two_programs):
+    given = delta_rule_inputs(*shape) | {"cu_seqlens": bounds and torch.tensor(bounds)}
+    assert_near_exact(partial(tw.nn.gated_delta_rule, output_final_state=True), delta_rule, given, torch.float32)
+    assert kernels_that_looped(two_programs) >= {f"delta_rule_{name}" for name in kernels}
+
+
+def test_the_last_document_is_checked_on_two_programs(two_programs):
+    with pytest.raises(Exception, match="cu_seqlens must rise from 0 to the number of tokens"):
+        tw.nn.gated_delta_rule(**delta_rule_inputs(1, 9), cu_seqlens=torch.tensor([0, 2, 4, 8]))
+
+
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_sampling_on_two_programs(top_k, two_programs):
+    logits, noise = torch.randn(3, 300) * 3, torch.empty(3, 300).exponential_()
+    options = {"temperature": 0.7, "top_k": top_k, "tail": 0.287, "min_p": 0.0, "penalty": 9.0}
+    call = Sample(logits, logits.topk(4).indices, noise, **options, seed=0, offset=0, threads=256)
+    assert torch.equal(Sample.call(*Sample.call.arguments_of(call)), call.reference())
+    assert kernels_that_looped(two_programs) == {"mark_seen", "summarize_groups", "choose_token"}
 
 
 # Functions of [20, 16, 16] that take no int64, with their gradients.
