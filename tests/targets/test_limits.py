@@ -62,6 +62,7 @@ LOOPING = {
 # These loop too, and need int64.
 WITH_INT64 = {
     "argmax": lambda x: x.argmax(1),
+    "nll_loss": lambda x: F.nll_loss(x.view(-1, 4), x.view(-1, 4).argmax(1)),
     "topk": lambda x: x.topk(3),
     "topk by threshold": lambda x: x.view(2, -1).topk(20),
     "sort": lambda x: x.sort(stable=True),
@@ -69,9 +70,8 @@ WITH_INT64 = {
     "long cumsum": lambda x: (x > 0).view(-1).cumsum(0),
     "embedding gradient": lambda x: torch.ops.aten.embedding_dense_backward(x, x.argmax(1) % 5, 5, -1, False),
 }
-# These need int64 or float64.
+# These need float64.
 OTHERS = {
-    "nll_loss": lambda x: F.nll_loss(x, x.new_ones(len(x), dtype=torch.int64)),
     "double": lambda x: x.double(),
 }
 _TILED_AS_POINTWISE = (
