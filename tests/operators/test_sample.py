@@ -211,7 +211,7 @@ def test_it_compiles_without_spills(target):
         return tw.nn.sample(logits, repetition_penalty=1.1, previous_tokens=previous)
 
     logits, previous = torch.empty(32, 128256, dtype=torch.bfloat16), torch.empty(32, 9, dtype=torch.int64)
-    assert [kernel.spills for kernel in tw.compile(step, logits, previous, target=target)] == [0, 0, 0]
+    assert {kernel.spills for kernel in tw.compile(step, logits, previous, target=target)} == {0}
 
 
 BAD_ROWS = {

@@ -24,7 +24,7 @@ from tilewright.kernels.hints import index_dtype, named_after
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import cast
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import launch_tiles, tile_range
+from tilewright.kernels.lang.grid import launch_tiles, nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of, unravel
 from tilewright.kernels.pointwise.copying import as_bits, contiguous
 
@@ -158,8 +158,8 @@ def tilewright_repeat(
 ) -> None:
     """Each element searches for the first run that ends after it, so a long run is shared like any other work."""
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         position = tl.cast(tile, INDEX) * _SEARCH_BLOCK + tl.arange(0, _SEARCH_BLOCK)
         run, span = tl.zeros_like(position), runs
         while span > 1:

@@ -16,7 +16,7 @@ from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.kernels.hints import ONE, next_power_of_2
 from tilewright.kernels.lang.casts import cast, round_to
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import launch_tiles, tile_range
+from tilewright.kernels.lang.grid import launch_tiles, nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lines import Lines, LineView, address, hint_bound, lines_along, locate_lines
 from tilewright.kernels.packing import packing_for
@@ -84,8 +84,8 @@ def segment_totals(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         line_tile, segment = unravel(tl.cast(tile, INDEX), (line_tiles, 1))
         lines, line_mask = locate_lines(line_tile, sizes, LINES)
         start = segment * span
@@ -113,8 +113,8 @@ def scan_segments(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         line_tile, segment = unravel(tl.cast(tile, INDEX), (line_tiles, 1))
         lines, line_mask = locate_lines(line_tile, sizes, LINES)
         if len(totals) > 0:

@@ -10,7 +10,7 @@ from tilewright.core.spec import specs_in
 from tilewright.kernels.hints import needs_int64
 from tilewright.kernels.lang.casts import round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import tile_range
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement.walk import locate, plan_walk
 
@@ -58,8 +58,8 @@ def tilewright_searchsorted(
 ) -> None:
     wait_for_predecessor(PDL)
     out_strides, value_strides, table_strides = strides
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         if values.dtype.is_ptr():
             x = tl.load(values + offset_of(coordinates, value_strides), mask)

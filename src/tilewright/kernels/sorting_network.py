@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewright.core import Planner
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import launch_tiles, tile_range
+from tilewright.kernels.lang.grid import launch_tiles, nth_tile, program_tiles
 from tilewright.kernels.lang.ordering import sort_key, sorted_positions
 from tilewright.kernels.lines import Lines, LineView, address, hint_bound, locate_lines
 
@@ -49,8 +49,8 @@ def bitonic_sort(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         lines, line_mask = locate_lines(tl.cast(tile, INDEX), sizes, LINES)
         slot = tl.arange(0, 1 << LEVELS)[None, :]
         mask = line_mask & (slot < length)

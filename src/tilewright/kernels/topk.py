@@ -11,7 +11,7 @@ import triton.language as tl
 from tilewright.core import Planner, cdiv
 from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import launch_tiles, tile_range
+from tilewright.kernels.lang.grid import launch_tiles, nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key
 from tilewright.kernels.lines import Lines, LineView, address, hint_bound, locate_lines
@@ -44,8 +44,8 @@ def topk_by_rounds(
 ) -> None:
     """One warp holds whole lines, and extracts the minimum of each in k rounds."""
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         lines, line_mask = locate_lines(tl.cast(tile, INDEX), sizes, LINES)
         # Loading in runs spreads the lines across the warp's lanes, so one shuffle serves all lines in a round.
         position = tl.arange(0, BLOCK // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
@@ -121,8 +121,8 @@ def group_minima(
 ) -> None:
     """Stores the lowest key of each group of GROUP consecutive elements."""
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         block, line_tile = unravel(tl.cast(tile, INDEX), (blocks, 1))
         lines, _ = locate_lines(line_tile, sizes, 1)
         group = block * GROUPS + tl.arange(0, GROUPS)[:, None]
@@ -149,8 +149,8 @@ def select_by_threshold(
 ) -> None:
     """A radix select: stores the positions of the k lowest keys, in ascending order of position."""
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         lines, _ = locate_lines(tl.cast(tile, INDEX), sizes, 1)
         position = tl.arange(0, BLOCK)[None, :]
         if len(groups) > 0:

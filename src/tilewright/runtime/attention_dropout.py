@@ -42,7 +42,7 @@ def _handle(device_type: str, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if is_torch_function_mode_enabled() or has_dispatch_modes() or is_transformed():
         return NotImplemented
-    if not _agrees_with_ours(*tensors, mask, causal, given.get("enable_gqa", False)):
+    if not _agrees_with_ours(q, k, v, mask, causal, given.get("enable_gqa", False)):
         return NotImplemented
     attention = _resolved("tilewright.operators.attention:attention")
     return attention(q, k, v, mask, causal=causal, scale=given.get("scale"), dropout_p=rate)

@@ -10,7 +10,7 @@ from tilewright.kernels.batch_norm.tiles import Extent, Share, elements_in, load
 from tilewright.kernels.hints import EVICT_FIRST, named_after
 from tilewright.kernels.lang.casts import cast
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import tile_range
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 
 
 @triton.jit(repr=named_after("SUMS", "tilewright_batch_norm"))
@@ -26,8 +26,8 @@ def sum_splits(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first, end, step = tile_range(shares)
-    for index in range(first, end, step):
+    for nth in range(program_tiles(shares)):
+        index = nth_tile(nth)
         share = share_of(tl.cast(index, INDEX), extent, TILE)
         store_partials(partials, SUMS(inputs, share, extent, params, TILE), share, extent, TILE)
 
@@ -51,8 +51,8 @@ def normalise(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first, end, step = tile_range(shares)
-    for index in range(first, end, step):
+    for nth in range(program_tiles(shares)):
+        index = nth_tile(nth)
         share = share_of(tl.cast(index, INDEX), extent, TILE)
         vectors = LOAD(share, params)
         if partials is not None:

@@ -13,7 +13,7 @@ from triton.language.extra import libdevice
 
 from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _BITS = tl.constexpr(64)  # in the mask of document starts, which covers a run and `lag` tokens on either side

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import tile_range
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of, unravel
 
 
@@ -78,8 +78,8 @@ def tilewright_depthwise(
     OUTPUTS: tl.constexpr = STRIP.outputs
     TAPS: tl.constexpr = STRIP.taps
     SUM: tl.constexpr = tl.float64 if y.dtype.element_ty == tl.float64 else tl.float32
-    first, end, stride = tile_range(tiles)
-    for tile in range(first, end, stride):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         start, exists = _start(tile, threads, frame, STRIP)
         total = tl.zeros(start[_X].shape, SUM)
         if bias is not None:
@@ -117,8 +117,8 @@ def tilewright_depthwise_weight_gradient(
     wait_for_predecessor(PDL)
     OUTPUTS: tl.constexpr = STRIP.outputs
     TAPS: tl.constexpr = STRIP.taps
-    first, end, stride = tile_range(tiles)
-    for tile in range(first, end, stride):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         start, exists = _start(tile, threads, frame, STRIP)
         sums = _repeated(tl.zeros(start[_X].shape, partials.dtype.element_ty), TAPS)
         for step in range(loop.total):

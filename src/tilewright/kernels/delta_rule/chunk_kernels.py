@@ -18,8 +18,8 @@ from tilewright.kernels.delta_rule.access import (
     store_rows,
 )
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.math import maximum
-from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
 
 LOWEST_LOG_DECAY = tl.constexpr(-128.0)  # its exponential is 0 in float32, and 64 of them still have a finite sum
 NORM_EPS = tl.constexpr(1e-6)

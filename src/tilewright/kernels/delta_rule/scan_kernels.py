@@ -36,7 +36,7 @@ from tilewright.kernels.delta_rule.access import (
 )
 from tilewright.kernels.delta_rule.chunk_kernels import NORM_EPS
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 
 
 class Ends(NamedTuple):

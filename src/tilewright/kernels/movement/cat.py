@@ -12,7 +12,7 @@ from tilewright.core.layout import is_dense
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import tile_range
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement.views import replaced
 from tilewright.kernels.movement.walk import lanes, locate, plan_walk
@@ -32,8 +32,8 @@ def tilewright_cat(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         position = offset_of(coordinates, position_strides)
         for i in tl.static_range(len(pieces)):

@@ -15,7 +15,7 @@ from tilewright.core.spec import Shape
 from tilewright.kernels.hints import needs_int64
 from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import tile_range
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement import atomics
 from tilewright.kernels.movement.views import view
@@ -66,8 +66,8 @@ def tilewright_gather(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         address, valid = _addresses(table, coordinates, mask, WRAP)
         values = tl.load(address + lanes(COLUMNS), valid)
@@ -91,8 +91,8 @@ def tilewright_scatter(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         DTYPE: tl.constexpr = table.base.dtype.element_ty
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         if source.dtype.is_ptr():

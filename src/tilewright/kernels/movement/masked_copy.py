@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewright.kernels.lang.casts import cast
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import tile_range
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement.walk import lanes, locate
 
@@ -29,8 +29,8 @@ def tilewright_window(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         out_strides, x_strides = strides
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         inside = mask
@@ -60,8 +60,8 @@ def tilewright_roll(
 ) -> None:
     wait_for_predecessor(PDL)
     out_strides, x_strides = strides
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         offset = offset_of(coordinates, x_strides)
         for i in tl.static_range(len(shifts)):
@@ -86,8 +86,8 @@ def tilewright_triangle(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         out_strides, x_strides = strides
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         first, step = offset_of(coordinates, diagonal_strides), diagonal_strides[0] // COLUMNS

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tilewright.kernels.lang import shared_memory as shared
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import tile_range
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import unravel
 from tilewright.kernels.lang.ordering import sort_key
 from tilewright.kernels.lines import LineView, address
@@ -50,8 +50,8 @@ def radix_sort_lines(
     wait_for_predecessor(PDL)
     PTX: tl.constexpr = buffer is None
     memory, first = shared.allocate(buffer, BYTES), first_places(THREADS, ITEMS)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         line = unravel(tl.cast(tile, INDEX), sizes)
         slots = _consecutive(first, ITEMS)
         if len(subset) > 0:
@@ -86,8 +86,8 @@ def radix_count(
 ) -> None:
     wait_for_predecessor(PDL)
     digits = tl.arange(0, DIGITS)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         index = unravel(tl.cast(tile, INDEX), (runs,) + sizes)
         first = index[0].to(tl.int32) * (THREADS * ITEMS) + first_places(THREADS, ITEMS)
         keys = _keys_of(_load(source, index[1:], first, length, ITEMS), first, length, DESCENDING)
@@ -119,8 +119,8 @@ def radix_sum_counts(
 ) -> None:
     """A cumulative sum over each line's runs, in place. A program takes COLUMNS digits."""
     wait_for_predecessor(PDL)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         part, line = unravel(tl.cast(tile, INDEX), (tl.cast(DIGITS // COLUMNS, INDEX), 1))
         columns = counts + line * runs * DIGITS + part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         carry = tl.zeros((1, COLUMNS), tl.int32)
@@ -158,8 +158,8 @@ def radix_scatter(
     PTX: tl.constexpr = buffer is None
     FIRST_PASS: tl.constexpr = len(source_positions) == 0
     memory, first_place = shared.allocate(buffer, BYTES), first_places(THREADS, ITEMS)
-    first_tile, end_tile, tile_step = tile_range(tiles)
-    for tile in range(first_tile, end_tile, tile_step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         index = unravel(tl.cast(tile, INDEX), (runs,) + sizes)
         run, line = index[0].to(tl.int32), index[1:]
         first = run * (THREADS * ITEMS) + first_place

@@ -14,7 +14,7 @@ import triton.language as tl
 from tilewright.kernels.hints import named_after
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import tile_range
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of, unravel
 from tilewright.kernels.lang.philox import philox
 
@@ -56,8 +56,8 @@ def draw(
     DTYPE: tl.constexpr = outputs[0].dtype.element_ty
     seed, counter = _start(stream)
     blocks = tl.cdiv(stream.threads, THREADS)
-    first, end, stride = tile_range(tiles)
-    for tile in range(first, end, stride):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         step, thread = tl.cast(tile // blocks, INDEX), tile % blocks * THREADS + tl.arange(0, THREADS)
         if RUN == 1:
             numbers = SOURCE(philox(seed, thread.to(tl.uint64), counter + step), CUDA)

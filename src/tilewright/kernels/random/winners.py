@@ -8,7 +8,7 @@ import triton.language as tl
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.lang.casts import widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.grid import launch_tiles, tile_range
+from tilewright.kernels.lang.grid import launch_tiles, nth_tile, program_tiles
 
 _ROWS = 256
 
@@ -18,8 +18,8 @@ def tilewright_check_winners(
     classes: tl.tensor, scores: tl.tensor, rows: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_predecessor(PDL)
-    first, end, step = tile_range(tiles)
-    for tile in range(first, end, step):
+    for nth in range(program_tiles(tiles)):
+        tile = nth_tile(nth)
         row = tile * ROWS + tl.arange(0, ROWS)
         score = widen(tl.load(scores + row, row < rows, 1))
         tl.device_assert(score >= 0, "invalid multinomial distribution (sum of probabilities <= 0)")

@@ -13,7 +13,7 @@ from triton.language.extra import libdevice
 
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.sampler.groups import best_kept_ratio, first_top_group, list_groups, mass_of_groups, top_score
 from tilewright.kernels.sampler.rows import (
     GROUP,

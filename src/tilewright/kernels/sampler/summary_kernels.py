@@ -7,8 +7,8 @@ import triton.language as tl
 
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import unravel
-from tilewright.kernels.lang.tile_loop import nth_tile, program_tiles
 from tilewright.kernels.sampler.rows import (
     GROUP,
     WORD_BITS,
