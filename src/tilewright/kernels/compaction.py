@@ -158,8 +158,8 @@ def tilewright_repeat(
 ) -> None:
     """Each element searches for the first run that ends after it, so a long run is shared like any other work."""
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         position = tl.cast(tile, INDEX) * _SEARCH_BLOCK + tl.arange(0, _SEARCH_BLOCK)
         run, span = tl.zeros_like(position), runs
         while span > 1:

@@ -84,8 +84,8 @@ def segment_totals(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         line_tile, segment = unravel(tl.cast(tile, INDEX), (line_tiles, 1))
         lines, line_mask = locate_lines(line_tile, sizes, LINES)
         start = segment * span
@@ -113,8 +113,8 @@ def scan_segments(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         line_tile, segment = unravel(tl.cast(tile, INDEX), (line_tiles, 1))
         lines, line_mask = locate_lines(line_tile, sizes, LINES)
         if len(totals) > 0:

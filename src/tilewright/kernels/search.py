@@ -58,8 +58,8 @@ def tilewright_searchsorted(
 ) -> None:
     wait_for_predecessor(PDL)
     out_strides, value_strides, table_strides = strides
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         if values.dtype.is_ptr():
             x = tl.load(values + offset_of(coordinates, value_strides), mask)

@@ -49,8 +49,8 @@ def bitonic_sort(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         lines, line_mask = locate_lines(tl.cast(tile, INDEX), sizes, LINES)
         slot = tl.arange(0, 1 << LEVELS)[None, :]
         mask = line_mask & (slot < length)

@@ -44,8 +44,8 @@ def topk_by_rounds(
 ) -> None:
     """One warp holds whole lines, and extracts the minimum of each in k rounds."""
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         lines, line_mask = locate_lines(tl.cast(tile, INDEX), sizes, LINES)
         # Loading in runs spreads the lines across the warp's lanes, so one shuffle serves all lines in a round.
         position = tl.arange(0, BLOCK // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
@@ -121,8 +121,8 @@ def group_minima(
 ) -> None:
     """Stores the lowest key of each group of GROUP consecutive elements."""
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         block, line_tile = unravel(tl.cast(tile, INDEX), (blocks, 1))
         lines, _ = locate_lines(line_tile, sizes, 1)
         group = block * GROUPS + tl.arange(0, GROUPS)[:, None]
@@ -149,8 +149,8 @@ def select_by_threshold(
 ) -> None:
     """A radix select: stores the positions of the k lowest keys, in ascending order of position."""
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         lines, _ = locate_lines(tl.cast(tile, INDEX), sizes, 1)
         position = tl.arange(0, BLOCK)[None, :]
         if len(groups) > 0:

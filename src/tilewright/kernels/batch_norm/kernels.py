@@ -26,8 +26,8 @@ def sum_splits(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(shares)):
-        index = nth_tile(nth)
+    for n in range(program_tiles(shares)):
+        index = nth_tile(n)
         share = share_of(tl.cast(index, INDEX), extent, TILE)
         store_partials(partials, SUMS(inputs, share, extent, params, TILE), share, extent, TILE)
 
@@ -51,8 +51,8 @@ def normalise(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(shares)):
-        index = nth_tile(nth)
+    for n in range(program_tiles(shares)):
+        index = nth_tile(n)
         share = share_of(tl.cast(index, INDEX), extent, TILE)
         vectors = LOAD(share, params)
         if partials is not None:

@@ -78,8 +78,8 @@ def tilewright_depthwise(
     OUTPUTS: tl.constexpr = STRIP.outputs
     TAPS: tl.constexpr = STRIP.taps
     SUM: tl.constexpr = tl.float64 if y.dtype.element_ty == tl.float64 else tl.float32
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         start, exists = _start(tile, threads, frame, STRIP)
         total = tl.zeros(start[_X].shape, SUM)
         if bias is not None:
@@ -117,8 +117,8 @@ def tilewright_depthwise_weight_gradient(
     wait_for_predecessor(PDL)
     OUTPUTS: tl.constexpr = STRIP.outputs
     TAPS: tl.constexpr = STRIP.taps
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         start, exists = _start(tile, threads, frame, STRIP)
         sums = _repeated(tl.zeros(start[_X].shape, partials.dtype.element_ty), TAPS)
         for step in range(loop.total):

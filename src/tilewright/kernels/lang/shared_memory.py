@@ -79,7 +79,7 @@ def _address(pointers: tl.tensor) -> tl.tensor:
 
 
 def launch_with_memory(p: Planner, kernel: Any, tiles: int, size: int, /, *args: Any, **constants: Any) -> None:
-    """The kernel takes `args`, the `buffer` for `allocate`, `tiles` for `nth_tile, program_tiles`, and `size` as BYTES."""
+    """The kernel takes `args`, the `buffer` for `allocate`, `tiles` for `program_tiles`, and `size` as BYTES."""
     if p.target.has_ptx:
         launch_tiles(p, kernel, tiles, *args, tl.constexpr(None), BYTES=size, **constants)
     else:

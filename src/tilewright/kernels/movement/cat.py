@@ -32,8 +32,8 @@ def tilewright_cat(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         position = offset_of(coordinates, position_strides)
         for i in tl.static_range(len(pieces)):

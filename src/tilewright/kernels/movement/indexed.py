@@ -66,8 +66,8 @@ def tilewright_gather(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         address, valid = _addresses(table, coordinates, mask, WRAP)
         values = tl.load(address + lanes(COLUMNS), valid)
@@ -91,8 +91,8 @@ def tilewright_scatter(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         DTYPE: tl.constexpr = table.base.dtype.element_ty
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         if source.dtype.is_ptr():

@@ -29,8 +29,8 @@ def tilewright_window(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         out_strides, x_strides = strides
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         inside = mask
@@ -60,8 +60,8 @@ def tilewright_roll(
 ) -> None:
     wait_for_predecessor(PDL)
     out_strides, x_strides = strides
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         offset = offset_of(coordinates, x_strides)
         for i in tl.static_range(len(shifts)):
@@ -86,8 +86,8 @@ def tilewright_triangle(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         out_strides, x_strides = strides
         coordinates, mask = locate(tile, sizes, ROWS, INDEX)
         first, step = offset_of(coordinates, diagonal_strides), diagonal_strides[0] // COLUMNS

@@ -63,8 +63,8 @@ def _id_keys(ids: _Ids, positions: tl.tensor, WRAP: tl.constexpr, KEY: tl.conste
 @triton.jit(debug=True)
 def tilewright_check_ids(ids: _Ids, out: tl.tensor, tiles: tl.tensor, WRAP: tl.constexpr, PDL: tl.constexpr) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         positions = tile * _CHECKED_IDS + tl.arange(0, _CHECKED_IDS)
         rows, valid = _load_ids(ids, positions, WRAP)
         tl.store(out + positions, rows, positions < ids.length)
@@ -85,8 +85,8 @@ def tilewright_sort_ids(
 ) -> None:
     """A rank sort: an id's place in the sorted list is the number of smaller keys."""
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         sorted_ids, sorted_positions = ordered
         positions = tile * RANKED + tl.arange(0, RANKED)
         keys, rows, valid = _id_keys(ids, positions, WRAP, KEY)
@@ -119,8 +119,8 @@ def tilewright_sum_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         ids, positions = ordered
         item, block = unravel(tl.cast(tile, tl.int32), (tl.cdiv(count, CHUNK) if FIRST_PASS else count, 1))
         first = item * (CHUNK if FIRST_PASS else 1)

@@ -50,8 +50,8 @@ def radix_sort_lines(
     wait_for_predecessor(PDL)
     PTX: tl.constexpr = buffer is None
     memory, first = shared.allocate(buffer, BYTES), first_places(THREADS, ITEMS)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         line = unravel(tl.cast(tile, INDEX), sizes)
         slots = _consecutive(first, ITEMS)
         if len(subset) > 0:
@@ -86,8 +86,8 @@ def radix_count(
 ) -> None:
     wait_for_predecessor(PDL)
     digits = tl.arange(0, DIGITS)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         index = unravel(tl.cast(tile, INDEX), (runs,) + sizes)
         first = index[0].to(tl.int32) * (THREADS * ITEMS) + first_places(THREADS, ITEMS)
         keys = _keys_of(_load(source, index[1:], first, length, ITEMS), first, length, DESCENDING)
@@ -119,8 +119,8 @@ def radix_sum_counts(
 ) -> None:
     """A cumulative sum over each line's runs, in place. A program takes COLUMNS digits."""
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         part, line = unravel(tl.cast(tile, INDEX), (tl.cast(DIGITS // COLUMNS, INDEX), 1))
         columns = counts + line * runs * DIGITS + part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         carry = tl.zeros((1, COLUMNS), tl.int32)
@@ -158,8 +158,8 @@ def radix_scatter(
     PTX: tl.constexpr = buffer is None
     FIRST_PASS: tl.constexpr = len(source_positions) == 0
     memory, first_place = shared.allocate(buffer, BYTES), first_places(THREADS, ITEMS)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         index = unravel(tl.cast(tile, INDEX), (runs,) + sizes)
         run, line = index[0].to(tl.int32), index[1:]
         first = run * (THREADS * ITEMS) + first_place

@@ -56,8 +56,8 @@ def draw(
     DTYPE: tl.constexpr = outputs[0].dtype.element_ty
     seed, counter = _start(stream)
     blocks = tl.cdiv(stream.threads, THREADS)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         step, thread = tl.cast(tile // blocks, INDEX), tile % blocks * THREADS + tl.arange(0, THREADS)
         if RUN == 1:
             numbers = SOURCE(philox(seed, thread.to(tl.uint64), counter + step), CUDA)

@@ -18,8 +18,8 @@ def tilewright_check_winners(
     classes: tl.tensor, scores: tl.tensor, rows: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_predecessor(PDL)
-    for nth in range(program_tiles(tiles)):
-        tile = nth_tile(nth)
+    for n in range(program_tiles(tiles)):
+        tile = nth_tile(n)
         row = tile * ROWS + tl.arange(0, ROWS)
         score = widen(tl.load(scores + row, row < rows, 1))
         tl.device_assert(score >= 0, "invalid multinomial distribution (sum of probabilities <= 0)")
