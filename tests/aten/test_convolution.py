@@ -1,6 +1,8 @@
 """Convolution and both its gradients, against PyTorch's CPU kernels in float64."""
 
 import random
+from functools import partial
+from math import prod
 
 import pytest
 import torch
@@ -8,6 +10,9 @@ import torch.nn.functional as F
 from support import DEVICE, ON_GPU, ours, randn, run_ours, served
 
 import tilewright as tw
+from tilewright.aot import dry_run
+from tilewright.core import Policy
+from tilewright.targets import SM90
 
 convolution = torch.ops.aten.convolution.default
 
@@ -122,6 +127,35 @@ def test_bad_arguments_raise_pytorchs_error(call):
     with pytest.raises(RuntimeError):
         run_ours(call, randn(1, 4, 6, 6), randn(4, 4, 3, 3))
     assert "convolution" in tw.report().declined
+
+
+def planned_gradient(x, weight, groups):
+    """Hopper's plan for the weight's gradient, with as much padding as keeps the sizes."""
+    options = [1], [weight.shape[-1] // 2], [1], False, [0], groups, [False, True, False]
+    grad = x.new_empty(len(x), len(weight), *x.shape[2:])
+    backward = partial(torch.ops.aten.convolution_backward, grad, x, weight, None, *options)
+    (call,) = dry_run.calls_of(backward, SM90, Policy("all"))
+    return dry_run.plan(call, SM90)
+
+
+def meta(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+@pytest.mark.parametrize(
+    ("image", "weight"),
+    [((1, 1024, 1024), (1, 1, 3, 3)), ((128, 128, 128, 128), (128, 1, 11, 11, 11))],
+    ids=["padded channels", "partial sums"],
+)
+def test_scratch_that_needs_64_bit_offsets_is_declined(image, weight):
+    x = meta(2**30 // prod(image), *image)
+    assert "scratch" in planned_gradient(x, meta(*weight), weight[0]).declined
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(2**30, 0), (2**20, 2**20)])
+def test_a_huge_stride_reads_nothing_outside_the_input(stride, padding):
+    call = partial(F.conv1d, randn(1, 2, 3).round(), randn(2, 1, 2).round(), None, stride, padding, groups=2)
+    assert torch.equal(run_ours(call)[0], call())
 
 
 def test_fast_mode_leaves_a_dense_convolution_to_the_vendor():

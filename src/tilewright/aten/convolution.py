@@ -22,7 +22,8 @@ from tilewright.kernels.pointwise.formula import require_dtypes
 aten = torch.ops.aten
 convolution_op = partial(op, accumulates=True, convolves=True)
 
-_MOST_ELEMENTS = 2**30  # so that offsets keep to 32 bits, padded channels included
+_MOST_ELEMENTS = 2**30  # of a tensor, so that offsets keep to 32 bits
+_LONGEST = 2**20  # of a stride, dilation or padding, so that positions outside the image do too
 
 
 class _Convolution:
@@ -47,9 +48,8 @@ class _Convolution:
         self._p, self._weight, self._transposed, self._groups = p, weight, transposed, groups
         *columns, extra = [_per_axis(values, rank) for values in (stride, dilation, padding, output_padding)]
         self._axes = tuple(map(Axis, *columns))
-        if groups < 1 or any(
-            [min(a.stride, a.dilation) < 1 or min(a.padding, e) < 0 for a, e in zip(self._axes, extra)]
-        ):
+        in_range = [min(a.stride, a.dilation) > 0 and a.padding >= 0 and max(a) <= _LONGEST for a in self._axes]
+        if groups < 1 or min(extra) < 0 or not all(in_range):
             raise Decline("a stride, dilation, padding or the groups are out of range")
         per_group = weight.shape[1] * groups
         inputs, outputs = (weight.shape[0], per_group) if transposed else (per_group, weight.shape[0])
@@ -58,8 +58,7 @@ class _Convolution:
         self.shape = (x.shape[0], outputs, *map(self._size, self._axes, x.shape[2:], weight.shape[2:], extra))
         if min(*self.shape, *x.shape, *weight.shape) < 1:
             raise Decline("a tensor or the result is empty")
-        if max(x.numel, weight.numel, x._replace(shape=self.shape).numel) > _MOST_ELEMENTS:
-            raise Decline("a tensor has over 2**30 elements")
+        _require_int32_offsets(x, weight, x._replace(shape=self.shape))
         self._is_channels_last = _gives_channels_last(p, x, weight)
         is_depthwise = inputs == groups and outputs == groups and groups > 1
         self._is_direct = is_depthwise and max(weight.shape[2:]) <= depthwise.MOST_TAPS
@@ -92,6 +91,7 @@ class _Convolution:
             implicit_gemm.convolve_transposed(self._p, call, bias, self._groups)
         else:
             implicit_gemm.convolve(self._p, call, bias, self._groups)
+        _require_int32_offsets(*self._p.buffers)
         return out
 
     def weight_gradient(self, grad: Spec, x: Spec) -> Spec:
@@ -103,7 +103,14 @@ class _Convolution:
             depthwise.weight_gradient(self._p, call)
         else:
             implicit_gemm.weight_gradient(self._p, call, self._groups)
+        _require_int32_offsets(*self._p.buffers)
         return result
+
+
+def _require_int32_offsets(*tensors: Spec) -> None:
+    """Padded channels, and the partial sums of a depthwise gradient, can be many times the size of any argument."""
+    if any([x.numel > _MOST_ELEMENTS for x in tensors]):
+        raise Decline("a tensor, or the scratch memory for it, has over 2**30 elements")
 
 
 def _per_axis(values: Shape, rank: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from operator import gt
@@ -62,6 +62,11 @@ class Planner:
         self.tensor_count += 1
         self._buffers.append(buffer)
         return buffer
+
+    @property
+    def buffers(self) -> Sequence[Spec]:
+        """The results and the scratch that this stage has allocated so far."""
+        return self._buffers
 
     def read(self, x: Spec) -> int:
         """The value of one integer that the launches so far have written, for a size that depends on the data.
