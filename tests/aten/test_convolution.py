@@ -152,6 +152,13 @@ def test_scratch_that_needs_64_bit_offsets_is_declined(image, weight):
     assert "scratch" in planned_gradient(x, meta(*weight), weight[0]).declined
 
 
+def test_a_transposed_sequences_weight_gradient_fills_the_gpu():
+    """A state-space model hands its convolution such a view."""
+    plan = planned_gradient(meta(4, 4096, 2048).mT, meta(2048, 1, 3), 2048).plan
+    (launch,) = [x for x in plan.launches if "weight_gradient" in x.kernel.__name__]
+    assert launch.grid[0] >= SM90.cores
+
+
 @pytest.mark.parametrize(("stride", "padding"), [(2**30, 0), (2**20, 2**20)])
 def test_a_huge_stride_reads_nothing_outside_the_input(stride, padding):
     call = partial(F.conv1d, randn(1, 2, 3).round(), randn(2, 1, 2).round(), None, stride, padding, groups=2)

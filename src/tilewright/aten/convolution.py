@@ -96,6 +96,8 @@ class _Convolution:
 
     def weight_gradient(self, grad: Spec, x: Spec) -> Spec:
         result = self.new(self._weight.shape)
+        if self._is_direct:  # its threads follow the layout, and a sequence with its channels last would get very few
+            grad, x = self.laid_out(grad), self.laid_out(x)
         call = (
             Correlation(x, grad, result, self._axes) if self._transposed else Correlation(grad, x, result, self._axes)
         )
