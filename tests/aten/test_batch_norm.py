@@ -11,6 +11,7 @@ from support.compare import assert_agrees, assert_same_layout, in_float64
 import tilewright as tw
 from tilewright.core import REGISTRY, Planner, Policy
 from tilewright.core.spec import spec_of
+from tilewright.kernels.batch_norm import planning
 from tilewright.kernels.batch_norm.kernels import chained
 from tilewright.targets import SM90
 
@@ -180,6 +181,22 @@ def test_a_small_grid(layout):
     x, grad = (made(*LAYOUTS[layout]) for _ in range(2))
     with with_target(current_device().target.changed(cores=7, max_grid=(2, 1, 1))):
         check(x, grad, *vectors_for(x, torch.float32))
+
+
+@pytest.mark.parametrize("shape", [(2, 64, 323, 323, 323), (2**32, 2)], ids=["huge images", "huge channels"])
+def test_factors_of_64_bit_offsets_have_64_bits(shape):
+    x = spec_of(torch.empty(shape, dtype=torch.bfloat16, device="meta"))
+    args = (x, None, None, None, None, True, MOMENTUM, EPS)
+    for launch in REGISTRY["native_batch_norm"].plan(Planner(SM90, Policy(), 1), args).launches:
+        (extent,) = [arg for arg in launch.args if isinstance(arg, planning.Extent)]
+        assert extent.plane.dtype is extent.chunk.dtype is torch.int64
+
+
+@pytest.mark.parametrize("layout", ["split channels", "split rows"])
+def test_64_bit_offsets(layout, many_cores, monkeypatch):
+    monkeypatch.setattr(planning, "index_dtype", lambda *_: torch.int64)
+    x, grad = (made(*LAYOUTS[layout]) for _ in range(2))
+    check(x, grad, *vectors_for(x, torch.float32))
 
 
 @pytest.mark.parametrize(("name", "training"), [("cudnn_batch_norm", False), ("miopen_batch_norm", True)])

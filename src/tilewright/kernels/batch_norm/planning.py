@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.core import Planner, Spec, cdiv
+import torch
+
+from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels.batch_norm import formulas, kernels, schedule, sums
 from tilewright.kernels.batch_norm.tiles import Extent
@@ -38,8 +40,11 @@ def launch(p: Planner, kind: Pass, out: Spec | None, inputs: Sequence[Spec], par
     chosen = schedule.choose(p, problem)
     blocks, splits = cdiv(problem.channels, chosen.tile.channels), cdiv(problem.positions, chosen.chunk)
     extent = Extent(problem.channels, problem.plane, problem.positions, blocks, splits, chosen.chunk)
+    index = index_dtype(x.numel, ())
+    if index is torch.int64:  # each may fit 32 bits where its product with the channels or the splits does not
+        extent = extent._replace(plane=Scalar(extent.plane, index), chunk=Scalar(extent.chunk, index))
     args, compute = (tuple(inputs), extent, params), compute_dtype(x.dtype)
-    common: dict[str, Any] = {"SUMS": kind.sums, "TILE": chosen.tile, "INDEX": index_dtype(x.numel, ())}
+    common: dict[str, Any] = {"SUMS": kind.sums, "TILE": chosen.tile, "INDEX": index}
     common |= {"num_warps": chosen.warps, "options": register_budget(p.target, chosen.registers)}
     mapping = {
         "MERGE": kind.merge,
