@@ -10,12 +10,11 @@ import torch
 from tilewright.aten.sums import SUM
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
-from tilewright.core.layout import contiguous_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels import reduction
 from tilewright.kernels.convolution import depthwise, implicit_gemm
-from tilewright.kernels.convolution.geometry import Axis, Correlation, channels_last_strides
-from tilewright.kernels.movement.views import suggests_channels_last
+from tilewright.kernels.convolution.geometry import Axis, Correlation
+from tilewright.kernels.movement.views import dense_strides, suggests_channels_last
 from tilewright.kernels.pointwise.copying import with_strides
 from tilewright.kernels.pointwise.formula import require_dtypes
 
@@ -75,13 +74,12 @@ class _Convolution:
         return (size - 1) * axis.stride + reach + extra
 
     def new(self, shape: Shape) -> Spec:
-        strides = channels_last_strides(shape) if self._is_channels_last else contiguous_strides(shape)
-        return self._p.empty(shape, self._weight.dtype, strides)
+        return self._p.empty(shape, self._weight.dtype, dense_strides(shape, self._is_channels_last))
 
     def laid_out(self, x: Spec) -> Spec:
         """As both gradients read it, so that it is copied once at most."""
         by_channel = self._is_channels_last or not self._is_direct
-        return with_strides(self._p, x, channels_last_strides(x.shape) if by_channel else contiguous_strides(x.shape))
+        return with_strides(self._p, x, dense_strides(x.shape, by_channel))
 
     def apply(self, out: Spec, x: Spec, bias: Spec | None, backward: bool = False) -> Spec:
         call, transposes = Correlation(out, x, self._weight, self._axes), self._transposed != backward

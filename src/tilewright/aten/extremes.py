@@ -131,7 +131,7 @@ def _position(largest: bool, p: Planner, x: Spec, dim: int | None, keepdim: bool
     return out
 
 
-def _value_and_position(
+def value_and_position(
     largest: bool, p: Planner, x: Spec, dim: int, keepdim: bool, values: Spec | None = None, indices: Spec | None = None
 ) -> tuple[Spec, Spec]:
     require_dtypes([x], ALL)
@@ -148,5 +148,5 @@ for _largest, _name in [(True, "max"), (False, "min")]:
     _plain, _arg, _over_dims = (getattr(aten, prefix + _name) for prefix in ("", "arg", "a"))
     op(_plain.default, _over_dims.default, _over_dims.out)(partial(_value, _largest))
     op(_plain.unary_out)(lambda p, x, out, largest=_largest: _value(largest, p, x, out=out))
-    op(_plain.dim, getattr(_plain, f"dim_{_name}"))(partial(_value_and_position, _largest))
+    op(_plain.dim, getattr(_plain, f"dim_{_name}"))(partial(value_and_position, _largest))
     op(_arg.default, _arg.out)(partial(_position, _largest))

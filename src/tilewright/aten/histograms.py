@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewright.aten.copies import convert
+from tilewright.aten.extremes import as_range, min_and_max
 from tilewright.aten.fills import fill
 from tilewright.core import Decline, Planner, Scalar, Spec, dtypes, op
 from tilewright.core.layout import is_contiguous, is_dense
@@ -18,7 +19,6 @@ from tilewright.kernels import reduction
 from tilewright.kernels.bounds import read_bound
 from tilewright.kernels.hints import INT32_REACH
 from tilewright.kernels.histogram import Bounds, launch_histogram
-from tilewright.kernels.lang import math as tm
 from tilewright.kernels.movement import indexed
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.kernels.pointwise.formula import require_dtypes, result_for
@@ -99,16 +99,6 @@ def _given_bounds(x: Spec, bins: int, low: float, high: float) -> Bounds:
 
 
 @triton.jit
-def _twice(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
-    return values + values
-
-
-@triton.jit
-def min_and_max(low_a: tl.tensor, high_a: tl.tensor, low_b: tl.tensor, high_b: tl.tensor) -> tl.tuple:
-    return tm.minimum(low_a, low_b), tm.maximum(high_a, high_b)
-
-
-@triton.jit
 def _checked_range(state: tl.tuple, params: tl.tuple) -> tl.tuple:
     low, high = state
     margin = (low == high).to(low.dtype)
@@ -121,7 +111,7 @@ def _bounds_of(p: Planner, x: Spec) -> Bounds:
     dtype = x.dtype if x.dtype.is_floating_point else torch.int64
     lowest, highest = (-math.inf, math.inf) if x.dtype.is_floating_point else (-(2**63), 2**63 - 1)
     low, high, is_valid = p.empty((), dtype), p.empty((), dtype), p.empty((), torch.int32)
-    kind = reduction.Reduction(min_and_max, _twice, _checked_range)
+    kind = reduction.Reduction(min_and_max, as_range, _checked_range)
     start = Scalar(highest, dtype), Scalar(lowest, dtype)
     reduction.launch(p, kind, [low, high, is_valid], [x], range(len(x.shape)), (dtype,), start, any_order=True)
     if not p.read(is_valid):

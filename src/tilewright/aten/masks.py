@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from tilewright.aten.copies import convert
@@ -15,7 +13,7 @@ from tilewright.kernels import compaction, reduction
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang import states
 from tilewright.kernels.movement.indexed import INDEX_DTYPES
-from tilewright.kernels.movement.views import view
+from tilewright.kernels.movement.views import flattened, view
 from tilewright.kernels.pointwise.formula import InPlace, require_dtypes, result_for
 from tilewright.kernels.reduction import Dims, Reduction, reduced_dims, reduced_shape
 
@@ -91,7 +89,7 @@ def masked_scatter_backward(p: Planner, grad: Spec, mask: Spec, sizes: Shape) ->
     if min(sizes, default=0) < 0:
         raise Decline("a size is negative")
     result = result_for(p, None, sizes, grad.dtype)
-    flat = convert(p, view(result, (math.prod(sizes),), (1,)), Scalar(0, torch.int32))
+    flat = convert(p, flattened(result), Scalar(0, torch.int32))
     compaction.select(p, _count_mask(p, mask, broadcast_shape([grad, mask])), flat, grad)
     return result
 

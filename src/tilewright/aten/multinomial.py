@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tilewright.aten.copies import empty_like
-from tilewright.aten.extremes import _value_and_position as value_and_position
+from tilewright.aten.extremes import value_and_position
 from tilewright.core import Decline, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS
 from tilewright.core.layout import is_contiguous

@@ -19,7 +19,7 @@ from triton.language.extra import libdevice
 
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
-from tilewright.core.layout import is_dense
+from tilewright.core.layout import has_strides, is_dense
 from tilewright.kernels import batches
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.pointwise import tiling
@@ -183,9 +183,7 @@ def _plan_step(
 
 def _has_layout_of(x: Spec, other: Spec) -> bool:
     """A dimension of size 1 may have any stride, as in a 1x1 convolution's weight with its channels last."""
-    if x.shape != other.shape:
-        return False
-    return x.strides == other.strides or all([a == b or n == 1 for a, b, n in zip(x.strides, other.strides, x.shape)])
+    return x.shape == other.shape and has_strides(x, other.strides)
 
 
 def _one_float(x: Spec) -> Spec:

@@ -82,7 +82,7 @@ def roll(p: Planner, x: Spec, shifts: Shape, dims: Shape) -> Spec:
     if 0 in x.shape:
         return result
     if not dims:
-        x, out, rolled = view(contiguous(p, x), (x.numel,), (1,)), view(out, (x.numel,), (1,)), [0]
+        x, out, rolled = views.flattened(contiguous(p, x)), views.flattened(out), [0]
     net = dict.fromkeys(rolled, 0)
     for dim, shift in zip(rolled, shifts):
         net[dim] = (net[dim] + shift) % x.shape[dim]

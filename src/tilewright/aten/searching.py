@@ -15,7 +15,7 @@ from tilewright.core.layout import is_contiguous
 from tilewright.kernels.bounds import read_bound
 from tilewright.kernels.lang.casts import widen
 from tilewright.kernels.movement import indexed
-from tilewright.kernels.movement.views import scalar_for, view
+from tilewright.kernels.movement.views import flattened, scalar_for
 from tilewright.kernels.pointwise import Value, tiling
 from tilewright.kernels.pointwise.formula import require_dtypes, result_for
 from tilewright.kernels.search import bisect, launch_search
@@ -113,7 +113,7 @@ def isin(p: Planner, x: Spec, tests: Spec, _assume_unique: bool, invert: bool, o
         raise Decline("there are too many test elements")
     result = result_for(p, out, x.shape, torch.bool)
     if x.numel:
-        table, is_long = view(_dense(p, tests, dtype), (length,), (1,)), length > _MAX_SCANNED
+        table, is_long = flattened(_dense(p, tests, dtype)), length > _MAX_SCANNED
         if is_long:
             unsorted, table = table, p.empty((length,), dtype)
             sort_along(p, unsorted, 0, table, p.empty((length,), torch.int32), descending=False)

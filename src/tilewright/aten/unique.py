@@ -10,7 +10,7 @@ from tilewright.core import Decline, Planner, Spec, dtypes, op
 from tilewright.kernels import compaction
 from tilewright.kernels.bounds import read_bound
 from tilewright.kernels.movement import indexed
-from tilewright.kernels.movement.views import view
+from tilewright.kernels.movement.views import flattened, view
 from tilewright.kernels.pointwise import Value, formula
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.kernels.pointwise.formula import require_dtypes
@@ -29,7 +29,7 @@ def unique(p: Planner, x: Spec, _sorted: bool, with_inverse: bool, with_counts: 
         raise Decline("the line is too long")
     if not x.numel:
         return _runs(p, x, x, None, with_inverse, with_counts)
-    flat, bits = _flat(contiguous(p, x)), None
+    flat, bits = flattened(contiguous(p, x)), None
     # Ids seldom need more than two or three of the sort's passes, and the rest take longer than a sync does.
     if x.dtype in indexed.INDEX_DTYPES and x.numel > MAX_TILE and (bound := read_bound(p, flat)):
         bits = bound.bit_length()
@@ -54,7 +54,7 @@ def unique_consecutive(
         raise Decline("slices along a dimension are not served")
     if p.policy.mode == "fast":
         raise Decline("PyTorch is as quick")
-    return _runs(p, x, _flat(contiguous(p, x)), None, with_inverse, with_counts)
+    return _runs(p, x, flattened(contiguous(p, x)), None, with_inverse, with_counts)
 
 
 @formula(dtypes.INTEGERS)
@@ -87,9 +87,9 @@ def _runs(
     if with_inverse:
         begun = p.empty((length,), tally.counts.dtype)
         compaction.running_totals(p, tally, begun)
-        run = predecessor(p, begun, out=p.empty((length,), torch.int64) if order else _flat(inverse))
+        run = predecessor(p, begun, out=p.empty((length,), torch.int64) if order else flattened(inverse))
         if order:
-            indexed.scatter(p, indexed.slices(_flat(inverse), 0, order), run, distinct=True)
+            indexed.scatter(p, indexed.slices(flattened(inverse), 0, order), run, distinct=True)
     counts = p.empty((runs if with_counts else 0,), torch.int64)
     if with_counts:
         starts = p.empty((runs + 1,), torch.int64)
@@ -97,7 +97,3 @@ def _runs(
         fill(p, starts.narrow(0, runs, 1), length)
         difference(p, starts.narrow(0, 1, runs), starts.narrow(0, 0, runs), out=counts)
     return values, inverse, counts
-
-
-def _flat(x: Spec) -> Spec:
-    return view(x, (x.numel,), (1,))

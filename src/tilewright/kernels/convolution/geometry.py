@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
-from tilewright.core.layout import strides_in_order
 from tilewright.core.spec import Shape
+from tilewright.kernels.movement.views import dense_strides
 from tilewright.kernels.pointwise import tiling
 from tilewright.kernels.pointwise.copying import copy
 
@@ -74,4 +74,4 @@ def fill(p: Planner, out: Spec, bias: Spec | None = None) -> Spec:
 
 
 def channels_last_strides(shape: Shape) -> Shape:
-    return strides_in_order(shape, (1, *range(len(shape) - 1, 1, -1), 0))
+    return dense_strides(shape, channels_last=True)

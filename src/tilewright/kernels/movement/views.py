@@ -8,12 +8,14 @@ from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes
 from tilewright.core.layout import contiguous_strides, strides_in_order
 from tilewright.core.spec import Shape
 
-# For each rank, the dimensions of the channels-last layout from fastest to slowest.
-_CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
-
 
 def view(x: Spec, shape: Shape, strides: Shape) -> Spec:
     return Spec(x.slot, x.dtype, shape, strides, x.aligned, x.small_storage, x.offset)
+
+
+def flattened(x: Spec) -> Spec:
+    """`x` is contiguous."""
+    return view(x, (x.numel,), (1,))
 
 
 def at_least_1d(x: Spec) -> Spec:
@@ -26,11 +28,10 @@ def replaced(values: Shape, dim: int, *new: int) -> Shape:
 
 def suggests_channels_last(x: Spec) -> bool:
     """Whether ATen's `suggest_memory_format` would answer channels-last for `x`."""
-    order = _CHANNELS_LAST.get(len(x.shape))
-    if order is None or x.strides[1] == 0 or 0 in x.shape:
+    if len(x.shape) not in (4, 5) or x.strides[1] == 0 or 0 in x.shape:
         return False
     span = 0
-    for dim in order:
+    for dim in _channels_last_order(x.shape):
         # An [N, 1, 1, 1] tensor fits either layout, and PyTorch calls it contiguous.
         if x.strides[dim] < span or (dim == 0 and span == x.strides[1]):
             return False
@@ -39,7 +40,12 @@ def suggests_channels_last(x: Spec) -> bool:
 
 
 def dense_strides(shape: Shape, channels_last: bool) -> Shape:
-    return strides_in_order(shape, _CHANNELS_LAST[len(shape)]) if channels_last else contiguous_strides(shape)
+    return strides_in_order(shape, _channels_last_order(shape)) if channels_last else contiguous_strides(shape)
+
+
+def _channels_last_order(shape: Shape) -> Shape:
+    """The dimensions from the fastest to the slowest."""
+    return 1, *range(len(shape) - 1, 1, -1), 0
 
 
 def wrap_dim(dim: int, rank: int) -> int:

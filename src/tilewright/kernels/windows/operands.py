@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tilewright.core import Decline, Planner, Spec
-from tilewright.core.layout import contiguous_strides, strides_in_order
+from tilewright.core.layout import contiguous_strides, has_strides, strides_in_order
 from tilewright.core.spec import Shape
 from tilewright.kernels.pointwise.formula import require_dtypes, result_for
 
@@ -43,6 +43,6 @@ def dense_result(
     order = (channel, *range(last, channel, -1), *range(channel))
     strides = strides_in_order(shape, order) if channels_last else contiguous_strides(shape)
     result = result_for(p, out, shape, dtype, strides)
-    if out and any([a != b and size > 1 for a, b, size in zip(result.strides, strides, shape)]):
+    if out and not has_strides(result, strides):
         raise Decline("the output is not dense in the result's memory format")
     return result
