@@ -196,6 +196,14 @@ def test_with_dropout_the_backward_has_the_forwards_mask_though_the_switch_is_of
     torch.testing.assert_close(torch.autograd.grad(weights, v, grad)[0], weights.mT @ grad, atol=1e-2, rtol=1e-2)
 
 
+def test_dropout_keeps_its_second_derivative_where_the_math_back_end_is_asked_for():
+    q = randn(1, 1, 4, 16).requires_grad_()
+    with ours(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        result = F.scaled_dot_product_attention(q, q, q, dropout_p=0.25)
+    (grad,) = torch.autograd.grad(result.sum(), q, create_graph=True)
+    assert torch.autograd.grad(grad.square().sum(), q)[0].any()
+
+
 @pytest.mark.parametrize("settings", [{"mode": "fast"}, {"exclude": "random"}])
 def test_dropout_stays_pytorchs_unless_everything_is_asked_for(settings):
     q = randn(1, 2, 16, 16)

@@ -137,7 +137,17 @@ class _Tracer(TorchDispatchMode):
                 with suppress(NotImplementedError):
                     overload(*args, **kwargs or {})
                 return None
+            if name in REGISTRY and REGISTRY[name].convolves:
+                return self._in_devices_layout(self.calls[-1], overload(*args, **kwargs or {}))
         return overload(*args, **kwargs or {})
+
+    def _in_devices_layout(self, call: Call, results: Any) -> Any:
+        """A convolution of meta tensors is always contiguous. Our plan has the layout that the device's would have."""
+        planned = plan(call._replace(policy=replace(call.policy, mode="all")), self._target).plan
+        if planned is None:
+            return results
+        specs = specs_in(planned.results)
+        return tree_map_only(torch.Tensor, lambda x: x.new_empty_strided(x.shape, next(specs).strides), results)
 
 
 def _recording_launches(backend: str, record: Callable[[tuple[Launch, ...]], None]) -> Interceptor:

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from tilewright.compat import below_autograd
-from tilewright.core.dtypes import HALVES
+from tilewright.core.dtypes import HALVES, compute_dtype
+from tilewright.core.spec import spec_of
+from tilewright.kernels.movement.views import suggests_channels_last
 from tilewright.targets import Target
 
 aten = torch.ops.aten
@@ -19,13 +21,18 @@ aten = torch.ops.aten
 class GpuFusions(TorchFunctionMode):
     def __init__(self, target: Target) -> None:
         super().__init__()
-        self._prefers_cudnn = target.backend == "cuda" and target.arch in (90, 100)
+        self._has_cudnn = target.backend == "cuda"
+        self._prefers_cudnn = self._has_cudnn and target.arch in (90, 100)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (F.rms_norm, torch.rms_norm):
             return _rms_norm(*args, **kwargs or {})
         if function is F.scaled_dot_product_attention:
             return _attention(self._prefers_cudnn, *args, **kwargs or {})
+        if function is F.dropout:
+            return _dropout(*args, **kwargs or {})
+        if function is F.batch_norm and self._has_cudnn:
+            return _batch_norm(*args, **kwargs or {})
         if function in (torch.multinomial, torch.Tensor.multinomial):
             _race_exponentials(*args[:1] or [kwargs["input"]])
         # Below autograd, the operator reaches the dispatch mode without being decomposed.
@@ -40,6 +47,31 @@ def _race_exponentials(probabilities: torch.Tensor) -> None:
     noise = torch.empty_like(probabilities)
     chosen = probabilities.new_empty((*probabilities.shape[:-1], 1), dtype=torch.int64)
     torch.argmax(torch.div(probabilities, noise, out=noise), -1, keepdim=True, out=chosen)
+
+
+def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    is_fused = training and 0 < p < 1 and not inplace and input.numel() > 0
+    return torch.native_dropout(input, p, True)[0] if is_fused else F.dropout(input, p, training, inplace)
+
+
+def _batch_norm(
+    input: torch.Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """Chooses cuDNN's operator as PyTorch does for common inputs. In inference it saves nothing, and the other does."""
+    is_affine = weight is not None and bias is not None and weight.dtype is compute_dtype(input.dtype)
+    if not (torch.backends.cudnn.enabled and is_affine and input.ndim > 2 and input.dtype is not torch.bfloat16):
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    channels_last = torch.channels_last if input.ndim == 4 else torch.channels_last_3d
+    is_channels_last = suggests_channels_last(spec_of(input))
+    dense = input.contiguous(memory_format=channels_last if is_channels_last else torch.contiguous_format)
+    return torch.cudnn_batch_norm(dense, weight, bias, running_mean, running_var, training, momentum, eps)[0]
 
 
 def _rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> torch.Tensor:

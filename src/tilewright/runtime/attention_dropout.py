@@ -42,10 +42,18 @@ def _handle(device_type: str, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if is_torch_function_mode_enabled() or has_dispatch_modes() or is_transformed():
         return NotImplemented
+    if not _allows_fused_kernels():
+        return NotImplemented
     if not _agrees_with_ours(q, k, v, mask, causal, given.get("enable_gqa", False)):
         return NotImplemented
     attention = _resolved("tilewright.operators.attention:attention")
     return attention(q, k, v, mask, causal=causal, scale=given.get("scale"), dropout_p=rate)
+
+
+def _allows_fused_kernels() -> bool:
+    """`sdpa_kernel(SDPBackend.MATH)` is how a user asks for a second derivative, which ours lacks."""
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
 
 
 def _is_plain(x: Any, device_type: str) -> bool:
