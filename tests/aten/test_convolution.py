@@ -7,7 +7,7 @@ from math import prod
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU, ours, randn, run_ours, served
+from support import DEVICE, ON_GPU, current_device, ours, randn, run_ours, served, with_target
 
 import tilewright as tw
 from tilewright.aot import dry_run
@@ -144,7 +144,7 @@ def meta(*shape):
 
 @pytest.mark.parametrize(
     ("image", "weight"),
-    [((1, 1024, 1024), (1, 1, 3, 3)), ((128, 128, 128, 128), (128, 1, 11, 11, 11))],
+    [((1, 1024, 1024), (1, 1, 3, 3)), ((64, 8, 2**21), (64, 1, 31, 31))],
     ids=["padded channels", "partial sums"],
 )
 def test_scratch_that_needs_64_bit_offsets_is_declined(image, weight):
@@ -152,11 +152,29 @@ def test_scratch_that_needs_64_bit_offsets_is_declined(image, weight):
     assert "scratch" in planned_gradient(x, meta(*weight), weight[0]).declined
 
 
-def test_a_transposed_sequences_weight_gradient_fills_the_gpu():
-    """A state-space model hands its convolution such a view."""
-    plan = planned_gradient(meta(4, 4096, 2048).mT, meta(2048, 1, 3), 2048).plan
-    (launch,) = [x for x in plan.launches if "weight_gradient" in x.kernel.__name__]
-    assert launch.grid[0] >= SM90.cores
+@pytest.mark.parametrize(
+    ("x", "taps"),
+    [
+        (meta(4, 4096, 2048).mT, [3]),  # a state-space model hands its convolution such a view
+        (channels_last(meta(4, 2048, 2, 4096)), [3, 3]),
+        (channels_last(meta(1, 768, 32, 56, 56)), [7, 7, 7]),
+        (meta(1, 768, 32, 56, 56), [7, 7, 7]),
+    ],
+)
+def test_a_weights_gradient_fills_the_gpu_with_little_scratch(x, taps):
+    plan = planned_gradient(x, meta(x.shape[1], 1, *taps), x.shape[1]).plan
+    (launch,) = [each for each in plan.launches if "weight_gradient" in each.kernel.__name__]
+    assert launch.grid[0] >= 4 * SM90.cores and launch.args[2].numel * 4 < x.nbytes
+
+
+@pytest.mark.parametrize("layout", [channels_last, torch.Tensor.contiguous])
+@pytest.mark.parametrize(("shape", "cores"), [((2, 4, 139, 133), 132), ((2, 32, 5, 4, 9), 1)], ids=["long", "deep"])
+def test_a_weights_gradient_splits_long_rows_and_loops_over_planes(shape, cores, layout):
+    if len(shape) == 5 and layout is channels_last and not ON_GPU:
+        pytest.skip("PyTorch keeps this call on the CPU")
+    x, weight = [layout(randn(*each).round()) for each in [shape, (shape[1], 1, *[3] * (len(shape) - 2))]]
+    with with_target(current_device().target.changed(cores=cores)):
+        check(x, weight, randn(shape[1]).round(), [1], [1], [1], False, [0], shape[1])
 
 
 @pytest.mark.parametrize(("stride", "padding"), [(2**30, 0), (2**20, 2**20)])

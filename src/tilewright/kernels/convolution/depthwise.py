@@ -70,24 +70,40 @@ def weight_gradient(p: Planner, call: Correlation) -> None:
     result, by_channel = call.weight, _is_channels_last(call.x)
     call = call._replace(out=_laid_out(p, call.out, by_channel), x=_laid_out(p, call.x, by_channel))
     at = _Coordinates(p, call, by_channel, _vector(call.x, by_channel))
-    images, each = call.x.shape[0], prod([x.size for x in (*at.lanes, *at.taps, *at.rows, at.channels)])
-    wanted = cdiv(images, cdiv(p.target.cores * _THREADS_PER_SM, each))
-    looped = minimum(maximum(wanted, cdiv(_LEAST_STEPS, at.strips.size)), images)
-    splits = Coordinate(cdiv(images, looped), at.images.x * looped, at.images.y * looped, bounded=(0, looped))
+    rows, splits, loop = _share_sum(p, at)
 
     # The partial sums are [channels, 1, *taps, the coordinates that are summed over], with the lanes fastest.
-    summed = [*at.rows, splits] if by_channel else [*at.lanes, *at.rows, splits]
+    summed = [*rows, *splits] if by_channel else [*at.lanes, *rows, *splits]
     rank, shape = len(result.shape), (*result.shape, *[x.size for x in summed])
     order = [*range(rank), *range(rank, len(shape))] if by_channel else [*range(rank, len(shape)), *range(rank)]
     partials = p.empty(shape, compute_dtype(result.dtype), strides_in_order(shape, order))
     at = _Coordinates(p, call._replace(weight=partials), by_channel, at.strip.vector)
     summed = [x._replace(w=stride) for x, stride in zip(summed, partials.strides[rank:])]
-    lanes, rows = (at.lanes, summed[:-1]) if by_channel else (summed[:1], summed[1:-1])
-    threads, loop = [*lanes, *at.taps, *rows, at.channels, summed[-1]], [at.strips, at.images._replace(size=looped)]
+    lanes, *others = [*at.lanes, *summed] if by_channel else summed
+    threads = [lanes, *at.taps, *others[: len(rows)], at.channels, *others[len(rows) :]]
     at.launch(tilewright_depthwise_weight_gradient, (call.out, call.x, partials), threads, loop, bounds_images=True)
     dims, start = range(rank, len(shape)), (Scalar(0.0, partials.dtype),)
     total = reduction.Reduction(states.add)
     reduction.launch(p, total, [result], [partials], dims, (partials.dtype,), start, any_order=True)
+
+
+def _share_sum(p: Planner, at: _Coordinates) -> tuple[list[Coordinate], list[Coordinate], list[Coordinate]]:
+    """Returns the rows and the splits that have a thread each, and what each thread loops over.
+
+    There are threads enough to fill the chip and few more, since each leaves partial sums.
+    """
+    room, rows, planes = p.target.cores * _THREADS_PER_SM, at.rows, []
+    images, strips = at.images.size, at.strips.size
+    each = prod([x.size for x in (*at.lanes, *at.taps, at.channels)])
+    if at.is_volume and 4 * images * each * prod([x.size for x in rows[:-1]]) >= room:
+        rows, planes = rows[:-1], rows[-1:]
+    wanted = cdiv(room, each * prod([x.size for x in rows]))
+    looped = minimum(maximum(cdiv(images, wanted), cdiv(_LEAST_STEPS, strips)), images)
+    splits = [Coordinate(cdiv(images, looped), at.images.x * looped, at.images.y * looped, bounded=(0, looped))]
+    if 2 * images <= wanted and strips >= 2 * _LEAST_STEPS:
+        strips = maximum(cdiv(strips, wanted // images), _LEAST_STEPS)
+        splits.insert(0, at.along_strip(cdiv(at.strips.size, strips), at.strips.y_column * strips))
+    return rows, splits, [at.strips._replace(size=strips), *planes, at.images._replace(size=looped)]
 
 
 def _is_channels_last(x: Spec) -> bool:
@@ -127,16 +143,17 @@ class _Coordinates:
         self.strip = _strip(outputs, spacing, int(w.shape[dim]), axis.stride, axis.dilation, vector, threads)
 
         others = [other for other in range(last, 1, -1) if other != dim]
+        self.is_volume = len(others) == 2
         self.rows = [self._outputs(other) for other in others]
         self.taps = [self._taps(other) for other in others]
-        self.strips = self._along_strip(cdiv(y.shape[dim], spacing * outputs), spacing * outputs)
+        self.strips = self.along_strip(cdiv(y.shape[dim], spacing * outputs), spacing * outputs)
         self.images = Coordinate(x.shape[0], x.strides[0], y.strides[0], bounded=(0, 1))
         vectors, lanes = x.shape[1] // vector, 1
         if by_channel:
             lanes = next((count for count in _LANES if are_multiples(count, vectors)), vectors)
             self.lanes = [self._channels(lanes, vector)]
         else:
-            self.lanes = [self._along_strip(spacing, 1) if is_flat else self.rows.pop(0)]
+            self.lanes = [self.along_strip(spacing, 1) if is_flat else self.rows.pop(0)]
         self.channels = self._channels(vectors // lanes, lanes * vector)
 
     def _outputs(self, dim: int) -> Coordinate:
@@ -149,7 +166,7 @@ class _Coordinates:
         dilation = axes[dim - 2].dilation
         return Coordinate(w.shape[dim], dilation * x.strides[dim], w=w.strides[dim], bounded=(dim, dilation))
 
-    def _along_strip(self, size: int, step: int) -> Coordinate:
+    def along_strip(self, size: int, step: int) -> Coordinate:
         y, x, dim, moved = self._call.out, self._call.x, self._dim, step * self.strip.stride
         return Coordinate(size, moved * x.strides[dim], step * y.strides[dim], x_column=moved, y_column=step)
 
