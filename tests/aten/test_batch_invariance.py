@@ -219,8 +219,8 @@ def _order(launch):
     schedule = {
         "reduce": lambda reduced, schedule, **_: (reduced.sizes, schedule[1:]),  # all but the number of row tiles
         "rows": lambda width, schedule, **_: (width, schedule[1:]),
-        "segment_totals": lambda length, span, **_: (length, span),
-        "scan_segments": lambda window, length, span, **_: (window, length, span),
+        "tilewright_segment_totals": lambda length, span, **_: (length, span),
+        "tilewright_scan_segments": lambda window, length, span, **_: (window, length, span),
     }[launch.kernel.__name__]
     return native.load().variant_key(launch._replace(pdl="off")), schedule(**launch.arguments)
 

@@ -84,7 +84,8 @@ PATHS = {
 def test_topk_paths(path):
     length, k, kernels = PATHS[path]
     x = torch.stack([randn(length), _edges(torch.float32, length), torch.full((length,), torch.nan, device=DEVICE)])
-    assert [launch.kernel.__name__ for launch in _launches(SM90, lambda: x.topk(k))] == kernels
+    names = [launch.kernel.__name__ for launch in _launches(SM90, lambda: x.topk(k))]
+    assert names == [f"tilewright_{kernel}" for kernel in kernels]
     _check_topk(x[:1], k)
     _check_topk(x[1:], k, largest=False)
 
@@ -128,7 +129,7 @@ def test_radix_sort_of_strided_lines():
 
 def test_radix_sort_of_so_many_tiles_that_a_launch_sums_their_counts():
     x = torch.randint(256, (17 * 4096 + 1,), dtype=torch.uint8, device=DEVICE)
-    assert "radix_sum_counts" in [launch.kernel.__name__ for launch in _launches(SM90, x.sort)]
+    assert "tilewright_radix_sum_counts" in [launch.kernel.__name__ for launch in _launches(SM90, x.sort)]
     _check_sort(x)
 
 

@@ -177,7 +177,11 @@ def test_a_causal_convolution_on_two_programs(two_programs):
     exact = convolution(x.double(), weight.double(), initial_state=state.double())
     assert_near(causal_conv1d_update(x, state, weight), exact, torch.float32)
     assert torch.equal(state, x[:, :, -2:])
-    assert kernels_that_looped(two_programs) >= {"causal_conv", "causal_conv_backward", "causal_conv_update"}
+    assert kernels_that_looped(two_programs) >= {
+        "tilewright_causal_conv",
+        "tilewright_causal_conv_backward",
+        "tilewright_causal_conv_update",
+    }
 
 
 def delta_rule_inputs(batch, length):
@@ -198,7 +202,7 @@ def delta_rule_inputs(batch, length):
 def test_the_delta_rule_on_two_programs(shape, bounds, kernels, two_programs):
     given = delta_rule_inputs(*shape) | {"cu_seqlens": bounds and torch.tensor(bounds)}
     assert_near_exact(partial(tw.nn.gated_delta_rule, output_final_state=True), delta_rule, given, torch.float32)
-    assert kernels_that_looped(two_programs) >= {f"delta_rule_{name}" for name in kernels}
+    assert kernels_that_looped(two_programs) >= {f"tilewright_delta_rule_{name}" for name in kernels}
 
 
 def test_the_last_document_is_checked_on_two_programs(two_programs):
@@ -212,7 +216,11 @@ def test_sampling_on_two_programs(top_k, two_programs):
     options = {"temperature": 0.7, "top_k": top_k, "tail": 0.287, "min_p": 0.0, "penalty": 9.0}
     call = Sample(logits, logits.topk(4).indices, noise, **options, seed=0, offset=0, threads=256)
     assert torch.equal(Sample.call(*Sample.call.arguments_of(call)), call.reference())
-    assert kernels_that_looped(two_programs) == {"mark_seen", "summarize_groups", "choose_token"}
+    assert kernels_that_looped(two_programs) == {
+        "tilewright_mark_seen",
+        "tilewright_summarize_groups",
+        "tilewright_choose_token",
+    }
 
 
 # Functions of [20, 16, 16] that take no int64, with their gradients.

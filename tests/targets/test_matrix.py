@@ -41,7 +41,14 @@ def test_no_kernel_is_left_out(monkeypatch):
     assert not matrix.missing_kernels()
     monkeypatch.setattr(matrix, "CASES", ["sort"])
     missing = {name.rpartition(".")[2] for name in matrix.missing_kernels()}
-    assert {"gemm", "tilewright_gather", "scan_segments"} <= missing and not {"radix_sort_lines", "locate"} & missing
+    assert {"gemm", "tilewright_gather", "tilewright_scan_segments"} <= missing
+    assert not {"tilewright_radix_sort_lines", "locate"} & missing
+
+
+def test_a_profile_shows_which_kernels_are_ours():
+    """A template's `repr` names each of its binaries."""
+    kernels = [getattr(sys.modules[function.__module__], function.__name__) for function in matrix.entry_points()]
+    assert [each.__name__ for each in kernels if not (each._repr or each.__name__.startswith("tilewright_"))] == []
 
 
 def test_the_command_fails_for_a_spill_a_missing_instruction_or_a_crash(monkeypatch, capsys):

@@ -67,7 +67,7 @@ def _total(
 
 
 @triton.jit
-def segment_totals(
+def tilewright_segment_totals(
     x: LineView,
     totals: LineView,
     sizes: tl.tuple,
@@ -94,7 +94,7 @@ def segment_totals(
 
 
 @triton.jit
-def scan_segments(
+def tilewright_scan_segments(
     x: LineView,
     out: LineView,
     totals: tl.tuple,  # a LineView of the segments' totals, or empty if the lines are not split
@@ -160,14 +160,16 @@ def _launch(p: Planner, lines: Lines, x: LineView, out: LineView, length: int, p
     constants |= {"INDEX": lines.index_dtype, "num_warps": warps}
     work = tiles * segments
     if segments == 1:
-        launch_tiles(p, scan_segments, work, x, out, (), 0, *extent, **constants)
+        launch_tiles(p, tilewright_scan_segments, work, x, out, (), 0, *extent, **constants)
         return
     totals = carries = lines.scratch(p, segments, carry)
-    launch_tiles(p, segment_totals, work, x, totals, *extent, **constants)
+    launch_tiles(p, tilewright_segment_totals, work, x, totals, *extent, **constants)
     if segments > _MAX_UNSPLIT_BLOCKS * block:
         carries = lines.scratch(p, segments, carry)
         _launch(p, lines._replace(outer=False), totals, carries, segments, product, invariant)
-    launch_tiles(p, scan_segments, work, x, out, carries, segments if carries is totals else 1, *extent, **constants)
+    launch_tiles(
+        p, tilewright_scan_segments, work, x, out, carries, segments if carries is totals else 1, *extent, **constants
+    )
 
 
 def launch_scan(p: Planner, x: Spec, out: Spec, dim: int, length: int, product: bool) -> None:

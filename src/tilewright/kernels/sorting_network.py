@@ -34,7 +34,7 @@ def store_sorted(x: LineView, out: Sorted, lines: tl.tuple, slot: tl.tensor, at:
 
 
 @triton.jit
-def bitonic_sort(
+def tilewright_bitonic_sort(
     x: LineView,
     subset: tl.tuple,  # a LineView of the positions to sort, in ascending order, or empty to sort them all
     out: Sorted,
@@ -77,7 +77,7 @@ def sort_by_network(
     count = max(_MIN_TILE >> levels, 1)
     launch_tiles(
         p,
-        bitonic_sort,
+        tilewright_bitonic_sort,
         lines.tiles(count),
         *(x, subset, out, lines.sizes, length if subset else hint_bound(length, x), kept),
         DESCENDING=descending,

@@ -27,7 +27,7 @@ MAX_SELECT_K = _MAX_SELECT_BLOCK // _MIN_GROUP
 
 
 @triton.jit
-def topk_by_rounds(
+def tilewright_topk_by_rounds(
     x: LineView,
     out: Sorted,
     sizes: tl.tuple,
@@ -106,7 +106,7 @@ def _exact_rounds(keys: tl.tensor, k: tl.tensor, SLOTS: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def group_minima(
+def tilewright_group_minima(
     x: LineView,
     minima: LineView,
     sizes: tl.tuple,
@@ -133,7 +133,7 @@ def group_minima(
 
 
 @triton.jit
-def select_by_threshold(
+def tilewright_select_by_threshold(
     x: LineView,
     groups: tl.tuple,  # a LineView of the k groups to search, in ascending order, or empty to search the whole line
     chosen: LineView,
@@ -186,7 +186,7 @@ def launch_rounds(p: Planner, lines: Lines, x: LineView, out: Sorted, length: in
     count, vector = max(_ROUNDS_TILE // block, 1), p.target.vector_bytes // x.base.dtype.itemsize
     launch_tiles(
         p,
-        topk_by_rounds,
+        tilewright_topk_by_rounds,
         lines.tiles(count),
         *(x, out, lines.sizes, hint_bound(length, x), k),
         LARGEST=largest,
@@ -214,7 +214,7 @@ def select_top(p: Planner, lines: Lines, x: LineView, length: int, k: int, large
         minima = lines.scratch(p, count, UNSIGNED[x.base.dtype.itemsize])
         launch_tiles(
             p,
-            group_minima,
+            tilewright_group_minima,
             lines.tiles(1) * blocks,
             *(x, minima, lines.sizes, bound, blocks),
             LARGEST=largest,
@@ -227,7 +227,7 @@ def select_top(p: Planner, lines: Lines, x: LineView, length: int, k: int, large
     chosen = lines.scratch(p, k, torch.int32)
     launch_tiles(
         p,
-        select_by_threshold,
+        tilewright_select_by_threshold,
         lines.tiles(1),
         *(x, groups, chosen, lines.sizes, bound, k),
         LARGEST=largest,

@@ -159,7 +159,7 @@ def _forward(inputs: Inputs, out: View, run: Run, end: tl.tensor, FORM: tl.const
 
 
 @triton.jit
-def causal_conv(
+def tilewright_causal_conv(
     inputs: Inputs, out: View, runs: tl.tensor, tiles: tl.tensor | None, FORM: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_predecessor(PDL)
@@ -169,7 +169,7 @@ def causal_conv(
 
 
 @triton.jit
-def causal_conv_update(
+def tilewright_causal_conv_update(
     inputs: Inputs,
     out: View,
     state: View,
@@ -194,7 +194,7 @@ def causal_conv_update(
 
 
 @triton.jit
-def causal_conv_backward(
+def tilewright_causal_conv_backward(
     inputs: Inputs,
     grad: View,
     grad_x: View,

@@ -75,11 +75,20 @@ def forward(p: Planner, problem: ConvProblem, out: Spec) -> None:
     tile = _TILES["forward"]
     runs, problem = cdiv(out.shape[2], tile.walk), problem._replace(x=_by_token(p, problem.x))
     with _writing_by_token(p, out) as written:
-        _launch(p, kernels.causal_conv, problem, tile, tile.walk, runs, [written], runs)
+        _launch(p, kernels.tilewright_causal_conv, problem, tile, tile.walk, runs, [written], runs)
 
 
 def update(p: Planner, problem: ConvProblem, state: Spec, out: Spec) -> None:
-    _launch(p, kernels.causal_conv_update, problem, _TILES["update"], 0, 1, [out, state], KEPT=int(state.shape[2]))
+    _launch(
+        p,
+        kernels.tilewright_causal_conv_update,
+        problem,
+        _TILES["update"],
+        0,
+        1,
+        [out, state],
+        KEPT=int(state.shape[2]),
+    )
 
 
 def backward(
@@ -92,7 +101,7 @@ def backward(
     partials = sums and p.empty((batch * runs, *sums.shape), compute, (sums.numel, 1, channels))
     with _writing_by_token(p, grad_x) as written:
         tensors = [_by_token(p, grad), written, grad_before, partials]
-        _launch(p, kernels.causal_conv_backward, problem, tile, run, runs, tensors, runs)
+        _launch(p, kernels.tilewright_causal_conv_backward, problem, tile, run, runs, tensors, runs)
     if sums and partials:
         reduction.launch(p, _ADD, [sums], [partials], [0], (compute,), (Scalar(0, compute),), any_order=True)
 

@@ -26,7 +26,7 @@ NORM_EPS = tl.constexpr(1e-6)
 
 
 @triton.jit(debug=True)
-def delta_rule_spans(
+def tilewright_delta_rule_spans(
     sizes: Sizes, tiles: tl.tensor | None, CHUNK: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """Fills `sizes.spans` for each document. A slot that a document does not need gets an empty span."""
@@ -88,7 +88,7 @@ def _invert(lower: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def delta_rule_prepare(
+def tilewright_delta_rule_prepare(
     inputs: Inputs,
     scratch: Scratch,
     scale: tl.tensor,

@@ -96,7 +96,7 @@ def _pair_gradients(
 
 
 @triton.jit
-def delta_rule_pair_gradients(
+def tilewright_delta_rule_pair_gradients(
     inputs: Inputs,
     scratch: Scratch,
     grad_out: View,
@@ -178,7 +178,7 @@ def _gradients(
 
 
 @triton.jit
-def delta_rule_gradients(
+def tilewright_delta_rule_gradients(
     inputs: Inputs,
     scratch: Scratch,
     grad_out: View,

@@ -57,12 +57,16 @@ def forward(p: Planner, problem: DeltaProblem, out: Spec, final_state: Spec | No
     if problem.cu_seqlens is None and problem.v.shape[1] <= most:
         step = _Launch(p, chunks, Pass.RECURRENT)
         step.per_sequence(
-            scan_kernels.delta_rule_recurrent, step.inputs(with_v=True), step.values(out), ends, chunks.scale
+            scan_kernels.tilewright_delta_rule_recurrent, step.inputs(with_v=True), step.values(out), ends, chunks.scale
         )
     else:
         scratch, step = _prepare(p, chunks), _Launch(p, chunks, Pass.SCAN)
         step.per_sequence(
-            scan_kernels.delta_rule_scan, step.inputs(with_v=True), *step.for_scan(scratch), step.values(out), ends
+            scan_kernels.tilewright_delta_rule_scan,
+            step.inputs(with_v=True),
+            *step.for_scan(scratch),
+            step.values(out),
+            ends,
         )
 
 
@@ -77,7 +81,9 @@ def backward(p: Planner, problem: DeltaProblem, grad_out: Spec, grad_ends: Ends,
     prepared, step = _prepare(p, chunks), _Launch(p, chunks, Pass.SCAN_AGAIN)
     scratch = prepared._replace(errors=chunks.empty(values, chunks.size), states=chunks.empty(values, keys))
     ends = Ends(_view(problem.initial_state), None)
-    step.per_sequence(scan_kernels.delta_rule_scan, step.inputs(with_v=True), *step.for_scan(scratch), None, ends)
+    step.per_sequence(
+        scan_kernels.tilewright_delta_rule_scan, step.inputs(with_v=True), *step.for_scan(scratch), None, ends
+    )
 
     # The other gradients derive from v's, so it keeps the range and precision of the products' operands until the end.
     grad_v = grads[2] if grads[2].dtype is chunks.dtype else p.empty(grads[2].shape, chunks.dtype)
@@ -89,7 +95,7 @@ def backward(p: Planner, problem: DeltaProblem, grad_out: Spec, grad_ends: Ends,
         step.values(grad_v),
         step.by_values(grad_states),
     )
-    step.per_sequence(scan_kernels.delta_rule_scan_backward, *tensors, Ends(*map(_view, grad_ends)))
+    step.per_sequence(scan_kernels.tilewright_delta_rule_scan_backward, *tensors, Ends(*map(_view, grad_ends)))
     _chunk_gradients(p, chunks, scratch, grad_out, grad_states, [*grads[:2], grad_v, *grads[3:]])
     if grad_v is not grads[2]:
         pointwise.launch(p, copy, [grads[2]], [grad_v], (chunks.dtype,) * 2)
@@ -98,7 +104,7 @@ def backward(p: Planner, problem: DeltaProblem, grad_out: Spec, grad_ends: Ends,
 def _prepare(p: Planner, chunks: _Chunks) -> Scratch:
     size, step = chunks.size, _Launch(p, chunks, Pass.PREPARE)
     scratch = Scratch(chunks.empty(FACTOR_ROWS.value, size, torch.float32), chunks.empty(2 * size, size))
-    step.per_chunk(chunk_kernels.delta_rule_prepare, step.inputs(), step.scratch(scratch), chunks.scale)
+    step.per_chunk(chunk_kernels.tilewright_delta_rule_prepare, step.inputs(), step.scratch(scratch), chunks.scale)
     return scratch
 
 
@@ -111,14 +117,14 @@ def _chunk_gradients(
     scratch, step = scratch._replace(matrices=None), _Launch(p, chunks, Pass.PAIRS)
     tensors = step.inputs(), step.scratch(scratch._replace(states=None)), step.values(grad_out), step.values(grad_v)
     pairs = PairGradients(step.rows(matrices, chunks.size), gates)
-    step.per_chunk(gradient_kernels.delta_rule_pair_gradients, *tensors, pairs, chunks.scale)
+    step.per_chunk(gradient_kernels.tilewright_delta_rule_pair_gradients, *tensors, pairs, chunks.scale)
 
     totals, group, step = (grad_q, grad_k), chunks.sizes.group, _Launch(p, chunks, Pass.GRADIENTS)
     by_head = totals if group == 1 else [p.empty((*grad_v.shape[:3], x.shape[3]), x.dtype) for x in totals]
     dq, dk = map(step.keys, by_head)
     q, k = map(_tokens, chunks.problem[:2])  # by pointer, to keep to eight descriptors
     step.per_chunk(
-        gradient_kernels.delta_rule_gradients,
+        gradient_kernels.tilewright_delta_rule_gradients,
         step.inputs()._replace(q=q, k=k),
         step.scratch(scratch),
         step.values(grad_out),
@@ -156,7 +162,9 @@ class _Chunks:
             spans = p.empty((self.slots, 2), torch.int32)
             self.sizes = self.sizes._replace(cu_seqlens=contiguous(p, cu_seqlens), spans=spans)
             documents = problem.sequences
-            launch_tiles(p, chunk_kernels.delta_rule_spans, documents, self.sizes, CHUNK=size, SLOTS=_SLOTS_IN_A_STEP)
+            launch_tiles(
+                p, chunk_kernels.tilewright_delta_rule_spans, documents, self.sizes, CHUNK=size, SLOTS=_SLOTS_IN_A_STEP
+            )
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Spec:
         """A matrix for each chunk of each head."""

@@ -83,7 +83,7 @@ def _decay(factors: tl.tensor, chunk: Chunk, FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def delta_rule_scan(
+def tilewright_delta_rule_scan(
     inputs: Inputs,
     scratch: Scratch,
     factors: tl.tensor,
@@ -122,7 +122,7 @@ def delta_rule_scan(
 
 
 @triton.jit
-def delta_rule_scan_backward(
+def tilewright_delta_rule_scan_backward(
     inputs: Inputs,
     scratch: Scratch,
     factors: tl.tensor,
@@ -160,7 +160,7 @@ def delta_rule_scan_backward(
 
 
 @triton.jit
-def delta_rule_recurrent(
+def tilewright_delta_rule_recurrent(
     inputs: Inputs,
     out: View,
     ends: Ends,

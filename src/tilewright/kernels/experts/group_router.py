@@ -40,17 +40,21 @@ def launch(
     group_block = next_power_of_2(groups.size)
     block, k = next_power_of_2(groups.number) * group_block, tensors[1].shape[1]
     arguments = bias, bias and bias.strides[0], groups, k, scale
-    launch_over_tokens(p, route_in_groups, tensors, block, *arguments, GROUP_BLOCK=group_block, BY_MAX=by_max, **form)
+    launch_over_tokens(
+        p, tilewright_route_in_groups, tensors, block, *arguments, GROUP_BLOCK=group_block, BY_MAX=by_max, **form
+    )
 
 
 def launch_backward(p: Planner, tensors: tuple[Spec, ...], scale: Scalar | None, **form: Any) -> None:
     """`tensors` are the logits, the ids, and the gradients of the weights and of the logits."""
     experts, k = tensors[0].shape[1], tensors[1].shape[1]
-    launch_over_tokens(p, route_in_groups_backward, tensors, next_power_of_2(experts), experts, k, scale, **form)
+    launch_over_tokens(
+        p, tilewright_route_in_groups_backward, tensors, next_power_of_2(experts), experts, k, scale, **form
+    )
 
 
 @triton.jit
-def route_in_groups(
+def tilewright_route_in_groups(
     logits: tl.tuple,
     weights: tl.tuple,
     ids: tl.tuple,
@@ -92,7 +96,7 @@ def route_in_groups(
 
 
 @triton.jit
-def route_in_groups_backward(
+def tilewright_route_in_groups_backward(
     logits: tl.tuple,
     ids: tl.tuple,
     grad_weights: tl.tuple,

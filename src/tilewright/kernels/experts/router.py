@@ -38,7 +38,7 @@ def launch_over_tokens(
 
 
 @triton.jit
-def route(
+def tilewright_route(
     logits: tl.tuple,
     weights: tl.tuple,
     ids: tl.tuple,
@@ -68,7 +68,7 @@ def route(
 
 
 @triton.jit
-def route_backward(
+def tilewright_route_backward(
     logits: tl.tuple,
     grad_weights: tl.tuple,
     grad_logits: tl.tuple,

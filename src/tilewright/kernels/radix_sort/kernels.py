@@ -29,7 +29,7 @@ from tilewright.kernels.sorting_network import Sorted
 
 
 @triton.jit
-def radix_sort_lines(
+def tilewright_radix_sort_lines(
     x: LineView,
     subset: tl.tuple,  # a LineView of the positions to sort, in ascending order, or empty to sort them all
     out: Sorted,
@@ -69,7 +69,7 @@ def radix_sort_lines(
 
 
 @triton.jit
-def radix_count(
+def tilewright_radix_count(
     source: LineView,
     counts: tl.tensor,  # [lines, runs, DIGITS]
     sizes: tl.tuple,
@@ -108,7 +108,7 @@ def radix_count(
 
 
 @triton.jit
-def radix_sum_counts(
+def tilewright_radix_sum_counts(
     counts: tl.tensor,
     runs: tl.tensor,
     tiles: tl.tensor,
@@ -132,7 +132,7 @@ def radix_sum_counts(
 
 
 @triton.jit
-def radix_scatter(
+def tilewright_radix_scatter(
     source: LineView,
     source_positions: tl.tuple,  # a LineView, or empty in the first pass, where `source` holds values and not keys
     x: tl.tuple,  # in the last pass, the LineView that is being sorted. Before that it is empty, and `out` gets keys

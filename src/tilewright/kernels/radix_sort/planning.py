@@ -65,7 +65,9 @@ def sort_in_one_tile(
     tile = _Tile(warps, groups // warps)
     args = (x, subset, out, lines.sizes, length, kept, bits)
     size, constants = tile.memory_bytes(x.base.dtype.itemsize, 2), tile.constants(p, lines)
-    launch_with_memory(p, kernels.radix_sort_lines, lines.tiles(1), size, *args, DESCENDING=descending, **constants)
+    launch_with_memory(
+        p, kernels.tilewright_radix_sort_lines, lines.tiles(1), size, *args, DESCENDING=descending, **constants
+    )
 
 
 def sort_in_passes(
@@ -87,7 +89,7 @@ def sort_in_passes(
         source_length = length if is_first else unbounded
         launch_tiles(
             p,
-            kernels.radix_count,
+            kernels.tilewright_radix_count,
             tiles,
             *(source[0], counts, lines.sizes, source_length, runs, low_bit),
             DESCENDING=descending and is_first,
@@ -99,7 +101,7 @@ def sort_in_passes(
         destination = out if is_last else buffers[number % 2]
         launch_with_memory(
             p,
-            kernels.radix_scatter,
+            kernels.tilewright_radix_scatter,
             tiles,
             tile.memory_bytes(key_bytes, 4),
             *(*source, x if is_last else (), destination, counts),
@@ -116,7 +118,7 @@ def _sum_counts(p: Planner, lines: Lines, counts: Spec, runs: int) -> None:
     warps = 1 if runs <= _SUM_ROWS else _MAX_SUM_WARPS
     launch_tiles(
         p,
-        kernels.radix_sum_counts,
+        kernels.tilewright_radix_sum_counts,
         lines.tiles(1) * (DIGITS.value // _SUM_COLUMNS),
         *(counts._replace(aligned=False), runs),  # with vector loads, the scan was slower
         ROWS=warps * _SUM_ROWS,

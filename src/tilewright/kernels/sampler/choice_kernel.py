@@ -33,7 +33,7 @@ _UNDERFLOW = tl.constexpr(104.0)  # a score this far below the top has a weight 
 
 
 @triton.jit(debug=True)
-def choose_token(
+def tilewright_choose_token(
     call: Sampling,
     out: tl.tensor,
     tiles: tl.tensor | None,

@@ -11,9 +11,9 @@ from tilewright.core import Multiple, Number, Planner, Scalar, Spec, are_multipl
 from tilewright.kernels.hints import ONE
 from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.lang.philox import PhiloxState
-from tilewright.kernels.sampler.choice_kernel import choose_token
+from tilewright.kernels.sampler.choice_kernel import tilewright_choose_token
 from tilewright.kernels.sampler.rows import GROUP, WORD_BITS, WORDS_PER_GROUP, Sampling
-from tilewright.kernels.sampler.summary_kernels import mark_seen, summarize_groups
+from tilewright.kernels.sampler.summary_kernels import tilewright_mark_seen, tilewright_summarize_groups
 
 MAX_VOCAB = 2**29  # offsets within a row's workspace are int32
 # A score must be rounded before the top score is subtracted from it, or the top token's weight would not be 1.
@@ -50,11 +50,11 @@ def launch(
     if previous:
         strides = tuple([Scalar(stride, torch.int64) for stride in previous.strides])
         arguments = call, previous, strides, previous.shape[1]
-        launch_tiles(p, mark_seen, batch, *arguments, BLOCK=tiles.block, num_warps=choice_warps)
+        launch_tiles(p, tilewright_mark_seen, batch, *arguments, BLOCK=tiles.block, num_warps=choice_warps)
     blocks = cdiv(call.groups, tiles.summary_groups)
     launch_tiles(
         p,
-        summarize_groups,
+        tilewright_summarize_groups,
         batch * blocks,
         *(call, blocks),
         GROUPS=tiles.summary_groups,
@@ -64,7 +64,7 @@ def launch(
     )
     launch_tiles(
         p,
-        choose_token,
+        tilewright_choose_token,
         batch,
         *(call, out),
         BLOCK=tiles.block,

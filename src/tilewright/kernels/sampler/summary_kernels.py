@@ -24,7 +24,7 @@ from tilewright.kernels.sampler.rows import (
 
 
 @triton.jit(debug=True)
-def mark_seen(
+def tilewright_mark_seen(
     call: Sampling,
     previous: tl.tensor,
     strides: tl.tuple,
@@ -53,7 +53,7 @@ def mark_seen(
 
 
 @triton.jit
-def summarize_groups(
+def tilewright_summarize_groups(
     call: Sampling,
     blocks: tl.tensor,
     tiles: tl.tensor | None,

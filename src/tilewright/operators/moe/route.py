@@ -117,7 +117,7 @@ class Route(Declaration, name="route"):
             return
         tensors, scale, form = (self.logits, weights, ids), _scale(self), _form(self)
         if not self._chooses_by_scores():
-            return router.launch(p, router.route, tensors, self.k, scale, **form)
+            return router.launch(p, router.tilewright_route, tensors, self.k, scale, **form)
         number = 1 if self.top_groups == self.groups else self.groups
         groups = group_router.Groups(number, self.logits.shape[1] // number, self.top_groups or 1)
         group_router.launch(p, tensors, self.selection_bias, groups, self.groups_by_max and number > 1, scale, **form)
@@ -183,7 +183,7 @@ class RouteBackward(Declaration, name="route_backward"):
         if self.ids and self.ids.numel:
             group_router.launch_backward(p, (logits, self.ids, grad, out), scale, **form)
         elif out.numel:
-            router.launch(p, router.route_backward, (logits, grad, out), grad.shape[1], scale, **form)
+            router.launch(p, router.tilewright_route_backward, (logits, grad, out), grad.shape[1], scale, **form)
 
 
 def _form(call: Route | RouteBackward) -> dict[str, bool]:
