@@ -83,6 +83,26 @@ def test_a_resnets_layers(taps, stride, padding):
     check(x, weight, randn(64).round().bfloat16(), [stride], [padding], [1], False, [0], 1)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 24, 5, 8), torch.bfloat16), ((2, 19, 128), torch.float32)])
+def test_one_tap_in_channels_first(shape, dtype, transposed):
+    sides = (shape[1], 40) if transposed else (40, shape[1])
+    x, weight, bias = [randn(*each).round().to(dtype) for each in [shape, (*sides, *[1] * (len(shape) - 2)), [40]]]
+    check(x, weight, bias, [1], [0], [1], transposed, [0], 1)
+
+
+def test_one_tap_in_channels_first_copies_nothing():
+    plan = planned_gradient(meta(64, 256, 28, 28), meta(64, 256, 1, 1), 1).plan
+    assert plan.launches and all("gemm" in launch.kernel.__name__ for launch in plan.launches)
+
+
+@pytest.mark.parametrize(("channels", "precision"), [(8, "ieee"), (64, "tf32")])
+def test_few_channels_keep_float32s_precision(channels, precision):
+    x, weight = meta(2, channels, 9, 9).float(), meta(64, channels, 3, 3).float()
+    (launch,) = [each for each in planned_gradient(x, weight, 1).plan.launches if "TILING" in each.constants]
+    assert launch.constants["TILING"].precision == precision
+
+
 @pytest.mark.parametrize("layout", [channels_last, torch.Tensor.contiguous])
 def test_a_wide_depthwise_filter(layout):
     x, weight = [layout(randn(*shape).round().bfloat16()) for shape in [(2, 8, 13, 27), (8, 1, 7, 7)]]
@@ -183,8 +203,26 @@ def test_a_huge_stride_reads_nothing_outside_the_input(stride, padding):
     assert torch.equal(run_ours(call)[0], call())
 
 
-def test_fast_mode_leaves_a_dense_convolution_to_the_vendor():
+def test_fast_mode_leaves_a_float32_convolution_to_the_vendor():
     tw.report(reset=True)
     with ours(mode="fast"):
         F.conv2d(randn(1, 16, 6, 6), randn(16, 16, 3, 3))
     assert "vendor" in str(tw.report().reasons["convolution"])
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "is_taken"),
+    [
+        (meta(256, 3, 224, 224), (64, 3, 7, 7), True),
+        (meta(256, 3, 224, 224).float(), (64, 3, 7, 7), False),
+        (meta(256, 64, 56, 56), (64, 64, 3, 3), True),
+        (meta(256, 1024, 32, 32), (1024, 1024, 3, 3), False),
+        (channels_last(meta(256, 64, 56, 56)), (64, 64, 3, 3), False),
+        (channels_last(meta(4, 64, 56, 56)), (64, 64, 3, 3), True),
+        (channels_last(meta(4, 64, 56, 56)), (64, 32, 3, 3), False),
+    ],
+)
+def test_fast_mode_takes_first_layers_changes_of_layout_and_calls_that_wait_for_the_host(x, weight, is_taken):
+    convolve = partial(F.conv2d, x, x.new_empty(weight), padding=1, groups=x.shape[1] // weight[1])
+    (call,) = dry_run.calls_of(convolve, SM90, Policy("fast"))
+    assert (dry_run.plan(call, SM90).plan is not None) == is_taken

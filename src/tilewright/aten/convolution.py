@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.spec import Shape
 from tilewright.kernels import reduction
-from tilewright.kernels.convolution import depthwise, implicit_gemm
+from tilewright.kernels.convolution import depthwise, fast_mode, implicit_gemm, pointwise
 from tilewright.kernels.convolution.geometry import Axis, Correlation
 from tilewright.kernels.movement.views import dense_strides, suggests_channels_last
 from tilewright.kernels.pointwise.copying import with_strides
@@ -23,6 +24,7 @@ convolution_op = partial(op, accumulates=True, convolves=True)
 
 _MOST_ELEMENTS = 2**30  # of a tensor, so that offsets keep to 32 bits
 _LONGEST = 2**20  # of a stride, dilation or padding, so that positions outside the image do too
+_LEAST_TF32_CHANNELS = 16  # of a group. With fewer, cuDNN often keeps to float32 even where TF32 is allowed
 
 
 class _Convolution:
@@ -39,6 +41,7 @@ class _Convolution:
         transposed: bool,
         output_padding: Shape,
         groups: int,
+        wants_input: bool = False,
     ) -> None:
         require_dtypes([x], FLOATS)
         rank = len(weight.shape) - 2
@@ -61,9 +64,17 @@ class _Convolution:
         self._is_channels_last = _gives_channels_last(p, x, weight)
         is_depthwise = inputs == groups and outputs == groups and groups > 1
         self._is_direct = is_depthwise and max(weight.shape[2:]) <= depthwise.MOST_TAPS
-        if p.policy.mode == "fast" and not (self._is_direct and p.target.gemm.measured):
+        call = Correlation(x._replace(shape=self.shape), x, weight, self._axes)
+        self._is_planar = groups == 1 and not self._is_channels_last and pointwise.serves(call)
+        if p.policy.mode == "fast" and not (p.target.gemm.measured and self._wins(call, wants_input)):
             raise Decline("the vendor's library is quicker, or has not been timed, on this class of convolution")
         p.never_decline_for_speed()
+        if min(inputs, outputs) < _LEAST_TF32_CHANNELS * groups:
+            p.policy = replace(p.policy, tf32=False)
+
+    def _wins(self, call: Correlation, wants_input: bool) -> bool:
+        is_plain = self._groups == 1 and not self._transposed
+        return self._is_direct or (is_plain and fast_mode.wins(call, self._is_channels_last, wants_input))
 
     def _size(self, axis: Axis, size: int, taps: int, extra: int) -> int:
         reach = axis.dilation * (taps - 1) + 1 - 2 * axis.padding
@@ -78,13 +89,15 @@ class _Convolution:
 
     def laid_out(self, x: Spec) -> Spec:
         """As both gradients read it, so that it is copied once at most."""
-        by_channel = self._is_channels_last or not self._is_direct
+        by_channel = self._is_channels_last or not (self._is_direct or self._is_planar)
         return with_strides(self._p, x, dense_strides(x.shape, by_channel))
 
     def apply(self, out: Spec, x: Spec, bias: Spec | None, backward: bool = False) -> Spec:
         call, transposes = Correlation(out, x, self._weight, self._axes), self._transposed != backward
         if self._is_direct:
             depthwise.convolve(self._p, call, bias, transposes)
+        elif self._is_planar:
+            pointwise.convolve(self._p, call._replace(x=self.laid_out(x)), bias, transposes)
         elif transposes:
             implicit_gemm.convolve_transposed(self._p, call, bias, self._groups)
         else:
@@ -94,13 +107,15 @@ class _Convolution:
 
     def weight_gradient(self, grad: Spec, x: Spec) -> Spec:
         result = self.new(self._weight.shape)
-        if self._is_direct:  # its threads follow the layout, and a sequence with its channels last would get very few
+        if self._is_direct or self._is_planar:
             grad, x = self.laid_out(grad), self.laid_out(x)
         call = (
             Correlation(x, grad, result, self._axes) if self._transposed else Correlation(grad, x, result, self._axes)
         )
         if self._is_direct:
             depthwise.weight_gradient(self._p, call)
+        elif self._is_planar:
+            pointwise.weight_gradient(self._p, call)
         else:
             implicit_gemm.weight_gradient(self._p, call, self._groups)
         _require_int32_offsets(*self._p.buffers)
@@ -147,7 +162,7 @@ def convolution_backward(
     p: Planner, grad: Spec, x: Spec, weight: Spec, _bias_sizes: Shape | None, *options: Any
 ) -> tuple[Spec | None, ...]:
     wants_input, wants_weight, wants_bias = options[-1]
-    call = _Convolution(p, x, weight, *options[:-1])
+    call = _Convolution(p, x, weight, *options[:-1], wants_input=wants_input)
     if grad.shape != call.shape or grad.dtype is not x.dtype:
         raise Decline("the gradient does not have the result's shape and dtype")
     if wants_input and wants_weight:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import product
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from tilewright.core import Planner, Scalar, Spec, cdiv
@@ -31,6 +31,12 @@ class Correlation(NamedTuple):
     x: Spec
     weight: Spec
     axes: tuple[Axis, ...]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Each output reads the one input pixel in its own place."""
+        is_still = all([axis.stride == 1 and axis.padding == 0 for axis in self.axes])
+        return is_still and prod(self.weight.shape[2:]) == 1 and self.x.shape[2:] == self.out.shape[2:]
 
 
 def phases(p: Planner, transposed: Correlation, bias: Spec | None) -> Iterator[Correlation]:

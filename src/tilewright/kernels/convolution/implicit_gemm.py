@@ -10,13 +10,7 @@ from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.layout import has_strides
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels import gemm
-from tilewright.kernels.convolution.geometry import (
-    Axis,
-    Correlation,
-    channels_last_strides,
-    fill,
-    phases,
-)
+from tilewright.kernels.convolution.geometry import Correlation, channels_last_strides, fill, phases
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.windows import Coordinate, Windows, block
 from tilewright.kernels.pointwise.copying import copy_bits, with_strides
@@ -72,7 +66,7 @@ def _correlate(p: Planner, call: Correlation, filters: Spec | Windows, bias: Spe
 def _windows(call: Correlation, groups: int) -> Spec | Windows:
     """[groups, the output's pixels, taps and channels]. With a window of one pixel, it is `x` itself."""
     out, x, weight, axes = call
-    if prod(weight.shape[2:]) == 1 and x.shape[2:] == out.shape[2:] and all([_is_still(axis) for axis in axes]):
+    if call.is_pointwise:
         return _pixels(x, groups)
     channels, taps, pixels, origin = x.shape[1] // groups, [], [], 0
     for dim in range(len(x.shape) - 1, 1, -1):
@@ -84,10 +78,6 @@ def _windows(call: Correlation, groups: int) -> Spec | Windows:
     pixels.append(Coordinate(x.shape[0], x.strides[0]))
     starts = tuple([-axis.padding for axis in axes[::-1]])
     return Windows(x, Coordinate(groups, channels), taps, pixels, True, starts, x.shape[:1:-1], origin)
-
-
-def _is_still(axis: Axis) -> bool:
-    return axis.stride == 1 and axis.padding == 0
 
 
 def _coordinates(x: Spec) -> list[Coordinate]:
