@@ -217,12 +217,16 @@ def test_fast_mode_leaves_a_float32_convolution_to_the_vendor():
         (meta(256, 3, 224, 224).float(), (64, 3, 7, 7), False),
         (meta(256, 64, 56, 56), (64, 64, 3, 3), True),
         (meta(256, 1024, 32, 32), (1024, 1024, 3, 3), False),
+        (meta(64, 512, 7, 7), (512, 512, 3, 3), False),
+        (channels_last(meta(128, 24, 80, 80)), (24, 24, 3, 3), False),
+        (meta(32, 512, 1, 1000), (512, 1, 1, 9), True),
+        (meta(32, 512, 1, 1000).half(), (512, 1, 1, 9), False),
         (channels_last(meta(256, 64, 56, 56)), (64, 64, 3, 3), False),
         (channels_last(meta(4, 64, 56, 56)), (64, 64, 3, 3), True),
         (channels_last(meta(4, 64, 56, 56)), (64, 32, 3, 3), False),
     ],
 )
-def test_fast_mode_takes_first_layers_changes_of_layout_and_calls_that_wait_for_the_host(x, weight, is_taken):
+def test_fast_mode_takes_only_the_classes_that_we_win(x, weight, is_taken):
     convolve = partial(F.conv2d, x, x.new_empty(weight), padding=1, groups=x.shape[1] // weight[1])
     (call,) = dry_run.calls_of(convolve, SM90, Policy("fast"))
     assert (dry_run.plan(call, SM90).plan is not None) == is_taken

@@ -100,3 +100,10 @@ def test_an_assertion_that_holds():
 def test_an_assertion_that_fails_gives_its_message():
     with ours(), pytest.raises(RuntimeError, match=r"device-side assert.*the mask is empty"):
         torch._assert_async(tensor(False), "the mask is empty")
+
+
+def test_aminmax_of_everything_leaves_keepdim_to_pytorch():
+    """Its CPU kernel keeps the dimensions, and its CUDA kernel drops them."""
+    x = randn(2, 3)
+    (least, _), report = run_ours(x.aminmax, keepdim=True)
+    assert least.shape == x.aminmax(keepdim=True).min.shape and "keepdim" in str(report.reasons["aminmax"])

@@ -41,6 +41,7 @@ class _Convolution:
         transposed: bool,
         output_padding: Shape,
         groups: int,
+        *,
         wants_input: bool = False,
     ) -> None:
         require_dtypes([x], FLOATS)
@@ -73,8 +74,10 @@ class _Convolution:
             p.policy = replace(p.policy, tf32=False)
 
     def _wins(self, call: Correlation, wants_input: bool) -> bool:
+        if self._is_direct:
+            return fast_mode.depthwise_wins(call)
         is_plain = self._groups == 1 and not self._transposed
-        return self._is_direct or (is_plain and fast_mode.wins(call, self._is_channels_last, wants_input))
+        return is_plain and fast_mode.dense_wins(call, self._is_channels_last, wants_input)
 
     def _size(self, axis: Axis, size: int, taps: int, extra: int) -> int:
         reach = axis.dilation * (taps - 1) + 1 - 2 * axis.padding

@@ -106,6 +106,8 @@ def min_and_max(low_a: tl.tensor, high_a: tl.tensor, low_b: tl.tensor, high_b: t
 @op(aten.aminmax.default, aten.aminmax.out)
 def aminmax(p: Planner, x: Spec, dim: int | None, keepdim: bool, *outs: Spec) -> tuple[Spec, ...]:
     require_dtypes([x], ALL)
+    if keepdim and dim is None:
+        raise Decline("with keepdim and no dim, the results' shape depends on PyTorch's back end")
     dims = reduced_dims(x, dim)
     require_elements(x, dims)
     results = [result_for(p, out, reduced_shape(x, dims, keepdim), x.dtype) for out in outs or (None, None)]

@@ -1,38 +1,50 @@
-"""The dense convolutions that fast mode takes from cuDNN, on Hopper. It keeps the rest.
+"""The convolutions that fast mode takes on Hopper. It leaves the rest to cuDNN.
 
-In channels last our kernel needs a tenth more GPU time than cuDNN's, and a fraction of its host time.
+In channels last our implicit GEMM needs a tenth more GPU time than cuDNN's, and about half its host time.
 """
 
 from __future__ import annotations
 
 from math import prod
 
-from tilewright.core import are_multiples
+import torch
+
+from tilewright.core import are_multiples, cdiv
 from tilewright.core.dtypes import HALVES
 from tilewright.kernels.convolution import pointwise
 from tilewright.kernels.convolution.geometry import Correlation
 
+_FEW_TAPS = 3
 _COLOURS, _LEAST_FILTERS = 4, 64  # of a network's first layer
-_VECTOR = 8  # channels
+_VECTOR, _TILE = 8, 64  # channels
 _FLOP_PER_US, _BYTES_PER_US = 400_000_000, 2_400_000  # what our kernels reach
-_HOST_BOUND_US = 40  # below this, PyTorch's call takes the host longer than our kernel takes the GPU
-_LIGHT = 1200  # FLOP a byte. Below this, cuDNN's changes of layout cost it more than its kernel gains
+_HOST_BOUND_US = 40  # about as long as PyTorch's call takes the host, for each product
+# Up to so many FLOP a byte and so long a K, cuDNN's changes of layout cost it more than its kernel gains.
+_MOST_INTENSITY, _LONGEST_K = 1200, 4096
 
 
-def wins(call: Correlation, is_channels_last: bool, wants_input: bool) -> bool:
+def depthwise_wins(call: Correlation) -> bool:
+    """Except on float16 sequences, where PyTorch calls a kernel of cuDNN's that is two or three times as quick."""
+    _, x, weight, (*_, axis) = call
+    is_sequence = all([size == 1 for size in x.shape[2:-1]]) and axis.stride == axis.dilation == 1
+    return not (x.dtype is torch.float16 and is_sequence and weight.shape[-1] > _FEW_TAPS)
+
+
+def dense_wins(call: Correlation, is_channels_last: bool, wants_input: bool) -> bool:
     """For a convolution of one group, or for its gradients."""
     out, x, weight, _ = call
-    outputs, inputs = weight.shape[:2]
+    outputs, inputs, taps = *weight.shape[:2], prod(weight.shape[2:])
     if x.dtype not in HALVES or len(x.shape) != 4 or not are_multiples(_VECTOR, outputs):
         return False
-    if inputs <= _COLOURS:  # cuDNN pads them to a whole vector, or uses no matrix instruction
+    if inputs <= _COLOURS:  # cuDNN is slow on them, except for the input's gradient
         return outputs >= _LEAST_FILTERS and not wants_input
     if not are_multiples(_VECTOR, inputs):
         return False
-    flop, moved = 2 * out.numel * prod(weight.shape[1:]), (x.numel + out.numel + weight.numel) * x.dtype.itemsize
-    if not is_channels_last:
-        if not call.is_pointwise and flop <= _LIGHT * moved:
-            return True
-        if not pointwise.serves(call):
-            moved *= 3  # each tensor is also copied
-    return flop <= _HOST_BOUND_US * _FLOP_PER_US and moved <= _HOST_BOUND_US * _BYTES_PER_US
+    windows, moved = out.numel // outputs * taps, (x.numel + out.numel + weight.numel) * x.dtype.itemsize
+    is_copied = not is_channels_last and not pointwise.serves(call)
+    is_light = 2 * windows * inputs * outputs <= _MOST_INTENSITY * moved and inputs * taps <= _LONGEST_K
+    if is_copied and is_light and not call.is_pointwise:
+        return True
+    padded_flop = 2 * windows * cdiv(inputs, _TILE) * cdiv(outputs, _TILE) * _TILE**2
+    time_left_us = _HOST_BOUND_US - (2 * moved // _BYTES_PER_US if is_copied else 0)
+    return padded_flop <= time_left_us * _FLOP_PER_US and moved <= time_left_us * _BYTES_PER_US
