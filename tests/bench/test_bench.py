@@ -34,8 +34,8 @@ def test_the_table_leaves_unserved_rows_out_of_the_geomean():
     console = Console(record=True, width=120)
     console.print(output.table("pointwise", ROWS))
     assert [line.split() for line in console.export_text().splitlines()[4:8]] == [
-        ["add", "100.0", "50.0", "2.00x", "90%", "60.0"],
-        ["mul", "80.0", "10.0", "8.00x", "50%", "failed"],
+        ["add", "100.0", "50.0", "2.00x", "90%", "60.0", "1.20x"],
+        ["mul", "80.0", "10.0", "8.00x", "50%", "failed", "8.00x"],
         ["sum", "10.0", "10.0", "not", "served", "9.0"],
         ["geomean", "of", "2", "served", "4.00x"],
     ]

@@ -10,7 +10,7 @@ from support import DEVICE
 from support.moe_models import tokens
 
 import tilewright as tw
-from tilewright.bench import fresh_process, model_training, models, runner, waiting
+from tilewright.bench import fresh_process, model_training, models, rivals, runner, waiting
 from tilewright.bench.jobs import JOBS
 from tilewright.bench.model_subjects import LLAMA
 from tilewright.bench.models import Reference
@@ -124,7 +124,7 @@ def test_the_check_allows_twice_stocks_error_and_sees_a_wrong_scale_under_any_no
 
 def test_a_peer_leaves_no_trace_on_the_model():
     norm = torch.nn.RMSNorm(4, eps=1.0)
-    with model_training._restored(norm):
+    with rivals.restored(norm):
         norm.eps, norm.forward = 2.0, None
     assert norm.eps == 1.0 and "forward" not in vars(norm)
 

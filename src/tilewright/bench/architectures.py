@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
 
-import torch
-
 from tilewright.bench.changing_shapes import encoding
 from tilewright.bench.fine_tuning import Recipe, timed_steps
 from tilewright.bench.model_subjects import BERT, MODERN_BERT, QWEN3_5, QWEN3_8B
-from tilewright.bench.runner import Bench, FailedRow, Row
+from tilewright.bench.runner import Bench, FailedRow, Row, driver_bytes
 from tilewright.models.patch import patch
 
 
@@ -32,16 +30,11 @@ def _patching(bench: Bench, name: str) -> Row:
     """Its baseline is the time to build the model."""
     start = perf_counter()
     model = QWEN3_8B.build(bench.device, bench.tiny)
-    built, before = perf_counter(), _bytes_in_use(bench)
+    built, before = perf_counter(), driver_bytes(bench.device)
     patch(model)
     seconds = perf_counter() - built
-    figures = {"extra GPU memory, MB": (0.0, (_bytes_in_use(bench) - before) / 1e6)}
+    figures = {"extra GPU memory, MB": (0.0, (driver_bytes(bench.device) - before) / 1e6)}
     return Row(bench.group, name, (built - start) * 1e6, seconds * 1e6, figures=figures)
-
-
-def _bytes_in_use(bench: Bench) -> int:
-    free, total = (0, 0) if bench.device == "cpu" else torch.cuda.mem_get_info()
-    return total - free
 
 
 GROUPS = {"architectures": measure}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright.bench import runner
-from tilewright.bench.jobs import Request, padded_batch
+from tilewright.bench.jobs import Request, on_device, padded_batch
 from tilewright.bench.model_subjects import LLAMA, MODERN_BERT, QWEN3, Subject
 from tilewright.bench.models import Way, check_model, on_our_kernels
 from tilewright.bench.runner import Bench, FailedRow, Row
@@ -56,11 +56,21 @@ def _prefill(bench: Bench, name: str) -> Row:
 
 
 def encoding(bench: Bench, name: str, subject: Subject, batch: int, way: Way) -> Row:
-    model, draw, batches = subject.build(bench.device, bench.tiny).eval(), Random(bench.seed), []
+    model = subject.build(bench.device, bench.tiny).eval()
+    return _at_new_lengths(bench, name, model, way, encoder_batches(bench, model, batch), first_states)
+
+
+def encoder_batches(bench: Bench, model: Any, batch: int) -> list[Request]:
+    """One to check and nine to time, right-padded, each of another length."""
+    draw, batches = Random(bench.seed), []
     for longest in draw.sample(range(4, 9) if bench.tiny else range(128, 512), bench.size(_TURNS, 1) + 1):
         lengths = [longest, *(draw.randint(longest // 2, longest) for _ in range(bench.size(batch, 2) - 1))]
-        batches.append(padded_batch(lengths, model.config.vocab_size, left=False))
-    return _at_new_lengths(bench, name, model, way, batches, lambda model, **x: model(**x).last_hidden_state[:, 0])
+        batches.append(on_device(padded_batch(lengths, model.config.vocab_size, left=False), bench.device))
+    return batches
+
+
+def first_states(model: Any, **batch: Tensor) -> Tensor:
+    return model(**batch).last_hidden_state[:, 0]
 
 
 @torch.no_grad()
@@ -68,7 +78,7 @@ def _at_new_lengths(
     bench: Bench, name: str, model: Any, way: Way, requests: list[Request], run: Callable[..., Tensor]
 ) -> Row:
     """The first request is checked, and each of the others is timed once. Ours leaves cuDNN on, as a user would."""
-    first, *others = ({key: x.to(bench.device) for key, x in request.items()} for request in requests)
+    first, *others = (on_device(request, bench.device) for request in requests)
     check_model(bench, name, model, partial(run, **first), way)
     twin = model
     if way != "enable":

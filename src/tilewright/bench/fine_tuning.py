@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from random import Random
 from statistics import median
@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.bench import runner
-from tilewright.bench.jobs import JOBS, Request, packed_documents
+from tilewright.bench import rivals, runner
+from tilewright.bench.jobs import JOBS, Request, on_device, packed_documents
 from tilewright.bench.model_subjects import GEMMA3, QWEN3, QWEN3_8B, QWEN_MOE_12, SMALL_DENSE, Subject, with_lora
-from tilewright.bench.model_training import PEERS, converging
+from tilewright.bench.model_training import converging
 from tilewright.bench.models import on_our_kernels
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.runtime.ambient import without_cudnn_attention
@@ -25,6 +25,7 @@ from tilewright.tuning import timing
 _SETTLING_STEPS, _TIMED_STEPS = 2, 5
 _SHORT_PACK, _LONG_PACK = 12_800, 128_000
 _GIB = 2**30
+_PEERS: dict[str, rivals.Setting] = {"liger": rivals.liger, "compile": rivals.compiled_for_any_shape}
 
 
 class _Autocasting(torch.nn.Module):
@@ -70,39 +71,42 @@ def measure(bench: Bench) -> Iterator[Row | FailedRow]:
         yield bench.attempt(name, rows[name])
 
 
-def timed_steps(bench: Bench, name: str, recipe: Recipe) -> Row:
-    """Each rival in turn trains one model on the same batches. A first batch's loss and gradient are checked.
+def timed_steps(bench: Bench, name: str, recipe: Recipe, peers: Mapping[str, rivals.Setting] | None = None) -> Row:
+    """Each rival in turn trains one model on the same batches. The peers default to those of `--peer`.
 
-    Ours goes first, so that it pays for what cuBLAS and the allocator do at a new shape.
+    Ours goes first, so that it pays for what cuBLAS and the allocator do at a new shape. Each rival's loss and gradient
+    norm on a first batch are compared with stock's at the same weights.
     """
     model, (first, *requests) = recipe.prepare(bench)
-    rivals: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-        "ours": partial(on_our_kernels, bench, model, "patch and enable"),
-        "stock": nullcontext,
-    }
-    if "liger" in bench.peers:
-        inner = model.get_base_model() if recipe.adapts else model.model if recipe.master_weights else model
-        rivals["liger"] = partial(PEERS["liger"], inner)
-    checked = {}
-    for rival, setting in rivals.items():
-        with without_cudnn_attention(), setting():
-            loss, gradient = _loss_and_gradients(model, first)
-        checked[rival] = loss, torch.nn.utils.get_total_norm(gradient)
-        del gradient
-    for rival in rivals:
-        runner.compare(f"{name} ({rival})", checked[rival], checked["stock"])
-
-    step, us, peak = JOBS[recipe.job].stepper(model, bench.tiny), {}, {}
+    inner = model.get_base_model() if recipe.adapts else model.model if recipe.master_weights else model
     requests = requests[: bench.size(_SETTLING_STEPS + _TIMED_STEPS, 1)]
-    for rival, setting in rivals.items():
-        with without_cudnn_attention(), setting():
+    step, figures, peak = JOBS[recipe.job].stepper(model, bench.tiny), {}, {}
+
+    def loss_and_norm() -> tuple[Tensor, Tensor]:
+        model.zero_grad()  # an earlier peer may have failed halfway
+        loss, gradients = _loss_and_gradients(model, first)
+        return loss, torch.nn.utils.get_total_norm(gradients)
+
+    def timer(rival: str, setting: rivals.Setting) -> float:
+        expected = loss_and_norm()
+        with setting(inner):
+            found = expected if rival == "stock" else loss_and_norm()
             times, peaks = zip(*[_time_and_peak(bench, partial(step, request)) for request in requests])
-        us[rival], peak[rival] = median(times[-_TIMED_STEPS:]), max(peaks)
-        bench.log(f"{rival}: {', '.join([f'{time / 1e3:.1f}' for time in times])} ms, {peak[rival]:.2f} GiB")
-    row = Row(bench.group, name, us["stock"], us["ours"], figures={"peak GiB": (peak["stock"], peak["ours"])})
-    if "liger" in rivals:
-        row.peers_us["liger"], row.figures["peak GiB, liger in our place"] = us["liger"], (peak["stock"], peak["liger"])
-    return row
+        bench.log(f"{rival}: {', '.join([f'{time / 1e3:.1f}' for time in times])} ms, {max(peaks):.2f} GiB")
+        runner.compare(f"{name} ({rival})", found, expected)
+        peak[rival] = max(peaks)
+        if rival not in ("ours", "stock"):
+            figures[f"peak GiB, {rival} in our place"] = peak["stock"], peak[rival]
+        return median(times[-_TIMED_STEPS:])
+
+    if peers is None:
+        peers = {peer: setting for peer, setting in _PEERS.items() if peer in bench.peers}
+    with without_cudnn_attention():
+        ours_us = timer("ours", lambda _: on_our_kernels(bench, model, "patch and enable"))
+        runner.free_memory()  # stock's larger tensors would not fit the blocks that ours left
+        row = Row(bench.group, name, timer("stock", nullcontext), ours_us, figures=figures)
+        figures["peak GiB"] = peak["stock"], peak["ours"]
+        return rivals.time_rivals(bench, row, {peer: partial(timer, peer, setting) for peer, setting in peers.items()})
 
 
 def _long_pack(bench: Bench, name: str) -> Row:
@@ -112,7 +116,7 @@ def _long_pack(bench: Bench, name: str) -> Row:
     with on_our_kernels(bench, model, "patch and enable"):
         for tokens in (_SHORT_PACK, _SHORT_PACK, bench.size(_LONG_PACK, 2 * _SHORT_PACK)):  # the first one compiles
             request = packed_documents(Random(bench.seed), model.config.vocab_size, bench.tiny, tokens)[0]
-            request = {key: x.to(bench.device) if isinstance(x, Tensor) else x for key, x in request.items()}
+            request = on_device(request, bench.device)
             resting = 0 if bench.device == "cpu" else torch.cuda.memory_allocated() / _GIB
             us, peak = _time_and_peak(bench, partial(step, request))
             found.append((us, peak - resting))

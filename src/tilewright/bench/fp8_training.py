@@ -75,7 +75,6 @@ def _torchao(bench: Bench, model: Any) -> Iterator[None]:
         convert_to_float8_training(model.model, config=Float8LinearConfig(emulate=bench.tiny))
         if not bench.tiny:
             stack.enter_context(PEERS["compile"](model))
-            stack.enter_context(mock.patch.dict(vars(model), _loss_function=torch.compile(model.loss_function)))
         yield
 
 

@@ -55,7 +55,7 @@ def measure(options: argparse.Namespace, log: Callable[[str], None]) -> dict[str
     job, variant, ours = JOBS[options.job], options.variant, options.variant != "stock"
     model, requests = job.prepare(options.device, options.tiny, options.seed)
     step = job.stepper(model, options.tiny)
-    if not ours and job.shapes_change:  # cuDNN's set-up for each new shape would flatter us
+    if not ours:  # cuDNN's set-up for each new shape, which includes each decoded token, would flatter us
         torch.backends.cuda.enable_cudnn_sdp(False)
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()

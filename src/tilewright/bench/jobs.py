@@ -24,19 +24,26 @@ class Job(NamedTuple):
     subject: Subject
     requests: Callable[[Random, int, bool], list[Request]]  # (random numbers, vocabulary size, tiny)
     stepper: Callable[[Any, bool], Step]  # (model, tiny)
-    shapes_change: bool = True
     trains: bool = False
 
     def prepare(self, device: str, tiny: bool, seed: int) -> tuple[Any, list[Request]]:
         model = self.subject.build(device, tiny, seed)
         requests = self.requests(Random(seed), model.config.vocab_size, tiny)
-        return model, [{key: x.to(device) if isinstance(x, Tensor) else x for key, x in r.items()} for r in requests]
+        return model, [on_device(request, device) for request in requests]
+
+
+def on_device(request: Request, device: str) -> Request:
+    return {key: x.to(device) if isinstance(x, Tensor) else x for key, x in request.items()}
 
 
 def padded_batch(lengths: list[int], vocabulary: int, *, left: bool) -> Request:
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
     mask = mask.flip(1) if left else mask
     return {"input_ids": torch.randint(1, vocabulary, mask.shape) * mask, "attention_mask": mask}
+
+
+def labelled(batch: Request) -> Request:
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
 
 def _one_prompt(draw: Random, vocabulary: int, tiny: bool) -> list[Request]:
@@ -58,7 +65,7 @@ def _padded_rows(draw: Random, vocabulary: int, tiny: bool) -> list[Request]:
     requests = []
     for longest in draw.sample(range(4, 9), 4) if tiny else draw.sample(range(960, 1088), _FINE_TUNING_STEPS):
         batch = padded_batch([round(longest * fill) for fill in _ROW_FILL[:: 3 if tiny else 1]], vocabulary, left=False)
-        requests.append(batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)})
+        requests.append(labelled(batch))
     return requests
 
 
@@ -71,11 +78,13 @@ def _joined_rows(draw: Random, vocabulary: int, tiny: bool) -> list[Request]:
     return [collate([{"input_ids": ids[mask == 1].tolist()} for ids, mask in rows]) for rows in batches]
 
 
-def packed_documents(draw: Random, vocabulary: int, tiny: bool, tokens: int = 8000) -> list[Request]:
+def packed_documents(
+    draw: Random, vocabulary: int, tiny: bool, tokens: int = 8000, steps: int = _FINE_TUNING_STEPS
+) -> list[Request]:
     from transformers import DataCollatorWithFlattening
 
     collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    steps, tokens, shortest, longest = (4, tokens // 1000, 2, 5) if tiny else (_FINE_TUNING_STEPS, tokens, 400, 1600)
+    steps, tokens, shortest, longest = (min(steps, 4), tokens // 1000, 2, 5) if tiny else (steps, tokens, 400, 1600)
     requests = []
     for _ in range(steps):
         lengths: list[int] = []
@@ -113,7 +122,7 @@ def _trainer(model: Any, tiny: bool) -> Step:
 
 
 JOBS = {
-    "startup": Job(LLAMA, _one_prompt, partial(_generator, new_tokens=NEW_TOKENS, do_sample=False), False),
+    "startup": Job(LLAMA, _one_prompt, partial(_generator, new_tokens=NEW_TOKENS, do_sample=False)),
     "waiting": Job(QWEN2, _mixed_prompts, partial(_generator, new_tokens=8, do_sample=True, top_p=0.9)),
     "padded": Job(QWEN3, _padded_rows, _trainer, trains=True),
     "padding-free": Job(QWEN3, _joined_rows, _trainer, trains=True),

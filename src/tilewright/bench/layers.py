@@ -1,8 +1,8 @@
-"""Times `tilewright.nn`: the fused layers against their eager formulas, and attention against PyTorch's SDPA."""
+"""Times `tilewright.nn`: the fused layers against their formulas, eager and compiled, and attention against SDPA."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import nn
-from tilewright.bench import runner
+from tilewright.bench import rivals, runner
 from tilewright.bench.model_attention import model_calls
-from tilewright.bench.runner import MIB, Bench, Data, Row
+from tilewright.bench.runner import MIB, Bench, Data, FailedRow, Row
 from tilewright.compat import tree_leaves
 from tilewright.operators.glu import Glu, GluLinear, glu_linear
 from tilewright.operators.rms_norm import RmsNorm
@@ -75,29 +75,50 @@ def _eager_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(x, weight).float().flatten(0, -2), target.flatten())
 
 
-def _fused_layers(bench: Bench) -> Iterator[Row]:
+def _builtin_norm(x: Tensor, scale: Tensor, residual: Tensor | None = None) -> Any:
+    x = x if residual is None else x + residual
+    normed = F.rms_norm(x, scale.shape, scale, eps=1e-6)
+    return normed if residual is None else (normed, x)
+
+
+def _fused_layers(bench: Bench) -> Iterator[Row | FailedRow]:
     for name, stock, ours in _cases(bench.data()):
-        with torch.no_grad():
-            forward = _layer_row(f"{name}: forward", [stock, ours])
-            grads = [torch.randn_like(result) for result in tree_leaves(ours())]
-        yield forward
-        leaves = [x for x in tree_leaves((ours.args, ours.keywords)) if isinstance(x, Tensor) and x.requires_grad]
-        yield _layer_row(f"{name}: and backward", [partial(_gradients, call, leaves, grads) for call in (stock, ours)])
+        if bench.wants(name):
+            with rivals.compiling():
+                peers: dict[str, Timed] = {"compile": torch.compile(stock, dynamic=False)}
+                if ours.func is nn.rms_norm:
+                    peers["F.rms_norm"] = partial(_builtin_norm, *ours.args, **ours.keywords)
+                yield from _forward_and_backward(bench, name, stock, ours, peers)
+
+
+def _forward_and_backward(
+    bench: Bench, name: str, stock: Timed, ours: partial[Any], peers: dict[str, Timed]
+) -> Iterator[Row | FailedRow]:
+    with torch.no_grad():
+        forward = bench.attempt(f"{name}: forward", _layer_row, [stock, ours], peers)
+        grads = [torch.randn_like(result) for result in tree_leaves(ours())]
+    yield forward
+    leaves = [x for x in tree_leaves((ours.args, ours.keywords)) if isinstance(x, Tensor) and x.requires_grad]
+    both = [partial(_gradients, call, leaves, grads) for call in (stock, ours)]
+    of_peers = {peer: partial(_gradients, call, leaves, grads) for peer, call in peers.items()}
+    yield bench.attempt(f"{name}: and backward", _layer_row, both, of_peers)
 
 
 def _gradients(call: Timed, leaves: list[Tensor], grads: list[Tensor]) -> tuple[Tensor, ...]:
     return torch.autograd.grad(tree_leaves(call()), leaves, grads)
 
 
-def _layer_row(name: str, calls: list[Timed]) -> Row:
+def _layer_row(bench: Bench, name: str, calls: list[Timed], peers: dict[str, Timed]) -> Row:
     stock, ours = calls
-    runner.compare(name, ours(), stock())
-    stock_us, ours_us = (timing.gpu_time(call, _REPEATS, _SPIN_CYCLES) for call in calls)
-    stock_peak, ours_peak = map(runner.peak_bytes, calls)
-    figures = {"peak MiB above inputs": (stock_peak / MIB, ours_peak / MIB)}
-    return Row(
-        "layers", name, stock_us, ours_us, stock_peak_bytes=stock_peak, ours_peak_bytes=ours_peak, figures=figures
-    )
+
+    def checked_us(call: Timed) -> float:
+        runner.compare(name, call(), stock())
+        return timing.gpu_time(call, _REPEATS, _SPIN_CYCLES)
+
+    row = Row(bench.group, name, timing.gpu_time(stock, _REPEATS, _SPIN_CYCLES), checked_us(ours))
+    row.stock_peak_bytes, row.ours_peak_bytes = stock_peak, ours_peak = tuple(map(runner.peak_bytes, calls))
+    row.figures["peak MiB above inputs"] = stock_peak / MIB, ours_peak / MIB
+    return rivals.time_rivals(bench, row, {peer: partial(checked_us, call) for peer, call in peers.items()})
 
 
 class _AttentionShape(NamedTuple):
@@ -157,4 +178,4 @@ def _attention_row(name: str, stock: Timed, ours: Timed, floor_us: float) -> Row
     return Row("attention", name, stock_us, ours_us, ceiling_share=floor_us / ours_us)
 
 
-GROUPS = {"attention": _attention, "layers": _fused_layers}
+GROUPS: dict[str, Callable[[Bench], Iterator[Row | FailedRow]]] = {"attention": _attention, "layers": _fused_layers}

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import statistics
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from random import Random
 from typing import Any
 
-import torch
-
 from tilewright.bench import model_subjects as subjects
 from tilewright.bench import runner
 from tilewright.bench.jobs import padded_batch
 from tilewright.bench.model_subjects import NEW_TOKENS, PROMPT_TOKENS, forced_logits
-from tilewright.bench.models import check_model, on_our_kernels, peak_gib
+from tilewright.bench.models import check_model, on_our_kernels, peak_gib, require_replay
+from tilewright.bench.rivals import compiling, time_rivals
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.runtime.ambient import without_cudnn_attention
-from tilewright.runtime.report import report
 from tilewright.tuning import timing
 
 STATIC = "static cache"
@@ -51,8 +48,7 @@ def _steps(bench: Bench, name: str, model: Any, batch: int) -> Row:
     inputs |= {"pad_token_id": 0, **(_SAMPLING if batch > 1 else {"do_sample": False})}
     count, repeats = bench.size(NEW_TOKENS, 1), bench.size(3, 1)
     check_model(bench, name, model, partial(forced_logits, **inputs, steps=bench.size(8, 2)), "patch and enable")
-    if reasons := report().modules["generate"].reasons:
-        raise RuntimeError(f"{name} was not replayed: {next(iter(reasons))}")
+    require_replay()
 
     def timer(**options: Any) -> float:
         long, short = [partial(model.generate, **inputs, **options, max_new_tokens=n) for n in (count + 1, 1)]
@@ -63,14 +59,9 @@ def _steps(bench: Bench, name: str, model: Any, batch: int) -> Row:
     row = Row(bench.group, name, *runner.alternate(timer, ours, turns=1))
     peak = partial(peak_gib, partial(model.generate, **inputs, max_new_tokens=count + 1), bench.device)
     row.figures["peak GiB"] = runner.alternate(peak, ours, turns=1)
-    row.peers_us[STATIC] = None
-    try:
-        row.peers_us[STATIC] = timer(cache_implementation="static", max_cache_len=2 * _LONGEST_PROMPT)
-    except Exception as error:
-        warnings.warn(f"the {STATIC} failed on {name}: {error!r:.300}", stacklevel=1)
-    torch.compiler.reset()
-    vars(model).pop("_compiled_call", None)  # it holds the model in a cycle
-    return row
+    with compiling(model):
+        static = partial(timer, cache_implementation="static", max_cache_len=2 * _LONGEST_PROMPT)
+        return time_rivals(bench, row, {STATIC: static})
 
 
 def _short_call(bench: Bench, name: str, model: Any) -> Row:

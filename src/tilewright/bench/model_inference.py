@@ -1,4 +1,4 @@
-"""Inference: greedy decoding at batch 1, timed per token."""
+"""Inference: greedy decoding at batch 1, timed per token. Stock's `generate` has cuDNN's attention off."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from tilewright.bench.model_subjects import (
 from tilewright.bench.models import Reference, Way, check_model, in_float32, on_our_kernels, ways_for
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.core import cdiv
+from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.tuning import timing
 
 # Each run at new lengths takes its own range of them, so that no run finds another's plans cached.
@@ -58,8 +59,10 @@ def _generating(bench: Bench, name: str, model: Any, way: Way, new_lengths: bool
             timer(prompt)  # compiles, captures, and makes the prompt's lengths seen
             yield
 
-    timer(prompt)
-    return Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3 if new_lengths else 5, 1)))
+    with without_cudnn_attention():
+        timer(prompt)
+    turns = bench.size(3 if new_lengths else 5, 1)
+    return Row(bench.group, name, *runner.alternate(timer, ours, turns, stock=without_cudnn_attention))
 
 
 @torch.no_grad()

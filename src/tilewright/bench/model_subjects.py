@@ -54,6 +54,11 @@ LLAMA = Subject(
 )
 QWEN_MOE = Subject("Qwen3-MoE", "qwen3_moe", _sizes(2048, 4, (32, 4, 128), 151936, **_experts(128, 8, 768)))
 QWEN_MOE_12 = Subject("Qwen3-MoE, 12 layers", "qwen3_moe", QWEN_MOE.sizes | {"num_hidden_layers": 12})
+QWEN3_30B = Subject("Qwen3-30B-A3B", "qwen3_moe", QWEN_MOE.sizes | {"num_hidden_layers": 48})
+# The head and the loss have the same share of a training step as in the full model.
+QWEN_MOE_TWELFTH = Subject(
+    "Qwen3-MoE, a twelfth of its layers and vocabulary", "qwen3_moe", QWEN_MOE.sizes | {"vocab_size": 12672}
+)
 QWEN2 = Subject("Qwen2, 4 layers", "qwen2", _sizes(1536, 4, (12, 2, 128), 151936, intermediate_size=8960))
 QWEN3 = Subject(
     "Qwen3-1.7B", "qwen3", _sizes(2048, 28, (16, 8, 128), 151936, intermediate_size=6144, tie_word_embeddings=True)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import inspect
-import os
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-from tilewright.bench import runner
-from tilewright.bench.model_subjects import LLAMA, QWEN_MOE, SMALL_DENSE, SMALL_MOE, Subject, random_tokens, with_lora
+from tilewright.bench import rivals, runner
+from tilewright.bench.model_subjects import (
+    LLAMA,
+    QWEN_MOE_TWELFTH,
+    SMALL_DENSE,
+    SMALL_MOE,
+    Subject,
+    random_tokens,
+    with_lora,
+)
 from tilewright.bench.models import Way, check_model, on_our_kernels, peak_gib, ways_for
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.tuning import timing
@@ -25,7 +29,7 @@ _STOCK_SEEDS = 3
 
 
 def _language_models(bench: Bench) -> Iterator[Row | FailedRow]:
-    for subject in (LLAMA, QWEN_MOE):
+    for subject in (LLAMA, QWEN_MOE_TWELFTH):
         model = subject.build(bench.device, bench.tiny).train()
         step = partial(_language_step, random_tokens(model, bench.size(4, 1), bench.size(2048, 8)))
         for way in ways_for(subject):
@@ -71,47 +75,16 @@ def _timed_step(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], 
     row = Row(bench.group, name, *runner.alternate(timer, ours, turns=bench.size(3, 1)))
     peak = partial(peak_gib, step, bench.device)
     row.figures["peak GiB"] = stock_peak, _ = runner.alternate(peak, ours, turns=1)
-    for peer in [peer for peer in PEERS if peer in bench.peers and way == "patch and enable"]:
-        row.peers_us[peer] = None
-        try:
-            with PEERS[peer](model):
-                reference.check(peer, step())
-                row.peers_us[peer], row.figures[f"peak GiB, {peer} in our place"] = timer(), (stock_peak, peak())
-        except Exception as error:
-            model.zero_grad()
-            warnings.warn(f"{peer} failed on {name}: {error!r}", stacklevel=1)
-    return row
 
+    def peer_us(peer: str) -> float:
+        model.zero_grad()  # an earlier peer may have failed halfway
+        with PEERS[peer](model):
+            reference.check(peer, step())
+            row.figures[f"peak GiB, {peer} in our place"] = stock_peak, peak()
+            return timer()
 
-@contextmanager
-def _restored(*owners: Any) -> Iterator[None]:
-    """Restores the owners' attributes afterwards."""
-    with ExitStack() as stack:
-        for owner in owners:
-            stack.enter_context(mock.patch.dict(vars(owner)))
-        yield
-
-
-@contextmanager
-def _compiled_by_layer(model: Any) -> Iterator[None]:
-    torch.compiler.reset()
-    with _restored(*model.model.layers):
-        for layer in model.model.layers:
-            layer.compile()
-        yield
-
-
-@contextmanager
-def _liger(model: Any) -> Iterator[None]:
-    os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # read on import; tuning takes minutes
-    from liger_kernel import transformers as liger
-
-    with _restored(inspect.getmodule(model), *model.modules()):
-        with ExitStack() as stack:  # it cannot patch experts through PEFT's wrappers
-            for block in [x for x in model.modules() if hasattr(getattr(x, "experts", None), "get_base_layer")]:
-                stack.enter_context(mock.patch.dict(block._modules, experts=block.experts.get_base_layer()))
-            getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
-        yield
+    peers = [peer for peer in PEERS if peer in bench.peers and way == "patch and enable"]
+    return rivals.time_rivals(bench, row, {peer: partial(peer_us, peer) for peer in peers})
 
 
 def _convergence(bench: Bench) -> Iterator[Row | FailedRow]:
@@ -161,5 +134,5 @@ def chains(bench: Bench, model: Any, batches: int) -> Tensor:
     return torch.stack(columns, -1).to(bench.device)
 
 
-PEERS = {"compile": _compiled_by_layer, "liger": _liger}
+PEERS: dict[str, rivals.Setting] = {"compile": rivals.compiled_by_layer, "liger": rivals.liger}
 GROUPS = {"models-training": _language_models, "models-convergence": _convergence, "models-resnet": _resnet}

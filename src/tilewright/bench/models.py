@@ -5,15 +5,18 @@ from __future__ import annotations
 import copy
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilewright.bench.model_subjects import LLAMA, Subject
 from tilewright.bench.runner import Bench, WrongResult, peak_bytes
 from tilewright.compat import tree_leaves
 from tilewright.models.patch import patch
+from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled
 
@@ -50,6 +53,12 @@ def check_model(bench: Bench, name: str, model: Any, run: Callable[[Any], Any], 
     return reference
 
 
+def require_replay() -> None:
+    """Raises if a patched `generate` has run transformers' own loop since the report was reset."""
+    if (calls := report().modules.get("generate")) and calls.reasons:
+        raise RuntimeError(f"generate was not replayed: {next(iter(calls.reasons))}")
+
+
 class Reference(NamedTuple):
     stock: Any
     float32: Any
@@ -68,6 +77,32 @@ class Reference(NamedTuple):
 def peak_gib(step: Callable[[], Any], device: str) -> float:
     """The peak of all allocated memory, weights included. PyTorch does not track it on a CPU."""
     return float("nan") if device == "cpu" else (torch.cuda.memory_allocated() + peak_bytes(step)) / 2**30
+
+
+def float32_reference(model: Any, run: Callable[[Any], Any]) -> Reference:
+    """For inference. It copies no model, so it also serves one that fills the card."""
+    with without_cudnn_attention():
+        stock = run(model)
+        with _widened(model):
+            return Reference(stock, run(model))
+
+
+@contextmanager
+def _widened(model: Any) -> Iterator[None]:
+    """A module's weights are float32 while it runs."""
+
+    def set_weights(weights: dict[str, Tensor], dtype: torch.dtype | None, module: Any, *_: Any) -> None:
+        for name, weight in weights.items():
+            module.get_parameter(name).data = weight.to(dtype)
+
+    with ExitStack() as stack:
+        stack.callback(model.set_experts_implementation, model.get_experts_implementation())
+        model.set_experts_implementation("eager")
+        for module in model.modules():
+            if weights := {name: x.data for name, x in module.named_parameters(recurse=False)}:
+                stack.enter_context(module.register_forward_pre_hook(partial(set_weights, weights, torch.float32)))
+                stack.enter_context(module.register_forward_hook(partial(set_weights, weights, None), always_call=True))
+        yield
 
 
 def in_float32(model: Any, run: Callable[[Any], Any]) -> Any:

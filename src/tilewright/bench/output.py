@@ -12,7 +12,7 @@ from rich import box
 from rich.table import Table
 
 from tilewright import files
-from tilewright.bench.runner import Row
+from tilewright.bench.runner import FailedRow, Row
 
 JSON_VERSION = 1
 
@@ -20,7 +20,8 @@ JSON_VERSION = 1
 def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Table:
     peers = list(dict.fromkeys(peer for row in rows for peer in row.peers_us))
     result = Table("workload", title=title, title_justify="left", box=box.SIMPLE_HEAD)
-    for heading in ("stock µs", "ours µs", "speedup", "of ceiling", *(f"{peer} µs" for peer in peers)):
+    of_peers = [*(f"{peer} µs" for peer in peers), "over the best"] if peers else []
+    for heading in ("stock µs", "ours µs", "speedup", "of ceiling", *of_peers):
         result.add_column(heading, justify="right")
     for row in rows:
         result.add_row(
@@ -30,6 +31,7 @@ def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Tabl
             f"{row.speedup:.2f}x" if row.served else "not served",
             "" if row.ceiling_share is None else f"{row.ceiling_share:.0%}",
             *(_peer_time(row, peer) for peer in peers),
+            *([f"{row.ranked_rivals[0][1] / row.ours_us:.2f}x"] if peers and row.served else []),
         )
     speedups = [row.speedup for row in rows if row.served]
     if with_geomean and len(speedups) > 1:
@@ -39,7 +41,9 @@ def table(title: str, rows: Sequence[Row], *, with_geomean: bool = True) -> Tabl
 
 def line(row: Row) -> str:
     speedup = f"{row.speedup:.2f}x" if row.served else "not served"
-    return f"{speedup} {row.name} ({row.stock_us:,.1f} / {row.ours_us:,.1f} µs)"
+    best, best_us = row.ranked_rivals[0]
+    over_best = f"; {best_us / row.ours_us:.2f}x over {best}" if row.served and best != "stock" else ""
+    return f"{speedup} {row.name} ({row.stock_us:,.1f} / {row.ours_us:,.1f} µs){over_best}"
 
 
 def _peer_time(row: Row, peer: str) -> str:
@@ -59,8 +63,9 @@ def figures_table(rows: Sequence[Row]) -> Table:
     return result
 
 
-def write_json(path: Path, setting: dict[str, object], rows: Sequence[Row]) -> None:
+def write_json(path: Path, setting: dict[str, object], rows: Sequence[Row], failures: Sequence[FailedRow] = ()) -> None:
     document = {"version": JSON_VERSION, **setting, "rows": [asdict(row) | {"speedup": row.speedup} for row in rows]}
+    document["failures"] = [asdict(failure) for failure in failures]
     files.write_atomically(path, json.dumps(document, indent=1) + "\n")
 
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import gc
 import itertools
-import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from random import Random
 from statistics import median
 
@@ -17,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.bench.runner import Bench, Data, Row, in_turns, median_turn
+from tilewright.bench.runner import Bench, Data, Row, host_bytes, in_turns, median_turn
 from tilewright.custom.kernel_op.decorator import kernel_op
 from tilewright.runtime import native
 from tilewright.runtime.report import report
@@ -123,12 +121,12 @@ def long_run(bench: Bench, rows: int = 500) -> Row:
     with enabled(bench.mode, device=bench.device):
         _time_slice([(function, 1, _WIDTHS[0]) for function in _FUNCTIONS], memory)  # loads Triton's compiler
         report(reset=True)
-        host_before, device_before = _host_bytes(), torch.cuda.memory_allocated()
+        host_before, device_before = host_bytes(), torch.cuda.memory_allocated()
         for part in slices:
             before = wall_time(control)
             times.append(_time_slice(part, memory))
             paces.append(before + wall_time(control))
-            grown.append((_host_bytes() - host_before) / 1e6)
+            grown.append((host_bytes() - host_before) / 1e6)
     # Each side takes slices of its own, whose plans and cuBLAS's choices have by now been evicted.
     stale = iter(slices)
     pair = in_turns(lambda: _time_slice(next(stale), memory), bench.mode, _SLICES // 10, bench.device)
@@ -164,10 +162,6 @@ def _time_slice(shapes: Sequence[_Shape], memory: torch.Tensor) -> float:
         for function, rows, width in shapes
     ]
     return wall_time([call for call in calls for _ in range(_REPEATS)])
-
-
-def _host_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 GROUPS = {"overheads": _overheads, "endurance": _endurance}

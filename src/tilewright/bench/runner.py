@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gc
+import resource
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,10 +40,17 @@ class Row:
     ours_peak_bytes: int | None = None
     peers_us: dict[str, float | None] = field(default_factory=dict)  # None where a peer failed or was wrong
     figures: dict[str, tuple[float, float]] = field(default_factory=dict)  # (baseline, ours) for each other measure
+    notes: dict[str, str] = field(default_factory=dict)  # by subject, such as why a peer has no time
 
     @property
     def speedup(self) -> float:
         return self.stock_us / self.ours_us
+
+    @property
+    def ranked_rivals(self) -> list[tuple[str, float]]:
+        """Stock and each peer that has a time, the quickest first."""
+        timed = [(peer, us) for peer, us in self.peers_us.items() if us is not None]
+        return sorted([("stock", self.stock_us), *timed], key=lambda rival: rival[1])
 
 
 @dataclass
@@ -80,6 +89,7 @@ class Bench:
     seed: int = 0  # of the groups that draw their shapes
     only: Sequence[str] = ()  # those groups run only the rows whose names contain one of these
     log: Callable[[str], None] = lambda line: None  # takes the figures that are known before a row is
+    store: Callable[[Row], None] = lambda row: None  # takes a row that is not finished, in case the run is cut short
 
     def wants(self, name: str) -> bool:
         return not self.only or any(text.lower() in name.lower() for text in self.only)
@@ -106,7 +116,10 @@ def in_turns(
 
 
 def alternate(
-    timer: Callable[[], float], ours: Callable[[], AbstractContextManager[Any]], turns: int
+    timer: Callable[[], float],
+    ours: Callable[[], AbstractContextManager[Any]],
+    turns: int,
+    stock: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> tuple[float, float]:
     """Stock's time and ours, from the turn with the median ratio.
 
@@ -114,9 +127,10 @@ def alternate(
     """
     pairs = []
     for _ in range(turns):
-        stock = timer()
+        with stock():
+            stock_us = timer()
         with ours():
-            pairs.append((stock, timer()))
+            pairs.append((stock_us, timer()))
     return median_turn(pairs)
 
 
@@ -150,6 +164,22 @@ def peak_bytes(call: Timed) -> int:
     torch.cuda.reset_peak_memory_stats()
     call()
     return torch.cuda.max_memory_allocated() - before
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def host_bytes() -> int:
+    """The resident set of this process."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def driver_bytes(device: str) -> int:
+    """All memory in use on the card, which includes kernels, graphs and other processes."""
+    free, total = (0, 0) if device == "cpu" else torch.cuda.mem_get_info()
+    return total - free
 
 
 def floor_us(moved_bytes: float, flops: float = 0) -> float:
