@@ -2,6 +2,7 @@
 
 It is a process of its own because importing Unsloth changes transformers, and so would change every rival.
 The batches, the optimizer and the step are the benchmark's. It needs no network, and works in a temporary folder.
+With --json, its times join the LoRA rows that `tilewright bench scoreboard` has written to that file.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import json
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -23,8 +24,12 @@ from typing import Any
 
 import torch
 
+from tilewright.bench import runner
 from tilewright.bench.jobs import JOBS, Request
 from tilewright.bench.model_subjects import GEMMA3, QWEN3, QWEN3_8B, QWEN_MOE_12, Subject
+from tilewright.bench.results import Results
+from tilewright.bench.rivals import UNFINISHED, why_not_timed
+from tilewright.bench.scoreboard_names import GROUP, LORA_SUBJECT, UNSLOTH_PLACES
 from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.tuning.timing import wall_time
 
@@ -34,9 +39,10 @@ SETTLING_STEPS, TIMED_STEPS = 2, 5
 DEVICE, GIB = "cuda", 2**30
 
 
-def write_checkpoint(subject: Subject, folder: Path) -> list[dict[str, list[list[int]]]]:
-    """Returns the benchmark's batches for it. Unsloth insists on a tokenizer, which never sees any text.
+def write_checkpoint(subject: Subject, folder: Path) -> tuple[list[dict[str, list[list[int]]]], float]:
+    """Returns the benchmark's batches for it, and stock's loss on the first.
 
+    Unsloth insists on a tokenizer, which never sees any text.
     Call it in another process. Transformers remembers a class once it has been built, and would then load that one
     in place of Unsloth's, without the fused loss.
     """
@@ -49,7 +55,9 @@ def write_checkpoint(subject: Subject, folder: Path) -> list[dict[str, list[list
     words = tokenizers.models.WordLevel({token: i for i, token in enumerate(special.values())}, unk_token="<unk>")
     PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **special).save_pretrained(folder)
     timed = requests[1 : 1 + SETTLING_STEPS + TIMED_STEPS]  # the benchmark spends the first on a check
-    return [{key: x.tolist() for key, x in request.items()} for request in timed]
+    with torch.no_grad(), without_cudnn_attention():
+        loss = model(**timed[0], use_cache=False).loss.item()
+    return [{key: x.tolist() for key, x in request.items()} for request in timed], loss
 
 
 def load(folder: Path, dropout: float, offloads: bool) -> tuple[Any, Any]:
@@ -105,46 +113,85 @@ def measure(model: Any, requests: list[Request], resting: int) -> dict[str, Any]
     }
 
 
-def time_setting(options: argparse.Namespace, folder: Path, requests: list[Request], dropout: float) -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def record(file: Path, batching: str, us: float | None, note: str) -> None:
+    """A failure never takes the place of a time.
+
+    Only a time needs the card's name. Asking for it starts CUDA, before which Unsloth must set up the allocator.
+    """
+    results = Results.resume(file, {"card": torch.cuda.get_device_name(), "seed": 0} if us else {"seed": 0})
+    if not any(results.find(GROUP, name) for name in UNSLOTH_PLACES[batching]):
+        raise ValueError(f"{file} has no LoRA row; first run `tilewright bench scoreboard --only LoRA --json {file}`")
+    for name, rival in UNSLOTH_PLACES[batching].items():
+        if (row := results.find(GROUP, name)) and (us or not row.peers_us.get(rival)):
+            row.peers_us[rival], row.notes[rival] = us, note
+    results.write(file)
+
+
+def time_setting(
+    options: argparse.Namespace, folder: Path, requests: list[Request], loss: float, dropout: float
+) -> None:
+    """`loss` is stock's on the first batch. The adapters start at zero, so Unsloth's must agree."""
+    runner.free_memory()
     resting = torch.cuda.memory_allocated()
     model, tokenizer = load(folder, dropout, not options.no_offload)
     for batching in options.batching:
         batches = requests if batching == "padded" else without_padding(model, tokenizer, requests)
         setting = vars(options) | {"dropout": dropout, "batching": batching, "unsloth": version("unsloth")}
-        print(json.dumps(setting | measure(model, batches, resting)), flush=True)
+        figures = measure(model, batches, resting)
+        print(json.dumps(setting | figures, default=str), flush=True)
+        runner.compare("Unsloth's loss", torch.tensor(figures["loss and gradient norm"][0][0]), torch.tensor(loss))
+        if options.json:
+            note = f"version {setting['unsloth']}, timed in a process of its own"
+            record(options.json, batching, figures["median ms"] * 1e3, note)
+
+
+def run(options: argparse.Namespace, subject: Subject) -> None:
+    version("unsloth")  # raises before a checkpoint is written, if it is not installed
+    os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # Unsloth and its trainer write to that folder
+        os.environ["UNSLOTH_COMPILE_LOCATION"] = str(Path(scratch, "unsloth_compiled_cache"))
+        folder = Path(scratch, options.model)
+        with ProcessPoolExecutor(1, get_context("spawn")) as writer:
+            written = writer.submit(write_checkpoint, subject, folder)
+            import_module("unsloth")  # before transformers, as it asks
+        batches, loss = written.result()
+        requests = [{key: torch.tensor(x, device=DEVICE) for key, x in batch.items()} for batch in batches]
+        with nullcontext() if options.cudnn_attention else without_cudnn_attention():
+            for dropout in options.dropout or [0.0 if "num_experts" in subject.sizes else 0.05]:
+                time_setting(options, folder, requests, loss, dropout)
+
+
+def run_for_scoreboard(options: argparse.Namespace, subject: Subject) -> None:
+    for batching in options.batching:
+        record(options.json, batching, None, UNFINISHED)
+    try:
+        run(options, subject)
+    except Exception as error:
+        for batching in options.batching:
+            record(options.json, batching, None, why_not_timed(error))
+        raise
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=SUBJECTS)
     parser.add_argument("--dropout", type=float, action="append", help="repeatable; 0.05, or 0 with experts")
-    parser.add_argument("--batching", choices=("padded", "padding-free"), nargs="+", default=["padded"])
+    parser.add_argument("--batching", choices=("padded", "padding-free"), nargs="+", help="padded, or both with --json")
     parser.add_argument("--layers", type=int, help="fewer layers, for a trial")
     parser.add_argument("--no-offload", action="store_true", help="keep checkpointed activations on the GPU")
     parser.add_argument("--cudnn-attention", action="store_true", help="allow it, which the benchmark does not")
+    parser.add_argument("--json", type=lambda name: Path(name).absolute(), help="the scoreboard's results, to add to")
     options = parser.parse_args()
+    options.batching = options.batching or (list(UNSLOTH_PLACES) if options.json else ["padded"])
     subject = SUBJECTS[options.model]
     if options.layers:
         subject = subject._replace(sizes=subject.sizes | {"num_hidden_layers": options.layers})
-
-    os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
-    start = Path.cwd()
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["UNSLOTH_COMPILE_LOCATION"] = str(Path(scratch, "unsloth_compiled_cache"))
-        os.chdir(scratch)  # Unsloth and its trainer write to the working directory
-        try:
-            folder = Path(scratch, options.model)
-            with ProcessPoolExecutor(1, get_context("spawn")) as writer:
-                written = writer.submit(write_checkpoint, subject, folder)
-                import_module("unsloth")  # before transformers, as it asks
-            requests = [{key: torch.tensor(x, device=DEVICE) for key, x in r.items()} for r in written.result()]
-            with nullcontext() if options.cudnn_attention else without_cudnn_attention():
-                for dropout in options.dropout or [0.0 if "num_experts" in subject.sizes else 0.05]:
-                    time_setting(options, folder, requests, dropout)
-        finally:
-            os.chdir(start)
+    if not options.json:
+        run(options, subject)
+    elif subject != LORA_SUBJECT or options.dropout:
+        parser.error(f"the scoreboard's job is the whole of {LORA_SUBJECT.name}, at the default dropout")
+    else:
+        run_for_scoreboard(options, subject)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,11 +33,15 @@ from tilewright.bench import (
     quantised,
     runner,
     sampler,
+    scoreboard,
+    scoreboard_output,
+    soak,
     vision_models,
     vision_operators,
     waiting,
     workloads,
 )
+from tilewright.bench.results import Results
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.cli.info import versions
 from tilewright.core.policy import Mode
@@ -57,7 +62,11 @@ _MODEL_GROUPS: _Groups = {
     **model_generation.GROUPS,
     **model_inference.GROUPS,
 }
+# These take minutes, so they are run in pieces, and add to the JSON file where the others replace it.
+_ADDING_GROUPS: _Groups = {**scoreboard.GROUPS, **soak.GROUPS}
+_PACKAGES = ("transformers", "peft", "liger-kernel", "flash-attn")  # whose versions those groups' figures depend on
 _TRANSFORMERS_GROUPS: _Groups = {
+    **_ADDING_GROUPS,
     **_MODEL_GROUPS,
     **waiting.GROUPS,
     **changing_shapes.GROUPS,
@@ -73,6 +82,8 @@ _TRANSFORMERS_GROUPS: _Groups = {
     **vision_models.GROUPS,
 }
 _SEEDED_GROUPS = (
+    *_ADDING_GROUPS,
+    "layers",
     *model_generation.GROUPS,
     *drawn.GROUPS,
     *waiting.GROUPS,
@@ -112,44 +123,66 @@ def run_benchmarks(
     _check_request(groups, peers, json, chart, only)
 
     console, card = Console(), torch.cuda.get_device_name()
+    adds = any(group in _ADDING_GROUPS for group in groups)
+    setting = {"card": card, "mode": mode, "seed": seed, "versions": versions() | (_package_versions() if adds else {})}
+    results = Results.resume(json, setting) if json and adds else Results(setting)
     bandwidth, flops = runner.ceilings()
     console.print(f"{card}: copy {bandwidth / 1e12:.2f} TB/s, bf16 GEMM {flops / 1e12:.0f} TFLOP/s", highlight=False)
-    ceilings = {"bytes_per_second": bandwidth, "flops_per_second": flops}
+    results.setting["ceilings"] = {"bytes_per_second": bandwidth, "flops_per_second": flops}
+
+    def store(result: Row | FailedRow) -> None:
+        results.add(result)
+        if json:  # after each figure, so that a run that is cut short keeps them
+            results.write(json)
+
     rows: list[Row] = []
     failures: list[FailedRow] = []
     for group in groups:
-        measured, failed = _run_group(console, group, mode, peers, seed, only)
+        measured, failed = _run_group(console, group, mode, peers, seed, only, store)
         rows, failures = rows + measured, failures + failed
-        if json:  # after each group, so that a run that is cut short keeps its figures
-            setting = {"card": card, "mode": mode, "seed": seed, "versions": versions(), "ceilings": ceilings}
-            output.write_json(json, setting, rows)
     if only and not (rows or failures):
         raise ValueError(f"no row's name contains {' or '.join(map(repr, only))}")
-    if chart:
+    if scoreboard.GROUP in groups:
+        console.print(scoreboard_output.markdown(results), markup=False, highlight=False, soft_wrap=True)
+    if chart and scoreboard.GROUP in groups:
+        scoreboard_output.write_chart(chart, results)
+    elif chart:
         draw = output.write_sweep if list(groups) == ["widths"] else output.write_chart
         draw(chart, card, [row for row in rows if row.group != "overheads"])
     if failures:
         raise RuntimeError(f"these failed: {'; '.join(f'{failure.group}, {failure.name}' for failure in failures)}")
 
 
+def _package_versions() -> dict[str, str]:
+    return {name: found.version for name in _PACKAGES if (found := next(iter(distributions(name=name)), None))}
+
+
 def _run_group(
-    console: Console, group: str, mode: Mode, peers: Sequence[str], seed: int = 0, only: Sequence[str] = ()
+    console: Console,
+    group: str,
+    mode: Mode,
+    peers: Sequence[str],
+    seed: int = 0,
+    only: Sequence[str] = (),
+    store: Callable[[Row | FailedRow], None] = lambda result: None,
 ) -> tuple[list[Row], list[FailedRow]]:
     results: list[Row | FailedRow] = []
     log = partial(console.print, markup=False, highlight=False, soft_wrap=True)
     try:
         with console.status(f"timing {group}"):
-            for result in _GROUPS[group](Bench(group, mode, peers, seed=seed, only=only, log=log)):
+            for result in _GROUPS[group](Bench(group, mode, peers, seed=seed, only=only, log=log, store=store)):
                 results.append(result)
+                store(result)
                 if group in _SEEDED_GROUPS:  # they take minutes, and may be cut short
                     log(output.line(result) if isinstance(result, Row) else _last_line(result))
     except Exception:
         results.append(FailedRow(group, "its remaining rows", traceback.format_exc()))
+        store(results[-1])
     rows = [result for result in results if isinstance(result, Row)]
     failures = [result for result in results if isinstance(result, FailedRow)]
     if rows and group in drawn.GROUPS:
         log("\n".join(["", *drawn.summary(rows)]))
-    elif rows:
+    elif rows and group not in _ADDING_GROUPS:
         rows_are_alike = group not in (*overheads.GROUPS, *_TRANSFORMERS_GROUPS)
         console.print(output.table(group, rows, with_geomean=rows_are_alike))
     if any(row.figures for row in rows):

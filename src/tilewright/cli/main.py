@@ -214,6 +214,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
+            "scoreboard, soak, "
             "products, attention, layers, delta-rule, sampler, endurance, drawn, waiting, changing-shapes, "
             "architectures, fine-tuning, fp8-training, quantised, packed-products, loading, continuous-batching, "
             "models (or one part: models-generate, -decode, -training, -startup, -convergence, -resnet), "
@@ -225,11 +226,14 @@ def bench(
         list[str] | None,
         typer.Option(help="Add a column: compile, fla, flaggems, liger, torchao or triton_kernels. Repeatable."),
     ] = None,
-    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")] = None,
+    json: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Write every figure to this file. scoreboard and soak add to it."),
+    ] = None,
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the speedups to this image.")] = None,
-    seed: Annotated[int, typer.Option(help="Chooses the cases of drawn, waiting and changing-shapes.")] = 0,
+    seed: Annotated[int, typer.Option(help="Chooses the shapes of the groups that draw them, such as drawn.")] = 0,
     only: Annotated[
-        list[str] | None, typer.Option(help="Of those groups, run the rows whose names contain this. Repeatable.")
+        list[str] | None, typer.Option(help="Of a long group, run the rows whose names contain this. Repeatable.")
     ] = None,
 ) -> None:
     """Check and time the workloads against stock PyTorch."""
