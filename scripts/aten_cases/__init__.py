@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from tilewright.imports import import_submodules
+
+_GENERATOR = np.random.default_rng(0)
 
 
 class Maker(NamedTuple):
@@ -23,7 +26,8 @@ class Maker(NamedTuple):
     def ids(self, below: int, *shape: int) -> torch.Tensor:
         if self.device == "meta":
             return self(*shape, dtype=torch.int64)
-        return torch.randint(below, shape).to(self.device)
+        # NumPy's, because a dry run on the CPU would leave PyTorch's numbers unwritten, and some cases read theirs.
+        return torch.from_numpy(_GENERATOR.integers(below, size=shape)).to(self.device)
 
 
 Case = Callable[[Maker], object]

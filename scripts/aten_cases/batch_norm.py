@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from aten_cases import Maker, case
+from tilewright.runtime.device import device_for
 
 aten = torch.ops.aten
 
@@ -25,7 +26,8 @@ def batch_norm_with_channels_first(make: Maker) -> None:
 @case
 def batch_norm_past_the_cache(make: Maker) -> None:
     """A GPU chains the two passes only where the input overflows its L2."""
-    _both_directions(make, make(5, 2 if make.device == "cpu" else 211, 20008))
+    is_interpreted = make.device == "cpu" and device_for("cpu", -1).target.interpreted
+    _both_directions(make, make(5, 2 if is_interpreted else 211, 20008))
 
 
 @case

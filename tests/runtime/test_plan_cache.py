@@ -96,7 +96,7 @@ def test_a_failed_compile_keeps_no_tensor_alive():
             raise RuntimeError("ptxas fell over")
 
     def step():
-        x = randn(6)
+        x = torch.empty(6, device=DEVICE)
         x.sinh()
         return weakref.ref(x)
 

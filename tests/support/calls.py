@@ -24,7 +24,7 @@ _ALSO_POINTWISE = {
 _ALSO_POINTWISE |= {"log_sigmoid_backward", "log_sigmoid_forward", "native_dropout_backward"}
 _SCANS = {"cumprod", "cumsum"}  # they too may write over their input
 _FAMILIES = {op.family for op in REGISTRY.values() if op.elementwise} - _SCANS | _ALSO_POINTWISE
-POINTWISE = [name for name in tw.ops() if REGISTRY[name].family in _FAMILIES]
+POINTWISE = [name for name in tw.ops() if REGISTRY[name].family in _FAMILIES and not REGISTRY[name].draws]
 
 _CHOICES = {
     "rounding_mode": [None, "floor", "trunc"],

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ours, randn, tensor
+from support import DEVICE, ON_GPU, ours, randn, tensor
 from support.planted import planted, wrong_above_two
 from support.products import float32_precision
 
@@ -157,7 +157,11 @@ def test_a_training_step_has_the_same_bits_and_random_state_as_without():
     with verifying() as verification:
         actual = step()
     assert all(map(torch.equal, actual, expected))
-    assert verification.agreed == tw.report().ran == plain.ran and not verification.unchecked
+    assert tw.report().ran == plain.ran
+    # Only on NVIDIA's GPUs is there a stream of PyTorch's to compare random numbers with.
+    unchecked = {name: count for name, count in plain.ran.items() if REGISTRY[name].draws and not ON_GPU}
+    assert {**verification.agreed, **unchecked} == plain.ran
+    assert verification.unchecked.total() == sum(unchecked.values())
     assert {"native_layer_norm_backward", "_foreach_addcdiv_.ScalarList", "addmm"} <= set(verification.agreed)
 
 

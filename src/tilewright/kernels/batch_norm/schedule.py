@@ -14,10 +14,7 @@ from tilewright.targets import Target
 _STACKED_STEPS = 8  # up to this many loads for each thread, a channel gets one warp and needs no barrier
 _BYTES_PER_WARP = 7 * 2**10  # a longer channel gets more warps, so that fewer are in flight and they stay in L2
 _MAX_UNSPLIT_BYTES = 2**17  # one SM reads this much in the time of a second launch
-_MIN_CHAINED_BYTES, _MAX_CHAINED_BYTES = (
-    3 * 2**16,
-    2**23,
-)  # shorter channels stay in L2 anyway, and longer ones never do
+_MIN_CHAINED_BYTES, _MAX_CHAINED_BYTES = 3 * 2**16, 2**23  # shorter channels stay in L2 anyway, and longer never do
 # Channels last.
 _LINE_VECTORS = 8  # a tile's rows are whole cache lines. Half lines were up to a quarter slower
 _MAX_UNSPLIT_ROWS = 1024
