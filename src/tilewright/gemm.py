@@ -47,17 +47,30 @@ def plan(
     config: GemmConfig | None = None,
     **constraints: Any,
 ) -> GemmConfig:
-    """The config for x [m, k] @ w [k, n]. It needs no GPU, and compiles and times nothing.
+    """Return the config that the planner picks for `x [m, k] @ w [k, n]`. It needs no GPU, and compiles nothing.
 
-    It is the portable kernel's, which serves any call, unless a pin such as `warp_specialized=True` asks for Hopper's.
+    The config is the portable kernel's, which serves any call, unless a pin such as `warp_specialized=True` asks for
+    Hopper's. A real call may differ: it prefers a winner stored by `tilewright tune`, and takes the next config if one
+    exceeds shared memory once it is compiled.
 
-    target: such as "h100" or "gfx942", or a profile. None is this machine's accelerator, or sm90 if there is none.
-    x_layout, w_layout: a Linear's weight is "column-major". Sizes that break alignment are noticed either way.
-    gated: an activation halves the width. `n` counts both halves.
-    groups: how many groups share the m rows, each with its own w. The next three need it.
-    expected_tokens, gather: as in `tilewright.matmul`.
-    scatter: the slots of a token, which are summed. `m` counts slots.
-    config, constraints: pins, on top of those of the enclosing `constraints` blocks.
+    Args:
+        m: The rows of x, over all groups.
+        n: The columns of w. It counts both halves of a gate.
+        k: The length of each sum.
+        dtype: That of x and w.
+        target: An architecture, card or profile. None is this machine's accelerator, or sm90 if there is none.
+        batch: The number of such products in the call.
+        x_layout: `"row-major"`, `"column-major"` or `"unaligned"`. Sizes that break alignment are noticed either way.
+        w_layout: The same for w. The weight of an `nn.Linear` is `"column-major"`.
+        out_dtype: As for `matmul`.
+        gated: Whether an activation halves the width.
+        groups: How many groups share the rows, each with its own w. The next three arguments need it.
+        expected_tokens: As for `matmul`.
+        gather: As for `matmul`.
+        scatter: The number of slots that each token sums.
+        batch_invariant: As for `enable`.
+        config: Pins every field.
+        **constraints: Fields to pin, on top of those of the enclosing `constraints` blocks.
     """
     policy = current_policy("all", bool(batch_invariant))
     pins = merged(policy.pins, as_pins(config, constraints))
@@ -95,9 +108,22 @@ def plan(
 
 
 def constraints(config: GemmConfig | None = None, **pins: Any) -> AbstractContextManager[None]:
-    """Pins fields of GemmConfig for a block: in this thread, and in the backward passes that it starts.
+    """Pin fields of `GemmConfig` for a `with` block, in `tw.matmul` and in the PyTorch products that are served.
 
-    Blocks nest, and the innermost pin of a field wins.
+    The planner chooses the other fields. A block holds for its own thread and for the backward passes that start inside
+    it. Blocks nest, and the innermost pin of a field wins. Open a block outside a compiled function.
+
+    An unknown name raises at once, with an error that is both a `TypeError` and a `ValueError`. A pin that cannot hold
+    for a product raises `InapplicableConstraint`.
+
+    Example:
+        ```python
+        x = torch.ones(64, 256, device=device)
+        with tw.gemm.constraints(block_m=32, split_k=2):
+            assert (tw.matmul(x, x.t()) == 256).all()
+            config = tw.gemm.plan(4096, 4096, 4096, torch.bfloat16, target="mi300x", split_k=1)
+        assert (config.block_m, config.split_k) == (32, 1)
+        ```
     """
     return _scope(as_pins(config, pins))
 

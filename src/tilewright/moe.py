@@ -15,9 +15,14 @@ __all__ = ["MXFP4", "BlockFP8", "Routing", "experts", "load_gpt_oss", "parallel_
 
 
 def load_gpt_oss(name_or_path: str | PathLike[str], **options: Any) -> Any:
-    """A transformers model from a gpt-oss MXFP4 checkpoint, with its experts frozen and still packed.
+    """Load a transformers model from a gpt-oss MXFP4 checkpoint, with its experts frozen and still packed.
 
-    options: those of `from_pretrained`, such as `dtype` and `device_map`.
+    It fetches no kernels from the Hub. The routers, the attention and any adapters can be trained, but not the experts'
+    biases. `save_pretrained` writes the original format, which transformers loads without Tilewright.
+
+    Args:
+        name_or_path: A name on the Hub, or a folder.
+        **options: Those of `from_pretrained`, such as `dtype` and `device_map`.
     """
     from tilewright.models.checkpoints.gpt_oss import load  # transformers is optional
 

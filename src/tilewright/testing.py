@@ -51,7 +51,7 @@ def _chip() -> targets.Target | None:
 
 @pytest.fixture
 def device() -> torch.device:
-    """The accelerator or, without one, the CPU, whose tensors go through the interpreter."""
+    """A fixture that gives the accelerator, or else the CPU. Import it into a test file or `conftest.py`."""
     return _device()
 
 
@@ -59,7 +59,7 @@ needs_gpu = pytest.mark.skipif(not torch.accelerator.is_available(), reason="nee
 
 
 def needs_vendor(vendor: str) -> pytest.MarkDecorator:
-    """Skips a test unless the GPU is by "nvidia", "amd" or another vendor that has a target."""
+    """Skip a test unless the GPU is by `"nvidia"`, `"amd"` or another vendor that has a target."""
     chip = _chip()
     known = {"nvidia", "amd", *targets.VENDORS, *([chip.vendor] if chip else [])}
     if vendor not in known:
@@ -68,7 +68,7 @@ def needs_vendor(vendor: str) -> pytest.MarkDecorator:
 
 
 def needs_capability(capability: str) -> pytest.MarkDecorator:
-    """Skips a test unless there is a GPU with "tma", "fp8", "tf32", "bfloat16", "float64" or "int64"."""
+    """Skip a test unless a GPU has `"tma"`, `"fp8"`, `"tf32"`, `"bfloat16"`, `"float64"` or `"int64"`."""
     if capability not in _CAPABILITIES:
         raise ValueError(f"there is no capability {capability!r}; there are {', '.join(_CAPABILITIES)}")
     chip = _chip()
@@ -76,7 +76,7 @@ def needs_capability(capability: str) -> pytest.MarkDecorator:
 
 
 def descriptor(tensor: torch.Tensor, block: Sequence[int]) -> TensorDescriptor:
-    """A host-made descriptor of the whole tensor, in any supported Triton. An error names the rule that it breaks."""
+    """Make a host-side descriptor of a whole tensor, in any supported Triton. An error names the rule that fails."""
     shape, strides = list(tensor.shape), list(tensor.stride())
     if not 1 <= len(shape) <= 5 or len(block) != len(shape) or 0 in shape:
         raise ValueError(f"a descriptor needs 1 to 5 sizes above 0 and a block side for each, not {shape} and {block}")
@@ -99,12 +99,19 @@ def check(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> None:
-    """Asserts that `op(*examples)` returns and writes what `reference(*examples)` does. The examples are not changed.
+    """Assert that `op(*examples)` returns and writes what `reference(*examples)` does, and compiles for other chips.
 
-    layouts: of "contiguous", "transposed", "strided" and "unaligned". Every tensor is given each in turn.
-    dtypes: that the floating-point tensors are cast to in turn. None keeps theirs.
-    targets: to compile it for, in each dtype and the first layout.
-    rtol, atol: as for `torch.testing.assert_close`.
+    A failure names the layout, dtype or target. It also finds a write that `mutates` does not declare.
+
+    Args:
+        op: A function from `pointwise` or `kernel_op`.
+        reference: The same computation in plain PyTorch.
+        *examples: The arguments, which are not changed.
+        layouts: Every tensor is given each in turn: `"contiguous"`, `"transposed"`, `"strided"` or `"unaligned"`.
+        dtypes: The floating-point tensors are cast to each in turn. None keeps their own.
+        targets: The chips to compile for, in each dtype and the first layout.
+        rtol: As for `torch.testing.assert_close`.
+        atol: As for `torch.testing.assert_close`.
     """
     layouts, chips = _listed(layouts), _listed(targets)
     casts = [None] if dtypes is None else _listed(dtypes)

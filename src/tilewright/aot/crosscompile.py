@@ -30,13 +30,45 @@ def compile(
     batch_invariant: bool = False,
     options: AmdOptions | None = None,
 ) -> list[Kernel]:
-    """The distinct kernels that `fn(*examples)` would launch on `target`. It needs no GPU, and runs none of them.
+    """Compile the distinct kernels that `fn(*examples)` would launch on an NVIDIA or AMD target. It needs no GPU.
 
-    fn: a function or a module. Tensors may be on any device, "meta" included, and only their layouts are read.
-    mode, batch_invariant: as for `enable`. A call that would be left to PyTorch has no kernel here.
-    options: for Triton's AMD back end, such as {"waves_per_eu": 2}. They apply to every kernel.
+    It follows the caller's grad mode, TF32 setting and GEMM constraints, and any backward pass that `fn` starts. Your
+    own `kernel[grid](...)` launches are included. A call that would be left to PyTorch has no kernel.
 
-    Raises RuntimeError if a kernel does not compile, or does not fit the chip.
+    Each kernel in the result has these attributes:
+
+    - `name` and `binary`: the entry point, and the cubin or hsaco.
+    - `stages`: `ttir`, `ttgir` and `llir`, then `ptx` and `cubin`, or `amdgcn` and `hsaco`.
+    - `shared_bytes`: the shared memory of one program.
+    - `registers` and `spills`: 32-bit words of one thread. On NVIDIA, `spills` is the whole stack frame, which `sin`
+      and `cos` also use.
+    - `occupancy`: an estimate, from 0 to 1, of the share of warp slots that registers and shared memory allow.
+    - `matrix_instruction`: the most frequent one, or None.
+
+    Args:
+        fn: A function or a module.
+        *examples: Its arguments. Only the tensors' layouts are read, so they may be on any device, `"meta"` included.
+        target: An architecture or a card, such as `"gfx942"` or `"h100"`.
+        mode: As for `enable`.
+        batch_invariant: As for `enable`.
+        options: Options of Triton's AMD back end for every kernel, such as `{"waves_per_eu": 2}`.
+
+    Raises:
+        RuntimeError: A kernel does not compile, or does not fit the chip. A matrix product first tries its other
+            configs, as a real call does.
+
+    Example:
+        ```python
+        x = torch.empty(4096, dtype=torch.bfloat16, device="meta")
+        (kernel,) = tw.compile(torch.neg, x, target="gfx942")
+        assert "buffer_load" in kernel.stages["amdgcn"] and kernel.spills == 0
+        ```
+
+    Limits:
+        - `fn` runs on meta tensors, whose `is_cuda` is true. It cannot read values, name the device `cuda` or use
+          autocast. For unusual inputs to attention, a GPU may choose another of PyTorch's kernels than is assumed here.
+        - On AMD, a tensor gets buffer loads only if its whole storage is under 2 GiB. So an example should be a view
+          of a large storage if the real tensor is one.
     """
     if not callable(fn):
         raise TypeError(f"compile takes a function or a module, not a {type(fn).__name__}")

@@ -17,6 +17,7 @@ app = typer.Typer(
     help="PyTorch's operators, written once in Triton.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode="markdown",
     pretty_exceptions_enable=False,
 )
 
@@ -79,7 +80,15 @@ def run(
         bool, typer.Option("--count-unserved", help="Also report the device operators that Tilewright lacks.")
     ] = False,
 ) -> None:
-    """Run a script unchanged with Tilewright on, then print the report."""
+    """Run a script unchanged with Tilewright on, then print the report to stderr.
+
+    The exit code is the script's. Every Python process that the script starts has the switch on too, but the report
+    and `--record` cover only the script's own process.
+
+    `--record` writes each distinct call, declined ones included, and no tensor's values. The file is replaced
+    atomically at exit and a second after any new call, so a killed script loses only its last second. A path that
+    cannot be written, or that holds something other than a workload, is refused before the script starts.
+    """
     _require_script(script, is_module)
     from tilewright.cli.run import record_until_exit, run_script
     from tilewright.runtime.switch import enable
@@ -105,7 +114,10 @@ def verify(
     device: DeviceOption = None,
     patch: PatchOption = False,
 ) -> None:
-    """Run a script, repeat each served call on PyTorch's kernel, and name the first that disagrees."""
+    """Run a script, repeat each served call on PyTorch's kernel, and name the first that disagrees.
+
+    It then exits with 1, even if the script catches the error. Other processes are not checked.
+    """
     _require_script(script, is_module)
     from tilewright.cli.run import verify_script
     from tilewright.verification import verify
@@ -135,7 +147,18 @@ def explain(
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Fix a field of a GEMM's config. Repeatable.")
     ] = None,
 ) -> None:
-    """Show the plan for an operator and shapes, with no GPU and no compile."""
+    """Show the plan for an operator and shapes, with no GPU and no compile.
+
+    It prints the plan of each overload that the call reaches, or why PyTorch keeps it. For a matrix product it adds any
+    stored winner, five runners-up and the rejected configs. It cannot follow a call that reads a tensor's values.
+
+    Write a tensor as `8x1024`, `8,1024` or `"[8, 1024]"`, and one with no dimensions as `[]`. `32x16.T` is transposed,
+    so it has 16 rows. `8:int64` has its own dtype, and `--dtype tf32` is float32 with TF32 allowed. Other arguments
+    look like `-1`, `0.5`, `0,1` or `keepdim=true`.
+
+    A bare `1024` is a vector if PyTorch accepts one there, and otherwise a number. `0` and `1` are numbers first, and
+    `1024.0` always is one. A compiler option is pinned as `--pin compiler_options.waves_per_eu=2`.
+    """
     from tilewright.cli.explain import show_plans
 
     with _plain_errors():
@@ -150,7 +173,14 @@ def tune(
     again: Annotated[bool, typer.Option("--again", help="Also time the products that have a stored winner.")] = False,
     device: Annotated[str | None, typer.Option(help="Such as cuda:1. cpu uses Triton's interpreter.")] = None,
 ) -> None:
-    """Time the best configs of each matrix product in a file, and store the winners."""
+    """Time the best configs of each matrix product in a file, and store the winners.
+
+    Each candidate runs on random tensors, and is rejected if it fails or disagrees with a reference in higher
+    precision. The others are timed beside PyTorch's kernel, without the call's pins, bias or activation; a gated
+    product is timed with SwiGLU. The exit code is 1 if any product could not be tuned.
+
+    `--device cpu` is for tests, and takes products of up to 2**27 multiplications.
+    """
     from tilewright.cli.tune import tune_file
 
     with _plain_errors():
@@ -169,7 +199,14 @@ def compile(
     bundle: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write a bundle for TILEWRIGHT_BUNDLE.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. The default is one for each CPU core.")] = None,
 ) -> None:
-    """Compile the kernels of a workload or a function for any target, with no GPU."""
+    """Compile the kernels of a workload or a function for any target, with no GPU.
+
+    It prints a row for each kernel, and exits with 1 if any does not fit the chip. It forks at most 16 processes unless
+    `--jobs` asks for more.
+
+    A function takes no arguments, runs with `meta` as the default device, and has the limits of `tw.compile`. A
+    workload has none of those limits, but cannot hold a `tw.pointwise` function.
+    """
     from tilewright.cli.compile import compile_source
 
     with _plain_errors():
@@ -187,7 +224,10 @@ def warm(
     dtype: Annotated[str | None, typer.Option(help="The model's, if not the one in its config.")] = None,
     patch: Annotated[bool, typer.Option(help="Whether the model will be patched.")] = True,
 ) -> None:
-    """Fill the caches with every kernel that a model or a workload needs, at any batch size and length."""
+    """Fill the caches with every kernel that a model or a workload needs, at any batch size and length.
+
+    It reads only a model's config, so with `--target` it needs neither weights nor a GPU.
+    """
     from tilewright.cli.warm import warm_source
 
     with _plain_errors():

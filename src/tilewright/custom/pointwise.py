@@ -37,7 +37,10 @@ _ROLES: dict[str, Any] = {"static": ["constants"], "host_scalars": ["tensors"]}
 
 
 class PointwiseFunction(UserFunction, UserFormula):
-    """Call it with tensors and numbers, and optionally `out=`."""
+    """What `pointwise` returns. Call it with tensors and numbers.
+
+    `out=` takes a tensor of the right shape for each result. It may be an input, is never resized, and has no gradient.
+    """
 
     def __init__(self, function: Any, out_dtype: torch.dtype | None) -> None:
         function = getattr(function, "fn", function)  # it may be under @triton.jit already
@@ -64,10 +67,10 @@ class PointwiseFunction(UserFunction, UserFormula):
         self._activation = activations.register(Activation(self._jit, None)) if self._fits_an_epilogue else None
 
     def backward(self, function: Callable[..., Any]) -> PointwiseFunction:
-        """Attaches the backward formula.
+        """Attach the backward formula.
 
-        It takes each result's gradient and then the forward's arguments, and returns each tensor argument's
-        gradient, or each run-time argument's. Broadcast dimensions are summed for you.
+        It takes each result's gradient and then the forward's arguments. It returns a gradient for each tensor
+        argument, or for each run-time argument. Broadcast dimensions are summed for you.
         """
         self._backward = function if isinstance(function, PointwiseFunction) else PointwiseFunction(function, None)
         if self._fits_an_epilogue:
@@ -193,10 +196,18 @@ def pointwise(function: Callable[..., Any], /, *, out_dtype: torch.dtype | None 
 @overload
 def pointwise(*, out_dtype: torch.dtype | None = None) -> Callable[[Callable[..., Any]], PointwiseFunction]: ...
 def pointwise(function: Callable[..., Any] | None = None, /, *, out_dtype: torch.dtype | None = None) -> Any:
-    """Makes a function of tensors from a Triton formula of scalars.
+    """Make one fused kernel from an elementwise formula in Triton's language. It needs no `enable`.
 
-    Arguments broadcast and promote as in PyTorch, and 16-bit floats are computed in float32. A result has the
-    promoted dtype, unless the formula returns another (a comparison gives bool) or `out_dtype` is set.
+    The formula is a `def` in a file, and follows Triton's operators: `//` truncates, and `+` on two bools wraps. The
+    decorated function compiles in one graph under `torch.compile`. Forward-mode derivatives and `torch.func`
+    transforms raise, as does a backward pass until you attach one with `@function.backward`.
+
+    Args:
+        function: The formula, which returns one value or a tuple. Its arguments are tensors and numbers, which
+            broadcast and promote as in PyTorch. 16-bit floats arrive as float32, and bools stay bool. A new number
+            compiles nothing. Parameters annotated `tl.constexpr` come last, and each new value of one compiles.
+        out_dtype: The results' dtype. None is the promoted dtype, unless the formula gives another, as a comparison
+            does.
     """
     if function is None:
         return functools.partial(pointwise, out_dtype=out_dtype)

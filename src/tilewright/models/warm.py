@@ -42,14 +42,36 @@ def warm(
     generate: Mapping[str, Any] | None = None,
     target: str | None = None,
 ) -> None:
-    """Compiles, on every core, the kernels that a model or a recorded workload needs at any batch size and length.
+    """Compile, on every core, the kernels that a model or a recorded workload needs at any batch size and length.
 
-    Call it after `patch` and `enable`. It runs nothing on the GPU, and leaves the model as it is.
+    Call it after `patch` and `enable`. It follows a copy of the model that has no values, so it uses no GPU memory
+    and runs none of your hooks.
 
-    inference, training: which of a model's uses to prepare. A workload holds its own.
-    inputs: makes a model's arguments from a batch size and a length. A transformers text model needs none.
-    generate: the options that you will pass to `generate`, if they go beyond temperature, top-k and top-p.
-    target: a chip to compile for, on a machine that lacks it.
+    Args:
+        model_or_workload: A module, or the path of a workload from `tilewright run --record`. A workload does not say
+            which sizes change, so each tensor's outer sizes and those that are not round are varied, one at a time.
+        inference: Prepare `generate`, or the forward pass of a model that has none.
+        training: Prepare the forward and backward passes in training mode.
+        inputs: Makes a tensor, tuple or dict of arguments from a batch size and a length. A transformers text model
+            needs none.
+        generate: The options that you will pass to `generate`, if they go beyond temperature, top-k and top-p.
+        target: A chip to compile for, on a machine that lacks it.
+
+    Example:
+        ```python
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).to(device)
+        with tw.enabled(device=device):
+            tw.warm(model, inputs=lambda batch, length: torch.empty(batch, length, 64))
+            model(torch.ones(3, 17, 64, device=device))  # compiles nothing
+        ```
+
+    What can still compile:
+        - A batch of over 1,024, or a length over the model's own limit or 131,072.
+        - A step under autocast, or on a path that the dry run did not take, such as a static cache.
+        - An unpatched attention layer on a sequence of one token.
+        - The optimizer's first step.
+
+        For those, and for a model that branches on the values of its floats, record a short run and warm that file.
     """
     warm_for(expected_policy(), model_or_workload, inference, training, inputs, generate, target)
 

@@ -32,20 +32,62 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """`softmax(scale * q @ k.mT + mask) @ v`, for q [B, H, M, D], k [B, G, N, D] and v [B, G, N, Dv].
+    """Compute `softmax(scale * q @ k.mT + mask) @ v`.
 
-    G divides H. The result is [B, H, M, Dv], and lies in memory as [B, M, H, Dv]. A query that sees no key gives zeros.
+    The result is `[B, H, M, Dv]`, and lies in memory as `[B, M, H, Dv]`, ready for a projection. A query that sees no
+    key gives zeros. Gradients repeat bit for bit, and a new length compiles nothing.
 
-    mask: broadcasts to [B, H, M, N]. True shows a key; a float is added to its score.
-    causal: the last query sees the last key, and each one before it sees one key fewer.
-    window: a query sees only the keys less than so many positions from its own. The last query's is the last key's.
-    sinks: [H], a score for each head that takes part in the softmax and has no value.
-    scale: None is 1 / sqrt(D).
-    softcap: each score s becomes `softcap * tanh(s / softcap)` before the mask is added. None or inf is no cap.
-    cu_seqlens_q: [documents + 1] on q's device, where B is 1. Document i is the queries from its element i up to its
-        element i + 1. It sees only its own keys, and `causal` and `window` apply within it.
-    cu_seqlens_k: likewise for the keys. None is `cu_seqlens_q`.
-    dropout_p: the chance that a weight is dropped. The others are scaled up. Pass 0 to evaluate.
+    Args:
+        q: `[B, H, M, D]`, in float16, bfloat16 or float32, with any strides. Only 16-bit dtypes are tuned.
+        k: `[B, G, N, D]`, where G divides H. Shared heads are read once. D is at most 576.
+        v: `[B, G, N, Dv]`. Dv is at most 512.
+        mask: Broadcasts to `[B, H, M, N]`. True shows a key, and a float is added to its score. It has no gradient.
+        causal: The last query sees the last key, as a KV cache needs. PyTorch's `is_causal` aligns the first ones.
+        window: A query sees only the keys less than this many positions from its own: behind it with `causal`, and
+            on both sides without. The last query's position is the last key's.
+        sinks: `[H]`, a score for each head that takes part in the softmax and has no value. It has a gradient.
+        scale: None is `1 / sqrt(D)`.
+        softcap: Each scaled score s becomes `softcap * tanh(s / softcap)` before the mask is added. Sinks are not
+            capped. None or infinity is no cap.
+        cu_seqlens_q: The boundaries of packed documents, where B is 1: int32 or int64 `[documents + 1]`, on q's
+            device. A document sees only its own keys, and `causal` and `window` apply within it.
+        cu_seqlens_k: The keys' boundaries, where they differ from the queries'.
+        dropout_p: The chance that a weight is dropped. The others are scaled up. Pass 0 to evaluate.
+
+    Example:
+        ```python
+        q, k, v = torch.randn(3, 1, 4, 30, 64, dtype=torch.bfloat16, device=device)
+        boundaries = torch.tensor([0, 12, 17, 30], device=device)  # three documents
+        out = tw.nn.attention(q, k, v, causal=True, window=8, cu_seqlens_q=boundaries)
+        ```
+
+    Packed documents:
+        - The host never reads the boundaries, so a CUDA graph can replay the call with new ones.
+        - A document may be empty. Tokens outside all documents give zeros and get zero gradients.
+        - Each boundary is clamped to the length and raised to the highest before it, so none reaches out of bounds.
+        - A NaN or an infinity in one document does not reach another.
+        - The work follows the documents' own areas, in tiles of 64 or 128. A document's keys are not split over the
+          chip, so decoding a few long ones is quicker without packing.
+
+    Masks and large scores:
+        - Hidden tiles are skipped where each query sees one unbroken run of keys. Otherwise a bool mask is quicker
+          than a float one.
+        - In a float mask, -65504 or less hides a key from any query that also sees a key with a bias of 0.
+        - A NaN or an infinity in a hidden key or value may not reach the result, where PyTorch's would be NaN.
+        - Results and gradients follow the formula at any finite score or bias. A query whose keys all carry
+          `finfo.min` of bfloat16 or float32 attends to them evenly.
+        - The backward makes one more pass for a query whose log-sum-exp is over 256 in magnitude, or 16 in float32.
+
+    Dropout:
+        The mask is a hash of each key's position and a seed that `torch.randint` draws for each query. So
+        `torch.manual_seed` repeats a run, a checkpoint recomputes the same mask, and a CUDA graph draws a new one on
+        each replay. It is not the mask of any of PyTorch's kernels.
+
+    Head sizes:
+        - A head is padded to a power of two. Above 128, q and k may be two parts, so 192 and 576 need no padding.
+        - Heads over 256 are slow in float32, and on chips other than sm90.
+        - With heads of 256 or more and H at least 4 G, the backward takes up to four float32 copies of the keys'
+          gradients as scratch.
     """
     if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)

@@ -31,13 +31,17 @@ def causal_conv1d(
     cu_seqlens: Tensor | None = None,
     seq_idx: Tensor | None = None,
 ) -> Tensor:
-    """Convolves each channel of x [B, C, T] with its row of weight [C, taps], whose last tap is the current token's.
+    """Convolve each channel of x with its own short causal filter. The result has x's dtype and memory order.
 
-    The result has x's dtype and memory order. It is fastest for a transposed view of [B, T, C].
-
-    initial_state: [B, C, at least taps - 1], the inputs before x. None is zero.
-    cu_seqlens: [documents + 1], with B == 1. No token then sees an earlier document.
-    seq_idx: [B, T], the same in another form: a document starts wherever the id changes.
+    Args:
+        x: `[B, C, T]`. A transposed view of `[B, T, C]` is read in place. A layout that keeps a channel's tokens
+            together costs a copy each way.
+        weight: `[C, taps]`, with at most 8 taps. The last is the current token's.
+        bias: `[C]`.
+        activation: Applied to the result.
+        initial_state: `[B, C, at least taps - 1]`, the inputs before x. It has a gradient. None is zero.
+        cu_seqlens: `[documents + 1]`, where B is 1. No token sees an earlier document. Its values are not checked.
+        seq_idx: `[B, T]`, the same in the form that transformers' collator gives. A document starts where it changes.
     """
     if is_any_autocast_enabled():
         x = autocast(x)

@@ -34,12 +34,37 @@ def linear_cross_entropy(
     logit_scale: float | None = None,
     skip_ignored: bool = False,
 ) -> Tensor:
-    """`cross_entropy(linear(x, weight, bias).float(), target)`, for x [..., H], weight [V, H] and int64 target [...].
+    """Compute `cross_entropy(linear(x, weight, bias).float(), target)` while holding about 1 GiB of logits at most.
 
-    softcap: each logit z becomes `softcap * tanh(z / softcap)`.
-    num_items: divides the sum of the losses, in the place of the number of targets that count.
-    logit_scale: multiplies the logits, before any softcap.
-    skip_ignored: computes no logits for ignored targets. The host then waits for the device, to count them.
+    The forward pass turns each chunk of logits into its share of the gradients, so a step takes the same three matrix
+    products as eager code. Evaluate under `torch.no_grad()`, or the gradients are computed for nothing.
+
+    Args:
+        x: `[..., H]`.
+        weight: `[V, H]`.
+        target: int64 `[...]`, which is not shifted. A value outside `[0, V)` that is not ignored fails a device-side
+            assertion, as in PyTorch.
+        bias: `[V]`.
+        ignore_index: Such a target adds nothing. If all are ignored, the mean is NaN and the gradients are zero.
+        label_smoothing: As in PyTorch.
+        softcap: Each logit z becomes `softcap * tanh(z / softcap)`.
+        reduction: `"none"` gives a loss in the target's shape.
+        num_items: Divides the sum in place of the number of targets, as Trainer's `num_items_in_batch` does.
+        logit_scale: Multiplies the logits, before any `softcap`.
+        skip_ignored: Compute no logits for ignored targets. The host then waits for the device to count them. It has
+            no effect in a graph.
+
+    Example:
+        ```python
+        x, head = torch.randn(2, 5, 32, device=device), torch.randn(100, 32, device=device, requires_grad=True)
+        tw.nn.linear_cross_entropy(x, head, torch.randint(100, (2, 5), device=device)).backward()
+        ```
+
+    Time and memory:
+        - With `reduction="none"` or float16, the backward computes the logits again, which is a fourth product. It
+          then knows a `GradScaler`'s scale, so float16 underflows and overflows only where eager code does.
+        - A frozen weight gets no gradient buffer, and its chunks are half as large.
+        - Past eight chunks, a 16-bit weight's gradient is summed in an extra float32 buffer.
     """
     check_tensors(x, weight, target, bias)
     _check_options(label_smoothing, reduction, num_items)

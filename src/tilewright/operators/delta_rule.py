@@ -36,16 +36,47 @@ def gated_delta_rule(
     normalize_qk: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Gated DeltaNet's linear attention, for q and k [B, T, G, K], v [B, T, H, V], and g and beta [B, T, H].
+    """Compute Gated DeltaNet's linear attention, as in Qwen3.5 and Qwen3-Next.
 
-    G divides H. Returns the result, like v, and the final state or None. Each head has a state S, and each token does:
+    It returns the result, in v's shape and dtype, and the final state or None. Each head has a state S of `[K, V]`,
+    and each token does this:
 
-        S = exp(g) * S;   S = S + beta * outer(k, v - k @ S);   out = scale * q @ S
+    ```
+    S = exp(g) * S
+    S = S + beta * outer(k, v - k @ S)
+    out = scale * q @ S
+    ```
 
-    scale: None is 1 / sqrt(K).
-    initial_state: [B or documents, H, K, V]. None is zero. The final state has that shape, in float32.
-    normalize_qk: first divide each q and k by `sqrt(sum(x * x) + 1e-6)`.
-    cu_seqlens: [documents + 1], rising from 0 to T, with B == 1. Each document has a state of its own.
+    Prefer bfloat16, which multiplies in chunks of 64 tokens and carries the state in float32. float16 and float32
+    multiply in float32, in chunks of 16. Up to four tokens without `cu_seqlens` run the recurrence itself. The forward
+    saves only its inputs, gradients repeat bit for bit, and a new length compiles nothing.
+
+    Args:
+        q: `[B, T, G, K]`, in bfloat16, float16 or float32. K is at most 256.
+        k: Like q.
+        v: `[B, T, H, V]`. G divides H, and head h uses key head `h // (H // G)`.
+        g: `[B, T, H]`, the log of the decay, in any float dtype. -inf clears the state. From -128 down, its gradient
+            is zero.
+        beta: `[B, T, H]`, in any float dtype.
+        scale: None is `1 / sqrt(K)`.
+        initial_state: `[B or documents, H, K, V]`. None is zero.
+        output_final_state: Also return the last state, in float32. A gradient may flow through it.
+        normalize_qk: First divide each q and k by `sqrt(sum(x * x) + 1e-6)`.
+        cu_seqlens: int32 or int64 `[documents + 1]` on the device, where B is 1. Each document has its own state, and
+            may be empty. It must rise from 0 to T, or a device-side assertion fails.
+
+    Example:
+        ```python
+        q, k, v = torch.randn(3, 1, 20, 2, 16, device=device)
+        g, beta = -torch.rand(1, 20, 2, device=device), torch.rand(1, 20, 2, device=device)
+        out, state = tw.nn.gated_delta_rule(q, k, v, g, beta, normalize_qk=True, output_final_state=True)
+        ```
+
+    Edge cases:
+        - A NaN or an infinity can reach the earlier tokens of its own chunk, but no other document.
+        - The recurrence diverges where `beta` times a key's squared length is over 2, and a chunk may overflow first.
+        - In bfloat16, where nearly all keys are parallel and nothing decays, a chunk sums terms that cancel. Errors
+          can then be over twice those of a bfloat16 recurrence, which `verify` reports.
     """
     if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)

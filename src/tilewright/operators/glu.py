@@ -25,12 +25,12 @@ from tilewright.operators.joint_linears import taped_linear
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`, for tensors of one shape."""
+    """Compute `silu(gate) * up`, for tensors of one shape. The backward keeps only those two."""
     return Glu.call(gate, up, "swiglu")
 
 
 def geglu(gate: Tensor, up: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """`gelu(gate, approximate) * up`, for tensors of one shape."""
+    """Compute `gelu(gate, approximate) * up`, for tensors of one shape. The backward keeps only those two."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
     return Glu.call(gate, up, "geglu" if approximate == "none" else "geglu_tanh")

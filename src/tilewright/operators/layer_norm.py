@@ -28,9 +28,12 @@ def layer_norm(
     *,
     residual: Tensor | None = None,
 ) -> Any:
-    """`(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias`, over the last dimension and in x's dtype.
+    """Compute `F.layer_norm` over the last dimension.
 
-    residual: normalise `x + residual` instead, and return (normalised, x + residual).
+    With a `residual`, it normalises `x + residual` and returns `(normalised, x + residual)`.
+
+    The result has the dtype of x, or of the sum, so a 16-bit x may have a float32 weight and bias. That holds under
+    autocast too, where `F.layer_norm` on a GPU returns float32.
     """
     results = LayerNorm.call(x, weight, bias, residual, eps)
     return results[0] if residual is None else tuple(results)

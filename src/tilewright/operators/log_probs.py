@@ -37,11 +37,17 @@ def token_log_probs(
     softcap: float | None = None,
     logit_scale: float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`log_softmax(linear(x, weight, bias).float() / temperature)` at each target, for x [..., H] and weight [V, H].
+    """Compute `log_softmax(linear(x, weight, bias).float() / temperature)` at each target, a chunk at a time.
 
-    entropy: also return each distribution's entropy. Both results have gradients, and are 0 at an ignored target.
-    skip_ignored: computes no logits for ignored targets. The host then waits for the device, to count them.
-    logit_scale, softcap: as in `linear_cross_entropy`. They apply before the temperature.
+    The result is float32, in the target's shape, and is 0 at an ignored target. The arguments that are not listed here
+    are those of `linear_cross_entropy`.
+
+    The backward computes the logits again, so a step takes four products. With a frozen weight and bias it takes two,
+    except in float16 or with a gradient of the entropy.
+
+    Args:
+        temperature: Divides the logits, after `logit_scale` and `softcap`.
+        entropy: Return `(log_probs, entropy)`. Both have gradients.
     """
     summary = summarize(x, weight, target, bias, temperature, softcap, logit_scale, ignore_index, skip_ignored)
     return (summary[0], summary[1]) if entropy else summary[0]

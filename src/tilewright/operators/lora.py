@@ -40,10 +40,23 @@ def lora_linear(
     scale: float = 1.0,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """`linear(x, weight, bias) + scale * linear(linear(dropout(x), lora_a), lora_b)`, in x's dtype.
+    """Compute `linear(x, weight, bias) + scale * linear(linear(dropout(x), lora_a), lora_b)`, in x's dtype.
 
-    lora_a, lora_b: [rank, in] and [out, rank]. They may be float32 beside a 16-bit x, and their products then are too.
-    dropout_p: its mask is the one that `F.dropout(x.to(lora_a.dtype), dropout_p)` would draw. Pass 0 to evaluate.
+    The backward keeps x, and one float32 for each token and unit of rank. No tensor may be float64.
+
+    The two factors may be float32 beside a 16-bit x, as PEFT makes them. Their products and gradients then have
+    float32's precision, and x is not copied. Under autocast they are rounded to its dtype, as a linear layer's are.
+
+    Args:
+        lora_a: `[rank, in]`.
+        lora_b: `[out, rank]`.
+        dropout_p: Less than 1; pass 0 to evaluate. The mask, and the generator's state afterwards, are those of
+            `F.dropout(x.to(lora_a.dtype), dropout_p)`.
+
+    Dropout:
+        On an NVIDIA GPU and outside any graph, the kernels recompute the mask and store none, if x is contiguous and
+        its width is a multiple of 8. The first such call waits for the device, to compare one mask with PyTorch's. In
+        any other case PyTorch draws the mask, and the backward keeps a byte for each element.
     """
     require_tensors(x=x, weight=weight, lora_a=lora_a, lora_b=lora_b, bias=x if bias is None else bias)
     narrow, weight, bias = autocast(x), autocast(weight), autocast(bias)

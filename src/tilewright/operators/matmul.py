@@ -37,20 +37,60 @@ def matmul(
     config: GemmConfig | None = None,
     **pins: Any,
 ) -> Tensor:
-    """`activation(scale * x_scale * w_scale * (x @ w) + bias)`, for x [..., K] and w [..., K, N].
+    """Compute `activation(scale * x_scale * w_scale * (x @ w) + bias)` with the rest fused into the product.
 
-    activation: a name, or a `@tilewright.pointwise` function. A gated one takes (gate, up) and halves the width.
-    interleaved: gate and up alternate along N, instead of being its two halves.
-    x_scale, w_scale: for fp8, in float32. One value, or one for each of x's rows and for each of w's columns.
-    config, pins: a GemmConfig, or some of its fields, for the forward product.
+    It follows autocast as `F.linear` does. `x`, `w`, `bias` and `row_scale` have gradients, and the pre-activations
+    are stored only when one is needed.
 
-    groups: from `tilewright.moe.sort`, or where each group ends. Each group of x's rows meets its own matrix of
-        w [E, K, N], which may be packed, and its own row of bias [E, N]. A row in no group gives zeros.
-        With w [K, N] the groups divide K, and the result is [E, M, N]. These keywords need `groups`:
-    gather=True: x has a row for each token, instead of each sorted slot.
-    scatter=True: so has the result, which sums each token's slots.
-    row_scale: a factor after the activation, for each slot [T, K] of a routing, or else for each row.
-    expected_tokens: rows in a group that has any. It changes only the speed.
+    Args:
+        x: `[..., K]`, with any strides. `x` and `w` share one float dtype of 16 to 64 bits, or both are fp8.
+        w: `[..., K, N]`. Batch dimensions broadcast as in `torch.matmul`. An operand is copied only if one stride
+            cannot walk its batch.
+        bias: Broadcasts to the product. It has x's dtype, the result's, or float32.
+        activation: `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`; or a gate, which halves the width: `"swiglu"`,
+            `"geglu"`, `"geglu_tanh"`, `"reglu"` or `"clamped_swiglu"`. The last is gpt-oss's
+            `(up + 1) * gate * sigmoid(1.702 * gate)`, with the gate capped at 7 and up held between -7 and 7. A
+            `pointwise` function of `(x)` or `(gate, up)` without constants also works, and gets the unrounded sums.
+        interleaved: Gate and up alternate along N, the gate first. Otherwise the gate is the first half.
+        scale: A number. A new value compiles nothing.
+        x_scale: For fp8, in float32: one value, or `[..., M, 1]` for x's rows.
+        w_scale: For fp8, in float32: one value, or `[N]` or `[..., 1, N]` for w's columns.
+        out_dtype: None is x's dtype, or bfloat16 for fp8.
+        out: A tensor of the result's shape and dtype that overlaps no input. It is never resized, and has no gradient.
+        groups: A `Routing` from `tw.moe.sort`, or an int32 or int64 tensor of where each of up to 4096 groups ends.
+            Each end is held between the one before it and the last row.
+        config: Pins every field of the forward product's config.
+        **pins: Fields of `GemmConfig` to pin, and the keywords of grouped products.
+
+    Example:
+        ```python
+        gate_up, x = torch.nn.Linear(32, 2 * 48, device=device), torch.randn(2, 5, 32, device=device)
+        y = tw.matmul(x, gate_up.weight.t(), gate_up.bias, activation="swiglu")
+
+        gate, up = gate_up(x).chunk(2, -1)
+        torch.testing.assert_close(y, torch.nn.functional.silu(gate) * up)
+
+        x, w = torch.randn(5, 32, device=device), torch.randn(3, 32, 16, device=device)
+        y = tw.matmul(x, w, groups=torch.tensor([2, 2, 5], device=device))
+        torch.testing.assert_close(y, torch.cat([x[:2] @ w[0], x[2:] @ w[2]]))
+        ```
+
+    Grouped products:
+        Each group of the rows of `x` `[rows, K]` meets its own matrix of `w` `[E, K, N]` and its own row of `bias`
+        `[E, N]`. Packed weights are stored as `[E, N, K]`. A row in no group gives zeros. The groups' bounds stay on
+        the device. `scale`, fp8 operands and `out` are not supported. There are four more keywords:
+
+        - `gather=True`: `x` has a row for each token, instead of each sorted slot. It needs a `Routing`.
+        - `scatter=True`: the result has a row for each token, which sums its slots. It needs a `Routing`.
+        - `row_scale`: a factor after the activation. It has the shape of a `Routing`'s ids, or else is `[rows]`.
+        - `expected_tokens`: a hint of the rows in a group that has any. It only steers the choice of config.
+
+        With a 2-D `w`, the groups divide K, as a weight gradient needs: `[M, K]` and `[K, N]` give `[E, M, N]`. That
+        form takes no bias, activation, `row_scale`, `gather` or `scatter`.
+
+    Limits:
+        These raise: a gradient for an fp8 operand or its scale, `create_graph=True` with an activation,
+        forward-mode derivatives, and `torch.func` transforms.
     """
     if groups is not None:
         if scale is not None or x_scale is not None or w_scale is not None or out is not None:

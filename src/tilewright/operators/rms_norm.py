@@ -34,12 +34,24 @@ def rms_norm(
     offset: float = 0.0,
     cast: Cast = "before_weight",
 ) -> Any:
-    """`x * rsqrt(mean(x * x) + eps) * (offset + weight)`, over the last dimension.
+    """Compute `x * rsqrt(mean(x * x) + eps) * (offset + weight)` over the last dimension.
 
-    weight: None leaves out the last factor.
-    residual: normalise `x + residual` instead, and return (normalised, x + residual).
-    cast: when to round to x's dtype. Llama does "before_weight", so that a wider weight widens the result.
-        Gemma and gpt-oss do "after_weight".
+    The defaults are those of Llama, Mistral and Qwen. gpt-oss uses `cast="after_weight"`, and Gemma adds `offset=1.0`.
+
+    Args:
+        x: `[..., H]`. If one tensor is float64, all must be.
+        weight: `[H]`. None leaves out the last factor.
+        eps: Added to the mean square.
+        residual: A tensor of x's shape. With it, the function normalises `x + residual` and returns
+            `(normalised, x + residual)`. The sum has the same bits as in eager code.
+        offset: Added to the weight.
+        cast: When to round to x's dtype. With `"before_weight"`, a wider weight widens the result.
+
+    Example:
+        ```python
+        x, update = torch.randn(2, 5, 32, device=device)
+        normalised, x = tw.nn.rms_norm(update, torch.ones(32, device=device), residual=x)
+        ```
     """
     if weight is None and offset:
         raise ValueError(f"an offset of {offset} is added to the weight, so the weight cannot be None")

@@ -21,12 +21,18 @@ _CASE_SIZES: dict[str, Any] = {"q_heads": (8, 4), "k_heads": (8, 2), "positions"
 def rope(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *, interleaved: bool = False, rotary_dim: int | None = None
 ) -> tuple[Tensor, Any]:
-    """`x * cos + rotate_half(x) * sin` for q [B, H, S, D] and for k [B, Hkv, S, D], each in its own memory order.
+    """Apply the rotary embedding, `x * cos + rotate_half(x) * sin`, to q and k in one launch.
 
-    k: if None, so is the second result.
-    cos, sin: [B or 1, S, rotary_dim], or half as wide where the two features of a pair share them.
-    interleaved: pair each even feature with the next, and not with the one half a rotation's width away.
-    rotary_dim: only this many leading features turn, and the others are copied. None is the whole head.
+    Each result keeps its input's memory order. The defaults pair feature i with i + D / 2, as Llama and Qwen do.
+
+    Args:
+        q: `[B, H, S, D]`, where D is even.
+        k: `[B, Hkv, S, D]`. If it is None, so is the second result.
+        cos: `[B or 1, S, rotary_dim]`, or half as wide with one value for each pair. It cannot require grad.
+        sin: Like `cos`. For a complex table, pass `*torch.view_as_real(table).unbind(-1)` for the two.
+        interleaved: Pair feature 2i with 2i + 1, as Cohere, Llama 4 and GPT-J do.
+        rotary_dim: Rotate only this even number of leading features and copy the others, as Qwen3.5, GLM-4-MoE and
+            GPT-J do. None is the whole head.
     """
     return rotate(q, k, cos, sin, layout="interleaved" if interleaved else "halves", rotary_dim=rotary_dim)
 

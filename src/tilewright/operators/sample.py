@@ -35,14 +35,39 @@ def sample(
     previous_tokens: Tensor | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """An int64 token [B] for each row of logits [B, V]: the one that transformers' `generate` draws from the same seed.
+    """Pick the next token of each row, as int64 `[B]`, in two or three launches and without a sort.
 
-    The penalty comes first, and then the temperature, top-k, top-p and min-p, all in float32.
+    From the same logits and seed it gives the tokens of transformers' logits processors and `torch.multinomial`, and
+    leaves the generator in the same state. The penalty applies first, and then the temperature, top-k, top-p and min-p.
+    New sizes and new values of the options compile nothing.
 
-    temperature: 0 takes the argmax after the penalty, and draws nothing.
-    top_k: also keeps the ties with the k-th. None or 0 keeps all.
-    previous_tokens: int64 [B, T], the tokens that `repetition_penalty` applies to.
-    generator: None is the device's default. It is left as `torch.multinomial` would leave it.
+    Args:
+        logits: `[B, V]`, in bfloat16, float16 or float32. They are read as float32.
+        temperature: Divides the logits. 0 takes the argmax, and draws nothing.
+        top_k: Keep the k highest logits and any tied with the last. None or 0 keeps all.
+        top_p: Drop the least likely tokens while their probabilities sum to at most `1 - top_p`. One always stays.
+        min_p: Drop the tokens that are less than `min_p` times as likely as the likeliest.
+        repetition_penalty: Divides each previous token's logit, or multiplies it if it is negative.
+        previous_tokens: int64 `[B, T]`, which a penalty needs. T may be 0, and tokens may repeat. One of V or more is
+            ignored, and a negative one fails a device-side assertion.
+        generator: None is the device's default.
+
+    Example:
+        ```python
+        logits = torch.randn(2, 1000, device=device)
+        tokens = tw.nn.sample(logits, temperature=0.7, top_k=50, top_p=0.9)
+        assert torch.equal(tw.nn.sample(logits, temperature=0), logits.argmax(-1))
+        ```
+
+    Edge cases:
+        - Where top-p cuts among equal logits, the higher token ids stay, as after PyTorch's stable sort on a GPU.
+        - Sums are taken in another order than PyTorch's, so a token can differ where float32 rounding decides it.
+        - A row with NaN or +inf, or with only -inf, fails a device-side assertion. At temperature 0 it gives what
+          `torch.argmax` does.
+        - A `top_k` near V / 128 or above is much slower, as is a row in which thousands of logits tie with the k-th.
+        - Off NVIDIA, and in a graph, `exponential_` first fills a `[B, V]` tensor with the random numbers.
+        - Threads may share a generator among calls of `sample`. Python cannot take the generator's own lock, so a
+          PyTorch operator that draws from it at the same moment may get the same numbers.
     """
     require_tensors(logits=logits)
     if previous_tokens is not None:

@@ -14,12 +14,27 @@ from tilewright.runtime.override import OVERRIDES
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    ran: dict[str, int]  # calls by overload
+    """What `report` returns.
+
+    Attributes:
+        ran: The calls that ran on our kernels, by overload.
+        declined: The calls that were left to PyTorch, by overload.
+        reasons: The declined calls, by overload and then by reason.
+        compiles: The kernels that this process needed for the first time. Those read from Triton's disk cache count,
+            and those from a bundle or built by `warm` do not.
+        modules: `(type, fused, stock, reasons)` for each patched module that was called, by name. A call is stock if
+            any part of it ran the model's own code. Calls inside a compiled or replayed graph are not counted, and
+            nor are those with nothing to fuse.
+        unserved: Under `count_unserved=True`, the calls of device kernels that Tilewright has no operator for. A
+            kernel that a vendor reaches through a catch-all fallback is not seen.
+    """
+
+    ran: dict[str, int]
     declined: dict[str, int]
-    reasons: dict[str, dict[str, int]]  # declined calls by overload and reason
-    compiles: int  # kernels compiled or read from the disk cache, but not those of a bundle or of `warm`
-    modules: dict[str, ModuleCalls] = field(default_factory=dict)  # the patched ones that were called, by name
-    unserved: dict[str, int] = field(default_factory=dict)  # calls by overload, under `count_unserved=True`
+    reasons: dict[str, dict[str, int]]
+    compiles: int
+    modules: dict[str, ModuleCalls] = field(default_factory=dict)
+    unserved: dict[str, int] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({"modules": {}, "unserved": {}} | state)  # an earlier release's pickle has neither
@@ -60,7 +75,25 @@ def _unserved_table(calls: Mapping[str, int]) -> list[str]:
 
 
 def report(reset: bool = False) -> Report:
-    """The counts since the process started, or since the last `reset=True`. Printing it gives a table."""
+    """Count what ran on Tilewright's kernels and what did not. Printing the result gives a table.
+
+    A kernel that fails to compile counts as a decline, with one `RuntimeWarning` for its overload. Later calls try
+    again if the cause may pass, as a full disk may. If loading a kernel runs out of GPU memory, the call raises
+    `torch.OutOfMemoryError`, and the next one tries again.
+
+    Args:
+        reset: Start counting from zero after this report.
+
+    Example:
+        ```python
+        x, z = torch.ones(4, device=device), torch.ones(4, device=device, dtype=torch.complex64)
+        with tw.enabled(device=device):
+            x * 2, z * z
+
+        assert tw.report().ran == {"mul.Tensor": 1}
+        assert tw.report().reasons == {"mul.Tensor": {"complex64 is not served": 1}}
+        ```
+    """
     ran, unserved = Counter[str](), Counter[str]()
     reasons: dict[str, Counter[str]] = {}
     for override in list(OVERRIDES.values()):

@@ -94,14 +94,42 @@ def enable(
     *,
     count_unserved: bool = False,
 ) -> None:
-    """Runs PyTorch's operators on Tilewright's kernels, in every thread. Replaces any earlier settings.
+    """Run PyTorch's operators on Tilewright's kernels from now on. A second call replaces the settings.
 
-    mode: "fast" declines where PyTorch's kernel is known to be quicker; "all" runs ours wherever it is correct.
-    include, exclude: "add" or torch.add is every form of it and its backward, and "add.Tensor" one overload.
-    batch_invariant: a row's result has the same bits in any batch. It implies mode="all".
-    device: the type of device to serve. None is the accelerator; "cpu" uses Triton's interpreter.
-    wait: if False, PyTorch serves a call until our kernel is ready, so last bits may change during a run.
-    count_unserved: `report().unserved` counts the calls of PyTorch's device kernels that we have no operator for.
+    A call that Tilewright declines runs on PyTorch's own kernel, and raises PyTorch's own errors. That kernel may call
+    other operators, which are served and counted in turn: PyTorch's `clone` calls `copy_`.
+
+    The switch applies to the whole process, because autograd runs the backward pass on its own threads. It works with
+    autocast, inference mode, side streams and CUDA graph capture. It does not start CUDA unless `TILEWRIGHT_BUNDLE` is
+    set, so the process can still fork or set `CUDA_VISIBLE_DEVICES` afterwards.
+
+    Args:
+        mode: `"fast"` declines the calls on which PyTorch is known to be quicker. `"all"` runs our kernel wherever it
+            is correct.
+        include: Serve only these operators. `"add"` or `torch.add` names every form of the operator and its backward,
+            `"add_"` the in-place forms, and `"add.Tensor"` or `"silu.default"` one overload.
+        exclude: Leave these operators to PyTorch. They are named as for `include`.
+        batch_invariant: Give each row's result the same bits in any batch. It implies `mode="all"`.
+        device: The type of device to serve; an index is ignored. None is the accelerator, and on a machine without
+            one the call warns and changes nothing. `"cpu"` uses Triton's interpreter, which is slow.
+        wait: If False, PyTorch serves each call until our kernel has compiled, and the native module builds in the
+            background. A result's last bits may then change during a run, so `batch_invariant` is refused.
+        count_unserved: Also count the calls of PyTorch's device kernels that Tilewright has no operator for, in
+            `report().unserved`.
+
+    Raises:
+        ValueError: A name in `include` or `exclude` is unknown, or is one such as `"matmul"` that PyTorch runs as
+            other operators.
+
+    Without waiting:
+        - A patched model runs its stock forward, with cuDNN's attention off, until its kernels are built. In training
+          it changes over after an optimizer step, because checkpointing must run the same operators twice.
+        - After that, a patched layer waits for any kernel that the compile workers did not foresee. They read the
+          config of a transformers text model, and know nothing of adapters, autocast or your own classes.
+        - `torch.compile` of a patched model still waits, as do direct calls of `tw.nn`, `tw.moe` and `tw.matmul`.
+        - With `TILEWRIGHT_COMPILE_WORKERS=0`, every call waits once the native module is loaded.
+        - The report counts the calls that PyTorch served as declined, except those before the native module loaded.
+        - If the native build fails, there is one warning and PyTorch keeps every call.
     """
     with _lock:
         _scopes[-1].settings = _settings(mode, include, exclude, batch_invariant, device, wait, count_unserved)
@@ -109,7 +137,7 @@ def enable(
 
 
 def disable() -> None:
-    """Takes every override out of PyTorch's dispatcher."""
+    """Remove every override from PyTorch's dispatcher. Patched models stay patched."""
     with _lock:
         _scopes[-1].settings = None
         _apply()
@@ -126,7 +154,7 @@ def enabled(
     *,
     count_unserved: bool = False,
 ) -> Iterator[None]:
-    """`enable()` for the length of a block. Nests, and restores what was there before."""
+    """Call `enable` for the length of a `with` block. Blocks nest, and each restores the settings before it."""
     with _lock:
         scope = _Scope(_settings(mode, include, exclude, batch_invariant, device, wait, count_unserved))
         _scopes.append(scope)
@@ -151,7 +179,7 @@ def off_on_cpu() -> Iterator[None]:
 
 
 def ops() -> list[str]:
-    """The ATen overloads that Tilewright serves, such as "add.Tensor"."""
+    """List the ATen overloads that Tilewright serves, such as `"add.Tensor"`."""
     return sorted(REGISTRY)
 
 

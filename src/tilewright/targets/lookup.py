@@ -15,9 +15,20 @@ _GROUP = "tilewright.targets"
 
 
 def target(name: str | os.PathLike[str]) -> Target:
-    """A chip as data, by architecture ("gfx942"), card ("h100"), vendor ("ascend") or TOML profile. Needs no GPU.
+    """Look up a chip's description. It needs no GPU.
 
-    Letter case, spaces and dashes in a name do not matter. A string is a path if it ends in .toml or holds a slash.
+    The result's public attributes are `name`, `vendor`, `backend`, `arch`, `device_type`, `dispatch_key`, `cores`,
+    `warp_size`, `shared_bytes`, `max_grid`, `max_warps` and `missing_dtypes`. As the drivers do, `cores` counts SMs on
+    NVIDIA, CUs on CDNA, and workgroup processors (pairs of CUs) on RDNA.
+
+    Args:
+        name: An architecture (`"gfx942"`), a card (`"h100"`), a vendor (`"ascend"`) or the path of a profile. Letter
+            case, spaces and dashes in a name do not matter. A string is a path if it ends in `.toml` or holds a slash.
+
+    Example:
+        ```python
+        assert tw.target("MI300X").arch == "gfx942"
+        ```
     """
     return find_profile(name).target
 

@@ -42,10 +42,18 @@ _backward = _Backward()
 
 
 class Verification:
+    """What a `verify` block yields.
+
+    Attributes:
+        agreed: The calls that matched, by overload.
+        unchecked: The served calls that could not be checked, by reason.
+        mismatch: The description of the first call that differed, or None. Nothing is checked after it.
+    """
+
     def __init__(self) -> None:
-        self.agreed: Counter[str] = Counter()  # calls by overload
-        self.unchecked: Counter[str] = Counter()  # served calls by reason
-        self.mismatch: str | None = None  # the first. Nothing is checked after it
+        self.agreed: Counter[str] = Counter()
+        self.unchecked: Counter[str] = Counter()
+        self.mismatch: str | None = None
 
     def __repr__(self) -> str:
         lines = [f"Tilewright: {self.agreed.total():,} calls of {len(self.agreed):,} overloads agreed with PyTorch"]
@@ -163,9 +171,47 @@ def verify(
     batch_invariant: bool = False,
     device: str | torch.device | None = None,
 ) -> Iterator[Verification]:
-    """`enabled()`, where each served call also runs on PyTorch's kernel, with copies of its tensors.
+    """Like `enabled`, but check every served call, in every thread and backward pass of this process.
 
-    The first call that disagrees raises AssertionError. If the program catches that, the block's end raises it again.
+    The program gets the same bits and random numbers as under `enabled`. The first call that disagrees raises
+    `AssertionError`. If the program catches that, the end of the block raises it again. The call's inputs are saved
+    in a temporary file that only you can read, and that stays until you delete it.
+
+    Checking is slow. Each call copies its tensors, waits for the GPU, and may run several times in float64. The inputs
+    of Tilewright's own functions are kept until their backward pass.
+
+    Example:
+        ```python
+        x = torch.randn(4, 8, device=device)
+        with tw.verify(device=device) as verification:
+            x.mul_(2).softmax(1)
+        assert verification.agreed == {"mul_.Tensor": 1, "_softmax": 1}
+        ```
+
+    What is compared:
+        - A PyTorch operator is compared with PyTorch's kernel: each result's dtype, shape, strides and values, and
+          every argument afterwards. A call that PyTorch refuses is a mismatch.
+        - `tw.matmul`, `tw.moe` and `tw.nn` are compared with formulas in plain PyTorch, and their gradients with
+          autograd through those formulas. `include` and `exclude` do not apply to them.
+        - A patched module is compared with its stock forward, run on a copy of the module and of the random state.
+        - Random numbers and the generator's state must be equal on NVIDIA. Elsewhere only layouts are compared.
+
+    Tolerances:
+        - Integers must be equal. A float may be a few ulps off, or have twice PyTorch's own error against float64.
+          Where terms cancel, ulps are those of the terms, and a sum's are those of its tensor's largest terms.
+        - Against a formula, a product, attention or gradient may have twice the formula's worst error in that dtype,
+          plus one ulp. Other layers may be three ulps off. Both allow for a float32 sum in another order. PyTorch's
+          attention, fp8 and grouped products pass if they are that near the formula or PyTorch's result.
+        - A row of a patched module's result may have four times stock's error. With experts, one row in twenty may
+          differ, because a near tie can change a token's route.
+
+    What is not checked:
+        - Results that PyTorch leaves open: the order of ties, the winner of two writes to one place, rows past the
+          last group, and the saved mean of a row that holds an infinity.
+        - Values for which the formula overflows or gives NaN.
+        - Your own kernels and activations, and modules with a hook inside, in FP8, or around attention dropout.
+        - Calls during CUDA graph capture, and calls whose copies do not fit in memory.
+        - A gradient whose forward was compiled, ran outside the block, or had an input changed since.
     """
     verification = Verification()
     with enabled(mode, include, exclude, batch_invariant, device):

@@ -29,7 +29,7 @@ _ALIASES_ARE_INTENDED = ContextVar("aliases_are_intended", default=False)
 
 
 class KernelOp(UserFunction):
-    """Call it as the function that it was made from."""
+    """What `kernel_op` returns. Call it as you would the function that it was made from."""
 
     def __init__(self, function: Callable[..., Any], mutates: str | Iterable[str]) -> None:
         if not inspect.isfunction(function):
@@ -51,10 +51,10 @@ class KernelOp(UserFunction):
         exported(f"user_{self._operator.name}", self._schema, self._with_autograd)  # for programs that 0.1.0 saved
 
     def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Attaches the backward: a function of torch operators, or another kernel_op.
+        """Attach the backward: a function of PyTorch's operators or, if it launches kernels, another `kernel_op`.
 
-        It takes each result's gradient and then the forward's arguments, and returns each tensor argument's gradient.
-        If it has a parameter named `result`, that is given what the forward returned.
+        It takes each result's gradient and then the forward's arguments, and returns a gradient or None for each tensor
+        argument. A global tensor gets none. A parameter named `result` is given what the forward returned.
         """
         self._backward = function
         self._saves_results = "result" in inspect.signature(function).parameters.keys() - self._names
@@ -219,9 +219,57 @@ def kernel_op(function: Callable[..., Any], /, *, mutates: str | Iterable[str] =
 @overload
 def kernel_op(*, mutates: str | Iterable[str] = ()) -> Callable[[Callable[..., Any]], KernelOp]: ...
 def kernel_op(function: Callable[..., Any] | None = None, /, *, mutates: str | Iterable[str] = ()) -> Any:
-    """Makes a PyTorch operator of an annotated function that launches Triton kernels.
+    """Make a PyTorch operator from a function that launches Triton kernels. It needs no `enable`.
 
-    mutates: the names of the arguments that it writes.
+    The operator works in eager mode, CUDA graphs, `torch.compile(fullgraph=True)` with dynamic shapes, `torch.export`
+    and `tw.compile`. Its name in reports, profiles and graphs is the function's, after `tilewright_user::`.
+
+    The first call with new shapes, strides, dtypes, alignment, integers, bools or strings runs the function on tensors
+    without data, which takes some 0.4 ms. If the function can be replayed, later calls allocate and launch from C++,
+    with each kernel specialised as Triton would. Otherwise it runs as Python on every call, with the same results, and
+    the report counts it as declined.
+
+    Args:
+        function: Each parameter is annotated as `Tensor`, `int`, `float`, `bool`, `str`, `torch.dtype`, a list of
+            tensors or numbers, or an optional one of these, and values are converted to that type. At least one is a
+            tensor. It returns None, a tensor, or a tuple or list of tensors, which share no memory with an argument
+            or with each other.
+        mutates: The names of the arguments that it writes. Autograd and `torch.compile` rely on this list. A written
+            tensor cannot require grad, and the backward sees it as written. In a compiled or exported graph, an
+            argument that is only read is copied first if it shares memory with a written one.
+
+    A replayed function may:
+        - Read sizes, strides, dtypes, the device and `data_ptr() % 16`.
+        - Allocate on its arguments' device with `empty`, `empty_like`, `empty_strided` or `new_empty`.
+        - Take views, and call `contiguous` or `reshape` where they do not copy.
+        - Pass a float argument to a kernel, with any value on each call.
+        - Read global numbers, strings, tuples, kernels, functions, and `NamedTuple` classes without methods.
+        - Use heuristics, config hooks, settled autotuners, host-made TMA descriptors, and Gluon kernels and layouts.
+
+    It runs as Python if it:
+        - Reads a tensor's values, address, `storage_offset` or `requires_grad`.
+        - Calls any other operator, even `torch.zeros` or another `kernel_op`, or returns only part of an allocation.
+        - Computes with a float argument, compares it, or makes it a constexpr.
+        - Reads what can change unseen, such as a dict, an object, the environment or a torch setting.
+        - Prints, imports, assigns to a global, or uses a subclass of `Autotuner` or an im2col descriptor.
+        - Launches a kernel with device-made descriptors, clusters or a cooperative grid, on NVIDIA.
+        - Is given a written tensor that overlaps another argument.
+        - Reads a global that has been rebound since its first call. Decorate it again to restore replay. A graph from
+          `torch.compile` does not check globals.
+
+    Other rules:
+        - Autocast is off inside the function, so cast the arguments before the call.
+        - `torch.compile` finds the results' shapes by running the function on fake tensors, without its launches.
+        - Forward-mode derivatives, `torch.func.grad` and `torch.vmap` raise. Triton's launch hooks do not see a replay.
+        - An autotuner's trial writes are undone, so `restore_value` is needed only if a repeated run would fault. The
+          interpreter, and a graph capture before the first call, take the first config that survives pruning.
+          `tw.compile` builds all that survive and fit.
+        - Another vendor's launch option, such as `waves_per_eu` on NVIDIA, is dropped.
+        - Device-made descriptors get scratch memory from PyTorch, unless you have called `triton.set_allocator`.
+        - `tl.target_info` describes the target of `tw.compile`, and no chip in the interpreter, which runs no assembly.
+        - The interpreter and `tw.compile` raise `NotImplementedError` for an integer past int64, a 16-bit float or a
+          descriptor that pads with NaN as a kernel's argument. On a GPU, such a launch runs as Python.
+        - A Gluon kernel does not run in the interpreter, and gets no programmatic dependent launch.
     """
     if function is None:
         return partial(kernel_op, mutates=mutates)

@@ -13,23 +13,50 @@ from tilewright.core.policy import Pins
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
-    block_m: int  # 1 takes a row at a time, straight from memory to registers
-    block_n: int  # a gate's two halves both count
+    """How a matrix product is tiled and scheduled. Each field can be pinned.
+
+    Attributes:
+        block_m: The tile's rows, a power of two from 16. With 1, a row goes straight from memory to registers, and
+            `block_n` may be narrower.
+        block_n: The tile's columns, a power of two from 16. It counts both halves of a gate.
+        block_k: The length of one step along K, a power of two from 16.
+        num_warps: The warps of one program.
+        num_stages: The steps along K that are in flight. A single row of unpacked weights has one.
+        group_m: The rows of tiles that are walked together, to share operands in L2.
+        xcd_swizzle: The chiplets that each get a run of consecutive tiles.
+        w_cache_modifier: None, `".ca"` or `".cg"`, for loads by pointer.
+        split_k: The parts of K, which a second kernel adds in order. Batch invariance needs 1.
+        is_persistent: Programs load by TMA and stay on the chip, except in a long grouped product. It needs sm90 or
+            later, and rows aligned to 16 bytes.
+        fused_scatter: A product that scatters stores its rows in token order. With one slot a token, that saves a sum.
+        idle_sms: The SMs that a persistent kernel leaves free.
+        epilogue_subtile: The parts in which a tile is stored, to save shared memory.
+        realign: Unaligned or gathered operands are copied first, so that TMA can load them. Hopper's kernel also
+            copies some TF32 and fp8 operands that run across K.
+        compiler_options: The target's own options, such as `{"waves_per_eu": 2}`.
+        warp_specialized: Use Hopper's kernel in Gluon. One side of its tile is 64, 128 or 192, with `num_warps` a
+            sixteenth of that, and the other is a multiple of 16 up to 320. A side that is no power of two implies it.
+        stream_k: Hopper's programs share the steps of the last wave of tiles. It implies `warp_specialized`. Batch
+            invariance and a pinned `split_k` rule it out.
+    """
+
+    block_m: int
+    block_n: int
     block_k: int
     num_warps: int = 4
     num_stages: int = 3
-    group_m: int = 8  # rows of tiles that are walked together
-    xcd_swizzle: int = 1  # XCDs that each get consecutive tiles
+    group_m: int = 8
+    xcd_swizzle: int = 1
     w_cache_modifier: str | None = None
     split_k: int = 1
-    is_persistent: bool = False  # programs stay on the chip, and load by TMA
+    is_persistent: bool = False
     fused_scatter: bool = False
-    idle_sms: int = 0  # left free by a persistent kernel
+    idle_sms: int = 0
     epilogue_subtile: int = 1
-    realign: bool = False  # unaligned or gathered operands are copied first, so that TMA can load them
-    compiler_options: tuple[tuple[str, int], ...] = ()  # the target's own, such as waves_per_eu
-    warp_specialized: bool = False  # Hopper's kernel in Gluon, whose sides may be multiples of 16
-    stream_k: bool = False  # its programs share the steps of the last, partial wave of tiles
+    realign: bool = False
+    compiler_options: tuple[tuple[str, int], ...] = ()
+    warp_specialized: bool = False
+    stream_k: bool = False
 
     def __str__(self) -> str:
         words = [

@@ -20,11 +20,29 @@ _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoMod
 def load(
     name_or_path: str | PathLike[str], *, quantize: str | None = None, model_class: Any = None, **options: Any
 ) -> Any:
-    """A patched transformers model, whose quantised weights are frozen and stay packed.
+    """Load a transformers model with its quantised weights frozen and still packed, and patch it.
 
-    quantize: "fp8", "int4", "nf4" or "mxfp4" packs the weights of a plain checkpoint as they are read.
-    model_class: such as `AutoModelForSequenceClassification`. Its head may be new. By default, the class that saved it.
-    options: those of `from_pretrained`, such as `dtype` and `device_map`.
+    It needs no quantisation package and fetches no kernels. A plain checkpoint is loaded and patched, and a PEFT
+    adapter is loaded on its base. An unsupported scheme is refused before its weights are downloaded.
+
+    Args:
+        name_or_path: A name on the Hub, or a folder.
+        quantize: `"fp8"`, `"int4"`, `"nf4"` or `"mxfp4"` rounds a plain checkpoint's linear layers and experts to
+            that format as they are read. Embeddings, the head, routers and what the model keeps in float32 stay
+            plain, and a warning names any other layer that is left. In gpt-oss, `"mxfp4"` packs only the experts.
+        model_class: A class such as `AutoModelForSequenceClassification`. A head that the checkpoint lacks starts
+            random, and is not packed. None is the class that saved the checkpoint, so vision-language models load too.
+        **options: Those of `from_pretrained`, such as `dtype` and `device_map`.
+
+    The loaded model:
+        - `model.to(dtype)` leaves packed tensors as they are. `half()` and `float()` raise, as for any quantised model.
+        - A packed layer's `weight` can be read, and a write to it raises. `model.dequantize()` unpacks them all.
+        - `state_dict()` has Tilewright's own layout, which other libraries do not read. `load_state_dict` takes a
+          packed layer's tensors all together, in the model's dtypes and shapes, and refuses any others by name.
+        - While it is patched, `save_pretrained(state_dict=...)` saves what it is given, and `num_parameters()` counts
+          packed weights as if unpacked. After `undo()` or unpickling, transformers ignores that argument and counts
+          stored elements.
+        - Adapters cannot go on packed experts. PEFT finds no parameter for them, and warns or raises.
     """
     if quantize is not None and quantize not in FORMATS:
         raise ValueError(f"quantize must be one of {', '.join(map(repr, FORMATS))}, not {quantize!r}")

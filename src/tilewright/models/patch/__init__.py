@@ -22,17 +22,18 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 class Patch:
-    """What `tilewright.patch` did. Printing it gives a table.
+    """What `patch` did. Printing it gives a table.
 
-    changed: what each patched module now runs, by its name in `model.named_modules()`.
-    left: why each of the others was left. Containers and the inner parts of patched modules are not listed.
+    Attributes:
+        changed: What each patched module now runs, by its name in `model.named_modules()`.
+        left: Why each other module was left. Containers and the inner parts of patched modules are not listed.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], changed: dict[str, str], left: dict[str, str]) -> None:
         self.changed, self.left, self._modules = changed, left, modules
 
     def undo(self) -> None:
-        """Gives every changed module its stock forward again."""
+        """Give every changed module its stock forward again, and free the graphs."""
         forwards = {installation.patched_forward(self._modules[name]) for name in self.changed} - {None}
         for name, module in self._modules.items():
             if name in self.changed or methods.generates(module) or _is_pretrained(module):
@@ -43,7 +44,7 @@ class Patch:
         self.free_graphs()
 
     def free_graphs(self) -> None:
-        """Frees what `generate` and continuous batching keep between calls. The next call captures again."""
+        """Free what `generate` and continuous batching keep between calls. The next call captures again."""
         for module in self._modules.values():
             methods.free_graphs(module)
 
@@ -68,10 +69,49 @@ def _is_listed(module: nn.Module, covered: set[nn.Module]) -> bool:
 
 
 def patch(model: nn.Module, *, fuse_loss: bool = True, fp8: bool = False) -> Patch:
-    """Swaps our attention, fused layers and experts into a model, in place, wherever it can prove them equal.
+    """Put fused attention, norms, MLPs, experts and loss into a model, in place, wherever they are provably equal.
 
-    fuse_loss: a training step with `labels` then computes its logits only if something uses them.
-    fp8: large linear layers and experts then train with FP8 products. Their weights stay as they are.
+    A patched module does what the stock one would have done, or runs the stock code. That holds after any later
+    change, such as a new hook, adapter, child module or `eps`. No class or config changes, so other models in the
+    process are untouched. Patching again looks at every module afresh, and either result can undo it.
+
+    Use it with `enable`, which serves the remaining operators and lets `generate` replay CUDA graphs.
+
+    Args:
+        model: Any module. A model from transformers needs release 5.17 or later.
+        fuse_loss: Compute the loss of a call with `labels`, in training mode and with gradients on, without holding
+            all the logits. The output's `logits` are then computed on first use.
+        fp8: Train large linear layers and experts with FP8 products. The weights, the optimizer and the state dict
+            stay as they are. It needs sm89 or later, gfx942, gfx950 or gfx12, and raises before any change on other
+            GPUs. A model on the CPU is checked against the current GPU.
+
+    Example:
+        ```python
+        from transformers import AutoModelForCausalLM, LlamaConfig
+
+        config = LlamaConfig(
+            vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+        )
+        model = AutoModelForCausalLM.from_config(config).to(device)
+        tokens = torch.tensor([[1, 2, 3]], device=device)
+
+        changes = tw.patch(model)
+        assert changes.changed["model.layers.0.mlp"] == "gated MLP"
+        patched = model(tokens).logits
+        changes.undo()
+        torch.testing.assert_close(patched, model(tokens).logits)
+        ```
+
+    The fused loss:
+        - It is not fused if the head has a hook or an adapter, or if the model does more than scale and cap its logits.
+        - If you still hold the output when the backward pass ends, a trained head's weight is copied, so that the
+          logits are right after the optimizer's step. After any other in-place change to the weight, using them
+          raises. A write through `weight.data` cannot be seen, so read the logits before one.
+        - The loss's gradient does not pass through `logits`. `retain_grad` on them raises, and their hooks do not run.
+        - Under `torch.compile` and `torch.export`, using `logits` raises, and the loss is fused only where the head's
+          result goes straight to transformers' causal loss.
+        - No logits are computed for ignored labels. To count them, the host waits for the device once in each step,
+          except in a graph. A NaN in an ignored position's last hidden state therefore reaches no gradient.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(

@@ -38,14 +38,35 @@ def experts(
     transposed: bool = False,
     expected_tokens: int | None = None,
 ) -> Tensor:
-    """Each token's sum, over its slots, of `weight * down(activation(gate_up(x)))` by the slot's expert.
+    """Send each token through its experts, and sum `weight * down(activation(gate_up(x)))` over them.
 
-    x: [T, H]. ids, weights: [T, K]. An id outside [0, E) is an empty slot, which adds nothing.
-    gate_up, down: [E, 2I, H] and [E, H, I], or with `transposed` [E, H, 2I] and [E, I, H]. They may be packed.
-    activation: a name or a `@tilewright.pointwise` function, which is fused. With no gate, 2I is I.
-        Any other callable gets the pre-activations [T * K, 2I], sorted by expert and in gate_up's column order.
-    interleaved: gate and up alternate, instead of being two halves.
-    expected_tokens: for an expert that has any, where routing is uneven. It changes only the speed.
+    Args:
+        x: `[T, H]`, in a float of 16 to 64 bits, or up to 32 with packed weights.
+        gate_up: `[E, 2I, H]` with E up to 4096, or `[E, I, H]` if the activation has no gate. It may be packed.
+        down: `[E, H, I]`. It may be packed. Packed weights are frozen, but gradients flow through them.
+        ids: int32 or int64 `[T, K]`. An id outside `[0, E)` is an empty slot, which adds nothing.
+        weights: `[T, K]`, in any float dtype.
+        gate_up_bias: `[E, 2I]`.
+        down_bias: `[E, H]`, added before the routing weight is applied.
+        activation: A name or a `pointwise` function, as for `matmul`, is fused. Any other callable runs between the
+            products, on `[T * K, 2I]` sorted by expert and in gate_up's column order. It must treat each row alone.
+            The rows of empty slots hold filler that reaches no result or gradient.
+        interleaved: Gate and up alternate, instead of being two halves. It applies only to a fused activation.
+        transposed: The weights are `[E, H, 2I]` and `[E, I, H]`.
+        expected_tokens: A hint of the tokens for an expert that has any. It changes only the speed, and with MXFP4
+            the order of a sum.
+
+    Example:
+        ```python
+        x = torch.randn(6, 64, device=device, dtype=torch.bfloat16)
+        gate_up = tw.moe.MXFP4.quantize(torch.randn(4, 2 * 32, 64, device=device) / 8)
+        down = tw.moe.MXFP4.quantize(torch.randn(4, 64, 32, device=device) / 8)
+        weights, ids = tw.moe.route(torch.randn(6, 4, device=device), 2)
+
+        packed = tw.moe.experts(x, gate_up, down, ids, weights)
+        plain = tw.moe.experts(x, gate_up.dequantize(), down.dequantize(), ids, weights)
+        torch.testing.assert_close(packed, plain, atol=0.02, rtol=0.02)
+        ```
     """
     # Host time counts here, so the arguments are checked by the planner, once for each signature.
     gate_up, up_scales = values_and_scales("gate_up", gate_up)

@@ -26,10 +26,15 @@ _FP8 = torch.float8_e4m3fn
 
 
 class MXFP4(NamedTuple):
-    """Weights [E, N, K] as 4-bit floats, with a power-of-two scale for every 32 along K. This is gpt-oss's layout."""
+    """Weights `[E, N, K]` as 4-bit floats, with a power-of-two scale for every 32 along K, as gpt-oss stores them.
 
-    blocks: Tensor  # uint8 [E, N, K/32, 16], low nibble first
-    scales: Tensor  # uint8 [E, N, K/32]: 2 ** (byte - 127), or NaN for 255
+    Attributes:
+        blocks: uint8 `[E, N, K/32, 16]`, with the low nibble first.
+        scales: uint8 `[E, N, K/32]`. A scale is `2 ** (byte - 127)`, or NaN for 255.
+    """
+
+    blocks: Tensor
+    scales: Tensor
 
     @classmethod
     def quantize(cls, weight: Tensor) -> MXFP4:
@@ -67,10 +72,15 @@ class MXFP4(NamedTuple):
 
 
 class BlockFP8(NamedTuple):
-    """Weights [E, N, K] as 8-bit floats. A weight is its value times the scale of its 128 x 128 block."""
+    """Weights `[E, N, K]` as 8-bit floats. A weight is its value times the scale of its 128 x 128 block.
 
-    values: Tensor  # float8_e4m3fn [E, N, K]
-    scales: Tensor  # float32 [E, ceil(N/128), ceil(K/128)]
+    Attributes:
+        values: float8_e4m3fn `[E, N, K]`.
+        scales: float32 `[E, ceil(N/128), ceil(K/128)]`.
+    """
+
+    values: Tensor
+    scales: Tensor
 
     @classmethod
     def quantize(cls, weight: Tensor) -> BlockFP8:

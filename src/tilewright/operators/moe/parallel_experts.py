@@ -60,10 +60,43 @@ def parallel_experts(
     group: dist.ProcessGroup | None = None,
     **options: Any,
 ) -> Tensor:
-    """`experts` for this rank's tokens, where each rank of `group` holds an equal run of the experts, in rank order.
+    """Compute `experts` for this rank's tokens, with the experts spread over a process group.
 
-    gate_up, down, and the biases among `options`: this rank's experts. ids count the experts of all ranks.
-    Every rank must make the call, and if its result requires a gradient, run backward through it.
+    Each token goes to its experts' ranks by all-to-all, and the results come back the same way. Every rank must make
+    the call. With NCCL, call `torch.cuda.set_device` first.
+
+    Args:
+        x: This rank's tokens. There may be any number, or none.
+        gate_up: This rank's experts, which may be packed. Every rank holds the same number, in rank order. For a
+            `DTensor`, pass `to_local()`.
+        down: Like `gate_up`.
+        ids: They count the experts of all ranks. An empty slot is not sent.
+        weights: As for `experts`.
+        group: None is the default group.
+        **options: Those of `experts`, with this rank's biases. A callable activation is also called once on no rows.
+
+    Example:
+        ```python
+        import torch.distributed as dist
+
+        backend = "nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # under torchrun, only backend
+        own = 4 // dist.get_world_size()
+        gate_up, down = torch.randn(own, 2 * 32, 64, device=device), torch.randn(own, 64, 32, device=device)
+
+        weights, ids = tw.moe.route(torch.randn(6, 4, device=device), 2)
+        y = tw.moe.parallel_experts(torch.randn(6, 64, device=device), gate_up, down, ids, weights)
+        dist.destroy_process_group()
+        ```
+
+    Rules:
+        - If any rank needs a gradient, every rank's result requires one, and every rank must run backward through it.
+        - An expert's gradient is the sum over all ranks' tokens. Keep experts out of DDP, and divide by the group's
+          size to match DDP's mean.
+        - A bad argument on one rank, layers that differ, or `no_grad` on only some ranks that need a gradient raises
+          on every rank, and the group stays usable. A failure after the first exchange raises only on its own rank.
+        - The host waits for the sizes of the exchanges. So a CUDA graph cannot capture the call, and `torch.compile`
+          breaks its graph there.
     """
     if torch.compiler.is_compiling():  # the sizes of the exchanges depend on the data
         return torch.compiler.disable(parallel_experts)(x, gate_up, down, ids, weights, group=group, **options)

@@ -31,17 +31,31 @@ def route(
     group_score: Literal["top2", "max"] = "top2",
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The weights and int64 ids [..., k] of each token's best experts, from logits [..., E].
+    """Choose each token's k best experts, and return their weights and int64 ids, both `[..., k]`.
 
-    The best comes first, and a tie goes to the lower id.
+    The best expert comes first, and a tie goes to the lower id. Arithmetic is in float32, or float64 for float64
+    logits, and a token gets the same bits in any batch. A NaN logit counts as the largest; its token still gets k
+    distinct ids. There is no second or forward-mode derivative.
 
-    scores: a softmax over all E logits, or each logit's sigmoid.
-    renormalize: scale the k weights to sum to 1. For a softmax, that equals taking it after the top-k.
-    out_dtype: of the weights. None is the logits' dtype.
-    selection_bias: [E], added to the scores for the choice only. It gets no gradient.
-    groups: the experts form this many equal runs, and a token chooses within its best `top_groups`.
-    group_score: ranks a group by the sum of its best two biased scores, or by its best.
-    scale: multiplies the weights last.
+    The defaults are the router of Mixtral, gpt-oss, and Qwen3-MoE with `norm_topk_prob`. DeepSeek-V3's is
+    `scores="sigmoid", selection_bias=bias, groups=8, top_groups=4, scale=2.5`, and DeepSeek-V2's is
+    `renormalize=False, groups=8, top_groups=3, group_score="max", scale=16.0`.
+
+    With a bias or groups, renormalisation adds 1e-20 to the sum, as DeepSeek's does, so scores that all underflow give
+    weights of 0. The backward then reads the ids, so do not overwrite them.
+
+    Args:
+        logits: `[..., E]`, with E up to 1024.
+        k: The number of experts for each token.
+        scores: A softmax over all E logits, or each logit's sigmoid.
+        renormalize: Scale the k weights to sum to 1. For a softmax, that equals taking it after the top-k.
+        out_dtype: That of the weights. None is the logits' dtype.
+        selection_bias: `[E]`, added to the scores to choose and order the experts, but not to the weights. It gets no
+            gradient, and may change before the backward.
+        groups: The experts form this many equal runs.
+        top_groups: A token chooses only within this many of its best groups, which must hold at least k experts.
+        group_score: Rank a group by the sum of its best two biased scores, or by its best. Ties go to the lower group.
+        scale: Multiplies the weights last.
     """
     if group_score not in ("top2", "max"):
         raise ValueError(f"group_score must be 'top2' or 'max', not {group_score!r}")

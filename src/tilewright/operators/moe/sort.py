@@ -36,7 +36,7 @@ class Routing:
 
 
 def sort(ids: Tensor, num_experts: int) -> Routing:
-    """Sorts the slots of ids [T, K] by expert, stably. An id outside [0, num_experts) is an empty slot."""
+    """Sort the slots of ids `[T, K]` by expert, stably. An id outside `[0, num_experts)` is an empty slot."""
     return Routing(ids, num_experts)
 
 
