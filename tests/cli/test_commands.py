@@ -3,9 +3,11 @@ import sys
 import threading
 
 import pytest
+import torch
 from support import DEVICE, ON_GPU
 from typer.testing import CliRunner
 
+from tilewright.cli.demo_generation import show_generation
 from tilewright.cli.main import app
 
 
@@ -19,12 +21,29 @@ def _in_a_process(*args, folder):
 
 
 def test_demo():
+    pytest.importorskip("transformers")
     result = _invoke("demo")
     assert result.exit_code == 0, result.output
     assert ("interpreter" in result.output) != ON_GPU
     assert float(result.output.split("Relative difference: ")[1].split()[0]) < 0.02
     assert "Stock PyTorch" in result.output and "silu" in result.output
     assert " 0 declined" in result.output or (ON_GPU and "a small call on integers" in result.output)
+
+    generation = result.output.partition("Generating after tw.patch")[2]
+    assert "LlamaAttention" in generation and "recorded its decode step once" in generation
+    assert 0 < float(generation.split(" tokens: ")[1].split()[0]) < 0.05
+    assert ("ms a token" in generation) == ON_GPU
+
+
+@pytest.mark.parametrize("version", [None, "5.16.0"])
+def test_demo_says_how_to_get_the_transformers_that_it_lacks(version, monkeypatch, capsys):
+    if version:
+        pytest.importorskip("transformers.models.llama.modeling_llama")
+        monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    else:
+        monkeypatch.setitem(sys.modules, "transformers", None)
+    show_generation(torch.device(DEVICE))
+    assert 'pip install "transformers>=5.17"' in capsys.readouterr().out
 
 
 def test_demo_with_a_folder_that_holds_no_model(tmp_path):

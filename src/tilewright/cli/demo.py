@@ -6,15 +6,22 @@ import torch
 
 from tilewright.bench.runner import in_turns
 from tilewright.cli import demo_models
+from tilewright.cli.demo_generation import show_generation
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled
 from tilewright.tuning.timing import wall_time
 
 
-@torch.inference_mode()
 def show_demo(name: str | None) -> None:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = accelerator or torch.device("cpu")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    _show_forward(name, device)
+    if not name:
+        show_generation(device)
+
+
+@torch.inference_mode()
+def _show_forward(name: str | None, device: torch.device) -> None:
+    accelerator = device.type != "cpu"
     forward = demo_models.pretrained(name, device) if name else demo_models.built_in(device)
     print(f"Model: {name or 'a small built-in transformer'}, in bf16")
     if accelerator:

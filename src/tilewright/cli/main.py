@@ -58,7 +58,11 @@ def demo(
         str | None, typer.Option(metavar="NAME_OR_FOLDER", help="A pretrained transformers text model.")
     ] = None,
 ) -> None:
-    """Run a small transformer with and without Tilewright, and compare."""
+    """Run a small transformer with and without Tilewright, and compare.
+
+    If transformers is installed, it then shows what `tw.patch` does for `generate`. With `--model`, it compares only
+    that model's forward pass.
+    """
     from tilewright.cli.demo import show_demo
 
     with _plain_errors():
