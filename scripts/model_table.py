@@ -1,6 +1,6 @@
 """Patches a tiny model of every causal-LM type in transformers, and compares it with stock.
 
-    python scripts/model_table.py                  writes docs/model-types.md
+    python scripts/model_table.py                  writes docs/reference/model-types.md
     python scripts/model_table.py gemma3_text gpt2 prints the rows of these types
 
 It exits with 1 if any differs from stock.
@@ -36,7 +36,7 @@ PARTS = {
     "delta rule": ("delta",),
     "loss": ("cross_entropy",),
 }
-_PAGE = Path(__file__).parents[1] / "docs" / "model-types.md"
+_PAGE = Path(__file__).parents[1] / "docs" / "reference" / "model-types.md"
 _TOLERANCE = 2e-3  # of a tensor's norm, in float32
 
 
@@ -91,7 +91,7 @@ def page(rows: Sequence[Row], unbuilt: Sequence[str]) -> str:
     return "\n".join(
         [
             "# Model types\n",
-            "The kernels that run in a training step of each causal-LM type, after [`tw.patch`](models.md).",
+            "The kernels that run in a training step of each causal-LM type, after [`tw.patch`](patching.md).",
             "A blank means that the model has no such part, or runs its own code for it.\n",
             f"`scripts/model_table.py` made this page with transformers {transformers.__version__}, on {where}.",
             "Each model is tiny, in float32 and without dropout. Its loss, logits and gradients matched stock's.\n",

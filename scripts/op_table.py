@@ -1,4 +1,4 @@
-"""Rewrites the table at the end of docs/operators.md from the registry. With --check, only compares."""
+"""Rewrites the lists at the end of docs/reference/operators.md from the registry. With --check, only compares."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from pathlib import Path
 import tilewright.aten  # noqa: F401 (fills the registry)
 from tilewright.core import REGISTRY
 
-PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
-HEADER = "| Forms | Operators |\n|---|---|\n"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "operators.md"
+MARKER = "<!-- scripts/op_table.py writes the rest of this page. -->\n"
 FORMS = ("functional", "in-place", "`out=`")
 
 
-def table() -> str:
+def lists() -> str:
     forms: dict[str, set[str]] = {}
     for op in REGISTRY.values():
         arguments = op.overload._schema.arguments
@@ -22,12 +22,13 @@ def table() -> str:
     rows: dict[str, list[str]] = {}
     for family in sorted(forms):
         rows.setdefault(", ".join(sorted(forms[family], key=FORMS.index)), []).append(f"`{family}`")
-    return "".join(f"| {label} | {' '.join(rows[label])} |\n" for label in sorted(rows, key=len, reverse=True))
+    labels = sorted(rows, key=len, reverse=True)
+    return "".join(f"\n### {label.capitalize()}\n\n{' '.join(rows[label])}\n" for label in labels)
 
 
 if __name__ == "__main__":
     current = PAGE.read_text()
-    wanted = current[: current.index(HEADER)] + HEADER + table()
+    wanted = current[: current.index(MARKER)] + MARKER + lists()
     if "--check" not in sys.argv:
         PAGE.write_text(wanted)
     elif current != wanted:

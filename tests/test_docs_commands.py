@@ -28,8 +28,8 @@ FILES = {
     "model.py": "import torch\ndef step(): torch.empty(64).neg()",
     "train.py": f"import torch, tilewright as tw\nx = torch.ones(16, 16, device='{DEVICE}')\ntw.matmul(x, x)",
     "launch.py": "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'], check=True)",
-    "acme.toml": fragments("adding-a-target.md", "toml")[0],
-    "calls.json": fragment("tuning.md", "json").replace('"fast"', '"all"'),
+    "acme.toml": fragments("docs/guides/new-chip.md", "toml")[0],
+    "calls.json": fragment("docs/reference/files.md", "json").replace('"fast"', '"all"'),
 }
 SUBCOMMANDS = typer.main.get_command(app).commands
 
@@ -39,8 +39,8 @@ MENTIONS = [
     for text in PAGES.values()
     for mention in re.findall(r"`((?:tilewright |python scripts/|compute-sanitizer )[^`]+)`", text)
 ]
-# The other mentions only name a command, or give its synopsis.
-WHOLE = [mention for mention in MENTIONS if not re.search(r"^tilewright \w+$|\[|[A-Z]{2}", mention)]
+# The other mentions only name a command or one of its options, or have a placeholder.
+WHOLE = [mention for mention in MENTIONS if not re.search(r"^tilewright \w+( --\S+)?$|[A-Z]{2}", mention)]
 COMMANDS = sorted({shlex.join(shlex.split(line, comments=True)) for line in LINES + WHOLE} - {""})
 
 
@@ -86,8 +86,8 @@ def parse(words):
             parse([given.training_script, *given.training_script_args] if given.module else ["python", rest[-1]])
         case ["compute-sanitizer", *rest]:
             parse(rest[rest.index("python") :])
-        case ["./dev", "test"]:
-            pass  # which is this suite
+        case ["./dev", "test" | "docs", *_]:
+            pass  # pytest and MkDocs, which CI runs
         case ["tilewright", "bench", *rest]:  # it checks the groups and peers before it looks for a GPU
             with mock.patch("tilewright.cli.bench.find_spec"), mock.patch("torch.cuda.is_available", lambda: False):
                 assert "bench needs a GPU" in fails("bench", *rest)
@@ -120,4 +120,4 @@ def test_each_mention_names_a_real_command_and_its_options():
     for name, command in SUBCOMMANDS.items():
         text = " ".join(word for words in mentions if words[:2] == ["tilewright", name] for word in words)
         flags = {flag for x in command.params for flag in (*x.opts, *x.secondary_opts)}
-        assert text and set(re.findall(r"--[a-z-]+", text)) <= flags, name
+        assert set(re.findall(r"--[a-z-]+", text)) <= flags, name

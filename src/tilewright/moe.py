@@ -1,4 +1,9 @@
-"""Mixture of experts: the router, the sort by expert, the experts layer, and packed weights."""
+"""Mixture of experts: the router, the sort by expert, the experts layer, and packed weights.
+
+None needs `tw.enable()`. `route` and `experts` do not wait for the device, so a CUDA graph can capture them, and they
+compile with `fullgraph=True` for a dynamic token count. In shapes, T counts tokens, E experts and K the experts of one
+token; H is the hidden size and I the intermediate size. A slot is one token's choice of one expert.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Fused layers and attention, with their gradients."""
+"""Fused layers and attention, with their gradients. None needs `tw.enable()`.
+
+CPU tensors run in Triton's interpreter, which is quick enough only for tests. Unless a function says otherwise:
+
+- It takes floats of 16 to 64 bits with any strides, and computes in float32, or in float64 for float64. Dtypes promote
+  as in the eager formula.
+- It overwrites no input or incoming gradient, and does not wait for the device.
+- It works under autocast, gradient checkpointing, CUDA graphs and `torch.compile(fullgraph=True, dynamic=True)`.
+- It has no second or forward-mode derivative, and no rule for `torch.func`. A number such as `eps` has no gradient.
+"""
 
 from tilewright.operators import exporting as _exporting
 from tilewright.operators.attention import attention

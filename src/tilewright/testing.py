@@ -56,6 +56,7 @@ def device() -> torch.device:
 
 
 needs_gpu = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+"""Skip a test unless there is an accelerator."""
 
 
 def needs_vendor(vendor: str) -> pytest.MarkDecorator:

@@ -62,11 +62,11 @@ def test_vendors(name, tile, programs, warps, warps_by_tile, key, lacks):
 
 
 def test_the_docs_list_every_target():
-    assert not [name for name in NAMED | VENDORS if f"`{name}`" not in PAGES["targets.md"]]
+    assert not [name for name in NAMED | VENDORS if f"`{name}`" not in PAGES["docs/reference/targets.md"]]
 
 
 def test_the_docs_profile_loads(tmp_path):
-    assert tw.target(written(tmp_path, fragments("adding-a-target.md", "toml")[0])).max_warps == 4
+    assert tw.target(written(tmp_path, fragments("docs/guides/new-chip.md", "toml")[0])).max_warps == 4
 
 
 def test_the_sample_of_version_1():

@@ -1,4 +1,4 @@
-"""The one registry of operators. Overrides, the docs' table and the conformance tests derive from it."""
+"""The one registry of operators. Overrides, the docs' lists and the conformance tests derive from it."""
 
 from __future__ import annotations
 

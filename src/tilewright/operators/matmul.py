@@ -39,8 +39,9 @@ def matmul(
 ) -> Tensor:
     """Compute `activation(scale * x_scale * w_scale * (x @ w) + bias)` with the rest fused into the product.
 
-    It follows autocast as `F.linear` does. `x`, `w`, `bias` and `row_scale` have gradients, and the pre-activations
-    are stored only when one is needed.
+    It needs no `enable`, and follows autocast as `F.linear` does. It sums in float32, or in float64 for float64, and
+    repeats bit for bit. `x`, `w`, `bias` and `row_scale` have gradients, and the pre-activations are stored only when
+    one is needed.
 
     Args:
         x: `[..., K]`, with any strides. `x` and `w` share one float dtype of 16 to 64 bits, or both are fp8.
@@ -89,7 +90,7 @@ def matmul(
         form takes no bias, activation, `row_scale`, `gather` or `scatter`.
 
     Limits:
-        These raise: a gradient for an fp8 operand or its scale, `create_graph=True` with an activation,
+        These raise: a gradient for an fp8 operand or its scale, `create_graph=True` with an activation or groups,
         forward-mode derivatives, and `torch.func` transforms.
     """
     if groups is not None:

@@ -93,8 +93,9 @@ def parallel_experts(
         - If any rank needs a gradient, every rank's result requires one, and every rank must run backward through it.
         - An expert's gradient is the sum over all ranks' tokens. Keep experts out of DDP, and divide by the group's
           size to match DDP's mean.
-        - A bad argument on one rank, layers that differ, or `no_grad` on only some ranks that need a gradient raises
-          on every rank, and the group stays usable. A failure after the first exchange raises only on its own rank.
+        - A bad argument on one rank, layers that differ, or `no_grad` on one rank when another needs a gradient
+          raises on every rank, and the group stays usable. A later failure, such as running out of memory, raises only
+          on its own rank.
         - The host waits for the sizes of the exchanges. So a CUDA graph cannot capture the call, and `torch.compile`
           breaks its graph there.
     """
