@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from tilewright.core.dtypes import short_name
 from tilewright.models.patch import patch
+from tilewright.runtime.device import device_for
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled
 from tilewright.tuning.timing import model_time, wall_time
@@ -20,9 +22,11 @@ _HOW_TO_INSTALL = 'To see it, run pip install "transformers>=5.17" and then the 
 
 def show_generation(device: torch.device) -> None:
     is_timed = device.type != "cpu"
-    print("\nGenerating after tw.patch: a small Llama from transformers, with random weights, in bf16")
+    target = device_for(device.type, torch.accelerator.current_device_index() if is_timed else -1).target
+    dtype = torch.float32 if torch.bfloat16 in target.missing_dtypes else torch.bfloat16
+    print(f"\nGenerating after tw.patch: a small Llama from transformers, with random weights, in {short_name(dtype)}")
     try:
-        model = _llama(_GPU_SIZES if is_timed else _CPU_SIZES).to(device, torch.bfloat16).eval()
+        model = _llama(_GPU_SIZES if is_timed else _CPU_SIZES).to(device, dtype).eval()
         changes = patch(model)
     except (ImportError, RuntimeError) as error:  # transformers is missing, or too old
         print(f"This part was skipped: {error}.\n{_HOW_TO_INSTALL}")
@@ -54,7 +58,7 @@ def show_generation(device: torch.device) -> None:
     print(f"\nStock generate {stock_us / new_tokens / 1e3:10.2f} ms a token")
     print(f"Tilewright     {ours_us / new_tokens / 1e3:10.2f} ms a token  {stock_us / ours_us:.2f}x")
     print(f"First call     {first_us / 1e3:10.2f} ms  compiling and capturing, once")
-    print("Python limits so small a model, so a large one gains less.")
+    print("So small a model is limited by Python, and a large one gains less.")
 
 
 def _llama(sizes: dict[str, int]) -> Any:
