@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from released.surface import public_objects
-from support import DEVICE
+from support import DEVICE, ON_GPU
 from support.docs import PAGES, ROOT, fragment, fragments
 from support.families import stock_model, twins
 from support.moe_models import save_packed_gpt_oss, tokens
@@ -32,7 +32,7 @@ DOCSTRING_EXAMPLES = {
 PREAMBLE_PAGE = "docs/reference/api/switch.md"
 # Each page that has examples, and operators that they must have run on our kernels.
 RUNS = {
-    "README.md": set(),
+    "README.md": {"tilewright::attention"},
     "docs/guides/debugging.md": {"mul.Tensor", "_softmax"},
     "docs/guides/fine-tuning.md": {"tilewright::lora_gradients", "tilewright::attention", "_fused_adamw_"},
     "docs/guides/generation.md": {"tilewright::cached_attention", "tilewright::paged_attention"},
@@ -78,15 +78,17 @@ def made_small(example):
 @pytest.mark.parametrize("page", RUNS)
 def test_a_pages_examples_run(page, tmp_path, request):
     names, examples = {}, fragments(page, "python")
+    settings = {"device": DEVICE}
     if "transformers" in "".join(examples):
         from transformers import ContinuousBatchingConfig
 
         request.getfixturevalue("hub")
         names["few_pages"] = ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=16)
+        if not ON_GPU:  # interpreting every operator of a model's loading and generation is slow
+            settings["include"] = "_fused_adamw_"
     if page == "README.md":
         names["model"] = stock_model()
-    on_this_device = {name: partial(getattr(tw, name), device=DEVICE) for name in ("enable", "verify")}
-    with mock.patch.multiple(tw, **on_this_device):
+    with mock.patch.multiple(tw, enable=partial(tw.enable, **settings), verify=partial(tw.verify, **settings)):
         for example in examples:
             if "BitsAndBytesConfig" not in example:  # that one has its own test, since the package is optional
                 names = run(made_small(example), names, tmp_path)

@@ -88,6 +88,7 @@ def report(reset: bool = False) -> Report:
         ```python
         x, z = torch.ones(4, device=device), torch.ones(4, device=device, dtype=torch.complex64)
         with tw.enabled(device=device):
+            tw.report(reset=True)
             x * 2, z * z
 
         assert tw.report().ran == {"mul.Tensor": 1}

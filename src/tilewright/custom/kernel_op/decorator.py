@@ -264,7 +264,7 @@ def kernel_op(function: Callable[..., Any] | None = None, /, *, mutates: str | I
         - An autotuner's trial writes are undone, so `restore_value` is needed only if a repeated run would fault. The
           interpreter, and a graph capture before the first call, take the first config that survives pruning.
           `tw.compile` builds all that survive and fit.
-        - Another vendor's launch option, such as `waves_per_eu` on NVIDIA, is dropped.
+        - Triton's default options apply. Another vendor's option, such as `waves_per_eu` on NVIDIA, is dropped.
         - Device-made descriptors get scratch memory from PyTorch, unless you have called `triton.set_allocator`.
         - `tl.target_info` describes the target of `tw.compile`, and no chip in the interpreter, which runs no assembly.
         - The interpreter and `tw.compile` raise `NotImplementedError` for an integer past int64, a 16-bit float or a
