@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit as a user would, from a wheel and from a git URL, and runs the demo with each.
-# Only the second has transformers, so the demo runs both with and without it.
+# Only the wheel gets transformers, so the demo runs both with and without it.
 # Each gets a fresh environment and empty caches, outside the checkout. It takes a few minutes.
 # PYTHON and TORCH choose the interpreter and the torch requirement, as for ./dev.
 set -euo pipefail
@@ -17,10 +17,10 @@ export TILEWRIGHT_CACHE_DIR=$scratch/env/cache TRITON_CACHE_DIR=$scratch/env/ker
 for source in wheel git; do
   echo "Installing from $source"
   "${PYTHON:-python3}" -m venv --clear env
-  package="tilewright[models] @ $url"
+  package=$url
   if [ $source = wheel ]; then
     env/bin/pip wheel --no-deps --wheel-dir dist "$url"
-    package=$(echo dist/*.whl)
+    package="$(echo dist/*.whl)[models]"
   fi
   env/bin/pip install "${TORCH:-torch==2.13.0}" "$package"
   env/bin/pip check
