@@ -22,6 +22,7 @@ class GpuFusions(TorchFunctionMode):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self._has_cudnn = target.backend == "cuda"
+        self._draws_as_pytorch = bool(target.random_blocks)
         self._prefers_cudnn = self._has_cudnn and target.arch in (90, 100)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -33,7 +34,7 @@ class GpuFusions(TorchFunctionMode):
             return _dropout(*args, **kwargs or {})
         if function is F.batch_norm and self._has_cudnn:
             return _batch_norm(*args, **kwargs or {})
-        if function in (torch.multinomial, torch.Tensor.multinomial):
+        if function in (torch.multinomial, torch.Tensor.multinomial) and not self._draws_as_pytorch:
             _race_exponentials(*args[:1] or [kwargs["input"]])
         # Below autograd, the operator reaches the dispatch mode without being decomposed.
         fused = function in (torch._fused_rms_norm, aten._fused_rms_norm, aten._fused_rms_norm.default)
@@ -42,7 +43,7 @@ class GpuFusions(TorchFunctionMode):
 
 
 def _race_exponentials(probabilities: torch.Tensor) -> None:
-    """The operators that PyTorch's kernel for `multinomial` calls, to check its input and to draw one sample."""
+    """The operators that PyTorch's kernel for `multinomial` calls, where fast mode leaves the call to it."""
     _ = (probabilities.max() < torch.inf) & (probabilities.min() >= 0), ~(probabilities.sum(-1) == 0).sum().bool()
     noise = torch.empty_like(probabilities)
     chosen = probabilities.new_empty((*probabilities.shape[:-1], 1), dtype=torch.int64)

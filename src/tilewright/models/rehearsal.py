@@ -166,8 +166,9 @@ def trace(
     twin.train(run.training)
     with assuming(policy.mode, policy.batch_invariant, target), MetaValues():
         calls = dry_run.calls_of(step, target, policy)
-    # PyTorch's kernel sorts the long rows of top-p sampling, and first copies them with ours.
-    sorted_rows = [call.args[0] for call in calls if call.op.startswith("sort")]
+    # Where PyTorch's kernel sorts the long rows of top-p sampling, it first copies them with ours.
+    sorts = [call for call in calls if call.op.startswith("sort")]
+    sorted_rows = [call.args[0] for call in sorts if dry_run.plan(call, target).declined]
     calls += [Call("copy_", (x, x._replace(slot=1), False), policy) for x in sorted_rows]
     return [call for call in dict.fromkeys(calls) if dry_run.op_named(call.op)]
 
