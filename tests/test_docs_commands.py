@@ -20,9 +20,10 @@ from tilewright.cli.main import app
 
 ONLY_PARSED = {
     "needs a GPU": r"tilewright (bench|tune)|TILEWRIGHT_BUNDLE|compute-sanitizer|python scripts/sanitize_kernels",
+    "needs Unsloth": r"python scripts/time_unsloth",
     "needs eight GPUs": r".*torchrun",
     "takes long": r"python scripts/(fuzz|target_matrix|sanitize_native)|TILEWRIGHT_TARGET|tilewright warm",
-    "writes to the checkout": r"\./dev|python scripts/(op|model)_table",
+    "writes to the checkout": r"\./dev|python scripts/(op|model|scoreboard)_table",
 }
 FILES = {
     "model.py": "import torch\ndef step(): torch.empty(64).neg()",

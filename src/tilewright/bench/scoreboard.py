@@ -126,17 +126,17 @@ def _image_training(bench: Bench, name: str) -> Row:
 
     def timer() -> float:
         training.model.load_state_dict(weights)
-        found = vision_models._loss_and_gradient_norm(training)
+        found = vision_models.loss_and_gradient_norm(training)
         for _ in range(bench.size(_SETTLING_STEPS, 0)):
             training.step()
         times = [timing.wall_time([training.step] * bench.size(_STEPS, 1)) for _ in range(bench.size(_TURNS, 1))]
         bench.log(_milliseconds(times))
-        if not torch.allclose(found, expected, rtol=vision_models._TOLERANCE):
+        if not torch.allclose(found, expected, rtol=vision_models.TOLERANCE):
             raise WrongResult(f"{name}: the loss and the gradient's norm are {found}, and not {expected}")
         return median(times)
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        expected = vision_models._loss_and_gradient_norm(training)
+        expected = vision_models.loss_and_gradient_norm(training)
         compiled = {f"{COMPILE} with CUDA graphs": rivals.compiled_with_graphs}
         return _contest(bench, name, training.model, "enable", timer, compiled)
 

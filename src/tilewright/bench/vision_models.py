@@ -23,7 +23,7 @@ from tilewright.runtime.switch import enabled
 from tilewright.tuning import timing
 
 _CONVOLUTIONAL = ("ResNet-50", "ConvNeXt-T", "UNet")
-_TOLERANCE = 0.05  # of a first step's loss and gradient norm
+TOLERANCE = 0.05  # of a first step's loss and gradient norm
 _STEPS = 5
 RANDOM = [op.name for op in REGISTRY.values() if op.draws]
 
@@ -53,17 +53,17 @@ def _step(bench: Bench, name: str, subject: str, channels_last: bool) -> Row:
 def _checked(bench: Bench, name: str, subject: str, channels_last: bool, mode: Mode) -> Training:
     torch.manual_seed(bench.seed)
     training = SUBJECTS[subject](Setting(bench.device, bench.tiny, channels_last=channels_last))
-    expected = _loss_and_gradient_norm(training)
+    expected = loss_and_gradient_norm(training)
     # The CPU's generator has another stream than ours.
     with enabled(mode, exclude=RANDOM if bench.device == "cpu" else (), device=bench.device):
-        actual = _loss_and_gradient_norm(training)
+        actual = loss_and_gradient_norm(training)
     bench.log(f"{name}: loss and gradient norm {actual.tolist()}, and stock's {expected.tolist()}")
-    if not torch.allclose(actual, expected, rtol=_TOLERANCE):
+    if not torch.allclose(actual, expected, rtol=TOLERANCE):
         raise WrongResult(f"{name}: the loss and the gradient's norm are {actual}, and not {expected}")
     return training
 
 
-def _loss_and_gradient_norm(training: Training) -> Tensor:
+def loss_and_gradient_norm(training: Training) -> Tensor:
     torch.manual_seed(0)
     training.optimizer.zero_grad()
     (loss := training.loss()).backward()
