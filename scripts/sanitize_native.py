@@ -17,6 +17,9 @@ _ROOT = Path(__file__).parent.parent
 _TESTS = (
     "tests/runtime/test_native_launch.py",
     "tests/runtime/test_plan_cache.py",
+    "tests/runtime/test_general_plans.py",
+    "tests/runtime/test_stages.py",
+    "tests/aten/test_distributions.py",
     "tests/verification/test_verify.py",
 )
 # Python and PyTorch are not instrumented: they free nothing at exit, and their atomics cannot be seen.

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from support import Calling, faults
+from support.compiling import eventually
 from triton.runtime.cache import FileCacheManager
 from typer.testing import CliRunner
 
@@ -18,7 +19,7 @@ import tilewright as tw
 from tilewright.aot.build import build_kernels
 from tilewright.aot.crosscompile import trace
 from tilewright.cli.main import app
-from tilewright.runtime import native
+from tilewright.runtime import native, workers
 from tilewright.targets import SM90
 
 
@@ -46,6 +47,40 @@ def negate(fake_driver, fault=None, barrier=None):
         warnings.simplefilter("always")
         result = -torch.tensor([1.0, 2.0])
     return binaries, result.tolist() if tw.report().declined else None, [str(warning.message) for warning in caught]
+
+
+def negate_without_waiting(fake_driver, fault=None):
+    """Calls `-x` until its kernel is no longer awaited. Returns what ran then, and the warnings."""
+    faults.compile_for_sm90(fake_driver, wait=False)
+    if fault:
+        fault()
+
+    def is_settled():
+        tw.report(reset=True)
+        result = -torch.tensor([1.0, 2.0])
+        assert tw.report().ran or result.tolist() == [-1, -2]
+        return "still being compiled" not in str(tw.report().reasons)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        eventually(is_settled)
+    return tw.report().ran, [str(warning.message) for warning in caught]
+
+
+def fork_while_workers_compile(fake_driver):
+    """The fork needs what its parent's workers are building. Returns its exit code, and what the parent ran."""
+    faults.compile_for_sm90(fake_driver, wait=False)
+    torch.ones(2).neg()
+    server = workers.current()._server
+
+    def in_child():
+        ran, warned = negate_without_waiting(fake_driver)
+        workers.stop()  # as its exit would
+        return ran and not warned
+
+    code = faults.forked(in_child)
+    assert not server.poll()
+    return code, negate_without_waiting(fake_driver)[0]
 
 
 def add_ten_to_a_negated_view(way):

@@ -141,6 +141,39 @@ def test_a_damaged_kernel_is_compiled_again(kernels, fake_driver):
     _launched(Child(scenes.negate, fake_driver, scenes.forbid_compiles).result())
 
 
+@pytest.fixture
+def with_workers(slow, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_COMPILE_WORKERS", "2")
+
+
+def test_processes_and_their_workers_share_empty_caches(kernels, fake_driver, with_workers):
+    waiting = [Child(scenes.negate, fake_driver) for _ in range(2)]
+    others = [Child(scenes.negate_without_waiting, fake_driver) for _ in range(2)]
+    assert len({_launched(child.result()) for child in waiting}) == 1
+    assert [child.result() for child in others] == [({"neg": 1}, [])] * 2
+
+
+@pytest.mark.parametrize("fault", [faults.obey_permissions, faults.fill_the_disk], ids=["read-only", "full"])
+def test_no_call_awaits_workers_that_cannot_write(kernels, fake_driver, fault, with_workers):
+    if fault is faults.obey_permissions:
+        _make_read_only(kernels)
+    ran, warnings = Child(scenes.negate_without_waiting, fake_driver, fault).result()
+    assert not ran and "TRITON_CACHE_DIR" in warnings[-1]
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_workers_build_a_damaged_kernel_again(kernels, fake_driver, damage, with_workers):
+    binary = _launched(Child(scenes.negate, fake_driver).result())
+    for path in kernels.rglob("*.cubin"):
+        path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert Child(scenes.negate_without_waiting, fake_driver).result() == ({"neg": 1}, [])
+    assert len(_launched(Child(scenes.negate, fake_driver, scenes.forbid_compiles).result())) == len(binary)
+
+
+def test_a_fork_has_workers_of_its_own(kernels, fake_driver, with_workers):
+    assert Child(scenes.fork_while_workers_compile, fake_driver).result() == (0, {"neg": 1})
+
+
 def test_a_killed_tune_keeps_its_winners_and_carries_on(shapes):
     assert Child(scenes.tune, shapes, scenes.die_at_the_second_winner).exit_code() == -9
     code, output = Child(scenes.tune, shapes).result()

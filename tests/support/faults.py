@@ -25,6 +25,7 @@ from tilewright.runtime.device import DEVICES, Device
 from tilewright.targets import SM90
 
 PATIENCE = 600  # seconds, after which a child counts as hung
+_NO_NEW_PRIVILEGES = 38
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["faults.preload"])
 Barrier = _SERVER.Barrier
@@ -85,6 +86,7 @@ def obey_permissions():
     """Drops the capabilities that let root write anywhere. A uid of its own could not read root's Python."""
     header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
     assert ctypes.CDLL(None).capset(header, none) == 0
+    assert ctypes.CDLL(None).prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0) == 0  # or a program that it starts gets them back
 
 
 def fill_the_disk():
@@ -98,7 +100,7 @@ def build_fake_driver(folder):
     return folder / "fake_cuda.so"
 
 
-def compile_for_sm90(fake_driver):
+def compile_for_sm90(fake_driver, wait=True):
     """Has `neg` compiled and launched as on a GPU. Returns the list of the binaries that the driver gets."""
     fake, binaries = ctypes.CDLL(str(fake_driver)), []
 
@@ -108,5 +110,5 @@ def compile_for_sm90(fake_driver):
             return super().launcher(kernel, *args)
 
     DEVICES["cpu", -1] = Device(SM90, 0, Recording(fake, fake))
-    tw.enable("all", include="neg", device="cpu")
+    tw.enable("all", include="neg", device="cpu", wait=wait)
     return binaries

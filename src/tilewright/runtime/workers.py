@@ -97,7 +97,10 @@ class Workers:
             if self._store != store_path():  # the cache has moved, or a setting of the compiler has changed
                 self.stop()
                 self._store = store_path()
-            self._sent += self._tasks.write(pickle.dumps(task))
+            if self._tasks.write(record := pickle.dumps(task)) < len(record):
+                self._tasks.truncate(self._sent)  # the server would wait for the rest for ever
+                raise OSError(f"there is no room in {tempfile.gettempdir()}")
+            self._sent += len(record)
             self.is_done(self._sent)
             return self._sent
 

@@ -1,6 +1,9 @@
 """Kept steps: interruptions, threads, streams, and freeing them."""
 
 import gc
+import os
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -39,6 +42,46 @@ def test_two_threads(pair):
     with switch(), ThreadPoolExecutor(2) as threads:
         assert_close(list(threads.map(lambda prompt: logits_of(model, **prompt), prompts)), expected)
     assert not reasons()
+
+
+def test_the_switch_may_be_turned_off_between_tokens(pair):
+    model, stock = pair
+    streamer = mock.Mock(**{"put.side_effect": lambda tokens: streamer.put.call_count == 3 and tw.disable()})
+    expected = logits_of(stock, max_new_tokens=5)
+    tw.enable("all", include=None if ON_GPU else [], device=DEVICE)
+    assert_close(logits_of(model, streamer=streamer, max_new_tokens=5), expected)
+    assert "the switch changed" in reasons()[0]
+    assert_as_stock(*pair)
+
+
+_AT_EXIT = """
+import atexit, sys, threading, tilewright as tw
+from support import DEVICE, ON_GPU
+from support.families import stock_model
+from support.generation import GREEDY, one_row
+
+model, prompt = stock_model(num_hidden_layers=1).eval(), one_row()
+expected = model.generate(**prompt, **GREEDY).tolist()
+
+def generate(moment):
+    print(moment, model.generate(**prompt, **GREEDY).tolist() == expected, flush=True)
+
+atexit.register(generate, "late handler")
+tw.patch(model)
+tw.enable("all", include=None if ON_GPU else [], device=DEVICE)
+generate("main")
+atexit.register(lambda: print(tw.report().modules["generate"].fused))
+atexit.register(generate, "early handler")
+threading.Thread(target=lambda: (threading.main_thread().join(), generate("thread"))).start()
+sys.exit(3)
+"""
+
+
+def test_kept_steps_and_compile_workers_at_every_stage_of_exit(slow):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TILEWRIGHT_COMPILE_WORKERS": "2"}
+    result = subprocess.run([sys.executable, "-c", _AT_EXIT], env=environment, capture_output=True, text=True)
+    expected = ["main True", "thread True", "early handler True", "3", "late handler True"]
+    assert (result.returncode, result.stdout.splitlines()) == (3, expected), result.stderr
 
 
 @pytest.mark.gpu

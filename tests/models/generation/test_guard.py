@@ -92,7 +92,7 @@ def test_user_code_may_change_the_model(pair, who):
     expected = logits(pair[1])
     with switch():
         assert_close(logits(pair[0]), expected)
-    assert reasons() == ["the model, its cache or its maximum length changed during the call"]
+    assert reasons() == ["the model, its cache, its maximum length or the switch changed during the call"]
 
 
 def test_user_code_may_change_a_warper_and_the_maximum_length(pair):

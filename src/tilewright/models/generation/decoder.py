@@ -48,7 +48,8 @@ class Decoder:
             return False
         if length < self._max_length and replay.pages.is_current() and graphs.is_current(self._model, replay.lease):
             return False
-        self._keeps_cache, self.reason = True, "the model, its cache or its maximum length changed during the call"
+        self._keeps_cache = True
+        self.reason = "the model, its cache, its maximum length or the switch changed during the call"
         self.close()
         for _ in range(replay.steps):
             self.model_kwargs = self._model._update_model_kwargs_for_generation({}, self.model_kwargs)
