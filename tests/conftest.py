@@ -1,7 +1,9 @@
 import gc
 import os
 import tempfile
+from collections import defaultdict
 from pathlib import Path
+from random import Random
 from unittest import mock
 
 import pytest
@@ -15,6 +17,8 @@ from tilewright.runtime import native
 
 # PyTorch's CPU results are our references, and oneDNN's depend on the instruction set: with AVX-512, gelu(inf) is NaN.
 torch.backends.mkldnn.enabled = False
+
+_SLOW = "slow: runs on a GPU, or with --every-sample"
 
 
 def pytest_addoption(parser):
@@ -46,10 +50,18 @@ def pytest_collection(session):
         session.config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at exit
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if ON_GPU:
+        return
+    shared = defaultdict(list)
     for item in items:
-        if "gpu" in item.keywords and not ON_GPU:
+        if "gpu" in item.keywords:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif (mark := item.get_closest_marker("share")) and not config.getoption("--every-sample"):
+            shared[item.function, *mark.args].append(item)
+    for (_, count), cases in shared.items():
+        for item in sorted(cases, key=lambda case: Random(case.name).random())[count:]:
+            item.add_marker(pytest.mark.skip(reason=_SLOW))
 
 
 @pytest.fixture(autouse=True)
@@ -72,4 +84,4 @@ def nothing_is_warmed_in_the_shared_cache():
 @pytest.fixture
 def slow(request):
     if not (ON_GPU or request.config.getoption("--every-sample")):
-        pytest.skip("slow: runs on a GPU, or with --every-sample")
+        pytest.skip(_SLOW)

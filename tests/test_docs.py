@@ -95,7 +95,8 @@ def test_a_pages_examples_run(page, tmp_path, request):
     if page == "README.md":
         names["model"](tokens())
     report = tw.report()
-    assert RUNS[page] <= report.ran.keys() and (report.ran or report.declined)
+    ran = {re.sub(r"_\d+$", "", name) for name in report.ran}  # another test may have taken a user operator's name
+    assert RUNS[page] <= ran and (report.ran or report.declined)
     assert not any(calls.stock for name, calls in report.modules.items() if name == "generate")
 
 

@@ -127,6 +127,7 @@ else:
 
 @every_function
 @pytest.mark.parametrize(("rows", "width", "dtype"), CASES, ids=str)
+@pytest.mark.share(9)
 def test_a_row_is_the_same_in_any_batch(name, rows, width, dtype, chip):
     x, grad = randn(rows, width, dtype=dtype), randn(rows, width, dtype=dtype)
     run = partial(_invariantly, name, FUNCTIONS[name])

@@ -47,6 +47,7 @@ ONE_BY_ONE = {
 @pytest.mark.quick
 @pytest.mark.parametrize("target", [SM90, GFX942], ids=lambda target: target.name)
 @pytest.mark.parametrize("case", [*IN_VECTORS, *ONE_BY_ONE])
+@pytest.mark.share(5)
 def test_compiles(target, case):
     with standing_in(DryDevice(target)) as device, ours():
         (IN_VECTORS | ONE_BY_ONE)[case]()

@@ -3,6 +3,7 @@
 import random
 import warnings
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import pytest
@@ -18,6 +19,7 @@ from tilewright.core import op
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64]
 SHARE = dict(zip(DTYPES, (2 if ON_GPU else 1, 1, 1)))  # samples of each OpInfo, without --every-sample
+POOL = 200  # they are drawn from the first so many, since making thousands takes seconds
 # Why the samples above may be left to PyTorch.
 EXPECTED_DECLINES = {
     "16-bit floats are rounded to decimals only on a GPU",
@@ -179,7 +181,8 @@ def test_samples(info, request):
         if "batch_norm" in info.name and dtype is torch.bfloat16 and not ON_GPU:
             continue  # PyTorch's CPU kernels save 16-bit statistics, and their gradients then differ by layout
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
-        samples = list(info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point))
+        samples = info.sample_inputs(DEVICE, dtype, requires_grad=differentiable and dtype.is_floating_point)
+        samples = list(islice(samples, None if every else POOL))
         if not every:
             samples = random.Random(f"{info.full_name} {dtype}").sample(samples, min(SHARE[dtype], len(samples)))
         trials += [trial for sample in samples for trial in _trials(info, sample)]

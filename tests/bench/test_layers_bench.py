@@ -6,7 +6,7 @@ from tilewright.bench import layers, runner
 from tilewright.tuning import timing
 
 
-def test_every_layer_checks_out_when_small(monkeypatch):
+def test_every_layer_checks_out_when_small(monkeypatch, slow):
     if not ON_GPU:
         monkeypatch.setattr(timing, "gpu_time", lambda call, repeats, spin_cycles: 1.0)
         monkeypatch.setattr(runner, "peak_bytes", lambda call: 2**20)

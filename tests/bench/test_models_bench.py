@@ -51,6 +51,7 @@ def _rows(group, **settings):
 
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
 @pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes", "architectures", "fine-tuning"])
+@pytest.mark.share(1)
 def test_each_group_runs_when_tiny(group, untimed, request):
     if group in ("models-decode", "models-convergence", "changing-shapes", "architectures", "fine-tuning"):
         request.getfixturevalue("slow")
@@ -59,11 +60,13 @@ def test_each_group_runs_when_tiny(group, untimed, request):
 
 
 @pytest.mark.parametrize(("group", "row"), [("changing-shapes", "prefill"), ("fine-tuning", "Gemma3")])
+@pytest.mark.share(1)
 def test_one_row_of_a_long_group_runs_alone(group, row, untimed):
     assert len(_rows(group, only=[row])) == 1
 
 
 @pytest.mark.parametrize("variant", ["empty", "cached", "no-wait", "warmed"])
+@pytest.mark.share(1)
 def test_each_way_of_waiting_runs_alone(variant, untimed, request):
     if variant in ("empty", "warmed"):
         request.getfixturevalue("slow")
@@ -74,7 +77,7 @@ def test_each_way_of_waiting_runs_alone(variant, untimed, request):
     assert ran == ["empty"] * (variant == "cached") + [variant, "stock"]
 
 
-def test_a_fresh_process_reports_its_progress_and_its_figures():
+def test_a_fresh_process_reports_its_progress_and_its_figures(slow):
     lines = []
     arguments = ["cached", "--tiny", "--requests=1", "--mode=all", f"--device={DEVICE}"]
     figures = waiting.figures_of([sys.executable, "-m", fresh_process.__name__, *arguments], lines.append)

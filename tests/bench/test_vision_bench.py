@@ -38,12 +38,14 @@ def test_resnets_convolutions_check_out(untimed):
     assert len(rows(vision_operators.convolutions, "7x7", "3x3/2, 128")[0]) == 4
 
 
-def test_a_step_is_checked_and_timed():
+def test_a_step_is_checked_and_timed(slow):
     rows(vision_models.steps, "ConvNeXt-T, channels last")
 
 
 @pytest.mark.parametrize("name", ["ResNet-50", "ViT", "BERT", "UNet", "generate"])
-def test_no_kernel_runs_but_ours(name):
+def test_no_kernel_runs_but_ours(name, request):
+    if name not in ("ResNet-50", "generate"):
+        request.getfixturevalue("slow")
     (row,), logged = rows(vision_models.own_kernels, name)
     assert not [line for line in logged if "unserved" in line or "of others" in line]
     assert row.figures["launches of others' kernels"][1] == 0

@@ -37,6 +37,7 @@ def _empty(*shape, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.share(24)
 def test_every_formula(family, request):
     """Each formula and static choice, for a seeded dtype and target or for all of them."""
     functions = [
@@ -135,6 +136,7 @@ TRAINING = {
 
 @targets
 @pytest.mark.parametrize("name", TRAINING)
+@pytest.mark.share(6)
 def test_reductions_rows_and_batches(target, name, request):
     if target is not random.Random(name).choice([SM90, GFX942]):
         request.getfixturevalue("slow")

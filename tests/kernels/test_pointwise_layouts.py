@@ -80,6 +80,7 @@ def test_a_write_touches_only_its_own_elements(small_tiles, data):
 @pytest.mark.parametrize(
     "shape", [(1, 256, 272), (3, 131, 257), (2, 3, 12_000), (2, 12_000, 3), (5, 16, 1024)], ids=str
 )
+@pytest.mark.share(5)
 def test_transposes_at_the_targets_own_tiles(shape, dtype):
     x = (randn(*shape).abs() * 20).to(dtype).transpose(1, 2)
     assert_agrees(served(x.contiguous), x.contiguous())

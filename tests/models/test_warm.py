@@ -89,7 +89,7 @@ def test_the_sampler_is_warmed_for_what_generate_may_return(options):
     assert dtypes[0] < dtypes[1]
 
 
-def test_the_workers_find_a_patched_models_binaries_from_its_config(built, tmp_path):
+def test_the_workers_find_a_patched_models_binaries_from_its_config(built, tmp_path, slow):
     model, backlog = patched("llama"), server.Backlog(workers.Progress())
     blueprint, recipient = blueprint_of(model, fuse_loss=True), workers.Recipient(SM90, tuned_winners(SM90, "sm90"))
     backlog.add(prefetch_tasks.start(blueprint, False, recipient, tmp_path / "done"))

@@ -34,6 +34,7 @@ def launched(target, x, **options):
 @pytest.mark.parametrize(
     ("depth", "is_packed"), [pytest.param(128, True, marks=pytest.mark.quick), (64, False), (256, False)]
 )
+@pytest.mark.share(1)
 def test_they_compile(depth, is_packed):
     boundaries = torch.empty(5, dtype=torch.int32, device="meta") if is_packed else None
     call = partial(tw.nn.attention, causal=True, cu_seqlens_q=boundaries, sinks=torch.empty(32, device="meta"))

@@ -145,6 +145,7 @@ def test_an_mlp_with_no_gate():
 
 
 @pytest.mark.parametrize(("inner", "interleaved"), [(128, False), (40, False), (72, True)])
+@pytest.mark.share(1)
 def test_experts_with_empty_slots_and_an_idle_expert(inner, interleaved):
     ids = torch.tensor([[0, 2], [2, -1], [3, 3], [0, 0]]).repeat(45, 1)
 

@@ -223,6 +223,7 @@ def test_opcheck(name):
 
 @every_sample
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.share(12)
 def test_one_graph_serves_every_token_count(name, backend):
     torch.compiler.reset()
     function = SAMPLES[name].function

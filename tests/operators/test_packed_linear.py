@@ -50,12 +50,14 @@ def test_unpacking_rounds_each_weight_once(form, dtype):
 
 @formats
 @pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.share(8)
 def test_a_linear_layer_and_its_gradients(form, rows):
     assert_linear(*FORMATS[form]((N, K)), rows)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("make", [fp8, int4, nf4, mxfp4])
+@pytest.mark.share(2)
 def test_other_dtypes(make, dtype):
     assert_linear(*make((N, K)), 1, dtype)
 
@@ -79,6 +81,7 @@ def test_an_order_of_columns():
 
 @pytest.mark.parametrize("make", [fp8, int4, nf4, mxfp4])
 @pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.share(3)
 def test_an_infinity_or_a_nan_stays_in_its_row_and_column(make, rows):
     weight, exact = make((N, K))
     x, grad = randn(rows, K, dtype=BF16), randn(rows, N, dtype=BF16)
@@ -138,6 +141,7 @@ def test_a_decode_steps_launch_takes_weights_that_are_alike():
 
 @pytest.mark.parametrize("form", FOR_EXPERTS)
 @pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.share(4)
 def test_experts(form, tokens):
     (gate_up, exact_up), (down, exact_down) = [FORMATS[form](shape) for shape in ((3, 384, 192), (3, 192, 192))]
     ids, x = torch.rand(tokens, 3, device=DEVICE).topk(2).indices, randn(tokens, 192, dtype=BF16)

@@ -50,6 +50,7 @@ class Server:
 
 
 @pytest.mark.parametrize(("page_size", "window"), [(64, None), (12, None), (64, 64), (12, 29), (4, 1)])
+@pytest.mark.share(2)
 def test_chunks_mixed_with_decoding(page_size, window):
     server = Server([142, 5, 40], page_size, window, torch.float16)
     for counts in [(70, 2, 0), (70, 1, 38), (1, 1, 1), (1, 1, 1)]:

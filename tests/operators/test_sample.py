@@ -92,6 +92,7 @@ def varied_rows(vocab, dtype=torch.bfloat16):
 
 
 @every_setting
+@pytest.mark.share(3)
 def test_every_setting(setting, small_tiles):
     logits = varied_rows(2600)
     assert_as_stock(logits, **options_for(setting, logits))
@@ -206,6 +207,7 @@ def test_options_and_lengths_share_binaries_and_plans():
 
 
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
+@pytest.mark.share(1)
 def test_it_compiles_without_spills(target):
     def step(logits, previous):
         return tw.nn.sample(logits, repetition_penalty=1.1, previous_tokens=previous)

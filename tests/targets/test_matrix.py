@@ -29,6 +29,7 @@ SHARE = [
 
 
 @pytest.mark.parametrize(("case", "target"), SHARE)
+@pytest.mark.share(12)
 def test_a_share(case, target, request):
     if target == "sm75" and "attention" in case:  # with no matrix instruction, it is slow to compile
         request.getfixturevalue("slow")

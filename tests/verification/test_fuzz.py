@@ -31,7 +31,7 @@ def test_a_short_run_finds_nothing(run):
     assert not failed and re.search(r"^30\d calls ran on our kernels.* 0 mismatches", output), output
 
 
-def test_a_short_run_of_our_own_functions_finds_nothing(run):
+def test_a_short_run_of_our_own_functions_finds_nothing(run, slow):
     failed, output = run("--calls", 6 * len(FUNCTIONS), "--only", "tw")
     assert not failed and f"in {len(FUNCTIONS)} of {len(FUNCTIONS)} families, with 0 mismatches" in output, output
 

@@ -30,6 +30,7 @@ def compiled(device):
 @pytest.mark.parametrize(
     "target", [pytest.param(SM90, marks=pytest.mark.quick), GFX942], ids=lambda target: target.name
 )
+@pytest.mark.share(1)
 def test_every_kernel_cross_compiles(target):
     given = layer(64)
     product = {"x": given["x"], "w": given["gate_up"].mT, "row_scale": empty(64), "groups": given["ids"][:8, 0]}

@@ -90,6 +90,7 @@ def test_dtypes(target, dtype):
 
 
 @pytest.mark.parametrize("activation", BUILT_IN)
+@pytest.mark.share(4)
 def test_epilogues_in_training(activation, request):
     place = list(BUILT_IN).index(activation)
     for target in (SM90, GFX942) if place % 3 == 0 or request.config.getoption("--every-sample") else (SM90,):

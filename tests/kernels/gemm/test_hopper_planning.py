@@ -94,6 +94,7 @@ FORMS = {
 
 @pytest.mark.quick
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.share(3)
 def test_it_compiles_with_its_products_in_flight(form):
     function, pins = FORMS[form]
     found = launches(function, warp_specialized=True, **pins)

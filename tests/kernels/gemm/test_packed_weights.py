@@ -48,6 +48,7 @@ def test_every_mxfp4_value_at_the_edges_of_the_scale(kernel, dtype):
 
 @kernels
 @dtypes
+@pytest.mark.share(5)
 def test_block_fp8_at_the_edges_of_the_scale(kernel, dtype):
     scales = tensor([0, 2.0**-149, 2.0**-126, 1e-7, 300, -3e38, torch.inf, torch.nan]).reshape(1, -1, 1)
     values = torch.zeros(1, 8 * 128, 144, dtype=torch.uint8, device=DEVICE)

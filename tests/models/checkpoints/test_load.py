@@ -86,6 +86,7 @@ def test_it_reads_each_scheme_and_saves_what_it_read(scheme, model_type, tmp_pat
         ("compressed mxfp4", "qwen2"),
     ],
 )
+@pytest.mark.share(2)
 def test_results_and_gradients(scheme, model_type, tmp_path):
     packed, plain = save_quantised(tmp_path, scheme, small_model(model_type))
     assert_same_function(load(packed), stock(plain))

@@ -54,10 +54,12 @@ def plain(tmp_path_factory):
 
 
 @pytest.mark.parametrize("quantize", ["fp8", "int4", "nf4", "mxfp4"])
+@pytest.mark.share(2)
 def test_packing(quantize, plain):
     assert_loads_within_the_bound(plain, quantize=quantize)
 
 
 @pytest.mark.parametrize("scheme", ["gptq, ordered", "awq"])
+@pytest.mark.share(1)
 def test_converting(scheme, tmp_path):
     assert_loads_within_the_bound(save_quantised(tmp_path, scheme, larger_model("llama"))[0])

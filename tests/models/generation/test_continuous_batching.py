@@ -78,6 +78,7 @@ def graphs(monkeypatch):
     ("family", "changes"),
     [("llama", {}), ("mistral", {}), ("qwen3", SLIDING), ("gpt_oss", SLIDING), ("gemma2", SLIDING)],
 )
+@pytest.mark.share(2)
 def test_chunked_prompts_and_decoding_give_stocks_tokens(family, changes):
     model, stock = twins(family, **changes)
     assert_same(generate(model), generate(stock))

@@ -52,6 +52,7 @@ def on_both_versions(*chosen):
 
 
 @pytest.mark.parametrize("model_type", on_both_versions("gemma2", "gemma4_text", "qwen3_next", "deepseek_v3"))
+@pytest.mark.share(6)
 def test_a_causal_model_trains(model_type):
     stock = causal_model(model_type)
     assert_all_fused(stock, text_inputs(stock), CAUSAL[model_type][0])

@@ -33,6 +33,7 @@ def test_a_training_step_on_a_padded_batch(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.share(4)
 def test_generate(family):
     model, stock = twins(family)
     expected = generated_logits(stock, input_ids=tokens())

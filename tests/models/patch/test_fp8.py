@@ -129,6 +129,7 @@ def test_autocast_keeps_float32_gradients():
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_moe"])
+@pytest.mark.share(1)
 def test_checkpointing_changes_no_bit(family):
     model = twins(family, use_cache=False)[0]
     expected, products = loss_and_gradients(model), tw.report(reset=True).ran["tilewright::fp8_product"]
@@ -165,7 +166,7 @@ def test_layers_with_adapters_are_left():
     assert loss_and_gradients(model)["loss"].isfinite() and layers_that_ran() >= FUSED
 
 
-def test_torch_compile_keeps_fp8():
+def test_torch_compile_keeps_fp8(slow):
     model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16, bias=False)).to(DEVICE)
     tw.patch(model, fp8=True)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")

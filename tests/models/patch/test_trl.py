@@ -54,6 +54,7 @@ def test_dpo_with_capped_logits(tmp_path):
 
 
 @pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.oldest_transformers)])
+@pytest.mark.share(1)
 def test_grpo_replays_one_graph_while_the_weights_change(bf16, tmp_path, monkeypatch):
     def reward(completion_ids, **_):
         rollouts.append(completion_ids)
