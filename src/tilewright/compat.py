@@ -192,3 +192,7 @@ def hide_from_dynamo(function: _Function) -> _Function:
 
 def convolves_in_tf32() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+# Since torch 2.14 the kernel copies a strided argument. Before, its callers did, and it refused or misread one.
+GROUP_NORM_TAKES_ANY_STRIDES = torch.__version__ >= "2.14.0.dev"

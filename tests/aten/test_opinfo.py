@@ -37,6 +37,7 @@ EXPECTED_DECLINES = {
     "slices along a dimension are not served",
     "bfloat16 is not served",
     "several samples are asked for",
+    "a number is outside the range that the kernel serves",  # logit's eps
 }
 
 

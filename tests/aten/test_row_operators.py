@@ -6,7 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU, DryDevice, current_device, ours, randn, served, standing_in, tensor, with_target
+from support import (
+    DEVICE,
+    ON_GPU,
+    DryDevice,
+    current_device,
+    ours,
+    randn,
+    run_ours,
+    served,
+    standing_in,
+    tensor,
+    with_target,
+)
 from support.bounds import bounds_checked
 from support.compare import assert_agrees, in_float64
 
@@ -119,6 +131,18 @@ def test_only_long_rows_that_are_equally_misaligned_in_all_tensors_are_peeled():
 def test_layer_norm_far_from_zero(width, small_tiles):
     x = (1e5 + torch.arange(width, device=DEVICE) % 2 * 2).expand(5, width)
     torch.testing.assert_close(served(F.layer_norm, x, [width]), x - (1e5 + 1), atol=0.02, rtol=0)
+
+
+def test_group_norm_serves_a_strided_input_and_an_expanded_gradient():
+    x, weight = randn(2, 4, 5, 3).mT.requires_grad_(), randn(8)[::2].requires_grad_()
+
+    def call(x, weight):
+        y = F.group_norm(x, 2, weight)
+        return y, *torch.autograd.grad(y, (x, weight), y.new_tensor([1, 2, -1, 0, 3]).expand_as(y))
+
+    actual, report = run_ours(call, x, weight)
+    assert report.ran["native_group_norm"] == report.ran["native_group_norm_backward"] == 1
+    torch.testing.assert_close(actual, call(x, weight), check_stride=True, atol=1e-4, rtol=1e-4)
 
 
 def test_group_norm():

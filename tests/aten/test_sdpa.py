@@ -136,6 +136,7 @@ def test_decoding_is_served_in_fast_mode():
 
 
 @pytest.mark.skipif(ON_GPU, reason="the rule is the same for every kernel")
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="PyTorch refuses a mask together with is_causal")
 def test_a_causal_query_that_sees_only_padding_gets_pytorchs_answer():
     tensors, mask = inputs(5, 5, key_heads=2), torch.tensor([[-1e9, -1e9, 0, 0, 0]])
     stock = F.scaled_dot_product_attention(*tensors, mask, is_causal=True)

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -121,7 +122,7 @@ def test_layouts_and_inputs_are_checked_too(planner, found):
 
 def test_serving_what_pytorch_refuses_is_a_mismatch():
     with planted("neg", lambda p, x: p.empty(x.shape, x.dtype)):
-        assert "PyTorch raises RuntimeError: Negation" in mismatch(torch.neg, tensor([True]))
+        assert re.search(r"PyTorch raises \w+Error: Negation", mismatch(torch.neg, tensor([True])))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

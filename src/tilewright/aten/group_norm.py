@@ -13,6 +13,7 @@ from triton.language.extra import libdevice
 
 from tilewright.aten.norms import AFFINE_GRADIENTS, wanted_sums
 from tilewright.aten.statistics import welford_state
+from tilewright.compat import GROUP_NORM_TAKES_ANY_STRIDES
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.layout import contiguous_strides, is_contiguous
@@ -20,7 +21,9 @@ from tilewright.core.spec import Shape
 from tilewright.kernels import reduction
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
+from tilewright.kernels.movement.views import suggests_channels_last
 from tilewright.kernels.pointwise import Value, tiling
+from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.reduction import Reduction
 
@@ -65,6 +68,14 @@ def _view(tensor: Spec, *shape: int) -> Spec:
     return tensor._replace(shape=shape, strides=contiguous_strides(shape))
 
 
+def _packed(p: Planner, x: Spec, *others: Spec | None) -> list[Any]:
+    """Contiguous copies, where PyTorch's kernel would make them. Only a GPU's never keeps channels last."""
+    keeps_layout = p.target.device_type != "cuda" and suggests_channels_last(x)
+    if keeps_layout or not GROUP_NORM_TAKES_ANY_STRIDES:
+        return [x, *others]
+    return [each and contiguous(p, each) for each in (x, *others)]
+
+
 def _grouped_shape(x: Spec, sizes: Sequence[int], *others: Spec | None) -> Shape:
     batch, channels, pixels, groups = sizes
     require_dtypes([x], FLOATS)
@@ -85,6 +96,7 @@ def _per_channel(tensor: Spec | None, shape: Shape, default: Scalar) -> Spec | S
 def plan_group_norm(p: Planner, x: Spec, weight: Spec | None, bias: Spec | None, *rest: Any) -> tuple[Spec, ...]:
     *sizes, eps = rest
     shape, compute = _grouped_shape(x, sizes, weight, bias), compute_dtype(x.dtype)
+    x, weight, bias = _packed(p, x, weight, bias)
     y, mean, rstd = p.empty(x.shape, x.dtype), p.empty(shape[:2], x.dtype), p.empty(shape[:2], x.dtype)
     statistics = [p.empty((*shape[:2], 1, 1), compute) for _ in range(2)]
     x = _view(x, *shape)
@@ -104,6 +116,7 @@ def plan_backward(
     if not weight and (needs_weight or needs_bias):
         raise Decline("the gradient of a missing weight or bias is asked for")
     _, channels, _, _ = sizes
+    x, grad, weight = _packed(p, x, grad, weight)
     grad_x = p.empty(x.shape, x.dtype) if needs_x else None
     grad_affine = [p.empty((channels,), x.dtype) if needed else None for needed in (needs_weight, needs_bias)]
     grad, x = _view(grad, *shape), _view(x, *shape)
