@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that we use, so that a new release of it can break only this module.
+"""The private names of PyTorch that we use, and what differs by release, so that a new one breaks only this module.
 
 Most are plain aliases, because Dynamo recognises them by identity. runtime/native/registration.h has the two in C++.
 """
@@ -196,3 +196,4 @@ def convolves_in_tf32() -> bool:
 
 # Since torch 2.14 the kernel copies a strided argument. Before, its callers did, and it refused or misread one.
 GROUP_NORM_TAKES_ANY_STRIDES = torch.__version__ >= "2.14.0.dev"
+CLAMP_HAS_GRADIENT_AT_BOUNDS = torch.__version__ < "2.14.0.dev"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.compat import CLAMP_HAS_GRADIENT_AT_BOUNDS
 from tilewright.kernels.lang import math as tm
 
 _PEAK_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
@@ -21,6 +22,7 @@ _GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
 # The constants of gpt-oss's gate.
 _CLAMP = tl.constexpr(7.0)
+_INCLUDES_BOUND = tl.constexpr(CLAMP_HAS_GRADIENT_AT_BOUNDS)
 _STEEPNESS = tl.constexpr(1.702)
 
 
@@ -136,7 +138,12 @@ def clamped_swiglu_backward(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> 
     clamped_gate, clamped_up = _clamped(gate, up)
     grad_gate = silu_backward(grad * (clamped_up + 1), clamped_gate * _STEEPNESS)
     grad_up = grad * clamped_gate * tl.sigmoid(clamped_gate * _STEEPNESS)
-    return tl.where(gate <= _CLAMP, grad_gate, 0), tl.where(tl.abs(up) <= _CLAMP, grad_up, 0)
+    return tl.where(_has_gradient(gate), grad_gate, 0), tl.where(_has_gradient(tl.abs(up)), grad_up, 0)
+
+
+@triton.jit
+def _has_gradient(x: tl.tensor) -> tl.tensor:
+    return x <= _CLAMP if _INCLUDES_BOUND else x < _CLAMP
 
 
 @triton.jit
