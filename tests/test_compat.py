@@ -1,6 +1,8 @@
 """Each private name of PyTorch does what we use it for, and no other module names one."""
 
 import ast
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -357,3 +359,11 @@ def test_a_function_can_be_applied_without_its_wrapper():
 
 def test_cudnn_convolves_in_tf32_by_default():
     assert compat.convolves_in_tf32()
+
+
+def test_what_differs_by_release():
+    x = torch.tensor(7.0, requires_grad=True)
+    assert torch.autograd.grad(x.clamp(max=7), x)[0].item() == compat.CLAMP_HAS_GRADIENT_AT_BOUNDS
+    strided = partial(torch.native_group_norm, torch.randn(2, 4, 6)[..., ::2], None, None, 2, 4, 3, 2, 1e-5)
+    with nullcontext() if compat.GROUP_NORM_TAKES_ANY_STRIDES else pytest.raises(RuntimeError):
+        strided()

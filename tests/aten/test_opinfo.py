@@ -176,6 +176,7 @@ def _reasons(report):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("info", OPINFOS, ids=lambda info: info.full_name)
+@pytest.mark.share(110)
 def test_samples(info, request):
     trials, every = [], request.config.getoption("--every-sample")
     for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, DEVICE)):

@@ -191,6 +191,7 @@ def test_fast_mode_takes_long_sorts_only_with_ptx():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("length", [4096, 5000])
+@pytest.mark.share(1)
 def test_the_largest_radix_tiles_fit_in_shared_memory(length):
     """Triton counts only its own share, and a launch fails if the two pass 48 KiB."""
     launch = _launches(SM90, randn(length).double().sort)[-1]

@@ -10,8 +10,7 @@ pytestmark = pytest.mark.skipif(not current_device().target.gemm.fp8_dtypes, rea
 
 
 @pytest.mark.parametrize("name", ["Qwen3-MoE", "torchao", "loss"])
-@pytest.mark.share(1)
-def test_each_row_can_be_measured_alone(name):
+def test_each_row_can_be_measured_alone(name, slow):
     peers = [pytest.importorskip("torchao").__name__] if name == "torchao" else []
     (row,) = fp8_training.measure(Bench("fp8-training", peers=peers, device=DEVICE, tiny=True, only=[name]))
     assert isinstance(row, Row), row.error

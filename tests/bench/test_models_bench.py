@@ -66,8 +66,7 @@ def test_one_row_of_a_long_group_runs_alone(group, row, untimed):
 
 
 @pytest.mark.parametrize("variant", ["empty", "cached", "no-wait", "warmed"])
-@pytest.mark.share(1)
-def test_each_way_of_waiting_runs_alone(variant, untimed, request):
+def test_each_way_of_waiting_runs_alone(variant, untimed, request, slow):
     if variant in ("empty", "warmed"):
         request.getfixturevalue("slow")
     lines = []

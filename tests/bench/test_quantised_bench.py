@@ -38,7 +38,7 @@ def test_both_qlora_steps_check_out_when_tiny(slow):
     assert_measured(rows("QLoRA"), 2)
 
 
-def test_wrong_packed_weights_are_never_timed(monkeypatch):
+def test_wrong_packed_weights_are_never_timed(monkeypatch, slow):
     real = quantised.PackedLinear
     monkeypatch.setattr(quantised, "PackedLinear", lambda w, *rest: real(w._replace(values=~w.values), *rest))
     (row,) = rows("int4, batch 1")

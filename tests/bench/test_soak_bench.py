@@ -11,8 +11,7 @@ pytest.importorskip("transformers")
 
 
 @pytest.mark.parametrize(("job", "leak_mib"), [("generate", 0), ("fine-tuning", 100), ("LoRA", 0)])
-@pytest.mark.share(1)
-def test_a_short_soak_says_whether_memory_is_flat(job, leak_mib, monkeypatch, request):
+def test_a_short_soak_says_whether_memory_is_flat(job, leak_mib, monkeypatch, request, slow):
     if job == "LoRA":
         request.getfixturevalue("slow")
     sizes, stored = count(1000 * MIB, leak_mib * MIB), []

@@ -27,7 +27,7 @@ def untimed(monkeypatch):
     monkeypatch.setattr(timing, "gpu_time", lambda call: 1.0)
 
 
-def test_the_fifteen_cases_check_out(untimed):
+def test_the_fifteen_cases_check_out(untimed, slow):
     drawn = () if ON_GPU else ("dropout", "randn_like", "multinomial")  # the CPU has another stream
     assert len(vision_operators.CASES) == 15
     rows(vision_operators.operators, *[name for name in vision_operators.CASES if name not in drawn])

@@ -59,6 +59,7 @@ def _whole_storage(x):
 
 @seeded
 @given(st.data())
+@pytest.mark.share(1)
 def test_values_and_strides_of_a_new_result(small_tiles, data):
     shape = data.draw(shapes)
     x = data.draw(views(shape))

@@ -212,6 +212,7 @@ def test_nothing_lacks_a_sample():
 
 
 @pytest.mark.parametrize("name", SAMPLES | PRIVATE)
+@pytest.mark.share(12)
 def test_opcheck(name):
     assert own_calls(name)
     for overload, args in own_calls(name).items():

@@ -120,6 +120,7 @@ def test_strides(view):
 
 @pytest.mark.parametrize("top_k", [None, 3])
 @pytest.mark.parametrize(("top_p", "kept"), [(0.5, 4), (0.3, 3), (0.25, 2), (1e-9, 1)])
+@pytest.mark.share(3)
 def test_top_p_keeps_the_last_of_a_group_of_ties(top_k, top_p, kept):
     tied = [3, 4, 127, 128, 200, 300, 301, 390]
     logits = torch.full((24, 400), -INF, device=DEVICE)

@@ -65,6 +65,7 @@ def test_the_reported_sum(how):
 @pytest.mark.parametrize("how", ["jit.trace", "make_fx"])
 @pytest.mark.parametrize("with_gradients", [False, True])
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.share(3)
 def test_every_operator(name, with_gradients, how):
     operator = DIFFERENTIABLE[name]
     call = operator.declaration.sample(declared_cases.Preset(Case(name, dtype=torch.float32), DEVICE))

@@ -74,6 +74,7 @@ def test_tma_paths(path):
 
 @targets
 @pytest.mark.parametrize("dtype", ["float16", "float32", "tf32", "float64", "fp8"])
+@pytest.mark.share(5)
 def test_dtypes(target, dtype):
     special = {"tf32": torch.float32, "fp8": min(target.gemm.fp8_dtypes, key=str)}
     scales = {"x_scale": empty(128, 1, dtype=torch.float32), "w_scale": empty(128, dtype=torch.float32)}

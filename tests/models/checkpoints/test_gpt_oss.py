@@ -30,7 +30,7 @@ def unpacked(path):
     return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, **options).float().to(DEVICE)
 
 
-def test_it_trains_through_experts_that_are_never_unpacked(checkpoint):
+def test_it_trains_through_experts_that_are_never_unpacked(checkpoint, slow):
     model, reference = tw.moe.load_gpt_oss(checkpoint, dtype=torch.float32).to(DEVICE), unpacked(checkpoint)
     reference.get_submodule(EXPERTS).requires_grad_(False)
     actual = logits_and_gradients(model)

@@ -121,6 +121,7 @@ def test_a_delta_net_keeps_packed_documents_apart():
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.share(2)
 def test_no_causal_type_differs_from_stock(model_type, request):
     if MODEL_TYPES.index(model_type) % 40 != 2 and not request.config.getoption("--every-sample"):
         pytest.skip("runs with --every-sample")

@@ -58,7 +58,7 @@ def test_a_hook_does_not_run_twice():
     assert seen == [1] and verification.agreed["patched LlamaMLP"] and "hooks inside" in str(verification)
 
 
-def test_run_patches_what_a_script_loads_or_builds(tmp_path):
+def test_run_patches_what_a_script_loads_or_builds(tmp_path, slow):
     stock_model().save_pretrained(tmp_path)
     (script := tmp_path / "script.py").write_text(f"""
 import torch, transformers

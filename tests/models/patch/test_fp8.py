@@ -54,6 +54,7 @@ def assert_equal(found, expected):
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt_neox", "qwen3_moe", "gpt_oss"])
+@pytest.mark.share(2)
 def test_a_step_is_near_stocks_and_fuses_the_activation(family):
     model, stock, _ = twins(family)
     found = loss_and_gradients(model)
