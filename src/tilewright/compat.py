@@ -196,4 +196,5 @@ def convolves_in_tf32() -> bool:
 
 # Since torch 2.14 the kernel copies a strided argument. Before, its callers did, and it refused or misread one.
 GROUP_NORM_TAKES_ANY_STRIDES = torch.__version__ >= "2.14.0.dev"
+# Since torch 2.14 an input that equals a bound gets a gradient of zero.
 CLAMP_HAS_GRADIENT_AT_BOUNDS = torch.__version__ < "2.14.0.dev"

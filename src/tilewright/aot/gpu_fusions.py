@@ -13,6 +13,7 @@ from tilewright.compat import below_autograd
 from tilewright.core.dtypes import HALVES, compute_dtype
 from tilewright.core.spec import spec_of
 from tilewright.kernels.movement.views import suggests_channels_last
+from tilewright.kernels.random.planning import matches_pytorch
 from tilewright.targets import Target
 
 aten = torch.ops.aten
@@ -22,7 +23,7 @@ class GpuFusions(TorchFunctionMode):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self._has_cudnn = target.backend == "cuda"
-        self._draws_as_pytorch = bool(target.random_blocks)
+        self._draws_as_pytorch = matches_pytorch(target)
         self._prefers_cudnn = self._has_cudnn and target.arch in (90, 100)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -61,11 +61,11 @@ class _Convolution:
         self.shape = (x.shape[0], outputs, *map(self._size, self._axes, x.shape[2:], weight.shape[2:], extra))
         if min(*self.shape, *x.shape, *weight.shape) < 1:
             raise Decline("a tensor or the result is empty")
-        _require_int32_offsets(x, weight, x._replace(shape=self.shape))
+        call = Correlation(x._replace(shape=self.shape), x, weight, self._axes)
+        _require_int32_offsets(call.out, x, weight)
         self._is_channels_last = _gives_channels_last(p, x, weight)
         is_depthwise = inputs == groups and outputs == groups and groups > 1
         self._is_direct = is_depthwise and max(weight.shape[2:]) <= depthwise.MOST_TAPS
-        call = Correlation(x._replace(shape=self.shape), x, weight, self._axes)
         self._is_planar = groups == 1 and not self._is_channels_last and pointwise.serves(call)
         if p.policy.mode == "fast" and not (p.target.gemm.measured and self._wins(call, wants_input)):
             raise Decline("the vendor's library is quicker, or has not been timed, on this class of convolution")

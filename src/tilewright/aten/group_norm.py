@@ -68,8 +68,8 @@ def _view(tensor: Spec, *shape: int) -> Spec:
     return tensor._replace(shape=shape, strides=contiguous_strides(shape))
 
 
-def _packed(p: Planner, x: Spec, *others: Spec | None) -> list[Any]:
-    """Contiguous copies, where PyTorch's kernel would make them. Only a GPU's never keeps channels last."""
+def _made_contiguous(p: Planner, x: Spec, *others: Spec | None) -> list[Any]:
+    """Copies strided arguments, as PyTorch's kernel does. Off CUDA it keeps channels last, and `_view` declines."""
     keeps_layout = p.target.device_type != "cuda" and suggests_channels_last(x)
     if keeps_layout or not GROUP_NORM_TAKES_ANY_STRIDES:
         return [x, *others]
@@ -96,7 +96,7 @@ def _per_channel(tensor: Spec | None, shape: Shape, default: Scalar) -> Spec | S
 def plan_group_norm(p: Planner, x: Spec, weight: Spec | None, bias: Spec | None, *rest: Any) -> tuple[Spec, ...]:
     *sizes, eps = rest
     shape, compute = _grouped_shape(x, sizes, weight, bias), compute_dtype(x.dtype)
-    x, weight, bias = _packed(p, x, weight, bias)
+    x, weight, bias = _made_contiguous(p, x, weight, bias)
     y, mean, rstd = p.empty(x.shape, x.dtype), p.empty(shape[:2], x.dtype), p.empty(shape[:2], x.dtype)
     statistics = [p.empty((*shape[:2], 1, 1), compute) for _ in range(2)]
     x = _view(x, *shape)
@@ -116,7 +116,7 @@ def plan_backward(
     if not weight and (needs_weight or needs_bias):
         raise Decline("the gradient of a missing weight or bias is asked for")
     _, channels, _, _ = sizes
-    x, grad, weight = _packed(p, x, grad, weight)
+    x, grad, weight = _made_contiguous(p, x, grad, weight)
     grad_x = p.empty(x.shape, x.dtype) if needs_x else None
     grad_affine = [p.empty((channels,), x.dtype) if needed else None for needed in (needs_weight, needs_bias)]
     grad, x = _view(grad, *shape), _view(x, *shape)
