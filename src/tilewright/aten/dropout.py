@@ -1,4 +1,4 @@
-"""Dropout's forward."""
+"""Dropout and its backward."""
 
 from __future__ import annotations
 
@@ -8,12 +8,16 @@ import triton
 import triton.language as tl
 
 from tilewright.aten.copies import empty_like
-from tilewright.core import Decline, Planner, Scalar, Spec, op
+from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.kernels import random
 from tilewright.kernels.lang.philox import words_below
+from tilewright.kernels.movement.views import dense_strides, suggests_channels_last
+from tilewright.kernels.pointwise import Mask, Param, Promote, Value, formula
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.random import Distribution, sources
+
+aten = torch.ops.aten
 
 
 @triton.jit
@@ -23,7 +27,7 @@ def dropout(word: tl.tensor, inputs: tl.tuple, params: tl.tuple, DTYPE: tl.const
     return inputs[0] * tl.where(kept, scale, 0), kept  # a dropped infinity becomes NaN, as in PyTorch
 
 
-@op(torch.ops.aten.native_dropout.default, static=["p"], draws=True)
+@op(aten.native_dropout.default, static=["p"], draws=True)
 def native_dropout(p: Planner, x: Spec, rate: float, train: bool | None) -> tuple[Spec, Spec]:
     require_dtypes([x], FLOATS)
     if train is False or not 0 <= rate < 1:
@@ -33,3 +37,17 @@ def native_dropout(p: Planner, x: Spec, rate: float, train: bool | None) -> tupl
     params = Scalar(words_below(keep), torch.int64), Scalar(1 / keep, compute_dtype(x.dtype))
     random.dropout(p, Distribution(sources.words, dropout, params), outputs, x)
     return outputs
+
+
+@formula(FLOATS, Promote.NONE)
+def dropout_gradient(grad: Value, kept: Mask, scale: Param) -> Value:
+    return kept.to(grad.dtype) * grad * scale
+
+
+@op(aten.native_dropout_backward.default)
+def dropout_backward(p: Planner, grad: Spec, kept: Spec, scale: Number) -> Spec:
+    if grad.shape != kept.shape:
+        raise Decline("the mask's shape is not the gradient's")
+    # PyTorch's GPU kernel gives a contiguous or channels-last result, and its CPU kernel the layout of `grad * kept`.
+    strides = dense_strides(grad.shape, suggests_channels_last(grad))
+    return dropout_gradient(p, grad, kept, scale, strides=None if p.target.device_type == "cpu" else strides)

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilewright.aten.losses import MEAN, NONE, SUM
-from tilewright.aten.sums import mean_factor
+from tilewright.aten.nll_loss import MEAN, NONE, SUM
+from tilewright.aten.sums import mean_factor, scaled
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype, limits
 from tilewright.core.layout import broadcasts_to, contiguous_strides, like_strides, result_strides
@@ -21,7 +21,7 @@ from tilewright.kernels import reduction
 from tilewright.kernels.assertion import tilewright_assert
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
-from tilewright.kernels.pointwise import tiling
+from tilewright.kernels.pointwise import Promote, Value, formula, tiling
 from tilewright.kernels.pointwise.formula import require_dtypes, result_for
 from tilewright.kernels.reduction import Reduction
 
@@ -69,9 +69,9 @@ def _operands(x: Spec, extras: Sequence[Spec | Number | float | None]) -> list[S
     return [each if isinstance(each, Spec) else Scalar(1 if each is None else each, compute) for each in extras]
 
 
-def _map(p: Planner, formula: Any, out: Spec, *inputs: Spec | Number | float | None) -> Spec:
+def _map(p: Planner, function: Any, out: Spec, *inputs: Spec | Number | float | None) -> Spec:
     dtypes = (compute_dtype(out.dtype),) * (1 + len(inputs))
-    tiling.launch(p, formula, [out], _operands(out, inputs), dtypes)
+    tiling.launch(p, function, [out], _operands(out, inputs), dtypes)
     return out
 
 
@@ -100,9 +100,9 @@ def _loss(
 ) -> Spec:
     """`functions` are the formula and its reduction's transform. `strides` are those of a loss for each element."""
     _require_alike(x, target, extras, mode)
-    formula, transform = functions
+    function, transform = functions
     if mode == NONE:
-        return _map(p, formula, result_for(p, out, x.shape, x.dtype, strides), x, target, *extras)
+        return _map(p, function, result_for(p, out, x.shape, x.dtype, strides), x, target, *extras)
     if out:
         raise Decline("PyTorch resizes the output to the input's shape first")
     loss = p.empty((), x.dtype)
@@ -112,7 +112,7 @@ def _loss(
 
 def _backward(
     p: Planner,
-    formula: Any,
+    function: Any,
     grad: Spec,
     x: Spec,
     target: Spec,
@@ -121,12 +121,12 @@ def _backward(
     strides: Shape | None,
     out: Spec | None,
 ) -> Spec:
-    """`formula` takes the input, the target, the extras, the gradient and the factor of the sum."""
+    """`function` takes the input, the target, the extras, the gradient and the factor of the sum."""
     _require_alike(x, target, [grad, *extras], mode)
     if not x.numel:
         raise Decline("the input is empty")
     result = result_for(p, out, x.shape, x.dtype, strides)
-    return _map(p, formula, result, x, target, *extras, grad, 1 / x.numel if mode == MEAN else 1.0)
+    return _map(p, function, result, x, target, *extras, grad, 1 / x.numel if mode == MEAN else 1.0)
 
 
 @triton.jit
@@ -184,11 +184,11 @@ def smooth_l1_loss(p: Planner, x: Spec, target: Spec, mode: int, beta: Number, o
 
 
 def _threshold_backward(
-    formula: Any, p: Planner, grad: Spec, x: Spec, target: Spec, mode: int, threshold: Number, out: Spec | None = None
+    function: Any, p: Planner, grad: Spec, x: Spec, target: Spec, mode: int, threshold: Number, out: Spec | None = None
 ) -> Spec:
     _require_threshold(p, threshold, x)
     strides = _iterator_strides(x, target, grad) if out else contiguous_strides(x.shape)
-    return _backward(p, formula, grad, x, target, [threshold], mode, strides, out)
+    return _backward(p, function, grad, x, target, [threshold], mode, strides, out)
 
 
 op(aten.huber_loss_backward.default, aten.huber_loss_backward.out)(partial(_threshold_backward, huber_backward))
@@ -298,3 +298,44 @@ def binary_cross_entropy_backward(
     p: Planner, grad: Spec, x: Spec, target: Spec, weight: Spec | None, mode: int
 ) -> Spec:
     return _backward(p, log_loss_backward, grad, x, target, [weight], mode, like_strides(x), None)
+
+
+@formula(FLOATS)
+def squared_error(x: Value, target: Value) -> Value:
+    return (x - target) * (x - target)
+
+
+@triton.jit
+def squared_errors(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
+    x, target = values
+    return ((x - target) * (x - target),)
+
+
+@op(aten.mse_loss.default, accumulates=True)
+def mse_loss(p: Planner, x: Spec, target: Spec, mode: int) -> Spec:
+    """Unlike the losses above, it promotes an input and a target of different dtypes."""
+    if mode == NONE:
+        return squared_error(p, x, target)
+    require_dtypes([x, target], FLOATS)
+    if x.shape != target.shape or mode not in (MEAN, SUM):
+        raise Decline("the target broadcasts, or the reduction is unknown")
+    dtype = torch.promote_types(x.dtype, target.dtype)
+    loss, compute = p.empty((), dtype), compute_dtype(dtype)
+    kind, factor = Reduction(states.add, squared_errors, scaled), mean_factor(x.numel if mode == MEAN else 1, compute)
+    dims = range(len(x.shape))
+    reduction.launch(p, kind, [loss], [x, target], dims, (dtype, dtype), (Scalar(0, compute),), (factor,))
+    return loss
+
+
+@formula(FLOATS, Promote.NONE)
+def squared_error_backward(x: Value, target: Value, grad: Value, scale: Value) -> Value:
+    return scale * (x - target) * grad
+
+
+@op(aten.mse_loss_backward.default)
+def mse_loss_backward(p: Planner, grad: Spec, x: Spec, target: Spec, mode: int) -> Spec:
+    if x.shape != target.shape or grad.shape not in (x.shape, ()) or x.numel == 0:
+        raise Decline("the input is empty, or is broadcast")
+    return squared_error_backward(
+        p, x, target, grad, 2 / x.numel if mode == MEAN else 2.0, out=p.empty(x.shape, x.dtype)
+    )

@@ -1,4 +1,4 @@
-"""Piecewise linear and quadratic activations and their backwards, and dropout's backward."""
+"""Piecewise linear and quadratic activations and their backwards."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from tilewright.core import Decline, Number, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS, NUMERIC
 from tilewright.core.layout import broadcast_shape, like_strides
 from tilewright.kernels.lang import math as tm
-from tilewright.kernels.movement.views import dense_strides, suggests_channels_last
-from tilewright.kernels.pointwise import Destination, Fill, Mask, Param, Promote, Value, forms, formula, pointwise
+from tilewright.kernels.pointwise import Destination, Fill, Param, Promote, Value, forms, formula, pointwise
 
 aten = torch.ops.aten
 
@@ -141,17 +140,3 @@ def shrink_towards_zero(x: Value, amount: Fill) -> Value:
 def softshrink(p: Planner, x: Spec, amount: Number, out: Destination = None) -> Spec:
     p.require(amount, 0, math.inf)
     return shrink_towards_zero(p, x, amount, out=out)
-
-
-@formula(FLOATS, Promote.NONE)
-def dropout_gradient(grad: Value, kept: Mask, scale: Param) -> Value:
-    return kept.to(grad.dtype) * grad * scale
-
-
-@op(aten.native_dropout_backward.default)
-def dropout_backward(p: Planner, grad: Spec, kept: Spec, scale: Number) -> Spec:
-    if grad.shape != kept.shape:
-        raise Decline("the mask's shape is not the gradient's")
-    # PyTorch's GPU kernel gives a contiguous or channels-last result, and its CPU kernel the layout of `grad * kept`.
-    strides = dense_strides(grad.shape, suggests_channels_last(grad))
-    return dropout_gradient(p, grad, kept, scale, strides=None if p.target.device_type == "cpu" else strides)

@@ -1,4 +1,4 @@
-"""nll_loss of rows and of images, mse_loss, and their backwards."""
+"""nll_loss of rows and of images, and their backwards."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from tilewright.aten.fills import fill
-from tilewright.aten.sums import mean_factor, scaled
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.layout import is_contiguous, like_strides
@@ -17,7 +16,6 @@ from tilewright.kernels import pixel_loss, reduction
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
 from tilewright.kernels.nll_loss import Labelled, grid_for, tilewright_nll_loss, tilewright_nll_loss_backward
-from tilewright.kernels.pointwise import Promote, Value, formula
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.reduction import Reduction
 
@@ -120,43 +118,3 @@ def nll_loss2d_backward(
     labels = _pixel_labels(p, x, target, weight, ignored)
     pixel_loss.launch_backward(p, result, grad, total if mode == MEAN else None, labels)
     return result
-
-
-@formula(FLOATS)
-def squared_error(x: Value, target: Value) -> Value:
-    return (x - target) * (x - target)
-
-
-@triton.jit
-def squared_errors(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
-    x, target = values
-    return ((x - target) * (x - target),)
-
-
-@op(aten.mse_loss.default, accumulates=True)
-def mse_loss(p: Planner, x: Spec, target: Spec, mode: int) -> Spec:
-    if mode == NONE:
-        return squared_error(p, x, target)
-    require_dtypes([x, target], FLOATS)
-    if x.shape != target.shape or mode not in (MEAN, SUM):
-        raise Decline("the target broadcasts, or the reduction is unknown")
-    dtype = torch.promote_types(x.dtype, target.dtype)
-    loss, compute = p.empty((), dtype), compute_dtype(dtype)
-    kind, factor = Reduction(states.add, squared_errors, scaled), mean_factor(x.numel if mode == MEAN else 1, compute)
-    dims = range(len(x.shape))
-    reduction.launch(p, kind, [loss], [x, target], dims, (dtype, dtype), (Scalar(0, compute),), (factor,))
-    return loss
-
-
-@formula(FLOATS, Promote.NONE)
-def squared_error_backward(x: Value, target: Value, grad: Value, scale: Value) -> Value:
-    return scale * (x - target) * grad
-
-
-@op(aten.mse_loss_backward.default)
-def mse_loss_backward(p: Planner, grad: Spec, x: Spec, target: Spec, mode: int) -> Spec:
-    if x.shape != target.shape or grad.shape not in (x.shape, ()) or x.numel == 0:
-        raise Decline("the input is empty, or is broadcast")
-    return squared_error_backward(
-        p, x, target, grad, 2 / x.numel if mode == MEAN else 2.0, out=p.empty(x.shape, x.dtype)
-    )
