@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 import triton
@@ -11,6 +10,7 @@ import triton.language as tl
 
 from tilewright.aten.copies import convert
 from tilewright.aten.masks import masked_select, nonzero
+from tilewright.aten.selection import where
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, layout, op
 from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, is_contiguous, like_strides
 from tilewright.core.spec import Shape
@@ -23,11 +23,6 @@ from tilewright.kernels.pointwise.formula import InPlace, result_for
 aten = torch.ops.aten
 
 Indices = Sequence[Spec | None]
-
-
-@triton.jit
-def put_where(mask: Value, value: Value, x: Value) -> Value:
-    return tl.where(mask, value, x)
 
 
 @triton.jit
@@ -55,7 +50,7 @@ def index_put_(
     if not accumulate and (isinstance(values, Number) or not values.shape) and (mask := _only_mask(x, indices)):
         # One value needs no count, and so no wait for the device.
         value = scalar_for(p, values, x.dtype) if isinstance(values, Number) else values
-        tiling.launch(p, put_where, [x], [mask, value, x], (x.dtype, torch.bool, x.dtype, x.dtype))
+        tiling.launch(p, where.jit, [x], [mask, value, x], (x.dtype, torch.bool, x.dtype, x.dtype))
         return x
     are_distinct = all([index is None or index.dtype is torch.bool for index in indices])
     indices = _without_masks(p, x, indices)
@@ -99,8 +94,7 @@ def _put_distinct(p: Planner, selection: indexed.Selection, source: Spec | Scala
         indexed.gather(p, sums, selection)
         tiling.launch(p, add_to, [sums], [sums, source], (sums.dtype,) * 3)
         source = sums
-    p.policy = replace(p.policy, deterministic=False)
-    indexed.scatter(p, selection, source)
+    indexed.scatter(p, selection, source, distinct=True)
 
 
 def _only_mask(x: Spec, indices: Indices) -> Spec | None:

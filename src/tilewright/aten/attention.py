@@ -22,7 +22,7 @@ _TRAITS["host_scalars"] = ["philox_seed", "philox_offset"]  # which some of PyTo
 _DECODING_QUERIES = 8  # such calls are memory-bound, so they need no tuning
 # PyTorch's GPU kernels multiply a bias by log2(e). From here down that overflows, so a row of them gives zeros.
 _OVERFLOWING_BIAS = torch.finfo(torch.float32).min * log(2)
-_LARGEST_DEPTH = 256
+LARGEST_SDPA_DEPTH = 256  # the head size up to which we take PyTorch's attention. Our own operator goes further
 _EFFICIENT_ROWS = 32  # the memory-efficient kernel pads its lse to a multiple, with infinity
 
 
@@ -36,8 +36,8 @@ def _problem(
         raise Decline("dropout needs PyTorch's random numbers")
     if fault := attention.fault_in(q, k, v, mask):
         raise Decline(fault)
-    if max(q.shape[3], v.shape[3]) > _LARGEST_DEPTH:
-        raise Decline(f"a head's size must be from 1 to {_LARGEST_DEPTH}")
+    if max(q.shape[3], v.shape[3]) > LARGEST_SDPA_DEPTH:
+        raise Decline(f"a head's size must be from 1 to {LARGEST_SDPA_DEPTH}")
     if mask and (len(mask.shape) not in (2, 4) or mask.dtype not in (q.dtype, torch.float32)):
         raise Decline("the mask is not an additive one of two or four dimensions")
     if mask and causal:  # PyTorch documents this as an error, though some of its kernels accept it

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Decline, Planner, Scalar, Spec, op
-from tilewright.core.dtypes import ALL, FLOATS, NUMERIC, compute_dtype
+from tilewright.core.dtypes import ALL, FLOATS, NUMERIC, compute_dtype, value_range
 from tilewright.kernels import reduction
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
@@ -70,10 +70,10 @@ _ARG_REDUCTIONS = {
 
 
 def _identity(x: Spec, largest: bool) -> Scalar:
-    if x.dtype in FLOATS:
-        return Scalar(-math.inf if largest else math.inf, compute_dtype(x.dtype))
-    state = torch.int64 if x.dtype is torch.int64 else torch.int32
-    return Scalar(torch.iinfo(state).min if largest else torch.iinfo(state).max, state)
+    integer_state = torch.int64 if x.dtype is torch.int64 else torch.int32
+    state = compute_dtype(x.dtype) if x.dtype in FLOATS else integer_state
+    lowest, highest = value_range(state)
+    return Scalar(lowest if largest else highest, state)
 
 
 def value_reduction(x: Spec, largest: bool) -> tuple[Reduction, Scalar]:

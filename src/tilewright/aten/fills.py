@@ -17,6 +17,7 @@ from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import round_to
+from tilewright.kernels.movement.views import scalar_for
 from tilewright.kernels.pointwise import InPlace, Value, tiling
 from tilewright.kernels.pointwise.formula import output_for, require_dtypes
 
@@ -34,7 +35,7 @@ def fill(p: Planner, out: Spec, value: Spec | Number | float) -> Spec:
             raise Decline("the value is not 0-d")
         return convert(p, out, value)
     if isinstance(value, Number):
-        dtypes.require_fit(p, value, out.dtype)
+        return convert(p, out, scalar_for(p, value, out.dtype))
     return convert(p, out, Scalar(value, dtypes.argument_dtype(out.dtype)))
 
 
@@ -55,12 +56,12 @@ def full(p: Planner, shape: Shape, value: Number | int, dtype: torch.dtype | Non
     if dtype is None:
         inferred = isinstance(value, Number) and not value.dtype.is_floating_point
         dtype = value.dtype if inferred else p.policy.default_dtype  # type: ignore[union-attr]
-    return fill(p, p.empty(_checked(shape), dtype), value)
+    return fill(p, p.empty(checked_shape(shape), dtype), value)
 
 
 @op(aten.full.out)
 def full_out(p: Planner, shape: Shape, value: Number | int, out: Spec) -> Spec:
-    return fill(p, output_for(p, out, _checked(shape), out.dtype, None), value)
+    return fill(p, output_for(p, out, checked_shape(shape), out.dtype, None), value)
 
 
 @op(aten.full_like.default)
@@ -92,14 +93,14 @@ _declare_constant("zeros", 0)
 _declare_constant("ones", 1)
 
 
-def _checked(shape: Shape) -> Shape:
-    if min(shape, default=0) < 0:
+def checked_shape(shape: Shape) -> Shape:
+    if any([size < 0 for size in shape]):
         raise Decline("a size is negative")
     return shape
 
 
 def _plan_eye(p: Planner, sides: list[int], dtype: torch.dtype, out: Spec | None = None) -> Spec:
-    result = output_for(p, out, _checked((sides[0], sides[-1])), dtype, None)
+    result = output_for(p, out, checked_shape((sides[0], sides[-1])), dtype, None)
     require_dtypes([result], ALL)
     if p.policy.mode == "fast" and result.numel > 2**20:
         raise Decline("PyTorch is quicker on a large identity matrix")
@@ -180,10 +181,8 @@ def _plan_linspace(p: Planner, ends: tuple[Number, Number], steps: int, dtype: t
         raise Decline(f"{dtypes.short_name(dtype)} is not served")
     if not 0 <= steps <= INT32_REACH:
         raise Decline("the number of steps is negative, or passes 2**31")
-    for end in ends:
-        dtypes.require_fit(p, end, dtype)
     result = output_for(p, out, (steps,), dtype, None)
-    first, last = [Scalar(end, dtypes.argument_dtype(dtype)) for end in ends]
+    first, last = [scalar_for(p, end, dtype) for end in ends]
     inputs = (tiling.POSITION, first, last, Scalar(steps, torch.int32))
     rounded_to = dtype, torch.int32, dtype, dtype, torch.int32
     tiling.launch(p, linspace, [result], inputs, rounded_to, (tl.constexpr(dtype),))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 
 import torch
@@ -109,7 +108,7 @@ def _checked_range(state: tl.tuple, params: tl.tuple) -> tl.tuple:
 def _bounds_of(p: Planner, x: Spec) -> Bounds:
     """The range of the values. The host waits to learn whether it is finite, since PyTorch raises if not."""
     dtype = x.dtype if x.dtype.is_floating_point else torch.int64
-    lowest, highest = (-math.inf, math.inf) if x.dtype.is_floating_point else (-(2**63), 2**63 - 1)
+    lowest, highest = dtypes.value_range(dtype)
     low, high, is_valid = p.empty((), dtype), p.empty((), dtype), p.empty((), torch.int32)
     kind = reduction.Reduction(min_and_max, as_range, _checked_range)
     start = Scalar(highest, dtype), Scalar(lowest, dtype)

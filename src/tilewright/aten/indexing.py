@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -102,10 +101,7 @@ def scatter_with_reduce(p: Planner, x: Spec, dim: int, index: Spec, source: Spec
 @_updates(aten.scatter_reduce.two, aten.scatter_reduce_.two, aten.scatter_reduce.two_out)
 def scatter_reduce(p: Planner, x: Spec, dim: int, index: Spec, source: Spec, name: str, include_self: bool) -> None:
     require_dtypes([x], dtypes.NUMERIC)
-    if x.dtype.is_floating_point:
-        lowest, highest = -math.inf, math.inf
-    else:
-        lowest, highest = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    lowest, highest = dtypes.value_range(x.dtype)
     identity = {"sum": 0, "mean": 0, "prod": 1, "amax": lowest, "amin": highest}.get(name)
     if identity is None:
         raise Decline("the reduction is unknown")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from tilewright.aten.copies import convert
+from tilewright.aten.fills import checked_shape
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import ALL
 from tilewright.core.layout import broadcast_shape, broadcast_strides, broadcasts_to
@@ -86,9 +87,7 @@ def masked_scatter_(p: Planner, x: Spec, mask: Spec, source: Spec) -> Spec:
 @op(aten.masked_scatter_backward.default)
 def masked_scatter_backward(p: Planner, grad: Spec, mask: Spec, sizes: Shape) -> Spec:
     """The result's size is known, so this does not wait for the device as PyTorch's does."""
-    if min(sizes, default=0) < 0:
-        raise Decline("a size is negative")
-    result = result_for(p, None, sizes, grad.dtype)
+    result = result_for(p, None, checked_shape(sizes), grad.dtype)
     flat = convert(p, flattened(result), Scalar(0, torch.int32))
     compaction.select(p, _count_mask(p, mask, broadcast_shape([grad, mask])), flat, grad)
     return result
@@ -101,8 +100,7 @@ def repeat_interleave(p: Planner, repeats: Spec, size: int | None) -> Spec:
     if repeats.numel == 0:
         return p.empty((0,), repeats.dtype)
     tally = compaction.count(p, repeats, weighted=True)
-    if (size := compaction.read_total(p, tally) if size is None else size) < 0:
-        raise Decline("a size is negative")
-    result = p.empty((size,), repeats.dtype)
+    length = compaction.read_total(p, tally) if size is None else size
+    result = p.empty(checked_shape((length,)), repeats.dtype)
     compaction.repeat_positions(p, tally, result)
     return result

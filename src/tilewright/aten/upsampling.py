@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from tilewright.aten.fills import checked_shape
 from tilewright.core import Decline, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.spec import Shape
@@ -72,9 +73,7 @@ def upsample(form: _Form, p: Planner, x: Spec, output_size: Shape, *args: Any) -
 
 
 def upsample_backward(form: _Form, p: Planner, grad: Spec, output_size: Shape, input_size: Shape, *args: Any) -> Spec:
-    x = view(grad, input_size, ())
-    if any([size < 0 for size in input_size]):
-        raise Decline("a size is negative")
+    x = view(grad, checked_shape(input_size), ())
     resizes, out = _parse(form, x, image_sizes(x, form.rank, FLOATS), output_size, args)
     require_like(grad, resized(x, output_size[::-1]), grad.dtype)
     channels_last = form.channels_last_gradient and suggests_channels_last(grad)

@@ -72,6 +72,11 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
     return info.min, info.max if info.bits < 64 else math.nextafter(info.max, 0)
 
 
+def value_range(dtype: torch.dtype) -> tuple[float, float]:
+    """The values from which a maximum and a minimum start. Unlike `limits`, they are exact, and infinite for floats."""
+    return (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
 @cache
 def always_fits(source: torch.dtype, destination: torch.dtype) -> bool:
     """Whether no value of `source` overflows `destination`."""

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from tilewright.aten.attention import LARGEST_SDPA_DEPTH
 from tilewright.compat import has_dispatch_modes, is_torch_function_mode_enabled, is_transformed
 from tilewright.kernels.attention import fault_in
 from tilewright.runtime import native
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_LARGEST_DEPTH = 256
 
 _resolved = cache(resolve_name)
 
@@ -65,4 +65,4 @@ def _agrees_with_ours(q: Any, k: Any, v: Any, mask: Any, causal: bool, groups_he
     if mask is not None and (causal or mask.requires_grad or mask.dtype not in (torch.bool, q.dtype)):
         return False
     heads_fit = groups_heads or q.shape[1] == k.shape[1]
-    return heads_fit and max(q.shape[3], v.shape[3]) <= _LARGEST_DEPTH and (not causal or q.shape[2] == k.shape[2])
+    return heads_fit and max(q.shape[3], v.shape[3]) <= LARGEST_SDPA_DEPTH and (not causal or q.shape[2] == k.shape[2])
