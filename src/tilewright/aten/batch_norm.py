@@ -90,10 +90,8 @@ def _forward(
         raise Decline("a running statistic is missing")
     if training and any(map(may_overlap_itself, running)):
         raise Decline("the output's elements overlap each other")
-    compute, vectors = (
-        compute_dtype(x.dtype),
-        [v and contiguous(p, v) for v in (weight, bias, running_mean, running_var)],
-    )
+    compute = compute_dtype(x.dtype)
+    vectors = [v and contiguous(p, v) for v in (weight, bias, running_mean, running_var)]
     kept = [vector if vector.numel else None for vector in saved]
     params = Forward._make([*vectors, *kept, Scalar(momentum, compute), Scalar(eps, compute)])
     planning.launch(
@@ -107,19 +105,20 @@ def _forward(
 @op(aten.native_batch_norm.default, aten.native_batch_norm.out, accumulates=True)
 @op(aten._native_batch_norm_legit.default, aten._native_batch_norm_legit.out, accumulates=True)
 def plan_batch_norm(p: Planner, x: Spec, *rest: Any) -> tuple[Spec, ...]:
-    vectors, (training, _, _), outs = rest[:4], rest[4:7], rest[7:]
+    weight, bias, running_mean, running_var, training, momentum, eps, *outs = rest
+    vectors = weight, bias, running_mean, running_var
     dtype, on_cpu = _saved_dtype(p, _parameter_dtype(x, *vectors)), p.target.device_type == "cpu"
     saved_shape = (0,) if on_cpu and not training else x.shape[1:2]
     wanted = [(x.shape, x.dtype), (saved_shape, dtype), (saved_shape, dtype)]
     if not outs:
         y = p.empty(x.shape, x.dtype, _suggested_strides(x) if on_cpu else like_strides(x))
-        outs = (y, p.empty(saved_shape, dtype), p.empty(saved_shape, dtype))
+        outs = [y, p.empty(saved_shape, dtype), p.empty(saved_shape, dtype)]
     elif [(out.shape, out.dtype) for out in outs] != wanted:
         raise Decline("an output has another shape or dtype")
     elif not (outs[0].aligned and all(map(is_dense, outs)) and has_strides(x, outs[0].strides)):
         raise Decline("an output is not dense and aligned, in the input's layout")
-    _forward(p, outs[0], outs[1:], x, *rest[:7])
-    return outs
+    _forward(p, outs[0], outs[1:], x, *vectors, training, momentum, eps)
+    return tuple(outs)
 
 
 @op(aten._native_batch_norm_legit.no_stats, aten._native_batch_norm_legit.no_stats_out, accumulates=True)

@@ -64,9 +64,10 @@ class _Convolution:
         call = Correlation(x._replace(shape=self.shape), x, weight, self._axes)
         _require_int32_offsets(call.out, x, weight)
         self._is_channels_last = _gives_channels_last(p, x, weight)
-        is_depthwise = inputs == groups and outputs == groups and groups > 1
-        self._is_direct = is_depthwise and max(weight.shape[2:]) <= depthwise.MOST_TAPS
-        self._is_planar = groups == 1 and not self._is_channels_last and pointwise.serves(call)
+        # These two have kernels of their own, and any other call is an implicit GEMM.
+        has_group_per_channel = inputs == groups and outputs == groups and groups > 1
+        self._is_depthwise = has_group_per_channel and max(weight.shape[2:]) <= depthwise.MOST_TAPS
+        self._is_pointwise = groups == 1 and not self._is_channels_last and pointwise.serves(call)
         if p.policy.mode == "fast" and not (p.target.gemm.measured and self._wins(call, wants_input)):
             raise Decline("the vendor's library is quicker, or has not been timed, on this class of convolution")
         p.never_decline_for_speed()
@@ -74,7 +75,7 @@ class _Convolution:
             p.policy = replace(p.policy, tf32=False)
 
     def _wins(self, call: Correlation, wants_input: bool) -> bool:
-        if self._is_direct:
+        if self._is_depthwise:
             return fast_mode.depthwise_wins(call)
         is_plain = self._groups == 1 and not self._transposed
         return is_plain and fast_mode.dense_wins(call, self._is_channels_last, wants_input)
@@ -91,15 +92,15 @@ class _Convolution:
         return self._p.empty(shape, self._weight.dtype, dense_strides(shape, self._is_channels_last))
 
     def laid_out(self, x: Spec) -> Spec:
-        """As both gradients read it, so that it is copied once at most."""
-        by_channel = self._is_channels_last or not (self._is_direct or self._is_planar)
-        return with_strides(self._p, x, dense_strides(x.shape, by_channel))
+        """Returns `x` in the layout that both gradients read, so that it is copied once at most."""
+        channels_last = self._is_channels_last or not (self._is_depthwise or self._is_pointwise)
+        return with_strides(self._p, x, dense_strides(x.shape, channels_last))
 
     def apply(self, out: Spec, x: Spec, bias: Spec | None, backward: bool = False) -> Spec:
         call, transposes = Correlation(out, x, self._weight, self._axes), self._transposed != backward
-        if self._is_direct:
+        if self._is_depthwise:
             depthwise.convolve(self._p, call, bias, transposes)
-        elif self._is_planar:
+        elif self._is_pointwise:
             pointwise.convolve(self._p, call._replace(x=self.laid_out(x)), bias, transposes)
         elif transposes:
             implicit_gemm.convolve_transposed(self._p, call, bias, self._groups)
@@ -110,14 +111,14 @@ class _Convolution:
 
     def weight_gradient(self, grad: Spec, x: Spec) -> Spec:
         result = self.new(self._weight.shape)
-        if self._is_direct or self._is_planar:
+        if self._is_depthwise or self._is_pointwise:
             grad, x = self.laid_out(grad), self.laid_out(x)
         call = (
             Correlation(x, grad, result, self._axes) if self._transposed else Correlation(grad, x, result, self._axes)
         )
-        if self._is_direct:
+        if self._is_depthwise:
             depthwise.weight_gradient(self._p, call)
-        elif self._is_planar:
+        elif self._is_pointwise:
             pointwise.weight_gradient(self._p, call)
         else:
             implicit_gemm.weight_gradient(self._p, call, self._groups)
@@ -154,10 +155,10 @@ def _gives_channels_last(p: Planner, x: Spec, weight: Spec) -> bool:
 
 @convolution_op(aten.convolution.default)
 def convolution(p: Planner, x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> Spec:
-    call = _Convolution(p, x, weight, *options)
-    if bias and (bias.shape != call.shape[1:2] or bias.dtype is not x.dtype):
+    conv = _Convolution(p, x, weight, *options)
+    if bias and (bias.shape != conv.shape[1:2] or bias.dtype is not x.dtype):
         raise Decline("the bias is not one number of the input's dtype for each channel")
-    return call.apply(call.new(call.shape), x, bias)
+    return conv.apply(conv.new(conv.shape), x, bias)
 
 
 @convolution_op(aten.convolution_backward.default)
@@ -165,14 +166,14 @@ def convolution_backward(
     p: Planner, grad: Spec, x: Spec, weight: Spec, _bias_sizes: Shape | None, *options: Any
 ) -> tuple[Spec | None, ...]:
     wants_input, wants_weight, wants_bias = options[-1]
-    call = _Convolution(p, x, weight, *options[:-1], wants_input=wants_input)
-    if grad.shape != call.shape or grad.dtype is not x.dtype:
+    conv = _Convolution(p, x, weight, *options[:-1], wants_input=wants_input)
+    if grad.shape != conv.shape or grad.dtype is not x.dtype:
         raise Decline("the gradient does not have the result's shape and dtype")
     if wants_input and wants_weight:
-        grad = call.laid_out(grad)
+        grad = conv.laid_out(grad)
     grad_bias = p.empty(grad.shape[1:2], grad.dtype) if wants_bias else None
     if grad_bias:
         dims, start = [0, *range(2, len(grad.shape))], (Scalar(0.0, compute_dtype(grad.dtype)),)
         reduction.launch(p, SUM, [grad_bias], [grad], dims, (grad.dtype,), start, any_order=True)
-    grad_input = call.apply(call.new(x.shape), grad, None, backward=True) if wants_input else None
-    return grad_input, call.weight_gradient(grad, x) if wants_weight else None, grad_bias
+    grad_input = conv.apply(conv.new(x.shape), grad, None, backward=True) if wants_input else None
+    return grad_input, conv.weight_gradient(grad, x) if wants_weight else None, grad_bias

@@ -25,7 +25,7 @@ from tilewright.kernels.reduction import Reduction
 aten = torch.ops.aten
 
 _WIDE_RANGE = 2**28  # from here on, PyTorch takes the remainder of 64 bits
-_TINIEST = math.ulp(0)
+_SMALLEST_POSITIVE = math.ulp(0)
 
 
 def _in_place(p: Planner, x: Spec, served: frozenset[torch.dtype] = FLOATS) -> Spec:
@@ -71,7 +71,7 @@ def normal_(p: Planner, x: Spec, mean: Number | float, std: Number, _generator: 
 
 
 @triton.jit
-def _is_no_deviation(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
+def _is_invalid_std(values: tl.tuple, position: tl.tensor, params: tl.tuple) -> tl.tuple:
     return (~(values[0] >= 0),)
 
 
@@ -96,9 +96,9 @@ def normal_of_tensors(
         result = normal_(p, out or p.empty(shape, dtype), 0.0, std, None)
         return add(p, result, mean, 1, out=InPlace(result))
     flag, dims = p.empty((), torch.int32), range(len(std.shape))
-    check = Reduction(states.maximum, _is_no_deviation)
+    check = Reduction(states.maximum, _is_invalid_std)
     reduction.launch(p, check, [flag], [std], dims, (dtype,), (Scalar(0, torch.int32),), any_order=True)
-    if p.read(flag) == 1:
+    if p.read(flag) == 1:  # a dry run reads 2, and must go on
         raise Decline("a standard deviation is negative or NaN")
     result = _fill(p, _in_place(p, out or p.empty(shape, dtype)), True, normal, 0.0, 1.0)
     return _shifted(p, mul(p, result, std, out=InPlace(result)), mean, out=InPlace(result))
@@ -111,7 +111,7 @@ def exponential(u: tl.tensor, inputs: tl.tuple, params: tl.tuple, DTYPE: tl.cons
 
 @op(aten.exponential_.default, draws=True)
 def exponential_(p: Planner, x: Spec, rate: Number, _generator: None) -> Spec:
-    p.require(rate, _TINIEST, math.inf)
+    p.require(rate, _SMALLEST_POSITIVE, math.inf)
     return _fill(p, _in_place(p, x), False, exponential, rate)
 
 

@@ -33,7 +33,7 @@ _LEAST_VARIANCE = tl.constexpr(9.999999960041972e-13)  # 1e-12 as a float32, whi
 
 class _Params(NamedTuple):
     factor: Any  # of the sum
-    extras: Any  # the formula's arguments after the input and the target: a number, or where `values` has the tensor
+    extras: Any  # the formula's arguments after the input and the target. Each is a number, or an index into `values`
 
 
 @triton.jit
@@ -165,7 +165,7 @@ def smooth_l1_backward(
 
 
 def _require_threshold(p: Planner, threshold: Number, x: Spec) -> None:
-    """It must be positive, and so must its reciprocal."""
+    """Both the threshold and its reciprocal must be positive normal numbers."""
     require_dtypes([x], FLOATS)
     p.require(threshold, torch.finfo(x.dtype).tiny, limits(x.dtype)[1] / 4)
 

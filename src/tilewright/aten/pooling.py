@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -81,7 +81,7 @@ def _max_results(p: Planner, x: Spec, sizes: Shape, channels_last: bool, outs: S
     return tuple([dense_result(p, out, resized(x, sizes), dtype, len(sizes), channels_last) for out, dtype in pairs])
 
 
-def _gradient_of(p: Planner, x: Spec, sizes: Shape, sources: list[Spec], channels_last: bool, out: Any) -> Spec:
+def _gradient_of(p: Planner, x: Spec, sizes: Shape, sources: list[Spec], channels_last: bool, out: Spec | None) -> Spec:
     """`sources` are the output's gradient and, for a maximum, its indices."""
     for source, dtype in zip(sources, (x.dtype, torch.int64)):
         require_like(source, resized(x, sizes), dtype)
@@ -94,8 +94,18 @@ def _require_int32_plane(x: Spec, rank: int) -> None:
         raise Decline("an index into one plane needs 64 bits")
 
 
-def max_pool(rank: int, p: Planner, x: Spec, *args: Any) -> tuple[Spec, ...]:
-    inputs, windows, (ceil_mode, *outs) = image_sizes(x, rank, FLOATS), _windows(rank, *args[:4]), args[4:]
+def max_pool(
+    rank: int,
+    p: Planner,
+    x: Spec,
+    size: Shape,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    ceil_mode: bool,
+    *outs: Spec,
+) -> tuple[Spec, ...]:
+    inputs, windows = image_sizes(x, rank, FLOATS), _windows(rank, size, stride, padding, dilation)
     outputs, channels_last = _pooled_sizes(inputs, windows, ceil_mode), _max_pools_channels_last(x, rank)
     results = _max_results(p, x, outputs, channels_last, outs)
     combiner = pools.MAX_OR_INDEX_ZERO if rank == 2 and channels_last and p.target.device_type == "cuda" else pools.MAX
@@ -104,10 +114,22 @@ def max_pool(rank: int, p: Planner, x: Spec, *args: Any) -> tuple[Spec, ...]:
     return results
 
 
-def max_pool_backward(rank: int, p: Planner, grad: Spec, x: Spec, *args: Any) -> Spec:
-    inputs, windows, (ceil_mode, indices) = image_sizes(x, rank, FLOATS), _windows(rank, *args[:4]), args[4:6]
+def max_pool_backward(
+    rank: int,
+    p: Planner,
+    grad: Spec,
+    x: Spec,
+    size: Shape,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    ceil_mode: bool,
+    indices: Spec,
+    out: Spec | None = None,
+) -> Spec:
+    inputs, windows = image_sizes(x, rank, FLOATS), _windows(rank, size, stride, padding, dilation)
     outputs, channels_last = _pooled_sizes(inputs, windows, ceil_mode), _max_pools_channels_last(x, rank)
-    result = _gradient_of(p, x, outputs, [grad, indices], channels_last, (*args, None)[6])
+    result = _gradient_of(p, x, outputs, [grad, indices], channels_last, out)
     if len(x.shape) == rank + 1 and (channels_last or _max_pools_channels_last(grad, rank)):
         raise Decline("PyTorch's kernels differ on the gradient of a channels-last volume without a batch")
     taps = pools.fixed_taps(inputs, outputs, windows, backward=True)
@@ -121,11 +143,23 @@ def max_pool_backward(rank: int, p: Planner, grad: Spec, x: Spec, *args: Any) ->
     return result
 
 
-def _average(p: Planner, x: Spec, rank: int, args: Sequence[Any], backward: bool) -> tuple[Shape, Taps]:
+class _AverageOptions(NamedTuple):
+    """The arguments that follow the tensors, in both directions."""
+
+    size: Shape
+    stride: Shape
+    padding: Shape
+    ceil_mode: bool
+    counts_padding: bool
+    divisor: int | None
+    out: Spec | None = None
+
+
+def _average(p: Planner, x: Spec, rank: int, options: _AverageOptions, backward: bool) -> tuple[Shape, Taps]:
     """Returns the output's sizes and the taps."""
     dtypes = FLOATS - HALVES if rank == 3 and p.target.device_type == "cpu" else FLOATS  # as PyTorch's kernels have
-    inputs, windows = image_sizes(x, rank, dtypes), _windows(rank, *args[:3])
-    ceil_mode, counts_padding, divisor = args[3:6]
+    inputs, windows = image_sizes(x, rank, dtypes), _windows(rank, options.size, options.stride, options.padding)
+    ceil_mode, counts_padding, divisor = options.ceil_mode, options.counts_padding, options.divisor
     outputs = _pooled_sizes(inputs, windows, ceil_mode)
     if rank == 3 and any([size < w.size for size, w in zip(inputs, windows)]):
         raise Decline("the volume is smaller than the window")
@@ -139,15 +173,17 @@ def _average(p: Planner, x: Spec, rank: int, args: Sequence[Any], backward: bool
 
 
 def avg_pool(rank: int, p: Planner, x: Spec, *args: Any) -> Spec:
-    outputs, taps = _average(p, x, rank, args, backward=False)
-    result = dense_result(p, (*args, None)[6], resized(x, outputs), x.dtype, rank, _pools_channels_last(x, rank))
+    options = _AverageOptions(*args)
+    outputs, taps = _average(p, x, rank, options, backward=False)
+    result = dense_result(p, options.out, resized(x, outputs), x.dtype, rank, _pools_channels_last(x, rank))
     tiling.launch(p, pools.FIXED_MEAN, taps, [result], [x], stock_gathers=True)
     return result
 
 
 def avg_pool_backward(rank: int, p: Planner, grad: Spec, x: Spec, *args: Any) -> Spec:
-    outputs, taps = _average(p, x, rank, args, backward=True)
-    result = _gradient_of(p, x, outputs, [grad], _pools_channels_last(x, rank), (*args, None)[6])
+    options = _AverageOptions(*args)
+    outputs, taps = _average(p, x, rank, options, backward=True)
+    result = _gradient_of(p, x, outputs, [grad], _pools_channels_last(x, rank), options.out)
     tiling.launch(p, pools.FIXED_MEAN_BACKWARD, taps, [result], [grad], stock_gathers=rank == 2)
     return result
 

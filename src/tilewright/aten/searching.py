@@ -23,7 +23,7 @@ from tilewright.kernels.sort import MAX_LENGTH, sort_along
 
 aten = torch.ops.aten
 
-_MANY = 2**16
+_MANY = 2**16  # fast mode declines a call whose values and table entries both pass this
 _MAX_SCANNED = 32  # test elements that isin compares one by one. It sorts and searches any more
 
 

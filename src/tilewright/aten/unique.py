@@ -19,7 +19,7 @@ from tilewright.kernels.sort import MAX_LENGTH, sort_along
 
 aten = torch.ops.aten
 
-_MAX_FAST_BITS = 24
+_MAX_FAST_BITS = 24  # of the largest id, up to which fast mode takes the call
 
 
 @op(aten._unique2.default)
@@ -85,9 +85,9 @@ def _runs(
     compaction.select(p, tally, values, line)
     inverse = p.empty(x.shape if with_inverse else (0,), torch.int64)
     if with_inverse:
-        begun = p.empty((length,), tally.counts.dtype)
-        compaction.running_totals(p, tally, begun)
-        run = predecessor(p, begun, out=p.empty((length,), torch.int64) if order else flattened(inverse))
+        runs_so_far = p.empty((length,), tally.counts.dtype)
+        compaction.running_totals(p, tally, runs_so_far)
+        run = predecessor(p, runs_so_far, out=p.empty((length,), torch.int64) if order else flattened(inverse))
         if order:
             indexed.scatter(p, indexed.slices(flattened(inverse), 0, order), run, distinct=True)
     counts = p.empty((runs if with_counts else 0,), torch.int64)

@@ -48,12 +48,12 @@ def _parse(form: _Form, x: Spec, inputs: Shape, output_size: Shape, args: Sequen
     align_corners, *rest = (False, *args) if form.is_nearest else args
     scales = [scale if scale and scale > 0 and not align_corners else None for scale in rest[: form.rank]]
     resizes = [Resize(*axis, align_corners) for axis in zip(inputs, output_size[::-1], scales[::-1])]
-    for input_size, output_size_, scale, _ in resizes:
+    for source, result, scale, _ in resizes:
         if not scale:
             continue
-        if scale > _SCALE_UNIT or output_size_ * _SCALE_UNIT > input_size * (ceil(scale * _SCALE_UNIT) + 1):
+        if scale > _SCALE_UNIT or result * _SCALE_UNIT > source * (ceil(scale * _SCALE_UNIT) + 1):
             raise Decline("the output is longer than the scale makes it")
-        if scale != 1 and input_size == output_size_ and input_size > 1:
+        if scale != 1 and source == result and source > 1:
             raise Decline("a scale leaves a size unchanged, and only some of PyTorch's kernels then ignore it")
     return resizes, (*rest, None)[form.rank]
 
