@@ -87,7 +87,7 @@ def test_operators_and_their_schemas():
     assert isinstance(aten.add, compat.OpOverloadPacket) and isinstance(aten.add.Tensor, compat.OpOverload)
     assert [x.name for x in compat.schema_of(aten.add.Tensor).arguments] == ["self", "other", "alpha"]
     assert compat.parse_schema("f(Tensor(a!) x) -> ()").arguments[0].is_write
-    assert "aten::add.Tensor" in compat.all_operator_names()
+    assert {"add.Tensor", "silu"} <= set(compat.aten_overload_names())
 
 
 def test_the_dispatchers_kernels():

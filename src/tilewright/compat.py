@@ -43,7 +43,6 @@ is_jit_tracing = torch._C._is_tracing
 is_torch_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 
 # The dispatcher
-all_operator_names = torch._C._dispatch_get_all_op_names
 dispatch_key_for_device = torch._C._dispatch_key_for_device
 has_any_kernel = torch._C._dispatch_has_kernel
 has_kernel_for_key = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -60,6 +59,11 @@ make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 spin_gpu = torch.cuda._sleep  # for a number of clock cycles
+
+
+def aten_overload_names() -> list[str]:
+    """All that the dispatcher knows, such as "add.Tensor" and "silu"."""
+    return [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
 def schema_of(overload: OpOverload) -> torch.FunctionSchema:

@@ -16,7 +16,7 @@ from tilewright.aot import crosscompile
 from tilewright.compat import tree_leaves, tree_map_only
 from tilewright.core.spec import ALIGNMENT
 from tilewright.custom.kernel_op.decorator import KernelOp
-from tilewright.runtime.device import device_for
+from tilewright.runtime.device import current_device
 
 __all__ = ["check", "descriptor", "device", "needs_capability", "needs_gpu", "needs_vendor"]
 
@@ -45,8 +45,8 @@ def _device() -> torch.device:
 
 
 def _chip() -> targets.Target | None:
-    here = _device()
-    return None if here.type == "cpu" else device_for(here.type, here.index).target
+    device_type = _device().type
+    return None if device_type == "cpu" else current_device(device_type).target
 
 
 @pytest.fixture

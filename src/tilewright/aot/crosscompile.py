@@ -15,8 +15,8 @@ from tilewright.aot.build import build_kernels
 from tilewright.compat import tree_map_only
 from tilewright.compiler.amd import AmdOptions
 from tilewright.compiler.kernel import Kernel
-from tilewright.core.policy import Mode
-from tilewright.runtime.ambient import MODES, current_policy
+from tilewright.core.policy import Mode, require_mode
+from tilewright.runtime.ambient import current_policy
 from tilewright.runtime.device import tuned_winners
 from tilewright.runtime.formats.workload import Call
 from tilewright.targets import Target
@@ -87,8 +87,7 @@ def trace(
     fn: Callable[..., Any], examples: tuple[Any, ...], target: Target, mode: Mode, batch_invariant: bool = False
 ) -> list[Call]:
     """Runs `fn(*examples)` on meta tensors, and returns the operator calls that it makes."""
-    if mode not in MODES:
-        raise ValueError(f"mode must be 'fast' or 'all', not {mode!r}")
+    require_mode(mode)
     args = tree_map_only(torch.Tensor, dry_run.on_meta, examples)
     tensors = chain(fn.named_parameters(), fn.named_buffers()) if isinstance(fn, torch.nn.Module) else ()
     state = {name: dry_run.on_meta(tensor) for name, tensor in tensors}

@@ -24,7 +24,7 @@ from tilewright.compat import (
     tree_map_only,
 )
 from tilewright.core import REGISTRY, Decline, Launch, Number, Op, Plan, Planner, Policy
-from tilewright.core.op import OWN_OPS
+from tilewright.core.op import OWN_OPS, is_view
 from tilewright.core.spec import spec_of, specs_in
 from tilewright.custom.kernel_op.foreign import launch_of
 from tilewright.custom.kernel_op.interception import Interceptor, Invocation
@@ -117,7 +117,7 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = overload.name().removeprefix("aten::")
-        moves_no_data = overload.is_view or torch.Tag.inplace_view in overload.tags or name == "_unsafe_view"
+        moves_no_data = is_view(overload) or name == "_unsafe_view"
         if not moves_no_data and not name.startswith(("empty", "new_empty")):
             # The function may have captured real tensors, which must be neither computed on nor written.
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_meta else on_meta(x), (args, kwargs))
@@ -143,7 +143,7 @@ class _Tracer(TorchDispatchMode):
 
     def _in_devices_layout(self, call: Call, results: Any) -> Any:
         """A convolution of meta tensors is always contiguous. Our plan has the layout that the device's would have."""
-        planned = plan(call._replace(policy=replace(call.policy, mode="all")), self._target).plan
+        planned = plan(call.in_mode("all"), self._target).plan
         if planned is None:
             return results
         specs = specs_in(planned.results)

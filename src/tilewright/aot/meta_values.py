@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.compat import TorchDispatchMode, schema_of, storage_id, tree_leaves, tree_map, tree_map_only
+from tilewright.core.op import is_view
 
 _MAX_BYTES = 2**23  # of a storage whose values are kept. A larger one is a mask, which only kernels read
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -28,7 +29,7 @@ class MetaValues(TorchDispatchMode):
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if overload.is_view or torch.Tag.inplace_view in overload.tags or not all([x.is_meta for x in tensors]):
+        if is_view(overload) or not all([x.is_meta for x in tensors]):
             return overload(*args, **kwargs)
         if overload is torch.ops.aten._local_scalar_dense.default or kwargs.get("device") == _CPU:
             return overload(*tree_map_only(Tensor, self._on_cpu, args), **kwargs)

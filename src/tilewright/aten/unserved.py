@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from tilewright.compat import OpOverload, all_operator_names, dispatch_key_for_device, has_kernel_for_key
+from tilewright.compat import OpOverload, aten_overload_names, dispatch_key_for_device, has_kernel_for_key
 from tilewright.core import REGISTRY, Decline, Op
+from tilewright.core.op import is_view
 
 _SUMS = ("addbmm", "addbmm.out", "addbmm_")
 # These have a kernel for each device, which allocates, reads metadata, or copies one element to the host.
@@ -28,7 +29,7 @@ def unserved_sums(device_type: str) -> list[Op]:
 def unserved_kernels(device_type: str) -> list[Op]:
     """Those that compute with a kernel for this type of device. Any other overload only calls these, or ours."""
     key = dispatch_key_for_device(device_type)
-    names = [x.removeprefix("aten::") for x in all_operator_names() if x.startswith("aten::")]
+    names = aten_overload_names()
     with_kernel = [name for name in names if name not in REGISTRY and has_kernel_for_key(f"aten::{name}", key)]
     return [_stand_in(name) for name in with_kernel if _computes(name)]
 
@@ -38,9 +39,7 @@ def is_unserved(op: Op) -> bool:
 
 
 def _computes(name: str) -> bool:
-    overload = _overload(name)
-    is_view = overload.is_view or torch.Tag.inplace_view in overload.tags
-    return not is_view and name.partition(".")[0] not in _NO_COMPUTATION
+    return not is_view(_overload(name)) and name.partition(".")[0] not in _NO_COMPUTATION
 
 
 def _overload(name: str) -> OpOverload:

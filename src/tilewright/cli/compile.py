@@ -6,7 +6,6 @@ import runpy
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -88,10 +87,7 @@ def _calls(source: str, target: Target, mode: Mode | None) -> list[Call]:
         raise ValueError(f"name a function that takes no arguments, as in {source}:main")
     calls = workload.read(Path(source))
     operators.define_operators()
-    return [
-        call._replace(policy=replace(call.policy, mode=mode)) if mode and not call.policy.batch_invariant else call
-        for call in calls
-    ]
+    return [call.in_mode(mode) if mode and not call.policy.batch_invariant else call for call in calls]
 
 
 def _function(script: Path, name: str) -> Callable[[], object]:

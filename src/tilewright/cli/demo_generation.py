@@ -9,7 +9,7 @@ import torch
 
 from tilewright.core.dtypes import short_name
 from tilewright.models.patch import patch
-from tilewright.runtime.device import device_for
+from tilewright.runtime.device import current_device
 from tilewright.runtime.report import report
 from tilewright.runtime.switch import enabled
 from tilewright.tuning.timing import model_time, wall_time
@@ -22,7 +22,7 @@ _HOW_TO_INSTALL = 'To see it, run pip install "transformers>=5.17" and then the 
 
 def show_generation(device: torch.device) -> None:
     is_timed = device.type != "cpu"
-    target = device_for(device.type, torch.accelerator.current_device_index() if is_timed else -1).target
+    target = current_device(device.type).target
     dtype = torch.float32 if torch.bfloat16 in target.missing_dtypes else torch.bfloat16
     print(f"\nGenerating after tw.patch: a small Llama from transformers, with random weights, in {short_name(dtype)}")
     try:

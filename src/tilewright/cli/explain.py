@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from tilewright.core.dtype_names import dtype_named, means_tf32
 from tilewright.core.policy import Mode, Pins
 from tilewright.kernels.gemm import GemmConfig, Problem, Ranking
 from tilewright.kernels.gemm.heuristics.ranking import Candidate, against_winner
-from tilewright.runtime.device import device_for, tuned_winners
+from tilewright.runtime.device import current_device, tuned_winners
 from tilewright.runtime.formats.records import decode_pins
 from tilewright.runtime.formats.store import Winners
 from tilewright.targets import Target
@@ -54,7 +53,7 @@ def show_plans(
             print(textwrap.indent(str(outcome.plan), "  "))
         ranked = outcome
         if outcome.problems and outcome.declined:  # fast mode declines most products before it ranks their configs
-            ranked = dry_run.plan(call._replace(policy=replace(call.policy, mode="all")), target, winners)
+            ranked = dry_run.plan(call.in_mode("all"), target, winners)
         for problem, ranking in zip(outcome.problems, ranked.rankings):
             lines = [*_stored(problem, ranking, winners), *_ranked(ranking, target), *_rejected(ranking)]
             print(textwrap.indent("\n".join(["", f"Product {problem}", *lines]), "  "))
@@ -65,7 +64,7 @@ def show_plans(
 def _target(name: str | None) -> tuple[Target, Winners, str]:
     if name is None:
         if accelerator := torch.accelerator.current_accelerator(check_available=True):
-            device = device_for(accelerator.type, torch.accelerator.current_device_index())
+            device = current_device(accelerator.type)
             return device.target, device.winners, f" (this machine's {device.winners.scope.card or accelerator.type})"
         target, origin = targets.SM90, " (the default: this machine has no accelerator, and --target names another)"
     else:

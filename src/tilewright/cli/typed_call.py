@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.aot import dry_run
-from tilewright.compat import all_operator_names
+from tilewright.compat import aten_overload_names
 from tilewright.core import REGISTRY, Policy
 from tilewright.core.dtype_names import dtype_named, find_dtype
 from tilewright.core.dtypes import short_name
@@ -74,8 +74,7 @@ def _is_about_types(error: Exception) -> bool:
 def _functions(name: str) -> list[Callable[..., Any]]:
     """A name may have several signatures: `embedding` takes its weight first in torch and last in F."""
     stem, _, overload = name.partition(".")
-    dispatched = {op.removeprefix("aten::") for op in all_operator_names() if op.startswith("aten::")}
-    operators = {op.partition(".")[0] for op in dispatched}
+    operators = {op.partition(".")[0] for op in aten_overload_names()}
     layers = {key for key, value in vars(F).items() if getattr(value, "__module__", "") == F.__name__ and key[0] != "_"}
     if stem in operators and overload:
         packet = getattr(torch.ops.aten, stem)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 
-from tilewright.core.planner import Planner
 from tilewright.core.spec import Number, Spec
+
+if TYPE_CHECKING:
+    from tilewright.core.planner import Planner
 
 BOOL = frozenset({torch.bool})
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})

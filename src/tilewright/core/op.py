@@ -118,6 +118,11 @@ def is_composite(overload: OpOverload) -> bool:
     return _has_kernel(overload, "CompositeImplicitAutograd") and not _has_kernel(overload, "CPU", "Autograd")
 
 
+def is_view(overload: OpOverload) -> bool:
+    """Whether it only makes or changes a view, as `transpose` and `transpose_` do."""
+    return overload.is_view or torch.Tag.inplace_view in overload.tags
+
+
 def has_own_kernel(overload: OpOverload) -> bool:
     """False for TorchScript's overloads, and for those that only call another form."""
     registered = has_any_kernel(overload.name())

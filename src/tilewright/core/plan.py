@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from tilewright.core.dtypes import short_name
 from tilewright.core.spec import Number, Shape, Spec
 
 Result = Spec | list[Spec] | int | None  # None is an undefined tensor
@@ -148,5 +149,5 @@ def _show(value: Any) -> str:
         case tuple() | list():
             return f"({', '.join(map(_show, value))})"
         case torch.dtype():
-            return str(value).removeprefix("torch.")
+            return short_name(value)
     return getattr(value, "__name__", None) or str(value)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tilewright.core.dtypes import short_name
 from tilewright.core.layout import contiguous_strides
 from tilewright.core.plan import Bound, Drawn, Launch, Plan, Result, Scalar, dtypes_in
 from tilewright.core.policy import Policy
@@ -133,7 +134,7 @@ class Planner:
             dtypes += (torch.int64,)  # a float is cast to uint8 by way of int64
         for dtype in dtypes:
             if dtype in missing:
-                raise Decline(f"{self.target.name} has no {str(dtype).removeprefix('torch.')}")
+                raise Decline(f"{self.target.name} has no {short_name(dtype)}")
 
     def withdraw_launches(self) -> list[Launch]:
         """Takes back the launches so far, for a planner that merges them."""

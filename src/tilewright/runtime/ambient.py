@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from tilewright.core import Policy
-from tilewright.core.policy import Mode, Pins
+from tilewright.core.policy import MODES, Mode, Pins
 from tilewright.runtime import native
 
-MODES: tuple[Mode, ...] = get_args(Mode)
 _BATCH_INVARIANT = len(MODES)  # the switch's position after the modes
 _NO_FP16_SPLIT_K, _NO_BF16_SPLIT_K = 16, 32  # flags that native/ambient.h adds to the position
 

@@ -133,6 +133,10 @@ def device_for(device_type: str, index: int) -> Device:
     return DEVICES.get((device_type, index)) or DEVICES.setdefault((device_type, index), _detect(device_type, index))
 
 
+def current_device(device_type: str) -> Device:
+    return device_for(device_type, -1 if device_type == "cpu" else torch.accelerator.current_device_index())
+
+
 def _detect(device_type: str, index: int) -> Device:
     if device_type == "cpu":
         return Device(for_interpreter())
@@ -146,4 +150,4 @@ def _detect(device_type: str, index: int) -> Device:
 def check_bundle(device_type: str) -> None:
     """Raises at once if the bundle does not suit the device. Inside an operator it would only warn and decline."""
     if device_type != "cpu" and os.environ.get(_BUNDLE):
-        device_for(device_type, torch.accelerator.current_device_index())
+        current_device(device_type)

@@ -21,9 +21,9 @@ from tilewright.aten.unserved import unserved_kernels, unserved_sums  # importin
 from tilewright.compat import OpOverload, OpOverloadPacket
 from tilewright.core import REGISTRY, Op, Policy
 from tilewright.core.locks import fork_safe_lock
-from tilewright.core.policy import Mode
+from tilewright.core.policy import Mode, require_mode
 from tilewright.runtime import attention_dropout, full_from_tensor, native, readiness, workers
-from tilewright.runtime.ambient import MODES, current_policy, set_switch
+from tilewright.runtime.ambient import current_policy, set_switch
 from tilewright.runtime.device import check_bundle
 from tilewright.runtime.override import Override, override_for
 from tilewright.targets import Target
@@ -213,8 +213,7 @@ def _settings(
     wait: bool,
     count_unserved: bool,
 ) -> _Settings | None:
-    if mode not in MODES:
-        raise ValueError(f"mode must be 'fast' or 'all', not {mode!r:.60}")
+    require_mode(mode)
     for name, flag in (("batch_invariant", batch_invariant), ("wait", wait), ("count_unserved", count_unserved)):
         if isinstance(flag, str):  # "false" would count as true
             raise TypeError(f"{name} must be True or False, not {flag!r}")

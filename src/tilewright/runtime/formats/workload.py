@@ -6,9 +6,10 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +17,7 @@ import tilewright.aten  # noqa: F401 (fills the registry)
 from tilewright import files
 from tilewright.core import REGISTRY, Number, Policy, Spec
 from tilewright.core.dtypes import short_name
-from tilewright.core.policy import Mode
+from tilewright.core.policy import Mode, require_mode
 from tilewright.kernels.gemm import Problem
 from tilewright.runtime.formats import records
 from tilewright.runtime.formats.records import checked, field
@@ -38,6 +39,9 @@ class Call(NamedTuple):
     args: tuple[Any, ...]  # a planner's
     policy: Policy
     problems: tuple[Problem, ...] = ()
+
+    def in_mode(self, mode: Mode) -> Call:
+        return self._replace(policy=replace(self.policy, mode=mode))
 
 
 def encode(call: Call) -> str:
@@ -152,6 +156,5 @@ def _decode_policy(record: dict[str, Any]) -> Policy:
     given = {name: field(record, name, type(usual[name])) for name in record if name != "pins"}
     given["mode"] = given.get("mode", usual["mode"]).lower()
     policy = Policy(**given, pins=records.decode_pins(field(record, "pins", dict, {})))
-    if policy.mode not in get_args(Mode):
-        raise ValueError(f"mode must be 'fast' or 'all', not {policy.mode[:40]!r}")
+    require_mode(policy.mode)
     return policy
