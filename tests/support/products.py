@@ -68,13 +68,12 @@ def watching(**changes):
 
 
 @contextmanager
-def float32_precision(name):
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = name
+def float32_precision(name, settings=torch.backends.cuda.matmul):
+    before, settings.fp32_precision = settings.fp32_precision, name
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+        settings.fp32_precision = before
 
 
 def empty(*shape, dtype=torch.bfloat16):

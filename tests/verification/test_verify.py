@@ -15,8 +15,11 @@ from support.planted import planted, wrong_above_two
 from support.products import float32_precision
 
 import tilewright as tw
-from tilewright.core import REGISTRY
+from tilewright.compat import convolves_in_tf32
+from tilewright.core import REGISTRY, Policy
 from tilewright.kernels.pointwise import InPlace
+from tilewright.verification.call import ObservedCall
+from tilewright.verification.message import describe
 
 
 def verifying(**settings):
@@ -93,6 +96,15 @@ def test_a_product_is_reproduced_with_its_pins_and_precision():
             message = mismatch(lambda: torch.addmm(bias, x, x, beta=2))
         with float32_precision("ieee"), pytest.raises(AssertionError, match="addmm disagrees"):
             exec(reproduction(message), {})
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_convolution_is_reproduced_with_the_precision_of_cudnn(tf32):
+    call = ObservedCall(REGISTRY["convolution"], {}, Policy(tf32=tf32), "cuda")
+    settings = [line for line in reproduction(describe(call, "")).splitlines() if "fp32_precision" in line]
+    with float32_precision("ieee"), float32_precision("ieee" if tf32 else "tf32", torch.backends.cudnn.conv):
+        exec("\n".join(settings))
+        assert convolves_in_tf32() == tf32 and torch.backends.cuda.matmul.fp32_precision == "ieee"
 
 
 def test_a_wrong_call_in_a_backward_pass(wrong_mul):

@@ -78,7 +78,9 @@ def _reproduction(call: ObservedCall, path: str) -> list[str]:
         lines.append(f"torch.set_default_dtype({policy.default_dtype})")
     if policy.deterministic:
         lines.append("torch.use_deterministic_algorithms(True, warn_only=True)")
-    if policy.tf32:
+    if call.op.convolves and call.device_type == "cuda":  # cuDNN has a setting of its own, which is on by default
+        lines.append(f"torch.backends.cudnn.conv.fp32_precision = {'tf32' if policy.tf32 else 'ieee'!r}")
+    elif policy.tf32:
         lines.append("torch.backends.cuda.matmul.fp32_precision = 'tf32'")
     for dtype, allowed in (("fp16", policy.fp16_split_k), ("bf16", policy.bf16_split_k)):
         if not allowed:
