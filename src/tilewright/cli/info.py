@@ -19,12 +19,11 @@ from tilewright.targets.detection import warn_of_mixed_triton
 
 def show_info() -> None:
     warn_of_mixed_triton()
-    library = native.library_path()
     facts = {
         **_targets(),
         "overloads": len(ops()),
         **versions(),
-        "native module": f"{library} ({'built' if library.exists() else 'built on first use'})",
+        "native module": f"{native.library_path()} ({'built' if native.is_built() else 'built on first use'})",
         "kernel cache": f"{triton.knobs.cache.dir} (Triton's own)",
         "tuning store": _tuning(),
     }
@@ -82,8 +81,8 @@ def _targets() -> dict[str, str]:
         return {"target": "no accelerator; device='cpu' uses Triton's interpreter"}
     facts = {}
     for index in range(torch.accelerator.device_count()):
-        target = device_for(accelerator.type, index).target
-        card = torch.get_device_module(accelerator).get_device_name(index)
+        device = device_for(accelerator.type, index)
+        target, card = device.target, device.winners.scope.card or accelerator.type
         facts[f"target {accelerator.type}:{index} "] = (
             f"{target.name} ({card}), {target.cores} SMs, warps of {target.warp_size}, "
             f"{target.shared_bytes:,} bytes of shared memory"
