@@ -102,7 +102,7 @@ class RowProduct(NormedRow, name="row_product", accumulates=True):
 
 
 class PackedRowProduct(PackedLayers, NormedRow, name="packed_row_product", accumulates=True):
-    """For a 16-bit x, and weights that `share_a_launch`. Either all have an addend or none has."""
+    """For a 16-bit x, and layers that `share_a_launch`."""
 
     cases = (
         Case("packed row product", **_LAYER, format="INT4", has_zeros=True, k=(4096, 384), has_addends=True),
@@ -129,7 +129,7 @@ class PackedRowProduct(PackedLayers, NormedRow, name="packed_row_product", accum
 
 
 class PackedFewRowsProduct(PackedLayers, name="packed_few_rows_product", accumulates=True):
-    """As FewRowsProduct, for weights that `share_a_launch`."""
+    """As FewRowsProduct, for layers that `share_a_launch`."""
 
     cases = (
         Case("packed few rows", **_LAYER, format="INT4", has_zeros=True, k=(4096, 1152), rows=(8, 3), has_addends=True),
@@ -162,15 +162,25 @@ def _sample_packed_layers(draw: Sampler) -> tuple[tuple[Any, ...], int]:
 
 def _for_one_launch(p: Planner, call: PackedLayers) -> tuple[list[Packed], list[Spec], Any]:
     """The weights, the addends and the gate."""
-    addends = list(filter(None, call.addends))
-    _require_contiguous(call.x, *call.values, *call.scales, *call.outer_scales, *addends)
-    if not share_a_launch(list(call.weights())) or len(addends) not in (0, len(call.addends)):
-        raise Decline("its weights must be aligned and alike, and all or none must have an addend")
-    return [gemm_operand(p, *weight) for weight in call.weights()], addends, _gate(call.gate)
+    if not share_a_launch(call):
+        raise Decline("its tensors must be contiguous, its weights aligned and alike, and its addends alike")
+    return [gemm_operand(p, *weight) for weight in call.weights()], list(filter(None, call.addends)), _gate(call.gate)
 
 
-def share_a_launch(weights: Sequence[Sequence[Any]]) -> bool:
-    """Whether the Specs of contiguous packed weights are aligned, and differ only in their numbers of rows."""
+def share_a_launch(call: PackedLayers) -> bool:
+    """Whether one kernel can run all of these layers. Their tensors are given as Specs."""
+    tensors = call.x, *call.values, *call.scales, *call.outer_scales, *call.addends
+    is_dense = all(map(is_contiguous, filter(None, tensors)))
+    return is_dense and are_alike_addends(call.addends) and _are_alike_weights(list(call.weights()))
+
+
+def are_alike_addends(addends: Sequence[Any]) -> bool:
+    """Whether every layer has a bias, every layer has a residual, or none has either."""
+    return len({None if x is None else len(x.shape) for x in addends}) < 2
+
+
+def _are_alike_weights(weights: Sequence[Sequence[Any]]) -> bool:
+    """Whether they are aligned, and differ only in their numbers of rows."""
     found = [blocking_of(*weight) for weight in weights]
     kinds = {(b.format, int(b.columns), b.has_zeros, w[1].dtype) for b, w in zip(found, weights)}
     # A single row of scales also fits a block that has at least its layer's rows.

@@ -100,7 +100,7 @@ class Program:
 
         with disable_autocast():
             for node in self.nodes:
-                found = node.op(*_mapped(current, node.args), **_mapped(current, node.kwargs))
+                found = node.op(*map_tensors(current, node.args), **map_tensors(current, node.kwargs))
                 for recorded, actual in zip(node.results, tensors_in([found]), strict=True):
                     if storage_id(recorded) in node.creates:
                         if essential_layout(recorded) != essential_layout(actual):
@@ -176,7 +176,7 @@ class Recorder(TorchDispatchMode):
             """A later call may change the tensor's shape in place. A graph cannot copy from the host."""
             return (x.to(self._device) if x.ndim or op in _COPIES else x).detach()
 
-        return self.record(op, args, kwargs, _mapped(snapshot, args), _mapped(snapshot, kwargs))
+        return self.record(op, args, kwargs, map_tensors(snapshot, args), map_tensors(snapshot, kwargs))
 
     def _branch_on(self, condition: Tensor) -> Branch | None:
         """If the condition changes at most once as the counters grow."""
@@ -190,7 +190,7 @@ class Recorder(TorchDispatchMode):
 
     def record(self, op: OpOverload, args: Any, kwargs: Any, kept_args: Any, kept_kwargs: Any) -> Any:
         if declared := DECLARED.get(op.name()):
-            result = _mapped(Tensor.zero_, declared.empty_results(*args))
+            result = map_tensors(Tensor.zero_, declared.empty_results(*args))
         else:
             result = op(*args, **kwargs)
         node = Node(op, kept_args, kept_kwargs, [x.detach() for x in tensors_in([result])])
@@ -239,12 +239,12 @@ def _written(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     return tensors_in([given.get(x.name) for x in schema.arguments if x.is_write])
 
 
-def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """As `tree_map_only`, which takes ten times as long."""
     if type(value) in (list, tuple):
-        return type(value)([_mapped(function, item) for item in value])
+        return type(value)([map_tensors(function, item) for item in value])
     if type(value) is dict:
-        return {name: _mapped(function, item) for name, item in value.items()}
+        return {name: map_tensors(function, item) for name, item in value.items()}
     return function(value) if isinstance(value, Tensor) else value
 
 

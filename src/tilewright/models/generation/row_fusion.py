@@ -11,7 +11,8 @@ from tilewright.compat import storage_id
 from tilewright.core.spec import ALIGNMENT, spec_of
 from tilewright.kernels.decode.few_rows import MAX_ROWS
 from tilewright.kernels.decode.row_product import MAX_DEPTH
-from tilewright.models.generation.program import Node, Program, aten, is_same
+from tilewright.models.generation.program import Node, Program, aten, is_same, map_tensors
+from tilewright.operators.library import tensors_in
 from tilewright.operators.packed_linear import PackedProject
 from tilewright.operators.projections import Project
 from tilewright.operators.rms_norm import RmsNorm
@@ -23,6 +24,7 @@ from tilewright.operators.row_product import (
     PackedFewRowsProduct,
     PackedRowProduct,
     RowProduct,
+    are_alike_addends,
     share_a_launch,
 )
 
@@ -55,25 +57,17 @@ class _RowFusion:
             call = Project(node.args[0], [node.args[1].T], [None], None, 0)
         if call is None or not self._fits(call):
             return None
-        x, addends = call.x, [x for x in call.addends if x is not None]
+        x, addends = call.x, [y for y in call.addends if y is not None]
         if x.numel() == x.size(-1):
-            return self._with_prologue(
-                node, RowProduct(x, *NO_NORM, call.weights, [y.view(-1) for y in addends], call.gate)
-            )
-        is_alike = len({y.ndim for y in addends}) < 2
-        return (
-            Node.of(FewRowsProduct(x, call.weights, addends, call.gate), node.results)
-            if is_alike and x.itemsize == 2
-            else None
-        )
+            flat = [y.view(-1) for y in addends]
+            return self._with_prologue(node, RowProduct(x, *NO_NORM, call.weights, flat, call.gate))
+        if x.itemsize != 2 or not are_alike_addends(addends):
+            return None
+        return Node.of(FewRowsProduct(x, call.weights, addends, call.gate), node.results)
 
     def _packed(self, node: Node, call: PackedProject) -> Node | None:
-        x, addends = call.x, [y for y in call.addends if y is not None]
-        parts = [part for weight in call.weights() for part in weight if part is not None]
-        is_dense = x.itemsize == 2 and all([y.is_contiguous() for y in (x, *parts, *addends)])
-        is_alike = len(addends) in (0, len(call.addends)) and len({y.ndim for y in addends}) < 2
-        specs = [[y if y is None else spec_of(y) for y in weight] for weight in call.weights()]
-        if not (is_dense and is_alike and all(map(self._is_weight, parts)) and share_a_launch(specs)):
+        x, specs = call.x, PackedProject(*map_tensors(spec_of, node.args))
+        if x.itemsize != 2 or not all(map(self._is_weight, tensors_in(call.weights()))) or not share_a_launch(specs):
             return None
         if x.numel() == x.size(-1) <= MAX_DEPTH:
             return self._with_prologue(node, PackedRowProduct(x, *NO_NORM, *node.args[1:]))
@@ -106,7 +100,7 @@ class _RowFusion:
         return Node.of(with_sum, [*node.results, adder.results[-1]])
 
     def _fits(self, call: Project) -> bool:
-        x, addends = call.x, [x for x in call.addends if x is not None]
+        x, addends = call.x, [y for y in call.addends if y is not None]
         if x.size(-1) > MAX_DEPTH or x.size(-1) * x.itemsize % ALIGNMENT or call.head_size:
             return False
         is_dense = all([each.is_contiguous() for each in (x, *call.weights, *addends)])
