@@ -12,7 +12,7 @@ from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import FLOATS
 from tilewright.kernels import attention as kernels
-from tilewright.operators.checks import autocast, described, require_tensors
+from tilewright.operators.checks import INDEX_DTYPES, UP_TO_FLOAT32, autocast, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.plain_attention import plain_attention
 
@@ -181,7 +181,7 @@ class Attention(Declaration, name="attention", static=_STATIC, accumulates=True)
             return None
         for_k = for_q if for_k is None else for_k
         for name, x in (("cu_seqlens_q", for_q), ("cu_seqlens_k", for_k)):
-            if x.dtype not in (torch.int32, torch.int64) or len(x.shape) != 1 or x.shape[0] == 0:
+            if x.dtype not in INDEX_DTYPES or len(x.shape) != 1 or x.shape[0] == 0:
                 raise ValueError(f"{name} must be int32 or int64 [documents + 1], and it is {described(x)}")
         if for_q.shape[0] != for_k.shape[0]:
             counts = f"{for_q.shape[0] - 1} and {for_k.shape[0] - 1}"
@@ -218,7 +218,7 @@ class Attention(Declaration, name="attention", static=_STATIC, accumulates=True)
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+        draw.limit_dtypes(UP_TO_FLOAT32)
         is_packed = draw.flag("packed", usually=0.6)
         batch, kv_heads = 1 if is_packed else draw.size("batch", 2, least=1), draw.size("kv_heads", 2, least=1)
         heads, decodes = kv_heads * draw.size("group", 4, least=1), draw.flag("decodes", usually=0.5)

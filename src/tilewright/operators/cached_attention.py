@@ -13,6 +13,7 @@ from tilewright.kernels.attention import AttentionProblem, heads_inside
 from tilewright.kernels.decode import attention as kernel
 from tilewright.kernels.decode.cache import UNUSED_ROW, Cache, Table
 from tilewright.kernels.decode.norm import norm_of
+from tilewright.operators.checks import UP_TO_FLOAT32
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike, Written
 from tilewright.operators.plain_attention import plain_attention
 from tilewright.operators.rms_norm import Cast, RmsNorm
@@ -116,7 +117,7 @@ class CachedAttention(Declaration, name="cached_attention", static=["scale", "so
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+        draw.limit_dtypes(UP_TO_FLOAT32)
         batch, kv_heads = draw.size("batch", 3, least=1), draw.size("kv_heads", 2, least=1)
         heads, is_latent = kv_heads * draw.size("group", 20, least=1), draw.flag("latent", usually=0.6)
         latent_depths = (64, 16) if draw.dtype().itemsize > 2 else (512, 64)

@@ -13,9 +13,9 @@ from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels import causal_conv as kernels
-from tilewright.operators.checks import autocast, described, in_places, require_floats, require_same_shape
+from tilewright.operators.checks import INDEX_DTYPES, autocast, described, in_places, require_floats, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike, Written, like
-from tilewright.operators.documents import INDEX_DTYPES, document_ids, require_cu_seqlens, sample_cu_seqlens
+from tilewright.operators.documents import document_ids, require_cu_seqlens, sample_cu_seqlens
 
 _MAX_KEPT = 32  # the update holds a channel's whole state in registers
 _QWEN: dict[str, Any] = {"channels": (6144, 136), "activation": "silu"}

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.core.dtypes import FLOATS, compute_dtype, short_name
+from tilewright.core.dtypes import FLOATS, HALVES, compute_dtype, short_name
 from tilewright.operators.tape import taped
 
-_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+UP_TO_FLOAT32 = HALVES | {torch.float32}
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def described(x: Any) -> str:
@@ -81,7 +82,7 @@ def ambient_autocast_dtype(device_type: str) -> torch.dtype | None:
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
     ambient = ambient_autocast_dtype("cuda" if x.is_cuda else x.device.type)  # `device.type` builds a new string
-    return ambient if ambient and x.dtype in _AUTOCAST_FROM else x.dtype
+    return ambient if ambient and x.dtype in UP_TO_FLOAT32 else x.dtype
 
 
 def autocast(x: Any) -> Any:

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import HALVES, compute_dtype
+from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels import delta_rule as kernels
-from tilewright.operators.checks import autocast, described, require_floats, require_same_shape
+from tilewright.operators.checks import UP_TO_FLOAT32, autocast, described, require_floats, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike
 from tilewright.operators.documents import require_cu_seqlens, sample_cu_seqlens
 
-_DTYPES = HALVES | {torch.float32}
 _DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "initial_state")
 _QWEN: dict[str, Any] = {"key_heads": (16, 1), "head_sizes": (128, 128), "batch": (4, 2)}
 
@@ -119,7 +118,7 @@ class _Arguments(Declaration):
 def _fault_in(q: Any, k: Any, v: Any) -> str | None:
     if any([len(x.shape) != 4 for x in (q, k, v)]):
         return "q, k and v must be [batch, length, heads, head size]"
-    if q.dtype not in _DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
+    if q.dtype not in UP_TO_FLOAT32 or k.dtype != q.dtype or v.dtype != q.dtype:
         return "q, k and v must share a dtype of bfloat16, float16 or float32"
     if k.shape != q.shape or k.shape[:2] != v.shape[:2]:
         return "k must have q's shape, and v's batch and length"
@@ -170,7 +169,7 @@ class DeltaRule(_Arguments, name="gated_delta_rule", static=["scale"], accumulat
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+        draw.limit_dtypes(UP_TO_FLOAT32)
         packed, key_heads = draw.flag("packed", usually=0.4), draw.size("key_heads", 2, least=1)
         batch, heads = 1 if packed else draw.size("batch", 2, least=1), key_heads * draw.size("group", 3, least=1)
         length = 1 if draw.flag("decodes", usually=0.6) else draw.size("length", 255, least=1)

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.operators.checks import described
+from tilewright.operators.checks import INDEX_DTYPES, described
 from tilewright.operators.sampling import Sampler
-
-INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def require_cu_seqlens(cu_seqlens: Any, batch: int) -> None:

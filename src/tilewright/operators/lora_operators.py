@@ -9,14 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import HALVES, compute_dtype
+from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels import lora as kernels
-from tilewright.operators.checks import described
+from tilewright.operators.checks import UP_TO_FLOAT32, described
 from tilewright.operators.define import Declaration, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.derivatives import reference_gradients
 from tilewright.operators.dropout_masks import reference_kept
 
-_DTYPES = HALVES | {torch.float32}
 _TRAITS: dict[str, Any] = {"static": ["scales", "rates"], "accumulates": True}
 
 
@@ -81,7 +80,7 @@ class Adapters(Declaration):
 
 def check_adapter(x: Any, a: Any, b: Any, width: int) -> None:
     for name, tensor in (("x", x), ("lora_a", a), ("lora_b", b)):
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in UP_TO_FLOAT32:
             raise TypeError(f"{name} must be bfloat16, float16 or float32, and is {described(tensor)}")
     if len(a.shape) != 2 or not a.shape[0] or a.shape[1] != x.shape[-1] or tuple(b.shape) != (width, a.shape[0]):
         expected = f"[rank, {x.shape[-1]}] and [{width}, rank], with a rank of at least 1"
@@ -161,7 +160,7 @@ class LoraGradients(Adapters, name="lora_gradients", **_TRAITS):
 
 def sample_adapters(draw: Sampler, layers: list[int]) -> tuple[Any, ...]:
     """The fields of Adapters."""
-    draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+    draw.limit_dtypes(UP_TO_FLOAT32)
     masks = draw.pick("masks", (None, "computed", "given"), costly=True)
     rows, columns = draw.size("tokens"), draw.side("in", 8 if masks == "computed" else 0) or 8
     x, dtype = draw.view("x", (rows, columns), spread=draw.magnitude("x")), draw.wide("adapters")

@@ -10,20 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import HALVES
 from tilewright.kernels import gemm
 from tilewright.kernels.gemm.folding import Folding
 from tilewright.kernels.gemm.matrices import as_matrices
 from tilewright.kernels.gemm.unpack import unpack_into
 from tilewright.operators.activations import GATED
-from tilewright.operators.checks import autocast, described
+from tilewright.operators.checks import UP_TO_FLOAT32, autocast, described
 from tilewright.operators.define import PRODUCT, Case, Declaration, Gradients, Output, Sampler, TensorLike
 from tilewright.operators.packed_samples import FORMAT_UNITS, sample_packed
 from tilewright.operators.packed_weight import PackedWeight, as_given, blocking_of, gemm_operand
 from tilewright.operators.projections import plan_projections
 from tilewright.operators.tape import taped
-
-_DTYPES = HALVES | {torch.float32}
 
 
 def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -59,14 +56,14 @@ def _bits(values: Any) -> int:
 def _checked_sides(x: Any, values: Any, scales: Any, outer_scales: Any) -> tuple[Any, ...]:
     if len(shape := blocking_of(values, scales, outer_scales).shape) != 2:
         raise ValueError(f"a linear layer's packed weight is one matrix, not {list(shape)}")
-    if x.dtype not in _DTYPES or not x.shape:
+    if x.dtype not in UP_TO_FLOAT32 or not x.shape:
         raise ValueError(f"a packed weight multiplies rows of bfloat16, float16 or float32, not {described(x)}")
     return shape
 
 
 def sample_layer(draw: Sampler, unit: int = 0) -> tuple[str, int, int]:
     """A format, N and K."""
-    draw.dtypes = [dtype for dtype in draw.dtypes if dtype in _DTYPES] or [torch.bfloat16]
+    draw.limit_dtypes(UP_TO_FLOAT32)
     form = draw.pick("format", tuple(FORMAT_UNITS), costly=True)
     return form, draw.side("n") or 1, draw.side("k", unit or FORMAT_UNITS[form]) or 32
 
@@ -85,7 +82,7 @@ class Unpack(Declaration, name="unpack"):
     cases = tuple(_cases("unpack", trains=False, n=(4096, 37), k=(4096, 640)))
 
     def outputs(self) -> Output:
-        if self.dtype not in _DTYPES:
+        if self.dtype not in UP_TO_FLOAT32:
             raise ValueError(f"packed weights unpack to bfloat16, float16 or float32, not {self.dtype}")
         if len(shape := blocking_of(self.values, self.scales, self.outer_scales).shape) > 3:
             raise ValueError(f"packed weights are a matrix, or one for each expert, not {list(shape)}")

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.core.dtypes import compute_dtype
+from tilewright.core.dtypes import compute_dtype, short_name
 from tilewright.core.layout import is_contiguous
 from tilewright.kernels.gemm.formats import FP4_VALUES, NF4_VALUES, OUTER_GROUP, OUTER_HEADER
 from tilewright.kernels.gemm.matrices import as_matrices
@@ -152,7 +152,7 @@ def blocking_of(values: Any, scales: Any, outer_scales: Any = None, name: str = 
     if has_zeros := form is WeightFormat.INT4 and len(grid) > len(stored) and bool(grid[-1] == 2):
         grid = grid[:-1]
     if scales.dtype not in _SCALE_DTYPES[form] or len(grid) != len(stored) or grid[:-2] != tuple(batch):
-        kinds = " or ".join([str(dtype).removeprefix("torch.") for dtype in _SCALE_DTYPES[form]])
+        kinds = " or ".join([short_name(dtype) for dtype in _SCALE_DTYPES[form]])
         raise refuse(f"{form.name} needs a matrix of {kinds} scales for each matrix of values")
 
     is_fp8, (down, across) = form is WeightFormat.FP8, grid[-2:]

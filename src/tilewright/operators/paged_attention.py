@@ -12,9 +12,8 @@ from torch import Tensor
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.dtypes import FLOATS
 from tilewright.kernels import attention as kernels
-from tilewright.operators.checks import described
+from tilewright.operators.checks import INDEX_DTYPES, UP_TO_FLOAT32, described
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike, WrittenList
-from tilewright.operators.documents import INDEX_DTYPES
 from tilewright.operators.plain_attention import plain_attention
 
 _QWEN: dict[str, Any] = {"kv_heads": (8, 2), "group": (4, 2), "depth": 128, "cached": (1024, 150), "trains": False}
@@ -101,7 +100,7 @@ class PagedAttention(Declaration, name="paged_attention", static=["scale", "soft
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+        draw.limit_dtypes(UP_TO_FLOAT32)
         requests, kv_heads = draw.size("requests", 5, least=1), draw.size("kv_heads", 2, least=1)
         heads, is_mixed = kv_heads * draw.size("group", 4, least=1), draw.flag("mixed")
         tokens, most_cached = draw.size("tokens", 150) if is_mixed else requests, draw.size("cached", 300, costly=False)

@@ -17,7 +17,7 @@ from tilewright.kernels.decode import few_rows, packed_few_rows, packed_row_prod
 from tilewright.kernels.decode import row_product as kernel
 from tilewright.kernels.decode.norm import Norm, norm_of
 from tilewright.kernels.gemm import Packed, activations
-from tilewright.operators.checks import described
+from tilewright.operators.checks import UP_TO_FLOAT32, described
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike
 from tilewright.operators.packed_linear import PackedLayers, sample_layer
 from tilewright.operators.packed_weight import LEAST_GROUP, blocking_of, gemm_operand
@@ -95,7 +95,7 @@ class RowProduct(NormedRow, name="row_product", accumulates=True):
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+        draw.limit_dtypes(UP_TO_FLOAT32)
         k = draw.side("k") or 1
         arguments: Any = *cls.sample_row(draw, k), *_sample_layers(draw, k, ())
         return cls(*arguments)
@@ -154,7 +154,7 @@ class PackedFewRowsProduct(PackedLayers, name="packed_few_rows_product", accumul
 
 def _sample_packed_layers(draw: Sampler) -> tuple[tuple[Any, ...], int]:
     """PackedLayers' arguments after x, and K."""
-    draw.dtypes = [dtype for dtype in draw.dtypes if dtype in HALVES]
+    draw.limit_dtypes(HALVES)
     form, n, k = sample_layer(draw, LEAST_GROUP)
     values, scales, *others = PackedLayers.sample_layers(draw, form, n, k)
     return ([*map(_dense, values)], [*map(_dense, scales)], *others), k
@@ -216,7 +216,7 @@ class FewRowsProduct(Declaration, name="few_rows_product", accumulates=True):
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype in HALVES] or [torch.bfloat16]
+        draw.limit_dtypes(HALVES)
         k, rows = draw.side("k") or 1, draw.size("rows", few_rows.MAX_ROWS, least=1)
         leading = (rows, 1) if draw.flag("adds_rows") else ()
         return cls(_dense(draw.view("x", (rows, 1, k))), *_sample_layers(draw, k, leading))

@@ -14,11 +14,10 @@ from tilewright.core.layout import is_contiguous
 from tilewright.kernels import sampler
 from tilewright.kernels.lang.philox import PhiloxState
 from tilewright.operators import philox
-from tilewright.operators.checks import described, require_tensors
+from tilewright.operators.checks import UP_TO_FLOAT32, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.tracing import is_traced
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _LEAST_FACTOR, _MOST_FACTOR = 1e-37, 1e37  # such a number and its reciprocal are both normal in float32
 _UNUSED_STATE = PhiloxState(0, 0, 1)
 _CASE_SIZES: dict[str, Any] = {"batch": (32, 3), "length": (1024, 37)}
@@ -120,7 +119,7 @@ def _check_generator(generator: Any, logits: Tensor) -> None:
 
 
 def _check_tensors(logits: Any, previous: Any) -> None:
-    if logits.dtype not in _DTYPES:
+    if logits.dtype not in UP_TO_FLOAT32:
         raise TypeError(f"logits must be bfloat16, float16 or float32, not {short_name(logits.dtype)}")
     shape = logits.shape
     if len(shape) != 2 or not 0 < shape[1] <= sampler.MAX_VOCAB:
@@ -196,7 +195,7 @@ class Sample(Declaration, name="sample"):
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype in _DTYPES]
+        draw.limit_dtypes(UP_TO_FLOAT32)
         batch, vocab = draw.size("batch", 8), draw.size("vocab", 2**17 if draw.device != "cpu" else 2**13, least=1)
         logits = draw.view("logits", (batch, vocab), spread=draw.pick("spread", (3, 0.3)))
         penalty = draw.pick("penalty", (1.0, 1.3, 0.5), costly=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -32,7 +32,7 @@ class Sampler(ABC):
 
     device: str
     trains: bool = False  # gradients will be taken
-    dtypes: Sequence[torch.dtype] = (torch.bfloat16,)  # for `dtype`. A sample may narrow them
+    dtypes: Sequence[torch.dtype] = (torch.bfloat16,)  # for `dtype`
     fp8: torch.dtype | None = torch.float8_e4m3fn  # one that the target can multiply
 
     @abstractmethod
@@ -57,6 +57,10 @@ class Sampler(ABC):
     @abstractmethod
     def indices(self, name: str, shape: Sequence[int], low: int, high: int, *, narrow: bool = True) -> Tensor:
         """From `low` up to `high`. If `narrow`, they may be int32."""
+
+    def limit_dtypes(self, allowed: Collection[torch.dtype]) -> None:
+        """For an operator that takes only these. Every one takes bfloat16."""
+        self.dtypes = [dtype for dtype in self.dtypes if dtype in allowed] or [torch.bfloat16]
 
     def dtype(self) -> torch.dtype:
         return self.pick("dtype", self.dtypes, costly=True)

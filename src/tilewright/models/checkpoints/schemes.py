@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.core.dtypes import short_name
 from tilewright.models.checkpoints.codecs.base import Codec, Packer
 from tilewright.models.checkpoints.codecs.fp8 import PER_CHANNEL, PER_TENSOR, Fp8
 from tilewright.models.checkpoints.codecs.int4 import Awq, CompressedInt4, Gptq
@@ -167,7 +168,7 @@ def packing(format: str, dtype: torch.dtype, widths: Collection[int], as_gpt_oss
         return settings, Fp8(_BLOCKS, "_scale_inv")
     if format == "nf4":
         kind = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_quant_storage": "uint8"}
-        kind["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
+        kind["bnb_4bit_compute_dtype"] = short_name(dtype)
         return {"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False, **kind}, Nf4(dtype)
     if format == "int4":
         size = gcd(_INT4_GROUP, *widths)  # the config has one size for all layers

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tilewright.core.dtypes import FLOATS
+from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.operators.checks import described
 
 # The parts that follow a weight's name, and those that replace its last word. The part "" is the name itself.
@@ -53,7 +53,7 @@ class Stored:
         if (x := self.tensors.get(part)) is None:
             raise ValueError(f"the checkpoint lacks {self.key(part)}")
         if x.dtype not in dtypes or (shapes and tuple(x.shape) not in shapes):
-            kinds = " or ".join(sorted([str(dtype).removeprefix("torch.") for dtype in dtypes]))
+            kinds = " or ".join(sorted([short_name(dtype) for dtype in dtypes]))
             size = f" of shape {list(shapes[0])}" if shapes else ""
             raise ValueError(f"{self.key(part)} is {described(x)}, and the config calls for {kinds}{size}")
         return x

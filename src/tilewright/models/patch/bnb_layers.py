@@ -19,11 +19,10 @@ from tilewright.models.patch.probing.dependencies import is_from
 from tilewright.models.patch.probing.probe import Mismatch, agree
 from tilewright.models.patch.probing.recognizer import in_isolation
 from tilewright.models.patch.serving import PLAIN_TYPES
-from tilewright.operators.checks import ambient_autocast_dtype
+from tilewright.operators.checks import UP_TO_FLOAT32, ambient_autocast_dtype
 from tilewright.operators.packed_weight import LEAST_GROUP, PackedWeight
 
 HOME = "bitsandbytes.nn.modules"
-_COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 # By the tensor of a weight's outer factors, so that an entry goes when bitsandbytes moves or frees that.
 _outer_scales: Any = WeakIdKeyDictionary()
@@ -112,7 +111,7 @@ def compute_dtype(module: Any, x: Tensor, input_dtype: torch.dtype) -> torch.dty
     if not module.compute_type_is_set:
         module.set_compute_type(x.new_empty(x.shape[-1:], dtype=input_dtype))
         module.compute_type_is_set = True
-    if (dtype := module.compute_dtype or input_dtype) not in _COMPUTE_DTYPES:
+    if (dtype := module.compute_dtype or input_dtype) not in UP_TO_FLOAT32:
         return f"it computes in {dtype}"
     if (bias := module._parameters["bias"]) is not None and bias.dtype is not dtype:
         bias.data = bias.data.to(dtype)

@@ -11,23 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from tilewright.compat import is_intercepted
+from tilewright.operators.checks import UP_TO_FLOAT32
 from tilewright.runtime.device import DEVICES, device_for
 from tilewright.runtime.module_calls import note_fused, note_stock
 from tilewright.runtime.switch import current_settings
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 UNMEASURED = "it has not been timed on this GPU"
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def unserved(x: Any, *others: Any) -> str | None:
     """Why our operators cannot take these tensors, if so. Any but the first may be None."""
     if type(x) not in PLAIN_TYPES:
         return f"it was given a {type(x).__name__}"
-    if x.dtype not in _DTYPES:
+    if x.dtype not in UP_TO_FLOAT32:
         return f"it was given {x.dtype}"
     for each in others:
-        if each is not None and (type(each) not in PLAIN_TYPES or each.dtype not in _DTYPES):
+        if each is not None and (type(each) not in PLAIN_TYPES or each.dtype not in UP_TO_FLOAT32):
             return unserved(each)
     return "it was given a nested or sparse tensor" if x.is_nested or x.is_sparse else None
 

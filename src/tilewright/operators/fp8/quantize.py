@@ -18,12 +18,11 @@ from tilewright.kernels.fp8.planning import BLOCK, Destination, Prologue
 from tilewright.kernels.gemm.matrices import as_matrices
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.operators.activations import GATED, MLP_ACTIVATIONS
-from tilewright.operators.checks import described, require_same_shape
+from tilewright.operators.checks import UP_TO_FLOAT32, described, require_same_shape
 from tilewright.operators.define import Case, Declaration, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.derivatives import reference_gradients
 
 LINES, BLOCKS, UNWANTED = "lines", "blocks", ""  # what shares a scale in a copy: 128 of one line, or of 128 lines
-INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def padded(size: int) -> int:
@@ -68,7 +67,7 @@ class Quantizing(Declaration):
         if not (kinds <= {LINES, BLOCKS, UNWANTED} and any(kinds)):
             raise ValueError(f"one or both copies must be scaled by {LINES!r} or {BLOCKS!r}, not {sorted(kinds)}")
         ranks = (2,) if self.sums or slots is not None else (2, 3)
-        if not parts or any([x.dtype not in INPUT_DTYPES or len(x.shape) not in ranks for x in parts]):
+        if not parts or any([x.dtype not in UP_TO_FLOAT32 or len(x.shape) not in ranks for x in parts]):
             raise ValueError(f"the parts must be matrices of 16 or 32 bits, not {[described(x) for x in parts]}")
         if any([x.shape[:-1] != parts[0].shape[:-1] for x in parts]):
             raise ValueError(f"the parts must have the same rows, and are {[described(x) for x in parts]}")
@@ -154,7 +153,7 @@ class Quantize(Quantizing, name="fp8_quantize"):
 
     @classmethod
     def sample(cls, draw: Sampler) -> Self:
-        draw.dtypes = [dtype for dtype in draw.dtypes if dtype in INPUT_DTYPES] or INPUT_DTYPES
+        draw.limit_dtypes(UP_TO_FLOAT32)
         tokens, count = draw.size("tokens", least=1), draw.pick("parts", (1, 3), costly=True)
         parts = [draw.view(f"x{i}", (tokens, draw.side("width")), spread=draw.magnitude("x")) for i in range(count)]
         return cls(parts, *_sample_options(draw), _sample_slots(draw, tokens, 2 * tokens), 2)
@@ -225,7 +224,7 @@ class QuantizeActivationBackward(QuantizeActivation, name="fp8_quantize_activati
 
     def widths(self) -> list[int]:
         shape = self.parts[0].shape[0], *super().widths()
-        if tuple(self.grad.shape) != shape or self.grad.dtype not in INPUT_DTYPES:
+        if tuple(self.grad.shape) != shape or self.grad.dtype not in UP_TO_FLOAT32:
             raise ValueError(f"the gradient is {described(self.grad)}, which the activation was not")
         return [x.shape[1] for x in self.parts]
 
@@ -261,7 +260,7 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _sample_activation(draw: Sampler) -> tuple[Any, ...]:
-    draw.dtypes = [dtype for dtype in draw.dtypes if dtype in INPUT_DTYPES] or INPUT_DTYPES
+    draw.limit_dtypes(UP_TO_FLOAT32)
     name, tokens = draw.pick("activation", [*GATED, *MLP_ACTIVATIONS], costly=True), draw.size("tokens", least=1)
     slots, width = _sample_slots(draw, tokens, tokens), draw.side("width") or 1
     widths = [width] if name not in GATED else [2 * width] if draw.flag("interleaved") else [width, width]

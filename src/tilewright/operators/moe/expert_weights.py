@@ -13,7 +13,7 @@ from tilewright.kernels import gemm
 from tilewright.kernels.gemm import Grouping, Groups, Packed
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.scatter import NO_SCATTER
-from tilewright.operators.checks import described
+from tilewright.operators.checks import UP_TO_FLOAT32, described
 from tilewright.operators.define import Output, Sampler
 from tilewright.operators.moe.packed import Weights
 from tilewright.operators.moe.sort import check_expert_count
@@ -98,7 +98,7 @@ def sample_format(draw: Sampler) -> tuple[str | None, int]:
     name = draw.pick("format", ("plain", *FORMAT_UNITS), costly=True, usually=0.4)
     if name == "plain":
         return None, 0
-    draw.dtypes = [dtype for dtype in draw.dtypes if dtype is not torch.float64]
+    draw.limit_dtypes(UP_TO_FLOAT32)
     return name, FORMAT_UNITS[name]
 
 

@@ -20,7 +20,7 @@ from tilewright.kernels.gemm.matrices import as_matrices
 from tilewright.kernels.gemm.scatter import NO_SCATTER, gather_rows, row_matrix
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.operators.activations import activate, require_backward, sample_activation
-from tilewright.operators.checks import described
+from tilewright.operators.checks import INDEX_DTYPES, described
 from tilewright.operators.define import PRODUCT, Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.moe.expert_weights import ExpertWeights, check_options, sample_format, weight_gradient
 from tilewright.operators.moe.sort import SortSlots, sample_ids
@@ -64,7 +64,7 @@ class ExpertsLayer(Declaration):
                 f"x {list(x.shape)}, ids {list(ids.shape)} and weights {list(self.weights.shape)} "
                 "must be [T, H], [T, K] and [T, K]"
             )
-        if x.dtype not in FLOATS or self.weights.dtype not in FLOATS or ids.dtype not in (torch.int32, torch.int64):
+        if x.dtype not in FLOATS or self.weights.dtype not in FLOATS or ids.dtype not in INDEX_DTYPES:
             kinds = [short_name(tensor.dtype) for tensor in (x, self.weights, ids)]
             raise ValueError("x and weights must be floats and ids int32 or int64, not {}, {} and {}".format(*kinds))
         up, down = self.projections()

@@ -22,7 +22,7 @@ from tilewright.kernels.gemm.matrices import as_matrices, transposed
 from tilewright.kernels.gemm.scatter import NO_SCATTER, as_column, gather_rows
 from tilewright.kernels.pointwise.copying import contiguous, copy_bits
 from tilewright.operators.activations import activate, require_backward, sample_activation
-from tilewright.operators.checks import described
+from tilewright.operators.checks import INDEX_DTYPES, described
 from tilewright.operators.define import PRODUCT, Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.moe.expert_weights import ExpertWeights, check_options, sample_format, weight_gradient
 from tilewright.operators.moe.sort import SortSlots, sample_ids
@@ -72,7 +72,7 @@ class GroupedProduct(Declaration):
             raise ValueError(f"with groups, x must be a matrix of 16- to 64-bit floats, not {described(x)}")
         if dtype not in FLOATS:
             raise ValueError(f"out_dtype must be a float of 16 to 64 bits, not {short_name(dtype)}")
-        if len(ends.shape) != 1 or ends.dtype not in (torch.int32, torch.int64):
+        if len(ends.shape) != 1 or ends.dtype not in INDEX_DTYPES:
             raise ValueError(f"groups must be a Routing, or a vector of int32 or int64 ends, not {described(ends)}")
         check_options(ends.shape[0], self.fused_activation.gated, self.interleaved, self.expected)
         shapes = [self._ragged_k_shape()] if self.has_ragged_k else self._ragged_rows_shapes()

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright.core import Planner, Spec
 from tilewright.kernels.experts import sort as sort_kernels
 from tilewright.kernels.experts.sort import MOST_EXPERTS, SortedSlots
-from tilewright.operators.checks import described
+from tilewright.operators.checks import INDEX_DTYPES, described
 from tilewright.operators.define import Declaration, Output, Sampler, SymInt, TensorLike
 
 
@@ -47,7 +47,7 @@ class SortSlots(Declaration, name="sort_slots"):
     experts: SymInt
 
     def outputs(self) -> list[Output]:
-        if len(self.ids.shape) != 2 or self.ids.dtype not in (torch.int32, torch.int64):
+        if len(self.ids.shape) != 2 or self.ids.dtype not in INDEX_DTYPES:
             raise ValueError(f"ids must be int32 or int64 [T, K], not {described(self.ids)}")
         check_expert_count(self.experts)
         return [Output(shape, torch.int32) for shape in sort_kernels.shapes(self.ids, self.experts)]

@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 from tilewright.core import cdiv
 from tilewright.models.checkpoints.codecs.base import Pieces, regrid
 from tilewright.models.checkpoints.stored import Stored
+from tilewright.operators.checks import INDEX_DTYPES, UP_TO_FLOAT32
 from tilewright.operators.packed_weight import LEAST_GROUP, PackedWeight, blocking_of
 
-_WORDS, _INDICES = [torch.int32], [torch.int32, torch.int64]
-_SCALES = [torch.float16, torch.bfloat16, torch.float32]
+_WORDS = [torch.int32]
 _MIDDLE = 8
 _ONE_IN_EACH_NIBBLE = 0x11111111
 # Where each of a word's eight weights lies, counted in nibbles from the lowest.
@@ -64,7 +64,7 @@ class _Grouped:
         if (index := self._group_index(stored, part)) is None:
             return
         k, group = stored.shape[-1], self._group_of(stored)
-        stored.require(part, _INDICES, (k,))
+        stored.require(part, INDEX_DTYPES, (k,))
         if not torch.equal(index.sort().values.long(), torch.arange(k, device=index.device) // group):
             raise ValueError(f"{stored.key(part)} does not put {group} columns in each group")
 
@@ -110,10 +110,10 @@ class Gptq(_Grouped):
     def check(self, stored: Stored) -> None:
         (n, k), groups = stored.shape[-2:], self._count_groups(stored)
         stored.require("qweight", _WORDS, (k // 8, n))
-        stored.require("scales", _SCALES, (groups, n))
+        stored.require("scales", UP_TO_FLOAT32, (groups, n))
         stored.require("qzeros", _WORDS, (groups, cdiv(n, 8)))
         if self.has_order:
-            stored.require("g_idx", _INDICES, (k,))
+            stored.require("g_idx", INDEX_DTYPES, (k,))
         self._check_group_index(stored, "g_idx")
         stored.allow_only("qweight", "scales", "qzeros", "g_idx")
 
@@ -141,7 +141,7 @@ class Awq(_Grouped):
         if n % 8:
             raise ValueError(f"{stored.name} has {n} rows, and AWQ needs a multiple of 8")
         stored.require("qweight", _WORDS, (k, n // 8))
-        stored.require("scales", _SCALES, (groups, n))
+        stored.require("scales", UP_TO_FLOAT32, (groups, n))
         stored.require("qzeros", _WORDS, (groups, n // 8))
         stored.allow_only("qweight", "scales", "qzeros")
 
@@ -172,7 +172,7 @@ class CompressedInt4(_Grouped):
     def check(self, stored: Stored) -> None:
         (*batch, n, k), groups = stored.shape, self._count_groups(stored)
         stored.require("_packed", _WORDS, (*batch, n, k // 8))
-        stored.require("_scale", _SCALES, (*batch, n, groups))
+        stored.require("_scale", UP_TO_FLOAT32, (*batch, n, groups))
         if "_shape" in stored.tensors and (shape := stored.tensors["_shape"].tolist()) != list(stored.shape):
             raise ValueError(f"{stored.key('_shape')} says {shape}, and the model needs {list(stored.shape)}")
         if self._has_byte_zeros(stored):
@@ -180,7 +180,7 @@ class CompressedInt4(_Grouped):
         elif "_zero_point" in stored.tensors or not self.symmetric:
             stored.require("_zero_point", _WORDS, (*batch, cdiv(n, 8), groups))
         if self.has_order:
-            stored.require("_g_idx", _INDICES, (k,))
+            stored.require("_g_idx", INDEX_DTYPES, (k,))
         self._check_group_index(stored, "_g_idx")
         stored.allow_only("_packed", "_scale", "_shape", "_zero_point", *([] if batch else ["_g_idx"]))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tilewright.core import cdiv
-from tilewright.core.dtypes import FLOATS
+from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.kernels.gemm.formats import NF4_VALUES, OUTER_GROUP, OUTER_HEADER
 from tilewright.models.checkpoints.codecs.base import Pieces
 from tilewright.models.checkpoints.stored import Stored
@@ -64,7 +64,7 @@ class Nf4:
         parts = {"": weight.values.flatten().view(storage)[:, None], ".absmax": weight.scales.flatten()}
         parts[".quant_map"] = _levels("cpu")
         state = {"quant_type": "nf4", "blocksize": blocking_of(*weight[:3]).columns}
-        state |= {"dtype": str(self.dtype).removeprefix("torch."), "shape": stored.shape}
+        state |= {"dtype": short_name(self.dtype), "shape": stored.shape}
         if (outer := weight.outer_scales) is not None:
             parts |= {".nested_absmax": outer[OUTER_HEADER:], ".nested_quant_map": outer[: OUTER_HEADER - 1]}
             offset = outer[OUTER_HEADER - 1].item()
