@@ -140,19 +140,14 @@ class Attention(Declaration, name="attention", static=_STATIC, accumulates=True)
 
     def problem(self) -> kernels.AttentionProblem:
         """Raises if the arguments do not go together."""
-        q, k, window, sinks = self.q, self.k, self.window, self.sinks
+        q, k, window = self.q, self.k, self.window
         if fault := kernels.fault_in(q, k, self.v, self.mask):
             tensors = {"q": q, "k": k, "v": self.v, "mask": self.mask}
             given = [f"{name} is {described(x)}" for name, x in tensors.items() if x is not None]
             raise ValueError(f"{fault}; {', '.join(given)}")
         if window is not None and window < 1:
             raise ValueError(f"window must be at least 1, which is a query's own position, and it is {window}")
-        if self.softcap is not None and not self.softcap > 0:
-            raise ValueError(f"softcap must be positive or None, not {self.softcap}")
-        if sinks is not None and (tuple(sinks.shape) != (q.shape[1],) or sinks.dtype not in FLOATS):
-            raise ValueError(
-                f"sinks must hold a float for each of the {q.shape[1]} heads, and it is {described(sinks)}"
-            )
+        check_softcap_and_sinks(self.softcap, self.sinks, q.shape[1])
         return kernels.AttentionProblem(
             q,
             k,
@@ -272,6 +267,13 @@ class AttentionBackward(Declaration, name="attention_backward", static=_STATIC):
         if not kernels.fits_backward(problem := forward.problem(), self.grad, self.out, self.lse):
             raise ValueError(f"the gradient is {described(self.grad)}, and the result was {described(self.out)}")
         kernels.backward(p, problem, self.grad, self.out, self.lse, grads, self.sinks)
+
+
+def check_softcap_and_sinks(softcap: float | None, sinks: Any, heads: int) -> None:
+    if softcap is not None and not softcap > 0:
+        raise ValueError(f"softcap must be positive or None, not {softcap}")
+    if sinks is not None and (tuple(sinks.shape) != (heads,) or sinks.dtype not in FLOATS):
+        raise ValueError(f"sinks must hold a float for each of the {heads} heads, and it is {described(sinks)}")
 
 
 def _sample_boundaries(draw: Sampler, queries: int, keys: int) -> tuple[Tensor, Tensor | None]:

@@ -13,7 +13,15 @@ from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
 from tilewright.core.dtypes import compute_dtype
 from tilewright.kernels import causal_conv as kernels
-from tilewright.operators.checks import INDEX_DTYPES, autocast, described, in_places, require_floats, require_same_shape
+from tilewright.operators.checks import (
+    INDEX_DTYPES,
+    autocast,
+    described,
+    in_places,
+    require_floats,
+    require_one_compute_dtype,
+    require_same_shape,
+)
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike, Written, like
 from tilewright.operators.documents import document_ids, require_cu_seqlens, sample_cu_seqlens
 
@@ -68,8 +76,7 @@ class _Arguments(Declaration):
         """Raises if the arguments do not go together."""
         x, weight, bias, state, ids = self.x, self.weight, self.bias, self.initial_state, self.seq_idx
         require_floats(x=x, weight=weight, bias=bias, initial_state=state)
-        if len({compute_dtype(t.dtype) for t in (x, weight, bias, state) if t is not None}) > 1:
-            raise TypeError("if one of x, weight, bias and the state is float64, all must be")
+        require_one_compute_dtype(x=x, weight=weight, bias=bias, initial_state=state)
         if len(x.shape) != 3 or len(weight.shape) != 2 or weight.shape[0] != x.shape[1]:
             given = f"{list(x.shape)} and {list(weight.shape)}"
             raise ValueError(f"x must be [batch, channels, length] and weight [channels, taps], not {given}")

@@ -31,6 +31,12 @@ def require_floats(**tensors: Any) -> None:
             raise TypeError(f"{name} must be a float of 16 to 64 bits, not {short_name(x.dtype)}")
 
 
+def require_one_compute_dtype(**tensors: Any) -> None:
+    if len({compute_dtype(x.dtype) for x in tensors.values() if x is not None}) > 1:
+        *firsts, last = tensors
+        raise TypeError(f"if one of {', '.join(firsts)} and {last} is float64, all must be")
+
+
 def require_same_shape(**tensors: Any) -> None:
     (first, model), *others = tensors.items()
     for name, x in others:
@@ -43,8 +49,7 @@ def checked_sum_dtype(x: Any, residual: Any, **affine: Any) -> torch.dtype:
     tensors = {"x": x, **affine, "residual": residual}
     require_floats(**tensors)
     require_same_shape(x=x, residual=residual)
-    if len({compute_dtype(t.dtype) for t in tensors.values() if t is not None}) > 1:
-        raise TypeError(f"if one of x, {', '.join(affine)} and residual is float64, all must be")
+    require_one_compute_dtype(**tensors)
     if not x.shape:
         raise ValueError("x must be [..., width], not a 0-d tensor")
     for name, t in affine.items():

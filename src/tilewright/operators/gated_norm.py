@@ -18,7 +18,7 @@ from tilewright.kernels import reduction, rows
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import round_to
 from tilewright.kernels.lang.math import divide
-from tilewright.operators.checks import require_floats, require_same_shape
+from tilewright.operators.checks import require_floats, require_one_compute_dtype, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike, like
 
 Activation = Literal["silu", "sigmoid"]
@@ -107,8 +107,7 @@ class _Arguments(Declaration):
         x, gate, weight = self.x, self.gate, self.weight
         require_floats(x=x, gate=gate, weight=weight)
         require_same_shape(x=x, gate=gate)
-        if len({compute_dtype(t.dtype) for t in (x, gate, weight)}) > 1:
-            raise TypeError("if one of x, gate and weight is float64, all must be")
+        require_one_compute_dtype(x=x, gate=gate, weight=weight)
         if not x.shape or weight.shape != x.shape[-1:]:
             raise ValueError(f"x must be [..., width] and weight [width], not {list(x.shape)} and {list(weight.shape)}")
         if self.gating not in get_args(Activation):

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.core.dtypes import FLOATS
 from tilewright.kernels import attention as kernels
+from tilewright.operators.attention import check_softcap_and_sinks
 from tilewright.operators.checks import INDEX_DTYPES, UP_TO_FLOAT32, described
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike, WrittenList
 from tilewright.operators.plain_attention import plain_attention
@@ -59,10 +59,7 @@ class PagedAttention(Declaration, name="paged_attention", static=["scale", "soft
         self._check_indices()
         if self.window is not None and not 0 < self.window < 2**30:
             raise ValueError(f"window must be from 1 to 2**30, not {self.window}")
-        if self.softcap is not None and not self.softcap > 0:
-            raise ValueError(f"softcap must be positive or None, not {self.softcap}")
-        if self.sinks is not None and (tuple(self.sinks.shape) != (q.shape[1],) or self.sinks.dtype not in FLOATS):
-            raise ValueError(f"sinks must hold a float for each head; it is {described(self.sinks)}")
+        check_softcap_and_sinks(self.softcap, self.sinks, q.shape[1])
         return Output(q.shape, q.dtype, kernels.heads_inside(q.shape))
 
     def _check_indices(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.core import Planner, Scalar, Spec
 from tilewright.core.dtypes import FLOATS, compute_dtype, short_name
 from tilewright.kernels.experts import group_router, router
-from tilewright.operators.checks import require_floats, require_same_shape
+from tilewright.operators.checks import as_matrix, require_floats, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike
 from tilewright.operators.exporting import serve_version_1
 
@@ -64,7 +64,7 @@ def route(
     factor = None if isinstance(scale, (int, float)) and scale == 1 else scale
     options = k, scores, renormalize, out_dtype, selection_bias, groups, top_groups, group_score == "max", factor
     if isinstance(logits, Tensor) and logits.ndim not in (0, 2):
-        weights, ids = Route.call(logits.unsqueeze(0).flatten(0, -2), *options)
+        weights, ids = Route.call(as_matrix(logits), *options)
         return weights.view(*logits.shape[:-1], k), ids.view(*logits.shape[:-1], k)
     return Route.call(logits, *options)
 
