@@ -17,19 +17,19 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from tilewright.models.checkpoints.loading import locating_options
 from tilewright.models.experts import activation_of, product_dtype
 from tilewright.operators.checks import as_dtype
 from tilewright.operators.moe.experts import experts
 from tilewright.operators.moe.packed import MXFP4
 
 _METHOD = "tilewright_mxfp4"
-_LOCATING_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 def load(name_or_path: str | PathLike[str], **options: Any) -> Any:
     if "quantization_config" in options:
         raise TypeError("load_gpt_oss takes no quantization_config: it keeps the checkpoint's own")
-    locating = {name: options[name] for name in _LOCATING_OPTIONS if name in options}
+    locating = locating_options(options)
     config = copy.deepcopy(options.pop("config", None)) or AutoConfig.from_pretrained(name_or_path, **locating)
     if config.model_type != "gpt_oss":
         raise ValueError(f"{name_or_path} holds a {config.model_type} model, not gpt_oss")

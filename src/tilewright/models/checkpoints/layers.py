@@ -41,7 +41,7 @@ class PackedModule(nn.Module):
 
     def hold(self, name: str, weight: PackedWeight) -> None:
         """16-bit scales are held as bytes. PEFT widens every 16-bit float parameter, and DDP cannot send int16."""
-        blocking_of(weight.values, weight.scales, weight.outer_scales)
+        blocking_of(*weight.parts)
         self._scale_dtypes[name] = weight.scales.dtype
         if weight.scales.dtype in HALVES:
             weight = weight._replace(scales=_as_bytes(weight.scales))
@@ -149,4 +149,4 @@ class PackedLinear(PackedModule, nn.Linear):
         return packed_linear(input, self.packed, as_dtype(self.bias, input.dtype))
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={blocking_of(*self.packed[:3]).format.name}"
+        return f"{super().extra_repr()}, format={blocking_of(*self.packed.parts).format.name}"

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from tilewright.models.checkpoints.schemes import FORMATS, scheme_of
+from tilewright.models.checkpoints.schemes import FORMATS, codecs_of
 from tilewright.models.checkpoints.stored import stem_and_part
 from tilewright.models.patch import patch
 
@@ -68,12 +68,17 @@ def _config_and_rest(name_or_path: Any, options: dict[str, Any]) -> tuple[Any, d
 
     if isinstance(given := options.pop("config", None), PreTrainedConfig):
         return copy.deepcopy(given), options
-    locating = {name: options[name] for name in _LOCATING if name in options}
+    locating = locating_options(options)
     dtypes = {name: options.pop(name) for name in ("dtype", "torch_dtype") if name in options}
     source = given or _base_of(name_or_path, locating)
     config, rest = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options)
     rest.pop("name_or_path", None)
     return config, rest | locating | dtypes | {name: options[name] for name in options.keys() & {"trust_remote_code"}}
+
+
+def locating_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those options of `from_pretrained` that say where a checkpoint's files are."""
+    return {name: options[name] for name in _LOCATING if name in options}
 
 
 def _base_of(name_or_path: Any, locating: dict[str, Any]) -> Any:
@@ -98,7 +103,7 @@ def _our_settings(settings: dict[str, Any] | None, quantize: str | None, options
     if name := next((name for name in _UNSUPPORTED if options.get(name) is not None), None):
         raise ValueError(f"tilewright.load does not support {name} with packed weights")
     if settings is not None:
-        scheme_of(settings)  # an unknown one is refused before any weight is downloaded
+        codecs_of(settings)  # an unknown one is refused before any weight is downloaded
         if quantize:
             raise ValueError(f"quantize= needs plain weights, and these are {settings.get('quant_method')} already")
     return {"quant_method": METHOD, "settings": settings or {}, "quantize": quantize}

@@ -16,7 +16,7 @@ from transformers.quantizers.base import get_keys_to_not_convert
 from tilewright.core.dtypes import FLOATS
 from tilewright.models.checkpoints.codecs.base import Codec, Packer
 from tilewright.models.checkpoints.packed_experts import is_experts, weight_names
-from tilewright.models.checkpoints.schemes import Settings, leaving_plain, packing, scheme_of
+from tilewright.models.checkpoints.schemes import Settings, codec_for, codecs_of, leaving_plain, packing
 from tilewright.models.checkpoints.stored import Stored
 from tilewright.models.checkpoints.survey import Source, Survey, check_complete
 from tilewright.operators.packed_weight import FP8_BLOCK, LEAST_GROUP
@@ -44,13 +44,13 @@ class LoadPlan:
 
 
 def plan_reading(model: Any, survey: Survey, settings: Settings, dtype: torch.dtype) -> LoadPlan:
-    scheme, plan = scheme_of(settings, dtype), LoadPlan(settings, survey.unused)
+    codecs, plan = codecs_of(settings, dtype), LoadPlan(settings, survey.unused)
     for source in [source for source in survey.sources.values() if source.is_packed]:
         module = model.get_submodule(source.module)
         if obstacle := source.obstacle or _obstacle_in_stack(source, module, survey):
             raise ValueError(f"{source.name} cannot be loaded packed, because {obstacle}")
         check_complete(source, module)
-        plan.codecs |= {stored.name: scheme.codec_of(stored) for stored in source.stored.values()}
+        plan.codecs |= {stored.name: codec_for(stored, codecs) for stored in source.stored.values()}
         first = source.in_order()[0]
         is_served = first.shape[-1] % LEAST_GROUP == 0 or _is_fp8(first)
         if is_experts(module) and not is_served:

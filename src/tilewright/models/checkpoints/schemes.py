@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -28,27 +28,23 @@ _COMPRESSED_FORMATS = ("float-quantized", "naive-quantized", "pack-quantized", "
 _PLAIN_LISTS = {"bitsandbytes": "llm_int8_skip_modules", _COMPRESSED: "ignore"}
 
 
-class Scheme(NamedTuple):
-    settings: Settings  # as config.json has them
-    codecs: list[Codec]
-
-    def codec_of(self, stored: Stored) -> Codec:
-        """The first that can read it. A scheme may give some layers other settings than the rest."""
-        errors = []
-        for codec in self.codecs:
-            try:
-                codec.check(stored)
-                return codec
-            except ValueError as error:
-                errors.append(str(error))
-        raise ValueError("; or ".join(dict.fromkeys(errors)))
-
-
-def scheme_of(settings: Settings, dtype: torch.dtype = torch.bfloat16) -> Scheme:
-    """Raises, with the name of the setting, for one that we cannot read."""
+def codecs_of(settings: Settings, dtype: torch.dtype = torch.bfloat16) -> list[Codec]:
+    """A scheme may give some layers other settings than the rest. Raises, by name, for one that we cannot read."""
     if (method := _method_of(settings)) not in _READERS:
         raise ValueError(f"tilewright.load cannot read quant_method={method!r}. It reads {', '.join(_READERS)}")
-    return Scheme(settings, _READERS[method](settings, dtype))
+    return _READERS[method](settings, dtype)
+
+
+def codec_for(stored: Stored, codecs: list[Codec]) -> Codec:
+    """The first that can read it."""
+    errors = []
+    for codec in codecs:
+        try:
+            codec.check(stored)
+            return codec
+        except ValueError as error:
+            errors.append(str(error))
+    raise ValueError("; or ".join(dict.fromkeys(errors)))
 
 
 def _method_of(settings: Settings) -> Any:

@@ -63,7 +63,7 @@ class Nf4:
         storage = stored.tensors[""].dtype if _STATE in stored.tensors else torch.uint8
         parts = {"": weight.values.flatten().view(storage)[:, None], ".absmax": weight.scales.flatten()}
         parts[".quant_map"] = _levels("cpu")
-        state = {"quant_type": "nf4", "blocksize": blocking_of(*weight[:3]).columns}
+        state = {"quant_type": "nf4", "blocksize": blocking_of(*weight.parts).columns}
         state |= {"dtype": short_name(self.dtype), "shape": stored.shape}
         if (outer := weight.outer_scales) is not None:
             parts |= {".nested_absmax": outer[OUTER_HEADER:], ".nested_quant_map": outer[: OUTER_HEADER - 1]}
