@@ -14,7 +14,7 @@ from tilewright.models import registration
 
 pytest.importorskip("transformers")
 
-from tilewright.models.experts import activation_of
+from tilewright.models.experts import experts_activation
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -24,7 +24,7 @@ CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 )
 def test_logits_gradients_and_generation(model_type, fused):
     model = tiny_model(model_type, "tilewright")
-    assert activation_of(model.model.layers[0].mlp.experts)[0] == fused
+    assert experts_activation(model.model.layers[0].mlp.experts)[0] == fused
     actual = logits_and_gradients(model)
     assert our_kernels_ran()
     generated = model.eval().generate(tokens(), max_new_tokens=2, do_sample=False)
@@ -101,7 +101,7 @@ UNUSUAL = {
 @pytest.mark.parametrize(("make", "fused"), UNUSUAL.values(), ids=UNUSUAL)
 def test_only_certain_gates_are_fused_and_all_are_right(make, fused):
     module = make()
-    activation, _ = activation_of(module)
+    activation, _ = experts_activation(module)
     assert activation == fused if fused else callable(activation)
     assert_same_as("eager", module)
     assert our_kernels_ran()

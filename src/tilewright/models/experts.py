@@ -14,8 +14,7 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 
 from tilewright.compat import is_any_autocast_enabled
 from tilewright.core.dtypes import FLOATS
-from tilewright.models.patch.activations import GATED_NAMES, learn_activation
-from tilewright.models.patch.activations import activation_of as activation_form
+from tilewright.models.patch.activations import GATED_NAMES, activation_of, learn_activation
 from tilewright.models.patch.probing.recognizer import CHANGED
 from tilewright.operators.checks import ambient_autocast_dtype, as_dtype
 from tilewright.operators.moe.experts import LowRank, adapted_experts, experts, experts_call
@@ -35,6 +34,15 @@ _ACTIVATIONS = {
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
 _CLAMPED_SWIGLU_ALPHA_AND_LIMIT = (1.702, 7.0)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """transformers gives these attributes to each class that has declared its layout."""
+    return {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
+
+
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -60,7 +68,7 @@ def run_experts(
         return obstacle
 
     dtype = product_dtype(hidden_states, up.dtype)
-    activation, interleaved = activation_of(module)
+    activation, interleaved = experts_activation(module)
     x, up, down, up_bias, down_bias = [as_dtype(t, dtype) for t in (hidden_states, up, down, up_bias, down_bias)]
     routed = top_k_index, top_k_weights
     options = {"gate_up_bias": up_bias, "down_bias": down_bias, "transposed": module.is_transposed}
@@ -76,14 +84,14 @@ def run_experts(
 
 def _factors(module: Any, updates: Updates, names: Sequence[str], dtype: torch.dtype) -> list[LowRank]:
     pairs = [(a, b) if module.is_transposed else (b.mT, a.mT) for name in names for a, b in updates.get(name, ())]
-    return [(taped(_packed, first, dtype), taped(_packed, second, dtype)) for first, second in pairs]
+    return [(taped(_contiguous, first, dtype), taped(_contiguous, second, dtype)) for first, second in pairs]
 
 
-def _packed(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _contiguous(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, memory_format=torch.contiguous_format).contiguous()  # `to` copies only if the dtype differs
 
 
-def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
+def experts_activation(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
     """The `activation` and `interleaved` of `experts`: a name if the gate is certain, and else the module's own.
 
     The config is no guide: gpt-oss's says "silu".
@@ -93,17 +101,11 @@ def activation_of(module: Any) -> tuple[str | Callable[[Tensor], Tensor], bool]:
     gate = module._apply_gate
     family = module.__dict__.get("family", type(module))  # packed experts name the class that they replace
     definition = None if "_apply_gate" in module.__dict__ else _definition_of(family._apply_gate)
-    if definition == _DEFAULT_GATE and (name := gate_name(module.act_fn)):
+    if definition == _DEFAULT_GATE and (name := GATED_NAMES.get(_name_of(module.act_fn) or "")):
         return name, False
     if definition == _GPT_OSS_GATE and (module.alpha, module.limit) == _CLAMPED_SWIGLU_ALPHA_AND_LIMIT:
         return "clamped_swiglu", True
     return gate, False
-
-
-def gate_name(act_fn: Any) -> str | None:
-    """Our name for `act_fn(gate) * up`, if it is certain."""
-    name = _name_of(act_fn)
-    return GATED_NAMES.get(name or "")
 
 
 def product_dtype(hidden_states: Tensor, otherwise: torch.dtype) -> torch.dtype:
@@ -128,7 +130,7 @@ def _definition_of(function: Any) -> str | None:
 
 
 def _name_of(act_fn: Any) -> str | None:
-    form = activation_form(act_fn)
+    form = activation_of(act_fn)
     if form == CHANGED:  # it has not been probed yet, and that cannot be done while torch.compile traces
         if torch.compiler.is_dynamo_compiling():
             return _ACTIVATIONS.get(type(act_fn))

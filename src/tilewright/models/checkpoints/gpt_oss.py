@@ -18,7 +18,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tilewright.models.checkpoints.loading import locating_options
-from tilewright.models.experts import activation_of, product_dtype
+from tilewright.models.experts import experts_activation, product_dtype
 from tilewright.operators.checks import as_dtype
 from tilewright.operators.moe.experts import experts
 from tilewright.operators.moe.packed import MXFP4
@@ -65,7 +65,7 @@ class PackedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         dtype = product_dtype(hidden_states, hidden_states.dtype)
-        activation, interleaved = activation_of(self)
+        activation, interleaved = experts_activation(self)
         result = experts(
             as_dtype(hidden_states, dtype),
             MXFP4(self.gate_up_proj_blocks, self.gate_up_proj_scales),

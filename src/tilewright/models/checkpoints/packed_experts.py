@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tilewright.models.checkpoints.layers import PackedModule, frozen
 from tilewright.models.checkpoints.read_only import ReadOnlyWeight
 from tilewright.models.checkpoints.stacks import Stack, reorder_rows_
-from tilewright.models.experts import activation_of, product_dtype
+from tilewright.models.experts import experts_activation, product_dtype, weight_names
 from tilewright.operators.checks import as_dtype
 from tilewright.operators.moe.experts import experts
 from tilewright.operators.moe.grouped import grouped_matmul
@@ -18,15 +18,6 @@ from tilewright.operators.moe.sort import sort
 from tilewright.operators.packed_weight import PackedWeight, blocking_of
 
 _MODULE_STATE = frozenset(vars(nn.Module())) | {"forward", "_old_forward", "_hf_hook"}
-
-
-def is_experts(module: nn.Module) -> bool:
-    """transformers gives these attributes to each class that has declared its layout."""
-    return {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
-
-
-def weight_names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def adopt(module: nn.Module, source: nn.Module, without: set[str]) -> None:
@@ -68,7 +59,7 @@ class PackedExperts(PackedModule):
         return as_dtype(run(x, top_k_index, top_k_weights), hidden_states.dtype)
 
     def _experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        activation, interleaved = activation_of(self)
+        activation, interleaved = experts_activation(self)
         up, down = self.held(self.up_name), self.held("down_proj")
         biases = {}
         if self.has_bias:

@@ -15,10 +15,10 @@ from transformers.quantizers.base import get_keys_to_not_convert
 
 from tilewright.core.dtypes import FLOATS
 from tilewright.models.checkpoints.codecs.base import Codec, Packer
-from tilewright.models.checkpoints.packed_experts import is_experts, weight_names
 from tilewright.models.checkpoints.schemes import Settings, codec_for, codecs_of, leaving_plain, packing
 from tilewright.models.checkpoints.stored import Stored
 from tilewright.models.checkpoints.survey import Source, Survey, check_complete
+from tilewright.models.experts import is_experts, weight_names
 from tilewright.operators.packed_weight import FP8_BLOCK, LEAST_GROUP
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from tilewright.models.checkpoints.packed_experts import is_experts, weight_names
 from tilewright.models.checkpoints.stored import Stored, stem_and_part
+from tilewright.models.experts import is_experts, weight_names
 
 # Scales of activations and of the KV cache. We quantise neither, and keep these only to save them again.
 _UNUSED = re.compile(r"[._]((input|output|activation|[qkv]|kv)_(scale|zero_point)|input_scale_ub)$")

@@ -13,11 +13,12 @@ from transformers.pytorch_utils import Conv1D
 from tilewright.models.checkpoints.codecs.base import Pieces
 from tilewright.models.checkpoints.codecs.nf4 import without_outer_scales
 from tilewright.models.checkpoints.layers import PackedLinear, frozen
-from tilewright.models.checkpoints.packed_experts import PackedExperts, adopt, is_experts, weight_names
+from tilewright.models.checkpoints.packed_experts import PackedExperts, adopt
 from tilewright.models.checkpoints.plans import LoadPlan
 from tilewright.models.checkpoints.stacks import Stack, stacked
 from tilewright.models.checkpoints.stored import Stored
 from tilewright.models.checkpoints.survey import Source
+from tilewright.models.experts import is_experts, weight_names
 from tilewright.operators.packed_weight import PackedWeight
 
 ROOM = "_tilewright_room"

@@ -159,15 +159,15 @@ def obstacle_in_experts(module: Any) -> str | None:
 
 def _expert_form(module: Any) -> tuple[Any, Any, str, bool] | str:
     """Both layers, with weights [E, out, in], the activation and whether it is interleaved. Or why there are none."""
-    from tilewright.models.experts import activation_of
+    from tilewright.models.experts import experts_activation, weight_names
 
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    names = weight_names(module)
     found = [module._parameters.get(name + kind) for name in names for kind in ("", "_bias")[: 1 + module.has_bias]]
     if any([type(x) is not nn.Parameter or not x.is_floating_point() or x.itemsize < 2 for x in found]):
         return "their weights are packed, adapted or not plain parameters"
     if getattr(module, "has_post_expert_norm", False):
         return "each one's output is normalised"
-    activation, interleaved = activation_of(module)
+    activation, interleaved = experts_activation(module)
     if not isinstance(activation, str):
         return "their activation is not one that we fuse"
     layers = zip(found[::2], found[1::2]) if module.has_bias else [(weight, None) for weight in found]

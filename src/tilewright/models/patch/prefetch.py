@@ -13,7 +13,8 @@ import transformers
 from torch import nn
 
 from tilewright.core import Policy
-from tilewright.models.checkpoints.packed_experts import PackedExperts, weight_names
+from tilewright.models.checkpoints.packed_experts import PackedExperts
+from tilewright.models.experts import weight_names
 from tilewright.models.patch.fp8 import has_fp8
 from tilewright.models.patch.packed_layers import packed_layer
 from tilewright.models.prepared import prepared_marker
