@@ -65,7 +65,11 @@ class _Caller:
         **model_kwargs: Any,
     ) -> Any:
         model, arguments = self._model, (input_ids, logits_processor, stopping_criteria, generation_config)
-        reason = "it runs in step with other ranks" if synced_gpus else _obstacle(model, *arguments, model_kwargs)
+        reason = (
+            "it runs in step with other ranks"
+            if synced_gpus
+            else _obstacle(model, input_ids, stopping_criteria, generation_config, model_kwargs)
+        )
         if reason:
             _count(model, reason)
             named = dict(zip(("logits_processor", "stopping_criteria", "generation_config"), arguments[1:]))
@@ -91,9 +95,7 @@ for _name in set(GENERATION_MODES_MAPPING.values()) - {"_sample"}:
         setattr(_Caller, _name, _stock_loop(_name))
 
 
-def _obstacle(
-    model: Any, input_ids: Tensor, processors: Any, criteria: Any, config: Any, model_kwargs: dict[str, Any]
-) -> str | None:
+def _obstacle(model: Any, input_ids: Tensor, criteria: Any, config: Any, model_kwargs: dict[str, Any]) -> str | None:
     return (
         _ambient_obstacle(model)
         or _obstacle_in_call(model, input_ids, criteria, config)

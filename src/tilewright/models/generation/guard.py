@@ -26,7 +26,7 @@ from tilewright.models.generation.program import Program, Unreplayable, Unreplay
 from tilewright.models.patch import bnb_layers
 from tilewright.models.patch.installation import WeakMethod
 from tilewright.models.patch.probing.dependencies import codes_in, home_of, is_from
-from tilewright.models.patch.serving import PLAIN_TYPES
+from tilewright.models.patch.serving import CAPTURING_HOOK, PLAIN_TYPES
 from tilewright.operators.checks import ambient_autocast_dtype
 from tilewright.operators.library import tensors_in
 from tilewright.runtime import native
@@ -48,7 +48,7 @@ _TRUSTED = {"torch", "transformers", "peft", "tilewright", "accelerate", "trl", 
 _TRUSTED |= sys.stdlib_module_names
 _WRAPPERS = ("accelerate.", "trl.", "torch.amp.")
 # transformers leaves these in place after hidden states were asked for, and after gradient checkpointing.
-_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+_IDLE_HOOKS = (CAPTURING_HOOK, "make_inputs_require_grads")
 
 
 class ModelState:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.compat import TorchDispatchMode, tree_leaves
-from tilewright.models.generation.program import reads_values
+from tilewright.models.generation.program import COPIES, reads_values
 from tilewright.models.patch.attention import ATTENTION_FUNCTIONS, PAGED
 from tilewright.models.patch.serving import unserved
 from tilewright.operators.paged_attention import PagedAttention, fault_in
@@ -109,7 +109,7 @@ class _HostReads(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.found |= reads_values(func, args)
-        copies = func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
+        copies = func in COPIES
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor) and (x.ndim or copies)]
         is_literal = func is torch.ops.aten.lift_fresh.default and not result.is_cpu  # torch.tensor(..., device=...)
         self.found |= is_literal or len({x.device for x in tensors}) > 1

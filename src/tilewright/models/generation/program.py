@@ -21,7 +21,7 @@ from tilewright.operators.library import tensors_in
 
 aten = torch.ops.aten
 _HOST_READ = "its decode step reads a tensor's values on the host"
-_COPIES = (aten._to_copy.default, aten.copy_.default)
+COPIES = (aten._to_copy.default, aten.copy_.default)
 _MONOTONIC = (aten.max.default, aten.add.Tensor, aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
@@ -174,7 +174,7 @@ class Recorder(TorchDispatchMode):
 
         def snapshot(x: Tensor) -> Tensor:
             """A later call may change the tensor's shape in place. A graph cannot copy from the host."""
-            return (x.to(self._device) if x.ndim or op in _COPIES else x).detach()
+            return (x.to(self._device) if x.ndim or op in COPIES else x).detach()
 
         return self.record(op, args, kwargs, map_tensors(snapshot, args), map_tensors(snapshot, kwargs))
 

@@ -16,7 +16,7 @@ from tilewright.models.patch.lazy import lazy
 from tilewright.models.patch.masks import LazyMask, Visibility
 from tilewright.models.patch.probing.probe import ARITHMETIC, Mismatch, Probe, agree, in_dtype
 from tilewright.models.patch.probing.recognizer import CHANGED, Recognizer
-from tilewright.models.patch.serving import UNMEASURED, reason_in, unserved, uses_our_products
+from tilewright.models.patch.serving import UNMEASURED, only_capture, reason_in, unserved, uses_our_products
 from tilewright.operators.attention import attention
 from tilewright.operators.plain_attention import plain_attention
 from tilewright.runtime.module_calls import note_fused, note_stock, verifying
@@ -184,7 +184,7 @@ def _weights_are_watched(module: Any) -> bool:
     capturing = sys.modules.get("transformers.utils.output_capturing")
     if capturing and any(["attentions" in key for key in capturing._active_collector.get() or ()]):
         return True
-    return any([getattr(hook, "__name__", "") != "output_capturing_hook" for hook in module._forward_hooks.values()])
+    return bool(hooks := module._forward_hooks) and not only_capture(hooks)
 
 
 def sdpa(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tilewright.compat import disable_torch_function, has_dispatch_modes, outside_modes, tensor_id, write_count
+from tilewright.compat import disable_torch_function, has_dispatch_modes, outside_modes, tensor_id
 from tilewright.kernels.gemm.formats import NF4_VALUES, OUTER_GROUP
 from tilewright.models.patch.probing.dependencies import is_from
 from tilewright.models.patch.probing.probe import Mismatch, agree
 from tilewright.models.patch.probing.recognizer import in_isolation
-from tilewright.models.patch.serving import PLAIN_TYPES
+from tilewright.models.patch.serving import PLAIN_TYPES, writes_to
 from tilewright.operators.checks import UP_TO_FLOAT32, ambient_autocast_dtype
 from tilewright.operators.packed_weight import LEAST_GROUP, PackedWeight
 
@@ -82,7 +82,7 @@ def _obstacle_in_state(state: Any, rows: int, columns: int) -> str | None:
 def _outer_scales_of(state: Any) -> Tensor:
     """The one tensor that is not bitsandbytes' own. It is built again when a part is replaced or written."""
     *small, factors = parts = state.state2.code, state.offset, state.state2.absmax
-    key = [(tensor_id(x), 0 if x.is_inference() else write_count(x)) for x in parts]
+    key = [(tensor_id(x), writes_to(x)) for x in parts]
     if (found := _outer_scales.get(factors)) and found[0] == key:
         return found[1]
     with outside_modes(), torch.inference_mode(False):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint as stock_checkpoint
 
 from tilewright.compat import has_global_forward_hooks
 from tilewright.models.patch.probing.dependencies import is_from
+from tilewright.models.patch.serving import only_capture
 from tilewright.operators import checkpointing
 
 _ATTRIBUTE = "_gradient_checkpointing_func"  # transformers' layers call it
@@ -54,14 +55,10 @@ def _obstacle_in(layer: Any) -> str | None:
         modules += state["_modules"].values()
         if cls is nn.ModuleDict:
             continue
-        if state["_forward_pre_hooks"] or (state["_forward_hooks"] and not _only_capture(state["_forward_hooks"])):
+        if state["_forward_pre_hooks"] or (state["_forward_hooks"] and not only_capture(state["_forward_hooks"])):
             return "a module in it has a hook"
         forwards.add(cls.forward)
         if "forward" in state:
             forwards.add(getattr(state["forward"], "__func__", None))
     is_trusted = all([is_from(_TRUSTED, forward) for forward in forwards])
     return None if is_trusted else "a forward in it is not that of transformers, PEFT or PyTorch"
-
-
-def _only_capture(hooks: dict[int, Any]) -> bool:
-    return all([getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks.values()])

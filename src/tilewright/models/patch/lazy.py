@@ -18,8 +18,8 @@ from tilewright.compat import (
     disabled_torch_function,
     make_wrapper_subclass,
     tree_map_only,
-    write_count,
 )
+from tilewright.models.patch.serving import writes_to
 
 _LAZY_VIEWS = {torch.ops.aten.view.default, torch.ops.aten.slice.Tensor, torch.ops.aten.alias.default}
 
@@ -64,7 +64,7 @@ class Recipe:
             self._writes = self._write_counts()
 
     def _write_counts(self) -> list[int]:
-        return [0 if x.is_inference() else write_count(x) for x in self.inputs]
+        return list(map(writes_to, self.inputs))
 
 
 class View:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.compat import write_count
 from tilewright.models.patch.probing.probe import ARITHMETIC, DTYPES, Mismatch, Probe, agree
 from tilewright.models.patch.probing.recognizer import Recognizer
-from tilewright.models.patch.serving import unserved
+from tilewright.models.patch.serving import unserved, writes_to
 from tilewright.operators.checks import as_dtype
 from tilewright.operators.moe.route import Route
 from tilewright.runtime.module_calls import note_fused, note_stock
@@ -157,11 +156,11 @@ def _routed(form: Router | str, module: Any, logits: Any, bias: Any = None) -> t
         result = form.result(role, logits, weights, ids)
         results.append(as_dtype(result, dtype))
         if role == "dense weights" and not torch.compiler.is_compiling():
-            setattr(results[-1], _CHOICE, ((weights, ids), 0 if result.is_inference() else write_count(result)))
+            setattr(results[-1], _CHOICE, ((weights, ids), writes_to(result)))
     return tuple(results)
 
 
 def choice_behind(dense_weights: Any) -> tuple[Tensor, Tensor] | None:
     """The weights and ids from which our router made these, if it did and they are unchanged."""
     choice, writes = getattr(dense_weights, _CHOICE, (None, None))
-    return choice if choice and (dense_weights.is_inference() or writes == write_count(dense_weights)) else None
+    return choice if choice and writes == writes_to(dense_weights) else None

@@ -10,13 +10,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from tilewright.compat import is_intercepted
+from tilewright.compat import is_intercepted, write_count
 from tilewright.operators.checks import UP_TO_FLOAT32
 from tilewright.runtime.device import DEVICES, device_for
 from tilewright.runtime.module_calls import note_fused, note_stock
 from tilewright.runtime.switch import current_settings
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
+CAPTURING_HOOK = "output_capturing_hook"  # transformers leaves it in place once hidden states have been asked for
 UNMEASURED = "it has not been timed on this GPU"
 
 
@@ -61,6 +62,16 @@ def parameter(module: nn.Module, name: str) -> Any:
 def is_altered(module: nn.Module) -> bool:
     """Whether calling it may run anything but its class's forward."""
     return "forward" in module.__dict__ or is_intercepted(module)
+
+
+def only_capture(hooks: dict[int, Any]) -> bool:
+    """Whether a module's forward hooks are all those by which transformers collects outputs."""
+    return all([getattr(hook, "__name__", "") == CAPTURING_HOOK for hook in hooks.values()])
+
+
+def writes_to(x: Tensor) -> int:
+    """A tensor from inference mode has no version counter."""
+    return 0 if x.is_inference() else write_count(x)
 
 
 @torch.compiler.assume_constant_result
