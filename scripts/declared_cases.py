@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tilewright.core.tolerance import is_float
 from tilewright.operators import define_operators
+from tilewright.operators.cases import Case, Sampler
 from tilewright.operators.define import DECLARED, Declaration
-from tilewright.operators.sampling import Case, Sampler
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import torch
 from tilewright.core import dtypes
 from tilewright.core.layout import strides_in_order
 from tilewright.core.spec import ALIGNMENT
-from tilewright.operators.sampling import Sampler
+from tilewright.operators.cases import Sampler
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from support import DEVICE, randn
 
 import tilewright as tw
 from tilewright.operators.cached_attention import CachedAttention
+from tilewright.operators.cases import Case
 from tilewright.operators.row_product import NO_NORM, RowProduct
-from tilewright.operators.sampling import Case
 
 
 def cached_attention(**choices):

@@ -15,8 +15,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
+from tilewright.operators.cases import Case
 from tilewright.operators.define import DECLARED
-from tilewright.operators.sampling import Case
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 DIFFERENTIABLE = {op.name: op for op in DECLARED.values() if op.declaration.has("backward")}

@@ -35,7 +35,7 @@ def matrices(experts, rows, columns, dtype):
 
 
 def activate(x, activation, interleaved):
-    return activation(x) if callable(activation) else activations.activate(x, activation, interleaved)
+    return activation(x) if callable(activation) else activations.plain_activation(x, activation, interleaved)
 
 
 def plain_grouped(

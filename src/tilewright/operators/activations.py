@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.kernels.gemm import activations
+from tilewright.operators.cases import Sampler
 from tilewright.operators.derivatives import refuse_second_derivative
-from tilewright.operators.sampling import Sampler
 
 
 class UserFormula:
@@ -66,7 +66,7 @@ GATED: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def activate(x: Tensor, activation: str | None, interleaved: bool) -> Tensor:
+def plain_activation(x: Tensor, activation: str | None, interleaved: bool) -> Tensor:
     if activation in GATED:
         return GATED[activation](*((x[..., 0::2], x[..., 1::2]) if interleaved else x.tensor_split(2, -1)))
     return UNGATED[activation](x) if activation else x

@@ -19,9 +19,9 @@ from tilewright.compat import is_functorch_active, native_apply
 from tilewright.core import Planner
 from tilewright.core.layout import like_strides
 from tilewright.operators import derivatives, saving
+from tilewright.operators.cases import Case, Sampler
 from tilewright.operators.checks import any_requires_grad
 from tilewright.operators.library import Operator, tensors_in
-from tilewright.operators.sampling import Case, Sampler
 from tilewright.operators.tape import recording
 from tilewright.operators.tracing import is_traced
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.operators.cases import Sampler
 from tilewright.operators.checks import INDEX_DTYPES, described
-from tilewright.operators.sampling import Sampler
 
 
 def require_cu_seqlens(cu_seqlens: Any, batch: int) -> None:

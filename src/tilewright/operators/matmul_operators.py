@@ -18,7 +18,7 @@ from tilewright.kernels.gemm.folding import fold
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.problem import default_out_dtype
 from tilewright.kernels.pointwise.copying import copy_bits
-from tilewright.operators.activations import activate, require_backward, sample_activation
+from tilewright.operators.activations import plain_activation, require_backward, sample_activation
 from tilewright.operators.checks import described
 from tilewright.operators.define import (
     PRODUCT,
@@ -128,7 +128,9 @@ class Product(Declaration):
         product = x @ w
         for factor in (self.scale, self.x_scale, self.w_scale):
             product = product if factor is None else product * factor
-        result = activate(product if self.bias is None else product + self.bias, self.activation, self.interleaved)
+        result = plain_activation(
+            product if self.bias is None else product + self.bias, self.activation, self.interleaved
+        )
         return result.to(self.out_dtype or default_out_dtype(self.x.dtype))
 
     @staticmethod

@@ -16,7 +16,7 @@ from tilewright.kernels import gemm
 from tilewright.kernels.gemm import Layout, Problem, activations
 from tilewright.kernels.gemm.epilogue import in_vectors
 from tilewright.kernels.gemm.matrices import layout_of
-from tilewright.operators.activations import activate
+from tilewright.operators.activations import plain_activation
 from tilewright.operators.library import Operator
 from tilewright.targets import Target
 from tilewright.tuning.timing import Timed
@@ -74,13 +74,13 @@ class ScratchProduct:
             if multiply is None or not _runs(multiply):
                 yield None
             else:
-                yield (lambda: activate(multiply(), "swiglu", False)) if problem.gated else multiply  # type: ignore[arg-type]
+                yield (lambda: plain_activation(multiply(), "swiglu", False)) if problem.gated else multiply  # type: ignore[arg-type]
 
     def _reference(self) -> torch.Tensor:
         exact = torch.float64 if self._problem.dtype.itemsize >= 4 else torch.float32
         with _float32_products("ieee"):
             product = self._x.to(exact) @ self._w.to(exact).mT
-        return activate(product, "swiglu" if self._problem.gated else None, interleaved=len(self._weights) == 1)
+        return plain_activation(product, "swiglu" if self._problem.gated else None, interleaved=len(self._weights) == 1)
 
 
 def _operand(problem: Problem, lines: int, layout: Layout, generator: torch.Generator) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from support.families import assert_close, layers_that_ran, loss_and_gradients, stock_model, twins
 
 import tilewright as tw
-from tilewright.models.patch import checkpoints
+from tilewright.models.patch import gradient_checkpoints
 
 pytestmark = pytest.mark.oldest_transformers
 
@@ -113,7 +113,7 @@ def test_our_checkpoint_lasts_as_long_as_the_patch(patched_first):
     changes = tw.patch(model)
     if patched_first:
         model.gradient_checkpointing_enable()
-    assert function_of(model) is function_of(copy.deepcopy(model)) is checkpoints.checkpoint
+    assert function_of(model) is function_of(copy.deepcopy(model)) is gradient_checkpoints.checkpoint
     model.disable_input_require_grads()  # its hook cannot be pickled
     assert function_of(pickle.loads(pickle.dumps(model))) is torch.utils.checkpoint.checkpoint
     changes.undo()

@@ -15,7 +15,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.compat import compile_only_inlined, is_intercepted, is_transformed
-from tilewright.models.patch import checkpoints
+from tilewright.models.patch import gradient_checkpoints
 from tilewright.models.patch.rewriting.source import with_inner
 from tilewright.runtime import readiness
 from tilewright.runtime.ambient import without_cudnn_attention
@@ -102,7 +102,7 @@ def install(module: nn.Module, fused: Fused, counts: Counts) -> None:
     if _is_ours(state.get(slot)) or not _holds_ours(state.get(slot)):
         state[slot] = WeakMethod(forward, module)
     state.update({method.__name__: WeakMethod(method, module) for method in _COPYING})
-    checkpoints.swap(state, checkpoints.STOCK, checkpoints.OURS)
+    gradient_checkpoints.swap(state, gradient_checkpoints.STOCK, gradient_checkpoints.OURS)
 
 
 def reinstall(module: nn.Module) -> None:
@@ -111,7 +111,7 @@ def reinstall(module: nn.Module) -> None:
         return
     if getattr(getattr(module, _slot(module)), "__func__", None) is type(module).forward:
         vars(module)[_slot(module)] = WeakMethod(vars(module)[_PATCHED], module)
-    checkpoints.swap(vars(module), checkpoints.STOCK, checkpoints.OURS)
+    gradient_checkpoints.swap(vars(module), gradient_checkpoints.STOCK, gradient_checkpoints.OURS)
 
 
 def remove(module: nn.Module) -> None:
@@ -120,7 +120,7 @@ def remove(module: nn.Module) -> None:
     methods = [name for name, x in state.items() if type(x) is _KeepableMethod]
     for name in (_PATCHED, *methods, *[method.__name__ for method in _COPYING]):
         state.pop(name, None)
-    checkpoints.swap(state, checkpoints.OURS, checkpoints.STOCK)
+    gradient_checkpoints.swap(state, gradient_checkpoints.OURS, gradient_checkpoints.STOCK)
     if _is_ours(state.get(slot)):
         del state[slot]
         if slot != "forward":
@@ -240,7 +240,7 @@ class _StockState(dict[str, Any]):
         is_ours = {name for name, x in state.items() if name == _PATCHED or isinstance(x, WeakMethod)}
         is_ours.discard("_old_forward")
         super().__init__({name: x for name, x in state.items() if name not in is_ours})
-        checkpoints.swap(self, checkpoints.OURS, checkpoints.STOCK)
+        gradient_checkpoints.swap(self, gradient_checkpoints.OURS, gradient_checkpoints.STOCK)
         self._whole = state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from tilewright.kernels.gemm import Epilogue, Grouping, Groups, Indexed, Scatter
 from tilewright.kernels.gemm.matrices import as_matrices
 from tilewright.kernels.gemm.scatter import NO_SCATTER, gather_rows, row_matrix
 from tilewright.kernels.pointwise.copying import contiguous
-from tilewright.operators.activations import activate, require_backward, sample_activation
+from tilewright.operators.activations import plain_activation, require_backward, sample_activation
 from tilewright.operators.checks import INDEX_DTYPES, described
 from tilewright.operators.define import PRODUCT, Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.moe.expert_weights import ExpertWeights, check_options, sample_format, weight_gradient
@@ -151,7 +151,7 @@ class Experts(ExpertsLayer, name="experts", **PRODUCT):
         total = x.new_zeros(len(x), self.down.shape[2 if self.transposed else 1])
         for expert, (first, second) in enumerate(zip(up, down)):
             tokens, choices = torch.where(self.ids == expert)
-            rows = F.linear(activate(F.linear(x[tokens], *first), self.activation, self.interleaved), *second)
+            rows = F.linear(plain_activation(F.linear(x[tokens], *first), self.activation, self.interleaved), *second)
             total = total.index_add(0, tokens, (rows * self.weights[tokens, choices, None]).to(x.dtype))
         return [total]
 

@@ -21,7 +21,7 @@ from tilewright.kernels.gemm import Epilogue, Grouping, Groups, Indexed, activat
 from tilewright.kernels.gemm.matrices import as_matrices, transposed
 from tilewright.kernels.gemm.scatter import NO_SCATTER, as_column, gather_rows
 from tilewright.kernels.pointwise.copying import contiguous, copy_bits
-from tilewright.operators.activations import activate, require_backward, sample_activation
+from tilewright.operators.activations import plain_activation, require_backward, sample_activation
 from tilewright.operators.checks import INDEX_DTYPES, described
 from tilewright.operators.define import PRODUCT, Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.moe.expert_weights import ExpertWeights, check_options, sample_format, weight_gradient
@@ -187,7 +187,7 @@ class GroupedMatmul(GroupedProduct, name="grouped_matmul", **PRODUCT):
         if self.has_ragged_k:
             return [torch.stack([x[:, span] @ self.w[span] for span in spans]).to(dtype)]
         rows = torch.cat([F.linear(x[span], *linear) for span, linear in zip(spans, self.matrices.plain(x.dtype))])
-        rows = activate(rows, self.activation, self.interleaved)
+        rows = plain_activation(rows, self.activation, self.interleaved)
         if self.row_scale is not None:
             factors = self.row_scale if self.slots is None else self.row_scale.flatten()[self.slots]
             rows = rows * factors[: len(rows), None]
