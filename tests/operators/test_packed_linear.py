@@ -139,6 +139,14 @@ def test_a_decode_steps_launch_takes_weights_that_are_alike():
         PackedRowProduct.call(randn(1, K, dtype=BF16), *NO_NORM, *parts, [None] * 2, None)
 
 
+def test_a_decode_steps_launch_refuses_a_residual_beside_a_bias():
+    parts = [[x, x] for x in int4((8, K))[0].parts]
+    with pytest.raises(ValueError, match="addends alike"):
+        PackedFewRowsProduct.call(
+            randn(2, K, dtype=BF16), *parts, [randn(2, 8, dtype=BF16), randn(8, dtype=BF16)], None
+        )
+
+
 @pytest.mark.parametrize("form", FOR_EXPERTS)
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.share(4)
