@@ -15,13 +15,12 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Scalar, Spec, cdiv
+from tilewright.core import Multiple, Planner, Spec, cdiv
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.sizes import minimum
 from tilewright.core.spec import Shape
 from tilewright.kernels import reduction
 from tilewright.kernels.hints import index_dtype, named_after
-from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import cast
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import launch_tiles, nth_tile, program_tiles
@@ -184,14 +183,12 @@ def count(p: Planner, source: Spec, *, weighted: bool = False) -> Tally:
 
 def read_total(p: Planner, tally: Tally) -> int:
     """Waits for the device: see `Planner.read`. It is negative if a weight is."""
-    total, dtype = tally.counts, tally.counts.dtype
+    total = tally.counts
     if tally.length == 0:
         return 0
     if total.numel > 1:
-        total = p.empty((), dtype)
-        reduction.launch(
-            p, reduction.Reduction(states.add), [total], [tally.counts], [0], (dtype,), (Scalar(0, dtype),)
-        )
+        total = p.empty((), total.dtype)
+        reduction.sum_partials(p, total, tally.counts, [0])
     return p.read(total)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Scalar, Spec, are_multiples, cdiv
+from tilewright.core import Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.sizes import maximum
 from tilewright.core.spec import ALIGNMENT
@@ -19,14 +19,12 @@ from tilewright.kernels import reduction
 from tilewright.kernels.causal_conv import kernels
 from tilewright.kernels.causal_conv.kernels import Inputs, View
 from tilewright.kernels.hints import ONE, ZERO, needs_int64
-from tilewright.kernels.lang import states
 from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.pointwise.copying import contiguous, copy_bits
 
 MAX_TAPS = 8  # so that the longest walk, and the inputs before it, fit a 64-bit mask
 _FLOATS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
 _OPTIONS = (("enable_reflect_ftz", True),)  # only the fast sigmoid is affected, which then takes four instructions
-_ADD = reduction.Reduction(states.add)
 
 
 class Tile(NamedTuple):
@@ -103,7 +101,7 @@ def backward(
         tensors = [_by_token(p, grad), written, grad_before, partials]
         _launch(p, kernels.tilewright_causal_conv_backward, problem, tile, run, runs, tensors, runs)
     if sums and partials:
-        reduction.launch(p, _ADD, [sums], [partials], [0], (compute,), (Scalar(0, compute),), any_order=True)
+        reduction.sum_partials(p, sums, partials, [0])
 
 
 def _launch(

@@ -7,7 +7,7 @@ from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
-from tilewright.core import Multiple, Planner, Scalar, Spec, are_multiples, cdiv
+from tilewright.core import Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import contiguous_strides, strides_in_order
 from tilewright.core.sizes import maximum, minimum
@@ -22,7 +22,6 @@ from tilewright.kernels.convolution.depthwise_kernels import (
 )
 from tilewright.kernels.convolution.geometry import Correlation, channels_last_strides, phases
 from tilewright.kernels.hints import ONE, ZERO
-from tilewright.kernels.lang import states
 from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.pointwise import tiling
 from tilewright.kernels.pointwise.copying import contiguous, copy, with_strides
@@ -82,9 +81,7 @@ def weight_gradient(p: Planner, call: Correlation) -> None:
     lanes, *others = [*at.lanes, *summed] if by_channel else summed
     threads = [lanes, *at.taps, *others[: len(rows)], at.channels, *others[len(rows) :]]
     at.launch(tilewright_depthwise_weight_gradient, (call.out, call.x, partials), threads, loop, bounds_images=True)
-    dims, start = range(rank, len(shape)), (Scalar(0.0, partials.dtype),)
-    total = reduction.Reduction(states.add)
-    reduction.launch(p, total, [result], [partials], dims, (partials.dtype,), start, any_order=True)
+    reduction.sum_partials(p, result, partials, range(rank, len(shape)))
 
 
 def _share_sum(p: Planner, at: _Coordinates) -> tuple[list[Coordinate], list[Coordinate], list[Coordinate]]:

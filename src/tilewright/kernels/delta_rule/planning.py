@@ -20,7 +20,6 @@ from tilewright.kernels.delta_rule.problem import DeltaProblem
 from tilewright.kernels.delta_rule.scan_kernels import Ends
 from tilewright.kernels.delta_rule.tiles import Pass, arithmetic_for, chunk_for, tile_for
 from tilewright.kernels.hints import ONE, ZERO, needs_int64, register_budget
-from tilewright.kernels.lang import states
 from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.pointwise import tiling as pointwise
 from tilewright.kernels.pointwise.copying import contiguous, copy
@@ -28,7 +27,6 @@ from tilewright.kernels.pointwise.copying import contiguous, copy
 _MAX_RECURRENT_TOKENS = 4
 _MAX_LENGTH = 2**30  # a position and a chunk must fit 32 bits
 _SLOTS_IN_A_STEP = 128
-_ADD = reduction.Reduction(states.add)
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ def _sum_groups(p: Planner, total: Spec, terms: Spec, group: int) -> None:
     rows = total.numel // width
     total = total._replace(shape=(rows, width), strides=(width, 1))
     terms = terms._replace(shape=(rows, group, width), strides=(group * width, width, 1))
-    reduction.launch(p, _ADD, [total], [terms], [1], (torch.float32,), (Scalar(0, torch.float32),), any_order=True)
+    reduction.sum_partials(p, total, terms, [1])
 
 
 class _Chunks:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.core import Planner, Scalar, Spec, cdiv
+from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import broadcast_strides, contiguous_strides, merge_dimensions
 from tilewright.core.sizes import minimum
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import index_dtype, next_power_of_2, register_budget, vector_strides
-from tilewright.kernels.lang.states import commutative_welford, welford
+from tilewright.kernels.lang.states import add, commutative_welford, welford
 from tilewright.kernels.packing import MANY_ROWS, Packing, needs_packing, packing_for
 from tilewright.kernels.reduction.kernel import Axes, no_finish, no_transform, reduce
 from tilewright.targets import Target
@@ -36,6 +37,9 @@ class Reduction(NamedTuple):
     finish: Any = no_finish  # (state, params) -> the outputs' values
     step: Any = None  # a cheaper `combine` for the main loop, where the second state is one element at a later position
     positional: bool = False  # `transform` uses the position, so the reduced dimensions must keep PyTorch's order
+
+
+_SUM = Reduction(add)
 
 
 def launch(
@@ -91,6 +95,12 @@ def launch(
     else:
         reduced = _merge(reduced_shape, reduced_strides)
     _plan(p, reduction, tuple(outputs), tuple(inputs), kept, reduced, dtypes, start, params, may_split=True)
+
+
+def sum_partials(p: Planner, out: Spec, partials: Spec, dims: Sequence[int]) -> None:
+    """Adds up the partial sums that a kernel left, in their compute dtype. It does not keep batch invariance."""
+    dtype = compute_dtype(partials.dtype)
+    launch(p, _SUM, [out], [partials], dims, (dtype,), (Scalar(0, dtype),), any_order=True)
 
 
 def _merge(shape: Shape, strides: list[Shape]) -> Axes:
