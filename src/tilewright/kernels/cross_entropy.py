@@ -20,6 +20,7 @@ from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 _BLOCK = tl.constexpr(128)
 
@@ -165,7 +166,7 @@ def launch(
     """The logits are overwritten. Given `factors`, they become each row's gradient times its factor."""
     (tokens, classes), compute = logits.shape, losses.dtype
     scratch = Rows(*[p.empty((tokens, 1), compute) for _ in range(5 if factors else 4)])
-    grid = (min(cdiv(tokens, _BLOCK.value), p.target.max_grid[0]),)
+    grid = capped_grid(p, cdiv(tokens, _BLOCK.value))
     targets = Targets(logits, logits.strides, ids, ids.strides[0], tokens, classes, ignored)
     smoothed = (Scalar(smoothing, compute), Scalar(classes, compute)) if smoothing else (None, None)
     params = Params(tl.constexpr(logits.dtype in HALVES), cap and Scalar(cap, compute), *smoothed)

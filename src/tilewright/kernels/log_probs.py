@@ -16,11 +16,11 @@ from triton.language.extra import libdevice
 
 from tilewright.core import Multiple, Number, Planner, Scalar, Spec, are_multiples
 from tilewright.core.dtypes import HALVES
-from tilewright.core.sizes import minimum
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 _LANES, _WARPS = 512, 8
 NO_WEIGHT = tl.constexpr(-1e4)  # a margin whose exponential is 0. With -inf, its product with that would be NaN
@@ -177,7 +177,7 @@ def launch(
     numbers = Transform(*[Scalar(x, compute) if isinstance(x, Number) else None for x in transform])
     p.launch(
         tilewright_log_probs,
-        (minimum(count, p.target.max_grid[0]),),
+        capped_grid(p, count),
         rows,
         numbers,
         summary,

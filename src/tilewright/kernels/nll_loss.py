@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, cdiv
-from tilewright.core.sizes import minimum
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 BLOCK = tl.constexpr(128)  # rows per tile
 
@@ -70,4 +70,4 @@ def tilewright_nll_loss_backward(
 
 
 def grid_for(p: Planner, rows: int) -> tuple[int]:
-    return (minimum(cdiv(rows, BLOCK.value), p.target.max_grid[0]),)
+    return capped_grid(p, cdiv(rows, BLOCK.value))

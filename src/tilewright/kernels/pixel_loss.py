@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from tilewright.core import Multiple, Planner, Scalar, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
-from tilewright.core.sizes import minimum
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 from tilewright.kernels.lang.indexing import offset_of, unravel
 from tilewright.kernels.pointwise.copying import contiguous
 
@@ -112,8 +111,8 @@ def tile_count(labels: Labels) -> int:
 
 def launch_forward(p: Planner, outputs: tuple[Spec, ...], x: Spec, labels: Labels) -> None:
     (n, _, h, w), (by_image, by_class, by_row, by_column) = x.shape, x.strides
-    grid, strides = (minimum(tile_count(labels), p.target.max_grid[0]),), (by_column, by_row, by_image, by_class)
-    p.launch(tilewright_pixel_loss, grid, outputs, x, (w, h, n), strides, labels, INDEX=_index(x, labels))
+    grid, strides = capped_grid(p, tile_count(labels)), (by_column, by_row, by_image, by_class)
+    p.launch(tilewright_pixel_loss, grid, outputs, x, (w, h, n), strides, labels, INDEX=index_dtype(labels.pixels, [x]))
 
 
 def launch_backward(p: Planner, out: Spec, grad: Spec, total_weight: Spec | None, labels: Labels) -> None:
@@ -123,7 +122,7 @@ def launch_backward(p: Planner, out: Spec, grad: Spec, total_weight: Spec | None
     tiles = cdiv(labels.pixels, rows * columns), cdiv(labels.classes, _CLASSES.value)
     p.launch(
         tilewright_pixel_loss_backward,
-        (minimum(tiles[0] * tiles[1], p.target.max_grid[0]),),
+        capped_grid(p, tiles[0] * tiles[1]),
         out,
         contiguous(p, grad),
         total_weight or tl.constexpr(None),
@@ -133,10 +132,6 @@ def launch_backward(p: Planner, out: Spec, grad: Spec, total_weight: Spec | None
         PER_PIXEL=bool(grad.shape),
         ROWS=rows,
         COLUMNS=columns,
-        INDEX=_index(out, labels),
+        INDEX=index_dtype(labels.pixels, [out]),
         num_warps=warps,
     )
-
-
-def _index(x: Spec, labels: Labels) -> torch.dtype:
-    return index_dtype(labels.pixels, [x])

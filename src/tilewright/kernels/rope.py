@@ -17,6 +17,7 @@ from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.hints import index_dtype, vector_strides
 from tilewright.kernels.lang.casts import cast
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 from tilewright.kernels.lang.indexing import offset_of, unravel
 
 # Of [batch, heads, positions, size], fastest first. This is a projection's own order, and its heads share angles.
@@ -161,7 +162,7 @@ def launch(
     specs = [x for x, _ in operands]
     p.launch(
         tilewright_rope,
-        (min(tiles, p.target.max_grid[0]),),
+        capped_grid(p, tiles),
         tuple(jobs),
         tiles,
         int(transposed) if reads or writes else None,

@@ -26,6 +26,7 @@ from tilewright.kernels.attention.tiles import Pass, Tile, padded, survey_tile, 
 from tilewright.kernels.attention.views import broadcast_strides, piece_views, pieces, rows_view, view_of
 from tilewright.kernels.attention.visibility import Inputs
 from tilewright.kernels.hints import ONE, register_budget
+from tilewright.kernels.lang.grid import capped_grid
 
 _MAX_LENGTH = 2**28  # sums of a few positions must fit 32 bits
 _L2_GROUP_BYTES = 16 * 2**20
@@ -132,8 +133,8 @@ class Launcher:
     def add_splits(self, sums: tuple[View, ...], totals: tuple[View, ...], splits: int, keys: int) -> None:
         """Adds up the splits' gradients of k and v, in tiles of so many keys."""
         p, sizes = self._p, self.problem.sizes
-        programs = min(sizes.batch * sizes.kv_heads * cdiv(sizes.kv_len, keys), p.target.max_grid[0])
-        p.launch(add_splits, (programs,), sums, totals, sizes, splits, KEYS=keys)
+        grid = capped_grid(p, sizes.batch * sizes.kv_heads * cdiv(sizes.kv_len, keys))
+        p.launch(add_splits, grid, sums, totals, sizes, splits, KEYS=keys)
 
     def _form(self, kernel: Any, tile: Tile, split: bool, loops: bool) -> Form:
         problem, invariant, decoding = self.problem, self._p.policy.batch_invariant, self._decoding
@@ -160,7 +161,7 @@ class Launcher:
             raise Decline("there are too many documents for 32-bit positions")
         documents = Documents(p.empty((count + 1, 2), torch.int32), count)
         given = tuple([view_of(x._replace(aligned=False)) for x in boundaries])
-        grid = (min(2, p.target.max_grid[0]),)
+        grid = capped_grid(p, 2)
         p.launch(tidy_boundaries, grid, given, (sizes.q_len, sizes.kv_len), documents, num_warps=1)
         return documents
 
@@ -174,7 +175,7 @@ class Launcher:
         # Rows are as long as the sequence, so a binary that knew them to be aligned would serve one length in 16.
         source = (mask if has_bias else mask.reinterpret(torch.int8))._replace(aligned=False)
         cells = view_of(source, (*strides[:3], ONE if strides[3] == 1 or kv_len == 1 else strides[3]))
-        grid = (min(cdiv(prod(rows), tile.rows), p.target.max_grid[0]),)
+        grid = capped_grid(p, cdiv(prod(rows), tile.rows))
         arguments = (
             cells,
             spans,

@@ -17,6 +17,7 @@ from tilewright.kernels.attention.planning import launch_splits, results_of
 from tilewright.kernels.attention.problem import AttentionProblem
 from tilewright.kernels.attention.tiles import Pass, Tile
 from tilewright.kernels.attention.views import piece_views, rows_view, view_of
+from tilewright.kernels.lang.grid import capped_grid
 
 LARGEST_PAGED_HEAD = 256
 _DECODE_PROGRAMS_PER_SM = 4  # more than run at once, which evens out the requests' lengths
@@ -82,7 +83,7 @@ def _write(p: Planner, problem: PagedProblem) -> None:
     _, heads, tokens, _ = problem.new_k.shape
     new = rows_view(problem.new_k), rows_view(problem.new_v)
     cache = rows_view(problem.attention.k), rows_view(problem.attention.v)
-    grid = (minimum(tokens, p.target.max_grid[0]),)
+    grid = capped_grid(p, tokens)
     p.launch(write_pages, grid, new, cache, _pages(problem, 1), (tokens, heads), HEADS=_WRITTEN_HEADS)
 
 

@@ -18,6 +18,7 @@ from tilewright.kernels.attention.launcher import Launcher
 from tilewright.kernels.attention.problem import AttentionProblem, Sizes
 from tilewright.kernels.attention.tiles import STATISTICS_TILE, Pass, Tile, padded
 from tilewright.kernels.attention.views import piece_views, rows_view, view_of
+from tilewright.kernels.lang.grid import capped_grid
 
 _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
 _MAX_DECODE_HEADS_PER_SM = 2
@@ -104,7 +105,7 @@ def partials_for(p: Planner, out: Spec, splits: int, steps: int = 0) -> Partials
 
 
 def merge(p: Planner, partials: Partials, results: Results, sizes: Sizes, warps: int) -> None:
-    grid = (min(prod(sizes[:4]), p.target.max_grid[0]),)
+    grid = capped_grid(p, prod(sizes[:4]))
     p.launch(forward_kernels.merge, grid, partials, results, sizes, SPLITS=_SPLITS_PER_WARP * warps, num_warps=warps)
 
 

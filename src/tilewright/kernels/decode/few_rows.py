@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec
-from tilewright.core.sizes import minimum
 from tilewright.kernels.decode.layers import Layers, added, addends_have_rows, layers_of, lines_of, of_tile
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.dependent_launch import prefetch, release_successor, wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 MAX_ROWS = 32
 _WARPS = 4
@@ -123,7 +123,7 @@ def launch(
     p.release_early()
     p.launch(
         tilewright_few_rows_product,
-        (minimum(tiles, p.target.max_grid[0]),),
+        capped_grid(p, tiles),
         x,
         rows,
         layers,

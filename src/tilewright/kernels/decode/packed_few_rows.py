@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec
-from tilewright.core.sizes import minimum
 from tilewright.kernels.decode import packed_rows
 from tilewright.kernels.decode.layers import Layers, added, addends_have_rows, lines_of, of_tile
 from tilewright.kernels.decode.packed_layers import fitting_warps, packed_layers_of, tensors_of
@@ -18,6 +17,7 @@ from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.product import operands_index_dtype
 from tilewright.kernels.hints import register_budget
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def launch(
     p.release_early()
     p.launch(
         tilewright_packed_few_rows_product,
-        (minimum(tiles, p.target.max_grid[0]),),
+        capped_grid(p, tiles),
         x,
         rows,
         w,

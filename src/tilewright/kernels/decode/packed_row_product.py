@@ -20,6 +20,7 @@ from tilewright.kernels.gemm.packed_row import CARRIED
 from tilewright.kernels.gemm.product import operands_index_dtype
 from tilewright.kernels.hints import register_budget
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 from tilewright.targets.target import REGISTERS_PER_SM
 
 # Timed on an H100, in chains of Qwen3-8B's layers.
@@ -151,7 +152,7 @@ def launch(
     p.release_early()
     p.launch(
         tilewright_packed_row_product,
-        (minimum(minimum(programs, tiles), p.target.max_grid[0]),),
+        capped_grid(p, minimum(programs, tiles)),
         row,
         norm,
         w,

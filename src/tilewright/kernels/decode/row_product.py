@@ -20,6 +20,7 @@ from tilewright.kernels.decode.norm import Norm, inverse_rms, normalized
 from tilewright.kernels.hints import EVICT_FIRST, index_dtype
 from tilewright.kernels.lang.casts import round_to
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 MAX_DEPTH = 32768  # a longer line does not fit in registers
 # Timed on an H100, in the replayed steps of five models.
@@ -195,7 +196,7 @@ def launch(
     p.release_early()
     p.launch(
         tilewright_row_product,
-        (minimum(minimum(programs, tiles), p.target.max_grid[0]),),
+        capped_grid(p, minimum(programs, tiles)),
         row,
         norm,
         layers,

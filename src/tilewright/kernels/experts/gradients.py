@@ -17,6 +17,7 @@ from tilewright.kernels.gemm.schedule import GroupTable, span_of
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 _SUM_TILE = (64, 64)
 
@@ -107,7 +108,7 @@ def activation_backward(
     columns, warps = row_tile(p, hidden)
     p.launch(
         tilewright_experts_gradients,
-        (min(rows, p.target.max_grid[0]),),
+        capped_grid(p, rows),
         row_matrix(hidden),
         tuple(map(row_matrix, parts(as_matrices(pre), activation.gated))),
         tuple(map(row_matrix, parts(grad_pre, activation.gated and not interleaved))),
@@ -161,7 +162,7 @@ def group_sums(p: Planner, out: Spec, source: Spec, ends: Spec, routed: RowWeigh
     (rows, columns), (groups, width) = _SUM_TILE, out.shape
     p.launch(
         tilewright_group_sums,
-        (min(groups * cdiv(width, columns), p.target.max_grid[0]),),
+        capped_grid(p, groups * cdiv(width, columns)),
         row_matrix(as_matrices(out)),
         row_matrix(source),
         GroupTable(ends, ends.strides[0], groups, source.shape[1]),

@@ -15,6 +15,7 @@ from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 from tilewright.kernels.lang.ordering import sort_key
 
 MOST_EXPERTS = 1024  # one warp holds a token's logits in registers
@@ -31,7 +32,7 @@ def launch_over_tokens(
 ) -> None:
     """The tile follows from the expert count and no stride is hinted, so a token's sums have one order in any batch."""
     tokens, rows = tensors[0].shape[0], max(_SMALLEST_TILE // block, 1)
-    grid = (min(cdiv(tokens, rows), p.target.max_grid[0]),)
+    grid = capped_grid(p, cdiv(tokens, rows))
     matrices = [RowMatrix(x, *x.strides) for x in tensors]
     p.computes_in(torch.int64)
     p.launch(kernel, grid, *matrices, tokens, *arguments, num_warps=1, ROWS=rows, BLOCK=block, **constants)

@@ -9,7 +9,6 @@ import torch
 import triton.language as tl
 
 from tilewright.core import Multiple, Planner, Spec, cdiv
-from tilewright.core.sizes import minimum
 from tilewright.kernels.fp8 import prologues
 from tilewright.kernels.fp8.kernel import Copy, TileCounts, quantize
 from tilewright.kernels.gemm import matrices
@@ -18,6 +17,7 @@ from tilewright.kernels.gemm.epilogue import in_vectors
 from tilewright.kernels.gemm.scatter import row_matrix
 from tilewright.kernels.hints import index_dtype, register_budget
 from tilewright.kernels.lang import fp8
+from tilewright.kernels.lang.grid import capped_grid
 
 BLOCK: int = prologues.BLOCK.value
 
@@ -80,7 +80,7 @@ def launch(
     converts = dtype in p.target.gemm.fp8_dtypes and not p.target.interpreted
     p.launch(
         quantize,
-        (minimum(counts.total, p.target.max_grid[0]),),
+        capped_grid(p, counts.total),
         tuple(map(_source, inputs)),
         upright and _copy(upright),
         transposed and _copy(transposed),

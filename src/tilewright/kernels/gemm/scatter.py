@@ -17,6 +17,7 @@ from tilewright.kernels.gemm.matrices import Indexed, moving_strides, padded_lik
 from tilewright.kernels.hints import EVICT_FIRST, ONE, index_dtype
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 _SLOTS_IN_FLIGHT = 8
 # Pins for a layer's products that do not scatter. A caller's pin of this field is meant for the ones that do.
@@ -106,7 +107,7 @@ def sum_rows(p: Planner, out: Spec, rows: Spec, scatter: Scatter, *, in_slots: b
     tiles = out.shape[1] * cdiv(out.shape[2], columns)
     p.launch(
         tilewright_sum_slots,
-        (min(tiles, p.target.max_grid[0]),),
+        capped_grid(p, tiles),
         row_matrix(out),
         row_matrix(rows),
         scatter.sources,
@@ -169,7 +170,7 @@ def _move_rows(p: Planner, out: Spec, source: Spec, index: Spec, limit: Spec | i
     tiles = cdiv(out.shape[1], rows) * cdiv(out.shape[2], columns)
     p.launch(
         tilewright_gather_rows,
-        (min(tiles, p.target.max_grid[0]),),
+        capped_grid(p, tiles),
         row_matrix(out),
         row_matrix(source),
         index,

@@ -37,6 +37,7 @@ from tilewright.kernels.gemm.schedule import TileSchedule
 from tilewright.kernels.gemm.unpack import unpacked
 from tilewright.kernels.gemm.windows import Block, Windows
 from tilewright.kernels.hints import INT32_REACH
+from tilewright.kernels.lang.grid import capped_grid
 
 _FP8_TERMS_BETWEEN_PROMOTIONS = 128  # as in cuBLAS
 _MOST_SHUFFLED_ROWS = 32  # the shuffle sends x through registers, which costs too much with more rows
@@ -186,7 +187,7 @@ def _finish(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], epi
     groups, grouping = group_arguments(problem, product.groups if problem.has_ragged_rows else None, schedule.row_tiles)
     p.launch(
         tilewright_gemm_sum,
-        (min(schedule.row_tiles * schedule.column_tiles * problem.batch, p.target.max_grid[0]),),
+        capped_grid(p, schedule.row_tiles * schedule.column_tiles * problem.batch),
         tuple(partials),
         epilogue_arguments(outputs, epilogue),
         schedule,

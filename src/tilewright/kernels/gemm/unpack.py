@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.core.sizes import minimum
 from tilewright.kernels.gemm.matrices import padded_like, transposed
 from tilewright.kernels.gemm.packed import Packed, PackedOperand, load_packed
 from tilewright.kernels.gemm.product import operands_index_dtype
 from tilewright.kernels.gemm.scatter import RowMatrix, pointers, row_matrix
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.grid import capped_grid
 
 _TILE, _INTERPRETED_TILE = (8, 512), (64, 512)
 
@@ -46,7 +46,7 @@ def unpack_into(p: Planner, out: Spec, w: Packed) -> None:
     tiles = batch * cdiv(rows, tile[0]) * cdiv(columns, tile[1])
     p.launch(
         tilewright_unpack,
-        (minimum(tiles, p.target.max_grid[0]),),
+        capped_grid(p, tiles),
         row_matrix(out._replace(shape=(1, batch * rows, columns))),
         w.argument(p.target),
         tiles,

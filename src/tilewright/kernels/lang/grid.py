@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner
+from tilewright.core.sizes import minimum
 
 
 @triton.jit
@@ -26,6 +27,11 @@ def program_tiles(tiles: tl.tensor | None) -> tl.tensor:
 @triton.jit
 def nth_tile(n: tl.tensor) -> tl.tensor:
     return tl.program_id(0) + n * tl.num_programs(0)
+
+
+def capped_grid(p: Planner, programs: int) -> tuple[int]:
+    """Returns a grid within the target's limit, for a kernel that always loops from its program id."""
+    return (minimum(programs, p.target.max_grid[0]),)
 
 
 def launch_tiles(p: Planner, kernel: Any, tiles: int, /, *args: Any, **constants: Any) -> None:

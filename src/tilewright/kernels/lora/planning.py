@@ -12,9 +12,10 @@ import torch
 import triton.language as tl
 
 from tilewright.core import Multiple, Planner, Scalar, Spec, are_multiples, cdiv
-from tilewright.core.sizes import maximum, minimum
+from tilewright.core.sizes import maximum
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.hints import ONE, next_power_of_2
+from tilewright.kernels.lang.grid import capped_grid
 from tilewright.kernels.lang.philox import dropout_draw
 from tilewright.kernels.lora import kernels
 from tilewright.kernels.lora.kernels import SUMMED, TILE, Extent, Matrix, Sum, Term
@@ -166,7 +167,7 @@ class Launcher:
 
     def _launch(self, kernel: Any, programs: int, matrices: list[Any], terms: list[Term], extent: Extent) -> None:
         step = TILE.value // (2 if sum([bool(term.draw) for term in terms]) > 1 else 1)  # whole tiles would spill
-        grid = (minimum(programs, self._p.target.max_grid[0]),)
+        grid = capped_grid(self._p, programs)
         self._p.launch(kernel, grid, *matrices, tuple(terms), extent, STEP=step, **self._constants)
 
 
@@ -191,7 +192,7 @@ def _add_partials(p: Planner, outs: Sequence[Spec], partials: Sequence[Spec]) ->
     blocks = sum([cdiv(count, SUMMED.value) for count in counts])
     hinted = [Multiple(count, 4) if are_multiples(4, count) else count for count in counts]
     sums = tuple([Sum(out, x, count, x.shape[0]) for out, x, count in zip(outs, partials, hinted)])
-    p.launch(kernels.add_partials, (minimum(blocks, p.target.max_grid[0]),), sums)
+    p.launch(kernels.add_partials, capped_grid(p, blocks), sums)
 
 
 def _transposed(x: Spec) -> Spec:

@@ -16,6 +16,7 @@ from tilewright.kernels.attention.schedule import Schedule
 from tilewright.kernels.attention.tiles import padded
 from tilewright.kernels.attention.views import rows_view
 from tilewright.kernels.lang.gluon import importing_gluon
+from tilewright.kernels.lang.grid import capped_grid
 from tilewright.kernels.pointwise.copying import new_counters
 
 _WARPGROUP_ROWS = 64
@@ -69,7 +70,7 @@ def _serves(p: Planner, launcher: Launcher, others: Sequence[Spec], least_span: 
 
 
 def _grid(p: Planner, schedule: Schedule) -> tuple[int]:
-    return (minimum(schedule.heads * schedule.tiles, min(p.target.cores, p.target.max_grid[0])),)
+    return capped_grid(p, minimum(schedule.heads * schedule.tiles, p.target.cores))
 
 
 def _problem(launcher: Launcher, splits: int = 1) -> Problem:
