@@ -11,7 +11,7 @@ from tilewright.kernels.attention.documents import Documents, find_document
 from tilewright.kernels.attention.pages import find_request, keys_of, tokens_of
 from tilewright.kernels.attention.problem import Sizes
 from tilewright.kernels.attention.visibility import Inputs
-from tilewright.kernels.hints import ZERO
+from tilewright.kernels.hints import ZERO, named_after
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 
@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
     documents: Documents | None = None  # if they are packed, `tiles` counts slots
 
 
-@triton.jit(repr=lambda binary: f"tilewright_attention_{binary.constants['PASS'].__name__}")
+@triton.jit(repr=named_after("PASS", "tilewright_attention"))
 def attention(
     inputs: tl.tuple, tensors: tl.tuple, schedule: Schedule, PASS: tl.constexpr, FORM: tl.constexpr, PDL: tl.constexpr
 ) -> None:

@@ -17,6 +17,7 @@ from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.attention import forward_kernels, planning
 from tilewright.kernels.attention.access import Rows, View, address, load_rows, locate_rows
 from tilewright.kernels.attention.forward_kernels import LOG2_E, softmax_step
+from tilewright.kernels.attention.launcher import OPTIONS
 from tilewright.kernels.attention.problem import AttentionProblem
 from tilewright.kernels.attention.products import matmul
 from tilewright.kernels.attention.softcap import capped
@@ -28,7 +29,6 @@ from tilewright.kernels.lang.dependent_launch import release_successor, wait_for
 
 _PROGRAMS_PER_SM = 1.875
 _MAX_SPLITS, _INVARIANT_SPLITS = 32, 8
-_OPTIONS = (("enable_fp_fusion", False), ("enable_reflect_ftz", True))
 
 
 class Token(NamedTuple):
@@ -268,7 +268,7 @@ def launch(
         tiles * splits,
         FORM=_form(*layout, *rotation, shares_angles),
         num_warps=tile.warps,
-        options=(("num_stages", tile.stages), *_OPTIONS),
+        options=(("num_stages", tile.stages), *OPTIONS),
     )
     if partials:
         planning.merge(p, partials, results, sizes, warps=_MAX_SPLITS // 16)

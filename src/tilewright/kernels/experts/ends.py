@@ -10,12 +10,11 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.gemm.scatter import pointers, row_matrix
-from tilewright.kernels.gemm.schedule import GroupTable
-from tilewright.kernels.hints import index_dtype, next_power_of_2
+from tilewright.kernels.gemm.schedule import GroupTable, bins_for
+from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 
 _ZEROED_TILE = (16, 256)
-_FEWEST_BINS = 32
 
 
 @triton.jit
@@ -59,7 +58,7 @@ def sanitize_ends(p: Planner, ends: Spec, length: int, outputs: Sequence[Spec] =
         sanitized,
         tuple(map(row_matrix, outputs)),
         GroupTable(ends, ends.strides[0], ends.numel, length),
-        BINS=max(next_power_of_2(ends.numel), _FEWEST_BINS),
+        BINS=bins_for(ends.numel),
         ROWS=rows,
         COLUMNS=columns,
         INDEX=index_dtype(length, [ends, *outputs]),

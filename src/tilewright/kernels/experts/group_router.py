@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Scalar, Spec
+from tilewright.kernels.experts import router
 from tilewright.kernels.experts.router import address, launch_over_tokens, ranks, scores_of
 from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang import math as tm
@@ -47,10 +48,7 @@ def launch(
 
 def launch_backward(p: Planner, tensors: tuple[Spec, ...], scale: Scalar | None, **form: Any) -> None:
     """`tensors` are the logits, the ids, and the gradients of the weights and of the logits."""
-    experts, k = tensors[0].shape[1], tensors[1].shape[1]
-    launch_over_tokens(
-        p, tilewright_route_in_groups_backward, tensors, next_power_of_2(experts), experts, k, scale, **form
-    )
+    router.launch(p, tilewright_route_in_groups_backward, tensors, tensors[1].shape[1], scale, **form)
 
 
 @triton.jit

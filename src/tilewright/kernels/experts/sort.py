@@ -11,7 +11,7 @@ import triton.language as tl
 from tilewright.core import Decline, Planner, Spec, cdiv
 from tilewright.core.spec import Shape
 from tilewright.kernels.gemm import Grouping, Groups, Indexed, Scatter
-from tilewright.kernels.hints import next_power_of_2
+from tilewright.kernels.gemm.schedule import bins_for
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.pointwise.copying import contiguous
 
@@ -19,7 +19,6 @@ MOST_EXPERTS = 4096
 _BLOCK = tl.constexpr(128)  # slots that are ranked against each other
 _COUNTED = tl.constexpr(1024)  # slots in one step of a histogram
 _MOST_SLOTS_IN_ONE_LAUNCH = 4096  # each program then counts them all
-_FEWEST_BINS = 32
 _TABLE_ELEMENTS = 8192  # of the counts, in one step
 
 
@@ -126,7 +125,7 @@ def shapes(ids: Any, experts: int) -> list[Shape]:
 def launch(p: Planner, ids: Spec, routing: SortedSlots) -> None:
     """`ids` is [T, K]. One outside [0, experts) is an empty slot."""
     count, experts = ids.numel, routing.ends.numel
-    bins = max(next_power_of_2(experts), _FEWEST_BINS)
+    bins = bins_for(experts)
     if count > 2**30 or experts > MOST_EXPERTS:
         raise Decline(f"there are more than 2**30 slots or {MOST_EXPERTS} experts")
     blocks = cdiv(count, _BLOCK.value) or 1

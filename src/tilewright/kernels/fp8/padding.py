@@ -10,11 +10,9 @@ import triton.language as tl
 from tilewright.core import Planner
 from tilewright.kernels.experts.sort import SortedSlots
 from tilewright.kernels.fp8.prologues import BLOCK
-from tilewright.kernels.hints import next_power_of_2
+from tilewright.kernels.gemm.schedule import bins_for
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import capped_grid
-
-_FEWEST_BINS = 32
 
 
 class PaddedSlots(NamedTuple):
@@ -59,5 +57,5 @@ def most_rows(slot_count: int, experts: int) -> int:
 
 def launch(p: Planner, padded: PaddedSlots, routing: SortedSlots) -> None:
     experts, tiles = routing.ends.numel, padded.slots.numel // BLOCK.value
-    grid, bins = capped_grid(p, tiles), max(next_power_of_2(experts), _FEWEST_BINS)
+    grid, bins = capped_grid(p, tiles), bins_for(experts)
     p.launch(tilewright_pad_slots, grid, padded, routing, experts, routing.slots.numel, tiles, BINS=bins)

@@ -13,10 +13,8 @@ from tilewright.kernels.gemm.config import GemmConfig
 from tilewright.kernels.gemm.matrices import LINES, K
 from tilewright.kernels.gemm.problem import Grouping, Groups, Problem
 from tilewright.kernels.gemm.scaled import BlockScales
-from tilewright.kernels.gemm.schedule import GroupTable, TileOrder
-from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
-
-_FEWEST_BINS = 32
+from tilewright.kernels.gemm.schedule import GroupTable, TileOrder, bins_for
+from tilewright.kernels.hints import INT32_REACH, needs_int64
 
 tile_order = cache(TileOrder)  # a binary's key holds a constant by address, so equal ones must be one object
 
@@ -43,7 +41,7 @@ def group_arguments(
     """A kernel's `groups`, and TileOrder's fields for them."""
     if groups is None:
         return None, {}
-    bins = max(next_power_of_2(problem.groups), _FEWEST_BINS) if groups.grouping is Grouping.ROWS else 1
+    bins = bins_for(problem.groups) if groups.grouping is Grouping.ROWS else 1
     if row_tiles * bins > INT32_REACH:
         raise Decline("the product has too many groups and rows together")
     length = problem.k if groups.grouping is Grouping.DEPTH else problem.m

@@ -12,7 +12,10 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.gemm.problem import Grouping
+from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang.indexing import unravel
+
+_FEWEST_BINS = 32
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class GroupTable(NamedTuple):
     stride: Any
     num_groups: Any
     length: Any  # of the ragged side
+
+
+def bins_for(groups: int) -> int:
+    """Returns the length of a vector with a lane for each group. Up to a warp's width, all counts share a binary."""
+    return max(next_power_of_2(groups), _FEWEST_BINS)
 
 
 class Span(NamedTuple):

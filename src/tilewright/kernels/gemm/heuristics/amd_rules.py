@@ -45,10 +45,6 @@ def _leaves_registers(rows: int, columns: int, problem: Problem, target: Target)
     return rows * columns <= 128 * 256 or not (problem.gated or problem.groups)
 
 
-def invariant_tile(tiles: list[GemmConfig]) -> GemmConfig:
-    return next(tile for tile in tiles if (tile.block_m, tile.block_n) == (64, 64))
-
-
 def may_split(problem: Problem, tile: GemmConfig) -> bool:
     return True
 

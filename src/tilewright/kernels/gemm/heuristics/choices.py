@@ -21,6 +21,7 @@ from tilewright.targets import Target
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
 _MOST_ACCUMULATORS = {False: 128, True: 192}  # of a thread's 256 registers, by persistence: TMA needs no addresses
 _LARGEST_TMA_BLOCK = 256
+_INVARIANT_TILE = (64, 64)  # rows and columns, where batch invariance allows only one tile
 
 
 def model_for(target: Target) -> Any:
@@ -49,7 +50,7 @@ def choices(problem: Problem, target: Target, pins: Pins, batch_invariant: bool)
     )
     tiles = [tile for tile in tiles if tile.block_m * tile.block_n <= target.gemm.largest_tile]
     if one_tile:
-        tiles = [model.invariant_tile(tiles)]
+        tiles = [next(tile for tile in tiles if (tile.block_m, tile.block_n) == _INVARIANT_TILE)]
     elif batch_invariant:
         tiles = [tile for tile in tiles if tile.block_m > 1]
 

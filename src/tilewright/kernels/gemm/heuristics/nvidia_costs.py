@@ -154,10 +154,6 @@ def _configs(dtype: torch.dtype, packed: bool, target: Target) -> list[GemmConfi
     ]
 
 
-def invariant_tile(tiles: list[GemmConfig]) -> GemmConfig:
-    return next(tile for tile in tiles if (tile.block_m, tile.block_n) == (64, 64))
-
-
 def may_split(problem: Problem, tile: GemmConfig) -> bool:
     packed = problem.is_packed
     return (
