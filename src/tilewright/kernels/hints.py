@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from tilewright.core import Multiple, Spec, are_multiples
-from tilewright.core.spec import Shape
+from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.targets import Target
 
 ZERO, ONE = tl.constexpr(0), tl.constexpr(1)
@@ -48,6 +48,19 @@ def register_budget(target: Target, registers: int) -> tuple[tuple[str, int], ..
     """Launch options that set the registers per thread, if the target has `maxnreg`. ptxas uses all that it gets."""
     allowed = target.gemm.compiler_options.get("maxnreg")
     return (("maxnreg", min(registers, allowed[-1])),) if allowed else ()
+
+
+def moving_strides(x: Spec) -> Shape:
+    """Returns the strides, with 0 for a dimension of size 1. That one is arbitrary, and must not choose a binary."""
+    return tuple([stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)])
+
+
+def row_strides(x: Spec) -> Shape | Multiple:
+    """Returns `moving_strides`, hinted for vector accesses along the last dimension if the layout allows them."""
+    strides, vector = moving_strides(x), ALIGNMENT // x.dtype.itemsize
+    if x.aligned and x.strides[-1] == 1 and are_multiples(vector, *strides[:-1]):
+        return Multiple((*strides[:-1], ONE), vector)
+    return strides
 
 
 def vector_strides(tensor: Spec, along: Shape, across: Shape, width: int) -> tuple[Any, Any] | None:

@@ -23,9 +23,9 @@ from tilewright.kernels.attention.pages import Pages
 from tilewright.kernels.attention.problem import AttentionProblem
 from tilewright.kernels.attention.softcap import LARGEST_FAST_CAP
 from tilewright.kernels.attention.tiles import Pass, Tile, padded, survey_tile, tile_for
-from tilewright.kernels.attention.views import broadcast_strides, piece_views, pieces, rows_view, view_of
+from tilewright.kernels.attention.views import index_view, piece_views, pieces, rows_view, view_of
 from tilewright.kernels.attention.visibility import Inputs
-from tilewright.kernels.hints import ONE, register_budget
+from tilewright.kernels.hints import ONE, moving_strides, register_budget
 from tilewright.kernels.lang.grid import capped_grid
 
 _MAX_LENGTH = 2**28  # sums of a few positions must fit 32 bits
@@ -160,14 +160,14 @@ class Launcher:
         if count * sizes.kv_heads > _MAX_LENGTH:
             raise Decline("there are too many documents for 32-bit positions")
         documents = Documents(p.empty((count + 1, 2), torch.int32), count)
-        given = tuple([view_of(x._replace(aligned=False)) for x in boundaries])
+        given = tuple(map(index_view, boundaries))
         grid = capped_grid(p, 2)
         p.launch(tidy_boundaries, grid, given, (sizes.q_len, sizes.kv_len), documents, num_warps=1)
         return documents
 
     def _survey(self, mask: Spec) -> tuple[View, View]:
         p, problem, has_bias, tile = self._p, self.problem, self._has_bias, survey_tile(self._p.target, self._decoding)
-        strides, kv_len = broadcast_strides(mask, 4), problem.k.shape[2]
+        strides, kv_len = (0,) * (4 - len(mask.shape)) + moving_strides(mask), problem.k.shape[2]
         rows = tuple([size if stride else 1 for size, stride in zip(problem.q.shape[:3], strides)])
         words = cdiv(kv_len, WORD_BITS.value) if strides[3] and not has_bias else 0  # equal cells make no holes
         scratch = p.empty((prod(rows) * (3 + words),), torch.int32)  # one allocation, since host time counts
@@ -195,4 +195,4 @@ def _table(scratch: Spec, start: int, rows: Shape, width: int) -> View:
     """A part of `scratch` that has `width` elements for each of the mask's rows."""
     shape, part = (*rows, width), scratch._replace(aligned=False).narrow(0, start, 0)
     table = part._replace(shape=shape, strides=contiguous_strides(shape))
-    return view_of(table, broadcast_strides(table, 4)[:3])
+    return view_of(table, moving_strides(table)[:3])

@@ -10,13 +10,12 @@ import triton.language as tl
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.sizes import minimum
 from tilewright.kernels.attention import forward_kernels
-from tilewright.kernels.attention.access import View
 from tilewright.kernels.attention.launcher import Launcher
 from tilewright.kernels.attention.pages import Pages, write_pages
 from tilewright.kernels.attention.planning import launch_splits, results_of
 from tilewright.kernels.attention.problem import AttentionProblem
 from tilewright.kernels.attention.tiles import Pass, Tile
-from tilewright.kernels.attention.views import piece_views, rows_view, view_of
+from tilewright.kernels.attention.views import index_view, piece_views, rows_view
 from tilewright.kernels.lang.grid import capped_grid
 
 LARGEST_PAGED_HEAD = 256
@@ -89,18 +88,13 @@ def _write(p: Planner, problem: PagedProblem) -> None:
 
 def _pages(problem: PagedProblem, keys: int) -> Pages:
     (count, _, page_size, _), window = problem.attention.k.shape, problem.attention.window
-    table, starts, lengths = map(_index_view, (problem.table, problem.table_starts, problem.lengths))
-    cu_seqlens = problem.cu_seqlens and _index_view(problem.cu_seqlens)
+    table, starts, lengths = map(index_view, (problem.table, problem.table_starts, problem.lengths))
+    cu_seqlens = problem.cu_seqlens and index_view(problem.cu_seqlens)
     holds_tiles = int(page_size) % keys == 0 and (window or 0) % keys == 0
     sizes = problem.lengths.shape[0], problem.table.shape[0], count
     return Pages(
         table, starts, lengths, cu_seqlens, *sizes, window, tl.constexpr(int(page_size)), tl.constexpr(holds_tiles)
     )
-
-
-def _index_view(x: Spec) -> View:
-    """Its alignment must not choose a binary."""
-    return view_of(x._replace(aligned=False))
 
 
 def _as_batch(x: Spec) -> Spec:

@@ -8,16 +8,10 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.core import Multiple, Spec, are_multiples
-from tilewright.core.spec import ALIGNMENT, Shape
+from tilewright.core import Spec
 from tilewright.kernels.attention.access import View
 from tilewright.kernels.attention.tiles import padded, pieces_of
-from tilewright.kernels.hints import ONE, needs_int64
-
-
-def broadcast_strides(x: Spec, rank: int) -> Shape:
-    """Strides that broadcast. That of a dimension of one could be anything, and must not choose a binary."""
-    return (0,) * (rank - len(x.shape)) + tuple([stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)])
+from tilewright.kernels.hints import moving_strides, needs_int64, row_strides
 
 
 @cache
@@ -26,13 +20,16 @@ def _constants(wide: bool, head_dim: int) -> tuple[Any, Any, Any]:
 
 
 def view_of(x: Spec, strides: Any = None, head_dim: int = 1) -> View:
-    return View(x, strides or broadcast_strides(x, len(x.shape)), *_constants(needs_int64(x), int(head_dim)))
+    return View(x, strides or moving_strides(x), *_constants(needs_int64(x), int(head_dim)))
 
 
 def rows_view(x: Spec) -> View:
-    strides, vector = broadcast_strides(x, 4), ALIGNMENT // x.dtype.itemsize
-    in_vectors = x.aligned and x.strides[3] == 1 and are_multiples(vector, *strides[:3])
-    return view_of(x, Multiple((*strides[:3], ONE), vector) if in_vectors else strides, x.shape[3])
+    return view_of(x, row_strides(x), x.shape[3])
+
+
+def index_view(x: Spec) -> View:
+    """Hides the alignment of a small table of integers, which must not choose a binary."""
+    return view_of(x._replace(aligned=False))
 
 
 def pieces(x: Spec) -> list[Spec]:

@@ -18,7 +18,7 @@ from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels import reduction
 from tilewright.kernels.causal_conv import kernels
 from tilewright.kernels.causal_conv.kernels import Inputs, View
-from tilewright.kernels.hints import ONE, ZERO, needs_int64
+from tilewright.kernels.hints import ONE, ZERO, moving_strides, needs_int64
 from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.pointwise.copying import contiguous, copy_bits
 
@@ -140,8 +140,7 @@ def _launch(
 
 
 def _view(x: Spec) -> View:
-    # The stride of a dimension of one could be anything, and must not choose a binary.
-    batch, channel, token = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)]
+    batch, channel, token = moving_strides(x)
     vector = ALIGNMENT // x.dtype.itemsize
     if x.aligned and channel == 1 and are_multiples(vector, batch, token):
         return View(x, Multiple((batch, ONE, token), vector))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright.core import Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.dtypes import compute_dtype
-from tilewright.core.layout import contiguous_strides, strides_in_order
+from tilewright.core.layout import strides_in_order
 from tilewright.core.sizes import maximum, minimum
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels import reduction
@@ -20,9 +20,10 @@ from tilewright.kernels.convolution.depthwise_kernels import (
     tilewright_depthwise,
     tilewright_depthwise_weight_gradient,
 )
-from tilewright.kernels.convolution.geometry import Correlation, channels_last_strides, phases
+from tilewright.kernels.convolution.geometry import Correlation, phases
 from tilewright.kernels.hints import ONE, ZERO
 from tilewright.kernels.lang.grid import launch_tiles
+from tilewright.kernels.movement.views import dense_strides
 from tilewright.kernels.pointwise import tiling
 from tilewright.kernels.pointwise.copying import contiguous, copy, with_strides
 
@@ -108,7 +109,7 @@ def _is_channels_last(x: Spec) -> bool:
 
 
 def _laid_out(p: Planner, x: Spec, by_channel: bool) -> Spec:
-    return with_strides(p, x, channels_last_strides(x.shape) if by_channel else contiguous_strides(x.shape))
+    return with_strides(p, x, dense_strides(x.shape, by_channel))
 
 
 def _vector(x: Spec, by_channel: bool) -> int:

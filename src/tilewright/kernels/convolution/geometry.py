@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
-from tilewright.core.spec import Shape
-from tilewright.kernels.movement.views import dense_strides
+from tilewright.kernels.movement.views import replaced
 from tilewright.kernels.pointwise import tiling
 from tilewright.kernels.pointwise.copying import copy
 
@@ -67,8 +66,7 @@ def _axis_phases(axis: Axis, taps: int, size: int) -> list[tuple[int, range, Axi
 
 
 def _stepped(x: Spec, dim: int, start: int, length: int, step: int) -> Spec:
-    strides = (*x.strides[:dim], x.strides[dim] * step, *x.strides[dim + 1 :])
-    return x.narrow(dim, start, length)._replace(strides=strides)
+    return x.narrow(dim, start, length)._replace(strides=replaced(x.strides, dim, x.strides[dim] * step))
 
 
 def fill(p: Planner, out: Spec, bias: Spec | None = None) -> Spec:
@@ -77,7 +75,3 @@ def fill(p: Planner, out: Spec, bias: Spec | None = None) -> Spec:
     value = bias and bias._replace(shape=bias.shape + ones, strides=bias.strides + ones)
     tiling.launch(p, copy, [out], [value or Scalar(0.0, compute_dtype(out.dtype))], (out.dtype, out.dtype))
     return out
-
-
-def channels_last_strides(shape: Shape) -> Shape:
-    return dense_strides(shape, channels_last=True)

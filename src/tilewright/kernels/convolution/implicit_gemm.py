@@ -10,9 +10,10 @@ from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.layout import has_strides
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels import gemm
-from tilewright.kernels.convolution.geometry import Correlation, channels_last_strides, fill, phases
+from tilewright.kernels.convolution.geometry import Correlation, fill, phases
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.windows import Coordinate, Windows, block
+from tilewright.kernels.movement.views import dense_strides, replaced
 from tilewright.kernels.pointwise.copying import copy_bits, with_strides
 
 _NARROW_LOAD = 8  # bytes. An image of a few channels is padded to so many, and not to a whole vector
@@ -105,9 +106,9 @@ def _padded_channels(x: Spec, groups: int) -> int:
 def _channels_last(p: Planner, x: Spec, dim: int, size: int) -> Spec:
     """With zeros after its elements along `dim`, up to `size`."""
     if x.shape[dim] == size:
-        return with_strides(p, x, channels_last_strides(x.shape))
-    shape = (*x.shape[:dim], size, *x.shape[dim + 1 :])
-    padded = fill(p, p.empty(shape, x.dtype, channels_last_strides(shape)))
+        return with_strides(p, x, dense_strides(x.shape, channels_last=True))
+    shape = replaced(x.shape, dim, size)
+    padded = fill(p, p.empty(shape, x.dtype, dense_strides(shape, channels_last=True)))
     copy_bits(p, padded.narrow(dim, 0, x.shape[dim]), x)
     return padded
 
@@ -115,7 +116,7 @@ def _channels_last(p: Planner, x: Spec, dim: int, size: int) -> Spec:
 @contextmanager
 def _writing(p: Planner, out: Spec, shape: Shape) -> Iterator[Spec]:
     """A channels-last tensor of `shape`, whose first channels end up in `out`."""
-    strides = channels_last_strides(shape)
+    strides = dense_strides(shape, channels_last=True)
     if out.shape == shape and has_strides(out, strides):
         yield out._replace(strides=strides)
         return

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.core import Decline, Descriptor, Multiple, Planner, Scalar, Spec, are_multiples, cdiv
-from tilewright.core.spec import ALIGNMENT
+from tilewright.core import Decline, Descriptor, Multiple, Planner, Scalar, Spec, cdiv
 from tilewright.kernels import reduction
 from tilewright.kernels.delta_rule import chunk_kernels, gradient_kernels, scan_kernels
 from tilewright.kernels.delta_rule.access import FACTOR_ROWS, Inputs, Scratch, Sizes, View
@@ -19,7 +18,7 @@ from tilewright.kernels.delta_rule.gradient_kernels import PairGradients
 from tilewright.kernels.delta_rule.problem import DeltaProblem
 from tilewright.kernels.delta_rule.scan_kernels import Ends
 from tilewright.kernels.delta_rule.tiles import Pass, arithmetic_for, chunk_for, tile_for
-from tilewright.kernels.hints import ONE, ZERO, needs_int64, register_budget
+from tilewright.kernels.hints import ZERO, needs_int64, register_budget, row_strides
 from tilewright.kernels.lang.grid import launch_tiles
 from tilewright.kernels.pointwise import tiling as pointwise
 from tilewright.kernels.pointwise.copying import contiguous, copy
@@ -241,14 +240,7 @@ def _constants(wide: bool, width: int) -> tuple[Any, Any]:
 
 
 def _view(x: Spec | None) -> View | None:
-    if x is None:
-        return None
-    # The stride of a dimension of one could be anything, and must not choose a binary.
-    outer = tuple([stride if size > 1 else 0 for size, stride in zip(x.shape[:3], x.strides)])
-    vector = ALIGNMENT // x.dtype.itemsize
-    in_vectors = x.aligned and x.strides[3] == 1 and are_multiples(vector, *outer)
-    strides = Multiple((*outer, ONE), vector) if in_vectors else (*outer, x.strides[3])
-    return View(x, strides, *_constants(needs_int64(x), int(x.shape[3])))
+    return x and View(x, row_strides(x), *_constants(needs_int64(x), int(x.shape[3])))
 
 
 def _tokens(x: Spec) -> Any:

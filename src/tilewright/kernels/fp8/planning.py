@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 
 from tilewright.core import Multiple, Planner, Spec, cdiv
+from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.fp8 import prologues
 from tilewright.kernels.fp8.kernel import Copy, TileCounts, quantize
 from tilewright.kernels.gemm import matrices
@@ -114,13 +115,12 @@ def _from(x: Spec, dim: int, start: int) -> Spec:
 
 
 def _source(x: Spec) -> prologues.Source:
-    return prologues.Source(
-        *row_matrix(x), Multiple(matrices.moving_strides(x)[0], 16 // x.dtype.itemsize if in_vectors(x) else 1)
-    )
+    vector = ALIGNMENT // x.dtype.itemsize if in_vectors(x) else 1
+    return prologues.Source(*row_matrix(x), Multiple(matrices.moving_strides(x)[0], vector))
 
 
 def _copy(out: Destination) -> Copy:
     (batch, line, _), (scale_batch, scale_line, scale_k) = out.values.strides, out.scales.strides
     scales = out.scales._replace(aligned=False), scale_batch, scale_line * (BLOCK if out.by_line else 1), scale_k
-    values = out.values.reinterpret(torch.uint8), Multiple(batch, 16), Multiple(line, 16)
+    values = out.values.reinterpret(torch.uint8), Multiple(batch, ALIGNMENT), Multiple(line, ALIGNMENT)
     return Copy(*values, *scales, tl.constexpr(out.by_line))

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from tilewright.core import Descriptor, Multiple, Planner, Spec, are_multiples, cdiv
-from tilewright.core.spec import ALIGNMENT, Shape, new_record
+from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.loads import RAGGED_LIMIT, PointerOperand, TmaOperand
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.problem import Layout
 from tilewright.kernels.gemm.windows import Block, WindowOperand, Windows
 from tilewright.kernels.hints import ONE
+from tilewright.kernels.movement.views import view
 from tilewright.kernels.pointwise.copying import copy_bits
 
 LINES, K = 1, 2
@@ -42,7 +43,7 @@ def layout_of(matrix: Spec | Packed | Windows, ragged: int | None = None) -> Lay
 
 
 def moving_strides(x: Spec) -> tuple[int, int, int]:
-    """The strides, with 0 for a dimension of size 1, whose stride PyTorch leaves arbitrary."""
+    """`hints.moving_strides` for three dimensions. It is unrolled, since each plan calls it many times."""
     (batches, rows, columns), (batch, row, column) = x.shape, x.strides
     return batch if batches > 1 else 0, row if rows > 1 else 0, column if columns > 1 else 0
 
@@ -138,14 +139,9 @@ def descriptor(x: Spec, rows: int, columns: int, *, ragged: bool = False) -> Des
 def as_matrices(x: Spec) -> Spec:
     """With leading dimensions of size 1 added, to make three."""
     missing = 3 - len(x.shape)
-    return _viewed(x, (1,) * missing + x.shape, (0,) * missing + x.strides)
+    return view(x, (1,) * missing + x.shape, (0,) * missing + x.strides)
 
 
 def transposed(x: Spec) -> Spec:
     (batch, rows, columns), strides = x.shape, x.strides
-    return _viewed(x, (batch, columns, rows), (strides[0], strides[2], strides[1]))
-
-
-def _viewed(x: Spec, shape: Shape, strides: Shape) -> Spec:
-    """`x._replace(...)`, in a third of the time."""
-    return new_record(Spec, (x.slot, x.dtype, shape, strides, x.aligned, x.small_storage, x.offset))
+    return view(x, (batch, columns, rows), (strides[0], strides[2], strides[1]))

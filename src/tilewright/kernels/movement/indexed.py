@@ -18,7 +18,7 @@ from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement import atomics
-from tilewright.kernels.movement.views import view
+from tilewright.kernels.movement.views import replaced, view
 from tilewright.kernels.movement.walk import Walk, lanes, locate, plan_walk
 from tilewright.kernels.pointwise.copying import as_bits
 
@@ -136,7 +136,7 @@ def elements(table: Spec, dim: int, index: Spec) -> Selection:
         raise Decline("the index's rank is not the tensor's")
     if any([d != dim and size > table.shape[d] for d, size in enumerate(index.shape)]):
         raise Decline("the index is larger than the tensor")
-    return Selection(table, index.shape, (*table.strides[:dim], 0, *table.strides[dim + 1 :]), (dim,), (index,))
+    return Selection(table, index.shape, replaced(table.strides, dim, 0), (dim,), (index,))
 
 
 def gather(p: Planner, out: Spec, selection: Selection) -> None:

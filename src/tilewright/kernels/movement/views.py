@@ -6,11 +6,12 @@ import torch
 
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes
 from tilewright.core.layout import contiguous_strides, strides_in_order
-from tilewright.core.spec import Shape
+from tilewright.core.spec import Shape, new_record
 
 
 def view(x: Spec, shape: Shape, strides: Shape) -> Spec:
-    return Spec(x.slot, x.dtype, shape, strides, x.aligned, x.small_storage, x.offset)
+    """Does what `x._replace(shape=shape, strides=strides)` does, in a third of the time."""
+    return new_record(Spec, (x.slot, x.dtype, shape, strides, x.aligned, x.small_storage, x.offset))
 
 
 def flattened(x: Spec) -> Spec:
