@@ -106,10 +106,10 @@ class Launcher:
         return Descriptor(x, shape, (*strides, 1), (1, 1, count, padded(int(shape[3])))) if all(strides) else None
 
     def launch(
-        self, kernel: Any, tile: Tile, heads: int, tiles: int, tensors: tuple[Any, ...], v: Spec, split: bool = False
+        self, kernel: Any, tile: Tile, heads: int, tiles: int, tensors: tuple[Any, ...], split: bool = False
     ) -> None:
         p, problem, documents = self._p, self.problem, self.documents
-        q, k, sizes, owns_keys = problem.q, problem.k, problem.sizes, kernel is backward_dkdv
+        (q, k, v), sizes, owns_keys = problem[:3], problem.sizes, kernel is backward_dkdv
         programs = min(heads * tiles, p.target.max_grid[0])
         l2_group = self.heads_in_l2(sizes.group * sizes.q_len if owns_keys else sizes.kv_len, k.shape[3] + v.shape[3])
         q_views = tuple([self.blocks(x, tile.rows, tile) for x in pieces(q)]) if owns_keys else piece_views(q)

@@ -67,7 +67,7 @@ def _attend(p: Planner, problem: PagedProblem, out: Spec, sinks: Spec | None, re
     if splits > 1:
         launch_splits(p, launcher, tile, heads, tiles, (out, None, sinks), splits, 0, _MERGE_WARPS)
     else:
-        launcher.launch(forward_kernels.forward, tile, heads, tiles, results_of(out, None, sinks), attention.v)
+        launcher.launch(forward_kernels.forward, tile, heads, tiles, results_of(out, None, sinks))
 
 
 def _paged_tile(tile: Tile) -> Tile:

@@ -61,10 +61,7 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
     if not decoding and hopper.takes_forward(p, launcher, out):
         return hopper.forward(p, launcher, results_of(out, lse, sinks))
     if not decoding:
-        for first in range(0, value_dim := int(out.shape[3]), tile.value_columns):
-            v, columns = [x.narrow(3, first, min(tile.value_columns, value_dim - first)) for x in (problem.v, out)]
-            launcher.launch(forward_kernels.forward, tile, heads, tiles, results_of(columns, lse, sinks), v)
-        return
+        return launcher.launch(forward_kernels.forward, tile, heads, tiles, results_of(out, lse, sinks))
 
     # The merge costs 2 to 3 µs, but no length decides on it, so that a growing sequence never needs another binary.
     if p.policy.batch_invariant:
@@ -73,7 +70,7 @@ def forward(p: Planner, problem: AttentionProblem, out: Spec, lse: Spec | None, 
     else:  # short sequences get one program on each SM, which leaves the least to merge
         filling = cdiv(ceil(_ENOUGH_SMS * p.target.cores), heads * tiles)
         if filling == 1 and (heads * tiles > p.target.cores or out.shape[3] >= _LEAST_WIDE_HEAD):
-            return launcher.launch(forward_kernels.forward, tile, heads, tiles, results_of(out, lse, sinks), problem.v)
+            return launcher.launch(forward_kernels.forward, tile, heads, tiles, results_of(out, lse, sinks))
         steps, merge_warps = 0, 1 if filling <= _SPLITS_PER_WARP else _MAX_MERGE_WARPS
         key_tiles = cdiv(min(kv_len, q_len + (problem.window or kv_len)), tile.keys)
         splits = maximum(maximum(minimum(filling, key_tiles), _splits_for_long_keys(p, heads * tiles, key_tiles)), 1)
@@ -93,7 +90,7 @@ def launch_splits(
 ) -> None:
     """The forward pass over splits of the keys, and their merge. `tensors` are those of `results_of`."""
     partials = partials_for(p, tensors[0], splits, steps)
-    launcher.launch(forward_kernels.forward, tile, heads * splits, tiles, partials, launcher.problem.v, split=True)
+    launcher.launch(forward_kernels.forward, tile, heads * splits, tiles, partials, split=True)
     merge(p, partials, results_of(*tensors), launcher.problem.sizes, merge_warps)
 
 
@@ -135,7 +132,7 @@ def backward(
         kernel, tile = backward_statistics, STATISTICS_TILE
     tiles = launcher.count_tiles(group * q_len, tile.rows)
     with_saved = tensors._replace(saved=results_of(out, lse, sinks))
-    launcher.launch(kernel, tile, batch * kv_heads, tiles, with_saved, problem.v)
+    launcher.launch(kernel, tile, batch * kv_heads, tiles, with_saved)
     if in_gluon:
         hopper.backward(p, launcher, grad, stats, grads)
     else:
@@ -157,7 +154,7 @@ def _key_gradients(p: Planner, launcher: Launcher, tensors: Gradients, grad: Spe
     k, v = piece_views(sums_k), rows_view(sums_v)
     for part_k, part_v in [(k, None), (None, v)] if tile.apart else [(k, v)]:
         parts = tensors._replace(k=part_k, v=part_v)
-        launcher.launch(backward_dkdv, tile, heads * splits, tiles, parts, problem.v, split=split)
+        launcher.launch(backward_dkdv, tile, heads * splits, tiles, parts, split=split)
     if split:
         launcher.add_splits((*k, v), (*piece_views(grad_k), rows_view(grad_v)), splits, _KEYS_PER_SUM)
 

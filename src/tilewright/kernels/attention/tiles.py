@@ -27,9 +27,7 @@ class Tile:
     stages: int
     by_tma: bool = True  # where the target has it
     registers: int | None = None  # a limit for each thread, so that one more program fits on an SM
-    # Where the accumulators of a whole head do not fit in registers, a launch computes only part of the result.
-    value_columns: int = 512  # of the forward's
-    apart: bool = False  # dk and dv each have a launch
+    apart: bool = False  # dk and dv each have a launch, since their accumulators do not fit in registers together
     chunked: bool = False  # no head stays in shared memory; see `chunked_products`
 
 
@@ -106,7 +104,7 @@ def tile_for(
             tile = replace(tile, rows=max(tile.rows // 2, 16), keys=16)
     held, streamed = (tile.keys, tile.rows) if kind is Pass.DKDV else (tile.rows, tile.keys)
     # Shared memory holds q (and in backward a tile as wide as v), and for each stage a tile of each width.
-    both = key_width + min(value_width, tile.value_columns)
+    both = key_width + value_width
     capacity = (target.shared_bytes - has_bias * _MASK_BYTES[width > 256]) // itemsize
     stages = (capacity - held * (both if kind in (Pass.DQ, Pass.DKDV) else key_width)) // (streamed * both)
     return replace(tile, stages=max(min(stages, tile.stages), 1))

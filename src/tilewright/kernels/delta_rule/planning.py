@@ -75,7 +75,7 @@ def backward(p: Planner, problem: DeltaProblem, grad_out: Spec, grad_ends: Ends,
             pointwise.launch(p, copy, [grad_ends.initial], [grad_ends.final or Scalar(0, torch.float32)], dtypes)
         return
     chunks, (keys, values) = _Chunks(p, problem), problem.widths
-    prepared, step = _prepare(p, chunks), _Launch(p, chunks, Pass.SCAN_AGAIN)
+    prepared, step = _prepare(p, chunks), _Launch(p, chunks, Pass.SCAN)
     scratch = prepared._replace(errors=chunks.empty(values, chunks.size), states=chunks.empty(values, keys))
     ends = Ends(_view(problem.initial_state), None)
     step.per_sequence(

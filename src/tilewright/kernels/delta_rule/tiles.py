@@ -16,7 +16,6 @@ class Pass(Enum):
     PREPARE = "prepare"
     SCAN = "scan"
     RECURRENT = "recurrent"
-    SCAN_AGAIN = "the backward's scan for the states"
     SCAN_BACKWARD = "backward scan"
     PAIRS = "pair gradients"
     GRADIENTS = "gradients"
@@ -41,7 +40,6 @@ _HOPPER = {
     Pass.PREPARE: Tile(64, 4, 1, registers=128),
     Pass.SCAN: Tile(64, 4, 3, by_tma=True),
     Pass.RECURRENT: Tile(16, 1, 1),  # one warp sums over the keys with no barrier
-    Pass.SCAN_AGAIN: Tile(64, 4, 3, by_tma=True),
     Pass.SCAN_BACKWARD: Tile(64, 4, 3, by_tma=True),
     Pass.PAIRS: Tile(64, 4, 2, by_tma=True, registers=168),
     Pass.GRADIENTS: Tile(64, 4, 2, by_tma=True),
@@ -51,7 +49,6 @@ _UNTUNED = {
     Pass.PREPARE: Tile(32, 4, 1, registers=255),
     Pass.SCAN: Tile(32, 4, 2, registers=255),
     Pass.RECURRENT: Tile(32, 4, 1),
-    Pass.SCAN_AGAIN: Tile(32, 4, 2, registers=255),
     Pass.SCAN_BACKWARD: Tile(32, 4, 2, registers=255),
     Pass.PAIRS: Tile(32, 4, 1, registers=255),
     Pass.GRADIENTS: Tile(16, 4, 1, registers=255),
