@@ -14,10 +14,9 @@ from tilewright.core.dtypes import FLOATS, short_name
 from tilewright.core.policy import Pins
 from tilewright.kernels.gemm import GemmConfig, Grouping, Layout, Problem, as_pins
 from tilewright.kernels.gemm.config import merged
-from tilewright.kernels.gemm.epilogue import in_vectors
 from tilewright.kernels.gemm.heuristics.choices import with_consequences
 from tilewright.kernels.gemm.heuristics.ranking import rank_under
-from tilewright.kernels.gemm.matrices import LINES, layout_of, transposed
+from tilewright.kernels.gemm.matrices import LINES, in_vectors, layout_of, transposed
 from tilewright.kernels.gemm.problem import default_out_dtype
 from tilewright.runtime.ambient import current_pins, current_policy, pinned
 from tilewright.runtime.device import device_for

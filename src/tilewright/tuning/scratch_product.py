@@ -14,8 +14,7 @@ from tilewright.core.dtypes import FP8
 from tilewright.core.spec import ALIGNMENT, spec_of
 from tilewright.kernels import gemm
 from tilewright.kernels.gemm import Layout, Problem, activations
-from tilewright.kernels.gemm.epilogue import in_vectors
-from tilewright.kernels.gemm.matrices import layout_of
+from tilewright.kernels.gemm.matrices import in_vectors, layout_of
 from tilewright.operators.activations import plain_activation
 from tilewright.operators.library import Operator
 from tilewright.targets import Target

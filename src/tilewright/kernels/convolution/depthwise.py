@@ -75,7 +75,7 @@ def weight_gradient(p: Planner, call: Correlation) -> None:
     # The partial sums are [channels, 1, *taps, the coordinates that are summed over], with the lanes fastest.
     summed = [*rows, *splits] if by_channel else [*at.lanes, *rows, *splits]
     rank, shape = len(result.shape), (*result.shape, *[x.size for x in summed])
-    order = [*range(rank), *range(rank, len(shape))] if by_channel else [*range(rank, len(shape)), *range(rank)]
+    order = range(len(shape)) if by_channel else [*range(rank, len(shape)), *range(rank)]
     partials = p.empty(shape, compute_dtype(result.dtype), strides_in_order(shape, order))
     at = _Coordinates(p, call._replace(weight=partials), by_channel, at.strip.vector)
     summed = [x._replace(w=stride) for x, stride in zip(summed, partials.strides[rank:])]
@@ -117,7 +117,7 @@ def _vector(x: Spec, by_channel: bool) -> int:
     return vector if by_channel and are_multiples(vector, x.shape[1]) else 1
 
 
-def _outputs(size: int, taps: int, may_be_long: bool) -> int:
+def _strip_length(size: int, taps: int, may_be_long: bool) -> int:
     """Of a strip. A long one loads less for each, unless much of it is wasted or its sums crowd the registers."""
     wastes_more = cdiv(size, _LONG_STRIP) * _LONG_STRIP > cdiv(size, _OUTPUTS) * _OUTPUTS + size // 16
     return _LONG_STRIP if may_be_long and 5 <= taps <= 9 and not wastes_more else _OUTPUTS
@@ -137,7 +137,7 @@ class _Coordinates:
         self._dim = dim = last if by_channel or is_flat else last - 1
         spacing = warp if is_flat and y.shape[dim] > warp * _OUTPUTS // 2 else 1
         axis, threads = axes[dim - 2], _INTERPRETED_THREADS if p.target.interpreted else _WARPS * warp
-        outputs = _outputs(cdiv(y.shape[dim], spacing), w.shape[dim], may_be_long or vector == 1)
+        outputs = _strip_length(cdiv(y.shape[dim], spacing), w.shape[dim], may_be_long or vector == 1)
         self.strip = _strip(outputs, spacing, int(w.shape[dim]), axis.stride, axis.dilation, vector, threads)
 
         others = [other for other in range(last, 1, -1) if other != dim]

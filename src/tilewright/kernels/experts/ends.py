@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.kernels.gemm.scatter import pointers, row_matrix
+from tilewright.kernels.gemm.row_matrices import pointers, row_matrix
 from tilewright.kernels.gemm.schedule import GroupTable, bins_for
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor

@@ -12,7 +12,7 @@ from tilewright.kernels.gemm.activations import Activation
 from tilewright.kernels.gemm.gates import parts
 from tilewright.kernels.gemm.loads import gather_row_index
 from tilewright.kernels.gemm.matrices import as_matrices
-from tilewright.kernels.gemm.scatter import RowMatrix, pointers, row_matrix, row_tile
+from tilewright.kernels.gemm.row_matrices import RowMatrix, pointers, row_matrix, row_tile
 from tilewright.kernels.gemm.schedule import GroupTable, span_of
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.casts import cast, widen

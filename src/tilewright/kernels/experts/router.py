@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Scalar, Spec, cdiv
-from tilewright.kernels.gemm.scatter import RowMatrix
+from tilewright.kernels.gemm.row_matrices import RowMatrix
 from tilewright.kernels.hints import next_power_of_2
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import cast, widen

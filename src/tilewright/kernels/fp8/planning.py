@@ -14,8 +14,7 @@ from tilewright.kernels.fp8 import prologues
 from tilewright.kernels.fp8.kernel import Copy, TileCounts, quantize
 from tilewright.kernels.gemm import matrices
 from tilewright.kernels.gemm.activations import Activation
-from tilewright.kernels.gemm.epilogue import in_vectors
-from tilewright.kernels.gemm.scatter import row_matrix
+from tilewright.kernels.gemm.row_matrices import row_matrix
 from tilewright.kernels.hints import index_dtype, register_budget
 from tilewright.kernels.lang import fp8
 from tilewright.kernels.lang.grid import capped_grid
@@ -115,7 +114,7 @@ def _from(x: Spec, dim: int, start: int) -> Spec:
 
 
 def _source(x: Spec) -> prologues.Source:
-    vector = ALIGNMENT // x.dtype.itemsize if in_vectors(x) else 1
+    vector = ALIGNMENT // x.dtype.itemsize if matrices.in_vectors(x) else 1
     return prologues.Source(*row_matrix(x), Multiple(matrices.moving_strides(x)[0], vector))
 
 

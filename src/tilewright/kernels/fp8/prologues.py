@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.kernels.gemm.row_matrices import pointers
 from tilewright.kernels.gemm.scaled import SCALE_BLOCK
-from tilewright.kernels.gemm.scatter import pointers
 
 BLOCK = SCALE_BLOCK  # the side of a tile, so that it holds all the values that share a scale
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Scalar, Spec, are_multiples
+from tilewright.core import Multiple, Scalar, Spec
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.gemm.loads import gather_row_index, ragged_cursor
-from tilewright.kernels.gemm.matrices import Indexed, descriptor, moving_strides
+from tilewright.kernels.gemm.matrices import Indexed, descriptor, in_vectors, moving_strides
 from tilewright.kernels.hints import ONE, ZERO
 from tilewright.kernels.lang.casts import cast, widen
 
@@ -95,11 +95,6 @@ def epilogue_arguments(
     fields = iter([tuple([x if isinstance(x, Scalar) else _tensor(x) for x in term]) for term in epilogue.terms])
     terms, row_scale = tuple(map(Terms, fields, fields)), epilogue.row_scale and _tensor(epilogue.row_scale)
     return EpilogueArguments(terms, tuple(stores), row_scale, m, Multiple(n, 1 if n % vector else vector))
-
-
-def in_vectors(x: Spec) -> bool:
-    batch, row, column = moving_strides(x)
-    return x.aligned and column == 1 and are_multiples(ALIGNMENT // x.dtype.itemsize, batch, row, x.shape[2])
 
 
 def _takes_tma(out: Spec, columns: int, ragged: bool) -> bool:

@@ -35,9 +35,9 @@ def layout_of(matrix: Spec | Packed | Windows, ragged: int | None = None) -> Lay
         return Layout.UNALIGNED if matrix.vector == 1 else Layout.K_MAJOR if matrix.k_major else Layout.LINE_MAJOR
     fast, strides = _fast_axis(matrix), moving_strides(matrix)
     slow, vector = LINES + K - fast, ALIGNMENT // matrix.dtype.itemsize
-    in_vectors = are_multiples(vector, strides[0], strides[slow], matrix.shape[fast])
+    is_whole = are_multiples(vector, strides[0], strides[slow], matrix.shape[fast])
     apart = matrix.shape[slow] == 1 or strides[slow] >= matrix.shape[fast]
-    if matrix.aligned and strides[fast] == 1 and in_vectors and apart and matrix.numel and fast != ragged:
+    if matrix.aligned and strides[fast] == 1 and is_whole and apart and matrix.numel and fast != ragged:
         return Layout.K_MAJOR if fast == K else Layout.LINE_MAJOR
     return Layout.UNALIGNED
 
@@ -46,6 +46,12 @@ def moving_strides(x: Spec) -> tuple[int, int, int]:
     """`hints.moving_strides` for three dimensions. It is unrolled, since each plan calls it many times."""
     (batches, rows, columns), (batch, row, column) = x.shape, x.strides
     return batch if batches > 1 else 0, row if rows > 1 else 0, column if columns > 1 else 0
+
+
+def in_vectors(x: Spec) -> bool:
+    """Whether each row of these matrices is contiguous, and starts and ends on a vector."""
+    batch, row, column = moving_strides(x)
+    return x.aligned and column == 1 and are_multiples(ALIGNMENT // x.dtype.itemsize, batch, row, x.shape[2])
 
 
 def _fast_axis(matrix: Spec) -> int:

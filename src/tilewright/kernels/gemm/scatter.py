@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.core import Multiple, Planner, Spec, cdiv
-from tilewright.core.spec import ALIGNMENT
-from tilewright.kernels.gemm.epilogue import in_vectors
-from tilewright.kernels.gemm.matrices import Indexed, moving_strides, padded_like
-from tilewright.kernels.hints import EVICT_FIRST, ONE, index_dtype
+from tilewright.core import Planner, Spec, cdiv
+from tilewright.kernels.gemm.matrices import Indexed, padded_like
+from tilewright.kernels.gemm.row_matrices import pointers, row_matrix, row_tile
+from tilewright.kernels.hints import EVICT_FIRST, index_dtype
 from tilewright.kernels.lang.casts import cast, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import capped_grid
@@ -38,27 +37,6 @@ class Scatter(NamedTuple):
 def as_column(factors: Spec) -> Spec:
     """Contiguous factors, one for each row of a matrix."""
     return factors._replace(shape=(1, factors.numel, 1), strides=(0, 1, 0))
-
-
-class RowMatrix(NamedTuple):
-    """A matrix, as the kernels that work row by row take it."""
-
-    pointer: Any
-    row_stride: Any
-    column_stride: Any
-    width: Any = None
-
-
-def row_matrix(x: Spec) -> RowMatrix:
-    """`x` is a batch of one matrix."""
-    _, row, column = moving_strides(x)
-    vector = ALIGNMENT // x.dtype.itemsize if in_vectors(x) else 1
-    return RowMatrix(x, Multiple(row, vector), ONE if column == 1 else column, Multiple(x.shape[2], vector))
-
-
-@triton.jit
-def pointers(x: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return x.pointer + (rows * x.row_stride + columns * x.column_stride)
 
 
 @triton.jit
@@ -101,7 +79,7 @@ def tilewright_sum_slots(
         tl.store(pointers(out, token, columns), cast(total, out.pointer.dtype.element_ty), columns < out.width)
 
 
-def sum_rows(p: Planner, out: Spec, rows: Spec, scatter: Scatter, *, in_slots: bool = False) -> None:
+def sum_slots(p: Planner, out: Spec, rows: Spec, scatter: Scatter, *, in_slots: bool = False) -> None:
     """`out[token]` is the sum of its slots' `rows`, each times its factor. With `in_slots`, row s is slot s."""
     columns, warps = row_tile(p, out)
     tiles = out.shape[1] * cdiv(out.shape[2], columns)
@@ -183,9 +161,3 @@ def _move_rows(p: Planner, out: Spec, source: Spec, index: Spec, limit: Spec | i
         INDEX=index_dtype(out.shape[1], [out, source]),
         num_warps=warps,
     )
-
-
-def row_tile(p: Planner, x: Spec) -> tuple[int, int]:
-    """(columns, warps): one vector for each thread."""
-    warps = p.target.pointwise.warps
-    return warps * p.target.warp_size * (p.target.vector_bytes // x.dtype.itemsize), warps

@@ -12,7 +12,7 @@ from tilewright.core import Decline, InapplicableConstraint, Planner, Spec, cdiv
 from tilewright.core.policy import Pins
 from tilewright.kernels.gemm import matrices, packed
 from tilewright.kernels.gemm.config import GemmConfig, merged
-from tilewright.kernels.gemm.epilogue import PLAIN, Epilogue, epilogue_arguments, in_vectors
+from tilewright.kernels.gemm.epilogue import PLAIN, Epilogue, epilogue_arguments
 from tilewright.kernels.gemm.heuristics import fast_mode, windows_choices
 from tilewright.kernels.gemm.heuristics.ranking import led_by, rank_under
 from tilewright.kernels.gemm.heuristics.resources import (
@@ -32,7 +32,7 @@ from tilewright.kernels.gemm.packed import Packed
 from tilewright.kernels.gemm.problem import Grouping, Groups, Layout, Problem, WeightFormat
 from tilewright.kernels.gemm.product import Product, group_arguments, operands_index_dtype, ragged_axes, tile_order
 from tilewright.kernels.gemm.scaled import Scaled, block_scales
-from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_rows, zero_empty_slots
+from tilewright.kernels.gemm.scatter import Scatter, as_column, gather_rows, sum_slots, zero_empty_slots
 from tilewright.kernels.gemm.schedule import TileSchedule
 from tilewright.kernels.gemm.unpack import unpacked
 from tilewright.kernels.gemm.windows import Block, Windows
@@ -98,7 +98,7 @@ def launch(
         return _finish(p, product, [Indexed(out, scatter.slots), *others], epilogue)
     terms = scatter.scratch or p.empty((1, problem.m, out.shape[2]), out.dtype)
     _finish(p, product, [Indexed(terms, scatter.slots) if config.fused_scatter else terms, *others], epilogue)
-    sum_rows(p, out, terms, scatter, in_slots=config.fused_scatter)
+    sum_slots(p, out, terms, scatter, in_slots=config.fused_scatter)
 
 
 def _problem(
@@ -131,7 +131,7 @@ def _problem(
         batch,
         matrices.layout_of(left, ragged_x),
         layouts.pop() if len(layouts) == 1 else Layout.UNALIGNED,
-        in_vectors(out),
+        matrices.in_vectors(out),
         gated=width > n,
         low_precision=fast_accumulation or (left.dtype is torch.float32 and p.policy.tf32 and p.target.gemm.has_tf32),
         grouping=grouping,

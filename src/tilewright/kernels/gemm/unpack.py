@@ -10,7 +10,7 @@ from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.gemm.matrices import padded_like, transposed
 from tilewright.kernels.gemm.packed import Packed, PackedOperand, load_packed
 from tilewright.kernels.gemm.product import operands_index_dtype
-from tilewright.kernels.gemm.scatter import RowMatrix, pointers, row_matrix
+from tilewright.kernels.gemm.row_matrices import RowMatrix, pointers, row_matrix
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import capped_grid
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewright.core.sizes import maximum
 from tilewright.kernels.hints import ONE
-from tilewright.kernels.windows.pools import within_range
+from tilewright.kernels.windows.kernel import only_tap, within_range
 from tilewright.kernels.windows.tiling import Taps
 
 
@@ -37,11 +37,6 @@ def replication_taps(axes: Sequence[PaddedAxis], backward: bool) -> Taps:
 
 def _longest_pad(axis: PaddedAxis) -> int:
     return maximum(axis.before, axis.output_size - axis.input_size - axis.before)
-
-
-@triton.jit
-def only_tap(position: tl.tensor, number: tl.tensor, axis: tl.tuple) -> tl.tuple:
-    return position, tl.full(position.shape, True, tl.int1), 1
 
 
 @triton.jit

@@ -84,3 +84,16 @@ def _descend(
         positions, valid, weight = outer
         position, inside, factor = TAP(spans[AXIS], taps[AXIS] - 1 - number if DESCENDING else number, axes[AXIS])
         return (position,) + positions, valid & inside, weight * factor
+
+
+@triton.jit
+def only_tap(position: tl.tensor, number: tl.tensor, axis: tl.tuple) -> tl.tuple:
+    """The TAP function where WINDOW returns the one position to read."""
+    return position, tl.full(position.shape, True, tl.int1), 1
+
+
+@triton.jit
+def within_range(span: tl.tuple, number: tl.tensor, axis: tl.tuple) -> tl.tuple:
+    """The TAP function where WINDOW returns a range of positions, which all have a weight of 1."""
+    first, end = span
+    return first + number, first + number < end, 1

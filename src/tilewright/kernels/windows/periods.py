@@ -7,13 +7,13 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
-Taps = tuple[tuple[int, float], ...]  # positions in the source, with their weights
+_WeightedPositions = tuple[tuple[int, float], ...]  # one result's taps in the source
 
 
 class Period(NamedTuple):
     """The taps of an axis's first few results. Those of the next few are the same, but `advance` further on."""
 
-    results: tuple[Taps, ...]
+    results: tuple[_WeightedPositions, ...]
     advance: int
 
     @property

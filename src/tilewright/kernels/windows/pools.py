@@ -15,6 +15,7 @@ from tilewright.kernels.hints import ZERO
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import widen
 from tilewright.kernels.windows.combiners import Combiner, Tap, value_only, weighted_sum
+from tilewright.kernels.windows.kernel import within_range
 from tilewright.kernels.windows.periods import Period
 from tilewright.kernels.windows.tiles import Divisor, divide, divisor
 from tilewright.kernels.windows.tiling import Taps
@@ -126,12 +127,6 @@ def _overlapping(cell: tl.tensor, cells: Divisor, others: tl.tensor) -> tl.tuple
     first, _ = divide(cell * others, cells)
     end, _ = divide((cell + 1) * others + (cells.size - 1), cells)
     return first, end
-
-
-@triton.jit
-def within_range(span: tl.tuple, number: tl.tensor, axis: tl.tuple) -> tl.tuple:
-    first, end = span
-    return first + number, first + number < end, 1
 
 
 @triton.jit

@@ -17,9 +17,8 @@ import triton.language as tl
 from tilewright.core import Decline, Scalar
 from tilewright.core.sizes import maximum, minimum
 from tilewright.kernels.hints import ONE
-from tilewright.kernels.windows.borders import only_tap
+from tilewright.kernels.windows.kernel import only_tap, within_range
 from tilewright.kernels.windows.periods import Period
-from tilewright.kernels.windows.pools import within_range
 from tilewright.kernels.windows.tiling import Taps
 
 _PERIODIC_FACTORS = (1, 2, 4)  # powers of two, for which the arithmetic on positions is exact

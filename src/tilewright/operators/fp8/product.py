@@ -17,7 +17,7 @@ from tilewright.kernels.fp8 import padding
 from tilewright.kernels.fp8.planning import BLOCK
 from tilewright.kernels.gemm import Epilogue, Grouping, Groups, Scatter
 from tilewright.kernels.gemm.matrices import as_matrices
-from tilewright.kernels.gemm.scatter import NO_SCATTER, sum_rows
+from tilewright.kernels.gemm.scatter import NO_SCATTER, sum_slots
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.operators.checks import described
 from tilewright.operators.define import PRODUCT, Case, Declaration, Output, Sampler, SymInt, TensorLike
@@ -79,7 +79,7 @@ class Product(Declaration, name="fp8_product", **PRODUCT):
         gemm.launch(p, [result], x, [w], epilogue, groups=groups, pins=NO_SCATTER)
         if self.rows:
             rows = contiguous(p, self.rows)  # the sum does not read `slots`, and without any a slot is its own row
-            sum_rows(p, as_matrices(out), result, Scatter(rows.shape[1], rows, self.x.shape[0], slots=rows))
+            sum_slots(p, as_matrices(out), result, Scatter(rows.shape[1], rows, self.x.shape[0], slots=rows))
 
     def reference(self) -> Tensor:
         wide = compute_dtype(self.dtype)

@@ -17,7 +17,8 @@ from tilewright.kernels.experts import gradients, sort
 from tilewright.kernels.experts.sort import SortedSlots
 from tilewright.kernels.gemm import Epilogue, Grouping, Groups, Indexed, Scatter, activations, gates
 from tilewright.kernels.gemm.matrices import as_matrices
-from tilewright.kernels.gemm.scatter import NO_SCATTER, gather_rows, row_matrix
+from tilewright.kernels.gemm.row_matrices import row_matrix
+from tilewright.kernels.gemm.scatter import NO_SCATTER, gather_rows
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.operators.activations import plain_activation, require_backward, sample_activation
 from tilewright.operators.checks import INDEX_DTYPES, described

@@ -10,7 +10,7 @@ import torch
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.sizes import minimum
 from tilewright.kernels.gemm import activations, gates, matrices
-from tilewright.kernels.gemm.epilogue import Epilogue, epilogue_arguments, in_vectors
+from tilewright.kernels.gemm.epilogue import Epilogue, epilogue_arguments
 from tilewright.kernels.gemm.heuristics.resources import most_row_tiles, step_count
 from tilewright.kernels.gemm.hopper.form import form_for
 from tilewright.kernels.gemm.hopper.geometry import (
@@ -38,7 +38,7 @@ def obstacle(outputs: Sequence[Spec], weights: Sequence[Spec | Packed], epilogue
         return "needs scales that start and end on whole words"
     if len(weights) > 1 and not matrices.can_pair(weights):
         return "needs a gate's weights interleaved, or as the halves of one column-major matrix"
-    if not all([in_vectors(out) and out.dtype == outputs[0].dtype for out in outputs]):
+    if not all([matrices.in_vectors(out) and out.dtype == outputs[0].dtype for out in outputs]):
         return "needs outputs of one dtype, with aligned rows"
     return None
 
