@@ -24,7 +24,7 @@ from tilewright.kernels.attention.access import (
     store_rows,
 )
 from tilewright.kernels.attention.dropout import dropped, is_kept, load_seeds
-from tilewright.kernels.attention.forward_kernels import LOG2_E, add_sink, at_least_one, finite, softmax_step
+from tilewright.kernels.attention.forward_kernels import add_sink, at_least_one, finite, softmax_step
 from tilewright.kernels.attention.products import (
     add_products,
     chunked_products,
@@ -36,6 +36,7 @@ from tilewright.kernels.attention.products import (
 from tilewright.kernels.attention.softcap import capped, gradient_scale, through_cap
 from tilewright.kernels.attention.visibility import Inputs, add_mask, mask_keys, queries_seeing, query_tile, span_of
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.math import LOG2_E
 
 
 class Gradients(NamedTuple):

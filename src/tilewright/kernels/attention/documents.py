@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tilewright.kernels.attention.access import View, address
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.math import maximum
 
 _SCANNED = tl.constexpr(128)
 
@@ -42,13 +43,8 @@ def _tidy(given: View, length: tl.tensor, starts: tl.tensor, count: tl.tensor) -
         index = first + tl.arange(0, _SCANNED)
         start = tl.load(address(given, (index - 1,)), (index > 0) & (index < count), 0)
         start = tl.where(index >= count, length, tl.minimum(tl.maximum(start, highest), length)).to(tl.int32)
-        tl.store(starts + index * 2, tl.associative_scan(start, 0, _larger), index <= count)
+        tl.store(starts + index * 2, tl.associative_scan(start, 0, maximum), index <= count)
         highest = tl.max(start)
-
-
-@triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
 
 
 @triton.jit

@@ -26,8 +26,7 @@ from tilewright.kernels.attention.products import chunked_products, inner_produc
 from tilewright.kernels.attention.softcap import capped
 from tilewright.kernels.attention.visibility import Inputs, mask_keys, query_tile
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
-
-LOG2_E = tl.constexpr(1.4426950408889634)
+from tilewright.kernels.lang.math import LOG2_E
 
 
 class Results(NamedTuple):

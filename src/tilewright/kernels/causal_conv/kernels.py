@@ -14,8 +14,8 @@ from triton.language.extra import libdevice
 from tilewright.kernels.lang.casts import cast, round_to, widen
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import nth_tile, program_tiles
+from tilewright.kernels.lang.math import LOG2_E
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _BITS = tl.constexpr(64)  # in the mask of document starts, which covers a run and `lag` tokens on either side
 
 
@@ -139,7 +139,7 @@ def _convolve(
 def _sigmoid(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """The exact form takes a third of the kernel's instructions, and rounding to 16 bits hides the difference."""
     if FORM.rounding.primitive_bitwidth == 16:
-        result = libdevice.fast_dividef(tl.full(x.shape, 1.0, tl.float32), 1 + tl.exp2(x * -_LOG2_E))
+        result = libdevice.fast_dividef(tl.full(x.shape, 1.0, tl.float32), 1 + tl.exp2(x * -LOG2_E))
     else:
         result = tl.sigmoid(x)
     return result

@@ -16,7 +16,7 @@ from tilewright.core.sizes import minimum
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.attention import forward_kernels, planning
 from tilewright.kernels.attention.access import Rows, View, address, load_rows, locate_rows
-from tilewright.kernels.attention.forward_kernels import LOG2_E, softmax_step
+from tilewright.kernels.attention.forward_kernels import softmax_step
 from tilewright.kernels.attention.launcher import OPTIONS
 from tilewright.kernels.attention.problem import AttentionProblem
 from tilewright.kernels.attention.products import matmul
@@ -26,6 +26,7 @@ from tilewright.kernels.attention.views import rows_view, view_of
 from tilewright.kernels.decode.cache import Cache, Head, is_shown, load_tokens, locate, store_token
 from tilewright.kernels.decode.norm import Norm, inverse_rms, normalized
 from tilewright.kernels.lang.dependent_launch import release_successor, wait_for_predecessor
+from tilewright.kernels.lang.math import LOG2_E
 
 _PROGRAMS_PER_SM = 1.875
 _MAX_SPLITS, _INVARIANT_SPLITS = 32, 8

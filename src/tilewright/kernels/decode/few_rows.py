@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core import Planner, Spec
-from tilewright.kernels.decode.layers import Layers, added, addends_have_rows, layers_of, lines_of, of_tile
+from tilewright.kernels.decode.layers import Layers, addends_have_rows, layers_of, lines_of, of_tile, result_of
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.dependent_launch import prefetch, release_successor, wait_for_predecessor
 from tilewright.kernels.lang.grid import capped_grid
@@ -65,9 +65,7 @@ def tilewright_few_rows_product(
         at = line[:, None] + row[None, :] * (width * adds_rows)
         addends = [tl.load(of_tile(addend, firsts, tile) + at, is_inside) for addend in layers.addends]
         totals = [_total(sums) for sums in _sums_by_slice(starts, x, rows, DEPTH, ROWS, SLICES, SLICE)]
-        if len(addends) > 0:
-            totals = added(totals, addends)
-        result = totals[0] if GATE is None else GATE(*totals)
+        result = result_of(totals, addends, GATE)
         out = of_tile(layers.outs, firsts, tile) + line[:, None] + row[None, :] * width
         tl.store(out, result.to(x.dtype.element_ty), is_inside)
 

@@ -61,3 +61,11 @@ def added(left: tl.tuple, right: tl.tuple) -> tl.tuple:
     for i in tl.static_range(len(left)):
         sums = sums + (left[i] + right[i].to(tl.float32),)
     return sums
+
+
+@triton.jit
+def result_of(totals: tl.tuple, addends: tl.tuple, GATE: tl.constexpr) -> tl.tensor:
+    """Adds each operand's addend, if there are any, and applies the gate, if there is one."""
+    if len(addends) > 0:
+        totals = added(totals, addends)
+    return totals[0] if GATE is None else GATE(*totals)

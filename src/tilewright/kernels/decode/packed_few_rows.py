@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec
 from tilewright.kernels.decode import packed_rows
-from tilewright.kernels.decode.layers import Layers, added, addends_have_rows, lines_of, of_tile
+from tilewright.kernels.decode.layers import Layers, addends_have_rows, lines_of, of_tile, result_of
 from tilewright.kernels.decode.packed_layers import fitting_warps, packed_layers_of, tensors_of
 from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.product import operands_index_dtype
@@ -49,12 +49,9 @@ def tilewright_packed_few_rows_product(
             (w, w), tensors, fetched, 0, stored, x + x_row * DEPTH, x_row < rows, 0, DEPTH, WARPS
         )
         is_inside = (line < width)[:, None] & (row < rows)[None, :]
-        if len(layers.addends) > 0:
-            at = line[:, None] + row[None, :] * (width * adds_rows)
-            totals = added(
-                totals, [tl.load(of_tile(addend, firsts, tile) + at, is_inside) for addend in layers.addends]
-            )
-        result = totals[0] if GATE is None else GATE(*totals)
+        at = line[:, None] + row[None, :] * (width * adds_rows)
+        addends = [tl.load(of_tile(addend, firsts, tile) + at, is_inside) for addend in layers.addends]
+        result = result_of(totals, addends, GATE)
         out = of_tile(layers.outs, firsts, tile) + line[:, None] + row[None, :] * width
         tl.store(out, result.to(x.dtype.element_ty), is_inside)
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec, are_multiples, cdiv
 from tilewright.core.sizes import minimum
-from tilewright.kernels.decode.layers import Layers, added, lines_of, of_tile
+from tilewright.kernels.decode.layers import Layers, lines_of, of_tile, result_of
 from tilewright.kernels.decode.norm import Norm
 from tilewright.kernels.decode.packed_layers import fitting_warps, packed_layers_of, tensors_of
 from tilewright.kernels.decode.row_product import Row, load_chunks, prologue
@@ -78,9 +78,7 @@ def tilewright_packed_row_product(
             by_warp = by_warp + (sums,)
         fetched = _fetch(w, layers, tile + tl.num_programs(0), tiles, DEPTH, LINES, CHUNK, WHOLE, INDEX)
         totals = [packed_row.line_sums(each) for each in by_warp]
-        if len(addends) > 0:
-            totals = added(totals, addends)
-        result = totals[0] if GATE is None else GATE(*totals)
+        result = result_of(totals, addends, GATE)
         tl.store(of_tile(layers.outs, firsts, tile) + line, result.to(DTYPE), line < width)
 
 

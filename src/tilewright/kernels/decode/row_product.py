@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.sizes import maximum, minimum
-from tilewright.kernels.decode.layers import Layers, added, layers_of, lines_of, of_tile
+from tilewright.kernels.decode.layers import Layers, added, layers_of, lines_of, of_tile, result_of
 from tilewright.kernels.decode.norm import Norm, inverse_rms, normalized
 from tilewright.kernels.hints import EVICT_FIRST, index_dtype
 from tilewright.kernels.lang.casts import round_to
@@ -67,9 +67,7 @@ def tilewright_row_product(
         by_thread = [_dot_by_thread(w, x, row.x.dtype.element_ty, VECTOR) for w in weights]
         weights = _load_weights(layers, tile + tl.num_programs(0), tiles, DEPTH, LINES, CHUNK, INDEX)
         totals = [tl.sum(sums, 1) * rstd for sums in by_thread]
-        if len(addends) > 0:
-            totals = added(totals, addends)
-        result = totals[0] if GATE is None else GATE(*totals)
+        result = result_of(totals, addends, GATE)
         tl.store(of_tile(layers.outs, firsts, tile) + line, result.to(row.x.dtype.element_ty), line < width)
 
 

@@ -13,13 +13,9 @@ from tilewright.kernels.gemm.row_matrices import pointers, row_matrix
 from tilewright.kernels.gemm.schedule import GroupTable, bins_for
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
+from tilewright.kernels.lang.math import maximum
 
 _ZEROED_TILE = (16, 256)
-
-
-@triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
 
 
 @triton.jit
@@ -39,7 +35,7 @@ def tilewright_sanitize_ends(
     ends = tl.load(groups.pointer + group.to(INDEX) * groups.stride, group < count, other=0)
     ends = tl.minimum(tl.maximum(ends, 0), length).to(tl.int32)
     if tl.program_id(0) == 0:
-        tl.store(sanitized + group, tl.associative_scan(ends, 0, _larger), group < count)
+        tl.store(sanitized + group, tl.associative_scan(ends, 0, maximum), group < count)
     for first in range(tl.max(ends) + tl.program_id(0) * ROWS, length, tl.num_programs(0) * ROWS):
         rows = tl.cast(first, INDEX) + tl.arange(0, ROWS)[:, None]
         for i in tl.static_range(len(outputs)):

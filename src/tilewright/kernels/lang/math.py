@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+PI = tl.constexpr(math.pi)
 _SQRT_HALF = tl.constexpr(0.5**0.5)
-_PI = tl.constexpr(math.pi)
 
 
 @triton.jit
@@ -106,7 +107,7 @@ def fast_atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
     ratio = tl.where(steep, run, rise) / tl.where(steep, rise, run)
     ratio = tl.where(rise == run, tl.where(rise == 0, 0.0, 1.0), ratio)  # 0 / 0 and inf / inf would be NaN
     angle = _first_quadrant_angle(ratio, steep)
-    return libdevice.copysign(tl.where(sign_bit(x), _PI - angle, angle), y)
+    return libdevice.copysign(tl.where(sign_bit(x), PI - angle, angle), y)
 
 
 @triton.jit
@@ -116,4 +117,4 @@ def _first_quadrant_angle(ratio: tl.tensor, steep: tl.tensor) -> tl.tensor:
     fit = ((square * -4.82252624e-03 + 2.47340375e-02) * square - 6.02030977e-02) * square + 9.96847111e-02
     fit = ((fit * square - 1.40413272e-01) * square + 1.99742140e-01) * square - 3.33323916e-01
     angle = fit * square * ratio + ratio
-    return tl.where(steep, _PI / 2 - angle, angle)
+    return tl.where(steep, PI / 2 - angle, angle)

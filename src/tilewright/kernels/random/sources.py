@@ -12,11 +12,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilewright.kernels.lang.math import sqrt
+from tilewright.kernels.lang.math import PI, sqrt
 from tilewright.kernels.lang.philox import uniform
 
 _RADIANS_PER_WORD = tl.constexpr(float(np.float32(2 * math.pi)) * 2.0**-32)
-_PI = tl.constexpr(math.pi)
 
 
 @triton.jit
@@ -66,7 +65,7 @@ def wide_normals(drawn: tl.tuple, CUDA: tl.constexpr) -> tl.tuple:
     if CUDA:
         return libdevice.sinpi(2 * turns) * radius, libdevice.cospi(2 * turns) * radius
     else:
-        angle = 2 * turns * tl.full((), _PI, tl.float64)
+        angle = 2 * turns * tl.full((), PI, tl.float64)
         return tl.sin(angle) * radius, tl.cos(angle) * radius
 
 

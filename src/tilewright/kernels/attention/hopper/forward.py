@@ -12,14 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from tilewright.kernels.attention.access import address
-from tilewright.kernels.attention.forward_kernels import (
-    LOG2_E,
-    Results,
-    add_sink,
-    finite,
-    fused_softmax_step,
-    scaled_max,
-)
+from tilewright.kernels.attention.forward_kernels import Results, add_sink, finite, fused_softmax_step, scaled_max
 from tilewright.kernels.attention.hopper.form import Problem
 from tilewright.kernels.attention.hopper.tiles import as_operand, hide_unseen, rows_of, start_scores, store_rows
 from tilewright.kernels.attention.hopper.work import Work, coordinates, find_work
@@ -27,6 +20,7 @@ from tilewright.kernels.attention.schedule import Schedule
 from tilewright.kernels.lang import hopper
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.hopper import WARPGROUP_ROWS, Ring, accumulator_layout, release, take
+from tilewright.kernels.lang.math import LOG2_E
 
 _CONSUMERS = gl.constexpr(2)
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.kernels.attention.forward_kernels import LOG2_E
 from tilewright.kernels.attention.hopper.form import Problem
 from tilewright.kernels.attention.hopper.tiles import hide_unseen
 from tilewright.kernels.attention.hopper.work import KeyWork, coordinates, find_key_work
 from tilewright.kernels.attention.schedule import Schedule
 from tilewright.kernels.lang import hopper
 from tilewright.kernels.lang.hopper import Ring, as_matrix
+from tilewright.kernels.lang.math import LOG2_E
 
 
 class Loads(NamedTuple):
