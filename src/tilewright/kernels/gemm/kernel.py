@@ -34,8 +34,9 @@ class Tiling:
     swapped: bool  # the weights are the left operand, so that few rows still fill a wide matrix instruction
     shuffled: bool  # K is taken in the order in which nibbles are quickest to decode
     vector: int  # see resources.one_row_vector
-    depth: int  # K, for one row and packed weights. Otherwise this and the next are 0
-    steps: int  # of each split
+    unrolled: bool  # one row meets packed weights, in steps that are unrolled
+    depth: int  # K if they are, and otherwise 0, so that every K shares a binary
+    steps: int  # likewise, the steps of each split
     prefetches: bool  # the packed weights of later steps, into L2
     subtiles: int
     w_cache_modifier: str
@@ -80,7 +81,7 @@ def gemm(
         k_span = span if ORDER.grouping == "ragged depth" else None
         x_cursor = tile_cursor(x, batch, row, row_span, k_span, TILING.block_m, INDEX)
         cursors = [tile_cursor(w, batch, column, None, k_span, TILING.block_n, INDEX) for w in weights]
-        if TILING.steps > 0:
+        if TILING.unrolled:
             products = accumulate_one_packed_row(x, x_cursor, weights, cursors[0], split, TILING)
         elif TILING.block_m == 1:
             products = accumulate_one_row(x, x_cursor, weights, cursors, split * steps, steps, TILING, DTYPE)

@@ -239,7 +239,7 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
     steps = cdiv(step_count(problem, config), config.split_k)
     swapped = is_swapped(problem, config, columns, p.target)
     vector = one_row_vector(problem, config)
-    streams_packed = problem.is_packed and vector > 1
+    unrolled = problem.is_packed and vector > 1
     # Triton cannot compile the shuffle of an x that is stored by columns.
     may_shuffle = config.block_m <= _MOST_SHUFFLED_ROWS and problem.x is Layout.K_MAJOR
     shuffled = swapped and may_shuffle and all(map(packed.can_shuffle, weights))
@@ -273,8 +273,9 @@ def _multiply(p: Planner, product: Product, outputs: Sequence[Spec | Indexed], e
             swapped=swapped,
             shuffled=shuffled,
             vector=vector,
-            depth=int(problem.k) if streams_packed else 0,
-            steps=int(steps) if streams_packed else 0,
+            unrolled=unrolled,
+            depth=int(problem.k) if unrolled else 0,
+            steps=int(steps) if unrolled else 0,
             prefetches=shuffled and p.target.has_ptx and _is_worth_prefetching(problem),
             subtiles=config.epilogue_subtile,
             w_cache_modifier=config.w_cache_modifier or "",
