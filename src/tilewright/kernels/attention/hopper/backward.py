@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from tilewright.kernels.attention.hopper import query_sums
-from tilewright.kernels.attention.hopper.form import Problem
+from tilewright.kernels.attention.hopper.form import KeyPass, Problem
 from tilewright.kernels.attention.hopper.key_tiles import (
     Loads,
     deltas,
@@ -44,28 +44,24 @@ class Rings(NamedTuple):
 
 @gluon.jit(repr=lambda _: "tilewright_hopper_attention_backward")
 def backward(
-    of_keys: gl.tuple,  # descriptors of k and v
-    of_queries: gl.tuple,  # and of q, the result's gradient and the rows' statistics
-    problem: Problem,
-    grads: gl.tuple,  # of k and v
-    schedule: Schedule,
+    call: KeyPass,
     counter: gl.tensor,  # it starts at zero
     sums: QuerySums,
     FORM: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([FORM.keys, FORM.rows], of_keys[0].dtype)
-    ds = gl.allocate_shared_memory(of_keys[0].dtype, [1, FORM.keys, FORM.rows], layout)
-    loads = new_loads(of_keys, of_queries, _CONSUMERS, query_sums.WRITERS, FORM)
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([FORM.keys, FORM.rows], call.of_keys[0].dtype)
+    ds = gl.allocate_shared_memory(call.of_keys[0].dtype, [1, FORM.keys, FORM.rows], layout)
+    loads = new_loads(call.of_keys, call.of_queries, _CONSUMERS, query_sums.WRITERS, FORM)
     rings = Rings(loads, hopper.ring_of(ds, 1, _CONSUMERS, _CONSUMERS), query_sums.new_ring(sums, _CONSUMERS))
     wait_for_predecessor(PDL)
     hopper.run_roles(
-        (_consume, (rings, problem, grads, schedule, FORM)),
+        (_consume, (rings, call.problem, call.grads, call.schedule, FORM)),
         _CONSUMERS,
         [
-            (produce, (loads, problem, of_keys, of_queries, schedule, counter, FORM)),
-            (query_sums.write, (loads.numbers, rings.dq, sums, problem, schedule, FORM, 0)),
-            (query_sums.write, (loads.numbers, rings.dq, sums, problem, schedule, FORM, 1)),
+            (produce, (loads, call.problem, call.of_keys, call.of_queries, call.schedule, counter, FORM)),
+            (query_sums.write, (loads.numbers, rings.dq, sums, call.problem, call.schedule, FORM, 0)),
+            (query_sums.write, (loads.numbers, rings.dq, sums, call.problem, call.schedule, FORM, 1)),
         ],
         1,
         FORM.registers,

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tilewright.kernels.attention.problem import Sizes
+from tilewright.kernels.attention.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,13 @@ class Problem(NamedTuple):
     high: Any
     scale: Any
     splits: Any  # programs that share a tile of keys, each with some of its group of heads
+
+
+class KeyPass(NamedTuple):
+    """The arguments that both backward kernels take."""
+
+    of_keys: Any  # descriptors of k and v
+    of_queries: Any  # descriptors of q, the result's gradient and the rows' statistics
+    problem: Problem
+    grads: Any  # Views of the gradients of k and v
+    schedule: Schedule

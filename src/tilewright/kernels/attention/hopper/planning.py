@@ -10,7 +10,7 @@ import torch
 from tilewright.core import Descriptor, Planner, Scalar, Spec, cdiv
 from tilewright.core.sizes import maximum, minimum
 from tilewright.kernels.attention.forward_kernels import Results
-from tilewright.kernels.attention.hopper.form import Problem, form_for
+from tilewright.kernels.attention.hopper.form import Form, KeyPass, Problem, form_for
 from tilewright.kernels.attention.launcher import OPTIONS, Launcher
 from tilewright.kernels.attention.schedule import Schedule
 from tilewright.kernels.attention.tiles import padded
@@ -112,7 +112,7 @@ def backward(p: Planner, launcher: Launcher, grad: Spec, stats: Spec, grads: Seq
     heads, together = batch * kv_heads * splits, _HEADS_TOGETHER if tiles <= _LONG_TILES else _LONG_HEADS_TOGETHER
     schedule = Schedule(heads, tiles, minimum(together, heads), documents)
     of_stats: Any = launcher.descriptor(stats, rows)
-    arguments = (
+    call = KeyPass(
         (launcher.descriptor(problem.k, keys), launcher.descriptor(problem.v, keys)),
         (
             launcher.descriptor(problem.q, rows),
@@ -125,33 +125,32 @@ def backward(p: Planner, launcher: Launcher, grad: Spec, stats: Spec, grads: Seq
     )
     form = form_for(rows, keys, documents is not None, True)
     if sums_queries(launcher):
-        _in_one_pass(p, launcher, arguments, form, grads[0])
+        _in_one_pass(p, launcher, call, form, grads[0])
     else:
         with importing_gluon():
             from tilewright.kernels.attention.hopper.wide_backward import backward_dkdv
-        p.launch(backward_dkdv, _grid(p, schedule), *arguments, new_counters(p, 1), FORM=form, options=OPTIONS)
+        p.launch(backward_dkdv, _grid(p, schedule), call, new_counters(p, 1), FORM=form, options=OPTIONS)
     if splits > 1:
         launcher.add_splits(tuple(map(rows_view, parts)), tuple(map(rows_view, grads[1:3])), splits, _KEYS_PER_SUM)
 
 
-def _in_one_pass(p: Planner, launcher: Launcher, arguments: tuple[Any, ...], form: Any, grad_q: Spec) -> None:
+def _in_one_pass(p: Planner, launcher: Launcher, call: KeyPass, form: Form, grad_q: Spec) -> None:
     with importing_gluon():
         from tilewright.kernels.attention.hopper import query_sums
         from tilewright.kernels.attention.hopper.backward import backward as kernel
 
-    _, _, problem, _, schedule = arguments
     slots, (lines, width) = launcher.count_tiles(grad_q.shape[2], form.rows), query_sums.HALF_BLOCK
     count = grad_q.shape[0] * grad_q.shape[1] * slots
     blocks, counters = p.empty((count * 2 * lines, width), torch.float32), new_counters(p, 4 + count)
     sums = query_sums.QuerySums(blocks, counters.narrow(0, 4, count), slots)  # the tiles' counter comes first
     by_tma = sums._replace(blocks=Descriptor(blocks, blocks.shape, blocks.strides, query_sums.HALF_BLOCK))
-    p.launch(kernel, _grid(p, schedule), *arguments, counters, by_tma, FORM=form, options=OPTIONS)
+    p.launch(kernel, _grid(p, call.schedule), call, counters, by_tma, FORM=form, options=OPTIONS)
     p.launch(
         query_sums.finish,
         (count,),
         sums,
         rows_view(grad_q),
-        problem,
+        call.problem,
         launcher.documents,
         FORM=form_for(form.rows, form.keys, form.packed, False),
         num_warps=8,

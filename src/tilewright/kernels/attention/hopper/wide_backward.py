@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from tilewright.kernels.attention.hopper.form import Problem
+from tilewright.kernels.attention.hopper.form import KeyPass, Problem
 from tilewright.kernels.attention.hopper.key_tiles import (
     Loads,
     deltas,
@@ -33,23 +33,19 @@ _CONSUMERS = gl.constexpr(2)
 
 @gluon.jit(repr=lambda _: "tilewright_hopper_attention_dkdv")
 def backward_dkdv(
-    of_keys: gl.tuple,  # descriptors of k and v
-    of_queries: gl.tuple,  # and of q, the result's gradient and the rows' statistics
-    problem: Problem,
-    grads: gl.tuple,  # of k and v
-    schedule: Schedule,
+    call: KeyPass,
     counter: gl.tensor,  # it starts at zero
     FORM: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    loads = new_loads(of_keys, of_queries, _CONSUMERS, 0, FORM)
+    loads = new_loads(call.of_keys, call.of_queries, _CONSUMERS, 0, FORM)
     weights = gl.allocate_shared_memory(gl.float32, [1, FORM.keys * FORM.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     handed = hopper.ring_of(weights, 1, 1, 1)
     wait_for_predecessor(PDL)
     hopper.run_roles(
-        (_consume, (loads, handed, problem, grads, schedule, FORM)),
+        (_consume, (loads, handed, call.problem, call.grads, call.schedule, FORM)),
         _CONSUMERS,
-        [(produce, (loads, problem, of_keys, of_queries, schedule, counter, FORM))],
+        [(produce, (loads, call.problem, call.of_keys, call.of_queries, call.schedule, counter, FORM))],
         1,
         FORM.registers,
     )
