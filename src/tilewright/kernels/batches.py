@@ -227,7 +227,7 @@ def unscale_each(p: Planner, tensors: Sequence[Spec], found_inf: Spec, inv_scale
 
 
 def require_dense(tensors: Sequence[Spec]) -> None:
-    """For `reduce_each` and `unscale_each`."""
+    """Declines the tensors that `reduce_each` and `unscale_each` cannot take."""
     if not tensors or any([x.dtype is not tensors[0].dtype or not is_dense(x) for x in tensors]):
         raise Decline("the tensors are not dense and of one dtype")
     if any([x.numel > INT32_REACH for x in tensors]):

@@ -33,11 +33,11 @@ class Packing(NamedTuple):
         return [dim for dim in range(len(self.shape)) if dim not in self.dims]
 
     def one_column(self) -> Packing:
-        """For a tensor with one value for each row."""
+        """Returns the packing of a tensor with one value for each row."""
         return Packing(self._without(self.dims), self.dims, 1)
 
     def one_row(self) -> Packing:
-        """For a tensor that all rows share."""
+        """Returns the packing of a tensor that all rows share."""
         return self._replace(shape=self._without(self.others))
 
     def suited_to(self, x: Spec) -> Packing:
@@ -84,7 +84,7 @@ class Packing(NamedTuple):
 
 
 def packing_for(p: Planner, tensors: Sequence[Spec], dims: Sequence[int]) -> Packing:
-    """For rows of the first tensor, in vectors if their length divides into them."""
+    """Packs the rows of the first tensor, in vectors if their length divides into them."""
     shape = tensors[0].shape
     vector = p.target.vector_bytes // max([x.dtype.itemsize for x in tensors if _spans(x, shape, dims)])
     return Packing(shape, dims, 1 if prod([shape[dim] for dim in dims]) % vector else vector)

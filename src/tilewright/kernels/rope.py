@@ -101,7 +101,7 @@ def _store_pairs(parts: tl.tuple, index: tl.tuple, mask: tl.tensor, low: tl.tens
 
 
 def _parts(x: Spec, start: int, size: int, neighbours: bool) -> list[Spec]:
-    """Of `size` features from `start`."""
+    """Returns the parts that hold `size` features from `start`."""
     if neighbours:
         return [x.narrow(3, start, size)]
     return [x.narrow(3, first, size // 2) for first in (start, start + size // 2)]
@@ -113,7 +113,7 @@ def _angle_parts(x: Spec, size: int, neighbours: bool) -> list[Spec]:
 
 
 def _strides(x: Spec, width: int) -> tuple[Any, bool]:
-    """In the kernel's order, and whether they allow vectors. A dimension of one element is broadcast."""
+    """Returns them in the kernel's order, and whether they allow vectors. A dimension of size 1 is broadcast."""
     plain = tuple([x.strides[dim] if x.shape[dim] > 1 else 0 for dim in BY_TOKEN])
     hinted = vector_strides(x, plain, (), width) if x.shape[3] % width == 0 else None
     return (hinted[0], True) if hinted else (plain, False)

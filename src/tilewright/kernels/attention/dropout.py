@@ -46,7 +46,7 @@ def load_seeds(dropout: Dropout | None, rows: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def dropped(x: tl.tensor, dropout: Dropout | None, seeds: tl.tensor, start: tl.tensor) -> tl.tensor:
-    """For a tile [queries, keys from `start`]. It leaves the scale to the caller."""
+    """Zeroes the dropped elements of a tile [queries, keys from `start`]. The caller applies the scale."""
     if dropout is not None:
         x = tl.where(is_kept(dropout, seeds[:, None], start + tl.arange(0, x.shape[1])[None, :]), x, 0.0)
     return x

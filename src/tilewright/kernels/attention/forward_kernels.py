@@ -126,7 +126,7 @@ def fused_softmax_step(scores: tl.tensor, row_max: tl.tensor, previous: tl.tenso
 
 @triton.jit
 def scaled_max(row_max: tl.tensor, offset: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """After `fused_softmax_step`, whose weights are relative to `offset`, rounding and all."""
+    """Returns the scaled maximum that the weights of `fused_softmax_step` are relative to, with its rounding."""
     return tl.where(_is_huge(row_max, scale * LOG2_E), row_max * scale, offset * (1 / LOG2_E))
 
 

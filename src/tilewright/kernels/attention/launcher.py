@@ -96,7 +96,7 @@ class Launcher:
         return view._replace(base=descriptor, strides=None) if descriptor else view
 
     def descriptor(self, x: Spec, count: int) -> Descriptor | None:
-        """For blocks of so many positions of one head."""
+        """Returns a TMA descriptor for blocks of `count` positions of one head, or None if `x` allows none."""
         hinted, shape = rows_view(x).strides, x.shape
         if not (self._p.target.has_tma and type(hinted) is Multiple and x.numel):
             return None

@@ -131,9 +131,8 @@ def _scan_spans(inputs: Inputs, kv_id: tl.tensor, queries: tl.tuple, keys: tl.tu
 
 @triton.jit
 def _widened(begin: tl.tensor, end: tl.tensor, position: tl.tensor, included: tl.tensor) -> tl.tuple:
-    return tl.where(included, tl.minimum(begin, position), begin), tl.where(
-        included, tl.maximum(end, position + 1), end
-    )
+    begin = tl.where(included, tl.minimum(begin, position), begin)
+    return begin, tl.where(included, tl.maximum(end, position + 1), end)
 
 
 @triton.jit

@@ -60,7 +60,7 @@ def share_of(index: tl.tensor, extent: Extent, TILE: tl.constexpr) -> Share:
 
 @triton.jit
 def channel_count(extent: Extent, TILE: tl.constexpr) -> tl.tensor:
-    """In a form that shows the compiler where it is a whole number of vectors."""
+    """With channels last, the division changes nothing, and proves to the compiler that rows are whole vectors."""
     return extent.channels // TILE.vector * TILE.vector if TILE.channels_last else extent.channels
 
 
@@ -103,7 +103,7 @@ def zeros(DTYPE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def elements_in(positions: tl.tensor, DTYPE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """Of one channel, as a float."""
+    """Returns how many elements of one channel these positions hold, as a float."""
     return positions.to(DTYPE) * (1 if TILE.channels_last else TILE.vector)
 
 

@@ -118,7 +118,7 @@ def _vector(x: Spec, by_channel: bool) -> int:
 
 
 def _strip_length(size: int, taps: int, may_be_long: bool) -> int:
-    """Of a strip. A long one loads less for each, unless much of it is wasted or its sums crowd the registers."""
+    """A long strip loads less for each output, unless much of it is wasted or its sums crowd the registers."""
     wastes_more = cdiv(size, _LONG_STRIP) * _LONG_STRIP > cdiv(size, _OUTPUTS) * _OUTPUTS + size // 16
     return _LONG_STRIP if may_be_long and 5 <= taps <= 9 and not wastes_more else _OUTPUTS
 

@@ -24,14 +24,14 @@ _MOST_INTENSITY, _LONGEST_K = 1200, 4096
 
 
 def depthwise_wins(call: Correlation) -> bool:
-    """Except on float16 sequences, where PyTorch calls a kernel of cuDNN's that is two or three times as quick."""
+    """Ours wins except on float16 sequences, where PyTorch calls a cuDNN kernel that is 2 to 3 times as quick."""
     _, x, weight, (*_, axis) = call
     is_sequence = all([size == 1 for size in x.shape[2:-1]]) and axis.stride == axis.dilation == 1
     return not (x.dtype is torch.float16 and is_sequence and weight.shape[-1] > _FEW_TAPS)
 
 
 def dense_wins(call: Correlation, is_channels_last: bool, wants_input: bool) -> bool:
-    """For a convolution of one group, or for its gradients."""
+    """Whether ours is quicker than cuDNN on a convolution of one group, or on its gradients."""
     out, x, weight, _ = call
     outputs, inputs, taps = *weight.shape[:2], prod(weight.shape[2:])
     if x.dtype not in HALVES or len(x.shape) != 4 or not are_multiples(_VECTOR, outputs):

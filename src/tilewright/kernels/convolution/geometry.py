@@ -70,7 +70,7 @@ def _stepped(x: Spec, dim: int, start: int, length: int, step: int) -> Spec:
 
 
 def fill(p: Planner, out: Spec, bias: Spec | None = None) -> Spec:
-    """With each channel's bias, or with zeros."""
+    """Fills each channel with its bias, or with zeros."""
     ones = (1,) * len(out.shape[2:])
     value = bias and bias._replace(shape=bias.shape + ones, strides=bias.strides + ones)
     tiling.launch(p, copy, [out], [value or Scalar(0.0, compute_dtype(out.dtype))], (out.dtype, out.dtype))

@@ -82,7 +82,7 @@ def _windows(call: Correlation, groups: int) -> Spec | Windows:
 
 
 def _coordinates(x: Spec) -> list[Coordinate]:
-    """Of its pixels, fastest first."""
+    """Returns the coordinates that number its pixels, fastest first."""
     return [Coordinate(x.shape[dim], x.strides[dim]) for dim in (*range(len(x.shape) - 1, 1, -1), 0)]
 
 
@@ -104,7 +104,7 @@ def _padded_channels(x: Spec, groups: int) -> int:
 
 
 def _channels_last(p: Planner, x: Spec, dim: int, size: int) -> Spec:
-    """With zeros after its elements along `dim`, up to `size`."""
+    """Returns `x` in channels-last layout, padded with zeros along `dim` up to `size`."""
     if x.shape[dim] == size:
         return with_strides(p, x, dense_strides(x.shape, channels_last=True))
     shape = replaced(x.shape, dim, size)

@@ -12,7 +12,7 @@ from tilewright.kernels.gemm.windows import Coordinate, Windows
 
 
 def serves(call: Correlation) -> bool:
-    """With one group. Each channel's pixels must be whole vectors, or their loads could not be pipelined."""
+    """The call must have one group. Each channel's pixels must be whole vectors, so that loads can be pipelined."""
     return call.is_pointwise and are_multiples(ALIGNMENT // call.x.dtype.itemsize, prod(call.x.shape[2:]))
 
 

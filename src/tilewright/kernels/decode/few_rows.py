@@ -101,7 +101,7 @@ def _sums_by_slice(
 
 @triton.jit
 def _total(sums: tl.tensor) -> tl.tensor:
-    """Of four slices. `tl.sum` across warps takes four times the instructions of this one change of layout."""
+    """Adds the four slices. `tl.sum` across warps takes four times the instructions of this one change of layout."""
     even, odd = tl.split(sums.permute(1, 2, 0).reshape(sums.shape[1], sums.shape[2], 2, 2))
     first, second = tl.split(even + odd)
     return first + second

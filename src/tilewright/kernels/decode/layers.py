@@ -25,7 +25,7 @@ class Layers(NamedTuple):
 def layers_of(
     outs: Sequence[Spec], weights: Sequence[Any], addends: Sequence[Spec], lines: int, is_gated: bool
 ) -> tuple[Layers, int]:
-    """And their count of tiles."""
+    """Also returns the number of tiles in all the layers."""
 
     def by_operand(tensors: Sequence[Any]) -> tuple[Any, ...]:
         return tuple([(x,) for x in tensors]) if is_gated or not tensors else (tuple(tensors),)

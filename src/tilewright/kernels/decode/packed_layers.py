@@ -21,7 +21,7 @@ def fitting_warps(target: Target, warps: int) -> int:
 def packed_layers_of(
     target: Target, outs: Sequence[Spec], weights: Sequence[Packed], addends: Sequence[Spec], lines: int, is_gated: bool
 ) -> tuple[PackedOperand, Layers, int]:
-    """An operand that stands for all but in its tensors and rows, Layers of PackedTensors, and their count of tiles."""
+    """Returns the format and strides that the weights share, Layers of their PackedTensors, and the tile count."""
     tallest = max(weights, key=lambda w: w.scales.shape[1])
     strides = {"row_stride": tallest.values.shape[2], "scale_row_stride": tallest.scales.strides[1]}
     operand = tallest.argument(target)._replace(**{name: tl.constexpr(int(x)) for name, x in strides.items()})
@@ -30,7 +30,7 @@ def packed_layers_of(
 
 @triton.jit
 def tensors_of(layers: Layers, tile: tl.tensor) -> tl.tuple:
-    """Of each operand."""
+    """Returns each operand's PackedTensors in the tile's layer."""
     return [_tensors_of(by_layer, layers.first_tiles, tile) for by_layer in layers.weights]
 
 

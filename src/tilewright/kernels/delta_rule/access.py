@@ -185,7 +185,7 @@ def load_rows(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """From a contiguous [blocks, HEIGHT, WIDTH], given as a pointer or a TMA descriptor."""
+    """`x` is a contiguous [blocks, HEIGHT, WIDTH], given as a pointer or a TMA descriptor."""
     if isinstance(x, tl.tensor):
         tile = tl.load(_rows(x, block, top, HEIGHT, ROWS, WIDTH))
     else:

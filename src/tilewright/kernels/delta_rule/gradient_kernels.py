@@ -46,7 +46,7 @@ from tilewright.kernels.lang.grid import nth_tile, program_tiles
 
 
 class PairGradients(NamedTuple):
-    """For each chunk of each head."""
+    """What the first kernel leaves the second, for each chunk of each head."""
 
     matrices: Any  # [2 * tokens, tokens]: the gradients of K @ K.T and of Q @ K.T
     gates: Any  # float32 [2, tokens]: the pairs' shares of the gradients of g and of beta

@@ -37,6 +37,6 @@ class DeltaProblem(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Of the tiles that hold a key and a value."""
+        """The widths of the tiles that hold a key and a value."""
         key, value = [max(next_power_of_2(int(x.shape[3])), 16) for x in (self.k, self.v)]
         return key, value

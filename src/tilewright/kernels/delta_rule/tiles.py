@@ -76,7 +76,7 @@ def tile_for(kind: Pass, target: Target, chunk: int, key_width: int) -> Tile:
 
 
 def arithmetic_for(target: Target, dtype: torch.dtype, normalize: bool) -> tuple[Arithmetic, Arithmetic]:
-    """Of most products, and of those that build the inverse."""
+    """Returns the arithmetic of most products, and then of those that build the inverse."""
     has_tf32 = target.gemm.has_tf32 and not target.interpreted
     if dtype is not torch.bfloat16:  # a state can pass float16's range while the results do not
         splits = dtype is torch.float16 and has_tf32 and target.backend == "cuda"  # AMD's back end has no tf32x3

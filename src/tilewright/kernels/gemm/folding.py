@@ -37,7 +37,7 @@ class Folding(NamedTuple):
 
 
 def fold(leading: Shape, w: Spec, tensors: Sequence[Spec]) -> Folding:
-    """With as many rows as `w` allows, or fewer if that spares a copy of one of the tensors.
+    """Folds into as many rows as `w` allows, or fewer if that spares a copy of one of the tensors.
 
     `leading` is the result's shape without its columns. `w` broadcasts to [*leading, K, N].
     """

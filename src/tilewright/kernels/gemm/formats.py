@@ -72,7 +72,7 @@ def decode(stored: tl.tensor, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.const
 
 @triton.jit
 def _four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """In this order, along two new axes."""
+    """Stacks them in this order, along two new axes."""
     return tl.join(tl.join(a, c), tl.join(b, d))
 
 
@@ -135,7 +135,7 @@ def _nf4(words: tl.tensor, J: tl.constexpr, scale: tl.tensor, PTX: tl.constexpr)
 
 @triton.jit
 def _nf4_value(codes: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Of the lowest nibble. With PTX each lane holds one value, and a look-up is a single shuffle."""
+    """Looks up the lowest nibble. With PTX each lane holds one value, and a look-up is a single shuffle."""
     if PTX:
         lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.uint32, True, 1)
         shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"

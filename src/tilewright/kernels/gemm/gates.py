@@ -27,7 +27,7 @@ def half(x: Any, side: int, interleaved: bool) -> Any:
 
 
 def weight_parts(w: Spec | Packed, gated: bool, interleaved: bool) -> list[Spec | Packed]:
-    """Of an operand [batch, N, K]. Interleaved weights are read whole, and the kernel separates their products."""
+    """Splits weights [batch, N, K]. Interleaved ones are read whole, and the kernel separates their products."""
     if not gated or interleaved:
         return [w]
     if isinstance(w, Packed):
@@ -44,7 +44,7 @@ def group_parts(groups: Sequence[Sequence[Any]], gated: bool, interleaved: bool)
 def pre_activation_gradient(
     p: Planner, activation: Activation, out: Spec, grad: Spec, kept: Spec, interleaved: bool
 ) -> Spec:
-    """In the weights' column order. `kept` has its gates first, whatever `interleaved` says."""
+    """`out` has the weights' column order. `kept` has its gates first, whatever `interleaved` says."""
     outputs, inputs = parts(out, activation.gated, interleaved), [grad, *parts(kept, activation.gated)]
     pointwise.launch(p, activation.backward, outputs, inputs, (compute_dtype(out.dtype),) * len(outputs + inputs))
     return out

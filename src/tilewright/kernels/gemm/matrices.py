@@ -127,7 +127,7 @@ def by_paired_descriptor(gate: Spec, up: Spec, lines: int, block_k: int, interle
 
 
 def _as_stored(matrix: Spec, k_major: bool) -> Spec:
-    """With its fast axis last, and a batch that is broadcast cut to one."""
+    """Puts the fast axis last, and cuts a broadcast batch to one matrix."""
     return (matrix if k_major else transposed(matrix)).narrow(0, 0, matrix.shape[0] if matrix.strides[0] else 1)
 
 
@@ -143,7 +143,7 @@ def descriptor(x: Spec, rows: int, columns: int, *, ragged: bool = False) -> Des
 
 
 def as_matrices(x: Spec) -> Spec:
-    """With leading dimensions of size 1 added, to make three."""
+    """Adds leading dimensions of size 1, to make three."""
     missing = 3 - len(x.shape)
     return view(x, (1,) * missing + x.shape, (0,) * missing + x.strides)
 

@@ -104,7 +104,7 @@ class Packed(NamedTuple):
     def argument(self, target: Target) -> PackedOperand:
         vector = ALIGNMENT if self.aligned else 1
         (_, rows, row_bytes), (batch_stride, row_stride, _) = self.values.shape, self.values.strides
-        scale_batch_stride, scale_row_stride, scale_column_stride = self.scales.strides
+        scale_batch_stride, scale_row_stride, scale_step = self.scales.strides
         return PackedOperand(
             PackedTensors(self.values, self.scales, self.outer_scales or self.scales),
             batch_stride=Multiple(batch_stride, vector),
@@ -114,11 +114,7 @@ class Packed(NamedTuple):
             rows=rows,
             scale_batch_stride=scale_batch_stride,
             scale_row_stride=scale_row_stride,
-            scale_column_stride=tl.constexpr(2)
-            if self.has_zeros
-            else ONE
-            if scale_column_stride == 1
-            else scale_column_stride,
+            scale_column_stride=tl.constexpr(2) if self.has_zeros else ONE if scale_step == 1 else scale_step,
             scale_row_shift=self.scale_row_shift if self.packing is WeightFormat.FP8 else tl.constexpr(0),
             k_major=tl.constexpr(self.k_major),
             how=tl.constexpr(self.decoding(target)),
@@ -138,7 +134,7 @@ def stored_rows(w: PackedOperand, lines: tl.tensor) -> tl.tensor:
 def scale_pointers(
     w: PackedOperand, tensors: PackedTensors, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tuple:
-    """To all that must be loaded for the scales of the weights at these places."""
+    """Returns pointers to all that must be loaded to get the scales of the weights at these places."""
     HOW: tl.constexpr = w.how
     groups = columns * 0 if HOW.group == 0 else (columns.to(tl.uint32) // HOW.group).to(tl.int32)
     offsets = batch * w.scale_batch_stride + (rows >> w.scale_row_shift) * w.scale_row_stride
@@ -156,7 +152,7 @@ def scale_pointers(
 
 @triton.jit
 def load_scales(pointers: tl.tuple, inside: tl.tensor, BY_WORDS: tl.constexpr) -> tl.tuple:
-    """Their bits, at the bottom of a word each. Triton pipelines no load of less than a word."""
+    """Returns each scale's bits at the bottom of a word. Triton pipelines no load of less than a word."""
     found = ()  # type: tl.tuple
     for i in tl.static_range(len(pointers)):
         if BY_WORDS:
@@ -175,7 +171,7 @@ def _as_integers(pointers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def word_pointers(pointers: tl.tensor) -> tl.tensor:
-    """To the aligned words that hold the elements."""
+    """Returns pointers to the aligned words that hold the elements."""
     if pointers.dtype.element_ty.primitive_bitwidth == 32:
         return pointers.to(tl.pointer_type(tl.uint32))
     else:
@@ -192,7 +188,7 @@ def in_word(words: tl.tensor, pointers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scales_and_zeros(w: PackedOperand, tensors: PackedTensors, bits: tl.tuple) -> tl.tuple:
-    """What `load_scales`'s results stand for."""
+    """Turns the bits from `load_scales` into scales and zero points."""
     HOW: tl.constexpr = w.how
     DTYPE: tl.constexpr = tensors.scales.dtype.element_ty
     scales, zeros = _from_bits(bits[0], DTYPE), (bits[0] * 0 + 8).to(tl.float32)
@@ -263,7 +259,7 @@ def _flattened(x: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weights_of(w: PackedOperand, tensors: PackedTensors, fetched: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    """Those of words of nibbles come in the order of `pair_up`."""
+    """Decodes what `fetch` returned. 4-bit weights that were loaded as words come in the order of `pair_up`."""
     stored, bits = fetched
     scales, zeros = scales_and_zeros(w, tensors, bits)
     return formats.decode(stored, _spread(scales, stored), _spread(zeros, stored), DTYPE, w.how)

@@ -24,7 +24,7 @@ def no_sums(WARPS: tl.constexpr, LINES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_vectors(starts: tl.tensor, inside: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """From a column of pointers, in loads of 16 bytes. A single load would spread a vector over several threads."""
+    """Loads a vector from each pointer, 16 bytes at a time. A single load would spread it over several threads."""
     if VECTOR == 8:
         return tl.load(starts + tl.arange(0, VECTOR)[None, :], inside, 0.0)
     else:
@@ -35,7 +35,7 @@ def load_vectors(starts: tl.tensor, inside: tl.tensor, VECTOR: tl.constexpr) -> 
 
 @triton.jit
 def row_operand(x: tl.tensor, WARPS: tl.constexpr, BITS: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
-    """Of a vector's columns for each thread, which come in their natural order."""
+    """Arranges x as the right operand of `add_products`. Each thread gives one vector, in its natural order."""
     pieces = x.reshape(WARPS * PIECES, x.numel // (WARPS * PIECES))
     if BITS == 4:
         pieces = pair_up(pieces)

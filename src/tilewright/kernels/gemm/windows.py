@@ -58,7 +58,7 @@ class WindowCursor(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """For a planner. It stands for a Spec of [batch, lines, K]."""
+    """The planner's view of a WindowOperand. It stands for a Spec of [batch, lines, K]."""
 
     tensor: Spec
     batch: Coordinate

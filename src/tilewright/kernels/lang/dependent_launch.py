@@ -17,7 +17,7 @@ with suppress(ImportError):  # a Triton without NVIDIA's back end lacks these, a
 
 @triton.jit
 def release_successor(PDL: tl.constexpr) -> None:
-    """For a kernel that has work to do before its wait."""
+    """Lets the next kernel start. A kernel calls this itself only if it has work to do before its wait."""
     if PDL == "early":
         gdc_launch_dependents()
 

@@ -113,7 +113,7 @@ def fill(ring: Ring, n: gl.tensor, descriptor: tma.tensor_descriptor, coordinate
 
 @gluon.jit
 def fill_all(ring: Ring, n: gl.tensor, descriptors: gl.tuple, coordinates: gl.tuple) -> None:
-    """For a ring with an array of slots for each descriptor."""
+    """Does what `fill` does, in a ring with an array of slots for each descriptor."""
     slot = wait_until_empty(ring, n)
     mbarrier.expect(ring.full.index(slot), _bytes_of(descriptors.type))
     for i in gl.static_range(len(descriptors)):
@@ -138,7 +138,7 @@ def as_matrix(block: gl.shared_memory_descriptor) -> Any:
 
 @gluon.jit
 def publish(ring: Ring, n: gl.tensor) -> None:
-    """For a tile that the role wrote itself."""
+    """Marks as full a slot that the role wrote itself, without TMA."""
     barrier()  # one thread arrives for its whole role
     mbarrier.arrive(ring.full.index(_place(ring, n)[0]))
 
@@ -157,7 +157,7 @@ def _place(ring: Ring, n: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def new_number_ring(NUMBERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    """For tuples of integers that one role sends to the others. Their length is a power of two."""
+    """Its slots hold tuples of integers that one role sends to the others. Their length is a power of two."""
     slots = gl.allocate_shared_memory(gl.int32, [2, NUMBERS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return ring_of(slots, 2, 1, READERS)
 
@@ -201,19 +201,19 @@ def zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor:
 
 @gluon.constexpr_function
 def accumulator_layout(columns: int, bits: int = 16) -> Any:
-    """Of one warpgroup's product, whose operands have so many bits."""
+    """Returns the layout of one warpgroup's product, whose operands have so many bits."""
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
 def operand_layout(columns: int, bits: int = 16) -> Any:
-    """Of a left operand in registers, for a product of so many columns."""
+    """Returns the layout of a left operand in registers, for a product of so many columns."""
     return gl.DotOperandLayout(operand_index=0, parent=accumulator_layout(columns, bits), k_width=32 // bits)
 
 
 @gluon.constexpr_function
 def store_layout(columns: int) -> Any:
-    """An accumulator's, after the four lanes of a row have traded so that each has eight neighbours."""
+    """Returns an accumulator's layout once a row's four lanes have traded values, to hold eight neighbours each."""
     further = [[0, 2**bit] for bit in range(5, columns.bit_length() - 1)]
     registers, lanes = [[0, 1], [0, 2], [0, 4], [8, 0], *further], [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])

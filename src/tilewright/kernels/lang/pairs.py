@@ -12,13 +12,13 @@ import triton.language as tl
 
 @triton.jit
 def halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Along a new last axis."""
+    """Unpacks each word's two floats along a new last axis."""
     return tl.join(_half(words, DTYPE), _half(words >> 16, DTYPE))
 
 
 @triton.jit
 def twice(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Of a value that DTYPE holds exactly. A shift is quicker than a conversion."""
+    """Puts `x` in both halves of a word. DTYPE must hold it exactly, so a shift can replace a slower conversion."""
     if DTYPE.is_bf16() and x.dtype != DTYPE:
         return (x.to(tl.float32).to(tl.uint32, bitcast=True) >> 16) * 0x10001
     else:

@@ -50,7 +50,7 @@ def grid_threads(count: int, resident_blocks: int) -> int:
 def dropout_draw(
     seed: Any, offset: Any, resident_blocks: int, vector: int, count: int, earlier: int, p: float
 ) -> DropoutDraw:
-    """For a planner: a dropout of `count` elements, which comes after so many `earlier` ones of that size."""
+    """Describes to a kernel a dropout of `count` elements, which follows so many `earlier` ones of that size."""
     threads = grid_threads(count, resident_blocks)
     state = PhiloxState(Scalar(seed, torch.int64), Scalar(offset, torch.int64), threads)
     skipped, threshold = (
@@ -123,7 +123,7 @@ def exponential(word: tl.tensor, FAST_LOG: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def negative_log(u: tl.tensor, FAST_LOG: tl.constexpr) -> tl.tensor:
-    """Of a uniform number, and never zero.
+    """Returns -log(u) for a uniform number `u`. The result is never zero.
 
     PyTorch takes CUDA's approximate logarithm, whose relative error is large near 1. So only FAST_LOG gives its values.
     """

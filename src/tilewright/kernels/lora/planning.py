@@ -202,7 +202,7 @@ def _transposed(x: Spec) -> Spec:
 
 
 def _matrix(x: Spec) -> Matrix:
-    """With the hints that let the compiler read and write vectors."""
+    """Adds the hints that let the compiler read and write vectors."""
     vector = ALIGNMENT // x.dtype.itemsize
     unit = next((dim for dim in (len(x.shape) - 1, len(x.shape) - 2) if x.strides[dim] == 1), None)
     strides = tuple([ONE if dim == unit else stride for dim, stride in enumerate(x.strides)])

@@ -28,7 +28,7 @@ class _Tile(NamedTuple):
         return self.warps * WARP.value * self.items
 
     def memory_bytes(self, key_bytes: int, position_bytes: int) -> int:
-        """Of the arrays that `tile.arrays_in` lays out."""
+        """Returns the size of the arrays that `tile.arrays_in` lays out."""
         return self.size * (max(key_bytes, 4) + position_bytes) + DIGITS.value * (2 * self.warps + 4)
 
     def constants(self, p: Planner, lines: Lines) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _PEERS = tl.constexpr(f"{{ .reg .pred p; .reg .b32 a, b, m; mov.b32 m, -1; {' '.
 
 
 class Arrays(NamedTuple):
-    """In the program's own memory."""
+    """Pointers into the program's own memory, which is shared memory with PTX."""
 
     keys: Any
     positions: Any

@@ -32,7 +32,7 @@ def matches_pytorch(target: Target) -> bool:
 
 
 def fill(p: Planner, distribution: Distribution, out: Spec, inputs: Sequence[Spec] = ()) -> None:
-    """As `uniform_` and its like draw, in the order of `out`'s memory."""
+    """Draws as `uniform_` and its like do, in the order of `out`'s memory."""
     if out.numel >= 2**31 or reach(out) * out.dtype.itemsize >= 2**31 - 1:
         raise Decline("PyTorch draws a tensor of over 2 GiB in pieces")
     per_step = WORDS // 2 if distribution.source in sources.WIDE else WORDS
@@ -42,7 +42,7 @@ def fill(p: Planner, distribution: Distribution, out: Spec, inputs: Sequence[Spe
 
 
 def dropout(p: Planner, distribution: Distribution, outputs: Sequence[Spec], x: Spec) -> None:
-    """As `native_dropout` draws. It takes whole vectors in memory's order, or else single elements in row-major."""
+    """Draws as `native_dropout` does: whole vectors in memory order, or else single elements in row-major order."""
     run = ALIGNMENT // x.dtype.itemsize if is_dense(x) else 1
     while x.numel % run:
         run //= 2
@@ -56,7 +56,7 @@ def dropout(p: Planner, distribution: Distribution, outputs: Sequence[Spec], x: 
 
 
 def fill_by_quads(p: Planner, distribution: Distribution, out: Spec, x: Spec) -> None:
-    """As `bernoulli_` of a tensor draws: every four elements have a thread."""
+    """Draws as `bernoulli_` does with a tensor of probabilities: every four elements have a thread."""
     _require_stream(p, out)
     if out.numel >= 2**31:
         raise Decline("the tensor has over 2**31 elements")

@@ -45,7 +45,7 @@ class Taps(NamedTuple):
 
     @property
     def most(self) -> int:
-        """Of a result, along all axes."""
+        """The most taps that one result has, over all axes."""
         return prod([count.value if type(count) is tl.constexpr else count for count in self.counts])
 
 
@@ -59,7 +59,7 @@ class _Operand(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        """The widest."""
+        """The largest among the tensors."""
         return max([x.dtype.itemsize for x in self.tensors])
 
     def _vector_width(self, size: int, stride: int, others: Sequence[int]) -> int:
@@ -76,7 +76,7 @@ class _Operand(NamedTuple):
         return self._vector_width(self.sizes[0], along, (*across, *planes))
 
     def as_one_channel(self, plane_stride: int) -> _Operand:
-        """With every plane counted in the batch."""
+        """Merges the channels into the batch."""
         return self._replace(strides=Strides(self.strides.axes, 0, plane_stride))
 
     def hinted(self, channel_width: int = 1, row_width: int = 1) -> Strides:

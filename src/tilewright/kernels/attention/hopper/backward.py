@@ -119,9 +119,8 @@ def _step(
     pending_dq = _start_half_of_dq(all_ds, k, CONSUMER)
     pending_dk = warpgroup_mma(ds, q, dk, is_async=True)
 
-    dq, dv, _weights = warpgroup_mma_wait(
-        1, [pending_dq, pending_dv, weights]
-    )  # products read their operands till then
+    # A product reads its operands' registers until it is waited for.
+    dq, dv, _weights = warpgroup_mma_wait(1, [pending_dq, pending_dv, weights])
     query_sums.send(rings.dq, n, dq, CONSUMER)
     release(rings.ds, n)
     dk, _ds = warpgroup_mma_wait(0, [pending_dk, ds])

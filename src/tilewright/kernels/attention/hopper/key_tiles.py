@@ -94,7 +94,7 @@ def take_step(loads: Loads, n: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def only_slot(n: gl.tensor) -> gl.tensor:
-    """Zero. With a constant slot, the addresses of all its products are hoisted out of the loop, and spill."""
+    """Returns 0 at run time. With a constant slot, all its products' addresses would be hoisted, and would spill."""
     return n >> 31
 
 
@@ -107,7 +107,7 @@ def weights_of(
     start: gl.tensor,
     scale: gl.tensor,
 ) -> gl.tensor:
-    """For a warpgroup's keys from `first`, and the queries from `start`."""
+    """Returns the softmax weights of a warpgroup's keys from `first`, for the queries from `start`."""
     scores = hide_unseen(scores, first, start, work.queries, -work.high, -work.low, work.keys)
     shift, log2_norm = _by_column(stats, 0)
     return gl.exp2(gl.fma(scores - shift, scale * LOG2_E, log2_norm))

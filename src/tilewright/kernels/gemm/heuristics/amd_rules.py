@@ -50,7 +50,7 @@ def may_split(problem: Problem, tile: GemmConfig) -> bool:
 
 
 def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, float]:
-    """In doublings away from the rules. The batch counts towards filling the chip, and K is split last."""
+    """A cost counts doublings away from the rules. The batch helps to fill the chip, and K is split last."""
     rows = _block_m(problem, target)
     row_tiles = problem.batch * cdiv(problem.m, rows)
     columns = min(next_power_of_2(max(row_tiles * problem.n // target.cores, 1)), next_power_of_2(problem.n or 1))

@@ -104,7 +104,7 @@ def _variations(tile: Tile, shares: bool, kind: Problem, target: Target, pins: P
 
 
 def _warps(problem: Problem, config: GemmConfig) -> int:
-    """The consumers'."""
+    """Counts only the consumers' warps."""
     return sides(problem, config)[0] // 16
 
 

@@ -143,7 +143,7 @@ def is_worth_sharing(problem: Problem, config: GemmConfig, target: Target) -> bo
 
 
 def _slowdown(geometry: Geometry) -> float:
-    """Of a step, against the 16-bit ones by TMA that the tiles were fitted to."""
+    """Returns a step's time relative to those that were fitted, which load 16-bit operands by TMA."""
     if geometry.gathers:
         return 1.07 if geometry.consumers > 2 else 1.04
     if geometry.consumers == 1 and (geometry.promotes or geometry.left_in_registers):

@@ -119,6 +119,10 @@ class Constants:
 
 
 CONSTANTS = Constants()
+_UNFITTED, _ONE_PACKED_ROW = Fit(1.2, 1.0), Fit(0.1, 0.0)
+_DECODE_RATE = 5e4  # packed weights a microsecond, on one SM
+_ONE_ROW_DECODE_RATE = 1e5  # the one-row kernel has no barriers
+_GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
 
 
 def tiles(problem: Problem, target: Target) -> list[GemmConfig]:
@@ -185,12 +189,8 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
     else:
         alone = smooth_max(2, busy, c.latency / max(config.num_stages - 1, 1))
     stored = (problem.accumulator if splits > 1 else problem.out_dtype).itemsize
-    storing = (
-        rows
-        * columns
-        / (1 + problem.gated)
-        * (stored / c.store_rate if problem.out_aligned else 1 / c.unaligned_store_rate)
-    )
+    store_time = stored / c.store_rate if problem.out_aligned else 1 / c.unaligned_store_rate
+    storing = rows * columns / (1 + problem.gated) * store_time
     epilogue = storing + (c.persistent_epilogue if config.is_persistent else c.pointer_epilogue)
     epilogue += c.locating if problem.groups else 0
 
@@ -220,7 +220,7 @@ def cost(problem: Problem, config: GemmConfig, target: Target) -> dict[str, floa
 
 
 def copy_time(problem: Problem, of_x: bool, of_w: bool) -> float:
-    """To copy these operands, and to gather x's rows if they come through an index."""
+    """Returns the time to copy these operands, and to gather x's rows if they come through an index."""
     c, line = CONSTANTS, k_per_matrix(problem) * problem.dtype.itemsize
     copied = 2 * line * (of_x * problem.batch * problem.m + of_w * (problem.groups or problem.batch) * problem.n)
     gathered = problem.gathered * problem.m * line
@@ -242,12 +242,6 @@ def memory_time(problem: Problem) -> float:
     c, m, n, k = CONSTANTS, problem.m, problem.n, k_per_matrix(problem)
     rows = problem.batch * m * (k * problem.dtype.itemsize + c.write_share * n * problem.out_dtype.itemsize)
     return (rows + weight_matrices(problem) * n * k * problem.weight_bytes) / c.memory_rate
-
-
-_UNFITTED, _ONE_PACKED_ROW = Fit(1.2, 1.0), Fit(0.1, 0.0)
-_DECODE_RATE = 5e4  # packed weights a microsecond, on one SM
-_ONE_ROW_DECODE_RATE = 1e5  # the one-row kernel has no barriers
-_GATHERING = 1.03  # a step of a persistent kernel that loads x by pointer, against one by TMA
 
 
 def _slowdown(problem: Problem) -> float:

@@ -108,7 +108,7 @@ def shared_bytes(problem: Problem, config: GemmConfig, target: Target) -> int:
 
 
 def accumulator_registers(problem: Problem, config: GemmConfig, target: Target) -> int:
-    """For one thread. Exact fp8 sums need a second set, for the tensor cores' own partial sums."""
+    """Counts those of one thread. Exact fp8 sums need a second set, for the tensor cores' own partial sums."""
     words = problem.accumulator.itemsize // 4 * (2 if problem.is_exact_fp8 else 1)
     lanes = config.block_k // one_row_vector(problem, config) if config.block_m == 1 else config.block_m
     return lanes * config.block_n * words // (config.num_warps * target.warp_size)

@@ -112,7 +112,7 @@ def _decoded(
 
 @gluon.constexpr_function
 def _layout(columns: int, each: int, gated: bool, lanes_apart: bool = False) -> Any:
-    """Of 64 lines, of which a thread has two. With a gate those are neighbours, so that it gets both halves.
+    """Lays out 64 lines, two to a thread. With a gate those are neighbours, so that the thread gets both halves.
 
     Four lanes share a line, and take `each` columns in turn. With `lanes_apart` they lie along a third axis instead.
     """
@@ -128,7 +128,7 @@ def _layout(columns: int, each: int, gated: bool, lanes_apart: bool = False) -> 
 
 @gluon.jit
 def _own_nibbles(block: gl.shared_memory_descriptor, HIGH_FIRST: gl.constexpr, GATED: gl.constexpr) -> gl.tensor:
-    """Of every four words, one for each lane. It has that lane's byte of each, as the pairs that `decode` gives."""
+    """Gives each lane one word for every four, made of its own byte of each, in the pairs that `decode` expects."""
     WORDS: gl.constexpr = block.shape[1]
     layout: gl.constexpr = _layout(WORDS, 4, GATED, True)
     lane = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :].expand_dims(1)

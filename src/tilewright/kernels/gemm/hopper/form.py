@@ -13,7 +13,7 @@ _MOST_SLOTS = 2  # of the widest chunks, for each consumer
 
 @dataclass(frozen=True)
 class Store:
-    """Of one chunk of one output."""
+    """The TMA store of one chunk of one output."""
 
     kind: int  # which of `Form.chunk_widths` it has
     slot: int  # among that width's staging buffers

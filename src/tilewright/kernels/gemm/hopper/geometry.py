@@ -99,7 +99,7 @@ def _geometry(kind: Problem, config: GemmConfig) -> Geometry:
 
 
 def _left_line_bytes(problem: Problem, depth: int) -> int:
-    """In a stage. Packed weights may have two words of scales for every 32."""
+    """Returns the bytes of one line in a stage. Packed weights may have two words of scales for every 32."""
     if problem.is_packed:
         return depth * problem.packing.bits // 8 + depth // 4
     return depth * problem.dtype.itemsize + 4 * problem.block_scaled

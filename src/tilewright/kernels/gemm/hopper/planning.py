@@ -115,7 +115,7 @@ def _packed_traits(w: Packed, depth: int) -> dict[str, int]:
 
 
 def _packed_descriptor(w: Packed, depth: int) -> Any:
-    """Of bytes, or of words of nibbles."""
+    """TMA loads 8-bit weights as bytes, and 4-bit ones as 32-bit words."""
     stored = w.values
     if w.packing.bits == 4:
         (batch, rows, width), (across, down, _), depth = stored.shape, stored.strides, depth // 8

@@ -59,7 +59,7 @@ def new_rings(left: gl.tuple, right: gl.tuple, FORM: gl.constexpr) -> Rings:
 
 @gluon.jit
 def lines_left(job: Job, lines: gl.tensor, ORDER: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
-    """Of the left operand, from the tile's first. A consumer that has none only passes the stages on."""
+    """Counts the left operand's lines from the tile's first. A consumer that has none only passes the stages on."""
     return (job.span_size if ORDER.ragged_rows and not FORM.swapped else lines) - job.row
 
 
@@ -138,7 +138,7 @@ def copy_scales(rings: Rings, w: PackedOperand, FORM: gl.constexpr) -> None:
 
 @gluon.jit
 def first_column(job: Job, FORM: gl.constexpr) -> gl.tensor:
-    """Of a job's packed weights."""
+    """Returns the first column of packed weights that a job reads."""
     return 0 if FORM.ragged_right else job.span_start
 
 

@@ -16,7 +16,7 @@ from tilewright.kernels.lang.hopper import WARPGROUP_ROWS
 
 
 class Corner(NamedTuple):
-    """Of a warpgroup's part of the outputs."""
+    """Where a warpgroup's part of the outputs starts."""
 
     batch: Any
     row: Any  # counted from the span's start

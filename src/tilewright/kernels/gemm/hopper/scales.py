@@ -33,7 +33,7 @@ def new_slots(FORM: gl.constexpr) -> gl.tuple:
 def weight_scale_pointers(
     w: PackedOperand, batch: gl.tensor, first: gl.tensor, k: gl.tensor, LAYOUT: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tuple:
-    """For a consumer's lines, with their mask."""
+    """Returns pointers to the scales of a consumer's lines, and their mask."""
     RUN: gl.constexpr = FORM.depth // FORM.scale_runs
     lines = first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = k + gl.arange(0, FORM.scale_runs, gl.SliceLayout(0, LAYOUT))[None, :] * RUN
