@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import triton.language as tl
@@ -34,13 +35,22 @@ def code_digest(*kernels: Any, modules: Sequence[ast.Module] = ()) -> str:
         tree, scope = (function, {}) if type(function) is ast.Module else (function.parse(), function.__globals__)
         for node in _nodes(tree):
             name = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "arg", "")
-            value = scope.get(name) if isinstance(node, ast.Name) else getattr(node, "value", None)
+            value = _value_of(node, scope)
             if isinstance(value, JITFunction) and not any([value is known for known in functions]):
                 functions.append(value)
             constant = repr(value) if isinstance(node, ast.Constant) or isinstance(value, tl.constexpr) else ""
             spelling = name if name in _LANGUAGE_NAMES.get(type(node), ()) else numbers.setdefault(name, len(numbers))
             words.append((type(node).__name__, spelling, constant))
     return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
+
+
+def _value_of(node: ast.AST, scope: dict[str, Any]) -> Any:
+    """Returns what a constant, a global or a module's attribute stands for. Triton's own code is not followed."""
+    if isinstance(node, ast.Attribute):
+        module = _value_of(node.value, scope)
+        is_followed = isinstance(module, ModuleType) and module.__name__.partition(".")[0] != "triton"
+        return getattr(module, node.attr, None) if is_followed else None
+    return scope.get(node.id) if isinstance(node, ast.Name) else getattr(node, "value", None)
 
 
 def _nodes(tree: ast.AST) -> Iterator[ast.AST]:
