@@ -26,7 +26,7 @@ import typer
 
 import tilewright as tw
 import tilewright.aten
-from tilewright.bench.products import GemmShape, mid_sized_shapes, model_shapes
+from tilewright.bench.operators.products import GemmShape, mid_sized_shapes, model_shapes
 from tilewright.bench.runner import Data
 from tilewright.core import REGISTRY, InapplicableConstraint, Planner, Policy, Spec
 from tilewright.kernels.gemm import GemmConfig, Problem, as_pins, rank

@@ -25,11 +25,11 @@ from typing import Any
 import torch
 
 from tilewright.bench import runner
-from tilewright.bench.jobs import JOBS, Request
-from tilewright.bench.model_subjects import GEMMA3, QWEN3, QWEN3_8B, QWEN_MOE_12, Subject
+from tilewright.bench.models.jobs import JOBS, Request
+from tilewright.bench.models.subjects import GEMMA3, QWEN3, QWEN3_8B, QWEN_MOE_12, Subject
 from tilewright.bench.results import Results
 from tilewright.bench.rivals import UNFINISHED, why_not_timed
-from tilewright.bench.scoreboard_names import GROUP, LORA_SUBJECT, UNSLOTH_PLACES
+from tilewright.bench.scoreboard.names import GROUP, LORA_SUBJECT, UNSLOTH_PLACES
 from tilewright.runtime.ambient import without_cudnn_attention
 from tilewright.tuning.timing import wall_time
 

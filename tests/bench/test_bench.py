@@ -1,12 +1,14 @@
 import json
 from functools import partial
+from pkgutil import resolve_name
 
 import pytest
 import torch
 from rich.console import Console
 from support import DEVICE
 
-from tilewright.bench import output, runner, workloads
+from tilewright.bench import catalogue, output, runner
+from tilewright.bench.operators import workloads
 
 SMALL = runner.Data(DEVICE, shrink=128)  # over more rows, stock's CPU kernels lose bf16 weight gradients
 WORKLOADS = [w for group, members in workloads.WORKLOADS.items() if group != "widths" for w in members]
@@ -39,6 +41,11 @@ def test_the_table_leaves_unserved_rows_out_of_the_geomean():
         ["sum", "10.0", "10.0", "not", "served", "9.0"],
         ["geomean", "of", "2", "served", "4.00x"],
     ]
+
+
+def test_every_group_names_a_function():
+    for group in catalogue.GROUPS.values():
+        assert callable(resolve_name(f"tilewright.bench.{group.function}"))
 
 
 def test_json_and_chart(tmp_path):

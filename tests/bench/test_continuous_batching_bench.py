@@ -1,9 +1,10 @@
 import pytest
 from support import DEVICE
 
-from tilewright.bench import continuous_batching, rivals, runner
-from tilewright.bench.continuous_batching import Request
-from tilewright.bench.model_subjects import LLAMA
+from tilewright.bench import rivals, runner
+from tilewright.bench.models import continuous_batching
+from tilewright.bench.models.continuous_batching import Request
+from tilewright.bench.models.subjects import LLAMA
 
 pytest.importorskip("transformers")
 

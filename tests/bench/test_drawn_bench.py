@@ -6,7 +6,8 @@ from rich.console import Console
 from support import DEVICE
 
 from tilewright.aot import build
-from tilewright.bench import drawn, runner
+from tilewright.bench import runner
+from tilewright.bench.operators import drawn
 from tilewright.cli import bench as command
 from tilewright.targets import SM90
 from tilewright.tuning import timing

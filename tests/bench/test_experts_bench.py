@@ -4,7 +4,8 @@ from rich.console import Console
 from support import DEVICE, ON_GPU
 
 import tilewright as tw
-from tilewright.bench import experts, output, runner
+from tilewright.bench import output, runner
+from tilewright.bench.operators import experts
 from tilewright.tuning import timing
 
 SMALL = experts.LayerSizes("small", 64, 32, 4, 2, tokens=9)
@@ -26,7 +27,7 @@ def measure_small(monkeypatch, group, peers=()):
     return list(experts.measure(runner.Bench(group, peers=peers, device=DEVICE)))
 
 
-@pytest.mark.parametrize("group", experts.GROUPS)
+@pytest.mark.parametrize("group", experts.SUITES)
 def test_each_group_checks_out_when_small(group, untimed, monkeypatch):
     rows = measure_small(monkeypatch, group)
     assert tw.report().ran

@@ -3,7 +3,7 @@
 import pytest
 from support import DEVICE, current_device
 
-from tilewright.bench import fp8_training
+from tilewright.bench.models import fp8_training
 from tilewright.bench.runner import Bench, Row
 
 pytestmark = pytest.mark.skipif(not current_device().target.gemm.fp8_dtypes, reason="needs FP8")

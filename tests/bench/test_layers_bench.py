@@ -2,7 +2,8 @@ import torch
 from support import DEVICE, ON_GPU
 from support.layers import own_calls
 
-from tilewright.bench import layers, runner
+from tilewright.bench import runner
+from tilewright.bench.operators import layers
 from tilewright.tuning import timing
 
 
@@ -13,7 +14,7 @@ def test_every_layer_checks_out_when_small(monkeypatch, slow):
     monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
     monkeypatch.setattr(layers, "_TOKENS", (1, 2))
     calls = own_calls()
-    rows = list(layers.GROUPS["layers"](runner.Bench("layers", device=DEVICE, tiny=True)))
+    rows = list(layers.measure(runner.Bench("layers", device=DEVICE, tiny=True)))
     assert len(rows) == 20 and all(row.speedup > 0 and row.ours_peak_bytes for row in rows)
     assert [row.notes for row in rows if row.notes] == []
     assert all(set(row.peers_us) == {"compile", *["F.rms_norm"] * ("rms_norm" in row.name)} for row in rows)

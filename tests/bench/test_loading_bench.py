@@ -1,7 +1,7 @@
 import pytest
 from support import DEVICE
 
-from tilewright.bench import loading
+from tilewright.bench.models import loading
 from tilewright.bench.runner import Bench, Row
 
 pytest.importorskip("transformers")

@@ -10,10 +10,12 @@ from support import DEVICE
 from support.moe_models import tokens
 
 import tilewright as tw
-from tilewright.bench import fresh_process, model_training, models, rivals, runner, waiting
-from tilewright.bench.jobs import JOBS
-from tilewright.bench.model_subjects import LLAMA
-from tilewright.bench.models import Reference
+from tilewright.bench import fresh_process, rivals, runner
+from tilewright.bench.catalogue import FAMILIES, GROUPS
+from tilewright.bench.models import checks, decoding, training, waiting
+from tilewright.bench.models.checks import Reference
+from tilewright.bench.models.jobs import JOBS
+from tilewright.bench.models.subjects import LLAMA
 from tilewright.bench.runner import Bench
 from tilewright.cli import bench as command
 from tilewright.runtime.switch import current_settings
@@ -42,7 +44,7 @@ def untimed(monkeypatch, request):
 
 
 def _rows(group, **settings):
-    rows = list(command._GROUPS[group](Bench(group, "all", device=DEVICE, tiny=True, **settings)))
+    rows = list(GROUPS[group].measure(Bench(group, "all", device=DEVICE, tiny=True, **settings)))
     assert [row.error for row in rows if isinstance(row, runner.FailedRow)] == []
     assert all(row.stock_us > 0 and row.ours_us > 0 for row in rows)
     assert all(row.served or "wait=False" in row.name for row in rows)  # that may end before a kernel is ready
@@ -50,7 +52,7 @@ def _rows(group, **settings):
 
 
 @pytest.mark.filterwarnings("ignore:Tilewright.*batch")
-@pytest.mark.parametrize("group", [*command._MODEL_GROUPS, "changing-shapes", "architectures", "fine-tuning"])
+@pytest.mark.parametrize("group", [*FAMILIES["models"], "changing-shapes", "architectures", "fine-tuning"])
 @pytest.mark.share(1)
 def test_each_group_runs_when_tiny(group, untimed, request):
     if group in ("models-decode", "models-convergence", "changing-shapes", "architectures", "fine-tuning"):
@@ -104,14 +106,14 @@ def test_the_waiting_requests_are_seeded_left_padded_and_of_many_shapes():
 @pytest.mark.parametrize("place", [0, 1], ids=["loss", "gradient"])
 def test_a_result_scaled_by_three_quarters_is_never_timed(place):
     def step(model):
-        results = list(model_training._language_step(tokens(), model))
+        results = list(training._language_step(tokens(), model))
         if current_settings():
             results[place] = results[place] * 0.75
         return results
 
     model = LLAMA.build(DEVICE, tiny=True).train()
     with pytest.raises(runner.WrongResult, match=r"step: our result .* differs from float32 by 2\d"):
-        models.check_model(Bench("group", device=DEVICE), "step", model, step, "patch and enable")
+        checks.check_model(Bench("group", device=DEVICE), "step", model, step, "patch and enable")
 
 
 def test_the_check_allows_twice_stocks_error_and_sees_a_wrong_scale_under_any_noise():
@@ -137,7 +139,7 @@ def test_a_failure_costs_no_other_row_its_figures(monkeypatch):
         yield bench.attempt("second", lambda _, name: runner.Row(bench.group, name, 30.0, 10.0))
         raise MemoryError("no room for the next model")
 
-    monkeypatch.setitem(command._GROUPS, "models-decode", trials)
+    monkeypatch.setattr(decoding, "measure", trials)
     console = Console(record=True, width=120)
     rows, failures = command._run_group(console, "models-decode", "fast", [])
     assert [row.name for row in rows + failures] == ["second", "first", "its remaining rows"]

@@ -4,7 +4,8 @@ import sys
 from support import DEVICE, DryDevice, current_device, standing_in
 
 import tilewright as tw
-from tilewright.bench import overheads, runner
+from tilewright.bench import runner
+from tilewright.bench.operators import overheads
 
 
 def test_a_short_run_reaches_each_template_and_keeps_no_device_memory(monkeypatch):

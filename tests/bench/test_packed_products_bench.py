@@ -3,7 +3,7 @@
 from support import DEVICE
 
 import tilewright as tw
-from tilewright.bench import packed_products
+from tilewright.bench.operators import packed_products
 from tilewright.bench.runner import Bench
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import DEVICE
 
-from tilewright.bench import quantised, runner
+from tilewright.bench import runner
+from tilewright.bench.models import quantised
 from tilewright.tuning import timing
 
 pytest.importorskip("transformers")

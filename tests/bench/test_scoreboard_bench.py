@@ -9,20 +9,22 @@ import time_unsloth
 import torch
 from support import DEVICE
 
-from tilewright.bench import rivals, runner, scoreboard, scoreboard_output
-from tilewright.bench.model_subjects import QWEN3_30B, random_tokens
-from tilewright.bench.models import float32_reference, in_float32
+from tilewright.bench import rivals, runner
+from tilewright.bench.catalogue import Group
+from tilewright.bench.models.checks import float32_reference, in_float32
+from tilewright.bench.models.subjects import QWEN3_30B, random_tokens
 from tilewright.bench.results import Results
 from tilewright.bench.runner import Bench, FailedRow, Row
+from tilewright.bench.scoreboard import entries, output
 from tilewright.cli import bench as command
 
 pytest.importorskip("transformers")
-LLAMA, _, MOE, SERVING, PACKED, LORA, JOINED, ENCODER, RESNET = scoreboard.ENTRIES
+LLAMA, _, MOE, SERVING, PACKED, LORA, JOINED, ENCODER, RESNET = entries.ENTRIES
 WIN = Row("scoreboard", LLAMA, 14e3, 1e3, peers_us={"static": 4e3})
 LOSS = Row("scoreboard", LORA, 900e3, 400e3, peers_us={"compile": 300e3, "Liger": None}, notes={"Liger": "it broke"})
 
 
-@pytest.mark.parametrize("name", scoreboard.ENTRIES)
+@pytest.mark.parametrize("name", entries.ENTRIES)
 def test_each_job_is_checked_and_timed_when_tiny(name, monkeypatch, request):
     if name not in (LLAMA, PACKED, ENCODER):
         request.getfixturevalue("slow")
@@ -31,7 +33,7 @@ def test_each_job_is_checked_and_timed_when_tiny(name, monkeypatch, request):
     monkeypatch.setattr("transformers.integrations.flex_attention.WrappedFlexAttention._instance", None)
     monkeypatch.setitem(sys.modules, "liger_kernel", None)
     stored = []
-    (row,) = scoreboard.measure(Bench("scoreboard", "all", device=DEVICE, tiny=True, only=[name], store=stored.append))
+    (row,) = entries.measure(Bench("scoreboard", "all", device=DEVICE, tiny=True, only=[name], store=stored.append))
     assert isinstance(row, Row), row.error
     assert row.ours_us > 0 and len(stored) == len(row.peers_us) > 0
     for rival, us in row.peers_us.items():
@@ -67,7 +69,7 @@ def run(monkeypatch, tmp_path):
         def measure(bench):
             return (rivals.time_rivals(bench, Row(group, name, 8.0, 2.0), timers) for name, timers in jobs.items())
 
-        monkeypatch.setitem(command._GROUPS, group, measure)
+        monkeypatch.setattr(Group, "measure", staticmethod(measure))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card)
         monkeypatch.setattr(command, "_check_request", lambda *_: None)
         monkeypatch.setattr(runner, "ceilings", lambda: (1.0, 1.0))
@@ -119,7 +121,7 @@ def test_the_page_and_the_chart_show_a_loss_and_whatever_is_missing(tmp_path):
     page.write_text("No markers")
     with pytest.raises(ValueError, match="the page needs a line"):
         scoreboard_table.rewrite(file, page, chart)
-    page.write_text(f"Before\n{scoreboard_output.START}\nold\n{scoreboard_output.END}\nAfter\n")
+    page.write_text(f"Before\n{output.START}\nold\n{output.END}\nAfter\n")
     scoreboard_table.rewrite(file, page, chart)
     lines = page.read_text().replace("\N{MULTIPLICATION SIGN}", "x").splitlines()
     assert (lines[0], lines[-1]) == ("Before", "After") and "old" not in lines and "On one X1" in lines[3]

@@ -3,8 +3,9 @@ from itertools import count, islice
 import pytest
 from support import DEVICE, ON_GPU
 
-from tilewright.bench import runner, soak
-from tilewright.bench.model_subjects import LLAMA
+from tilewright.bench import runner
+from tilewright.bench.models import soak
+from tilewright.bench.models.subjects import LLAMA
 from tilewright.bench.runner import MIB, Bench
 
 pytest.importorskip("transformers")

@@ -5,8 +5,12 @@ import torch
 from support import DEVICE, ON_GPU, ours, standing_in
 
 import tilewright as tw
-from tilewright.bench import runner, vision_models, vision_operators
-from tilewright.bench.vision_subjects import SUBJECTS, Setting
+from tilewright.bench import runner
+from tilewright.bench.models import vision as vision_models
+from tilewright.bench.models.jobs import padded_batch
+from tilewright.bench.models.subjects import LLAMA
+from tilewright.bench.models.vision_subjects import SUBJECTS, Setting
+from tilewright.bench.operators import vision as vision_operators
 from tilewright.runtime.device import Device
 from tilewright.targets.detection import interpreting
 from tilewright.targets.vendors import VENDORS
@@ -51,14 +55,21 @@ def test_no_kernel_runs_but_ours(name, request):
     assert row.figures["launches of others' kernels"][1] == 0
 
 
+def sampled_logits():
+    model = LLAMA.build("cpu", tiny=True).float().eval()
+    options = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9, "max_new_tokens": 2, "pad_token_id": 0}
+    inputs = padded_batch([4, 3], model.config.vocab_size, left=True)
+    return lambda: model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True).logits[-1]
+
+
 @pytest.mark.skipif(ON_GPU, reason="the profiles are interpreted")
 @pytest.mark.parametrize("vendor", sorted(VENDORS))
-@pytest.mark.parametrize("name", ["ResNet-50", "ViT-B", "BERT-base", "UNet"])
+@pytest.mark.parametrize("name", ["ResNet-50", "ViT-B", "BERT-base", "UNet", "generate"])
 def test_a_vendors_grid_declines_nothing(name, vendor, request):
     if (name, vendor) != ("ResNet-50", "ascend") and not request.config.getoption("--every-sample"):
         pytest.skip("it runs with --every-sample")
-    training = SUBJECTS[name](Setting("cpu", tiny=True, dtype=torch.float32))
+    job = sampled_logits() if name == "generate" else SUBJECTS[name](Setting("cpu", True, torch.float32)).step
     with standing_in(Device(interpreting(VENDORS[vendor]))), ours():
         tw.report(reset=True)
-        assert training.step().isfinite()
+        assert job().isfinite().all()
     assert tw.report().ran and "grid" not in str(tw.report().reasons)

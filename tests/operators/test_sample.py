@@ -14,7 +14,7 @@ from support.layers import own_calls
 from support.sorting import sorting_as_on_a_gpu
 
 import tilewright as tw
-from tilewright.bench import sampler as bench
+from tilewright.bench.operators import sampler as bench
 from tilewright.core import Op
 from tilewright.kernels.sampler import planning
 from tilewright.operators import philox

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright.bench.jobs import JOBS
+from tilewright.bench.models.jobs import JOBS
 
 VARIANTS = {
     "stock": "stock",

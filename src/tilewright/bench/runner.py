@@ -21,7 +21,7 @@ from tilewright.runtime.switch import enabled
 from tilewright.tuning import timing
 from tilewright.tuning.timing import Timed
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 
 
 class WrongResult(RuntimeError):
@@ -79,7 +79,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Bench:
-    """One run of one group. Each module's GROUPS maps a group's name to a function from this to its rows."""
+    """One run of one group. A group is a function from this to its rows, and `catalogue` lists them."""
 
     group: str
     mode: Mode = "fast"

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from tilewright import startup
+from tilewright.bench import catalogue
 from tilewright.models.on_load import patch_on_load
 
 app = typer.Typer(
@@ -257,18 +258,15 @@ def bench(
     groups: Annotated[
         list[str] | None,
         typer.Argument(
-            help="pointwise, reductions, backward, gemm, swiglu, host, overheads; and only if named, widths, "
-            "scoreboard, soak, "
-            "products, attention, layers, delta-rule, sampler, endurance, drawn, waiting, changing-shapes, "
-            "architectures, fine-tuning, fp8-training, quantised, packed-products, loading, continuous-batching, "
-            "models (or one part: models-generate, -decode, -training, -startup, -convergence, -resnet), "
-            "experts (or one part: experts-forward, -training, -wall, -packed, -skewed)."
+            help=f"By default {', '.join(catalogue.DEFAULT)}. The others are "
+            f"{', '.join(name for name in catalogue.GROUPS if name not in catalogue.DEFAULT)}. "
+            f"The names {' and '.join(catalogue.FAMILIES)} each stand for the groups that start with them."
         ),
     ] = None,
     mode: ModeOption = Mode.fast,
     peer: Annotated[
         list[str] | None,
-        typer.Option(help="Add a column: compile, fla, flaggems, liger, torchao or triton_kernels. Repeatable."),
+        typer.Option(help=f"Add a column for one of {', '.join(catalogue.PEERS)}. Repeatable."),
     ] = None,
     json: Annotated[
         Path | None,

@@ -22,7 +22,7 @@ from support.moe_models import tokens
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
-from tilewright.bench.model_inference import captured_step
+from tilewright.bench.models.decoding import captured_step
 
 transformers = pytest.importorskip("transformers")
 LAYER = "model.layers.0"
