@@ -25,7 +25,7 @@ import tilewright as tw
 from tilewright.operators.fp8.product import Product
 from tilewright.operators.packed_linear import packed_linear
 from tilewright.operators.packed_weight import PackedWeight
-from tilewright.runtime.device import DEVICES, device_for
+from tilewright.runtime.device import DEVICES, current_device
 from tilewright.tuning.timing import synchronize
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -41,7 +41,7 @@ def ids(below: int, *shape: int) -> torch.Tensor:
 
 
 def has_warpgroups() -> bool:
-    return device_for(DEVICE, torch.cuda.current_device() if DEVICE == "cuda" else -1).target.has_warpgroups
+    return current_device(DEVICE).target.has_warpgroups
 
 
 def attention_in_gluon() -> None:

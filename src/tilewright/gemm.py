@@ -19,7 +19,7 @@ from tilewright.kernels.gemm.heuristics.ranking import rank_under
 from tilewright.kernels.gemm.matrices import LINES, in_vectors, layout_of, transposed
 from tilewright.kernels.gemm.problem import default_out_dtype
 from tilewright.runtime.ambient import current_pins, current_policy, pinned
-from tilewright.runtime.device import device_for
+from tilewright.runtime.device import current_device
 
 __all__ = ["GemmConfig", "InapplicableConstraint", "constraints", "plan"]
 
@@ -143,7 +143,7 @@ def _target(target: targets.Target | str | None) -> targets.Target:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return targets.SM90
-    return device_for(accelerator.type, torch.accelerator.current_device_index()).target
+    return current_device(accelerator.type).target
 
 
 def _dtype(name: str, dtype: object) -> torch.dtype:

@@ -9,8 +9,8 @@ from torch import Size
 
 from fuzzing.draw import Draw
 from fuzzing.rules import Arguments, rule
+from tilewright.core.layout import suggests_channels_last
 from tilewright.core.spec import spec_of
-from tilewright.kernels.movement.views import suggests_channels_last
 
 
 def _families(*patterns: str, ranks: tuple[int, ...]) -> list[str]:

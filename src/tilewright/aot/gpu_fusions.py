@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from tilewright.compat import below_autograd
 from tilewright.core.dtypes import HALVES, compute_dtype
+from tilewright.core.layout import suggests_channels_last
 from tilewright.core.spec import spec_of
-from tilewright.kernels.movement.views import suggests_channels_last
 from tilewright.kernels.random.planning import matches_pytorch
 from tilewright.targets import Target
 

@@ -12,13 +12,14 @@ from tilewright.aten.copies import convert
 from tilewright.aten.masks import masked_select, nonzero
 from tilewright.aten.selection import where
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, layout, op
+from tilewright.core.dtypes import INDEX_DTYPES
 from tilewright.core.layout import broadcast_shape, broadcast_strides, contiguous_strides, is_contiguous, like_strides
 from tilewright.core.spec import Shape
 from tilewright.kernels.movement import indexed
 from tilewright.kernels.movement.row_sums import sum_rows
-from tilewright.kernels.movement.views import scalar_for, view
 from tilewright.kernels.pointwise import Value, tiling
 from tilewright.kernels.pointwise.formula import InPlace, result_for
+from tilewright.kernels.views import scalar_for, view
 
 aten = torch.ops.aten
 
@@ -132,7 +133,7 @@ def _select(x: Spec, indices: Indices) -> tuple[indexed.Selection, slice]:
     given = [index for index in indices if index is not None]
     if not dims or len(indices) > len(x.shape):
         raise Decline("there are no indices, or more than dimensions")
-    if any([index.dtype not in indexed.INDEX_DTYPES for index in given]):
+    if any([index.dtype not in INDEX_DTYPES for index in given]):
         raise Decline("an index is not int64, int32 or bool")
     common = broadcast_shape(given)
     if common is None:

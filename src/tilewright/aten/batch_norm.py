@@ -17,19 +17,21 @@ from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
 from tilewright.core.layout import (
     contiguous_strides,
+    dense_strides,
     has_strides,
     is_contiguous,
     is_dense,
     like_strides,
     may_overlap_itself,
+    suggests_channels_last,
 )
 from tilewright.core.spec import Shape
 from tilewright.kernels.batch_norm import planning
 from tilewright.kernels.batch_norm.formulas import Backward, Forward
-from tilewright.kernels.movement.views import dense_strides, suggests_channels_last, view
 from tilewright.kernels.pointwise import Value, tiling
 from tilewright.kernels.pointwise.copying import contiguous, copy_bits, with_strides
 from tilewright.kernels.pointwise.formula import require_dtypes
+from tilewright.kernels.views import view
 
 aten = torch.ops.aten
 

@@ -9,11 +9,12 @@ import torch
 
 from tilewright.aten.copies import convert
 from tilewright.core import Decline, Planner, Spec, cdiv, dtypes, op
-from tilewright.kernels.movement import views
+from tilewright.core.layout import dense_strides, suggests_channels_last
+from tilewright.kernels import views
 from tilewright.kernels.movement.cat import launch_cat
-from tilewright.kernels.movement.views import view
 from tilewright.kernels.pointwise.copying import as_bits
 from tilewright.kernels.pointwise.formula import output_for, require_dtypes
+from tilewright.kernels.views import view
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ def cat(p: Planner, tensors: Sequence[Spec], dim: int, out: Spec | None = None) 
     if not shaped[0].shape:
         raise Decline("a 0-d tensor cannot be joined")
     dim = views.wrap_dim(dim, len(shaped[0].shape))
-    return _join(p, shaped, dim, _common_dtype(tensors), all(map(views.suggests_channels_last, tensors)), out)
+    return _join(p, shaped, dim, _common_dtype(tensors), all(map(suggests_channels_last, tensors)), out)
 
 
 @op(aten.stack.default, aten.stack.out)
@@ -40,7 +41,7 @@ def stack(p: Planner, tensors: Sequence[Spec], dim: int, out: Spec | None = None
         raise Decline("there is no tensor to join")
     dim = views.wrap_dim(dim, len(tensors[0].shape) + 1)
     pieces = [view(x, (*x.shape[:dim], 1, *x.shape[dim:]), (*x.strides[:dim], 1, *x.strides[dim:])) for x in tensors]
-    if all(map(views.suggests_channels_last, pieces if dim == len(tensors[0].shape) else tensors)):
+    if all(map(suggests_channels_last, pieces if dim == len(tensors[0].shape) else tensors)):
         raise Decline("PyTorch stacks channels-last tensors as a view of their cat")
     return _join(p, pieces, dim, _common_dtype(tensors), False, out)
 
@@ -62,7 +63,7 @@ def _join(
             raise Decline("the shapes differ outside the joined dimension")
         length += x.shape[dim]
     shape = (*before, length, *after)
-    strides = views.dense_strides(shape, channels_last)
+    strides = dense_strides(shape, channels_last)
     result = output_for(p, out, shape, dtype, strides)
     if result.dtype is not dtype:
         raise Decline("the output's dtype is not the result's")

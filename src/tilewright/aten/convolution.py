@@ -11,11 +11,11 @@ import torch
 from tilewright.aten.sums import SUM
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
+from tilewright.core.layout import dense_strides, suggests_channels_last
 from tilewright.core.spec import Shape
 from tilewright.kernels import reduction
 from tilewright.kernels.convolution import depthwise, fast_mode, implicit_gemm, pointwise
 from tilewright.kernels.convolution.geometry import Axis, Correlation
-from tilewright.kernels.movement.views import dense_strides, suggests_channels_last
 from tilewright.kernels.pointwise.copying import with_strides
 from tilewright.kernels.pointwise.formula import require_dtypes
 

@@ -10,9 +10,9 @@ import triton.language as tl
 from tilewright.aten.copies import empty_like
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
+from tilewright.core.layout import dense_strides, suggests_channels_last
 from tilewright.kernels import random
 from tilewright.kernels.lang.philox import words_below
-from tilewright.kernels.movement.views import dense_strides, suggests_channels_last
 from tilewright.kernels.pointwise import Mask, Param, Promote, Value, formula
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.random import Distribution, sources

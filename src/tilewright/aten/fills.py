@@ -17,9 +17,9 @@ from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang.casts import round_to
-from tilewright.kernels.movement.views import scalar_for
 from tilewright.kernels.pointwise import InPlace, Value, tiling
 from tilewright.kernels.pointwise.formula import output_for, require_dtypes
+from tilewright.kernels.views import checked_shape, scalar_for
 
 aten = torch.ops.aten
 
@@ -91,12 +91,6 @@ def _declare_constant(name: str, value: int) -> None:
 
 _declare_constant("zeros", 0)
 _declare_constant("ones", 1)
-
-
-def checked_shape(shape: Shape) -> Shape:
-    if any([size < 0 for size in shape]):
-        raise Decline("a size is negative")
-    return shape
 
 
 def _plan_eye(p: Planner, sides: list[int], dtype: torch.dtype, out: Spec | None = None) -> Spec:

@@ -16,12 +16,11 @@ from tilewright.aten.statistics import welford_state
 from tilewright.compat import GROUP_NORM_TAKES_ANY_STRIDES
 from tilewright.core import Decline, Planner, Scalar, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
-from tilewright.core.layout import contiguous_strides, is_contiguous
+from tilewright.core.layout import contiguous_strides, is_contiguous, suggests_channels_last
 from tilewright.core.spec import Shape
 from tilewright.kernels import reduction
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.lang import states
-from tilewright.kernels.movement.views import suggests_channels_last
 from tilewright.kernels.pointwise import Value, tiling
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.kernels.pointwise.formula import require_dtypes

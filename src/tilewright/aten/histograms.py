@@ -12,6 +12,7 @@ from tilewright.aten.copies import convert
 from tilewright.aten.extremes import as_range, min_and_max
 from tilewright.aten.fills import fill
 from tilewright.core import Decline, Planner, Scalar, Spec, dtypes, op
+from tilewright.core.dtypes import INDEX_DTYPES
 from tilewright.core.layout import is_contiguous, is_dense
 from tilewright.core.sizes import maximum
 from tilewright.kernels import reduction
@@ -46,7 +47,7 @@ def bincount(p: Planner, ids: Spec, weights: Spec | None, minlength: int) -> Spe
         return _count(p, p.empty((bins,), torch.int64), ids, ())
     dtype = torch.float32 if weights.dtype is torch.float32 else torch.float64
     sums = fill(p, p.empty((bins,), dtype), 0)
-    if ids.dtype not in indexed.INDEX_DTYPES:
+    if ids.dtype not in INDEX_DTYPES:
         ids = convert(p, p.empty(ids.shape, torch.int32), ids)
     if weights.dtype is not dtype:
         weights = convert(p, p.empty(ids.shape, dtype), weights)

@@ -15,10 +15,10 @@ from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
 from tilewright.core.layout import single_stride
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.movement import indexed
-from tilewright.kernels.movement.views import at_least_1d, scalar_for, view, wrap_dim
 from tilewright.kernels.pointwise import Value, formula
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.kernels.pointwise.formula import InPlace, require_dtypes, result_for
+from tilewright.kernels.views import at_least_1d, scalar_for, view, wrap_dim
 
 aten = torch.ops.aten
 

@@ -5,18 +5,16 @@ from __future__ import annotations
 import torch
 
 from tilewright.aten.copies import convert
-from tilewright.aten.fills import checked_shape
 from tilewright.core import Decline, Planner, Scalar, Spec, op
-from tilewright.core.dtypes import ALL
+from tilewright.core.dtypes import ALL, INDEX_DTYPES
 from tilewright.core.layout import broadcast_shape, broadcast_strides, broadcasts_to
 from tilewright.core.spec import Shape
 from tilewright.kernels import compaction, reduction
 from tilewright.kernels.hints import index_dtype
 from tilewright.kernels.lang import states
-from tilewright.kernels.movement.indexed import INDEX_DTYPES
-from tilewright.kernels.movement.views import flattened, view
 from tilewright.kernels.pointwise.formula import InPlace, require_dtypes, result_for
 from tilewright.kernels.reduction import Dims, Reduction, reduced_dims, reduced_shape
+from tilewright.kernels.views import checked_shape, flattened, view
 
 aten = torch.ops.aten
 

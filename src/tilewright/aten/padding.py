@@ -8,8 +8,8 @@ import torch
 
 from tilewright.core import Decline, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS, NUMERIC
+from tilewright.core.layout import suggests_channels_last
 from tilewright.core.spec import Shape
-from tilewright.kernels.movement.views import suggests_channels_last
 from tilewright.kernels.pointwise.copying import as_bits
 from tilewright.kernels.windows import borders, combiners, tiling
 from tilewright.kernels.windows.borders import PaddedAxis

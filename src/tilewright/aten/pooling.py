@@ -11,10 +11,10 @@ import torch
 
 from tilewright.core import Decline, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS, HALVES
-from tilewright.core.layout import is_contiguous
+from tilewright.core.layout import is_contiguous, suggests_channels_last
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import INT32_REACH, ZERO
-from tilewright.kernels.movement.views import suggests_channels_last, view
+from tilewright.kernels.views import view
 from tilewright.kernels.windows import pools, tiling
 from tilewright.kernels.windows.operands import dense_result, image_sizes, may_yield_to_atomics, require_like, resized
 from tilewright.kernels.windows.pools import Window

@@ -6,15 +6,15 @@ import torch
 
 from tilewright.aten.copies import convert
 from tilewright.core import Decline, Multiple, Number, Planner, Spec, op
-from tilewright.core.layout import contiguous_strides, is_dense, like_strides
+from tilewright.core.layout import contiguous_strides, dense_strides, is_dense, like_strides, suggests_channels_last
 from tilewright.core.spec import Shape
+from tilewright.kernels import views
 from tilewright.kernels.hints import INT32_REACH, needs_int64
-from tilewright.kernels.movement import views
 from tilewright.kernels.movement.masked_copy import tilewright_roll, tilewright_triangle, tilewright_window
-from tilewright.kernels.movement.views import replaced, view
 from tilewright.kernels.movement.walk import plan_walk
 from tilewright.kernels.pointwise.copying import as_bits, contiguous
 from tilewright.kernels.pointwise.formula import Destination, InPlace, result_for
+from tilewright.kernels.views import replaced, view
 
 aten = torch.ops.aten
 
@@ -36,7 +36,7 @@ def constant_pad_nd(p: Planner, x: Spec, pad: Shape, value: Number) -> Spec:
     if not margins:
         return convert(p, result_for(p, None, shape, x.dtype, like_strides(kept)), kept)
 
-    out = result_for(p, None, shape, x.dtype, views.dense_strides(shape, views.suggests_channels_last(x)))
+    out = result_for(p, None, shape, x.dtype, dense_strides(shape, suggests_channels_last(x)))
     fill = views.scalar_for(p, value, x.dtype)
     if 0 in kept.shape:
         return convert(p, out, fill)
@@ -76,7 +76,7 @@ def roll(p: Planner, x: Spec, shifts: Shape, dims: Shape) -> Spec:
     if len(shifts) != (len(dims) or 1) or (dims and not x.shape):
         raise Decline("the shifts are not one for each dimension")
     rolled = [views.wrap_dim(dim, len(x.shape)) for dim in dims]
-    if dims and p.target.device_type == "cpu" and views.suggests_channels_last(x):
+    if dims and p.target.device_type == "cpu" and suggests_channels_last(x):
         raise Decline("PyTorch's CPU kernel may keep a channels-last layout")
     out = result = result_for(p, None, x.shape, x.dtype)
     if 0 in x.shape:

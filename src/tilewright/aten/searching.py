@@ -15,11 +15,11 @@ from tilewright.core.layout import is_contiguous
 from tilewright.kernels.bounds import read_bound
 from tilewright.kernels.lang.casts import widen
 from tilewright.kernels.movement import indexed
-from tilewright.kernels.movement.views import flattened, scalar_for
 from tilewright.kernels.pointwise import Value, tiling
 from tilewright.kernels.pointwise.formula import require_dtypes, result_for
 from tilewright.kernels.search import bisect, launch_search
 from tilewright.kernels.sort import MAX_LENGTH, sort_along
+from tilewright.kernels.views import flattened, scalar_for
 
 aten = torch.ops.aten
 

@@ -7,15 +7,16 @@ import torch
 from tilewright.aten.comparison import ne
 from tilewright.aten.fills import fill
 from tilewright.core import Decline, Planner, Spec, dtypes, op
+from tilewright.core.dtypes import INDEX_DTYPES
 from tilewright.kernels import compaction
 from tilewright.kernels.bounds import read_bound
 from tilewright.kernels.movement import indexed
-from tilewright.kernels.movement.views import flattened, view
 from tilewright.kernels.pointwise import Value, formula
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.kernels.pointwise.formula import require_dtypes
 from tilewright.kernels.radix_sort.planning import MAX_TILE
 from tilewright.kernels.sort import MAX_LENGTH, sort_along
+from tilewright.kernels.views import flattened, view
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ def unique(p: Planner, x: Spec, _sorted: bool, with_inverse: bool, with_counts: 
         return _runs(p, x, x, None, with_inverse, with_counts)
     flat, bits = flattened(contiguous(p, x)), None
     # Ids seldom need more than two or three of the sort's passes, and the rest take longer than a sync does.
-    if x.dtype in indexed.INDEX_DTYPES and x.numel > MAX_TILE and (bound := read_bound(p, flat)):
+    if x.dtype in INDEX_DTYPES and x.numel > MAX_TILE and (bound := read_bound(p, flat)):
         bits = bound.bit_length()
     if p.policy.mode == "fast" and not (p.target.has_ptx and (bits or 64) <= _MAX_FAST_BITS):
         raise Decline("PyTorch is as quick, unless the values are ids that need few of the sort's passes")

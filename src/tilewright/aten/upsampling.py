@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from tilewright.aten.fills import checked_shape
 from tilewright.core import Decline, Planner, Spec, op
 from tilewright.core.dtypes import FLOATS, compute_dtype
+from tilewright.core.layout import suggests_channels_last
 from tilewright.core.spec import Shape
-from tilewright.kernels.movement.views import suggests_channels_last, view
 from tilewright.kernels.pointwise.copying import as_bits, copy_bits
+from tilewright.kernels.views import checked_shape, view
 from tilewright.kernels.windows import combiners, resampling, tiling
 from tilewright.kernels.windows.operands import dense_result, image_sizes, may_yield_to_atomics, require_like, resized
 from tilewright.kernels.windows.resampling import Resize

@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 BOOL = frozenset({torch.bool})
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 HALVES = frozenset({torch.float16, torch.bfloat16})
-FLOATS = HALVES | {torch.float32, torch.float64}
+UP_TO_FLOAT32 = HALVES | {torch.float32}
+FLOATS = UP_TO_FLOAT32 | {torch.float64}
 INTEGRAL = BOOL | INTEGERS
 NUMERIC = INTEGERS | FLOATS
 ALL = BOOL | NUMERIC
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 # PyTorch casts and fills these, but has next to no arithmetic for them.
 WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})

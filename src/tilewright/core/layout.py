@@ -10,8 +10,7 @@ import torch
 
 from tilewright.core.spec import Shape, Spec
 
-# Dimensions from the fastest to the slowest.
-_CHANNELS_LAST = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
+_CHANNELS_LAST_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 def cdiv(count: int, step: int) -> int:
@@ -81,7 +80,7 @@ def broadcast_shape(specs: Sequence[Spec]) -> Shape | None:
 
 
 def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
-    return len(shape) <= len(whole) and all([a == b or a == 1 for a, b in zip(shape[::-1], whole[::-1])])
+    return len(shape) <= len(whole) and all([a == 1 or a == b for a, b in zip(shape[::-1], whole[::-1])])
 
 
 def broadcast_strides(spec: Spec, shape: Shape) -> Shape:
@@ -108,7 +107,7 @@ def result_strides(shape: Shape, specs: Sequence[Spec], *, beside_numbers: bool 
         if all([has_strides(spec, contiguous) for spec in specs]) or 0 in shape:
             return contiguous
         if len(shape) == 4:
-            channels_last = strides_in_order(shape, _CHANNELS_LAST[torch.channels_last])
+            channels_last = dense_strides(shape, channels_last=True)
             if all([has_strides(spec, channels_last) for spec in specs]):
                 return channels_last
         if all([spec.strides == specs[0].strides for spec in specs]) and is_dense(specs[0]):
@@ -121,12 +120,34 @@ def like_strides(spec: Spec, memory_format: torch.memory_format | None = None) -
     """The strides that `torch.empty_like` gives, or None if the format does not suit the rank."""
     if memory_format is torch.contiguous_format:
         return contiguous_strides(spec.shape)
-    if memory_format in _CHANNELS_LAST:
-        order = _CHANNELS_LAST[memory_format]
-        return strides_in_order(spec.shape, order) if len(order) == len(spec.shape) else None
+    if memory_format in _CHANNELS_LAST_RANKS:
+        suits = len(spec.shape) == _CHANNELS_LAST_RANKS[memory_format]
+        return dense_strides(spec.shape, channels_last=True) if suits else None
     if is_dense(spec):
         return spec.strides
     return strides_in_order(spec.shape, _fastest_first(spec.shape, [spec]))
+
+
+def suggests_channels_last(x: Spec) -> bool:
+    """Whether ATen's `suggest_memory_format` would answer channels-last for `x`."""
+    if len(x.shape) not in (4, 5) or x.strides[1] == 0 or 0 in x.shape:
+        return False
+    span = 0
+    for dim in _channels_last_order(x.shape):
+        # An [N, 1, 1, 1] tensor fits either layout, and PyTorch calls it contiguous.
+        if x.strides[dim] < span or (dim == 0 and span == x.strides[1]):
+            return False
+        span = x.strides[dim] * x.shape[dim]
+    return True
+
+
+def dense_strides(shape: Shape, channels_last: bool) -> Shape:
+    return strides_in_order(shape, _channels_last_order(shape)) if channels_last else contiguous_strides(shape)
+
+
+def _channels_last_order(shape: Shape) -> Shape:
+    """The dimensions from the fastest to the slowest."""
+    return 1, *range(len(shape) - 1, 1, -1), 0
 
 
 def merge_dimensions(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[Shape]]:

@@ -15,7 +15,7 @@ from tilewright.core.layout import merge_dimensions
 from tilewright.core.spec import ALIGNMENT, Shape, new_record
 from tilewright.kernels.hints import ONE, reach
 from tilewright.kernels.lang.indexing import offset_of, unravel
-from tilewright.kernels.movement.views import wrap_dim
+from tilewright.kernels.views import wrap_dim
 
 _INT32_REACH = 2**30  # lower than elsewhere, since a scan's last segment may end far past the end of its line
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import FLOATS
+from tilewright.core.dtypes import FLOATS, INDEX_DTYPES, UP_TO_FLOAT32
 from tilewright.kernels import attention as kernels
-from tilewright.operators.checks import INDEX_DTYPES, UP_TO_FLOAT32, autocast, described, require_tensors
+from tilewright.operators.checks import autocast, described, require_tensors
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.plain_attention import plain_attention
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
+from tilewright.core.dtypes import UP_TO_FLOAT32
 from tilewright.kernels.attention import AttentionProblem, heads_inside
 from tilewright.kernels.decode import attention as kernel
 from tilewright.kernels.decode.cache import UNUSED_ROW, Cache, Table
 from tilewright.kernels.decode.norm import norm_of
-from tilewright.operators.checks import UP_TO_FLOAT32
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike, Written
 from tilewright.operators.plain_attention import plain_attention
 from tilewright.operators.rms_norm import Cast, RmsNorm

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import compute_dtype
+from tilewright.core.dtypes import INDEX_DTYPES, compute_dtype
 from tilewright.kernels import causal_conv as kernels
 from tilewright.operators.checks import (
-    INDEX_DTYPES,
     autocast,
     described,
     in_places,

@@ -8,11 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.core.dtypes import FLOATS, HALVES, compute_dtype, short_name
+from tilewright.core.dtypes import FLOATS, UP_TO_FLOAT32, compute_dtype, short_name
 from tilewright.operators.tape import taped
-
-UP_TO_FLOAT32 = HALVES | {torch.float32}
-INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def described(x: Any) -> str:

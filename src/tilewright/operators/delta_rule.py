@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tilewright.compat import is_any_autocast_enabled
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import compute_dtype
+from tilewright.core.dtypes import UP_TO_FLOAT32, compute_dtype
 from tilewright.kernels import delta_rule as kernels
-from tilewright.operators.checks import UP_TO_FLOAT32, autocast, described, require_floats, require_same_shape
+from tilewright.operators.checks import autocast, described, require_floats, require_same_shape
 from tilewright.operators.define import Case, Declaration, Gradients, Output, Sampler, TensorLike
 from tilewright.operators.documents import require_cu_seqlens, sample_cu_seqlens
 

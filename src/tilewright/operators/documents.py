@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.core.dtypes import INDEX_DTYPES
 from tilewright.operators.cases import Sampler
-from tilewright.operators.checks import INDEX_DTYPES, described
+from tilewright.operators.checks import described
 
 
 def require_cu_seqlens(cu_seqlens: Any, batch: int) -> None:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import compute_dtype
+from tilewright.core.dtypes import UP_TO_FLOAT32, compute_dtype
 from tilewright.kernels import lora as kernels
-from tilewright.operators.checks import UP_TO_FLOAT32, described
+from tilewright.operators.checks import described
 from tilewright.operators.define import Declaration, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.derivatives import reference_gradients
 from tilewright.operators.dropout_masks import reference_kept

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
+from tilewright.core.dtypes import UP_TO_FLOAT32
 from tilewright.kernels import gemm
 from tilewright.kernels.gemm.folding import Folding
 from tilewright.kernels.gemm.matrices import as_matrices
 from tilewright.kernels.gemm.unpack import unpack_into
 from tilewright.operators.activations import GATED
-from tilewright.operators.checks import UP_TO_FLOAT32, autocast, described
+from tilewright.operators.checks import autocast, described
 from tilewright.operators.define import PRODUCT, Case, Declaration, Gradients, Output, Sampler, TensorLike
 from tilewright.operators.packed_samples import FORMAT_UNITS, sample_packed
 from tilewright.operators.packed_weight import PackedWeight, as_given, blocking_of, gemm_operand

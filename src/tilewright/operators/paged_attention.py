@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec, cdiv
+from tilewright.core.dtypes import INDEX_DTYPES, UP_TO_FLOAT32
 from tilewright.kernels import attention as kernels
 from tilewright.operators.attention import check_softcap_and_sinks
-from tilewright.operators.checks import INDEX_DTYPES, UP_TO_FLOAT32, described
+from tilewright.operators.checks import described
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike, WrittenList
 from tilewright.operators.plain_attention import plain_attention
 

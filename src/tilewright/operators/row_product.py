@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tilewright.core import Decline, Planner, Spec, cdiv
-from tilewright.core.dtypes import HALVES
+from tilewright.core.dtypes import HALVES, UP_TO_FLOAT32
 from tilewright.core.layout import is_contiguous
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels.decode import few_rows, packed_few_rows, packed_row_product
 from tilewright.kernels.decode import row_product as kernel
 from tilewright.kernels.decode.norm import Norm, norm_of
 from tilewright.kernels.gemm import Packed, activations
-from tilewright.operators.checks import UP_TO_FLOAT32, described
+from tilewright.operators.checks import described
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike
 from tilewright.operators.packed_linear import PackedLayers, sample_layer
 from tilewright.operators.packed_weight import LEAST_GROUP, blocking_of, gemm_operand

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import short_name
+from tilewright.core.dtypes import UP_TO_FLOAT32, short_name
 from tilewright.core.layout import is_contiguous
 from tilewright.kernels import sampler
 from tilewright.kernels.lang.philox import PhiloxState
 from tilewright.operators import philox
-from tilewright.operators.checks import UP_TO_FLOAT32, described, require_tensors
+from tilewright.operators.checks import described, require_tensors
 from tilewright.operators.define import Case, Declaration, Output, Sampler, ScalarLike, TensorLike
 from tilewright.operators.tracing import is_traced
 

@@ -20,7 +20,7 @@ from tilewright.bench import output, runner
 from tilewright.bench.runner import Bench, FailedRow, Row
 from tilewright.core.dtypes import short_name
 from tilewright.core.policy import Mode
-from tilewright.runtime.device import device_for
+from tilewright.runtime.device import current_device
 from tilewright.targets import Target
 from tilewright.tuning import timing
 from tilewright.tuning.timing import Timed
@@ -263,7 +263,7 @@ def cases(seed: int, tiny: bool = False) -> list[Case]:
 def measure(bench: Bench) -> Iterator[Row | FailedRow]:
     wanted = [case for case in cases(bench.seed, bench.tiny) if bench.wants(case.name)]
     if bench.device != "cpu":
-        compile_ahead(wanted, device_for(bench.device, torch.accelerator.current_device_index()).target, bench.mode)
+        compile_ahead(wanted, current_device(bench.device).target, bench.mode)
     for case in wanted:
         yield bench.attempt(case.name, _row, case)
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.core import Spec
-from tilewright.core.dtypes import FLOATS, HALVES, short_name
+from tilewright.core.dtypes import FLOATS, UP_TO_FLOAT32, short_name
+from tilewright.core.layout import broadcasts_to
 from tilewright.core.sizes import minimum
 from tilewright.core.spec import Shape
 
@@ -15,7 +16,6 @@ LARGEST_DEPTH = 512
 _LARGEST_KEY_DEPTH = 576  # MLA's absorbed keys: its 512 values and 64 more for the position
 # Between these, both the cap and the scale divided by it are normal float32 numbers.
 _LEAST_CAP, _NO_CAP = 2.0**-60, 2.0**100
-_DTYPES = HALVES | {torch.float32}
 
 
 class Sizes(NamedTuple):
@@ -71,8 +71,8 @@ def fault_in(q: Any, k: Any, v: Any, mask: Any) -> str | None:
     """Return why the kernels cannot take these tensors or Specs, or None. Declines are counted by it, so no sizes."""
     if any([len(x.shape) != 4 for x in (q, k, v)]):
         return "q, k and v must be [batch, heads, length, head size]"
-    if q.dtype not in _DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
-        return f"q, k and v must share a dtype of {', '.join(sorted(map(short_name, _DTYPES)))}"
+    if q.dtype not in UP_TO_FLOAT32 or k.dtype != q.dtype or v.dtype != q.dtype:
+        return f"q, k and v must share a dtype of {', '.join(sorted(map(short_name, UP_TO_FLOAT32)))}"
     if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3] or k.shape[:3] != v.shape[:3]:
         return "k must have q's batch and head size, and v's batch, heads and length"
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
@@ -82,8 +82,7 @@ def fault_in(q: Any, k: Any, v: Any, mask: Any) -> str | None:
     if mask is not None:
         if mask.dtype is not torch.bool and mask.dtype not in FLOATS:
             return "the mask must be bool or floating point"
-        scores = (*q.shape[:3], k.shape[2])
-        if len(mask.shape) > 4 or any([a != 1 and a != b for a, b in zip(mask.shape[::-1], scores[::-1])]):
+        if not broadcasts_to(mask.shape, (*q.shape[:3], k.shape[2])):
             return "the mask must broadcast to [batch, heads, queries, keys]"
     return None
 

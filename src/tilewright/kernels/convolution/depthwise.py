@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright.core import Multiple, Planner, Spec, are_multiples, cdiv
 from tilewright.core.dtypes import compute_dtype
-from tilewright.core.layout import strides_in_order
+from tilewright.core.layout import dense_strides, strides_in_order
 from tilewright.core.sizes import maximum, minimum
 from tilewright.core.spec import ALIGNMENT
 from tilewright.kernels import reduction
@@ -23,7 +23,6 @@ from tilewright.kernels.convolution.depthwise_kernels import (
 from tilewright.kernels.convolution.geometry import Correlation, phases
 from tilewright.kernels.hints import ONE, ZERO
 from tilewright.kernels.lang.grid import launch_tiles
-from tilewright.kernels.movement.views import dense_strides
 from tilewright.kernels.pointwise import tiling
 from tilewright.kernels.pointwise.copying import contiguous, copy, with_strides
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from tilewright.core import Planner, Scalar, Spec, cdiv
 from tilewright.core.dtypes import compute_dtype
-from tilewright.kernels.movement.views import replaced
 from tilewright.kernels.pointwise import tiling
 from tilewright.kernels.pointwise.copying import copy
+from tilewright.kernels.views import replaced
 
 
 class Axis(NamedTuple):

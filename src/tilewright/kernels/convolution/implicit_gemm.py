@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from math import prod
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.core.layout import has_strides
+from tilewright.core.layout import dense_strides, has_strides
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels import gemm
 from tilewright.kernels.convolution.geometry import Correlation, fill, phases
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.windows import Coordinate, Windows, block
-from tilewright.kernels.movement.views import dense_strides, replaced
 from tilewright.kernels.pointwise.copying import copy_bits, with_strides
+from tilewright.kernels.views import replaced
 
 _NARROW_LOAD = 8  # bytes. An image of a few channels is padded to so many, and not to a whole vector
 

@@ -14,8 +14,8 @@ from tilewright.kernels.gemm.packed import Packed, PackedOperand
 from tilewright.kernels.gemm.problem import Layout
 from tilewright.kernels.gemm.windows import Block, WindowOperand, Windows
 from tilewright.kernels.hints import ONE
-from tilewright.kernels.movement.views import view
 from tilewright.kernels.pointwise.copying import copy_bits
+from tilewright.kernels.views import view
 
 LINES, K = 1, 2
 

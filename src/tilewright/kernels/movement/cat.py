@@ -14,8 +14,8 @@ from tilewright.kernels.hints import INT32_REACH, needs_int64, next_power_of_2
 from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of
-from tilewright.kernels.movement.views import replaced
 from tilewright.kernels.movement.walk import lanes, locate, plan_walk
+from tilewright.kernels.views import replaced
 
 
 @triton.jit

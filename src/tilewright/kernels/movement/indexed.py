@@ -18,11 +18,10 @@ from tilewright.kernels.lang.dependent_launch import wait_for_predecessor
 from tilewright.kernels.lang.grid import nth_tile, program_tiles
 from tilewright.kernels.lang.indexing import offset_of
 from tilewright.kernels.movement import atomics
-from tilewright.kernels.movement.views import replaced, view
 from tilewright.kernels.movement.walk import Walk, lanes, locate, plan_walk
 from tilewright.kernels.pointwise.copying import as_bits
+from tilewright.kernels.views import replaced, view
 
-INDEX_DTYPES = (torch.int64, torch.int32)
 _ATOMIC_DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
 
 
@@ -199,7 +198,7 @@ def _launch_scatter(p: Planner, selection: Selection, source: Spec | Scalar, sca
 def has_work(selection: Selection) -> bool:
     """Whether anything is selected. Declines bad index dtypes, and indices that no launch would bounds-check."""
     for index in selection.indices:
-        if index.dtype not in INDEX_DTYPES:
+        if index.dtype not in dtypes.INDEX_DTYPES:
             raise Decline("an index is a mask, or is neither int64 nor int32")
     if 0 not in selection.shape and 0 not in selection.table.shape:
         return True

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from tilewright.core import Decline, Multiple, Planner, Spec, are_multiples, cdiv
-from tilewright.core.layout import has_strides, single_stride
+from tilewright.core.layout import dense_strides, has_strides, single_stride, suggests_channels_last
 from tilewright.core.sizes import maximum, minimum
 from tilewright.core.spec import Shape
 from tilewright.kernels.hints import ONE, index_dtype
-from tilewright.kernels.movement.views import dense_strides, suggests_channels_last, view
 from tilewright.kernels.pointwise.copying import copy_bits
+from tilewright.kernels.views import view
 from tilewright.kernels.windows.combiners import Combiner
 from tilewright.kernels.windows.kernel import windows
 from tilewright.kernels.windows.periods import Period, tables

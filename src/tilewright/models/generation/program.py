@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tilewright.compat import OpOverload, TorchDispatchMode, disable_autocast, schema_of, storage_id
+from tilewright.core.op import is_view
 from tilewright.models.patch.serving import PLAIN_TYPES
 from tilewright.operators.define import DECLARED, Declaration
 from tilewright.operators.library import tensors_in
@@ -151,7 +152,7 @@ class Recorder(TorchDispatchMode):
         tensors = tensors_in([*args, *kwargs.values()])
         if odd := next((type(x) for x in tensors if type(x) not in PLAIN_TYPES or x.is_conj() or x.is_neg()), None):
             raise Unreplayable(f"its decode step uses a {odd.__name__} that is not plain memory")
-        if op.is_view or torch.Tag.inplace_view in op.tags:
+        if is_view(op):
             return op(*args, **kwargs)
         for x in _written(op, args, kwargs):
             if storage_id(x) not in self._writable and storage_id(x) not in self.program.creators:

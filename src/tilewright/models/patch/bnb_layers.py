@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.compat import disable_torch_function, has_dispatch_modes, outside_modes, tensor_id
+from tilewright.core.dtypes import UP_TO_FLOAT32
 from tilewright.kernels.gemm.formats import NF4_VALUES, OUTER_GROUP
 from tilewright.models.patch.probing.dependencies import is_from
 from tilewright.models.patch.probing.probe import Mismatch, agree
 from tilewright.models.patch.probing.recognizer import in_isolation
 from tilewright.models.patch.serving import PLAIN_TYPES, writes_to
-from tilewright.operators.checks import UP_TO_FLOAT32, ambient_autocast_dtype
+from tilewright.operators.checks import ambient_autocast_dtype
 from tilewright.operators.packed_weight import LEAST_GROUP, PackedWeight
 
 HOME = "bitsandbytes.nn.modules"

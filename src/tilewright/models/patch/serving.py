@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tilewright.compat import is_intercepted, write_count
-from tilewright.operators.checks import UP_TO_FLOAT32
+from tilewright.core.dtypes import UP_TO_FLOAT32
 from tilewright.runtime.device import DEVICES, device_for
 from tilewright.runtime.module_calls import note_fused, note_stock
 from tilewright.runtime.switch import current_settings

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec, cdiv
-from tilewright.core.dtypes import compute_dtype
+from tilewright.core.dtypes import UP_TO_FLOAT32, compute_dtype
 from tilewright.kernels import mlp_activations
 from tilewright.kernels.fp8 import planning, prologues
 from tilewright.kernels.fp8.planning import BLOCK, Destination, Prologue
 from tilewright.kernels.gemm.matrices import as_matrices
 from tilewright.kernels.pointwise.copying import contiguous
 from tilewright.operators.activations import GATED, MLP_ACTIVATIONS
-from tilewright.operators.checks import UP_TO_FLOAT32, described, require_same_shape
+from tilewright.operators.checks import described, require_same_shape
 from tilewright.operators.define import Case, Declaration, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.derivatives import reference_gradients
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import short_name
+from tilewright.core.dtypes import UP_TO_FLOAT32, short_name
 from tilewright.kernels import gemm
 from tilewright.kernels.gemm import Grouping, Groups, Packed
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.scatter import NO_SCATTER
-from tilewright.operators.checks import UP_TO_FLOAT32, described
+from tilewright.operators.checks import described
 from tilewright.operators.define import Output, Sampler
 from tilewright.operators.moe.packed import Weights
 from tilewright.operators.moe.sort import check_expert_count

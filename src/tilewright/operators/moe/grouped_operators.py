@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
-from tilewright.core.dtypes import FLOATS, short_name
+from tilewright.core.dtypes import FLOATS, INDEX_DTYPES, short_name
 from tilewright.core.layout import is_contiguous
 from tilewright.kernels import gemm
 from tilewright.kernels.experts import gradients
@@ -22,7 +22,7 @@ from tilewright.kernels.gemm.matrices import as_matrices, transposed
 from tilewright.kernels.gemm.scatter import NO_SCATTER, as_column, gather_rows
 from tilewright.kernels.pointwise.copying import contiguous, copy_bits
 from tilewright.operators.activations import plain_activation, require_backward, sample_activation
-from tilewright.operators.checks import INDEX_DTYPES, described
+from tilewright.operators.checks import described
 from tilewright.operators.define import PRODUCT, Case, Declaration, Gradients, Output, Sampler, SymInt, TensorLike
 from tilewright.operators.moe.expert_weights import ExpertWeights, check_options, sample_format, weight_gradient
 from tilewright.operators.moe.sort import SortSlots, sample_ids

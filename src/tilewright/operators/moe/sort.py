@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from tilewright.core import Planner, Spec
+from tilewright.core.dtypes import INDEX_DTYPES
 from tilewright.kernels.experts import sort as sort_kernels
 from tilewright.kernels.experts.sort import MOST_EXPERTS, SortedSlots
-from tilewright.operators.checks import INDEX_DTYPES, described
+from tilewright.operators.checks import described
 from tilewright.operators.define import Declaration, Output, Sampler, SymInt, TensorLike
 
 

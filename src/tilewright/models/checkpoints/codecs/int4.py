@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tilewright.core import cdiv
+from tilewright.core.dtypes import INDEX_DTYPES, UP_TO_FLOAT32
 from tilewright.models.checkpoints.codecs.base import Pieces, regrid
 from tilewright.models.checkpoints.stored import Stored
-from tilewright.operators.checks import INDEX_DTYPES, UP_TO_FLOAT32
 from tilewright.operators.packed_weight import LEAST_GROUP, PackedWeight, blocking_of
 
 _WORDS = [torch.int32]

@@ -1,11 +1,10 @@
-"""Views of specs, and argument checks that the data-movement operators share."""
+"""Views of specs, and argument checks that many planners share."""
 
 from __future__ import annotations
 
 import torch
 
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes
-from tilewright.core.layout import contiguous_strides, strides_in_order
 from tilewright.core.spec import Shape, new_record
 
 
@@ -27,26 +26,10 @@ def replaced(values: Shape, dim: int, *new: int) -> Shape:
     return values[:dim] + new + values[dim + 1 :]
 
 
-def suggests_channels_last(x: Spec) -> bool:
-    """Whether ATen's `suggest_memory_format` would answer channels-last for `x`."""
-    if len(x.shape) not in (4, 5) or x.strides[1] == 0 or 0 in x.shape:
-        return False
-    span = 0
-    for dim in _channels_last_order(x.shape):
-        # An [N, 1, 1, 1] tensor fits either layout, and PyTorch calls it contiguous.
-        if x.strides[dim] < span or (dim == 0 and span == x.strides[1]):
-            return False
-        span = x.strides[dim] * x.shape[dim]
-    return True
-
-
-def dense_strides(shape: Shape, channels_last: bool) -> Shape:
-    return strides_in_order(shape, _channels_last_order(shape)) if channels_last else contiguous_strides(shape)
-
-
-def _channels_last_order(shape: Shape) -> Shape:
-    """The dimensions from the fastest to the slowest."""
-    return 1, *range(len(shape) - 1, 1, -1), 0
+def checked_shape(shape: Shape) -> Shape:
+    if any([size < 0 for size in shape]):
+        raise Decline("a size is negative")
+    return shape
 
 
 def wrap_dim(dim: int, rank: int) -> int:
