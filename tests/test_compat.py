@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support import torchscript
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -174,14 +175,14 @@ def in_backward(module, x):
     ("question", "run"),
     [
         (compat.is_functorch_active, lambda module, x: torch.vmap(module)(x)),
-        (compat.is_jit_tracing, lambda module, x: torch.jit.trace(module, x, check_trace=False)),
+        (compat.is_jit_tracing, lambda module, x: torchscript.trace(module, x, check_trace=False)),
         (compat.is_tracing_by_dispatch, lambda module, x: make_fx(module)(x)),
         (compat.is_tracing_by_dispatch, lambda module, x: make_fx(module, pre_dispatch=True)(x)),
         (compat.is_tracing_by_dispatch, in_a_fake_mode),
         (compat.has_dispatch_modes, in_a_fake_mode),
         (compat.is_forward_ad_active, in_dual_level),
         (compat.is_transformed, lambda module, x: torch.vmap(module)(x)),
-        (compat.is_transformed, lambda module, x: torch.jit.trace(module, x, check_trace=False)),
+        (compat.is_transformed, lambda module, x: torchscript.trace(module, x, check_trace=False)),
         (compat.is_transformed, in_dual_level),
         (compat.current_autograd_node, in_backward),
     ],

@@ -138,9 +138,12 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
+def _read_exporting_flag() -> bool:
     return torch.compiler._is_exporting_flag
+
+
+# In torch 2.11 the public function is true under torch.compile as well, and torch 2.16 has no flag.
+is_exporting = torch.compiler.is_exporting if torch.__version__ >= "2.13.0.dev" else _read_exporting_flag
 
 
 def has_dispatch_modes() -> bool:

@@ -9,7 +9,7 @@ import declared_cases
 import pytest
 import torch
 from gallery import plain
-from support import DEVICE, Calling, randn
+from support import DEVICE, Calling, randn, torchscript
 from support.families import assert_close, twins
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -24,9 +24,9 @@ DIFFERENTIABLE = {op.name: op for op in DECLARED.values() if op.declaration.has(
 
 def saved_trace(function, examples):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.trace(function, examples, check_trace=False), file)
+    torchscript.save(torchscript.trace(function, examples, check_trace=False), file)
     file.seek(0)
-    return torch.jit.load(file)
+    return torchscript.load(file)
 
 
 RECORDERS = {
@@ -142,7 +142,7 @@ def test_the_first_use_may_be_inside_jit_trace():
     script = f"""
 import torch, tilewright as tw
 x = torch.ones(4, device="{DEVICE}")
-torch.jit.trace(lambda x: x + tw.nn.swiglu(x, x), x)(x.requires_grad_()).sum().backward()
+torch.jit._trace.trace(lambda x: x + tw.nn.swiglu(x, x), x)(x.requires_grad_()).sum().backward()
 assert (x.grad - 2.6587).abs().max() < 1e-4
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -90,11 +90,14 @@ def meta_twin(model: nn.Module) -> nn.Module:
     for weight in [x for x in quantised if getattr(x, "quant_state", None)]:
         copied = copies[id(weight)] = weight_on_meta(weight, dry_run.on_meta)
         copies[id(weight.quant_state)] = copied.quant_state
-    for table in chain.from_iterable(map(hook_tables, model.modules())):
-        copies |= {id(hook): _do_nothing for hook in table.values() if not _is_stock(hook)}
+    hooks = [hook for module in model.modules() for table in hook_tables(module) for hook in table.values()]
+    silenced = {id(hook): hook for hook in hooks if not _is_stock(hook)}
+    copies |= silenced  # a hook may be bound to an object that cannot be copied
     with _CopiesToMeta():
         twin = copy.deepcopy(model, copies)
         for module, copied in zip(model.modules(), twin.modules()):
+            for table in hook_tables(copied):
+                table.update({key: _do_nothing for key, hook in table.items() if id(hook) in silenced})
             # Functions are not copied, so one such as `torch.compile(model.forward)` would run the real model.
             if inspect.isfunction(forward := vars(module).get("forward")) and copied.forward is forward:
                 if not _is_bound(method := inspect.unwrap(forward, stop=_is_bound)):

@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, ON_GPU, ours
+from support import DEVICE, ON_GPU, ours, torchscript
 from support.families import (
     assert_close,
     assert_no_worse,
@@ -204,7 +204,7 @@ def test_float64_and_function_transforms_are_stock():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_trace_is_stock():
     mlp, x = twins()[0].get_submodule(f"{LAYER}.mlp"), torch.randn(3, 32, device=DEVICE)
-    traced = torch.jit.trace(mlp, x, check_trace=False)
+    traced = torchscript.trace(mlp, x, check_trace=False)
     assert not layers_that_ran()
     assert_close(traced(x), mlp(x))
 
