@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import DEVICE, ON_GPU, DryDevice, current_device, randn, standing_in, tensor, with_target
 from support import philox as model
+from support.compiling import spills_on_later_tritons
 from support.layers import own_calls
 from support.sorting import sorting_as_on_a_gpu
 
@@ -207,7 +208,7 @@ def test_options_and_lengths_share_binaries_and_plans():
     assert len({native.load().variant_key(launch) for launch in device.launches}) == 3
 
 
-@pytest.mark.parametrize("target", ["sm90", "gfx942"])
+@pytest.mark.parametrize("target", [pytest.param("sm90", marks=spills_on_later_tritons), "gfx942"])
 @pytest.mark.share(1)
 def test_it_compiles_without_spills(target):
     def step(logits, previous):

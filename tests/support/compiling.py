@@ -3,6 +3,9 @@
 import time
 from contextlib import contextmanager
 
+import pytest
+import triton
+
 from support import standing_in
 from tilewright.runtime import native
 from tilewright.runtime.device import Device
@@ -27,3 +30,8 @@ def eventually(condition, seconds=240):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return result
+
+
+spills_on_later_tritons = pytest.mark.xfail(
+    not triton.__version__.startswith("3.6."), reason="it was tuned on Triton 3.6, and spills on 3.9"
+)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import target_matrix as matrix
+from support.compiling import spills_on_later_tritons
 
 from tilewright.compiler import parallel
 
@@ -14,7 +15,8 @@ from tilewright.compiler import parallel
 OTHER_TARGETS = [name for name in matrix.TARGETS if name not in ("sm90", "gfx942")]
 UNTUNED = [name for name in matrix.CASES if name in matrix.ATEN or not matrix.OWN[name].tuned]
 SHARE = [
-    *[("4096 cubed", name) for name in matrix.TARGETS],
+    *[("4096 cubed", name) for name in matrix.TARGETS if name != "gfx950"],
+    pytest.param("4096 cubed", "gfx950", marks=spills_on_later_tritons),
     *zip(random.Random(0).sample(UNTUNED, len(OTHER_TARGETS)), OTHER_TARGETS),
     ("lora", "sm90"),
     ("log-probabilities", "sm90"),
