@@ -11,7 +11,7 @@ from support.compare import assert_agrees, in_float64
 from torch.nn.functional import ScalingType
 
 from tilewright.aot import dry_run
-from tilewright.core import Policy
+from tilewright.core import REGISTRY, Policy
 from tilewright.targets import SM90
 
 FP8 = torch.float8_e4m3fn
@@ -65,12 +65,15 @@ def test_a_float32_result_of_16_bit_operands(name):
     if ON_GPU:
         result = served(product, *tensors, out_dtype=torch.float32)
         torch.testing.assert_close(result, product(*in_float64(tensors)).float(), rtol=1e-5, atol=1e-4)
+    elif name == "addmm.dtype" and torch.__version__ < "2.13":
+        pytest.skip("PyTorch's own meta kernel raises")
     else:
         (call,) = dry_run.calls_of(lambda: product(*tensors, out_dtype=torch.float32), SM90, Policy("all"))
         assert call.op == name and dry_run.plan(call, SM90).plan.results[0].dtype is torch.float32
 
 
 @needs_fp8
+@pytest.mark.skipif(not REGISTRY["_scaled_mm_v2"].runs_on(DEVICE), reason="torch 2.11 has it only on a GPU")
 @pytest.mark.parametrize("recipe", ["TensorWise", "RowWise", "BlockWise1x128"])
 def test_scaled_mm_by_recipe(recipe):
     m, n, k = 20, 144, 256
