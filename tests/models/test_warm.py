@@ -186,7 +186,7 @@ def test_the_command_warms_a_workload_at_other_sizes_too(built, tmp_path):
         torch.empty(100, 1024).neg()
     RECORDERS.pop().close()
     assert len(json.loads((tmp_path / "calls.json").read_text())["calls"]) == 1
-    succeeds("warm", tmp_path / "calls.json", "--target", "sm90")
+    assert "2 more kernels are ready" in succeeds("warm", tmp_path / "calls.json", "--target", "sm90")
     assert len(built) == 2
 
 
@@ -221,6 +221,14 @@ def test_a_dry_run_touches_nothing_of_the_real_model():
     model.forward = lambda x: forward(x)
     with pytest.raises(TypeError, match="forward was replaced"):
         rehearsal.meta_twin(model)
+
+
+def test_a_submodule_that_is_also_a_hook_is_copied_and_keeps_its_own_hooks():
+    model = nn.Sequential(nn.ReLU(), nn.Tanh())
+    model[0].register_forward_hook(model[1])
+    model[1].register_forward_hook(print)
+    assert rehearsal.meta_twin(model)[1] is not model[1]
+    assert list(model[1]._forward_hooks.values()) == [print]
 
 
 def test_sizes_that_no_prime_can_stand_for_are_each_traced():

@@ -28,7 +28,8 @@ def warm_source(
         raise ValueError("this machine has no GPU, so name the chip to compile for, as in --target h100")
     is_workload = Path(source).is_file() or source.endswith(".json")
     subject = source if is_workload else _model(source, dtype, patch)
-    warm_for(current_policy(mode, batch_invariant), subject, inference, training, target_name=target)
+    kernels = warm_for(current_policy(mode, batch_invariant), subject, inference, training, target_name=target)
+    print(f"{kernels} more kernels are ready")
 
 
 def _model(name: str, dtype: str | None, patch: bool) -> Any:

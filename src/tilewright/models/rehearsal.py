@@ -90,14 +90,14 @@ def meta_twin(model: nn.Module) -> nn.Module:
     for weight in [x for x in quantised if getattr(x, "quant_state", None)]:
         copied = copies[id(weight)] = weight_on_meta(weight, dry_run.on_meta)
         copies[id(weight.quant_state)] = copied.quant_state
-    hooks = [hook for module in model.modules() for table in hook_tables(module) for hook in table.values()]
-    silenced = {id(hook): hook for hook in hooks if not _is_stock(hook)}
-    copies |= silenced  # a hook may be bound to an object that cannot be copied
+    submodules = set(map(id, model.modules()))
+    for table in chain.from_iterable(map(hook_tables, model.modules())):  # a hook's object may not be copyable
+        copies |= {id(hook): _do_nothing for hook in table.values() if not (_is_stock(hook) or id(hook) in submodules)}
     with _CopiesToMeta():
         twin = copy.deepcopy(model, copies)
         for module, copied in zip(model.modules(), twin.modules()):
-            for table in hook_tables(copied):
-                table.update({key: _do_nothing for key, hook in table.items() if id(hook) in silenced})
+            for table in hook_tables(copied):  # since Python 3.14, `deepcopy` does not look a function up in its memo
+                table.update({key: _do_nothing for key, hook in table.items() if not _is_stock(hook)})
             # Functions are not copied, so one such as `torch.compile(model.forward)` would run the real model.
             if inspect.isfunction(forward := vars(module).get("forward")) and copied.forward is forward:
                 if not _is_bound(method := inspect.unwrap(forward, stop=_is_bound)):

@@ -84,7 +84,8 @@ def warm_for(
     inputs: rehearsal.Inputs | None = None,
     generate: Mapping[str, Any] | None = None,
     target_name: str | None = None,
-) -> None:
+) -> int:
+    """Returns the number of kernels that had not been warmed before."""
     if not (inference or training):
         raise ValueError("warm has nothing to do, because inference and training are both off")
     if inputs is not None and not callable(inputs):
@@ -102,15 +103,16 @@ def warm_for(
     else:
         raise TypeError(f"warm takes a torch.nn.Module or the path of a workload, not a {type(source).__name__}")
 
-    build = native.build_in_background()
+    build, kernels = native.build_in_background(), 0
     if recipient := _recipient(source, target_name):
         if isinstance(source, nn.Module):
             tasks = _for_model(source, inference, training, inputs, generate, policy, recipient)
-            _run_with_progress_bar(tasks, recipient.target)
+            kernels = _run_with_progress_bar(tasks, recipient.target)
             mark(prepared_marker(source, policy, recipient.target))
         else:
-            _run_with_progress_bar(_for_workload(source, recipient), recipient.target)
+            kernels = _run_with_progress_bar(_for_workload(source, recipient), recipient.target)
     build.result()
+    return kernels
 
 
 def _recipient(source: Any, name: str | None) -> Recipient | None:
@@ -168,7 +170,7 @@ def _for_workload(calls: Iterable[workload.Call], recipient: Recipient) -> Itera
                     yield ahead.survey_task(call, [axis], recipient, LIKELY + 1)
 
 
-def _run_with_progress_bar(tasks: Iterable[Task], target: Target) -> None:
+def _run_with_progress_bar(tasks: Iterable[Task], target: Target) -> int:
     console = Console(stderr=True)
     columns = f"Compiling for {target.name}", progress.BarColumn(), progress.MofNCompleteColumn()
     with progress.Progress(
@@ -182,6 +184,7 @@ def _run_with_progress_bar(tasks: Iterable[Task], target: Target) -> None:
         raise RuntimeError(
             f"warm met {state.failures} failures. The last: {state.last_failure.decode(errors='replace')}"
         )
+    return state.binaries
 
 
 def _progress_of(tasks: Iterable[Task]) -> Iterator[Progress]:

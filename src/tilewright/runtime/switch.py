@@ -244,7 +244,7 @@ def _device_type(device: str | torch.device | None) -> str | None:
     if wanted is None and accelerator is None:
         warnings.warn(
             "Tilewright found no accelerator, so nothing changes. "
-            "device='cpu' runs CPU tensors through Triton's interpreter, which is for testing.",
+            "device='cpu', or a command's --device cpu, runs CPU tensors through Triton's interpreter, for testing.",
             RuntimeWarning,
             stacklevel=4,
         )

@@ -1,5 +1,7 @@
 """A patched model of each family gives stock's answers, on our kernels."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import DEVICE, ON_GPU, ours
@@ -132,5 +134,7 @@ def test_a_model_with_nothing_to_change_says_so():
 
 
 def test_what_is_not_a_model_is_refused():
+    with pytest.raises(TypeError, match=r"Pass its `\.model`"):
+        tw.patch(SimpleNamespace(model=torch.nn.ReLU()))  # as a pipeline or a trainer holds it
     with pytest.raises(TypeError, match=r"takes a loaded model.*not str"):
         tw.patch("meta-llama/Llama-3.2-1B")

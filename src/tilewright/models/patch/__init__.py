@@ -114,8 +114,9 @@ def patch(model: nn.Module, *, fuse_loss: bool = True, fp8: bool = False) -> Pat
           except in a graph. A NaN in an ignored position's last hidden state therefore reaches no gradient.
     """
     if not isinstance(model, nn.Module):
+        hint = ". Pass its `.model`" if isinstance(getattr(model, "model", None), nn.Module) else ""
         raise TypeError(
-            f"tilewright.patch takes a loaded model, which is a torch.nn.Module, not {type(model).__name__}"
+            f"tilewright.patch takes a loaded model, which is a torch.nn.Module, not {type(model).__name__}{hint}"
         )
     for option, value in {"fuse_loss": fuse_loss, "fp8": fp8}.items():
         if isinstance(value, str):  # "false" would count as true

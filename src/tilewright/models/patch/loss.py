@@ -46,8 +46,10 @@ def with_fused_loss(forward: Callable[..., Any], model: nn.Module, head_name: st
 
     def fused(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         has_labels = labels_index is None or kwargs.get("labels") is not None or len(args) > labels_index
-        if not (has_labels and self.training and torch.is_grad_enabled()):
+        if not (has_labels and torch.is_grad_enabled()):
             note_stock("loss", "the call is not a training step with labels")
+        elif not self.training:
+            note_stock("loss", "the model is in eval mode, where the logits are kept; call model.train()")
         elif is_traced():
             if traced and (output := traced(self, args, kwargs)) is not None:
                 return output
