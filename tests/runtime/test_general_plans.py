@@ -40,6 +40,18 @@ def test_new_sizes_get_the_right_answers_and_no_planner(monkeypatch):
     torch.testing.assert_close(found, expected)
 
 
+def test_a_call_that_is_declined_at_any_size_needs_no_planner(monkeypatch):
+    inputs = [randn(rows, 4).cfloat() for rows in (3, 4, 0, 6)]
+    with tw.enabled("all", device=DEVICE, include="neg"):
+        for x in inputs[:2]:
+            x.neg()
+        native.load().set_audit(False)
+        monkeypatch.setattr(Override, "_plan", lambda *args: pytest.fail("a planner ran"))
+        for x in inputs[2:]:
+            x.neg()
+    assert tw.report().reasons == {"neg": {"complex64 is not served": 4}}
+
+
 def test_the_audit_catches_a_planner_that_hides_its_use_of_a_size():
     def planner(p, x):
         return p.empty((getattr(x.shape[0], "value", x.shape[0]),), x.dtype)

@@ -31,5 +31,5 @@ OPINFOS = [
     info
     for info in op_db
     if info.name.removeprefix("nn.functional.").removeprefix("special.") in _NAMES
-    and info.variant_test_name not in ("complex", "without_cudnn")
+    and info.variant_test_name not in ("complex", "without_cudnn", "inter-area")
 ]

@@ -116,6 +116,7 @@ struct Path {
 
 inline std::shared_ptr<Plan> filled_in(const Plan& general, const Registers& registers) {
   auto plan = std::make_shared<Plan>(general);
+  if (plan->declined) return plan;  // it names no register
   for (Buffer& buffer : plan->buffers) {
     for (int64_t& size : buffer.sizes) size = registers[size];
     for (int64_t& stride : buffer.strides) stride = registers[stride];
