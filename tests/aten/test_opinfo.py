@@ -126,6 +126,16 @@ def _on_own_statistics(function):
     return call
 
 
+def _with_detached_statistics(function):
+    """On a constant group, the gradient through `rstd` multiplies the last place of a mean by `eps ** -1.5`."""
+
+    def call(*args):
+        y, mean, rstd = function(*args)
+        return y, mean.detach(), rstd.detach()
+
+    return call
+
+
 class _Trial(NamedTuple):
     function: object
     sample: object
@@ -140,6 +150,8 @@ def _trials(info, sample):
         function, in_place = repeatable(function), in_place and repeatable(in_place)
     if "batch_norm" in info.name:
         function = _on_own_statistics(function)
+    if info.name == "native_group_norm":
+        function = _with_detached_statistics(function)
     yield _Trial(_with_gradients(function), sample)
     yield _Trial(_with_gradients(function), sample.noncontiguous())
     yield _Trial(_with_gradients(function, expanded=True), sample, _expanded)

@@ -203,8 +203,8 @@ class Sample(Declaration, name="sample"):
         if penalty != 1:
             previous = draw.indices("previous_tokens", (batch, draw.size("length")), 0, vocab + 1, narrow=False)
         noise = draw.maybe("noise", batch, vocab, dtype=torch.float32)
-        if noise is not None:
-            noise = (noise.abs() + 1e-3).contiguous()
+        if noise is not None:  # between tokens of the same score and noise, rounding would decide
+            noise = ((noise.abs() + 1e-3) * torch.linspace(1.1, 1, vocab).to(noise.device)).contiguous()
         # With a round `tail`, the cumulative probability of tied tokens could equal it, and rounding would decide.
         filters = draw.pick("top_k", (0, 1, 5, 50, 700)), draw.pick("tail", (0.0, 0.1013, 0.7071))
         state = (
