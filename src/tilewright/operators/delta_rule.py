@@ -154,7 +154,8 @@ class DeltaRule(_Arguments, name="gated_delta_rule", static=["scale"], accumulat
 
     def reference(self) -> list[Tensor]:
         problem, wide = kernels.DeltaProblem(*self.shared_arguments()), compute_dtype(self.v.dtype)
-        q, k = [x.to(wide).repeat_interleave(self.v.shape[2] // x.shape[2], 2) for x in (self.q, self.k)]
+        # As in transformers, heads are repeated before they are widened, so each copy's gradient is rounded.
+        q, k = [x.repeat_interleave(self.v.shape[2] // x.shape[2], 2).to(wide) for x in (self.q, self.k)]
         if self.normalize_qk:
             q, k = [x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k)]
         tokens = q * problem.query_scale, k, self.v.to(wide), self.g.to(wide), self.beta.to(wide)
