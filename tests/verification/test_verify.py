@@ -18,8 +18,11 @@ import tilewright as tw
 from tilewright.compat import convolves_in_tf32
 from tilewright.core import REGISTRY, Policy
 from tilewright.kernels.pointwise import InPlace
+from tilewright.operators.packed_linear import packed_linear
+from tilewright.operators.packed_weight import PackedWeight
 from tilewright.verification.call import ObservedCall
 from tilewright.verification.message import describe
+from tilewright.verification.rounding import nudged
 
 
 def verifying(**settings):
@@ -205,6 +208,20 @@ def test_rounding_is_no_alarm(dtype):
         x[0, :3].clone().index_add_(0, places, x[1]), x[0, :3].scatter(0, places, x[1])
         x[0, :3].index_put((places,), x[1])
     assert {"mm", "cumsum", "gelu", "native_layer_norm_backward", "scatter.src"} <= set(verification.agreed)
+
+
+def test_a_probability_of_one_stays_a_probability_while_rounding_is_measured():
+    arguments = {"self": torch.full((64,), 0.5), "target": torch.ones(64), "weight": None, "reduction": 2}
+    call = ObservedCall(REGISTRY["binary_cross_entropy"], arguments, Policy(), DEVICE)
+    moved = nudged(call, 2.0**-16, seed=0).arguments["target"]
+    assert ((moved > 0.999) & (moved < 1)).all()
+
+
+def test_tf32_is_no_alarm_for_packed_weights_with_narrow_scales():
+    weight = PackedWeight(torch.randint(2**31, (16, 4)).int().to(DEVICE), randn(16, 1, dtype=torch.float16))
+    with float32_precision("tf32"), verifying() as verification:
+        packed_linear(randn(40, 32), weight)
+    assert verification.agreed["tilewright::packed_product"] == 1
 
 
 def test_attention_agrees_both_ways_and_a_wrong_scale_is_found():

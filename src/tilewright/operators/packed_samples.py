@@ -21,7 +21,7 @@ def sample_packed(draw: Sampler, name: str, form: str, shape: Sequence[int], *, 
     spread = max(k, 1) ** -0.5
 
     def codes(*sizes: int) -> torch.Tensor:
-        return draw.indices(name, (*batch, n, *sizes), 0, 256).to(torch.uint8).contiguous()
+        return draw.indices(name, (*batch, n, *sizes), 0, 256).to(torch.uint8, memory_format=torch.contiguous_format)
 
     def scales(mean: float, *sizes: int) -> torch.Tensor:
         return (draw.view(f"{name}_scales", (*batch, *sizes), torch.float32).nan_to_num(0, 0, 0).tanh() / 2 + 1) * mean

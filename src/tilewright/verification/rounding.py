@@ -27,6 +27,9 @@ _ATOMIC |= {"scatter", "scatter_reduce", "bincount"}
 # These take nearly 1 from 1 inside their formula, and multiply what is left by their first argument and a factor.
 _CANCELLING = {"gelu": 1, "gelu_backward": 16, "silu_backward": 16, "mish_backward": 16, "glu_backward": 16}
 
+# A probability of 1 may only move down, or PyTorch's kernel fails a device-side assertion.
+_OF_PROBABILITIES = ("binary_cross_entropy", "binary_cross_entropy_backward", "bernoulli")
+
 
 def sums(call: ObservedCall) -> bool:
     return call.op.accumulates or call.op.family in _ATOMIC
@@ -105,7 +108,8 @@ def nudged(call: ObservedCall, share: float, seed: int, only: str | None = None)
         if x.dtype not in FLOATS:
             return x
         noise = torch.empty(x.shape, dtype=torch.float64, device=generator.device).uniform_(-1, 1, generator=generator)
-        return x.clone().mul_(1 + share * (noise + noise.sign()).to(x.device))
+        change = share * (noise + noise.sign()).to(x.device)
+        return x.clone().mul_(1 - change.abs() if call.op.family in _OF_PROBABILITIES else 1 + change)
 
     names = [only] if only else [name for name in call.arguments if name not in MASKS]
     moved = {name: tree_map_only(torch.Tensor, nudge, call.arguments[name]) for name in names}
