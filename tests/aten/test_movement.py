@@ -112,6 +112,10 @@ def test_equals_pytorch(case):
     check(*CASES[case]())
 
 
+def test_take_resizes_an_empty_out_like_its_index():
+    check(lambda x, index, out: torch.take(x, index, out=out), values(40), distinct(40, 3, 5).t(), values(0))
+
+
 def _any_layout(draw, x):
     """The same values with the dimensions in any order, and sometimes gaps or an offset."""
     order = draw.sample(range(x.dim()), x.dim())

@@ -12,7 +12,7 @@ from tilewright.aten.copies import convert
 from tilewright.aten.fills import fill
 from tilewright.compat import OpOverload
 from tilewright.core import Decline, Number, Planner, Scalar, Spec, dtypes, op
-from tilewright.core.layout import single_stride
+from tilewright.core.layout import result_strides, single_stride
 from tilewright.kernels.lang import math as tm
 from tilewright.kernels.movement import indexed
 from tilewright.kernels.pointwise import Value, formula
@@ -40,7 +40,8 @@ def gather(p: Planner, x: Spec, dim: int, index: Spec, _sparse_grad: bool, out: 
 
 @op(aten.take.default, aten.take.out)
 def take(p: Planner, x: Spec, index: Spec, out: Spec | None = None) -> Spec:
-    result, stride = result_for(p, out, index.shape, x.dtype), single_stride(x.shape, x.strides)
+    strides = result_strides(index.shape, [index]) if out else None  # PyTorch resizes `out` like the index
+    result, stride = result_for(p, out, index.shape, x.dtype, strides), single_stride(x.shape, x.strides)
     if stride is None:
         if p.policy.mode == "fast":
             raise Decline("PyTorch reads a strided tensor in place, and we would copy it")
