@@ -16,6 +16,8 @@ def _elementwise_loss(d: Draw) -> Arguments:
     family, shape, reduction = d.pair.family, d.shape(), d.pick("reduction", (0, 1, 2), costly=True)
     d.values = ("normal", "ties")
     x, target = d.tensor("self", shape), d.tensor("target", shape)
+    if family == "smooth_l1_loss_backward" and d.device == "cpu" and not x.is_floating_point():
+        raise TypeError("PyTorch's CPU kernel may divide by an integer zero, which ends the process")
     if "cross_entropy" in family:  # any other value trips a device-side assertion
         x, target = x if "logits" in family else _probabilities(x), _probabilities(target)
     elif "margin" in family:
