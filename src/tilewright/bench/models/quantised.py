@@ -90,6 +90,8 @@ class _Decoding:
         with on_our_kernels(bench, self._model, "patch and enable"):
             report(reset=True)
             yield
+            if "generate" not in report().modules:
+                raise RuntimeError("generate was not patched")
             require_replay()
 
 
