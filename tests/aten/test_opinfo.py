@@ -150,11 +150,10 @@ def _trials(info, sample):
         function, in_place = repeatable(function), in_place and repeatable(in_place)
     if "batch_norm" in info.name:
         function = _on_own_statistics(function)
-    if info.name == "native_group_norm":
-        function = _with_detached_statistics(function)
+    on_constant_rows = _with_detached_statistics(function) if info.name == "native_group_norm" else function
     yield _Trial(_with_gradients(function), sample)
     yield _Trial(_with_gradients(function), sample.noncontiguous())
-    yield _Trial(_with_gradients(function, expanded=True), sample, _expanded)
+    yield _Trial(_with_gradients(on_constant_rows, expanded=True), sample, _expanded)
     if in_place:
         yield _Trial(in_place, sample, _copies)
     if info.supports_out:
