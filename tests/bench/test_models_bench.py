@@ -68,9 +68,7 @@ def test_one_row_of_a_long_group_runs_alone(group, row, untimed):
 
 
 @pytest.mark.parametrize("variant", ["empty", "cached", "no-wait", "warmed"])
-def test_each_way_of_waiting_runs_alone(variant, untimed, request, slow):
-    if variant in ("empty", "warmed"):
-        request.getfixturevalue("slow")
+def test_each_way_of_waiting_runs_alone(variant, untimed, slow):
     lines = []
     (row,) = _rows("waiting", only=[fresh_process.VARIANTS[variant]], log=lines.append)
     assert "later requests over 1 s" in row.figures and ("tw.warm, s" in row.figures) == (variant == "warmed")

@@ -12,9 +12,7 @@ pytest.importorskip("transformers")
 
 
 @pytest.mark.parametrize(("job", "leak_mib"), [("generate", 0), ("fine-tuning", 100), ("LoRA", 0)])
-def test_a_short_soak_says_whether_memory_is_flat(job, leak_mib, monkeypatch, request, slow):
-    if job == "LoRA":
-        request.getfixturevalue("slow")
+def test_a_short_soak_says_whether_memory_is_flat(job, leak_mib, monkeypatch, slow):
     sizes, stored = count(1000 * MIB, leak_mib * MIB), []
     monkeypatch.setattr(runner, "host_bytes", lambda: next(sizes))
     monkeypatch.setattr(runner, "driver_bytes", lambda device: 0)  # other tests may share the card

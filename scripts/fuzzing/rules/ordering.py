@@ -6,6 +6,7 @@ from torch import Size
 
 from fuzzing.draw import Draw
 from fuzzing.rules import Arguments, rule, with_size
+from tilewright.core.dtypes import HALVES
 
 
 @rule("searchsorted", "bucketize")
@@ -40,7 +41,7 @@ def _bincount(d: Draw) -> Arguments:
 def _histc(d: Draw) -> Arguments:
     low, high = d.pick("range", ((0, 0), (-2, 5), (0, 7), (-0.3, 1.7), (3, 3), (2, 1)), costly=True)
     x, bins = d.tensor("self", d.shape()), d.pick("bins", (7, 1, 100, 9000))
-    if x.dtype.is_floating_point and x.itemsize == 2:  # with more bins, PyTorch's CPU kernel writes past the last
+    if x.dtype in HALVES:  # with more bins, PyTorch's CPU kernel writes past the last
         bins = min(bins, 100)
     return {"self": x, "bins": bins, "min": low, "max": high}
 

@@ -94,19 +94,17 @@ def _require_int32_plane(x: Spec, rank: int) -> None:
         raise Decline("an index into one plane needs 64 bits")
 
 
-def max_pool(
-    rank: int,
-    p: Planner,
-    x: Spec,
-    size: Shape,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
-    ceil_mode: bool,
-    *outs: Spec,
-) -> tuple[Spec, ...]:
+def _parse_max(
+    rank: int, x: Spec, size: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil_mode: bool, *tensors: Spec
+) -> tuple[Shape, Shape, list[Window], tuple[Spec, ...]]:
+    """Returns the input's and the output's sizes, the windows, and the tensors that follow the options."""
     inputs, windows = image_sizes(x, rank, FLOATS), _windows(rank, size, stride, padding, dilation)
-    outputs, channels_last = _pooled_sizes(inputs, windows, ceil_mode), _max_pools_channels_last(x, rank)
+    return inputs, _pooled_sizes(inputs, windows, ceil_mode), windows, tensors
+
+
+def max_pool(rank: int, p: Planner, x: Spec, *args: Any) -> tuple[Spec, ...]:
+    inputs, outputs, windows, outs = _parse_max(rank, x, *args)
+    channels_last = _max_pools_channels_last(x, rank)
     results = _max_results(p, x, outputs, channels_last, outs)
     combiner = pools.MAX_OR_INDEX_ZERO if rank == 2 and channels_last and p.target.device_type == "cuda" else pools.MAX
     taps = pools.fixed_taps(inputs, outputs, windows, backward=False)
@@ -114,22 +112,10 @@ def max_pool(
     return results
 
 
-def max_pool_backward(
-    rank: int,
-    p: Planner,
-    grad: Spec,
-    x: Spec,
-    size: Shape,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
-    ceil_mode: bool,
-    indices: Spec,
-    out: Spec | None = None,
-) -> Spec:
-    inputs, windows = image_sizes(x, rank, FLOATS), _windows(rank, size, stride, padding, dilation)
-    outputs, channels_last = _pooled_sizes(inputs, windows, ceil_mode), _max_pools_channels_last(x, rank)
-    result = _gradient_of(p, x, outputs, [grad, indices], channels_last, out)
+def max_pool_backward(rank: int, p: Planner, grad: Spec, x: Spec, *args: Any) -> Spec:
+    inputs, outputs, windows, (indices, *outs) = _parse_max(rank, x, *args)
+    channels_last = _max_pools_channels_last(x, rank)
+    result = _gradient_of(p, x, outputs, [grad, indices], channels_last, outs[0] if outs else None)
     if len(x.shape) == rank + 1 and (channels_last or _max_pools_channels_last(grad, rank)):
         raise Decline("PyTorch's kernels differ on the gradient of a channels-last volume without a batch")
     taps = pools.fixed_taps(inputs, outputs, windows, backward=True)

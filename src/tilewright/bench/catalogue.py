@@ -1,4 +1,4 @@
-"""Every group of `tilewright bench`. A group's module is imported only when the group runs."""
+"""Every group of `tilewright bench`. Functions are named and not imported, so that `--help` stays instant."""
 
 from __future__ import annotations
 

@@ -82,7 +82,7 @@ def _share_of_terms(call: ObservedCall) -> float:
     x = next(iter(call.tensors.values()))  # packed weights are decoded to its dtype, whatever their scales'
     if x.dtype in FP8:
         return _FP8_SHARE
-    if call.policy.tf32 and ({x.dtype} if call.op.multiplies_matrices else dtypes) == {torch.float32}:
+    if call.policy.tf32 and x.dtype is torch.float32:
         return _TF32_SHARE
     return 4 * drift(call) * (torch.finfo(torch.float64).eps if dtypes == {torch.float64} else FLOAT32_EPS)
 
