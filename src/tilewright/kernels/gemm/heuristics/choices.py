@@ -185,7 +185,14 @@ def _adapted(tile: GemmConfig, pinned: dict[str, Any], problem: Problem, target:
             tile = replace(tile, num_warps=target.max_warps)
     if "epilogue_subtile" not in pinned and not tile.is_persistent:
         tile = replace(tile, epilogue_subtile=1)
+    if pinned and "compiler_options" not in pinned and _lacks_registers(tile, problem, target):
+        tile = replace(tile, compiler_options=())  # its budget was chosen for the tile without the pins
     return tile
+
+
+def _lacks_registers(config: GemmConfig, problem: Problem, target: Target) -> bool:
+    needed = min(2 * accumulator_registers(problem, config, target) + 32, 255)
+    return dict(config.compiler_options).get("maxnreg", 255) < needed
 
 
 def _fitted(config: GemmConfig, pinned: dict[str, Any], problem: Problem, target: Target) -> GemmConfig:
@@ -217,7 +224,7 @@ def against_config(config: GemmConfig, problem: Problem, target: Target) -> str 
         most := _MOST_ACCUMULATORS[config.is_persistent]
     ):
         return f"needs {registers} registers a thread for its sums, and more than {most} spill"
-    if dict(config.compiler_options).get("maxnreg", 255) < min(2 * registers + 32, 255):
+    if _lacks_registers(config, problem, target):
         return f"has too low a maxnreg for {registers} registers of sums"
     if config.num_warps * target.warp_size > 1024:
         return "has more than 1024 threads"
