@@ -45,6 +45,14 @@ class Token(NamedTuple):
     sin: Any
 
 
+class Heads(NamedTuple):
+    """As they were loaded. A part is empty if it is not needed."""
+
+    features: Any  # each one, and then its partner in the rotation
+    weights: Any  # of the norm, likewise
+    angles: Any  # the cosines and the sines
+
+
 @dataclass(frozen=True)
 class Form:
     rows: int
@@ -143,8 +151,10 @@ def _sums(
     first_tile = _load_tile(token, cache, head, begin + tl.arange(0, KEYS), end)
     wait_for_predecessor(PDL)
 
-    q = (_prepared(token.q, rows, token.q_weight, token, norm, FORM),)  # type: tl.tuple
-    k, v = _prepared(token.k, new, token.k_weight, token, norm, FORM), load_rows(token.v, new)
+    # Every load comes before any arithmetic, since no load is moved across the barriers of a norm.
+    given_q = _load_heads(token.q, rows, token.q_weight, token, FORM)
+    given_k, v = _load_heads(token.k, new, token.k_weight, token, FORM), load_rows(token.v, new)
+    q, k = (_prepared(given_q, token.q, norm, FORM),), _prepared(given_k, token.k, norm, FORM)  # type: tl.tuple, tl.tensor
     product = tl.sum(q[0].to(tl.float32) * k.to(tl.float32), 1)
     if token.rotary_q is not None:
         q = q + (load_rows(token.rotary_q, rows),)
@@ -192,31 +202,43 @@ def _add_tile(
 
 
 @triton.jit
-def _prepared(x: View, rows: Rows, weight: tl.tensor | None, token: Token, norm: Norm, FORM: tl.constexpr) -> tl.tensor:
-    """Heads after their norm and rotation. Each feature's partner is loaded again, so that no threads exchange any."""
-    DTYPE: tl.constexpr = x.base.dtype.element_ty
+def _load_heads(x: View, rows: Rows, weight: tl.tensor | None, token: Token, FORM: tl.constexpr) -> Heads:
+    """Each feature's partner is loaded again, so that no threads exchange any."""
     column = tl.arange(0, x.width)[None, :]
-    own = load_rows(x, rows).to(tl.float32)
+    features, weights, angles = (load_rows(x, rows),), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+    if weight is not None:
+        weights = (tl.load(weight + column, column < x.head_dim, 0.0),)
     if token.cos is not None:
         HALF: tl.constexpr = FORM.rotary_dim // 2
         turns = column < FORM.rotary_dim
         if FORM.interleaved:
-            is_first, partner, pair = column % 2 == 0, column ^ 1, column // 2
+            partner, pair = column ^ 1, column // 2
         else:
-            is_first, partner, pair = column < HALF, (column + HALF) % FORM.rotary_dim, column % HALF
-        other = tl.load(address(x, rows)[:, None] + partner * x.strides[-1], turns, 0.0).to(tl.float32)
+            partner, pair = (column + HALF) % FORM.rotary_dim, column % HALF
+        features = features + (tl.load(address(x, rows)[:, None] + partner * x.strides[-1], turns, 0.0),)
         angle = (rows.batch, pair if FORM.shares_angles else column)
-        cos = tl.load(address(token.cos, angle), turns, 0.0).to(tl.float32)
-        sin = tl.load(address(token.sin, angle), turns, 0.0).to(tl.float32)
-    if weight is not None:
-        own_weight = tl.load(weight + column, column < x.head_dim, 0.0)
-        other_weight = None if token.cos is None else tl.load(weight + partner, turns, 0.0)
-        rstd = inverse_rms(own * own, x.head_dim, norm)
-        own = normalized(own, rstd, own_weight, norm, DTYPE)
-        if token.cos is not None:
-            other = normalized(other, rstd, other_weight, norm, DTYPE)
-    if token.cos is not None:
-        own = tl.where(turns, tl.fma(own, cos, other * tl.where(is_first, sin * -1.0, sin)), own)
+        angles = tl.load(address(token.cos, angle), turns, 0.0), tl.load(address(token.sin, angle), turns, 0.0)
+        if weight is not None:
+            weights = weights + (tl.load(weight + partner, turns, 0.0),)
+    return Heads(features, weights, angles)
+
+
+@triton.jit
+def _prepared(heads: Heads, x: View, norm: Norm, FORM: tl.constexpr) -> tl.tensor:
+    """Heads after their norm and rotation."""
+    DTYPE: tl.constexpr = x.base.dtype.element_ty
+    features = [each.to(tl.float32) for each in heads.features]  # type: tl.tuple
+    if len(heads.weights) > 0:
+        rstd, normed = inverse_rms(features[0] * features[0], x.head_dim, norm), ()  # type: tl.tensor, tl.tuple
+        for i in tl.static_range(len(features)):
+            normed = normed + (normalized(features[i], rstd, heads.weights[i], norm, DTYPE),)
+        features = normed
+    own, column = features[0], tl.arange(0, x.width)[None, :]
+    if len(heads.angles) > 0:
+        cos, sin = [each.to(tl.float32) for each in heads.angles]
+        is_first = column % 2 == 0 if FORM.interleaved else column < FORM.rotary_dim // 2
+        turned = tl.fma(own, cos, features[1] * tl.where(is_first, sin * -1.0, sin))
+        own = tl.where(column < FORM.rotary_dim, turned, own)
     return own.to(DTYPE)
 
 
