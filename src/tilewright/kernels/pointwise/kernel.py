@@ -33,9 +33,11 @@ def pointwise(
     LOOP: tl.constexpr,  # there are more tiles than programs
     PDL: tl.constexpr,
 ) -> None:
+    """The last tile comes first. Other kernels go forwards, so L2 holds their end, and then the next one's start."""
     wait_for_predecessor(PDL)
     first = tl.program_id(0)
-    for tile in range(first, tiles if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
+    for turn in range(first, tiles if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
+        tile = tiles - 1 - turn
         coordinates, mask = WALK(tl.cast(tile, INDEX), sizes, ROWS, COLUMNS)
         evaluate(operands, strides, coordinates, mask, statics, FORMULA, DTYPES, OUTPUTS)
         if len(sizes) == 1 and COLUMNS > 1:  # noqa: SIM102 (only the outer test is made at compile time)
