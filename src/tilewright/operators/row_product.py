@@ -19,6 +19,7 @@ from tilewright.kernels.decode.norm import Norm, norm_of
 from tilewright.kernels.gemm import Packed, activations
 from tilewright.operators.checks import described
 from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike
+from tilewright.operators.moe.route import Route
 from tilewright.operators.packed_linear import PackedLayers, sample_layer
 from tilewright.operators.packed_weight import LEAST_GROUP, blocking_of, gemm_operand
 from tilewright.operators.projections import Project
@@ -29,7 +30,7 @@ _SANDWICH: dict[str, Any] = {"has_residual": True, "has_inner_weight": True, "ca
 
 
 class NormedRow(Declaration):
-    """The projections of `norm(norm(x) + residual)`, and then the sum if there is a residual.
+    """The projections of `norm(norm(x) + residual)`, then the sum if there is a residual, and the norm if it is kept.
 
     Every tensor is contiguous. The weights are read before earlier kernels end, so none of those may write them.
     """
@@ -41,17 +42,22 @@ class NormedRow(Declaration):
     eps: float
     offset: float
     cast: str
+    keeps_norm: bool  # the outer one, which then must have a weight
 
-    def with_sum(self, projections: list[Output]) -> list[Output]:
+    def with_rows(self, projections: list[Output]) -> list[Output]:
         if prod(self.x.shape[:-1]) != 1 or not 0 < self.x.shape[-1] <= kernel.MAX_DEPTH:
             raise ValueError(f"x must be one row of 1 to {kernel.MAX_DEPTH} values, not {list(self.x.shape)}")
-        return projections + [Output(self.x.shape, self.x.dtype)] * (self.residual is not None)
+        if self.keeps_norm and self.outer_weight is None:
+            raise ValueError("there is no outer norm to keep")
+        return projections + [Output(self.x.shape, self.x.dtype)] * ((self.residual is not None) + self.keeps_norm)
 
     def row_arguments(self, outputs: Sequence[Spec]) -> tuple[Sequence[Spec], kernel.Row, Norm]:
-        row = kernel.Row(self.x, self.inner_weight, self.residual, self.outer_weight, self.residual and outputs[-1])
+        projections = list(outputs)
+        normed, summed = [projections.pop() if is_given else None for is_given in (self.keeps_norm, self.residual)]
+        row = kernel.Row(self.x, self.inner_weight, self.residual, self.outer_weight, summed, normed)
         _require_contiguous(*row)
         norm = norm_of(self.eps, self.offset, self.cast, self.x.dtype)  # type: ignore[arg-type]
-        return outputs[:-1] if self.residual else outputs, row, norm
+        return projections, row, norm
 
     def formula(self, project: Callable[[Tensor], list[Tensor]]) -> list[Tensor]:
         def norm(x: Tensor, weight: Tensor | None) -> Tensor:
@@ -59,17 +65,19 @@ class NormedRow(Declaration):
 
         x = norm(self.x, self.inner_weight)
         x = x if self.residual is None else x + self.residual
-        return project(norm(x, self.outer_weight)) + [x] * (self.residual is not None)
+        normed = norm(x, self.outer_weight)
+        return project(normed) + [x] * (self.residual is not None) + [normed] * self.keeps_norm
 
     @staticmethod
     def sample_row(draw: Sampler, k: int) -> tuple[Any, ...]:
         x, residual = _dense(draw.view("x", (1, 1, k))), _dense(draw.maybe("residual", 1, 1, k))
         inner, outer = [_dense(draw.maybe(name, k)) for name in ("inner_weight", "outer_weight")]
         eps, offset = draw.pick("eps", (1e-6, 0.5)), draw.pick("offset", (0.0, 1.0))
-        return x, residual, inner, outer, eps, offset, draw.pick("cast", get_args(Cast), costly=True)
+        cast, keeps_norm = draw.pick("cast", get_args(Cast), costly=True), outer is not None and draw.flag("keeps_norm")
+        return x, residual, inner, outer, eps, offset, cast, keeps_norm
 
 
-NO_NORM = (None, None, None, 0.0, 0.0, "before_weight")  # NormedRow's arguments after x
+NO_NORM = (None, None, None, 0.0, 0.0, "before_weight", False)  # NormedRow's arguments after x
 
 
 class RowProduct(NormedRow, name="row_product", accumulates=True):
@@ -79,12 +87,13 @@ class RowProduct(NormedRow, name="row_product", accumulates=True):
 
     cases = (
         Case("row product", **_LAYER, k=(2048, 136), has_addends=True),
+        Case("row product, norm kept", **_LAYER, k=(2048, 1032), has_residual=True, keeps_norm=True),
         Case("row product, long", trains=False, k=(12288, 1032), n=(4096, 5), layers=1),
         Case("row product, gated", **_LAYER, **_SANDWICH, k=(1152, 72), gate="geglu_tanh"),
     )
 
     def outputs(self) -> list[Output]:
-        return self.with_sum(_project(self, self.x).outputs())
+        return self.with_rows(_project(self, self.x).outputs())
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
         _require_contiguous(*self.weights, *self.addends)
@@ -113,7 +122,7 @@ class PackedRowProduct(PackedLayers, NormedRow, name="packed_row_product", accum
 
     def outputs(self) -> list[Output]:
         _require_few_rows(self.x)
-        return self.with_sum(self.projections())
+        return self.with_rows(self.projections())
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
         packed_row_product.launch(p, *self.row_arguments(outputs), *_for_one_launch(p, self))
@@ -230,6 +239,16 @@ class EarlyRmsNorm(RmsNorm, name="early_rms_norm"):
     def plan(self, p: Planner, *outputs: Spec) -> None:
         p.release_early()
         super().plan(p, *outputs)
+
+
+class EarlyRoute(Route, name="early_route"):
+    """It lets the experts' first kernel start meanwhile."""
+
+    cases = (Case("route, early", trains=False, tokens=(1, 3), experts=(128, 11), k=(8, 3)),)
+
+    def plan(self, p: Planner, weights: Spec, ids: Spec) -> None:
+        p.release_early()
+        super().plan(p, weights, ids)
 
 
 def _project(call: RowProduct | FewRowsProduct, x: TensorLike) -> Project:

@@ -61,15 +61,17 @@ NORM, ROW, ROWS = "early_rms_norm", "row_product", "few_rows_product"
 
 
 @pytest.mark.parametrize(
-    ("batch", "calls"),
+    ("model_type", "batch", "calls"),
     [
-        (1, [ROW, "cached_attention", ROW, ROW, ROW, ROW]),
-        (2, [NORM, ROWS, "cached_attention", ROWS, NORM, ROWS, ROWS, NORM, ROWS]),
+        ("qwen3", 1, [ROW, "cached_attention", ROW, ROW, ROW, ROW]),
+        ("qwen3", 2, [NORM, ROWS, "cached_attention", ROWS, NORM, ROWS, ROWS, NORM, ROWS]),
+        ("qwen3_moe", 1, [ROW, "cached_attention", ROW, ROW, "early_route", "experts", ROW]),
+        ("gpt_oss", 1, [ROW, "cached_attention", ROW, ROW, "early_route", "experts", ROW]),
     ],
 )
-def test_the_calls_of_one_layer_and_the_head_in_bfloat16(batch, calls):
+def test_the_calls_of_one_layer_and_the_head_in_bfloat16(model_type, batch, calls):
     run = partial(logits_of, **{name: x[:batch] for name, x in padded_batch().items()}, max_new_tokens=2)
-    stock = stock_model("qwen3", num_hidden_layers=1).eval()
+    stock = stock_model(model_type, num_hidden_layers=1).eval()
     exact = run(stock)
     tw.patch(model := copy.deepcopy(stock.bfloat16()))
     programs = []
@@ -90,7 +92,8 @@ def test_a_vision_language_model_after_its_prefill(slow):
     tw.patch(model := copy.deepcopy(stock))
     ids = torch.tensor([[61, 63, 63, 9, 5]], device=DEVICE)
     inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 63).int(), "pixel_values": torch.randn(8, 12).to(DEVICE)}
-    assert_as_stock(model, stock, **inputs, image_grid_thw=torch.tensor([[1, 2, 4]], device=DEVICE))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # the patches' convolution would round to TF32
+        assert_as_stock(model, stock, **inputs, image_grid_thw=torch.tensor([[1, 2, 4]], device=DEVICE))
 
 
 def test_a_full_page_joins_the_cache():

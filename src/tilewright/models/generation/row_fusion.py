@@ -13,12 +13,14 @@ from tilewright.kernels.decode.few_rows import MAX_ROWS
 from tilewright.kernels.decode.row_product import MAX_DEPTH
 from tilewright.models.generation.program import Node, Program, aten, is_same, map_tensors
 from tilewright.operators.library import tensors_in
+from tilewright.operators.moe.route import Route
 from tilewright.operators.packed_linear import PackedProject
 from tilewright.operators.projections import Project
 from tilewright.operators.rms_norm import RmsNorm
 from tilewright.operators.row_product import (
     NO_NORM,
     EarlyRmsNorm,
+    EarlyRoute,
     FewRowsProduct,
     NormedRow,
     PackedFewRowsProduct,
@@ -52,9 +54,9 @@ class _RowFusion:
             return Node.of(EarlyRmsNorm(*node.args), node.results)
         if layers := node.call(PackedProject):
             return self._packed(node, layers)
-        call = node.call(Project)
-        if node.op is aten.mm.default and node.args[0].itemsize == 2 and len(node.args[0]) <= _MOST_ROWS_OF_MM:
-            call = Project(node.args[0], [node.args[1].T], [None], None, 0)
+        if node.call(Route):
+            return Node.of(EarlyRoute(*node.args), node.results)
+        call = node.call(Project) or _as_projection(node)
         if call is None or not self._fits(call):
             return None
         x, addends = call.x, [y for y in call.addends if y is not None]
@@ -78,13 +80,15 @@ class _RowFusion:
         if outer is None:
             return Node.of(fused, node.results)
 
-        with_norm = replace(fused, x=norm.x, outer_weight=norm.weight, eps=norm.eps, offset=norm.offset, cast=norm.cast)
+        kept = [outer.results[0]] * (len(self._readers[storage_id(fused.x)]) > 1)
+        options = {"eps": norm.eps, "offset": norm.offset, "cast": norm.cast, "keeps_norm": bool(kept)}
+        with_norm = replace(fused, x=norm.x, outer_weight=norm.weight, **options)
         adder = outer if norm.residual is not None else self._sum_behind(norm.x)
         if adder is None or not self._is_first_reader(node, outer, adder.results[-1]):
             if adder is outer:
                 return Node.of(fused, node.results)
             self._absorbed.add(outer)
-            return Node.of(with_norm, node.results)
+            return Node.of(with_norm, [*node.results, *kept])
 
         self._absorbed |= {outer, adder}
         terms = (norm.x, norm.residual) if adder is outer else adder.args
@@ -92,12 +96,13 @@ class _RowFusion:
         for x, residual in (terms, terms[::-1]):
             inner, first = self._norm_behind(x, adder)
             is_alike = inner and (first.eps, first.offset, first.cast) == (norm.eps, norm.offset, norm.cast)
-            if inner and is_alike and first.residual is None and storage_id(x) != storage_id(residual):
+            is_own = self._readers[storage_id(x)] == [adder] and storage_id(x) != storage_id(residual)
+            if inner and is_alike and is_own and first.residual is None:
                 self._absorbed.add(inner)
                 with_sum = replace(with_sum, x=first.x, inner_weight=first.weight, residual=residual)
                 break
         # The results keep their recorded shapes, which may differ from the call's by dimensions of one.
-        return Node.of(with_sum, [*node.results, adder.results[-1]])
+        return Node.of(with_sum, [*node.results, adder.results[-1], *kept])
 
     def _fits(self, call: Project) -> bool:
         x, addends = call.x, [y for y in call.addends if y is not None]
@@ -111,10 +116,10 @@ class _RowFusion:
         return storage_id(x) not in self._program.creators and storage_id(x) not in self._program.written
 
     def _norm_behind(self, x: Tensor, reader: Node) -> tuple[Node | None, Any]:
-        """The norm of the whole row that gave `x` for this reader alone, and its arguments."""
+        """The norm of the whole row that gave `x`, and its arguments, if this is its first reader."""
         node = self._program.source(x)
         norm = node and node.call(RmsNorm)
-        if not (node and norm and is_same(node.results[0], x) and self._readers[storage_id(x)] == [reader]):
+        if not (node and norm and is_same(node.results[0], x) and self._readers[storage_id(x)][0] is reader):
             return None, None
         terms = [norm.x] if norm.residual is None else [norm.x, norm.residual]
         fits = norm.weight.is_contiguous() and self._is_weight(norm.weight) and _are_rows_like(x, terms)
@@ -130,6 +135,15 @@ class _RowFusion:
         """The product will write the sum, so every other reader must come after it."""
         readers = [node for node in self._readers[storage_id(summed)] if node is not norm]
         return all([self._order[node] > self._order[product] for node in readers])
+
+
+def _as_projection(node: Node) -> Project | None:
+    """For a linear layer that `patch` left to PyTorch, such as the head or a router."""
+    if node.op not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return None
+    bias, (x, w) = node.args[0] if node.op is aten.addmm.default else None, node.args[-2:]
+    is_linear = bias is None or (bias.shape, bias.dtype) == ((w.size(1),), x.dtype)
+    return Project(x, [w.T], [bias], None, 0) if is_linear and x.itemsize == 2 and len(x) <= _MOST_ROWS_OF_MM else None
 
 
 def _are_rows_like(x: Tensor, others: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -85,7 +85,7 @@ class Route(Declaration, name="route"):
     scale: float | None = None
 
     public, constants = "tilewright.moe.route", ("selection_bias",)
-    cases = (
+    cases: ClassVar[tuple[Case, ...]] = (
         Case("route", tokens=(4096, 131), experts=(32, 11), k=(4, 3)),
         Case("route, biased", scores="sigmoid", has_bias=True, groups=8, scale=2.5, **_GROUPED_CASE),
         Case("route, by max", unnormalized=True, groups=3, groups_by_max=True, **_GROUPED_CASE),
