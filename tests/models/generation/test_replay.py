@@ -10,13 +10,15 @@ import fuzz_generate
 import pytest
 import torch
 import transformers
-from support import DEVICE, ON_GPU, ours
+from support import DEVICE, ON_GPU, ours, randn
 from support.families import assert_close, assert_no_worse, layers_that_ran, padded_batch, stock_model
 from support.generation import GREEDY, LOGITS, assert_as_stock, logits_of, one_row, reasons, switch
 from tiny_models import tiny_config, tiny_model
 
 import tilewright as tw
 from tilewright.models.generation import graphs, pages, program
+from tilewright.models.generation.row_fusion import fuse_rows
+from tilewright.operators.projections import project
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,19 @@ def test_the_calls_of_one_layer_and_the_head_in_bfloat16(model_type, batch, call
         actual = run(model)
     assert_no_worse({"": actual}, {"": run(stock)}, {"": exact})
     assert [name.removeprefix("tilewright::") for name in programs[0] if name.startswith("tilewright::")] == calls
+
+
+@pytest.mark.parametrize("has_other_reader", [False, True])
+def test_a_product_that_adds_its_own_normed_input(has_other_reader):
+    x, weight, w = randn(1, 32), randn(32), randn(32, 32)
+    recorder = program.Recorder(torch.zeros(1, dtype=torch.int64, device=DEVICE), [])
+    with torch.no_grad(), recorder.recording():
+        normed = tw.nn.rms_norm(x, weight, eps=1e-6)
+        result = project(normed, [w], [normed], None, 0)[0] * (normed if has_other_reader else 1)
+    fuse_rows(recorder.program)
+    normed = torch.nn.functional.rms_norm(x, (32,), weight, 1e-6)
+    assert_close(recorder.program.run(result), (normed @ w.T + normed) * (normed if has_other_reader else 1))
+    assert "row_product" in layers_that_ran()
 
 
 @pytest.mark.oldest_transformers

@@ -1,4 +1,7 @@
-"""Gives each product of few rows one launch. That of a single row takes in the norms and the sum before it."""
+"""Gives each product of few rows one launch. That of a single row takes in the norms and the sum before it.
+
+The norms that are left, and the choice of experts, let the next kernel start early.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,6 @@ from tilewright.operators.row_product import (
     EarlyRmsNorm,
     EarlyRoute,
     FewRowsProduct,
-    NormedRow,
     PackedFewRowsProduct,
     PackedRowProduct,
     RowProduct,
@@ -75,14 +77,15 @@ class _RowFusion:
             return self._with_prologue(node, PackedRowProduct(x, *NO_NORM, *node.args[1:]))
         return Node.of(PackedFewRowsProduct(*node.args), node.results) if x.numel() <= MAX_ROWS * x.size(-1) else None
 
-    def _with_prologue(self, node: Node, fused: NormedRow) -> Node:
+    def _with_prologue(self, node: Node, fused: RowProduct | PackedRowProduct) -> Node:
         outer, norm = self._norm_behind(fused.x, node)
-        if outer is None:
+        if outer is None or storage_id(fused.x) in map(storage_id, tensors_in(fused.addends)):
             return Node.of(fused, node.results)
 
-        kept = [outer.results[0]] * (len(self._readers[storage_id(fused.x)]) > 1)
-        options = {"eps": norm.eps, "offset": norm.offset, "cast": norm.cast, "keeps_norm": bool(kept)}
-        with_norm = replace(fused, x=norm.x, outer_weight=norm.weight, **options)
+        keeps_norm = len(self._readers[storage_id(fused.x)]) > 1
+        kept = [outer.results[0]] if keeps_norm else []
+        with_norm = replace(fused, x=norm.x, outer_weight=norm.weight, eps=norm.eps, offset=norm.offset, cast=norm.cast)
+        with_norm.keeps_norm = keeps_norm
         adder = outer if norm.residual is not None else self._sum_behind(norm.x)
         if adder is None or not self._is_first_reader(node, outer, adder.results[-1]):
             if adder is outer:
@@ -141,7 +144,8 @@ def _as_projection(node: Node) -> Project | None:
     """For a linear layer that `patch` left to PyTorch, such as the head or a router."""
     if node.op not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return None
-    bias, (x, w) = node.args[0] if node.op is aten.addmm.default else None, node.args[-2:]
+    x, w = node.args[-2:]
+    bias = node.args[0] if node.op is aten.addmm.default else None
     is_linear = bias is None or (bias.shape, bias.dtype) == ((w.size(1),), x.dtype)
     return Project(x, [w.T], [bias], None, 0) if is_linear and x.itemsize == 2 and len(x) <= _MOST_ROWS_OF_MM else None
 
