@@ -53,7 +53,8 @@ class NormedRow(Declaration):
 
     def row_arguments(self, outputs: Sequence[Spec]) -> tuple[Sequence[Spec], kernel.Row, Norm]:
         projections = list(outputs)
-        normed, summed = [projections.pop() if is_given else None for is_given in (self.keeps_norm, self.residual)]
+        normed = projections.pop() if self.keeps_norm else None
+        summed = projections.pop() if self.residual else None
         row = kernel.Row(self.x, self.inner_weight, self.residual, self.outer_weight, summed, normed)
         _require_contiguous(*row)
         norm = norm_of(self.eps, self.offset, self.cast, self.x.dtype)  # type: ignore[arg-type]

@@ -45,8 +45,8 @@ class Token(NamedTuple):
     sin: Any
 
 
-class Heads(NamedTuple):
-    """As they were loaded. A part is empty if it is not needed."""
+class RawHeads(NamedTuple):
+    """Of q or k, before their norm and rotation. A part is empty if it is not needed."""
 
     features: Any  # each one, and then its partner in the rotation
     weights: Any  # of the norm, likewise
@@ -151,7 +151,7 @@ def _sums(
     first_tile = _load_tile(token, cache, head, begin + tl.arange(0, KEYS), end)
     wait_for_predecessor(PDL)
 
-    # Every load comes before any arithmetic, since no load is moved across the barriers of a norm.
+    # These loads all come first, since the compiler moves none across the barriers of a norm.
     given_q = _load_heads(token.q, rows, token.q_weight, token, FORM)
     given_k, v = _load_heads(token.k, new, token.k_weight, token, FORM), load_rows(token.v, new)
     q, k = (_prepared(given_q, token.q, norm, FORM),), _prepared(given_k, token.k, norm, FORM)  # type: tl.tuple, tl.tensor
@@ -202,7 +202,7 @@ def _add_tile(
 
 
 @triton.jit
-def _load_heads(x: View, rows: Rows, weight: tl.tensor | None, token: Token, FORM: tl.constexpr) -> Heads:
+def _load_heads(x: View, rows: Rows, weight: tl.tensor | None, token: Token, FORM: tl.constexpr) -> RawHeads:
     """Each feature's partner is loaded again, so that no threads exchange any."""
     column = tl.arange(0, x.width)[None, :]
     features, weights, angles = (load_rows(x, rows),), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
@@ -220,11 +220,11 @@ def _load_heads(x: View, rows: Rows, weight: tl.tensor | None, token: Token, FOR
         angles = tl.load(address(token.cos, angle), turns, 0.0), tl.load(address(token.sin, angle), turns, 0.0)
         if weight is not None:
             weights = weights + (tl.load(weight + partner, turns, 0.0),)
-    return Heads(features, weights, angles)
+    return RawHeads(features, weights, angles)
 
 
 @triton.jit
-def _prepared(heads: Heads, x: View, norm: Norm, FORM: tl.constexpr) -> tl.tensor:
+def _prepared(heads: RawHeads, x: View, norm: Norm, FORM: tl.constexpr) -> tl.tensor:
     """Heads after their norm and rotation."""
     DTYPE: tl.constexpr = x.base.dtype.element_ty
     features = [each.to(tl.float32) for each in heads.features]  # type: tl.tuple

@@ -116,7 +116,7 @@ def load_chunks(
 def prologue(
     row: Row, inner_weight: tl.tuple, outer_weight: tl.tuple, norm: Norm, DEPTH: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
-    """Return the row, and a factor for its products. That finishes an outer norm whose result is not kept."""
+    """Return the row, and a factor for its products. It finishes an outer norm that is not kept, or is 1."""
     DTYPE: tl.constexpr = row.x.dtype.element_ty
     x = [chunk.to(tl.float32) for chunk in load_chunks(row.x, True, DEPTH, CHUNK, "")]  # type: tl.tuple
     residual, rstd = load_chunks(row.residual, True, DEPTH, CHUNK, ""), tl.full((1,), 1, tl.float32)

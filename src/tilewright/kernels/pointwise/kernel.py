@@ -33,7 +33,7 @@ def pointwise(
     LOOP: tl.constexpr,  # there are more tiles than programs
     PDL: tl.constexpr,
 ) -> None:
-    """The last tile comes first. Other kernels go forwards, so L2 holds their end, and then the next one's start."""
+    """Others go forwards and this goes backwards, so it starts on what is in L2 and ends where the next one starts."""
     wait_for_predecessor(PDL)
     first = tl.program_id(0)
     for turn in range(first, tiles if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):

@@ -68,7 +68,7 @@ def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
 
 
 def why_never(problem: Problem, target: Target) -> str | None:
-    """The reasons that need no ranking of the configs, for a product that was not tuned."""
+    """The reasons that need no ranking of the configs, for a product that was not tuned or taken in whole waves."""
     if target.interpreted:
         return None
     if not target.gemm.measured:

@@ -77,7 +77,8 @@ def choices(problem: Problem, target: Target, pins: Pins, may_share: bool) -> It
 
 def config_of(tile: Tile, problem: Problem, target: Target) -> GemmConfig:
     """For a product that is not gathered, without stream-K."""
-    (config,) = _variations(tile, False, problem._replace(m=1, n=1, k=1, batch=1), target, ())
+    ((config, objection),) = _variations(tile, False, problem._replace(m=1, n=1, k=1, batch=1), target, ()).items()
+    assert not objection, objection
     return config
 
 
