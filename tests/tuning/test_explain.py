@@ -94,8 +94,3 @@ def test_a_stored_winner_is_shown_where_it_applies(store):
 )
 def test_bad_input_names_its_cause(line, message):
     assert message in fails("explain", *line.split())
-
-
-def test_a_product_that_fast_mode_does_not_rank_says_so():
-    output = _explain("mm 5501x768 768x768 --target sm90")
-    assert "mm: served" in output and "fills whole waves, unranked" in output and "the pick" in output

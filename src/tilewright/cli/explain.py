@@ -52,9 +52,7 @@ def show_plans(
         if outcome.plan:
             print(textwrap.indent(str(outcome.plan), "  "))
         ranked = outcome
-        if outcome.problems and not (outcome.declined or outcome.rankings):
-            print("\n  Fast mode takes a tile that fills whole waves, unranked. With `--mode all`:")
-        if outcome.problems and (outcome.declined or not outcome.rankings):  # fast mode seldom ranks the configs
+        if outcome.problems and outcome.declined:  # fast mode declines most products before it ranks their configs
             ranked = dry_run.plan(call.in_mode("all"), target, winners)
         for problem, ranking in zip(outcome.problems, ranked.rankings):
             lines = [*_stored(problem, ranking, winners), *_ranked(ranking, target), *_rejected(ranking)]

@@ -199,12 +199,3 @@ def test_it_repeats_bit_for_bit_under_load_and_in_a_graph(case):
                 replayed != first
             ).any()
     assert not differences and any(launch.kernel.is_gluon() for launch in device.launches)
-
-
-@pytest.mark.parametrize(("rows", "width"), [(5501, 768), (6301, 768), (4203, 768), (2611, 760)])
-def test_fast_mode_takes_a_short_product_that_fills_its_waves(rows, width):
-    x, w, bias = [randn(*shape, dtype=BF16) for shape in ((rows, 328), (width, 328), (width,))]
-    with watching() as device, tw.enabled():
-        found = F.linear(x, w, bias)
-    assert [launch.kernel.is_gluon() for launch in device.launches] == [True]
-    assert_product(found, F.linear(x, w, bias), F.linear(*in_float64((x, w, bias))))

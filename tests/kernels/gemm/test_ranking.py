@@ -52,17 +52,6 @@ def test_a_large_product_is_declined_without_being_ranked(target, reason):
     assert "candidates" not in vars(ranking)
 
 
-def test_a_tile_in_whole_waves_is_nearly_the_best_config():
-    seeded, taken = random.Random(0), 0
-    for _ in range(150):
-        problem = Problem(seeded.randint(1025, 16384), *seeded.choices([384, 768, 1152, 2048, 3072], k=2), BF16, BF16)
-        assert not fast_mode.config_in_whole_waves(problem, GFX942)
-        if config := fast_mode.config_in_whole_waves(problem, SM90):
-            taken, candidates = taken + 1, rank(problem, SM90).candidates
-            assert candidates[0].total >= 0.9 * {x.config: x.total for x in candidates}[config], problem
-    assert 30 < taken < 120
-
-
 def test_a_pinned_tile_is_not_held_to_another_tiles_registers():
     problem = Problem(1, 160, 32, BF16, BF16, packing=WeightFormat.MXFP4, grouping=Grouping.CHOSEN, groups=4)
     assert rank(problem, SM90, (("block_k", 256), ("block_m", 1), ("block_n", 32), ("split_k", 1))).candidates

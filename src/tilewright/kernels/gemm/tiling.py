@@ -147,11 +147,8 @@ def _problem(
 def _choose(p: Planner, problem: Problem, pins: Pins, against_gluon: Callable[[], str | None]) -> GemmConfig:
     # A caller who pins a field wants our kernel, even where PyTorch's is faster.
     winner, may_decline = p.winner_for(problem), p.policy.mode == "fast" and not pins
-    if may_decline and not winner:
-        if (config := fast_mode.config_in_whole_waves(problem, p.target)) and not against_gluon():
-            return config
-        if reason := fast_mode.why_never(problem, p.target):
-            raise Decline(reason)
+    if may_decline and not winner and (reason := fast_mode.why_never(problem, p.target)):
+        raise Decline(reason)
     try:
         ranking = rank_under(p.policy, problem, p.target, pins, against_gluon)
     except InapplicableConstraint:

@@ -5,15 +5,9 @@ On Hopper, aligned products of many rows are level with cuBLAS on average, and s
 
 from __future__ import annotations
 
-from functools import reduce
 from math import inf
 
-from tilewright.core import cdiv
 from tilewright.core.dtypes import HALVES
-from tilewright.core.sizes import minimum
-from tilewright.kernels.gemm.config import GemmConfig
-from tilewright.kernels.gemm.heuristics import hopper_choices
-from tilewright.kernels.gemm.heuristics.hopper_costs import Tile
 from tilewright.kernels.gemm.heuristics.nvidia_costs import least_cost_ns
 from tilewright.kernels.gemm.heuristics.ranking import Ranking
 from tilewright.kernels.gemm.problem import Layout, Problem
@@ -25,36 +19,7 @@ _HOST_BOUND = 14_000
 _TINY = 7_500  # with more rows or another dtype, our kernel is the slower one sooner
 _LONG = 20_000
 _STREAMED_DEPTH = 768  # a K that fills most of the loads of the tiles for a single row
-# Short products of many rows, which a model launches about as fast as the GPU runs them.
-_MANY_ROWS, _LEAST_DEPTH, _SHORT = 1024, 256, 50_000
-_WAVE_TILES = (Tile(128, 256, 128, 4), Tile(192, 192, 128, 4), Tile(128, 192, 128, 5), Tile(128, 128, 128, 6))
-_LEAST_FILL = 85  # percent of the waves' area that is the result's
 _VENDORS_CLASS = "cuBLAS is at least as quick on this class of product"
-
-
-def config_in_whole_waves(problem: Problem, target: Target) -> GemmConfig | None:
-    """For a short product of many rows, a large tile that leaves few SMs idle, if there is one.
-
-    Ours is then level with cuBLAS on the GPU, in less host time. A ranking would cost a millisecond at each new
-    length, whereas this choice is in integers, and so part of a general plan.
-    """
-    is_plain = problem.dtype in HALVES and not (
-        problem.groups or problem.gated or problem.gathered or problem.is_packed
-    )
-    if not (is_plain and target.gemm.measured and problem.batch == 1 and problem.m > _MANY_ROWS):
-        return None
-    if problem.k < _LEAST_DEPTH or least_cost_ns(problem) > _SHORT or not hopper_choices.is_candidate(problem, target):
-        return None
-
-    def area(tile: Tile) -> int:
-        waves = cdiv(cdiv(problem.m, tile.rows) * cdiv(problem.n, tile.columns), target.cores)
-        return waves * target.cores * tile.rows * tile.columns
-
-    areas = list(map(area, _WAVE_TILES))
-    least = reduce(minimum, areas)
-    if 100 * problem.m * problem.n < _LEAST_FILL * least:
-        return None
-    return hopper_choices.config_of(_WAVE_TILES[areas.index(least)], problem, target)
 
 
 def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
@@ -68,7 +33,7 @@ def why_not(problem: Problem, ranking: Ranking, target: Target) -> str | None:
 
 
 def why_never(problem: Problem, target: Target) -> str | None:
-    """The reasons that need no ranking of the configs, for a product that was not tuned or taken in whole waves."""
+    """The reasons that need no ranking of the configs, for a product that was not tuned."""
     if target.interpreted:
         return None
     if not target.gemm.measured:

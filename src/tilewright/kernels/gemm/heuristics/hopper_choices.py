@@ -75,13 +75,6 @@ def choices(problem: Problem, target: Target, pins: Pins, may_share: bool) -> It
                     yield {config: reason}
 
 
-def config_of(tile: Tile, problem: Problem, target: Target) -> GemmConfig:
-    """For a product that is not gathered, without stream-K."""
-    ((config, objection),) = _variations(tile, False, problem._replace(m=1, n=1, k=1, batch=1), target, ()).items()
-    assert not objection, objection
-    return config
-
-
 @lru_cache(maxsize=4096)
 def _variations(tile: Tile, shares: bool, kind: Problem, target: Target, pins: Pins) -> Objections:
     """Sizes play no part, so `kind` is a problem without them."""
