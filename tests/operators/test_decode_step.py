@@ -54,18 +54,6 @@ def test_a_row_product_keeps_infinities_and_signs(dtype):
     torch.testing.assert_close(actual, w.float().sum(1)[None].to(dtype), equal_nan=True)
 
 
-def test_a_row_product_keeps_its_norm_for_other_readers():
-    x, residual, weight, w = [randn(*shape, dtype=torch.bfloat16) for shape in ((1, 600), (1, 600), (600,), (70, 600))]
-    product, summed, normed = run(
-        RowProduct(x, residual, None, weight, 1e-6, 0.0, "before_weight", True, [w], [], None)
-    )
-    assert torch.equal(summed, x + residual)
-    torch.testing.assert_close(
-        normed, torch.nn.functional.rms_norm(summed.float(), (600,), eps=1e-6).bfloat16() * weight
-    )
-    torch.testing.assert_close(product, (normed.double() @ w.double().T).bfloat16())
-
-
 def test_a_row_product_takes_one_contiguous_row():
     with pytest.raises(ValueError, match="one row"):
         RowProduct.call(randn(2, 8), *NO_NORM, [randn(4, 8)], [], None)

@@ -104,8 +104,9 @@ def test_layers_of_a_decode_step(form):
     weights, exact = zip(*[FORMATS[form]((n, K)) for n in (N, 40, 7)])
     x, residual, norm = randn(1, K, dtype=BF16), randn(1, K, dtype=BF16), randn(K, dtype=BF16)
     parts = [list(each) for each in zip(*weights)][:3]
-    prologue = x, residual, None, norm, 1e-6, 0.0, "before_weight", False
-    *found, summed = PackedRowProduct.call(*prologue, *parts, [None] * 3, None)
+    *found, summed = PackedRowProduct.call(
+        x, residual, None, norm, 1e-6, 0.0, "before_weight", *parts, [None] * 3, None
+    )
     assert ran() == {"packed_row_product"} and torch.equal(summed, x + residual)
     plain, exact = [F.rms_norm(y, (K,), norm.to(y), 1e-6) @ torch.cat(exact).T.to(y) for y in (summed, summed.double())]
     assert_within_twice(torch.cat(found, 1), plain, exact)

@@ -30,7 +30,7 @@ _SANDWICH: dict[str, Any] = {"has_residual": True, "has_inner_weight": True, "ca
 
 
 class NormedRow(Declaration):
-    """The projections of `norm(norm(x) + residual)`, then the sum if there is a residual, and the norm if it is kept.
+    """The projections of `norm(norm(x) + residual)`, and then the sum if there is a residual.
 
     Every tensor is contiguous. The weights are read before earlier kernels end, so none of those may write them.
     """
@@ -42,23 +42,17 @@ class NormedRow(Declaration):
     eps: float
     offset: float
     cast: str
-    keeps_norm: bool  # the outer one, which then must have a weight
 
-    def with_rows(self, projections: list[Output]) -> list[Output]:
+    def with_sum(self, projections: list[Output]) -> list[Output]:
         if prod(self.x.shape[:-1]) != 1 or not 0 < self.x.shape[-1] <= kernel.MAX_DEPTH:
             raise ValueError(f"x must be one row of 1 to {kernel.MAX_DEPTH} values, not {list(self.x.shape)}")
-        if self.keeps_norm and self.outer_weight is None:
-            raise ValueError("there is no outer norm to keep")
-        return projections + [Output(self.x.shape, self.x.dtype)] * ((self.residual is not None) + self.keeps_norm)
+        return projections + [Output(self.x.shape, self.x.dtype)] * (self.residual is not None)
 
     def row_arguments(self, outputs: Sequence[Spec]) -> tuple[Sequence[Spec], kernel.Row, Norm]:
-        projections = list(outputs)
-        normed = projections.pop() if self.keeps_norm else None
-        summed = projections.pop() if self.residual else None
-        row = kernel.Row(self.x, self.inner_weight, self.residual, self.outer_weight, summed, normed)
+        row = kernel.Row(self.x, self.inner_weight, self.residual, self.outer_weight, self.residual and outputs[-1])
         _require_contiguous(*row)
         norm = norm_of(self.eps, self.offset, self.cast, self.x.dtype)  # type: ignore[arg-type]
-        return projections, row, norm
+        return outputs[:-1] if self.residual else outputs, row, norm
 
     def formula(self, project: Callable[[Tensor], list[Tensor]]) -> list[Tensor]:
         def norm(x: Tensor, weight: Tensor | None) -> Tensor:
@@ -66,19 +60,17 @@ class NormedRow(Declaration):
 
         x = norm(self.x, self.inner_weight)
         x = x if self.residual is None else x + self.residual
-        normed = norm(x, self.outer_weight)
-        return project(normed) + [x] * (self.residual is not None) + [normed] * self.keeps_norm
+        return project(norm(x, self.outer_weight)) + [x] * (self.residual is not None)
 
     @staticmethod
     def sample_row(draw: Sampler, k: int) -> tuple[Any, ...]:
         x, residual = _dense(draw.view("x", (1, 1, k))), _dense(draw.maybe("residual", 1, 1, k))
         inner, outer = [_dense(draw.maybe(name, k)) for name in ("inner_weight", "outer_weight")]
         eps, offset = draw.pick("eps", (1e-6, 0.5)), draw.pick("offset", (0.0, 1.0))
-        cast, keeps_norm = draw.pick("cast", get_args(Cast), costly=True), outer is not None and draw.flag("keeps_norm")
-        return x, residual, inner, outer, eps, offset, cast, keeps_norm
+        return x, residual, inner, outer, eps, offset, draw.pick("cast", get_args(Cast), costly=True)
 
 
-NO_NORM = (None, None, None, 0.0, 0.0, "before_weight", False)  # NormedRow's arguments after x
+NO_NORM = (None, None, None, 0.0, 0.0, "before_weight")  # NormedRow's arguments after x
 
 
 class RowProduct(NormedRow, name="row_product", accumulates=True):
@@ -88,13 +80,12 @@ class RowProduct(NormedRow, name="row_product", accumulates=True):
 
     cases = (
         Case("row product", **_LAYER, k=(2048, 136), has_addends=True),
-        Case("row product, norm kept", **_LAYER, k=(2048, 1032), has_residual=True, keeps_norm=True),
         Case("row product, long", trains=False, k=(12288, 1032), n=(4096, 5), layers=1),
         Case("row product, gated", **_LAYER, **_SANDWICH, k=(1152, 72), gate="geglu_tanh"),
     )
 
     def outputs(self) -> list[Output]:
-        return self.with_rows(_project(self, self.x).outputs())
+        return self.with_sum(_project(self, self.x).outputs())
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
         _require_contiguous(*self.weights, *self.addends)
@@ -123,7 +114,7 @@ class PackedRowProduct(PackedLayers, NormedRow, name="packed_row_product", accum
 
     def outputs(self) -> list[Output]:
         _require_few_rows(self.x)
-        return self.with_rows(self.projections())
+        return self.with_sum(self.projections())
 
     def plan(self, p: Planner, *outputs: Spec) -> None:
         packed_row_product.launch(p, *self.row_arguments(outputs), *_for_one_launch(p, self))

@@ -37,7 +37,6 @@ class Row(NamedTuple):
     residual: Any
     outer_weight: Any
     summed: Any  # gets the value inside the outer norm
-    normed: Any  # gets that norm's result
 
 
 @triton.jit
@@ -116,41 +115,28 @@ def load_chunks(
 def prologue(
     row: Row, inner_weight: tl.tuple, outer_weight: tl.tuple, norm: Norm, DEPTH: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
-    """Return the row, and a factor for its products. It finishes an outer norm that is not kept, or is 1."""
+    """Return the row, and a factor for its products. That factor finishes the outer norm, which so never rounds."""
     DTYPE: tl.constexpr = row.x.dtype.element_ty
     x = [chunk.to(tl.float32) for chunk in load_chunks(row.x, True, DEPTH, CHUNK, "")]  # type: tl.tuple
     residual, rstd = load_chunks(row.residual, True, DEPTH, CHUNK, ""), tl.full((1,), 1, tl.float32)
     if row.inner_weight is not None:
-        x = _normed(x, inner_weight, norm, DEPTH, DTYPE)
+        inner_rstd, normed = inverse_rms(_squares(x), DEPTH, norm), ()  # type: tl.tensor, tl.tuple
+        for i in tl.static_range(len(x)):
+            normed = normed + (normalized(x[i], inner_rstd, inner_weight[i], norm, DTYPE),)
+        x = normed
     if row.residual is not None:
         x = [round_to(chunk, DTYPE) for chunk in added(x, residual)]
-        _store_once(row.summed, x, DEPTH, CHUNK)
-    if row.normed is not None:
-        x = _normed(x, outer_weight, norm, DEPTH, DTYPE)
-        _store_once(row.normed, x, DEPTH, CHUNK)
-    elif row.outer_weight is not None:
+        if tl.program_id(0) == 0:
+            for i in tl.static_range(len(x)):
+                column = i * CHUNK + tl.arange(0, CHUNK)[None, :]
+                tl.store(row.summed + column, x[i].to(DTYPE), column < DEPTH)
+    if row.outer_weight is not None:
         rstd = inverse_rms(_squares(x), DEPTH, norm).reshape(1)
         weighted = ()  # type: tl.tuple
         for i in tl.static_range(len(x)):
             weighted = weighted + (x[i] * (outer_weight[i].to(tl.float32) + norm.offset),)
         x = weighted
     return x, rstd
-
-
-@triton.jit
-def _normed(x: tl.tuple, weight: tl.tuple, norm: Norm, DEPTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
-    rstd, normed = inverse_rms(_squares(x), DEPTH, norm), ()  # type: tl.tensor, tl.tuple
-    for i in tl.static_range(len(x)):
-        normed = normed + (normalized(x[i], rstd, weight[i], norm, DTYPE),)
-    return normed
-
-
-@triton.jit
-def _store_once(out: tl.tensor, x: tl.tuple, DEPTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
-    if tl.program_id(0) == 0:
-        for i in tl.static_range(len(x)):
-            column = i * CHUNK + tl.arange(0, CHUNK)[None, :]
-            tl.store(out + column, x[i].to(out.dtype.element_ty), column < DEPTH)
 
 
 @triton.jit

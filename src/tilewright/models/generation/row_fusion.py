@@ -82,16 +82,13 @@ class _RowFusion:
         if outer is None or storage_id(fused.x) in map(storage_id, tensors_in(fused.addends)):
             return Node.of(fused, node.results)
 
-        keeps_norm = len(self._readers[storage_id(fused.x)]) > 1
-        kept = [outer.results[0]] if keeps_norm else []
         with_norm = replace(fused, x=norm.x, outer_weight=norm.weight, eps=norm.eps, offset=norm.offset, cast=norm.cast)
-        with_norm.keeps_norm = keeps_norm
         adder = outer if norm.residual is not None else self._sum_behind(norm.x)
         if adder is None or not self._is_first_reader(node, outer, adder.results[-1]):
             if adder is outer:
                 return Node.of(fused, node.results)
             self._absorbed.add(outer)
-            return Node.of(with_norm, [*node.results, *kept])
+            return Node.of(with_norm, node.results)
 
         self._absorbed |= {outer, adder}
         terms = (norm.x, norm.residual) if adder is outer else adder.args
@@ -99,13 +96,12 @@ class _RowFusion:
         for x, residual in (terms, terms[::-1]):
             inner, first = self._norm_behind(x, adder)
             is_alike = inner and (first.eps, first.offset, first.cast) == (norm.eps, norm.offset, norm.cast)
-            is_own = self._readers[storage_id(x)] == [adder] and storage_id(x) != storage_id(residual)
-            if inner and is_alike and is_own and first.residual is None:
+            if inner and is_alike and first.residual is None and storage_id(x) != storage_id(residual):
                 self._absorbed.add(inner)
                 with_sum = replace(with_sum, x=first.x, inner_weight=first.weight, residual=residual)
                 break
         # The results keep their recorded shapes, which may differ from the call's by dimensions of one.
-        return Node.of(with_sum, [*node.results, adder.results[-1], *kept])
+        return Node.of(with_sum, [*node.results, adder.results[-1]])
 
     def _fits(self, call: Project) -> bool:
         x, addends = call.x, [y for y in call.addends if y is not None]
@@ -119,10 +115,10 @@ class _RowFusion:
         return storage_id(x) not in self._program.creators and storage_id(x) not in self._program.written
 
     def _norm_behind(self, x: Tensor, reader: Node) -> tuple[Node | None, Any]:
-        """The norm of the whole row that gave `x`, and its arguments, if this is its first reader."""
+        """The norm of the whole row that gave `x` for this reader alone, and its arguments."""
         node = self._program.source(x)
         norm = node and node.call(RmsNorm)
-        if not (node and norm and is_same(node.results[0], x) and self._readers[storage_id(x)][0] is reader):
+        if not (node and norm and is_same(node.results[0], x) and self._readers[storage_id(x)] == [reader]):
             return None, None
         terms = [norm.x] if norm.residual is None else [norm.x, norm.residual]
         fits = norm.weight.is_contiguous() and self._is_weight(norm.weight) and _are_rows_like(x, terms)
