@@ -156,3 +156,9 @@ def test_unsloth_joins_the_lora_rows_and_its_absence_is_recorded(tmp_path, monke
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "B")
     with pytest.raises(ValueError, match="its card is A"):
         time_unsloth.record(file, "padded", 4.0, "apart")
+
+
+def test_the_docs_table_is_that_of_the_stored_results():
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "benchmarks.md").read_text(encoding="utf-8")
+    assert output.with_table(page, Results.read(docs / "scoreboard.json")) == page
