@@ -8,7 +8,7 @@ from tilewright.aten.fills import fill
 from tilewright.core import Decline, Op
 from tilewright.kernels.pointwise.copying import copy_bits
 from tilewright.runtime import native
-from tilewright.runtime.override import Override
+from tilewright.runtime.override import override_for
 
 _library = torch.library.Library("stages", "DEF")
 _library.define("ones(Tensor sizes) -> (Tensor, Tensor)")
@@ -31,7 +31,7 @@ def ones(p, sizes):
 
 @pytest.fixture(scope="module")
 def override():
-    override = Override(Op(torch.ops.stages.ones.default, ones), DEVICE, fall_back=True)
+    override = override_for(Op(torch.ops.stages.ones.default, ones), DEVICE)
     override.install()
     yield override
     override.remove()

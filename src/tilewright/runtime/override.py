@@ -146,7 +146,8 @@ class Override:
         return reason
 
 
-# By overload name and device type. An override is kept after its removal, because it holds its counts.
+# By overload name and device type. An override is kept after its removal, because it holds its counts, and because
+# the native module would pass a second one's calls to the first, and back, without end.
 OVERRIDES: dict[tuple[str, str], Override] = {}
 
 
