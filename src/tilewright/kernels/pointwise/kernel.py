@@ -33,7 +33,7 @@ def pointwise(
     LOOP: tl.constexpr,  # there are more tiles than programs
     PDL: tl.constexpr,
 ) -> None:
-    """Others go forwards and this goes backwards, so it starts on what is in L2 and ends where the next one starts."""
+    """Tiles go from last to first. Most kernels go forwards, so the end of an input is the likeliest to be in L2."""
     wait_for_predecessor(PDL)
     first = tl.program_id(0)
     for turn in range(first, tiles if LOOP else first + 1, tl.num_programs(0) if LOOP else 1):
