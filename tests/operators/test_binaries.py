@@ -1,5 +1,7 @@
 """The fused layers compile for each target, without spills, and with 64-bit offsets where they need them."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -33,6 +35,18 @@ def test_a_training_step_cross_compiles(target):
     build = build_kernels(own_calls(8192, target), target, None, {})
     assert not build.failures and len(build.kernels) >= 9
     assert not any(kernel.spills for kernel in build.kernels.values())
+
+
+def test_label_smoothing_adds_little_code_to_a_streamed_row():
+    """A sum that is not spread over the threads unrolls into megabytes, and takes minutes to compile."""
+
+    def code_size(smoothing):
+        x, weight, target = torch.empty(512, 64), torch.empty(128256, 64), torch.empty(512, dtype=torch.int64)
+        loss = partial(tw.nn.linear_cross_entropy, label_smoothing=smoothing)
+        kernels = tw.compile(loss, x.requires_grad_(), weight, target, target="sm90")
+        return sum(len(kernel.stages["ptx"]) for kernel in kernels if kernel.name == "tilewright_cross_entropy")
+
+    assert 0 < code_size(0.1) < 2 * code_size(0.0)
 
 
 def test_offsets_past_32_bits_are_wide():

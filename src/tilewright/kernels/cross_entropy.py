@@ -85,7 +85,7 @@ def exponentials_and_sum(values: tl.tuple, mask: tl.tensor, columns: tl.tensor, 
     sum_margins, count = tl.zeros_like(sum_exp), tl.zeros_like(sum_exp)
     if params.smoothing is not None:
         sum_margins = tl.sum(tl.where(mask & (logits < row_max), row_max - logits, 0), 1, keep_dims=True)
-        count += tl.sum(mask.to(count.dtype), 1, keep_dims=True)
+        count += columns  # Triton may lay out a sum of the mask so that each thread adds the whole row
     return row_max, sum_exp, sum_margins, count
 
 
