@@ -122,7 +122,8 @@ def _pair(text: str) -> Pair:
 def _first_pairs(only: list[str], device: str, seed: int, own: int) -> list[Pair]:
     """Dealt out in this order, each worker gets as many of the slow compiles as the others."""
     ops = {family: REGISTRY[names[0]] for family, names in FAMILIES.items() if family in only}
-    families = [family for family, op in ops.items() if op.runs_on(device)]
+    absent_library = "cudnn_" if torch.version.hip else "miopen_"
+    families = [name for name, op in ops.items() if op.runs_on(device) and not name.startswith(absent_library)]
     Random(seed).shuffle(families)
     families.sort(key=lambda name: (ops[name].multiplies_matrices or "attention" in name, ops[name].elementwise))
     functions = [name for name in FUNCTIONS if name in only or "tw" in only]

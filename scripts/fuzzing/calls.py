@@ -44,7 +44,8 @@ def arguments_for(d: Draw, op: Op) -> Arguments:
             arguments[name] = d.tensor(name, value) if isinstance(value, torch.Size) else value
     if outs := [parameter.name for parameter in parameters if parameter.is_out]:
         for name, x in zip(outs, tree_leaves(op.overload.overloadpacket(**arguments))):
-            if d.pick(f"{name}.empty", (False, True), usually=0.6):
+            is_resized = op.name != "bmm.dtype_out"  # PyTorch 2.11 returns an empty `out` as it is
+            if is_resized and d.pick(f"{name}.empty", (False, True), usually=0.6):
                 arguments[name] = torch.empty(0, dtype=x.dtype, device=d.device)
             elif "softmax" in op.family or op.family == "_scaled_mm":  # PyTorch's kernels ignore out's strides
                 arguments[name] = torch.empty_like(x)

@@ -126,3 +126,14 @@ def test_an_optimizer_with_clipping(optimizer, options):
     torch.testing.assert_close(result, train())
     assert {"_foreach_norm.Scalar", "_foreach_mul_.Tensor"} <= set(report.ran)
     assert not [name for name in report.declined if name.startswith("_foreach")]
+
+
+def test_copying_floats_to_uint8_is_left_to_pytorch():
+    """On a GPU its kernel for lists turns a negative float into 0, and its kernel for one tensor wraps it."""
+    sources = [randn(9) * 9 for _ in range(2)]
+    expected, found = ([x.new_empty(9, dtype=torch.uint8) for x in sources] for _ in range(2))
+    torch._foreach_copy_(expected, sources)
+    with ours():
+        torch._foreach_copy_(found, sources)
+    assert "uint8" in str(tw.report().reasons["_foreach_copy_"])
+    torch.testing.assert_close(found, expected)

@@ -140,6 +140,17 @@ def test_serving_what_pytorch_refuses_is_a_mismatch():
         assert re.search(r"PyTorch raises \w+Error: Negation", mismatch(torch.neg, tensor([True])))
 
 
+def test_a_call_that_a_vendors_library_lacks_is_unchecked(monkeypatch):
+    def lacking(call):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.")
+
+    x = tensor([1.0])
+    monkeypatch.setattr(ObservedCall, "run", lacking)
+    with verifying() as verification:
+        torch.neg(x)
+    assert verification.unchecked == {"cuBLAS or cuDNN has no kernel for them": 1}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_sum_that_drops_one_term_is_found(dtype):
     right, x = REGISTRY["sum.dim_IntList"].planner, randn(4, 300, dtype=dtype)

@@ -71,7 +71,10 @@ def _pool(d: Draw) -> Arguments:
 def _adaptive_pool(d: Draw) -> Arguments:
     shape, rank = _images(d)
     sizes = [d.pick(f"output {axis}", (1, 2, 3, 7)) for axis in range(rank)]
-    return _with_backward(d, {"self": _in_a_format(d, "self", shape), "output_size": sizes})
+    x = _in_a_format(d, "self", shape)
+    if d.device != "cpu" and shape[1] == 1:  # PyTorch 2.11's CUDA kernel steps through the batch by that one's stride
+        x = x.clone(memory_format=torch.contiguous_format)
+    return _with_backward(d, {"self": x, "output_size": sizes})
 
 
 @rule(*_families("reflection_pad{}d", "replication_pad{}d", ranks=(1, 2, 3)))
@@ -82,6 +85,8 @@ def _pad(d: Draw) -> Arguments:
         for axis, size in enumerate(shape[: -rank - 1 : -1])
         for side in ("before", "after")
     ]
+    if d.pair.family == "reflection_pad2d_backward" and torch.are_deterministic_algorithms_enabled():
+        padding = [max(pad, 0) for pad in padding]  # PyTorch 2.11's deterministic kernel does not crop
     return _with_backward(d, {"self": _in_a_format(d, "self", shape), "padding": padding})
 
 

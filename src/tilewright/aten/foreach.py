@@ -102,6 +102,8 @@ def copy_each(p: Planner, tensors: Sequence[Spec], sources: Sequence[Spec], _non
     if not tensors or [x.shape for x in tensors] != [x.shape for x in sources]:
         raise Decline("the lists are empty, or differ in length or in a shape")
     for x, source in zip(tensors, sources):
+        if x.dtype is torch.uint8 and source.dtype in FLOATS:
+            raise Decline("whether PyTorch wraps a negative float to uint8 depends on which of its kernels it picks")
         convert(p, output_for(p, InPlace(x), x.shape, x.dtype, None), source)
     batches.merge_pointwise(p, p.withdraw_launches())
 

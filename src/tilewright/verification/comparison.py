@@ -32,6 +32,8 @@ def difference(call: ObservedCall, ours: Outcome) -> str | None:
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
         if call.policy.deterministic and "deterministic" in str(error):
             raise Unchecked("PyTorch has no deterministic kernel for them") from None
+        if "_STATUS_NOT_SUPPORTED" in str(error):
+            raise Unchecked("cuBLAS or cuDNN has no kernel for them") from None
         return f"PyTorch raises {type(error).__name__}: {error}"
     if found := next(filter(None, (_other_layout(name, ours[name], stock[name]) for name in ours)), None):
         return found
