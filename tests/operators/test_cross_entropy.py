@@ -63,6 +63,17 @@ def test_chunks_with_a_bias_and_frozen_inputs(dtype, frozen, small_chunks):
     assert_as_eager("linear_cross_entropy", given, frozen)
 
 
+def test_nearby_lengths_ask_the_allocator_for_one_size():
+    def visit(logits, rows):
+        assert logits.tolist() == (x[rows] @ weight.T).tolist()
+        sizes.add(logits.untyped_storage().nbytes())
+
+    sizes, weight = set(), torch.ones(3, 1)
+    for tokens in (3899, 3940, 3998, 4096):
+        logit_chunks.over_chunks(visit, x := torch.arange(float(tokens))[:, None], weight, None, [False] * 3)
+    assert sizes == {4096 * 3 * 4}
+
+
 def test_the_logit_scale_covers_the_bias(small_chunks):
     bias = randn(37)
     bias[0] = -math.inf

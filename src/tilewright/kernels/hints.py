@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.core import Multiple, Spec, are_multiples
+from tilewright.core import Multiple, Spec, are_multiples, cdiv
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.targets import Target
 
@@ -42,6 +42,14 @@ def index_dtype(count: int, tensors: Iterable[Spec]) -> torch.dtype:
 def next_power_of_2(n: int) -> int:
     """The smallest power of two that is at least `n`."""
     return 1 << (n - 1).bit_length()
+
+
+def to_four_bits(size: int) -> Any:
+    """Rounds a size over 512 up, by at most an eighth."""
+    if size <= 512:
+        return size
+    step = 1 << ((size - 1).bit_length() - 4)
+    return cdiv(size, step) * step
 
 
 def register_budget(target: Target, registers: int) -> tuple[tuple[str, int], ...]:

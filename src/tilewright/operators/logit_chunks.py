@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright.core import cdiv
 from tilewright.core.dtypes import compute_dtype
+from tilewright.kernels.hints import to_four_bits
 from tilewright.operators.checks import in_places
 
 CHUNK_BYTES = 2**30  # of logits. Each chunk reads and writes the whole of the weight's gradient, so they are large
@@ -36,11 +37,13 @@ def over_chunks(
     grad_x, grad_weight, grad_bias = in_places(gradients, wanted)
     budget, wide = CHUNK_BYTES // (_FROZEN_DIVISOR if grad_weight is None else 1), compute_dtype(x.dtype)
     size = _chunk_size(len(x), len(weight) * x.itemsize, budget)
-    scratch = x.new_empty(min(size, len(x)), width or len(weight))
+    # The allocator would keep a new block for each record length, so nearby lengths ask for one size.
+    scratch = x.new_empty(to_four_bits(min(size, len(x))), width or len(weight))
     weight_total = bias_total = None
     for number, first in enumerate(range(0, len(x) or 1, size)):
         rows = slice(first, first + size)
-        chunk, padded = x[rows], scratch[: len(x) - first]
+        chunk = x[rows]
+        padded = scratch[: len(chunk)]
         logits = padded[:, : len(weight)] if width else padded
         _write_logits(logits, chunk, weight, bias, scale)
         visit(padded, rows)

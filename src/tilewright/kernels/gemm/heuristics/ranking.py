@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.core import InapplicableConstraint, Policy, cdiv
 from tilewright.core.dtypes import short_name
@@ -22,7 +22,7 @@ from tilewright.kernels.gemm.heuristics.choices import (
 )
 from tilewright.kernels.gemm.heuristics.resources import shared_bytes
 from tilewright.kernels.gemm.problem import Problem
-from tilewright.kernels.hints import next_power_of_2
+from tilewright.kernels.hints import next_power_of_2, to_four_bits
 from tilewright.targets import Target
 
 _TALL_ROWS, _TALL_RESULT = 1024, 2**24  # some four waves of the largest tile
@@ -86,7 +86,7 @@ def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: boo
     """Every candidate satisfies the pins. If none can, InapplicableConstraint says why."""
     if problem.groups:  # the groups' sizes are a guess anyway, and a coarser total needs fewer general plans
         side = "m" if problem.has_ragged_rows else "k"
-        problem = problem._replace(**{side: _to_four_bits(getattr(problem, side))})
+        problem = problem._replace(**{side: to_four_bits(getattr(problem, side))})
     elif not problem.gated and hopper_choices.is_candidate(problem, target) and not is_tall(problem.m // 4, problem.n):
         step = 16 if problem.m <= 512 else 32 if problem.m <= 1024 else 64  # its tiles come in steps of 16 rows
         return _rank(problem.bucket()._replace(m=int(cdiv(problem.m, step)) * step), target, pins, batch_invariant)
@@ -98,14 +98,6 @@ def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: boo
 def is_tall(m: int, n: int) -> bool:
     """Its best config then hardly depends on M, so one general plan serves up to the next power of two."""
     return m > _TALL_ROWS and m * n >= _TALL_RESULT
-
-
-def _to_four_bits(size: int) -> Any:
-    """Rounds up by at most an eighth."""
-    if size <= 512:
-        return size
-    step = 1 << ((size - 1).bit_length() - 4)
-    return cdiv(size, step) * step
 
 
 def rank_under(
