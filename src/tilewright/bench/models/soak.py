@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from random import Random
 from statistics import mean
 from typing import Any
@@ -30,7 +30,7 @@ VERDICT = "memory"
 _REQUESTS, _STEPS, _PARTS = 2000, 500, 20
 _FLAT_MIB, _FLAT_SHARE = 32, 0.01  # memory is flat if it grows by no more than the larger of these
 _BATCHES = (1, 1, 1, 1, 2, 2, 3, 4, 5, 8, 11, 16, 24, 32)
-_LONGEST_PROMPT, _MOST_NEW_TOKENS, _MOST_ROWS, _LONGEST_ROW = 600, 32, 4, 1024
+_LONGEST_PROMPT, _MOST_NEW_TOKENS, _MOST_ROWS, _LONGEST_ROW, _FEW_TOKENS = 600, 32, 4, 1024, 4
 
 
 def _halve(input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -75,8 +75,8 @@ def requests(bench: Bench, vocabulary: int) -> Iterator[Request]:
     longest, new_tokens = bench.size(_LONGEST_PROMPT, 4), bench.size(_MOST_NEW_TOKENS, 2)
     weights, kinds = zip(*_OPTIONS)
 
-    def request(lengths: list[int], count: int, options: Request) -> Request:
-        common = {"do_sample": True, "pad_token_id": 0, "max_new_tokens": count, "return_dict_in_generate": True}
+    def request(lengths: list[int], limit: int, options: Request) -> Request:
+        common = {"do_sample": True, "pad_token_id": 0, "max_new_tokens": limit, "return_dict_in_generate": True}
         return padded_batch(lengths, vocabulary, left=True) | common | options
 
     for kind in kinds:
@@ -87,13 +87,13 @@ def requests(bench: Bench, vocabulary: int) -> Iterator[Request]:
 
 
 def batches(bench: Bench, vocabulary: int) -> Iterator[Request]:
-    """Padded and packed batches in turn. The first of each is the largest."""
+    """Padded and packed batches in turn. The largest come first, and then a few tokens, which take other kernels."""
     draw, rows, longest = Random(bench.seed), bench.size(_MOST_ROWS, 2), bench.size(_LONGEST_ROW, 4)
     lengths, tokens = [longest] * rows, _MOST_ROWS * _LONGEST_ROW
-    while True:
+    for turn in count():
         yield labelled(padded_batch(lengths, vocabulary, left=False))
         yield packed_documents(draw, vocabulary, bench.tiny, tokens, steps=1)[0]
-        lengths = _lengths(draw, draw.randint(1, rows), longest)
+        lengths = _lengths(draw, draw.randint(1, rows), longest) if turn else [_FEW_TOKENS] * rows
         tokens = draw.randint(bench.size(_LONGEST_ROW, 3 * _LONGEST_ROW), _MOST_ROWS * _LONGEST_ROW)
 
 
@@ -132,16 +132,16 @@ def _fine_tuning(bench: Bench, name: str, adapts: bool) -> Row:
         return _soak(bench, name, step, batches(bench, model.config.vocab_size), bench.size(_STEPS, 4))
 
 
-def _soak(bench: Bench, name: str, serve: Callable[[Request], None], work: Iterator[Request], count: int) -> Row:
+def _soak(bench: Bench, name: str, serve: Callable[[Request], None], work: Iterator[Request], total: int) -> Row:
     parts = bench.size(_PARTS, 4)
-    quarter, size, times, readings = parts // 4, count // parts, [], []
+    quarter, size, times, readings = parts // 4, total // parts, [], []
     runner.free_memory()  # reserved memory left by earlier work would hide growth
     report(reset=True)
     for part in range(1, parts + 1):
         times.append(mean(timing.wall_time([partial(serve, on_device(x, bench.device))]) for x in islice(work, size)))
         readings.append(_memory_mib(bench))
         held = ", ".join(f"{kind} {mib:,.1f}" for kind, mib in readings[-1].items())
-        bench.log(f"{part * size:,} of {count:,}: {times[-1] / 1e3:.1f} ms each, {report().compiles} compiles; {held}")
+        bench.log(f"{part * size:,} of {total:,}: {times[-1] / 1e3:.1f} ms each, {report().compiles} compiles; {held}")
         if part > quarter:
             memory = {kind: (readings[quarter - 1][kind], late) for kind, late in readings[-1].items()}
             figures = {f"{kind}: after a quarter, and at the end": pair for kind, pair in memory.items()}
