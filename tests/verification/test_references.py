@@ -50,6 +50,13 @@ def outcomes(monkeypatch):
     return seen
 
 
+def test_a_layer_may_round_to_a_subnormal_where_its_formula_does():
+    x, gate = tensor([[1e-6, 3e-6]], torch.float16), tensor([[30.0, 30.0]], torch.float16)
+    with verifying() as found:
+        gated_rms_norm(x, gate, tensor([0.7, 0.3], torch.float16), 0.5)
+    assert found.agreed.total() == 1
+
+
 def leaf(*shape):
     return randn(*shape, dtype=torch.bfloat16).requires_grad_()
 

@@ -41,12 +41,15 @@ def difference_from_reference(call: ObservedCall, ours: Outcome, stock: Outcome 
             masks[name] &= ~_close(ours[name], (stock or plain)[name], allowed[name] if stock else 0)
         if not (failed := [name for name, wrong in masks.items() if wrong.any()]):
             return None
-    name, plain = failed[0], plain if sums else _run(call)
+    plain = plain if sums else _run(call)
     inputs = [x.float() for name, x in call.tensors.items() if is_float(x) and name not in (*MASKS, *call.written)]
     overflows = [(exact[name].isfinite() & ~x.isfinite()).any() for name, x in plain.items()]
     if any(overflows) or not all(x.isfinite().all() for x in inputs):
         raise Unchecked("a NaN or an infinity came in, or the plain formula overflows")
-    return first_wrong(name, masks[name], ours[name], (stock or plain)[name], exact[name])
+    for name in failed:  # a layer rounds where its formula does, which loses more where that gives a subnormal
+        if (wrong := masks[name] if sums else masks[name] & ~_close(ours[name], plain[name], 0)).any():
+            return first_wrong(name, wrong, ours[name], (stock or plain)[name], exact[name])
+    return None
 
 
 def _run(call: ObservedCall) -> Outcome:
