@@ -59,7 +59,7 @@ def test_finetune_moe(run, tmp_path):
     ],
 )
 def test_trl(name, sizes, operator, run, tmp_path):
-    pytest.importorskip("trl")
+    pytest.importorskip("trl", "1.16")
     from support.words import number_tokenizer
 
     for each in (stock_model(), number_tokenizer()):

@@ -44,14 +44,19 @@ def arguments_for(d: Draw, op: Op) -> Arguments:
             arguments[name] = d.tensor(name, value) if isinstance(value, torch.Size) else value
     if outs := [parameter.name for parameter in parameters if parameter.is_out]:
         for name, x in zip(outs, tree_leaves(op.overload.overloadpacket(**arguments))):
-            is_resized = op.name != "bmm.dtype_out"  # PyTorch 2.11 returns an empty `out` as it is
+            is_resized = not op.name.endswith(".dtype_out")  # by PyTorch 2.11's products
             if is_resized and d.pick(f"{name}.empty", (False, True), usually=0.6):
                 arguments[name] = torch.empty(0, dtype=x.dtype, device=d.device)
-            elif "softmax" in op.family or op.family == "_scaled_mm":  # PyTorch's kernels ignore out's strides
+            elif _ignores_strides_of_out(d, op):
                 arguments[name] = torch.empty_like(x)
             else:
                 arguments[name] = d.tensor(name, x.shape, x.dtype)
     return arguments
+
+
+def _ignores_strides_of_out(d: Draw, op: Op) -> bool:
+    """Whether PyTorch's kernel does."""
+    return "softmax" in op.family or op.family == "_scaled_mm" or (d.device == "cpu" and op.family in ("triu", "tril"))
 
 
 def _values(d: Draw, op: Op) -> tuple[str, ...]:
@@ -64,7 +69,7 @@ def _values(d: Draw, op: Op) -> tuple[str, ...]:
     if "norm" in op.family or "adam" in op.family:  # PyTorch's releases differ on an infinite gradient's moments
         return ("normal", "ties", "large")
     # PyTorch's CPU kernels treat NaN and infinities otherwise than its GPU kernels, which we follow.
-    cpu_differs = d.device == "cpu" and ("backward" in op.family or op.family == "pow")
+    cpu_differs = d.device == "cpu" and ("backward" in op.family or op.family.endswith("pow"))
     return ("normal", "ties") if op.accumulates or op.family in _CASTS or cpu_differs else ("normal", "ties", "edges")
 
 

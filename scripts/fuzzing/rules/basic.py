@@ -16,7 +16,7 @@ def _product(d: Draw) -> Arguments:
     batch = [d.size("batch", 5)] if "bmm" in family else []
     m, k, n = d.size("m"), d.size("k"), [] if "mv" in family else [d.size("n")]
     x, w, result = Size([*batch, m, k]), Size([*batch, k, *n]), Size([*batch, m, *n])
-    addends = (result, result[-1:], Size([])) if k else (result,)  # with no K, PyTorch's addmv does not broadcast
+    addends = (result, result[-1:], Size([])) if m and k else (result,)  # PyTorch's addmv of nothing does not broadcast
     first = d.pick("addend", addends, costly=True) if "add" in family else x
     factors = {
         name: d.pick(name, (1, 0, 0.5), costly=True, usually=0.5) for name in ("alpha", "beta") if "add" in family

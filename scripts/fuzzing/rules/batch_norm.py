@@ -17,7 +17,7 @@ _LIBRARIES = ("cudnn_batch_norm", "cudnn_batch_norm_backward", "miopen_batch_nor
 def _batch_norm(d: Draw) -> Arguments:
     family, shape, dtype = d.pair.family, d.shape(least_rank=2, least=2), d.dtype()
     x, grad = d.view("input", shape, dtype, spread=3, shared=False), d.view("grad", shape, dtype, shared=False)
-    overload, wide = d.choices.get("overload", ""), compute_dtype(dtype)
+    overload, wide = d.overload, compute_dtype(dtype)
     if d.device == "cpu" and overload.endswith("out"):  # PyTorch's CPU kernel reads `save_mean` if the input is strided
         x = x.contiguous()
     if d.device != "cpu" and family not in _NATIVE:  # cuDNN's kernels fault on an unaligned tensor

@@ -12,7 +12,7 @@ from support.families import assert_close, layers_that_ran, stock_model, twins
 import tilewright as tw
 from tilewright.models.generation import graphs
 
-trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+trl, peft, datasets = pytest.importorskip("trl", "1.16"), *map(pytest.importorskip, ("peft", "datasets"))
 ROWS = [{"prompt": "1 + 2 =", "completion": " 3"}, {"prompt": "10 + 20 + 4 =", "completion": " 30 + 4"}]
 
 
