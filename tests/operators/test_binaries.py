@@ -49,6 +49,15 @@ def test_label_smoothing_adds_little_code_to_a_streamed_row():
     assert 0 < code_size(0.1) < 2 * code_size(0.0)
 
 
+def test_float32_adapters_of_a_high_rank_do_not_spill():
+    def train(x, weight, a, b):
+        return torch.autograd.grad(tw.nn.lora_linear(x, weight, a, b), [x, a, b], weight)
+
+    x, a, b = [torch.empty(shape, requires_grad=True) for shape in ((4096, 4096), (64, 4096), (4096, 64))]
+    kernels = [k for k in tw.compile(train, x, x.detach(), a, b, target="sm90") if k.name == "tilewright_lora_expand"]
+    assert kernels and not any(kernel.spills for kernel in kernels)
+
+
 def test_offsets_past_32_bits_are_wide():
     calls = [
         call for call in own_calls(2**20 + 8, SM90) if call.op.startswith(("rms", "rope", "glu"), len("tilewright::"))

@@ -166,9 +166,11 @@ class Launcher:
         return Term(*matrices, factor, tl.constexpr(part.rank), tl.constexpr(part.width), *mask)  # type: ignore[call-arg]
 
     def _launch(self, kernel: Any, programs: int, matrices: list[Any], terms: list[Term], extent: Extent) -> None:
-        step = TILE.value // (2 if sum([bool(term.draw) for term in terms]) > 1 else 1)  # whole tiles would spill
-        grid = capped_grid(self._p, programs)
-        self._p.launch(kernel, grid, *matrices, tuple(terms), extent, STEP=step, **self._constants)
+        # Whole tiles would spill with several masks, or with wide float32 products, whose operands sit in registers.
+        is_wide = self._constants["DOT"] is torch.float32 and 2 * sum([x.width.value for x in terms]) > _MOST_WIDTH
+        step = TILE.value // (2 if is_wide or sum([bool(term.draw) for term in terms]) > 1 else 1)
+        grid, warps = capped_grid(self._p, programs), 8 if is_wide else 4
+        self._p.launch(kernel, grid, *matrices, tuple(terms), extent, STEP=step, num_warps=warps, **self._constants)
 
 
 def _batches(slices: Sequence[_Slice]) -> Iterator[list[_Slice]]:
