@@ -44,7 +44,7 @@ def arguments_for(d: Draw, op: Op) -> Arguments:
             arguments[name] = d.tensor(name, value) if isinstance(value, torch.Size) else value
     if outs := [parameter.name for parameter in parameters if parameter.is_out]:
         for name, x in zip(outs, tree_leaves(op.overload.overloadpacket(**arguments))):
-            is_resized = not op.name.endswith(".dtype_out")  # by PyTorch 2.11's products
+            is_resized = not op.name.endswith(".dtype_out")  # PyTorch 2.11 does not resize their `out`
             if is_resized and d.pick(f"{name}.empty", (False, True), usually=0.6):
                 arguments[name] = torch.empty(0, dtype=x.dtype, device=d.device)
             elif _ignores_strides_of_out(d, op):

@@ -72,7 +72,7 @@ def _adaptive_pool(d: Draw) -> Arguments:
     shape, rank = _images(d)
     sizes = [d.pick(f"output {axis}", (1, 2, 3, 7)) for axis in range(rank)]
     x = _in_a_format(d, "self", shape)
-    if d.device != "cpu" and shape[1] == 1:  # PyTorch 2.11's CUDA kernel steps through the batch by that one's stride
+    if d.device != "cpu" and shape[1] == 1:  # PyTorch 2.11's CUDA kernel takes the channel's stride for the image's
         x = x.clone(memory_format=torch.contiguous_format)
     return _with_backward(d, {"self": x, "output_size": sizes})
 

@@ -37,7 +37,7 @@ def over_chunks(
     grad_x, grad_weight, grad_bias = in_places(gradients, wanted)
     budget, wide = CHUNK_BYTES // (_FROZEN_DIVISOR if grad_weight is None else 1), compute_dtype(x.dtype)
     size = _chunk_size(len(x), len(weight) * x.itemsize, budget)
-    # The allocator would keep a new block for each record length, so nearby lengths ask for one size.
+    # The allocator would keep a new block for each new longest length, so nearby lengths ask for one size.
     scratch = x.new_empty(to_four_bits(min(size, len(x))), width or len(weight))
     weight_total = bias_total = None
     for number, first in enumerate(range(0, len(x) or 1, size)):

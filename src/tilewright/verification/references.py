@@ -46,7 +46,7 @@ def difference_from_reference(call: ObservedCall, ours: Outcome, stock: Outcome 
     overflows = [(exact[name].isfinite() & ~x.isfinite()).any() for name, x in plain.items()]
     if any(overflows) or not all(x.isfinite().all() for x in inputs):
         raise Unchecked("a NaN or an infinity came in, or the plain formula overflows")
-    for name in failed:  # a layer rounds where its formula does, which loses more where that gives a subnormal
+    for name in failed:  # a layer may also match its formula in the call's own dtypes, subnormals and all
         if (wrong := masks[name] if sums else masks[name] & ~_close(ours[name], plain[name], 0)).any():
             return first_wrong(name, wrong, ours[name], (stock or plain)[name], exact[name])
     return None

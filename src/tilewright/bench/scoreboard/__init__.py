@@ -1,1 +1,1 @@
-"""Users' jobs against the best that a user can get without Tilewright."""
+"""Users' jobs against their quickest rivals."""

@@ -1,4 +1,4 @@
-"""Users' jobs on whole models, each against every way that a user has of speeding it up without us.
+"""Users' jobs on whole models, each against the other ways of speeding up the same transformers model.
 
 Stock always has cuDNN's attention off, since that takes 60 to 200 ms over each new shape. Ours is timed first, and so
 pays for what cuBLAS and the allocator do at a new shape. The rivals that are slow to compile come last.

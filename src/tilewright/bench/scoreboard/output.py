@@ -68,7 +68,7 @@ def write_chart(path: Path, results: Results) -> None:
     axes.xaxis.set_major_formatter("{x:g}" + _TIMES)
     axes.set(yticks=[], ylim=(max(len(rows), 1) - 0.5, -0.5), xlabel="speedup over the best rival")
     axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.suptitle(f"Tilewright against the best without it, on one {results.setting['card']}")
+    figure.suptitle(f"Tilewright against the quickest rival timed, on one {results.setting['card']}")
     if any(map(_untimed, rows)):
         figure.supxlabel("* One or more rivals were not timed.", x=0.99, ha="right", size=8, color=_FAINT)
     figure.savefig(path, dpi=130)
