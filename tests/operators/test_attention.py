@@ -233,8 +233,15 @@ def test_a_gradient_of_stride_zero():
 
 
 @pytest.mark.parametrize(("queries", "keys", "batch"), [(0, 5, 1), (5, 0, 1), (70, 0, 1), (5, 5, 0)])
-def test_empty(queries, keys, batch):
-    results = with_gradients(tw.nn.attention, *inputs(queries, keys, batch=batch), causal=True)
+@pytest.mark.parametrize("kind", ["causal", "dropout", "bias by key", "bias by query"])
+def test_empty(queries, keys, batch, kind):
+    options = {
+        "causal": {"causal": True},
+        "dropout": {"dropout_p": 0.5},
+        "bias by key": {"mask": randn(1, keys, dtype=torch.bfloat16)},
+        "bias by query": {"mask": randn(queries, 1, dtype=torch.bfloat16)},
+    }
+    results = with_gradients(tw.nn.attention, *inputs(queries, keys, batch=batch), **options[kind])
     assert results[0].shape == (batch, 2, queries, 32) and not any(x.any() for x in results)
 
 
