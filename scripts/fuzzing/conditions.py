@@ -14,7 +14,7 @@ import tilewright as tw
 from fuzzing.draw import Draw
 
 _PINS: list[dict[str, Any]] = [{}, {"split_k": 2}, {"is_persistent": False}, {"is_persistent": True}, {"block_m": 64}]
-_PINS += [{"block_n": 192}, {"block_m": 144}, {"stream_k": True}] * torch.cuda.is_available()  # for Hopper's kernel
+_HOPPER_PINS: list[dict[str, Any]] = [{"block_n": 192}, {"block_m": 144}, {"stream_k": True}]
 
 
 class Result(NamedTuple):
@@ -39,7 +39,8 @@ def policy(d: Draw, accumulates: bool, multiplies_matrices: bool, trains: bool =
             stack.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True, warn_only=True)
         if multiplies_matrices:
-            stack.enter_context(tw.gemm.constraints(**d.pick("pins", _PINS, costly=True, usually=0.5)))
+            pins = _PINS + _HOPPER_PINS * (d.device == "cuda")
+            stack.enter_context(tw.gemm.constraints(**d.pick("pins", pins, costly=True, usually=0.5)))
             if unusual("tf32", costly=True):
                 matmul = torch.backends.cuda.matmul
                 stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)

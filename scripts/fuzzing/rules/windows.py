@@ -86,7 +86,8 @@ def _pad(d: Draw) -> Arguments:
         for side in ("before", "after")
     ]
     if d.pair.family == "reflection_pad2d_backward" and torch.are_deterministic_algorithms_enabled():
-        padding = [min(max(pad, 0) for pad in padding)] * 4  # PyTorch 2.11's kernel is then wrong for the others
+        # PyTorch 2.11's kernel is then wrong where it crops, or where two reflections overlap.
+        padding = [max(min(pad, (min(shape[2:]) - 2) // 2), 0) for pad in padding]
     return _with_backward(d, {"self": _in_a_format(d, "self", shape), "padding": padding})
 
 
