@@ -232,17 +232,19 @@ def test_a_gradient_of_stride_zero():
     assert q.grad.isfinite().all() and v.grad.sum().item() == pytest.approx(2 * 40 * 32)
 
 
-@pytest.mark.parametrize(("queries", "keys", "batch"), [(0, 5, 1), (5, 0, 1), (70, 0, 1), (5, 5, 0)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "batch", "count"), [(0, 5, 1, 2), (5, 0, 1, 2), (70, 0, 1, 2), (5, 5, 0, 2), (5, 5, 1, 0)]
+)
 @pytest.mark.parametrize("kind", ["causal", "dropout", "bias by key", "bias by query"])
-def test_empty(queries, keys, batch, kind):
+def test_empty(queries, keys, batch, count, kind):
     options = {
         "causal": {"causal": True},
         "dropout": {"dropout_p": 0.5},
         "bias by key": {"mask": randn(1, keys, dtype=torch.bfloat16)},
         "bias by query": {"mask": randn(queries, 1, dtype=torch.bfloat16)},
     }
-    results = with_gradients(tw.nn.attention, *inputs(queries, keys, batch=batch), **options[kind])
-    assert results[0].shape == (batch, 2, queries, 32) and not any(x.any() for x in results)
+    results = with_gradients(tw.nn.attention, *inputs(queries, keys, batch=batch, count=count), **options[kind])
+    assert results[0].shape == (batch, count, queries, 32) and not any(x.any() for x in results)
 
 
 def test_a_nan_stays_in_its_row():

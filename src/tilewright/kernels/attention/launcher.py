@@ -65,8 +65,6 @@ class Launcher:
         batch, heads, q_len, _ = problem.q.shape
         if batch * heads * q_len > 4 * _MAX_LENGTH or max(heads * q_len, problem.k.shape[2]) > _MAX_LENGTH:
             raise Decline("the sequences are too long for 32-bit positions")
-        if problem.dropout and q_len == 0:  # a loop takes at least one step, which would read a seed
-            problem = problem._replace(dropout=None)
         self._p, self.problem, self._decoding = p, problem, decoding
         self._has_bias = problem.mask is not None and problem.mask.dtype is not torch.bool
         self._mask_and_spans = self._survey(problem.mask) if problem.mask and problem.mask.numel else ()

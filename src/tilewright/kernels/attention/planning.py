@@ -19,6 +19,7 @@ from tilewright.kernels.attention.problem import AttentionProblem, Sizes
 from tilewright.kernels.attention.tiles import STATISTICS_TILE, Pass, Tile, padded
 from tilewright.kernels.attention.views import piece_views, rows_view, view_of
 from tilewright.kernels.lang.grid import capped_grid
+from tilewright.kernels.pointwise.copying import zero
 
 _MAX_DECODE_ROWS = 64  # queries, times the heads that share their keys
 _MAX_DECODE_HEADS_PER_SM = 2
@@ -119,11 +120,15 @@ def backward(
 
     Without sinks, that one gets the row's delta.
     """
+    grad_q, grad_k, grad_v, by_row = grads
+    if not grad_q.numel:  # a loop over the queries takes at least one step, which would read out of bounds
+        zero(p, grad_k)
+        zero(p, grad_v)
+        return
     launcher = Launcher(p, problem, False)
     batch, kv_heads, group, q_len, _ = problem.sizes
     stats = p.empty((*lse.shape, 4), torch.float32)
     stats_view = view_of(stats, Multiple((*stats.strides[:2], tl.constexpr(4)), 4))
-    grad_q, grad_k, grad_v, by_row = grads
     tensors = Gradients(rows_view(grad), piece_views(grad_q), None, None, view_of(by_row), stats_view)
 
     in_gluon = hopper.takes_backward(p, launcher, [grad, grad_q, grad_k, grad_v])

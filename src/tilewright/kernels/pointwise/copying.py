@@ -29,11 +29,14 @@ def copy_bits(p: Planner, out: Spec, source: Spec) -> Spec:
     return out
 
 
+def zero(p: Planner, out: Spec) -> Spec:
+    bits = as_bits(out)
+    tiling.launch(p, copy, [bits], [Scalar(0, torch.int32)], (bits.dtype,) * 2)
+    return out
+
+
 def new_counters(p: Planner, count: int) -> Spec:
-    """Zeros in int32."""
-    counters = p.empty((count,), torch.int32)
-    tiling.launch(p, copy, [counters], [Scalar(0, torch.int32)], (torch.int32,) * 2)
-    return counters
+    return zero(p, p.empty((count,), torch.int32))
 
 
 def contiguous(p: Planner, x: Spec) -> Spec:
