@@ -201,6 +201,7 @@ def test_no_launch_has_more_descriptors_than_the_native_module_takes():
         (lambda x: {"initial_state": x["initial_state"][:1]}, "initial_state must be"),
         (lambda x: {"cu_seqlens": tensor([0, 2, 5])}, "a batch of 1"),
         (lambda x: {"cu_seqlens": tensor([0.0, 5.0])}, "int32 or int64"),
+        (lambda x: {"cu_seqlens": tensor([0])}, "at least one document"),
         (lambda x: {"cu_seqlens": [0, 5]}, "cu_seqlens must be a tensor"),
     ],
 )

@@ -182,6 +182,7 @@ def test_no_access_leaves_its_tensor():
     [
         ({"lora_a": None}, "lora_a must be a tensor"),
         ({"x": torch.zeros(2, 5).bfloat16()}, r"\[..., in\] and \[out, in\]"),
+        ({"x": torch.zeros(2, 0).bfloat16(), "weight": torch.zeros(3, 0).bfloat16()}, "at least one feature"),
         ({"lora_a": torch.zeros(24, 8)}, r"must be \[rank, 24\] and \[20, rank\]"),
         ({"lora_b": torch.zeros(20, 8).half()}, "lora_b must have lora_a's dtype"),
         ({"weight": torch.zeros(20, 24)}, "weight must have x's dtype"),

@@ -15,8 +15,10 @@ from tilewright.operators.checks import described
 def require_cu_seqlens(cu_seqlens: Any, batch: int) -> None:
     if cu_seqlens is None:
         return
-    if cu_seqlens.dtype not in INDEX_DTYPES or len(cu_seqlens.shape) != 1 or cu_seqlens.shape[0] < 2:
+    if cu_seqlens.dtype not in INDEX_DTYPES or len(cu_seqlens.shape) != 1:
         raise ValueError(f"cu_seqlens must be int32 or int64 [documents + 1], not {described(cu_seqlens)}")
+    if cu_seqlens.shape[0] < 2:
+        raise ValueError(f"cu_seqlens must have the bounds of at least one document, and it is {described(cu_seqlens)}")
     if batch != 1:
         raise ValueError(f"cu_seqlens needs its documents packed into a batch of 1, not {batch}")
 

@@ -70,8 +70,10 @@ def lora_linear(
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: Any, rate: Any) -> None:
     """All of it comes before a random number is drawn."""
-    if not x.ndim or weight.ndim != 2 or weight.size(1) != x.size(-1) or not x.size(-1):
+    if not x.ndim or weight.ndim != 2 or weight.size(1) != x.size(-1):
         raise ValueError(f"x and weight must be [..., in] and [out, in], not {list(x.shape)} and {list(weight.shape)}")
+    if not x.size(-1):
+        raise ValueError(f"x must have at least one feature, and it is {list(x.shape)}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must be [{weight.size(0)}], not {list(bias.shape)}")
     check_adapter(x, a, b, weight.size(0))
