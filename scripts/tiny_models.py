@@ -31,6 +31,58 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_la
 # Some configs leave these None, and then do not build.
 _NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
+_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+# For the types whose sizes depend on each other, or whose defaults do not run.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": {"num_expert_group": 2, "num_experts_per_token": 2, "linear_head_dim": 16, "linear_num_heads": 2},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "blt_global_transformer": {"hidden_size": 64, "head_dim": 32},
+    "blt_local_decoder": {"hidden_size_global": 64},
+    "blt_local_encoder": {"hidden_size_global": 64},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
+    "dbrx": {"attn_config": {"rope_theta": 10000.0, "kv_n_heads": 2, "clip_qkv": 1.0}},
+    "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32, "downsample_hidden_size": 8},
+    "dots3_note_text": {
+        "head_dim": 24,
+        "per_layer_config": {},
+        "rope_parameters": {
+            kind: _ROPE | {"partial_rotary_factor": 1 / 3} for kind in ("indexed_attention", "sliding_attention")
+        },
+        "shared_experts_intermediate_size": 32,
+    },
+    "dots3_note_vision_encoder": {"adapter_in_dim": 32, "adapter_out_dim": 32},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "kolibri1_1": {
+        "index_layers": [1],
+        "index_num_heads": 1,
+        "kv_source_layers": [0, 1, 1],
+        "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
+        "mlp_only_intermediate_size": 32,
+        "mlp_only_layers": [0],
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longcat_flash": {"head_dim": 8, "qk_head_dim": 24, "zero_expert_num": 2},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "qwen4_exp_text": {
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+        "indexer_head_dim": 16,
+        "indexer_kv_heads": 1,
+        "indexer_n_heads": 2,
+    },
+    "reformer": {"axial_pos_shape": (2, 3), "axial_pos_embds_dim": (16, 16), "hash_seed": 0},
+    "roc_bert": {"shape_vocab_size": 64},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "attention_head_dim": 32,
+        "attention_hidden_size": 64,
+        "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+        "num_hidden_layers": 3,
+    },
+    "zamba2": {"attention_hidden_size": 64},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_config(model_type: str, **changes: Any) -> Any:
@@ -67,7 +119,7 @@ def _shrunk(config: Any) -> dict[str, Any]:
         shrunk = {name: x for name, x in shrunk.items() if name != "head_dim"}
     if "mamba_d_head" in shrunk or "mamba_head_dim" in shrunk:
         shrunk |= {name: 8 for name in ("mamba_n_heads", "mamba_num_heads") if name in given}
-    return shrunk
+    return shrunk | _SETTINGS.get(config.model_type, {})
 
 
 def tiny_model(auto_class: Any, config: Any) -> Any:
