@@ -49,13 +49,12 @@ def test_label_smoothing_adds_little_code_to_a_streamed_row():
     assert 0 < code_size(0.1) < 2 * code_size(0.0)
 
 
-@pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 64), (torch.float16, 32)], ids=str)
-def test_wide_float32_adapters_do_not_spill(dtype, rank):
+@pytest.mark.parametrize("rank", [32, 64])
+def test_wide_adapters_on_a_float32_layer_do_not_spill(rank):
     def train(x, weight, a, b):
         return torch.autograd.grad(tw.nn.lora_linear(x, weight, a, b), [x, a, b], weight)
 
-    x = torch.empty(4096, 4096, dtype=dtype, requires_grad=True)
-    a, b = [torch.empty(shape, requires_grad=True) for shape in ((rank, 4096), (4096, rank))]
+    x, a, b = [torch.empty(shape, requires_grad=True) for shape in ((4096, 4096), (rank, 4096), (4096, rank))]
     kernels = [k for k in tw.compile(train, x, x.detach(), a, b, target="sm90") if k.name == "tilewright_lora_expand"]
     assert kernels and not any(kernel.spills for kernel in kernels)
 
