@@ -10,10 +10,9 @@ from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
-from tilewright.core import Planner, Scalar, Spec, cdiv
-from tilewright.core.dtypes import compute_dtype
+from tilewright.core import Planner, Spec, cdiv
 from tilewright.kernels.pointwise import tiling
-from tilewright.kernels.pointwise.copying import copy
+from tilewright.kernels.pointwise.copying import copy, zero
 from tilewright.kernels.views import replaced
 
 
@@ -46,7 +45,10 @@ def phases(p: Planner, transposed: Correlation, bias: Spec | None) -> Iterator[C
     out, x, weight, axes = transposed
     each = [_axis_phases(axis, int(taps), size) for axis, taps, size in zip(axes, weight.shape[2:], out.shape[2:])]
     if any([None in some for some in each]):
-        fill(p, out, bias)
+        if bias:
+            _fill_channels(p, out, bias)
+        else:
+            zero(p, out)
     for phase in product(*[list(filter(None, some)) for some in each]):
         view, taps = out, weight
         for dim, (axis, (residue, kept, _)) in enumerate(zip(axes, phase), 2):
@@ -69,9 +71,7 @@ def _stepped(x: Spec, dim: int, start: int, length: int, step: int) -> Spec:
     return x.narrow(dim, start, length)._replace(strides=replaced(x.strides, dim, x.strides[dim] * step))
 
 
-def fill(p: Planner, out: Spec, bias: Spec | None = None) -> Spec:
-    """Fills each channel with its bias, or with zeros."""
+def _fill_channels(p: Planner, out: Spec, bias: Spec) -> None:
     ones = (1,) * len(out.shape[2:])
-    value = bias and bias._replace(shape=bias.shape + ones, strides=bias.strides + ones)
-    tiling.launch(p, copy, [out], [value or Scalar(0.0, compute_dtype(out.dtype))], (out.dtype, out.dtype))
-    return out
+    value = bias._replace(shape=bias.shape + ones, strides=bias.strides + ones)
+    tiling.launch(p, copy, [out], [value], (out.dtype, out.dtype))

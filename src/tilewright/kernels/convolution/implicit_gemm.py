@@ -10,10 +10,10 @@ from tilewright.core import Planner, Spec, cdiv
 from tilewright.core.layout import dense_strides, has_strides
 from tilewright.core.spec import ALIGNMENT, Shape
 from tilewright.kernels import gemm
-from tilewright.kernels.convolution.geometry import Correlation, fill, phases
+from tilewright.kernels.convolution.geometry import Correlation, phases
 from tilewright.kernels.gemm.matrices import transposed
 from tilewright.kernels.gemm.windows import Coordinate, Windows, block
-from tilewright.kernels.pointwise.copying import copy_bits, with_strides
+from tilewright.kernels.pointwise.copying import copy_bits, with_strides, zero
 from tilewright.kernels.views import replaced
 
 _NARROW_LOAD = 8  # bytes. An image of a few channels is padded to so many, and not to a whole vector
@@ -108,7 +108,7 @@ def _channels_last(p: Planner, x: Spec, dim: int, size: int) -> Spec:
     if x.shape[dim] == size:
         return with_strides(p, x, dense_strides(x.shape, channels_last=True))
     shape = replaced(x.shape, dim, size)
-    padded = fill(p, p.empty(shape, x.dtype, dense_strides(shape, channels_last=True)))
+    padded = zero(p, p.empty(shape, x.dtype, dense_strides(shape, channels_last=True)))
     copy_bits(p, padded.narrow(dim, 0, x.shape[dim]), x)
     return padded
 

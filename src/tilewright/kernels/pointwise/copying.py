@@ -6,6 +6,7 @@ import torch
 import triton
 
 from tilewright.core import Planner, Scalar, Spec
+from tilewright.core.dtypes import compute_dtype
 from tilewright.core.layout import has_strides, is_contiguous
 from tilewright.core.spec import Shape
 from tilewright.kernels.pointwise import Value, tiling
@@ -30,8 +31,7 @@ def copy_bits(p: Planner, out: Spec, source: Spec) -> Spec:
 
 
 def zero(p: Planner, out: Spec) -> Spec:
-    bits = as_bits(out)
-    tiling.launch(p, copy, [bits], [Scalar(0, torch.int32)], (bits.dtype,) * 2)
+    tiling.launch(p, copy, [out], [Scalar(0, compute_dtype(out.dtype))], (out.dtype,) * 2)
     return out
 
 
