@@ -10,20 +10,23 @@ import transformers
 
 _MAX_PARAMETERS = 10_000_000
 _SIZES = {
-    64: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions max_target_positions",
+    64: """vocab_size vocab_size_per_layer_input max_position_embeddings n_positions max_target_positions
+        shape_vocab_size encoder_hash_byte_group_vocab""",
     32: """hidden_size d_model n_embd embed_dim dim emb_dim embedding_size word_embed_proj_dim intermediate_size
         intermediate_size_mlp ffn_dim d_ff n_inner encoder_ffn_dim decoder_ffn_dim ffn_hidden_size moe_intermediate_size
         shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size out_hidden_size lru_width
         input_embedding_size output_embedding_size attention_hidden_size d_inner mamba_d_ssm d_embed
-        moe_shared_expert_intermediate_size dense_intermediate_size""",
+        moe_shared_expert_intermediate_size dense_intermediate_size shared_experts_intermediate_size
+        mlp_only_intermediate_size adapter_in_dim adapter_out_dim adapter_input_size""",
     16: """head_dim d_head kv_channels qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank linear_key_head_dim
-        linear_value_head_dim index_head_dim hidden_size_per_layer_input swa_head_dim global_head_dim""",
+        linear_value_head_dim index_head_dim hidden_size_per_layer_input swa_head_dim global_head_dim
+        linear_head_dim""",
     8: """qk_rope_head_dim num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim state_size
-        mamba_d_state ssm_state_size mamba_chunk_size chunk_size mamba_d_head mamba_head_dim""",
+        mamba_d_state ssm_state_size mamba_chunk_size chunk_size mamba_d_head mamba_head_dim downsample_hidden_size""",
     3: "sliding_window",
     2: """num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads attention_heads
         num_key_value_heads num_kv_heads linear_num_key_heads linear_num_value_heads num_experts_per_tok moe_k moe_topk
-        n_group index_n_heads""",
+        n_group index_n_heads num_expert_group num_experts_per_token linear_num_heads""",
     1: "topk_group first_k_dense_replace n_shared_experts mamba_n_groups n_groups",
     0: "pad_token_id num_kv_shared_layers num_nextn_predict_layers",
 }
@@ -34,30 +37,24 @@ _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 # For the types whose sizes depend on each other, or whose defaults do not run.
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "bailing_hybrid": {"num_expert_group": 2, "num_experts_per_token": 2, "linear_head_dim": 16, "linear_num_heads": 2},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
     "blt_global_transformer": {"hidden_size": 64, "head_dim": 32},
     "blt_local_decoder": {"hidden_size_global": 64},
     "blt_local_encoder": {"hidden_size_global": 64},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "kv_n_heads": 2, "clip_qkv": 1.0}},
-    "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32, "downsample_hidden_size": 8},
     "dots3_note_text": {
         "head_dim": 24,
         "per_layer_config": {},
         "rope_parameters": {
             kind: _ROPE | {"partial_rotary_factor": 1 / 3} for kind in ("indexed_attention", "sliding_attention")
         },
-        "shared_experts_intermediate_size": 32,
     },
-    "dots3_note_vision_encoder": {"adapter_in_dim": 32, "adapter_out_dim": 32},
     "falcon_h1": {"mamba_d_ssm": 64},
     "kolibri1_1": {
         "index_layers": [1],
         "index_num_heads": 1,
         "kv_source_layers": [0, 1, 1],
         "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
-        "mlp_only_intermediate_size": 32,
         "mlp_only_layers": [0],
     },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
@@ -72,7 +69,6 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "indexer_n_heads": 2,
     },
     "reformer": {"axial_pos_shape": (2, 3), "axial_pos_embds_dim": (16, 16), "hash_seed": 0},
-    "roc_bert": {"shape_vocab_size": 64},
     "xmod": {"default_language": "en_XX"},
     "zamba": {
         "attention_head_dim": 32,
