@@ -244,6 +244,7 @@ def test_empty(queries, keys, batch, count, kind):
         "bias by query": {"mask": randn(queries, 1, dtype=torch.bfloat16)},
     }
     results = with_gradients(tw.nn.attention, *inputs(queries, keys, batch=batch, count=count), **options[kind])
+    assert {"tilewright::attention", "tilewright::attention_backward"} <= set(tw.report().ran)
     assert results[0].shape == (batch, count, queries, 32) and not any(x.any() for x in results)
 
 
