@@ -1,5 +1,7 @@
 """Packed and padded batches train as stock does, and no mask of length by length is built for them."""
 
+import copy
+
 import pytest
 import torch
 from support import DEVICE
@@ -10,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 
 transformers = pytest.importorskip("transformers")
+from tiny_models import tiny_config, tiny_model  # noqa: E402
+
 pytestmark = pytest.mark.oldest_transformers
 LENGTH = 11
 
@@ -66,6 +70,42 @@ def test_no_dense_mask_is_built(family, implementation, kind):
     assert not shapes.has_square()
     assert_close(found, loss_and_gradients(stock, **batch))
     assert not any(calls.stock for calls in tw.report().modules.values()) and tw.report().modules["model"].fused
+
+
+def encoders(model_type, **settings):
+    stock = tiny_model(transformers.AutoModelForMaskedLM, tiny_config(model_type, **settings)).to(DEVICE).train()
+    tw.patch(model := copy.deepcopy(stock))
+    return model, stock
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "is_padded"),
+    [
+        ("bert", {"is_decoder": False}, True),
+        ("modernbert", {"local_attention": 4}, True),
+        ("modernbert", {"local_attention": 4}, False),
+        ("modernbert", {"local_attention": 1}, True),  # each token sees only itself
+        ("modernbert", {"local_attention": 2 * (LENGTH - 2)}, False),  # only the two ends do not see each other
+    ],
+)
+def test_no_dense_mask_is_built_for_an_encoder(model_type, settings, is_padded):
+    model, stock = encoders(model_type, **settings)
+    batch = padded() if is_padded else {"input_ids": padded()["input_ids"]}
+    with Shapes() as shapes:
+        found = loss_and_gradients(model, **batch)
+    assert not shapes.has_square()
+    assert_close(found, loss_and_gradients(stock, **batch))
+    assert tw.report().ran["tilewright::attention_backward"] == stock.config.num_hidden_layers
+    assert {name: calls.reasons for name, calls in tw.report().modules.items() if calls.stock} == {}
+
+
+def test_an_encoders_hook_gets_stocks_mask():
+    seen, batch, models = [], padded(), encoders("modernbert", local_attention=4)
+    for layer in [layer for each in models for layer in each.model.layers]:
+        layer.register_forward_pre_hook(lambda _, a, k: seen.append(k["attention_mask"].clone()), with_kwargs=True)
+    assert_close(*[each(**batch).logits for each in models])
+    ours, stock = torch.stack(seen).chunk(2)
+    assert torch.equal(ours, stock) and not torch.equal(stock[0], stock[1])
 
 
 def test_with_a_cache_the_documents_see_each_other_as_in_stock():

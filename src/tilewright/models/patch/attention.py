@@ -243,7 +243,7 @@ def _attention(
         verifying.own_draws += 1
     try:
         if visibility:
-            return _causal_attention(
+            return _described_attention(
                 q, k, v, visibility, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p
             )
         return attention(q, k, v, mask, causal=causal, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p)
@@ -251,10 +251,10 @@ def _attention(
         return reason_in(error)
 
 
-def _causal_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, **options: Any) -> Tensor:
-    (window, padding, cu_seqlens), (batch, _, length, _) = visibility, q.shape
+def _described_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, **options: Any) -> Tensor:
+    (causal, window, padding, cu_seqlens), (batch, _, length, _) = visibility, q.shape
     joins_rows = cu_seqlens is not None and batch > 1
     if joins_rows:  # these are views, since a projection leaves its result token by token
         q, k, v = [x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v)]
-    result = attention(q, k, v, padding, causal=True, window=window, cu_seqlens_q=cu_seqlens, **options)
+    result = attention(q, k, v, padding, causal=causal, window=window, cu_seqlens_q=cu_seqlens, **options)
     return result.squeeze(0).unflatten(1, (batch, length)).transpose(0, 1) if joins_rows else result

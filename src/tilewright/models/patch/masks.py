@@ -1,4 +1,4 @@
-"""Causal masks that are described, and built only if something other than our attention reads them.
+"""Masks that are described, and built only if something other than our attention reads them.
 
 A dense mask takes memory and time in the square of the length. A window, the padding and the boundaries of packed
 documents say the same in linear space.
@@ -26,13 +26,16 @@ from tilewright.operators.tracing import is_traced
 from tilewright.runtime.module_calls import note_fused, note_stock
 
 HOME = "transformers.masking_utils"
-_UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "position_ids", "allow_is_causal_skip"}
+_UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "position_ids"}
+_UNDERSTOOD |= {"allow_is_causal_skip", "allow_is_bidirectional_skip"}
+_OTHER_KEYS = ("cache", "past_key_values", "encoder_hidden_states")  # with these the keys are not the queries' tokens
 _PROBED_WINDOW = 3
 
 
 class Visibility(NamedTuple):
-    """What a causal mask hides besides the future."""
+    """What a mask hides, in the terms of `tilewright.nn.attention`."""
 
+    causal: bool
     window: int | None
     padding: Tensor | None  # bool [batch, 1, 1, length]
     cu_seqlens: Tensor | None  # of the batch's rows, laid end to end
@@ -78,9 +81,14 @@ def _lazy_like(recipe: _MaskRecipe, shape: Sequence[int], dtype: torch.dtype) ->
         return lazy_from(recipe, LazyMask, shape, dtype)
 
 
-def creates_causal_mask(function: Any) -> bool:
+def creates_mask(function: Any) -> bool:
     """It only guides the rewriting. A probe decides when a mask is first needed."""
-    return isinstance(function, FunctionType) and function.__module__ == HOME and "causal_mask" in function.__name__
+    is_transformers = isinstance(function, FunctionType) and function.__module__ == HOME
+    return is_transformers and ("causal_mask" in function.__name__ or _is_bidirectional(function))
+
+
+def _is_bidirectional(create: Any) -> bool:
+    return getattr(create, "__name__", "").startswith("create_bidirectional")
 
 
 def lazily(create: Any) -> Any:
@@ -89,8 +97,8 @@ def lazily(create: Any) -> Any:
 
 
 def _mask(create: Any, /, *args: Any, **kwargs: Any) -> Any:
-    has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
-    found = None if has_cache else "it was given positional arguments" if args else _lazy_mask(create, kwargs)
+    has_other_keys = any([kwargs.get(name) is not None for name in _OTHER_KEYS])
+    found = None if has_other_keys else "it was given positional arguments" if args else _lazy_mask(create, kwargs)
     if isinstance(found, LazyMask):
         note_fused()
         return found
@@ -101,13 +109,16 @@ def _mask(create: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
-    """Or why the stock code must run. None is for a mask that is causal and no more, which sdpa may do without."""
+    """Or why the stock code must run. None is for a mask that sdpa may do without, or that gains nothing."""
     if other := next((name for name, x in kwargs.items() if x is not None and name not in _UNDERSTOOD), None):
         return f"it was given `{other}`"
     config, embeddings = kwargs.get("config"), kwargs.get("inputs_embeds")
     padding, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
     implementation = getattr(config, "_attn_implementation", None)
-    if implementation not in ("sdpa", "eager") or not getattr(config, "is_causal", True):
+    causal = not _is_bidirectional(create)
+    if not causal and (implementation != "sdpa" or positions is not None):  # releases differ in what they make of these
+        return None
+    if implementation not in ("sdpa", "eager") or (causal and not getattr(config, "is_causal", True)):
         return "its attention is not causal, or neither sdpa nor eager"
     if not isinstance(embeddings, Tensor) or embeddings.ndim != 3 or not embeddings.numel():
         return "its embeddings are not [batch, length, width]"
@@ -124,10 +135,11 @@ def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
     window = getattr(config, "sliding_window", None) if is_windowed else None
     if is_windowed and type(window) is not int:
         return "it has no sliding window"
+    window = _window(causal, window)
 
     given = None if given is None else given.to(embeddings.device, copy=True)  # the caller may reuse its own
     padding, positions = (None, given) if padding is None else (given, None)
-    if not (visibility := _visibility(implementation, batch, length, window, padding, positions)):
+    if not (visibility := _visibility(implementation, causal, batch, length, window, padding, positions)):
         return None
     # Only the embeddings' sizes are read, and their memory should not be held.
     stand_in = embeddings.new_empty(()).expand(embeddings.shape)
@@ -138,8 +150,13 @@ def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
     return _lazy_like(recipe, (batch, 1, length, length), dtype)
 
 
+def _window(causal: bool, sliding_window: int | None) -> int | None:
+    """Ours for transformers'. On both sides theirs includes the keys at exactly that distance."""
+    return sliding_window if causal or sliding_window is None else sliding_window + 1
+
+
 def _visibility(
-    implementation: str, batch: int, length: int, window: int | None, padding: Any, positions: Any
+    implementation: str, causal: bool, batch: int, length: int, window: int | None, padding: Any, positions: Any
 ) -> Visibility | None:
     """Like the stock code, it waits for the device to tell whether there is any padding or packing."""
     cu_seqlens = None
@@ -151,7 +168,7 @@ def _visibility(
         cu_seqlens = starts if len(starts) > batch + 1 else None
     window = window if window and 0 < window < length else None
     is_plain = window is None and padding is None and cu_seqlens is None
-    return None if is_plain and implementation == "sdpa" else Visibility(window, padding, cu_seqlens)
+    return None if is_plain and implementation == "sdpa" else Visibility(causal, window, padding, cu_seqlens)
 
 
 def _form(create: Any, implementation: str) -> bool | str:
@@ -177,8 +194,11 @@ def _matches(create: Callable[..., Any], implementation: str, is_windowed: bool)
     cache = next((x for x in ("cache", "past_key_values") if x in inspect.signature(create).parameters), "cache")
     config = StandIn(_attn_implementation=implementation, is_causal=True, sliding_window=_PROBED_WINDOW)
     fixed = {"config": config, "inputs_embeds": torch.empty(2, 8, 1, dtype=torch.float32), cache: None}
-    for padding, positions in product([None, holes, holes | 1], [None, packed, packed[:1], torch.arange(8)[None]]):
-        if visibility := _visibility(implementation, 2, 8, _PROBED_WINDOW if is_windowed else None, padding, positions):
+    causal = not _is_bidirectional(create)
+    window = _window(causal, _PROBED_WINDOW if is_windowed else None)
+    all_positions = [None, packed, packed[:1], torch.arange(8)[None]] if causal else [None]
+    for padding, positions in product([None, holes, holes | 1], all_positions):
+        if visibility := _visibility(implementation, causal, 2, 8, window, padding, positions):
             expected = _dense(visibility, 2, 8)
             if implementation == "eager":
                 expected = torch.where(expected, 0, torch.finfo(torch.float32).min).float()
@@ -192,9 +212,11 @@ def _matches(create: Callable[..., Any], implementation: str, is_windowed: bool)
 
 
 def _dense(visibility: Visibility, batch: int, length: int) -> Tensor:
-    window, padding, cu_seqlens = visibility
+    causal, window, padding, cu_seqlens = visibility
     behind = torch.arange(length)[:, None] - torch.arange(length)
-    mask = ((behind >= 0) & (behind < (window or length))).expand(batch, 1, length, length)
+    mask = ((behind >= (0 if causal else -length)) & (behind.abs() < (window or length))).expand(
+        batch, 1, length, length
+    )
     if cu_seqlens is not None:
         document = torch.searchsorted(cu_seqlens, torch.arange(batch * length), right=True).view(batch, 1, length, 1)
         mask = mask & (document == document.mT)

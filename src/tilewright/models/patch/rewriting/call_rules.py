@@ -33,7 +33,7 @@ class Calls(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         """A function that creates a mask may be put in a variable before it is called."""
-        if not (self.scope.found.lazy_masks and masks.creates_causal_mask(self.scope.value_of(node))):
+        if not (self.scope.found.lazy_masks and masks.creates_mask(self.scope.value_of(node))):
             return node
         self.scope.found.add(_LAZY_MASK)
         return self.scope.call(node, masks.lazily, node)
