@@ -148,6 +148,7 @@ PRIVATE = {
     "few_rows_product": lambda: declared_cases.prepared("few rows product", DEVICE)(),
     "early_rms_norm": lambda: declared_cases.prepared("rms_norm, early", DEVICE)(),
     "early_route": lambda: declared_cases.prepared("route, early", DEVICE)(),
+    "early_experts": lambda: declared_cases.prepared("experts, early", DEVICE)(),
     "cached_attention": lambda: declared_cases.prepared("cached attention", DEVICE)(),
     "causal_conv1d_update": lambda: causal_conv1d_update(randn(2, H, 1), randn(2, H, 4), randn(H, 4)),
     "fp8": fp8_step,

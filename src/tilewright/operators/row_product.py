@@ -18,7 +18,8 @@ from tilewright.kernels.decode import row_product as kernel
 from tilewright.kernels.decode.norm import Norm, norm_of
 from tilewright.kernels.gemm import Packed, activations
 from tilewright.operators.checks import described
-from tilewright.operators.define import Case, Declaration, Output, Sampler, TensorLike
+from tilewright.operators.define import PRODUCT, Case, Declaration, Output, Sampler, TensorLike
+from tilewright.operators.moe.experts_operators import Experts
 from tilewright.operators.moe.route import Route
 from tilewright.operators.packed_linear import PackedLayers, sample_layer
 from tilewright.operators.packed_weight import LEAST_GROUP, blocking_of, gemm_operand
@@ -241,6 +242,16 @@ class EarlyRoute(Route, name="early_route"):
     def plan(self, p: Planner, weights: Spec, ids: Spec) -> None:
         p.release_early()
         super().plan(p, weights, ids)
+
+
+class EarlyExperts(Experts, name="early_experts", **PRODUCT):
+    """It lets the next layer's first product load its weights while the experts' results are summed."""
+
+    cases = (Case("experts, early", trains=False, tokens=1, hidden=(2048, 96), inner=(768, 160), experts=(128, 5)),)
+
+    def plan(self, p: Planner, *outputs: Any) -> None:
+        p.release_early()
+        super().plan(p, *outputs)
 
 
 def _project(call: RowProduct | FewRowsProduct, x: TensorLike) -> Project:

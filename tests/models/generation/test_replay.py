@@ -67,8 +67,8 @@ NORM, ROW, ROWS = "early_rms_norm", "row_product", "few_rows_product"
     [
         ("qwen3", 1, [ROW, "cached_attention", ROW, ROW, ROW, ROW]),
         ("qwen3", 2, [NORM, ROWS, "cached_attention", ROWS, NORM, ROWS, ROWS, NORM, ROWS]),
-        ("qwen3_moe", 1, [ROW, "cached_attention", ROW, NORM, ROW, "early_route", "experts", ROW]),
-        ("gpt_oss", 1, [ROW, "cached_attention", ROW, NORM, ROW, "early_route", "experts", ROW]),
+        ("qwen3_moe", 1, [ROW, "cached_attention", ROW, NORM, ROW, "early_route", "early_experts", ROW]),
+        ("gpt_oss", 1, [ROW, "cached_attention", ROW, NORM, ROW, "early_route", "early_experts", ROW]),
     ],
 )
 def test_the_calls_of_one_layer_and_the_head_in_bfloat16(model_type, batch, calls):

@@ -1,6 +1,6 @@
 """Gives each product of few rows one launch. That of a single row takes in the norms and the sum before it.
 
-The norms that are left, and the choice of experts, let the next kernel start early.
+The norms that are left, the choice of experts and a single row's experts let the next kernel start early.
 """
 
 from __future__ import annotations
@@ -16,12 +16,14 @@ from tilewright.kernels.decode.few_rows import MAX_ROWS
 from tilewright.kernels.decode.row_product import MAX_DEPTH
 from tilewright.models.generation.program import Node, Program, aten, is_same, map_tensors
 from tilewright.operators.library import tensors_in
+from tilewright.operators.moe.experts_operators import Experts
 from tilewright.operators.moe.route import Route
 from tilewright.operators.packed_linear import PackedProject
 from tilewright.operators.projections import Project
 from tilewright.operators.rms_norm import RmsNorm
 from tilewright.operators.row_product import (
     NO_NORM,
+    EarlyExperts,
     EarlyRmsNorm,
     EarlyRoute,
     FewRowsProduct,
@@ -58,6 +60,8 @@ class _RowFusion:
             return self._packed(node, layers)
         if node.call(Route):
             return Node.of(EarlyRoute(*node.args), node.results)
+        if (layer := node.call(Experts)) and len(layer.x) == 1:
+            return Node.of(EarlyExperts(*node.args), node.results)
         call = node.call(Project) or _as_projection(node)
         if call is None or not self._fits(call):
             return None
