@@ -49,6 +49,15 @@ def linear(m=1000, n=2304, k=2048, dtype=BF16, **options):
     return lambda: tw.matmul(empty(m, k, dtype=dtype), empty(n, k, dtype=dtype).t(), **options)
 
 
+def test_a_tall_product_with_an_activation_keeps_its_kernel_up_to_a_power_of_two():
+    """`patch` fuses these in fast mode, where each further tile would stall a job for seconds to compile."""
+    configs = set()
+    for m in range(8200, 16384, 250):
+        (call,) = dry_run.calls_of(linear(m, 3072, 768, activation="gelu"), SM90, Policy("fast"))
+        configs.add(dry_run.plan(call, SM90).rankings[0].candidates[0].config)
+    assert len(configs) == 1
+
+
 def experts():
     tensors = [empty(*shape).requires_grad_() for shape in ((4096, 2048), (8, 1536, 2048), (8, 2048, 768))]
     y = tw.moe.experts(*tensors, empty(4096, 2, dtype=torch.int64), empty(4096, 2))

@@ -85,7 +85,7 @@ def launch(
         return _finish(p, Product(problem, config, x, operands, None, None), placed, epilogue)
     p.problems.append(problem)
     written = [*outputs, *([scatter.scratch] if scatter and scatter.scratch else [])]
-    config = _choose(p, problem, pins, partial(hopper.obstacle, written, operands, epilogue))
+    config = _choose(p, problem, pins, partial(hopper.obstacle, written, operands, epilogue), epilogue)
     product = Product(problem, config, x, operands, groups, scales)
     if scatter is None:
         return _finish(p, product, outputs, epilogue)
@@ -144,13 +144,15 @@ def _problem(
     )
 
 
-def _choose(p: Planner, problem: Problem, pins: Pins, against_gluon: Callable[[], str | None]) -> GemmConfig:
+def _choose(
+    p: Planner, problem: Problem, pins: Pins, against_gluon: Callable[[], str | None], epilogue: Epilogue
+) -> GemmConfig:
     # A caller who pins a field wants our kernel, even where PyTorch's is faster.
     winner, may_decline = p.winner_for(problem), p.policy.mode == "fast" and not pins
     if may_decline and not winner and (reason := fast_mode.why_never(problem, p.target)):
         raise Decline(reason)
     try:
-        ranking = rank_under(p.policy, problem, p.target, pins, against_gluon)
+        ranking = rank_under(p.policy, problem, p.target, pins, against_gluon, epilogue.activation is not None)
     except InapplicableConstraint:
         if pins:
             raise

@@ -82,12 +82,19 @@ class Ranking:
         return objections
 
 
-def rank(problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False) -> Ranking:
-    """Every candidate satisfies the pins. If none can, InapplicableConstraint says why."""
+def rank(
+    problem: Problem, target: Target, pins: Pins = (), batch_invariant: bool = False, has_activation: bool = False
+) -> Ranking:
+    """Every candidate satisfies the pins. If none can, InapplicableConstraint says why.
+
+    `patch` runs tall products with a gate or an activation at every new length. They are ranked at few sizes, since a
+    ranking takes milliseconds, and a new tile takes seconds to compile.
+    """
+    is_fused = problem.gated or (has_activation and is_tall(problem.m, problem.n))
     if problem.groups:  # the groups' sizes are a guess anyway, and a coarser total needs fewer general plans
         side = "m" if problem.has_ragged_rows else "k"
         problem = problem._replace(**{side: to_four_bits(getattr(problem, side))})
-    elif not problem.gated and hopper_choices.is_candidate(problem, target) and not is_tall(problem.m // 4, problem.n):
+    elif not is_fused and hopper_choices.is_candidate(problem, target) and not is_tall(problem.m // 4, problem.n):
         step = 16 if problem.m <= 512 else 32 if problem.m <= 1024 else 64  # its tiles come in steps of 16 rows
         return _rank(problem.bucket()._replace(m=int(cdiv(problem.m, step)) * step), target, pins, batch_invariant)
     elif is_tall(problem.m, problem.n):
@@ -101,7 +108,12 @@ def is_tall(m: int, n: int) -> bool:
 
 
 def rank_under(
-    policy: Policy, problem: Problem, target: Target, pins: Pins, against_gluon: Callable[[], str | None] = lambda: None
+    policy: Policy,
+    problem: Problem,
+    target: Target,
+    pins: Pins,
+    against_gluon: Callable[[], str | None] = lambda: None,
+    has_activation: bool = False,
 ) -> Ranking:
     """`rank`, without the configs that the policy forbids, or that the call has something against."""
     given = with_consequences(dict(pins))
@@ -118,7 +130,7 @@ def rank_under(
         if given.get("warp_specialized"):
             raise InapplicableConstraint(f"{why_gluon(dict(pins))} {reason}")
         pins = merged(pins, (("warp_specialized", False),))
-    return rank(problem, target, pins, policy.batch_invariant)
+    return rank(problem, target, pins, policy.batch_invariant, has_activation)
 
 
 @lru_cache(maxsize=2048)
