@@ -21,11 +21,12 @@ LENGTH = 11
 class Shapes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.seen = set()
+        self.seen, self.reads = set(), 0
 
     def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
         result = overload(*args, **kwargs or {})
         self.seen |= {tuple(x.shape) for x in tree_leaves(result) if type(x) is torch.Tensor and not x.is_meta}
+        self.reads += overload is torch.ops.aten._local_scalar_dense.default
         return result
 
     def has_square(self):
@@ -97,6 +98,26 @@ def test_no_dense_mask_is_built_for_an_encoder(model_type, settings, is_padded):
     assert_close(found, loss_and_gradients(stock, **batch))
     assert tw.report().ran["tilewright::attention_backward"] == stock.config.num_hidden_layers
     assert {name: calls.reasons for name, calls in tw.report().modules.items() if calls.stock} == {}
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_an_encoder_makes_of_restarting_positions_what_stock_does(is_padded):
+    model, stock = encoders("bert", is_decoder=False)
+    batch = packed([5, 6], [3, 8]) | (padded() if is_padded else {})
+    with Shapes() as shapes:
+        found = loss_and_gradients(model, **batch)
+    assert_close(found, loss_and_gradients(stock, **batch))
+    assert not (is_padded and shapes.has_square())
+
+
+@pytest.mark.parametrize("models", [lambda: encoders("bert", is_decoder=False), lambda: twins(use_cache=False)])
+def test_a_mask_of_ones_is_read_once_and_keeps_positions_from_packing(models):
+    (model, stock), batch = models(), packed([5, 6])
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    assert_close(model(**batch).logits, stock(**batch).logits)
+    with Shapes() as shapes:
+        model(**batch)
+    assert shapes.reads == 1
 
 
 def test_an_encoders_hook_gets_stocks_mask():

@@ -97,29 +97,34 @@ def lazily(create: Any) -> Any:
 
 
 def _mask(create: Any, /, *args: Any, **kwargs: Any) -> Any:
-    has_other_keys = any([kwargs.get(name) is not None for name in _OTHER_KEYS])
-    found = None if has_other_keys else "it was given positional arguments" if args else _lazy_mask(create, kwargs)
+    if any([kwargs.get(name) is not None for name in _OTHER_KEYS]):
+        return create(*args, **kwargs)
+    found = "it was given positional arguments" if args else _lazy_mask(create, kwargs)
     if isinstance(found, LazyMask):
         note_fused()
         return found
+    if found is None:  # the stock code need not wait for the device again to find that out
+        return create(**kwargs | {"attention_mask": None, "position_ids": None})
     mask = create(*args, **kwargs)
-    if found and mask is not None and kwargs.get("attention_mask") is None:  # only then may it be packed
+    if mask is not None and kwargs.get("attention_mask") is None:  # only then may it be packed
         note_stock("mask", found)
     return mask
 
 
 def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
-    """Or why the stock code must run. None is for a mask that sdpa may do without, or that gains nothing."""
+    """Or why the stock code must run. None is for no padding, packing or window, where sdpa may need no mask."""
     if other := next((name for name, x in kwargs.items() if x is not None and name not in _UNDERSTOOD), None):
         return f"it was given `{other}`"
     config, embeddings = kwargs.get("config"), kwargs.get("inputs_embeds")
     padding, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-    implementation = getattr(config, "_attn_implementation", None)
+    implementation = getattr(config, "_attn_implementation", "")
     causal = not _is_bidirectional(create)
-    if not causal and (implementation != "sdpa" or positions is not None):  # releases differ in what they make of these
-        return None
-    if implementation not in ("sdpa", "eager") or (causal and not getattr(config, "is_causal", True)):
+    if causal and (implementation not in ("sdpa", "eager") or not getattr(config, "is_causal", True)):
         return "its attention is not causal, or neither sdpa nor eager"
+    if not causal and implementation != "sdpa":
+        return "it is an encoder's, and not for sdpa"
+    if not causal and padding is None and positions is not None:  # only some releases find documents in them
+        return "it is an encoder's, and may be packed"
     if not isinstance(embeddings, Tensor) or embeddings.ndim != 3 or not embeddings.numel():
         return "its embeddings are not [batch, length, width]"
     batch, length, _ = embeddings.shape
@@ -151,7 +156,7 @@ def _lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | str | None:
 
 
 def _window(causal: bool, sliding_window: int | None) -> int | None:
-    """Ours for transformers'. On both sides theirs includes the keys at exactly that distance."""
+    """transformers' bidirectional window includes the keys at exactly that distance, and ours does not."""
     return sliding_window if causal or sliding_window is None else sliding_window + 1
 
 
@@ -196,8 +201,9 @@ def _matches(create: Callable[..., Any], implementation: str, is_windowed: bool)
     fixed = {"config": config, "inputs_embeds": torch.empty(2, 8, 1, dtype=torch.float32), cache: None}
     causal = not _is_bidirectional(create)
     window = _window(causal, _PROBED_WINDOW if is_windowed else None)
-    all_positions = [None, packed, packed[:1], torch.arange(8)[None]] if causal else [None]
-    for padding, positions in product([None, holes, holes | 1], all_positions):
+    for padding, positions in product([None, holes, holes | 1], [None, packed, packed[:1], torch.arange(8)[None]]):
+        if not causal and padding is None and positions is not None:
+            continue
         if visibility := _visibility(implementation, causal, 2, 8, window, padding, positions):
             expected = _dense(visibility, 2, 8)
             if implementation == "eager":
@@ -214,9 +220,9 @@ def _matches(create: Callable[..., Any], implementation: str, is_windowed: bool)
 def _dense(visibility: Visibility, batch: int, length: int) -> Tensor:
     causal, window, padding, cu_seqlens = visibility
     behind = torch.arange(length)[:, None] - torch.arange(length)
-    mask = ((behind >= (0 if causal else -length)) & (behind.abs() < (window or length))).expand(
-        batch, 1, length, length
-    )
+    mask = (behind.abs() < (window or length)).expand(batch, 1, length, length)
+    if causal:
+        mask = mask & (behind >= 0)
     if cu_seqlens is not None:
         document = torch.searchsorted(cu_seqlens, torch.arange(batch * length), right=True).view(batch, 1, length, 1)
         mask = mask & (document == document.mT)
