@@ -224,9 +224,12 @@ def test_fast_mode_leaves_a_float32_convolution_to_the_vendor():
         (channels_last(meta(256, 64, 56, 56)), (64, 64, 3, 3), False),
         (channels_last(meta(4, 64, 56, 56)), (64, 64, 3, 3), True),
         (channels_last(meta(4, 64, 56, 56)), (64, 32, 3, 3), False),
+        (channels_last(meta(64, 256, 56, 56)), (64, 256, 1, 1), True),
+        (channels_last(meta(128, 144, 56, 56)), (24, 144, 1, 1), False),
+        (channels_last(meta(256, 256, 56, 56)), (64, 256, 1, 1), False),
     ],
 )
 def test_fast_mode_takes_only_the_classes_that_we_win(x, weight, is_taken):
-    convolve = partial(F.conv2d, x, x.new_empty(weight), padding=1, groups=x.shape[1] // weight[1])
+    convolve = partial(F.conv2d, x, x.new_empty(weight), padding=int(weight[-1] > 1), groups=x.shape[1] // weight[1])
     (call,) = dry_run.calls_of(convolve, SM90, Policy("fast"))
     assert (dry_run.plan(call, SM90).plan is not None) == is_taken

@@ -19,6 +19,7 @@ _COLOURS, _LEAST_FILTERS = 4, 64  # of a network's first layer
 _VECTOR, _TILE = 8, 64  # channels
 _FLOP_PER_US, _BYTES_PER_US = 400_000_000, 2_400_000  # what our kernels reach
 _HOST_BOUND_US = 40  # about as long as PyTorch's call takes the host, for each product
+_PLAIN_PRODUCT_US = 80  # in whole tiles and bound by memory, ours is level with cuDNN's. None longer was timed
 # Up to so many FLOP a byte and so long a K, cuDNN's changes of layout cost it more than its kernel gains.
 _MOST_INTENSITY, _LONGEST_K = 1200, 4096
 
@@ -47,4 +48,6 @@ def dense_wins(call: Correlation, is_channels_last: bool, wants_input: bool) -> 
         return True
     padded_flop = 2 * windows * cdiv(inputs, _TILE) * cdiv(outputs, _TILE) * _TILE**2
     time_left_us = _HOST_BOUND_US - (2 * moved // _BYTES_PER_US if is_copied else 0)
-    return padded_flop <= time_left_us * _FLOP_PER_US and moved <= time_left_us * _BYTES_PER_US
+    is_plain_product = is_channels_last and call.is_pointwise and are_multiples(_TILE, inputs, outputs)
+    most_moving_us = _PLAIN_PRODUCT_US if is_plain_product else time_left_us
+    return padded_flop <= time_left_us * _FLOP_PER_US and moved <= most_moving_us * _BYTES_PER_US
