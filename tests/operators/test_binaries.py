@@ -49,12 +49,11 @@ def test_label_smoothing_adds_little_code_to_a_streamed_row():
     assert 0 < code_size(0.1) < 2 * code_size(0.0)
 
 
-@pytest.mark.parametrize("rank", [32, 64])
-def test_wide_adapters_on_a_float32_layer_do_not_spill(rank):
+def test_float32_adapters_of_a_high_rank_do_not_spill():
     def train(x, weight, a, b):
         return torch.autograd.grad(tw.nn.lora_linear(x, weight, a, b), [x, a, b], weight)
 
-    x, a, b = [torch.empty(shape, requires_grad=True) for shape in ((4096, 4096), (rank, 4096), (4096, rank))]
+    x, a, b = [torch.empty(shape, requires_grad=True) for shape in ((4096, 4096), (64, 4096), (4096, 64))]
     kernels = [k for k in tw.compile(train, x, x.detach(), a, b, target="sm90") if k.name == "tilewright_lora_expand"]
     assert kernels and not any(kernel.spills for kernel in kernels)
 

@@ -167,7 +167,7 @@ class Launcher:
 
     def _launch(self, kernel: Any, programs: int, matrices: list[Any], terms: list[Term], extent: Extent) -> None:
         # Whole tiles would spill with several masks, or with wide float32 products, whose operands sit in registers.
-        is_wide = self._constants["DOT"] is torch.float32 and 2 * sum([x.width.value for x in terms]) >= _MOST_WIDTH
+        is_wide = self._constants["DOT"] is torch.float32 and 2 * sum([x.width.value for x in terms]) > _MOST_WIDTH
         step = TILE.value // (2 if is_wide or sum([bool(term.draw) for term in terms]) > 1 else 1)
         grid, warps = capped_grid(self._p, programs), 8 if is_wide else 4
         self._p.launch(kernel, grid, *matrices, tuple(terms), extent, STEP=step, num_warps=warps, **self._constants)
