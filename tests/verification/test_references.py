@@ -96,7 +96,8 @@ def every_operator():
             declared_cases.prepared(case, DEVICE)()
         for case in ("packed row product, gated", "packed few rows", "packed linear, INT4", "unpack, NF4"):
             declared_cases.prepared(case, DEVICE)()
-        declared_cases.prepared("route, early", DEVICE)()
+        for case in ("route, early", "experts, early"):
+            declared_cases.prepared(case, DEVICE)()
         packed_project(x, [mxfp4((8, 32))[0]], [None])
         tw.matmul(x, x.mT, out=x.new_empty(6, 6))
         torch.ops.tilewright.project(x, [leaf(16, 32)], [leaf(16)], None, 8)
