@@ -28,7 +28,7 @@ from tilewright.runtime.module_calls import note_fused, note_stock
 HOME = "transformers.masking_utils"
 _UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "position_ids"}
 _UNDERSTOOD |= {"allow_is_causal_skip", "allow_is_bidirectional_skip"}
-_OTHER_KEYS = ("cache", "past_key_values", "encoder_hidden_states")  # with these the keys are not the queries' tokens
+_OTHER_TOKENS = ("cache", "past_key_values", "encoder_hidden_states")  # with one of these the mask is not square
 _PROBED_WINDOW = 3
 
 
@@ -97,13 +97,13 @@ def lazily(create: Any) -> Any:
 
 
 def _mask(create: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if any([kwargs.get(name) is not None for name in _OTHER_KEYS]):
+    if any([kwargs.get(name) is not None for name in _OTHER_TOKENS]):
         return create(*args, **kwargs)
     found = "it was given positional arguments" if args else _lazy_mask(create, kwargs)
     if isinstance(found, LazyMask):
         note_fused()
         return found
-    if found is None:  # the stock code need not wait for the device again to find that out
+    if found is None:  # given these, the stock code would wait for the device to find again that they hide nothing
         return create(**kwargs | {"attention_mask": None, "position_ids": None})
     mask = create(*args, **kwargs)
     if mask is not None and kwargs.get("attention_mask") is None:  # only then may it be packed

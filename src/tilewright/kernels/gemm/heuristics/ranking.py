@@ -90,11 +90,11 @@ def rank(
     `patch` runs tall products with a gate or an activation at every new length. They are ranked at few sizes, since a
     ranking takes milliseconds, and a new tile takes seconds to compile.
     """
-    is_fused = problem.gated or (has_activation and is_tall(problem.m, problem.n))
+    is_coarse = problem.gated or (has_activation and is_tall(problem.m, problem.n))
     if problem.groups:  # the groups' sizes are a guess anyway, and a coarser total needs fewer general plans
         side = "m" if problem.has_ragged_rows else "k"
         problem = problem._replace(**{side: to_four_bits(getattr(problem, side))})
-    elif not is_fused and hopper_choices.is_candidate(problem, target) and not is_tall(problem.m // 4, problem.n):
+    elif not is_coarse and hopper_choices.is_candidate(problem, target) and not is_tall(problem.m // 4, problem.n):
         step = 16 if problem.m <= 512 else 32 if problem.m <= 1024 else 64  # its tiles come in steps of 16 rows
         return _rank(problem.bucket()._replace(m=int(cdiv(problem.m, step)) * step), target, pins, batch_invariant)
     elif is_tall(problem.m, problem.n):
