@@ -108,6 +108,7 @@ def test_an_encoder_makes_of_restarting_positions_what_stock_does(is_padded):
         found = loss_and_gradients(model, **batch)
     assert_close(found, loss_and_gradients(stock, **batch))
     assert not (is_padded and shapes.has_square())
+    assert tw.report().ran["tilewright::attention_backward"]
 
 
 @pytest.mark.parametrize("models", [lambda: encoders("bert", is_decoder=False), lambda: twins(use_cache=False)])
@@ -115,6 +116,8 @@ def test_a_mask_of_ones_is_read_once_and_keeps_positions_from_packing(models):
     (model, stock), batch = models(), packed([5, 6])
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     assert_close(model(**batch).logits, stock(**batch).logits)
+    assert_close(loss_and_gradients(model, **batch), loss_and_gradients(stock, **batch))
+    assert tw.report().ran["tilewright::attention_backward"]
     with Shapes() as shapes:
         model(**batch)
     assert shapes.reads == 1
@@ -127,6 +130,7 @@ def test_an_encoders_hook_gets_stocks_mask():
     assert_close(*[each(**batch).logits for each in models])
     ours, stock = torch.stack(seen).chunk(2)
     assert torch.equal(ours, stock) and not torch.equal(stock[0], stock[1])
+    assert tw.report().ran["tilewright::attention"]
 
 
 def test_with_a_cache_the_documents_see_each_other_as_in_stock():
